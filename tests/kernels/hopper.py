@@ -5,6 +5,7 @@ It needs the `hopper` extra; without it the calling test is skipped.
 
 import collections
 import functools
+import hashlib
 import importlib.util
 import os
 import re
@@ -18,6 +19,7 @@ from unittest import mock
 import jax
 import pytest
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic_core
 
 _CUDA_BIN = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
 
@@ -68,11 +70,18 @@ def compile_for_h100(function, *args, **jit_options):
     with (
         tempfile.TemporaryDirectory() as dump,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
+        _salted_kernel_hashes(dump),
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
     ):
         # A new function object each time: a hit in jit's cache would leave no machine code to inspect.
         compiled = jax.jit(functools.partial(function), **jit_options).lower(*shapes).compile()
         return compiled, [_assemble(ptx) for ptx in sorted(Path(dump).glob("*.ptx"))]
+
+
+def _salted_kernel_hashes(salt):
+    """JAX 0.12 compiles a kernel once per process, keyed by its hash, and dumps nothing the second time."""
+    salted = mock.Mock(sha256=lambda module: hashlib.sha256(salt.encode() + module))
+    return mock.patch.object(mosaic_core, "hashlib", salted)
 
 
 def _is_on_h100s(leaf):
