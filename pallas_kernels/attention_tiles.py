@@ -1,0 +1,83 @@
+"""What the attention kernels share inside the kernel: page ranges, tiles, masks and the online softmax."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.launch import Ref
+
+WGMMA = plgpu.Layout.WGMMA
+
+# Lane semantics take every layout from the source instead of inferring it, which keeps register use fixed.
+COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+# Finite, so that a query that has seen only masked logits gets weights of 0 and not exp2(-inf + inf).
+NO_LOGIT = -1e30
+
+# Weights peak at 2^14 instead of 1, so that in float16 the small ones of a long row do not round to zero.
+_WEIGHT_EXPONENT = 14.0
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory that TMA can fill and that wgmma and register loads read with no bank conflicts."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = min(128, shape[-1] * itemsize)
+    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def divide_up(count: jax.Array, divisor: int) -> jax.Array:
+    return lax.div(count + (divisor - 1), divisor)
+
+
+def split_pages(length: jax.Array, split: jax.Array, splits: int) -> tuple[jax.Array, jax.Array]:
+    """Return the first table entry of one split of a row, and how many it has (possibly none)."""
+    pages = divide_up(length, PAGE_TOKENS)
+    share = divide_up(pages, splits)
+    first = split * share
+    return first, jnp.maximum(jnp.minimum(share, pages - first), 0)
+
+
+def filled(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
+    """Broadcast `vector` so that it runs along `axis` of the tile `like`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), WGMMA)
+
+
+def keep_first(tile: jax.Array, live: jax.Array, axis: int, fill: float, layout: Any = WGMMA) -> jax.Array:
+    """Replace all but the first `live` slots along `axis`. It selects, since dead slots may hold NaN."""
+    slots = plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=layout)
+    return jnp.where(slots < live, tile, jnp.asarray(fill, tile.dtype))
+
+
+def softmax_step(logits: jax.Array, peak: jax.Array, query_axis: int) -> tuple[jax.Array, ...]:
+    """Return a page's unnormalised weights, the factor that rescales all earlier ones, and the new peak."""
+    new_peak = jnp.maximum(peak, logits.max(axis=1 - query_axis))
+    weights = jnp.exp2(logits - spread(new_peak, logits, query_axis) + _WEIGHT_EXPONENT)
+    return weights, jnp.exp2(peak - new_peak), new_peak
+
+
+def softmax_finish(total: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return what normalises each query's output, and the base-2 log of its total, less a constant."""
+    # Only a query that saw no token has a total under 1. Its output is 0 already and its peak NO_LOGIT.
+    total = jnp.maximum(total, 1.0)
+    return 1.0 / total, peak + jnp.log(total) * math.log2(math.e)
+
+
+def product(left: Ref, right: Ref) -> jax.Array:
+    """`left @ right` in float32, for operands in shared memory."""
+
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, left, right)
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))

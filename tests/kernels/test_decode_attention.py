@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+pytest.importorskip("jax", minversion="0.11.2")
+
+from pallas_kernels.decode_attention import paged_attention
+from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
+from tests.kernels.harness import interpreted_and_on_gpu
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    ("dtype", "q_dtype", "heads", "kv_heads", "head_dim", "lengths", "splits"),
+    [
+        pytest.param(FP8, np.float32, 6, 2, 64, (0, 63, 65), 2, id="fp8-ragged"),
+        pytest.param(BF16, BF16, 12, 1, 128, (1, 64, 200), 1, id="bf16-refills-its-buffers"),
+        pytest.param(
+            FP8, BF16, 16, 1, 128, (128, 330), 1, id="fp8-refills-its-buffers", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            BF16, np.float32, 2, 2, 64, (129,), None, id="bf16-default-splits", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_matches_float64(run, dtype, q_dtype, heads, kv_heads, head_dim, lengths, splits):
+    cache = random_cache(lengths, dtype, kv_heads=kv_heads, width=head_dim)
+    q, scale = random_queries(len(lengths), heads, head_dim, dtype=q_dtype), head_dim**-0.5
+    actual = run(paged_attention, q, *cache.grouped, indices(*lengths), scale=scale, splits=splits)
+    assert_matches(actual, cache.decode(q, lengths, scale), dtype)
+
+
+@interpreted_and_on_gpu
+def test_a_nan_in_a_live_slot_reaches_only_its_row(run):
+    lengths = indices(70, 70, 70)
+    cache = random_cache(lengths, FP8, width=64)
+    cache.keys[cache.table[0, 1], 0, 5, 3] = np.nan
+    cache.values[cache.table[1, 0], 0, 9, 7] = np.nan
+    q = random_queries(3, 2, 64)
+    actual = run(paged_attention, q, *cache.grouped, lengths, scale=0.125, splits=2)
+    assert np.isnan(actual).any(axis=(1, 2)).tolist() == [True, True, False]
+    assert_matches(actual, cache.decode(q, lengths, 0.125), FP8)
+
+
+@pytest.mark.slow
+@interpreted_and_on_gpu
+@pytest.mark.parametrize("magnitude", [1e7, 1e-9])
+def test_queries_may_lie_outside_float16s_range(run, magnitude):
+    cache = random_cache([40], FP8, width=64)
+    q, scale = random_queries(1, 2, 64) * np.float32(magnitude), 0.125 / magnitude
+    q[0, 1] = 0
+    actual = run(paged_attention, q, *cache.grouped, indices(40), scale=scale, splits=1)
+    assert_matches(actual, cache.decode(q, [40], scale), FP8)
