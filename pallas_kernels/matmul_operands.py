@@ -1,0 +1,87 @@
+"""The layouts that the matmul kernels take, and the checks on them.
+
+Weights are [N out, K in], or [E, N, K] for a stack of experts, and their dtype names the format:
+
+    int4           bfloat16 scales [.., K / group, N], one per row and group of 32, 64 or 128 columns
+    float8_e4m3fn  float32 scales [.., ceil(N / block_rows), ceil(K / 128)]; the last blocks may be short
+    bfloat16       no scales
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.row_tiles import STRIP_ROWS
+
+FP8_BLOCK_COLUMNS = 128
+INT4_GROUPS = (32, 64, 128)
+
+
+def arrange_scales(scales: jax.Array) -> jax.Array:
+    """Turn a checkpoint's scales into the kernels' layout. Call it once, when the weights are loaded.
+
+    INT4 scales (bfloat16) go from [.., N, K / group] to [.., K / group, N]: TMA needs rows that are a
+    multiple of 16 bytes long, and K / group can be odd. FP8 scales (float32) are returned as they are.
+    """
+    return jnp.swapaxes(scales, -1, -2) if scales.dtype == jnp.bfloat16 else scales
+
+
+def check_operands(
+    x: jax.Array, weights: jax.Array, scales: jax.Array | None, experts: jax.Array | None, block_rows: int
+) -> None:
+    """Raise ValueError unless the kernels can multiply these. `experts` is None for a dense matmul."""
+    if x.ndim != 2 or x.shape[0] == 0 or x.dtype not in (jnp.float32, jnp.bfloat16):
+        raise ValueError(f"x must be float32 or bfloat16 [M, K] with M > 0, got {_describe(x)}")
+    rank, layout = (2, "[N, K]") if experts is None else (3, "[E, N, K]")
+    if weights.ndim != rank or weights.size == 0 or weights.shape[-1] != x.shape[1]:
+        raise ValueError(f"weights must be {layout} with x's K = {x.shape[1]}, got {_describe(weights)}")
+    if experts is not None and (experts.shape != x.shape[:1] or experts.dtype != jnp.int32):
+        raise ValueError(f"experts must be int32[{x.shape[0]}], an id per row of x, got {_describe(experts)}")
+    n, k = weights.shape[-2:]
+    if n % 32 or k % 64:
+        raise ValueError(f"N must be a multiple of 32 and K of 64, got N = {n} and K = {k}")
+    _check_scales(weights, scales, block_rows)
+
+
+def _check_scales(weights: jax.Array, scales: jax.Array | None, block_rows: int) -> None:
+    *stack, n, k = weights.shape
+    if weights.dtype == jnp.int4:
+        shapes = [(*stack, k // group, n) for group in INT4_GROUPS if k % group == 0]
+        if scales is None or scales.dtype != jnp.bfloat16 or scales.shape not in shapes:
+            raise ValueError(
+                f"weights {_describe(weights)} need bfloat16 scales [.., K / group, N] from arrange_scales,"
+                f" for a group in {INT4_GROUPS} that divides K, got {_describe(scales)}"
+            )
+    elif weights.dtype == jnp.float8_e4m3fn:
+        if block_rows not in (64, 128):
+            raise ValueError(f"block_rows must be 64 or 128, got {block_rows}")
+        shape = (*stack, pl.cdiv(n, block_rows), pl.cdiv(k, FP8_BLOCK_COLUMNS))
+        if scales is None or scales.dtype != jnp.float32 or scales.shape != shape:
+            raise ValueError(
+                f"weights {_describe(weights)} in blocks of {block_rows} x {FP8_BLOCK_COLUMNS} need scales"
+                f" float32{list(shape)}, got {_describe(scales)}"
+            )
+    elif weights.dtype != jnp.bfloat16:
+        raise ValueError(f"weights must be int4, float8_e4m3fn or bfloat16, got {weights.dtype}")
+    elif scales is not None:
+        raise ValueError(f"bfloat16 weights take scales=None, got {_describe(scales)}")
+
+
+def swizzled(dtype: Any, *widths: int) -> tuple[Any, Any]:
+    """Return the shared-memory transforms with the widest swizzle that divides every one of `widths`.
+
+    TMA fills whole swizzle tiles past an array's edge with zeros but cannot fetch part of one, so
+    `widths` holds the width in elements of both the array and the block that is copied.
+    """
+    bits = jax.dtypes.itemsize_bits(dtype)
+    swizzle_bytes = next(size for size in (128, 64, 32) if all(w * bits % (8 * size) == 0 for w in widths))
+    return plgpu.TilingTransform((STRIP_ROWS, 8 * swizzle_bytes // bits)), plgpu.SwizzleTransform(
+        swizzle_bytes
+    )
+
+
+def _describe(array: jax.Array | None) -> str:
+    return "None" if array is None else f"{array.dtype}{list(array.shape)}"

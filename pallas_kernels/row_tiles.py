@@ -1,0 +1,123 @@
+"""Cuts the rows of a matmul's activations into tiles that each meet one weight matrix.
+
+A kernel reads `tile_rows` rows of the arranged activations from the tile's first row on, and writes
+them to rows `tile * tile_rows` onwards of its result. A tile may run past its expert's last row into
+the next expert's. Those result rows are junk, and `restore` never picks them.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.launch import Ref
+
+# Shared memory holds a wgmma operand in strips of 8 rows, so a tile can only start at a multiple of 8.
+STRIP_ROWS = 8
+
+
+@dataclass(frozen=True)
+class DenseTiles:
+    """Consecutive tiles, all for the same weights."""
+
+    rows: int
+    tile_rows: int
+    # A tile's place follows from its number, so the kernel has nothing to look up.
+    tables: tuple[()] = ()
+
+    @property
+    def count(self) -> int:
+        return pl.cdiv(self.rows, self.tile_rows)
+
+    @property
+    def result_rows(self) -> int:
+        return _whole_strips(self.rows)
+
+    def arrange(self, x: jax.Array) -> jax.Array:
+        return jnp.pad(x, ((0, self.result_rows - self.rows), (0, 0)))
+
+    def restore(self, result: jax.Array) -> jax.Array:
+        return result[: self.rows]
+
+    def count_in_use(self, tables: tuple[Ref, ...]) -> int:
+        return self.count
+
+    def locate(self, tables: tuple[Ref, ...], tile: jax.Array) -> tuple[int, jax.Array]:
+        return 0, tile * self.tile_rows
+
+
+@dataclass(frozen=True)
+class ExpertTiles:
+    """Rows sorted by expert. There are `count` tiles, enough for any routing; those in use come first."""
+
+    tile_rows: int
+    count: int
+    # What the kernel looks up: tiles in use [1], each tile's expert [count] and its first strip [count].
+    tables: tuple[jax.Array, jax.Array, jax.Array]
+    sources: jax.Array  # [arranged rows]: the row of x that each one copies
+    destinations: jax.Array  # [M]: each row's place in the result; past the end if it has no expert
+
+    @property
+    def result_rows(self) -> int:
+        return self.count * self.tile_rows
+
+    def arrange(self, x: jax.Array) -> jax.Array:
+        return x.at[self.sources].get(mode="promise_in_bounds")
+
+    def restore(self, result: jax.Array) -> jax.Array:
+        return result.at[self.destinations].get(mode="fill", fill_value=0)
+
+    def count_in_use(self, tables: tuple[Ref, ...]) -> jax.Array:
+        return tables[0][0]
+
+    def locate(self, tables: tuple[Ref, ...], tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Inside a kernel, return a tile's expert and its first arranged row."""
+        _, tile_experts, first_strips = tables
+        return tile_experts[tile], first_strips[tile] * STRIP_ROWS
+
+
+RowTiles = DenseTiles | ExpertTiles
+
+
+def tiles_by_expert(experts: jax.Array, expert_count: int, tile_rows: int) -> ExpertTiles:
+    """Tile the rows, given each one's expert. A row whose id is not in [0, expert_count) gets no tile."""
+    (rows,) = experts.shape
+    most_experts = min(rows, expert_count)
+
+    def most_pieces(piece_rows: int) -> int:
+        # At worst, every expert in use has a last piece with a single row in it.
+        return most_experts + (rows - most_experts) // piece_rows
+
+    tile_count = most_pieces(tile_rows)
+    arranged_rows = most_pieces(STRIP_ROWS) * STRIP_ROWS
+
+    # Rows with no expert sort last, as one more expert that is given no room.
+    experts = jnp.where((experts >= 0) & (experts < expert_count), experts, expert_count)
+    row_numbers = jnp.arange(rows, dtype=jnp.int32)
+    sorted_experts, order = jax.lax.sort_key_val(experts, row_numbers)
+    has_expert = sorted_experts < expert_count
+
+    # Each expert's share, and where the share starts, counted in rows, strips and tiles.
+    loads = jnp.sum(experts == jnp.arange(expert_count + 1)[:, None], axis=1, dtype=jnp.int32)
+    shares = jnp.stack([loads, pl.cdiv(loads, STRIP_ROWS), pl.cdiv(loads, tile_rows)])
+    first_row, first_strip, first_tile = jnp.cumsum(shares, axis=1) - shares
+
+    rank = row_numbers - first_row[sorted_experts]
+    arranged = jnp.where(has_expert, first_strip[sorted_experts] * STRIP_ROWS + rank, arranged_rows)
+    in_result = jnp.where(has_expert, first_tile[sorted_experts] * tile_rows + rank, tile_count * tile_rows)
+
+    tiles = jnp.arange(tile_count, dtype=jnp.int32)
+    tile_experts = jnp.sum(tiles[:, None] >= first_tile[1:], axis=1, dtype=jnp.int32)
+    first_strips = first_strip[tile_experts] + (tiles - first_tile[tile_experts]) * (tile_rows // STRIP_ROWS)
+    return ExpertTiles(
+        tile_rows=tile_rows,
+        count=tile_count,
+        tables=(first_tile[expert_count:], tile_experts, first_strips),
+        sources=jnp.zeros(arranged_rows, jnp.int32).at[arranged].set(order, mode="drop"),
+        destinations=jnp.zeros(rows, jnp.int32).at[order].set(in_result, unique_indices=True),
+    )
+
+
+def _whole_strips(rows: int) -> int:
+    return pl.cdiv(rows, STRIP_ROWS) * STRIP_ROWS

@@ -1,0 +1,77 @@
+"""Random operands for the matmul kernels, and what NumPy makes of them in float64."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.matmul_operands import arrange_scales
+
+# Each format's weight dtype, scale dtype, and the rows and columns that share a scale.
+FORMATS = {
+    "int4-32": (jnp.int4, jnp.bfloat16, 1, 32),
+    "int4-64": (jnp.int4, jnp.bfloat16, 1, 64),
+    "int4-128": (jnp.int4, jnp.bfloat16, 1, 128),
+    "fp8-64": (jnp.float8_e4m3fn, jnp.float32, 64, 128),
+    "fp8-128": (jnp.float8_e4m3fn, jnp.float32, 128, 128),
+    "bf16": (jnp.bfloat16, None, None, None),
+}
+
+
+def options_for(weight_format):
+    return {"block_rows": 64} if weight_format == "fp8-64" else {}
+
+
+def random_weights(rng, weight_format, shape):
+    """Return the weights, their scales as the kernels take them, and the float64 values that they stand for."""
+    dtype, scale_dtype, rows, columns = FORMATS[weight_format]
+    values = rng.integers(-8, 8, shape) if dtype == jnp.int4 else rng.normal(0, 100, shape).clip(-448, 448)
+    weights = values.astype(dtype)
+    if scale_dtype is None:
+        return weights, None, weights.astype(np.float64)
+    scales = rng.uniform(0.01, 0.1, _scale_shape(shape, rows, columns)).astype(scale_dtype)
+    spread = scales.astype(np.float64).repeat(rows, -2).repeat(columns, -1)[..., : shape[-2], : shape[-1]]
+    return weights, arrange_scales(scales), weights.astype(np.float64) * spread
+
+
+def abstract_operands(weight_format, rows, shape):
+    """Return the arguments of a dense or grouped matmul, by the rank of `shape`, with no data behind them."""
+    dtype, scale_dtype, *block = FORMATS[weight_format]
+    scales = None
+    if scale_dtype is not None:
+        scales = jax.eval_shape(
+            arrange_scales, jax.ShapeDtypeStruct(_scale_shape(shape, *block), scale_dtype)
+        )
+    experts = [jax.ShapeDtypeStruct((rows,), jnp.int32)] if len(shape) == 3 else []
+    x = jax.ShapeDtypeStruct((rows, shape[-1]), jnp.bfloat16)
+    return x, jax.ShapeDtypeStruct(shape, dtype), scales, *experts
+
+
+def assert_product(actual, x, weights, experts=None, *, tolerance):
+    """Compare with the float64 product. The tolerance is a share of the sum of the terms' magnitudes."""
+    x, weights = x.astype(np.float64), weights.astype(np.float64)
+    if experts is None:
+        expected, magnitude = x @ weights.T, np.abs(x) @ np.abs(weights).T
+    else:
+        expected, magnitude = np.zeros((2, len(x), weights.shape[1]))
+        for row, expert in enumerate(experts):
+            if 0 <= expert < len(weights):
+                expected[row] = weights[expert] @ x[row]
+                magnitude[row] = np.abs(weights[expert]) @ np.abs(x[row])
+    assert actual.dtype == np.float32 and actual.shape == expected.shape
+    wrong = ~(np.abs(np.asarray(actual) - expected) <= tolerance * magnitude)
+    assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong, the first at {np.argwhere(wrong)[0]}"
+
+
+def assert_weights_are_not_copied(compiled, weights):
+    """No instruction but the kernel may produce an array the size of the weights, whatever its dtype."""
+    for line in compiled.as_text().splitlines():
+        result = re.search(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", line)
+        if result and math.prod(map(int, result[1].split(","))) == weights.size:
+            assert result[2] in ("parameter", "bitcast"), line
+
+
+def _scale_shape(shape, rows, columns):
+    return (*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / columns))

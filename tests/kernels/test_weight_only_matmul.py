@@ -1,0 +1,162 @@
+import functools
+
+from tests.kernels.harness import interpreted_and_on_gpu, run_interpreted, run_on_gpu  # isort: skip
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.weight_only import WeightOnlyTiling, choose_tiling, grouped_matmul, matmul
+from tests.kernels.hopper import compile_for_h100
+from tests.kernels.matmul_cases import (
+    abstract_operands,
+    assert_product,
+    assert_weights_are_not_copied,
+    options_for,
+    random_weights,
+)
+
+# The reference rounds its operands to bfloat16 as the kernel does, which leaves only float32 summation.
+TOLERANCE = 1e-5
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def rounded(values):
+    return values.astype(np.float32).astype(jnp.bfloat16)
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    ("weight_format", "m", "n", "k", "tiling"),
+    [
+        # Short last tiles in M, N and K, an uneven split, and stages that are refilled.
+        ("int4-32", 3, 96, 576, WeightOnlyTiling(8, 64, 128, stages=2, splits=2)),
+        ("fp8-128", 1, 160, 192, None),
+        slow("int4-32", 1, 32, 576, None),
+        slow("int4-64", 9, 64, 192, None),
+        slow("int4-128", 20, 64, 384, WeightOnlyTiling(16, 64, 256, stages=1, splits=1)),
+        slow("int4-128", 130, 192, 256, None),
+        slow("fp8-64", 8, 192, 320, WeightOnlyTiling(8, 128, 256, stages=2, splits=1)),
+        slow("bf16", 5, 64, 192, None),
+    ],
+)
+def test_matmul_matches_float64(run, weight_format, m, n, k, tiling):
+    rng = np.random.default_rng(0)
+    weights, scales, exact = random_weights(rng, weight_format, (n, k))
+    x = rng.normal(0, 1e5, (m, k)).astype(np.float32)  # beyond float16's range
+    actual = run(matmul, x, weights, scales, tiling=tiling, **options_for(weight_format))
+    assert_product(actual, rounded(x), rounded(exact), tolerance=TOLERANCE)
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    ("weight_format", "experts", "tiling"),
+    [
+        # Expert 3 overflows its tile, and 1 is unused.
+        ("int4-128", [3, 0, -1, 3, 3, 2, 3, 3, 3, 0, 3, 3, -1, 3], WeightOnlyTiling(8, 64, 128, 2, splits=2)),
+        # A tile of 16 runs on into the next expert's rows.
+        slow("fp8-128", [2, 0, 3, 4, 0, -1], WeightOnlyTiling(16, 64, 128, 2, splits=1)),
+        slow("bf16", [3], None),
+        slow("int4-32", [-1, -1], None),
+    ],
+)
+def test_grouped_matmul_matches_float64_with_nan_in_all_that_is_unused(run, weight_format, experts, tiling):
+    rng = np.random.default_rng(1)
+    experts = np.array(experts, np.int32)
+    weights, scales, exact = random_weights(rng, weight_format, (4, 64, 256))
+    x = rounded(rng.normal(size=(len(experts), 256)))
+    x[~np.isin(experts, range(4))] = np.nan
+    if scales is None:
+        weights[1] = np.nan
+    else:
+        scales = jnp.asarray(scales).at[1].set(np.nan)
+    actual = run(grouped_matmul, x, weights, scales, experts, tiling=tiling)
+    assert_product(actual, x, rounded(exact), experts, tolerance=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_grouped_matmul_runs_inside_shard_map():
+    rng = np.random.default_rng(2)
+    weights, scales, exact = random_weights(rng, "int4-32", (2, 64, 64))
+    x, experts = rounded(rng.normal(size=(2, 64))), np.array([1, 0], np.int32)
+
+    def sharded(*operands, interpret):
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:1], ("x",))
+        kernel = functools.partial(grouped_matmul, interpret=interpret)
+        return jax.shard_map(kernel, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)(
+            *operands
+        )
+
+    actual = run_interpreted(sharded, x, weights, scales, experts)
+    assert_product(actual, x, rounded(exact), experts, tolerance=TOLERANCE)
+
+
+@pytest.mark.gpu
+def test_the_last_expert_of_a_stack_past_2_to_the_32_elements_is_read():
+    rng = np.random.default_rng(3)
+    weights, scales, exact = random_weights(rng, "int4-32", (1, 2048, 7168))
+    x = rounded(rng.normal(size=(2, 7168)))
+
+    def as_last_of_384(x, weights, scales):
+        weights, scales = (jnp.pad(a, ((383, 0), (0, 0), (0, 0))) for a in (weights, scales))
+        return grouped_matmul(x, weights, scales, jnp.array([383, 383], jnp.int32))
+
+    assert_product(run_on_gpu(as_last_of_384, x, weights, scales), x, rounded(exact[0]), tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", [(2048, 7168), (7168, 2048), (576, 7168), (384, 2048, 7168)])
+def test_one_row_fills_the_gpu(shape):
+    operands = abstract_operands("int4-32", 1, shape)
+    tiling = choose_tiling(1, operands[1])
+    assert shape[-2] // tiling.tile_n * min(tiling.splits, shape[-1] // tiling.tile_k) >= 132
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "shape", "position", "replacement", "message"),
+    [
+        ("int4-32", (64, 96), None, None, "K of 64"),
+        ("int4-32", (40, 64), None, None, "N must be a multiple of 32"),
+        ("int4-128", (64, 576), None, None, "divides K"),
+        ("int4-32", (64, 128), 0, ((4, 128), jnp.float16), "x must be float32 or bfloat16"),
+        ("int4-32", (64, 128), 0, ((4, 64), jnp.float32), "x's K = 64"),
+        ("int4-32", (64, 128), 1, ((64, 128), jnp.int8), "got int8"),
+        ("int4-32", (64, 128), 2, ((64, 4), jnp.bfloat16), "arrange_scales"),
+        ("fp8-64", (256, 128), None, None, r"need scales float32\[2, 1\]"),
+        ("bf16", (64, 128), 2, ((1, 1), jnp.float32), "scales=None"),
+        ("bf16", (2, 64, 128), 3, ((5,), jnp.int32), "an id per row"),
+    ],
+)
+def test_bad_operands_are_refused_by_name(weight_format, shape, position, replacement, message):
+    operands = list(abstract_operands(weight_format, 4, shape))
+    if replacement:
+        operands[position] = jax.ShapeDtypeStruct(*replacement)
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(matmul if len(shape) == 2 else grouped_matmul, *operands)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("weight_format", "m", "shape"),
+    [
+        ("int4-32", 8, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
+        ("int4-32", 16384, (48, 7168, 2048)),
+        ("int4-128", 1, (49280, 1024)),  # Granite's head
+        ("int4-128", 384, (64, 2048, 1408)),
+        ("int4-32", 64, (2048, 10944)),
+        ("int4-32", 32, (1536, 576)),
+        ("fp8-128", 16, (576, 7168)),
+        ("fp8-64", 512, (10944, 2048)),
+        ("bf16", 64, (32, 512, 1024)),
+    ],
+)
+def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format, m, shape):
+    operands = abstract_operands(weight_format, m, shape)
+    kernel = functools.partial(matmul if len(shape) == 2 else grouped_matmul, **options_for(weight_format))
+    compiled, (report,) = compile_for_h100(kernel, *operands)
+    assert report.spill_bytes == 0
+    assert report.opcodes["HGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
+    assert_weights_are_not_copied(compiled, operands[1])
