@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pallas_kernels.matmul_operands import arrange_scales
 
@@ -20,12 +21,16 @@ FORMATS = {
 }
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def options_for(weight_format):
     return {"block_rows": 64} if weight_format == "fp8-64" else {}
 
 
 def random_weights(rng, weight_format, shape):
-    """Return the weights, their scales as the kernels take them, and the float64 values that they stand for."""
+    """Return the weights, their arranged scales, and the float64 values that the two stand for."""
     dtype, scale_dtype, rows, columns = FORMATS[weight_format]
     values = rng.integers(-8, 8, shape) if dtype == jnp.int4 else rng.normal(0, 100, shape).clip(-448, 448)
     weights = values.astype(dtype)

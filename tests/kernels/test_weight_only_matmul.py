@@ -15,14 +15,11 @@ from tests.kernels.matmul_cases import (
     assert_weights_are_not_copied,
     options_for,
     random_weights,
+    slow,
 )
 
 # The reference rounds its operands to bfloat16 as the kernel does, which leaves only float32 summation.
 TOLERANCE = 1e-5
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def rounded(values):

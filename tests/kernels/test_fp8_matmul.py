@@ -1,0 +1,123 @@
+import functools
+
+from tests.kernels.harness import interpreted_and_on_gpu, run_interpreted, run_on_gpu  # isort: skip
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.fp8_matmul import (
+    Fp8Tiling,
+    choose_fp8_tiling,
+    fp8_matmul,
+    grouped_fp8_matmul,
+    quantize_activations,
+)
+from tests.kernels.hopper import compile_for_h100
+from tests.kernels.matmul_cases import (
+    abstract_operands,
+    assert_product,
+    assert_weights_are_not_copied,
+    options_for,
+    random_weights,
+    slow,
+)
+
+# The interpreter sums in float32. The FP8 tensor cores keep only about 14 bits within a block of 128 columns.
+TOLERANCE = {run_interpreted: 1e-5, run_on_gpu: 1e-3}
+
+
+def exactly_quantizable(rng, m, k):
+    """Return activations that lose nothing to quantisation, with a different scale in every block."""
+    values = rng.normal(0, 100, (m, k)).clip(-448, 448).astype(jnp.float8_e4m3fn).astype(np.float32)
+    values[:, ::128] = 448
+    scales = rng.uniform(0.1, 1000, (m, -(-k // 128))).astype(np.float32)
+    return values * scales.repeat(128, axis=1)[:, :k]
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    ("weight_format", "m", "n", "k", "tiling"),
+    [
+        # Short last tiles in M, N and K, a block that does two tiles, and stages that are refilled.
+        ("fp8-128", 70, 288, 320, Fp8Tiling(128, 256, stages=2, blocks=1)),
+        slow("fp8-64", 1, 160, 128, None),
+        # Three row tiles make a full band and a short one.
+        slow("fp8-128", 130, 256, 64, Fp8Tiling(64, 128, stages=1, band=2, blocks=4)),
+    ],
+)
+def test_fp8_matmul_matches_float64(run, weight_format, m, n, k, tiling):
+    rng = np.random.default_rng(0)
+    weights, scales, exact = random_weights(rng, weight_format, (n, k))
+    x = exactly_quantizable(rng, m, k)
+    actual = run(fp8_matmul, x, weights, scales, tiling=tiling, **options_for(weight_format))
+    assert_product(actual, x, exact, tolerance=TOLERANCE[run])
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    ("loads", "tiling"),
+    [
+        ({-1: 3, 0: 5, 2: 1, 3: 70}, Fp8Tiling(64, 128, stages=2, blocks=2)),
+        slow({0: 67, 3: 2, 4: 1}, Fp8Tiling(128, 256, stages=2)),
+        slow({-1: 2}, None),
+    ],
+)
+def test_grouped_fp8_matmul_matches_float64_with_nan_in_all_that_is_unused(run, loads, tiling):
+    rng = np.random.default_rng(1)
+    experts = rng.permutation(np.repeat(list(loads), list(loads.values()))).astype(np.int32)
+    weights, scales, exact = random_weights(rng, "fp8-128", (4, 160, 256))
+    x = exactly_quantizable(rng, len(experts), 256)
+    x[~np.isin(experts, range(4))] = weights[1] = scales[1] = np.nan
+    actual = run(grouped_fp8_matmul, x, weights, scales, experts, tiling=tiling)
+    assert_product(actual, x, exact, experts, tolerance=TOLERANCE[run])
+
+
+@pytest.mark.gpu
+def test_error_does_not_grow_over_a_long_sum_of_positive_terms():
+    rng = np.random.default_rng(2)
+    weights, scales, exact = random_weights(rng, "fp8-128", (256, 18432))
+    x = np.abs(exactly_quantizable(rng, 256, 18432))
+    actual = run_on_gpu(fp8_matmul, x, np.abs(weights), scales)
+    assert_product(actual, x, np.abs(exact), tolerance=TOLERANCE[run_on_gpu])
+
+
+def test_activations_are_scaled_per_row_and_block_and_stay_finite():
+    x = np.random.default_rng(3).normal(size=(3, 192)).astype(np.float32)
+    x[0, :128] = 0
+    x[1, 128:] *= 1e30
+    values, scales = map(np.asarray, jax.jit(quantize_activations)(x))
+
+    largest = np.stack([np.abs(x[:, :128]).max(axis=1), np.abs(x[:, 128:]).max(axis=1)], axis=1)
+    np.testing.assert_allclose(scales, np.where(largest == 0, 1, largest / 448), rtol=1e-6)
+    expected = (x / scales.repeat(128, axis=1)[:, :192]).astype(jnp.float8_e4m3fn).astype(np.float32)
+    np.testing.assert_array_equal(values.astype(np.float32), np.pad(expected, ((0, 0), (0, 64))))
+
+
+def test_weights_that_are_not_fp8_are_refused():
+    with pytest.raises(ValueError, match="must be float8_e4m3fn, got int4"):
+        jax.eval_shape(fp8_matmul, *abstract_operands("int4-32", 8, (64, 128)))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("weight_format", "m", "shape"),
+    [
+        ("fp8-128", 16384, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
+        ("fp8-128", 4096, (6144, 12288)),  # GLM's dense layers
+        ("fp8-64", 4096, (2048, 10944)),
+        ("fp8-128", 512, (576, 7168)),
+        ("fp8-128", 512, (64, 2048, 1408)),
+    ],
+)
+def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format, m, shape):
+    operands = abstract_operands(weight_format, m, shape)
+    kernel = fp8_matmul if len(shape) == 2 else grouped_fp8_matmul
+    compiled, (report,) = compile_for_h100(functools.partial(kernel, **options_for(weight_format)), *operands)
+    assert report.spill_bytes == 0
+    assert report.opcodes["QGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
+    assert_weights_are_not_copied(compiled, operands[1])
+    # Warpgroups trade registers from the block's own allocation, and would wait for ever if it were too small.
+    wanted = {64: [40, 256], 128: [40, 232, 232]}[choose_fp8_tiling(m, operands[1]).tile_m]
+    assert report.registers * len(wanted) >= sum(wanted)
