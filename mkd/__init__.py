@@ -1,0 +1,31 @@
+"""Mixture-of-experts inference in JAX, with a precision for each phase and a checked paged cache.
+
+The names here are the public interface. Everything else may change between releases.
+"""
+
+from mkd import faults
+from mkd.cache.handoff import export_pages, import_pages
+from mkd.cache.table import FAULT_KINDS, PageTable
+from mkd.config import Precision
+from mkd.engine import Engine
+from mkd.errors import (
+    CapacityError,
+    CheckpointError,
+    Fault,
+    MkdError,
+    MkdWarning,
+    OptionError,
+    PageFault,
+    RequestError,
+)
+from mkd.planner import Plan, plan
+from mkd.results import Score, Stats
+from mkd.runtime.request import Completion, Request
+from mkd.sampling import Sampler
+from mkd.steps import decode_step, new_cache, prefill_step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FAULT_KINDS", "CapacityError", "CheckpointError", "Completion", "Engine", "Fault", "MkdError", "MkdWarning", "OptionError", "PageFault", "PageTable", "Plan", "Precision", "Request", "RequestError", "Sampler", "Score", "Stats", "decode_step", "export_pages", "faults", "import_pages", "new_cache", "plan", "prefill_step",
+]

@@ -1,0 +1,26 @@
+"""The hash behind page digests, written once for Python integers, NumPy and JAX.
+
+A page's digest is the wrapping 32-bit sum of this hash over every token from the start of its sequence
+to its last written slot. Host and device each keep that sum from their own data.
+"""
+
+from typing import Any
+
+from mkd.config import Phase
+
+WORD = 0xFFFFFFFF
+_PHASE_SALTS = {"prefill": 0x243F6A88, "decode": 0x13198A2E}
+
+
+def token_hash(tokens: Any, positions: Any, phase: Phase) -> Any:
+    """Tokens and positions are both Python integers, or both uint32 arrays."""
+    return _mix(_mix(positions ^ _PHASE_SALTS[phase]) ^ tokens)
+
+
+def _mix(x: Any) -> Any:
+    """A bijection of 32-bit words in which each input bit flips about half of the output."""
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        x = (x ^ x >> shift) * multiplier
+        if isinstance(x, int):
+            x &= WORD
+    return x ^ x >> 15

@@ -1,0 +1,167 @@
+"""A model family is data: this turns each family's config.json into the one `ModelConfig`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mkd.checkpoint.fields import Fields
+from mkd.checkpoint.rope import parse_rope
+from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, ModelConfig
+from mkd.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Family:
+    attention: Literal["grouped", "latent", "sparse"]
+    router: Literal["none", "granite", "qwen", "deepseek"]
+    rotated_share: float = 1.0
+    qk_norm: bool = False
+    biases_output: bool = True  # whether `attention_bias` covers the output projection
+
+
+FAMILIES = {
+    "llama": Family("grouped", "none"),
+    "granitemoe": Family("grouped", "granite"),
+    "qwen3_moe": Family("grouped", "qwen", qk_norm=True),
+    "glm4_moe": Family("grouped", "deepseek", rotated_share=0.5, biases_output=False),
+    "deepseek_v3": Family("latent", "deepseek"),
+    "kimi_k2": Family("latent", "deepseek"),
+    "kimi_k25": Family("latent", "deepseek"),
+    "glm4_moe_lite": Family("latent", "deepseek"),
+    "glm_moe_dsa": Family("sparse", "deepseek"),
+}
+
+
+def text_section(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Kimi K2.5 and later nest the language model beside a vision tower."""
+    return Fields(raw).section("text_config") if raw.get("model_type") == "kimi_k25" else raw
+
+
+def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
+    name = raw.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise CheckpointError(f"the architecture {name!r} is not supported; mkd runs {', '.join(FAMILIES)}")
+    family, config = FAMILIES[name], Fields(text_section(raw))
+    config.only("hidden_act", "silu", "swish")
+    config.only("mlp_bias", False)
+    config.only("use_sliding_window", False)
+    if config.get("use_sliding_window") is None:
+        config.only("sliding_window")
+
+    hidden, layers = config.integer("hidden_size"), config.integer("num_hidden_layers")
+    heads = config.integer("num_attention_heads")
+    attention: GroupedAttention | LatentAttention
+    if family.attention == "grouped":
+        attention = _grouped_attention(config, family, hidden, heads)
+        config.only("rope_interleaved", False)
+        rope, _ = parse_rope(config, attention.head_dim, False, family.rotated_share)
+        softmax_scale = attention.head_dim**-0.5
+    else:
+        attention = _latent_attention(config, family, layers)
+        rope, sharpening = parse_rope(config, attention.rope_dim, config.flag("rope_interleave", True), 1.0)
+        softmax_scale = (attention.nope_dim + attention.rope_dim) ** -0.5 * sharpening
+
+    granite = config if name == "granitemoe" else Fields({"attention_multiplier": softmax_scale})
+    dtype = config.get("dtype", config.get("torch_dtype", raw.get("dtype", "bfloat16")))
+    return ModelConfig(
+        family=name,
+        vocab=config.integer("vocab_size"),
+        hidden=hidden,
+        layers=layers,
+        heads=heads,
+        mlp_width=config.integer("intermediate_size"),
+        max_positions=config.integer("max_position_embeddings"),
+        norm_eps=config.number("rms_norm_eps", 1e-5 if name.startswith("glm") else 1e-6),
+        softmax_scale=granite.number("attention_multiplier", 1.0),
+        rope=rope,
+        attention=attention,
+        experts=_experts(config, family, layers),
+        tied_head=Fields(raw).flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
+        stored_format="bf16" if dtype == "bfloat16" else "f32",
+        embedding_scale=granite.number("embedding_multiplier", 1.0),
+        residual_scale=granite.number("residual_multiplier", 1.0),
+        logit_scale=1 / granite.number("logits_scaling", 1.0),
+    )
+
+
+def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) -> GroupedAttention:
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise CheckpointError(f"config.json has {heads} heads, which is no multiple of its {kv_heads} KV heads")
+    has_bias = config.flag("attention_bias")
+    head_dim, qk_norm = config.integer("head_dim", hidden // heads), config.flag("use_qk_norm", family.qk_norm)
+    return GroupedAttention(kv_heads, head_dim, qk_norm, has_bias, has_bias and family.biases_output)
+
+
+def _latent_attention(config: Fields, family: Family, layers: int) -> LatentAttention:
+    config.only("attention_bias", False)
+    is_sparse = family.attention == "sparse"
+    return LatentAttention(
+        q_rank=config.integer("q_lora_rank") if is_sparse or config.get("q_lora_rank") else None,
+        kv_rank=config.integer("kv_lora_rank"),
+        nope_dim=config.integer("qk_nope_head_dim"),
+        rope_dim=config.integer("qk_rope_head_dim"),
+        value_dim=config.integer("v_head_dim"),
+        indexer=_indexer(config, layers) if is_sparse else None,
+    )
+
+
+def _indexer(config: Fields, layers: int) -> Indexer:
+    config.only("rope_interleave", True)
+    config.only("indexer_rope_interleave", True)
+    listed = "indexer_types" if config.get("indexer_types") else "index_topk_pattern"
+    if config.get(listed):
+        full = _layers_of_kind(config, listed, layers, ("full", "F"), ("shared", "S"))
+    else:
+        period, offset = config.integer("index_topk_freq", 1), config.integer("index_skip_topk_offset", 2, low=0)
+        full = tuple(layer for layer in range(layers) if max(layer - offset + 1, 0) % period == 0)
+    if 0 not in full:
+        raise CheckpointError("config.json gives the first layer a shared indexer, with none to share")
+    sizes = (config.integer(name) for name in ("index_n_heads", "index_head_dim", "index_topk"))
+    return Indexer(next(sizes), next(sizes), next(sizes), full)
+
+
+def _layers_of_kind(
+    config: Fields, name: str, layers: int, wanted: tuple[str, ...], others: tuple[str, ...]
+) -> tuple[int, ...]:
+    kinds = config.get(name)
+    if not isinstance(kinds, list | str) or len(kinds) != layers or any(k not in wanted + others for k in kinds):
+        raise CheckpointError(f"config.json's {name} must say {wanted[0]} or {others[0]} for {layers} layers")
+    return tuple(layer for layer, kind in enumerate(kinds) if kind in wanted)
+
+
+def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
+    if family.router == "none":
+        return None
+    count_field = next((n for n in ("n_routed_experts", "num_experts") if config.get(n)), "num_local_experts")
+    count, top_k = config.integer(count_field), config.integer("num_experts_per_tok")
+    groups, top_groups = config.integer("n_group", 1), config.integer("topk_group", 1)
+    if count % groups or top_groups > groups or top_k > count // groups * top_groups:
+        raise CheckpointError(f"config.json picks {top_k} of {count} experts from {top_groups} of {groups} groups")
+    if family.router == "granite":
+        return Experts(count, top_k, config.integer("intermediate_size"), tuple(range(layers)))
+    width = config.integer("moe_intermediate_size")
+    if family.router == "qwen":
+        period, dense = config.integer("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+        sparse = tuple(layer for layer in range(layers) if (layer + 1) % period == 0 and layer not in dense)
+        return Experts(count, top_k, width, sparse, normalise=config.flag("norm_topk_prob"))
+
+    config.only("scoring_func", "sigmoid")
+    config.only("topk_method", "noaux_tc")
+    config.only("moe_layer_freq", 1)
+    if config.get("mlp_layer_types"):
+        sparse = _layers_of_kind(config, "mlp_layer_types", layers, ("sparse",), ("dense",))
+    else:
+        sparse = tuple(range(config.integer("first_k_dense_replace", low=0), layers))
+    return Experts(
+        count,
+        top_k,
+        width,
+        sparse,
+        shared_width=width * config.integer("n_shared_experts", 0, low=0),
+        scoring="sigmoid",
+        normalise=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor"),
+        groups=groups,
+        top_groups=top_groups,
+    )

@@ -1,0 +1,29 @@
+"""Random weights, for tests and for timing. They say nothing about a model's quality."""
+
+import zlib
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from mkd.config import ModelConfig
+from mkd.model.inventory import Tensor
+from mkd.quant import Encoding, Matrix
+
+
+class RandomSource:
+    def __init__(self, config: ModelConfig, seed: int) -> None:
+        self.config = config
+        self.kv_scales: dict[str, float] = {}
+        self._seed = seed
+
+    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+        random = np.random.default_rng([self._seed, zlib.crc32(tensor.path.encode())])
+        values = random.random(tensor.shape, np.float32)
+        values -= 0.5
+        if tensor.role == "vector":
+            return [Matrix(values * 0.2 + tensor.name.endswith("norm"))] * len(formats)  # type: ignore[arg-type]
+        # Unit variance in, unit variance out, so that every layer matters to the logits.
+        values *= (12 / (1 if tensor.role == "embedding" else tensor.shape[-1])) ** 0.5
+        stored = values.astype(ml_dtypes.bfloat16) if self.config.stored_format == "bf16" else values
+        return [Matrix(stored, format=self.config.stored_format)] * len(formats)  # type: ignore[arg-type]

@@ -1,0 +1,159 @@
+"""The checkpoints that `mkd quantize` writes: both phases' weights in Orbax, under a versioned manifest.
+
+Arrays are whole and in the plain layout, so one checkpoint serves any backend and any mesh. Orbax takes
+static fields from its caller, not from its files, so the manifest holds them and a checksum per array.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mkd.checkpoint.files import METADATA_FILES, first_line, read_json
+from mkd.config import ModelConfig, Precision
+from mkd.errors import CheckpointError, OptionError
+from mkd.model.inventory import Tensor, inventory
+from mkd.model.weights import Source, convert
+from mkd.quant import Encoding, Matrix
+
+MANIFEST = "mkd-manifest.json"
+FORMAT_VERSION = 1
+PART_BYTES = 256 << 20  # tensors are written and read in parts of about this size, which bounds memory
+
+Arrays = dict[str, np.ndarray]
+
+
+def write_store(
+    source: Source,
+    metadata: Path,
+    precisions: Sequence[Precision],
+    out: Path,
+    track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
+) -> None:
+    """Build the checkpoint beside `out` and rename it there, so that `out` is whole or absent."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as staging:
+        folder = Path(staging, "checkpoint").absolute()
+        folder.mkdir()
+        for name in METADATA_FILES:
+            if (metadata / name).exists():
+                shutil.copyfile(metadata / name, folder / name)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "prefill": dataclasses.asdict(precisions[0]),
+            "decode": dataclasses.asdict(precisions[1]),
+            "kv_scales": source.kv_scales,
+            "tensors": _write_parts(source, precisions, folder, track),
+        }
+        (folder / MANIFEST).write_text(json.dumps(manifest))
+        os.sync()
+        folder.rename(out)  # fails, and harms nothing, if `out` has been filled meanwhile
+
+
+def _write_parts(
+    source: Source,
+    precisions: Sequence[Precision],
+    folder: Path,
+    track: Callable[[Sequence[Tensor]], Iterable[Tensor]],
+) -> dict[str, list[dict[str, Any]]]:
+    config = source.config
+    records: dict[str, list[dict[str, Any]]] = {}
+    pending: Arrays = {}
+    part = 0
+    for tensor in track(inventory(config)):
+        if sum(array.nbytes for array in pending.values()) >= PART_BYTES:
+            _checkpointer().save(_part_path(folder, part), pending)
+            pending, part = {}, part + 1
+        wanted = {(tensor.format(config, p), tensor.block(config, p, 1)): p.group for p in precisions}
+        records[tensor.path] = []
+        for ((format, _), group), stored in zip(wanted.items(), source.read(tensor, list(wanted)), strict=True):
+            matrix = jax.device_get(convert(tensor, stored, format, group))
+            arrays = {}
+            for field in ("codes", "scales"):
+                if (array := getattr(matrix, field)) is not None:
+                    key = f"{tensor.path}.{len(records[tensor.path])}.{field}".replace(".", "-")
+                    pending[key] = np.ascontiguousarray(array)
+                    arrays[field] = {"key": key, **_describe(pending[key])}
+            records[tensor.path].append({"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays})
+    _checkpointer().save(_part_path(folder, part), pending)
+    return records
+
+
+class StoredSource:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self.config = config
+        self._folder = folder.absolute()
+        manifest = read_json(folder / MANIFEST)
+        if (version := manifest.get("format_version")) != FORMAT_VERSION:
+            raise CheckpointError(f"{folder} has format version {version!r}; this mkd reads {FORMAT_VERSION}")
+        try:
+            self.precisions = Precision(**manifest["prefill"]), Precision(**manifest["decode"])
+            self.kv_scales = {name: float(scale) for name, scale in manifest["kv_scales"].items()}
+            self._records = dict(manifest["tensors"])
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})") from None
+        for path in sorted({tensor.path for tensor in inventory(config)} ^ self._records.keys()):
+            raise CheckpointError(f"{folder}'s manifest and config.json disagree about tensor {path}")
+        self._part = functools.lru_cache(maxsize=1)(self._read_part)
+
+    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+        try:
+            return [self._matrix(tensor, self._record(tensor, *format)) for format in formats]
+        except (KeyError, TypeError, IndexError) as error:
+            raise CheckpointError(f"{self._folder} is damaged at tensor {tensor.path} ({error!r})") from None
+
+    def _record(self, tensor: Tensor, format: str, block: tuple[int, int]) -> dict[str, Any]:
+        records = self._records[tensor.path]
+        for record in sorted(records, key=lambda record: record["block"]):
+            if record["format"] == format and record["block"][1] % block[1] == 0:
+                return record
+        if tensor.role in ("router", "embedding"):
+            return records[0]
+        # Rounding rounded weights again would cost more quality than the asked format does.
+        held = " and ".join(r["format"] + (f" (group {r['block'][1]})" if r["format"] == "int4" else "") for r in records)
+        raise OptionError(f"{self._folder} holds {tensor.path} only as {held}; load the original model for others")
+
+    def _matrix(self, tensor: Tensor, record: dict[str, Any]) -> Matrix:
+        arrays: dict[str, Any] = {}
+        for field, about in record["arrays"].items():
+            arrays[field] = self._part(record["part"])[about["key"]]
+            if about != {"key": about["key"], **_describe(arrays[field])}:
+                raise CheckpointError(f"{self._folder} is damaged: tensor {tensor.path} fails its checksum")
+        matrix = Matrix(**arrays, format=record["format"], block=tuple(record["block"]))
+        if matrix.shape != tensor.shape:
+            raise CheckpointError(f"tensor {tensor.path} has shape {matrix.shape}, but config.json implies {tensor.shape}")
+        return matrix
+
+    def _read_part(self, part: int) -> Arrays:
+        path = _part_path(self._folder, part)
+        try:
+            return _checkpointer().restore(path)
+        except Exception as error:  # Orbax and TensorStore raise many types, the base class among them
+            raise CheckpointError(f"{path} is missing or damaged ({first_line(error)[:200]})") from None
+
+
+def _describe(array: np.ndarray) -> dict[str, Any]:
+    checksum = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+    return {"shape": list(array.shape), "dtype": array.dtype.name, "crc32": checksum}
+
+
+def _part_path(folder: Path, part: int) -> Path:
+    return folder / "weights" / f"{part:05d}"
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # slow to import, and most runs never need it
+
+    # Each process reads for itself, and quantised codes do not compress.
+    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

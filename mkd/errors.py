@@ -1,0 +1,68 @@
+"""Everything mkd raises or warns. Each message is one line that names the cause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class MkdError(Exception):
+    """The base of every error that a user can cause or mend."""
+
+
+class OptionError(MkdError, ValueError):
+    """An option is unknown, out of range, or at odds with the model or the machine."""
+
+
+class CheckpointError(MkdError):
+    """A model's files are missing, damaged or of an unsupported kind."""
+
+
+class RequestError(MkdError, ValueError):
+    """A prompt or its sampling settings cannot be served."""
+
+
+class CapacityError(MkdError):
+    """The model does not fit in memory, or the queue is full."""
+
+
+class MkdWarning(UserWarning):
+    """mkd carried on, but more slowly or less exactly than it could."""
+
+
+class Stamp(NamedTuple):
+    """What the device records about a page whenever it writes that page's KV."""
+
+    generation: int
+    digest: int
+    length: int  # tokens from the start of the sequence through the page's last written slot
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One failed check. The page and the stamps are None where the check cannot know them."""
+
+    request_id: int
+    kind: str
+    stage: str  # prefill, export, import or decode
+    page: int | None = None
+    expected: Stamp | None = None
+    found: Stamp | None = None
+
+    def __str__(self) -> str:
+        text = f"request {self.request_id}: {self.kind} fault in {self.stage}"
+        if self.page is not None:
+            text += f" on page {self.page}"
+        if self.found is not None:
+            text += f" (expected {self.expected}, found {self.found})"
+        return text
+
+
+class PageFault(MkdError):
+    """A request was aborted because a check failed."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__(tuple(faults))
+        self.faults = tuple(faults)
+
+    def __str__(self) -> str:
+        return "aborted: " + "; ".join(map(str, self.faults))

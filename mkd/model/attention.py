@@ -1,0 +1,73 @@
+"""Grouped-query and latent attention. Both write the step's KV first, then attend over the pages.
+
+Each returns this device's part of the output, the updated pools, and the count of saturated values.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from mkd import ops
+from mkd.config import GroupedAttention, LatentAttention
+from mkd.model import indexer
+from mkd.model.context import Context
+from mkd.model.indexer import Selection
+from mkd.model.weights import Layer
+from mkd.pages import Pages
+
+# transformers fixes this whatever `rms_norm_eps` says, and mkd follows it.
+_LATENT_NORM_EPS = 1e-6
+
+
+def grouped(
+    x: Array, layer: Layer, pools: dict[str, Pages], context: Context, shape: GroupedAttention
+) -> tuple[Array, dict[str, Pages], Array]:
+    def project(name: str) -> Array:
+        projected = ops.matmul(x, layer[name])
+        if shape.qkv_bias:
+            projected += layer[f"{name}_bias"]
+        heads = projected.reshape(len(x), -1, shape.head_dim)
+        return context.rms_norm(heads, layer[f"{name}_norm"]) if f"{name}_norm" in layer else heads
+
+    q = context.by_row(context.rotate(project("q")))
+    pools, saturated = context.write(pools, {"keys": context.rotate(project("k")), "values": project("v")})
+    mixed = ops.attend(q, pools["keys"], pools["values"], context.table.rows, context.setup.config.softmax_scale)
+    return ops.matmul(mixed.reshape(len(x), -1), layer["o"]), pools, saturated
+
+
+def latent(
+    x: Array,
+    layer: Layer,
+    pools: dict[str, Pages],
+    selection: Selection | None,
+    context: Context,
+    shape: LatentAttention,
+) -> tuple[Array, dict[str, Pages], Array, Selection | None]:
+    """Absorbed MLA: queries move into the latent space, so keys and values are never expanded."""
+
+    def per_head(heads: Array, name: str) -> Array:
+        return ops.matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
+
+    rank, scale = shape.kv_rank, context.setup.config.softmax_scale
+    q_input = x
+    if shape.q_rank:
+        q_input = context.rms_norm(ops.matmul(x, layer["q_down"]), layer["q_down_norm"], _LATENT_NORM_EPS)
+    q = ops.matmul(q_input, layer["q_up" if shape.q_rank else "q"])
+    q = q.reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
+    q = jnp.concatenate([per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1)
+
+    down = ops.matmul(x, layer["kv_down"])[:, None]
+    compressed = context.rms_norm(down[..., :rank], layer["kv_down_norm"], _LATENT_NORM_EPS)
+    new = {"latents": jnp.concatenate([compressed, context.rotate(down[..., rank:])], axis=-1)}
+    if "index_keys" in pools:
+        new["index_keys"] = indexer.keys(x, layer, context)
+    pools, saturated = context.write(pools, new)
+
+    if shape.indexer and "index_keys" in pools:
+        selection = indexer.select(x, q_input, layer, pools["index_keys"], context, shape.indexer)
+    if selection is None:
+        mixed = ops.attend(context.by_row(q), pools["latents"], rank, context.table.rows, scale)
+    else:
+        mixed = ops.attend_selected(q, pools["latents"], rank, selection.slots, selection.counts, scale)
+        mixed = jnp.where(selection.is_damaged[:, None, None], jnp.nan, mixed)
+    values = per_head(mixed.reshape(len(x), -1, rank), "v_up")
+    return ops.matmul(values.reshape(len(x), -1), layer["o"]), pools, saturated, selection

@@ -1,0 +1,56 @@
+"""What every layer of one step shares: the checked table, rotary angles, and the phase's setup."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from mkd import ops
+from mkd.cache.table import CheckedTable
+from mkd.pages import Pages
+from mkd.setup import Setup
+
+
+class Context(struct.PyTreeNode):
+    table: CheckedTable
+    cos: Array  # float32 [tokens, 1, rotated pairs]
+    sin: Array
+    setup: Setup = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, table: CheckedTable, setup: Setup) -> "Context":
+        rope = setup.config.rope
+        angles = table.positions.astype(jnp.float32)[:, None, None] * jnp.array(rope.frequencies, jnp.float32)
+        return cls(table, jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude, setup)
+
+    def rms_norm(self, x: Array, gain: Array, eps: float | None = None) -> Array:
+        eps = self.setup.config.norm_eps if eps is None else eps
+        return ops.backend(self.setup.backend).rms_norm(x, gain, eps)
+
+    def row_sum(self, x: Array) -> Array:
+        return ops.backend(self.setup.backend).row_sum(x)
+
+    def rotate(self, x: Array) -> Array:
+        """RoPE on the leading columns of [tokens, heads, width].
+
+        Interleaved pairs come out as two halves. Queries and keys are permuted alike, so scores are not.
+        """
+        pairs = self.cos.shape[-1]
+        if self.setup.config.rope.interleaved:
+            first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+        else:
+            first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate([*rotated, x[..., 2 * pairs :]], axis=-1)
+
+    def by_row(self, x: Array) -> Array:
+        """[tokens, ...] as [rows, tokens of a row, ...]."""
+        return x.reshape(len(self.table.rows.starts), -1, *x.shape[1:])
+
+    def write(self, pools: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Array]:
+        """Cache this step's [tokens, heads, width] arrays. Also returns how many values saturated."""
+        table = self.table
+        written = {name: pools[name].write(table.write_pages, table.write_slots, x) for name, x in new.items()}
+        saturated = [
+            pools[name].count_saturated(jnp.where(table.is_live[:, None, None], x, 0)) for name, x in new.items()
+        ]
+        return written, sum(saturated[1:], saturated[0])

@@ -1,0 +1,69 @@
+"""The forward pass, as one device sees it. Prefill and decode differ only in their arguments."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mkd import ops
+from mkd.cache.table import CheckedTable
+from mkd.config import GroupedAttention
+from mkd.model import attention, moe
+from mkd.model.context import Context
+from mkd.model.indexer import Selection
+from mkd.model.weights import Layer, Weights
+from mkd.pages import Pages
+from mkd.sharding import KV_AXIS, device_index, join_columns, total
+
+Pools = dict[str, Pages]
+
+
+def forward(
+    weights: Weights, cache: tuple[Pools, ...], table: CheckedTable, tokens: Array
+) -> tuple[tuple[Pools, ...], Array, Array]:
+    """Run `tokens` [rows, T]. Returns the pools, each row's last logits, and the saturated KV count."""
+    config, mesh = weights.setup.config, weights.setup.mesh
+    context = Context.create(table, weights.setup)
+    x = _embed(weights.outer["embedding"], tokens.ravel(), context)
+    selection, written, saturated = None, [], jnp.int32(0)
+    for layer, pools in zip(weights.layers, cache, strict=True):
+        x, pools, count, selection = _layer(x, layer, pools, selection, context)
+        written.append(pools)
+        saturated += count
+    last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
+    logits = ops.matmul(context.rms_norm(last, weights.outer["norm"]), weights.outer["head"])
+    logits = join_columns(logits, mesh)[:, : config.vocab] * config.logit_scale
+    return tuple(written), logits, total(saturated, mesh, KV_AXIS)
+
+
+def _embed(embedding: Array, tokens: Array, context: Context) -> Array:
+    config, mesh = context.setup.config, context.setup.mesh
+    local = tokens - device_index(mesh) * len(embedding)
+    is_here = (local >= 0) & (local < len(embedding))
+    x = total(jnp.where(is_here[:, None], embedding.at[local].get(mode="clip").astype(jnp.float32), 0), mesh)
+    # An id outside the vocabulary faults its row. Padding is zero, which the CPU kernels skip.
+    x = jnp.where(((tokens < 0) | (tokens >= config.vocab))[:, None], jnp.nan, x * config.embedding_scale)
+    return jnp.where(context.table.is_live[:, None], x, 0)
+
+
+# Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
+@jax.jit
+def _layer(
+    x: Array, layer: Layer, pools: Pools, selection: Selection | None, context: Context
+) -> tuple[Array, Pools, Array, Selection | None]:
+    config, mesh = context.setup.config, context.setup.mesh
+    normed = context.rms_norm(x, layer["attention_norm"])
+    if isinstance(config.attention, GroupedAttention):
+        update, pools, saturated = attention.grouped(normed, layer, pools, context, config.attention)
+    else:
+        update, pools, saturated, selection = attention.latent(
+            normed, layer, pools, selection, context, config.attention
+        )
+    update = total(update, mesh)
+    x += (update + layer["o_bias"] if "o_bias" in layer else update) * config.residual_scale
+
+    normed = context.rms_norm(x, layer["mlp_norm"])
+    if config.experts and "router" in layer:
+        update = moe.mixture(normed, layer, context, config.experts)
+    else:
+        update = moe.mlp(normed, layer)
+    return x + total(update, mesh) * config.residual_scale, pools, saturated, selection

@@ -1,0 +1,147 @@
+"""Every tensor of a model, with no data. Loading, sharding and planning all derive from this."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from mkd.config import GroupedAttention, ModelConfig, Precision
+from mkd.errors import OptionError
+from mkd.quant import FP8_BLOCK, INT8_GROUP, block_of
+from mkd.sharding import Split
+
+# "weights" and "rest" follow the fields of Precision. The other roles are never quantised.
+Role = Literal["weights", "rest", "absorbed", "router", "embedding", "vector"]
+
+_ROWS, _COLUMNS, _KV_ROWS = Split(0), Split(1), Split(0, "kv")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    layer: int | None
+    shape: tuple[int, ...]
+    role: Role
+    split: Split | None = None
+
+    @property
+    def path(self) -> str:
+        return self.name if self.layer is None else f"layers.{self.layer}.{self.name}"
+
+    def format(self, config: ModelConfig, precision: Precision) -> str:
+        if self.role == "weights":
+            return precision.weights
+        if self.role == "rest" or (self.role == "absorbed" and precision.rest in ("f32", "bf16")):
+            return str(precision.rest)
+        return "f32" if self.role == "vector" else config.stored_format
+
+    def held_shape(self, devices: int) -> tuple[int, ...]:
+        """The vocabulary is padded, so that every device's share fills whole tiles and blocks."""
+        if self.name not in ("embedding", "head"):
+            return self.shape
+        return (self.shape[0] + -self.shape[0] % (FP8_BLOCK * devices), self.shape[1])
+
+    def share(self, config: ModelConfig, devices: int) -> tuple[int, ...]:
+        """The shape on one device."""
+        shape = list(self.held_shape(devices))
+        if self.split:
+            ways = self.split.ways(config, devices)
+            if shape[self.split.axis] % ways:
+                raise OptionError(f"{self.path} of shape {self.shape} cannot be split over {ways} devices")
+            shape[self.split.axis] //= ways
+        return tuple(shape)
+
+    def block(self, config: ModelConfig, precision: Precision, devices: int) -> tuple[int, int]:
+        """The scale block. Where a device's share ends inside one, it is cut finer and scales repeat."""
+        format = self.format(config, precision)
+        block = list(block_of(format, precision.group))
+        whole, share = self.held_shape(devices), self.share(config, devices)
+        if format == "int4" and whole[-1] % precision.group:
+            raise OptionError(f"{self.path} has {whole[-1]} columns, which is no multiple of group {block[1]}")
+        for axis in (-2, -1)[-len(whole) :]:
+            if share[axis] != whole[axis]:
+                block[axis] = math.gcd(block[axis], share[axis])
+        if format == "int4" and block[1] < INT8_GROUP:
+            raise OptionError(f"{self.path} has {share[-1]} columns a device, which would split an INT4 group")
+        return block[0], block[1]
+
+
+@functools.lru_cache(maxsize=16)
+def inventory(config: ModelConfig) -> tuple[Tensor, ...]:
+    vocabulary = (config.vocab, config.hidden)
+    tensors = [
+        Tensor("embedding", None, vocabulary, "embedding", _ROWS),
+        Tensor("head", None, vocabulary, "rest", _ROWS),
+        Tensor("norm", None, (config.hidden,), "vector"),
+    ]
+    for layer in range(config.layers):
+        tensors += [*_attention(config, layer), *_feed_forward(config, layer)]
+    return tuple(tensors)
+
+
+def check_divisible(config: ModelConfig, devices: int) -> None:
+    if config.heads % devices:
+        raise OptionError(f"{config.heads} attention heads cannot be split over {devices} devices")
+
+
+def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
+    def tensor(name: str, role: Role, *shape: int, split: Split | None = None) -> Tensor:
+        return Tensor(name, layer, shape, role, split)
+
+    hidden, heads, attention = config.hidden, config.heads, config.attention
+    yield tensor("attention_norm", "vector", hidden)
+    if isinstance(attention, GroupedAttention):
+        width = attention.head_dim
+        kv = (attention.kv_heads * width, _KV_ROWS)
+        for name, (rows, split) in {"q": (heads * width, _ROWS), "k": kv, "v": kv}.items():
+            yield tensor(name, "rest", rows, hidden, split=split)
+            if attention.qkv_bias:
+                yield tensor(f"{name}_bias", "vector", rows, split=split)
+        if attention.qk_norm:
+            yield tensor("q_norm", "vector", width)
+            yield tensor("k_norm", "vector", width)
+        yield tensor("o", "rest", hidden, heads * width, split=_COLUMNS)
+        if attention.output_bias:
+            yield tensor("o_bias", "vector", hidden)
+        return
+
+    q_width, rank = heads * (attention.nope_dim + attention.rope_dim), attention.kv_rank
+    if attention.q_rank:
+        yield tensor("q_down", "rest", attention.q_rank, hidden)
+        yield tensor("q_down_norm", "vector", attention.q_rank)
+        yield tensor("q_up", "rest", q_width, attention.q_rank, split=_ROWS)
+    else:
+        yield tensor("q", "rest", q_width, hidden, split=_ROWS)
+    yield tensor("kv_down", "rest", rank + attention.rope_dim, hidden)
+    yield tensor("kv_down_norm", "vector", rank)
+    yield tensor("k_up", "absorbed", heads, rank, attention.nope_dim, split=_ROWS)
+    yield tensor("v_up", "absorbed", heads, attention.value_dim, rank, split=_ROWS)
+    yield tensor("o", "rest", hidden, heads * attention.value_dim, split=_COLUMNS)
+    if (indexer := attention.indexer) and layer in indexer.layers:
+        assert attention.q_rank
+        yield tensor("index_q", "rest", indexer.heads * indexer.head_dim, attention.q_rank)
+        yield tensor("index_k", "rest", indexer.head_dim, hidden)
+        yield tensor("index_k_norm", "vector", indexer.head_dim)
+        yield tensor("index_k_bias", "vector", indexer.head_dim)
+        yield tensor("index_heads", "router", indexer.heads, hidden)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
+    def mlp(prefix: str, width: int, role: Role) -> Iterator[Tensor]:
+        yield Tensor(f"{prefix}gate", layer, (width, hidden), role, _ROWS)
+        yield Tensor(f"{prefix}up", layer, (width, hidden), role, _ROWS)
+        yield Tensor(f"{prefix}down", layer, (hidden, width), role, _COLUMNS)
+
+    hidden, experts = config.hidden, config.experts
+    yield Tensor("mlp_norm", layer, (hidden,), "vector")
+    if not experts or layer not in experts.layers:
+        yield from mlp("", config.mlp_width, "rest" if experts else "weights")
+        return
+    yield Tensor("router", layer, (experts.count, hidden), "router")
+    if experts.scoring == "sigmoid":
+        yield Tensor("router_bias", layer, (experts.count,), "vector")
+    for one in mlp("expert_", experts.width, "weights"):
+        yield Tensor(one.name, layer, (experts.count, *one.shape), "weights", _ROWS)
+    if experts.shared_width:
+        yield from mlp("shared_", experts.shared_width, "rest")

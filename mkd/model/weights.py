@@ -1,0 +1,178 @@
+"""One phase's weights on its devices, built a tensor at a time so that no wide copy is ever kept."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mkd import ops
+from mkd.config import ModelConfig
+from mkd.model.inventory import Tensor, check_divisible, inventory
+from mkd.quant import Encoding, STORAGE_DTYPES, Matrix, block_of, dequantize, quantize
+from mkd.setup import Setup
+from mkd.sharding import partition, per_device, place
+
+Layer = dict[str, Any]  # a Matrix, or an array for a vector or the embedding, by `Tensor.name`
+
+_CONVERSION_ELEMENTS = 1 << 24  # of a stack of experts at a time, which bounds the float32 temporary
+
+
+class Weights(struct.PyTreeNode):
+    outer: Layer  # the embedding, the last norm and the head
+    layers: tuple[Layer, ...]
+    setup: Setup = struct.field(pytree_node=False)
+    kv_scales: tuple[tuple[str, float], ...] = struct.field(pytree_node=False, default=())
+
+    def partition_specs(self) -> "Weights":
+        specs = {tensor: partition(tensor.split) for tensor in inventory(self.setup.config)}
+        return _assemble(specs, self.setup, dict(self.kv_scales))
+
+    def matrices(self) -> Iterable[tuple[Tensor, Matrix]]:
+        for tensor in inventory(self.setup.config):
+            value = (self.outer if tensor.layer is None else self.layers[tensor.layer])[tensor.name]
+            if isinstance(value, Matrix):
+                yield tensor, value
+
+
+class Source(Protocol):
+    """Where tensors come from: a checkpoint, or a random number generator."""
+
+    config: ModelConfig
+    kv_scales: dict[str, float]
+
+    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+        """For each format, the stored matrix from which to make it, in the plain layout."""
+        ...
+
+
+def convert(tensor: Tensor, stored: Matrix, format: str, group: int) -> Matrix:
+    """`stored` in `format`. Codes that are already in it are kept as they are."""
+    if tensor.role in ("router", "embedding") and stored.format == "f32":
+        return stored  # a tensor that is stored wider than its config says is not rounded
+    if stored.format == format and stored.block[1] % block_of(format, group)[1] == 0:
+        return stored
+    step = max(_CONVERSION_ELEMENTS // (stored.shape[-2] * stored.shape[-1]), 1)
+    if len(stored.shape) < 3 or stored.shape[0] <= step:
+        return _requantize(stored, format, group)
+    parts = [
+        jax.device_get(_requantize(jax.tree.map(lambda a, at=at: a[at : at + step], stored), format, group))
+        for at in range(0, stored.shape[0], step)
+    ]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _requantize(stored: Matrix, format: str, group: int) -> Matrix:
+    return quantize(stored.codes if stored.scales is None else dequantize(stored), format, group)
+
+
+def load_weights(
+    source: Source, setups: Sequence[Setup], track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter
+) -> list[Weights]:
+    """Weights for each setup. A tensor that two of them hold alike is one buffer."""
+    for setup in setups:
+        abstract_weights(setup)  # refuse a bad shape before the slow part
+    values: list[dict[Tensor, Any]] = [{} for _ in setups]
+    for tensor in track(inventory(source.config)):
+        placed: dict[Any, Matrix] = {}
+        formats = [(tensor.format(s.config, s.precision), tensor.block(s.config, s.precision, 1)) for s in setups]
+        for setup, held, (format, _), stored in zip(setups, values, formats, source.read(tensor, formats), strict=True):
+            block = tensor.block(setup.config, setup.precision, setup.mesh.size)
+            backend = _backend_of(tensor, setup, format, block)
+            key = (format, block, setup.mesh, backend)
+            if key not in placed:
+                matrix = _fit(tensor, convert(tensor, stored, format, setup.precision.group), setup, block)
+                matrix = jax.tree.map(functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split)), matrix)
+                # Waiting keeps the reader from running ahead and filling memory with its input.
+                placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
+            held[tensor] = _labelled(tensor, placed[key], setup, backend)
+    return [_assemble(held, setup, source.kv_scales) for held, setup in zip(values, setups, strict=True)]
+
+
+def abstract_weights(setup: Setup) -> Weights:
+    """The weights with a sharded `jax.ShapeDtypeStruct` for each array, for compiling without data."""
+    check_divisible(setup.config, setup.mesh.size)
+    values, known = {}, {}
+    for tensor in inventory(setup.config):
+        kind = (tensor.name, tensor.shape)
+        if kind not in known:
+            known[kind] = _abstract(tensor, setup)
+        values[tensor] = known[kind]
+    return _assemble(values, setup, {})
+
+
+def _abstract(tensor: Tensor, setup: Setup) -> Any:
+    format = tensor.format(setup.config, setup.precision)
+    block = tensor.block(setup.config, setup.precision, setup.mesh.size)
+    backend = _backend_of(tensor, setup, format, block)
+    *leading, columns = shape = tensor.held_shape(setup.mesh.size)
+
+    def build() -> Matrix:
+        codes = jnp.zeros((*leading, columns // 2) if format == "int4" else shape, STORAGE_DTYPES[format])
+        scales = None
+        if format in ("fp8", "int4"):
+            blocks = (*shape[:-2], -(-shape[-2] // block[0]), -(-columns // block[1]))
+            scales = jnp.zeros(blocks, jnp.float32 if format == "fp8" else jnp.bfloat16)
+        return _arranged(tensor, Matrix(codes, scales, format, block), setup, backend)
+
+    sharding = NamedSharding(setup.mesh, partition(tensor.split))
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), jax.eval_shape(build))
+    return _labelled(tensor, shapes, setup, backend)
+
+
+def _is_multiplied(tensor: Tensor) -> bool:
+    return tensor.role not in ("vector", "embedding")
+
+
+def _backend_of(tensor: Tensor, setup: Setup, format: str, block: tuple[int, int]) -> str:
+    if not _is_multiplied(tensor):
+        return "xla"
+    return setup.matrix_backend(tensor.name, format, tensor.share(setup.config, setup.mesh.size), block)
+
+
+def _fit(tensor: Tensor, matrix: Matrix, setup: Setup, block: tuple[int, int]) -> Matrix:
+    """Pad the vocabulary and cut scale blocks finer, so that each device's share stands alone."""
+    shape = tensor.held_shape(setup.mesh.size)
+    if shape == tensor.shape and block == matrix.block:
+        return matrix
+    codes, scales = matrix.codes, matrix.scales
+    if shape != tensor.shape:
+        codes = np.pad(codes, [(0, shape[0] - len(codes)), (0, 0)])
+        if scales is not None:
+            scales = np.pad(scales, [(0, shape[0] // matrix.block[0] - len(scales)), (0, 0)])
+    if scales is not None:
+        for axis in (-2, -1):
+            owners = np.arange(0, shape[axis], block[axis]) // matrix.block[axis]
+            scales = np.take(np.asarray(scales), owners, axis=axis)
+    return matrix.replace(codes=codes, scales=scales, block=block)
+
+
+def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: str) -> Matrix:
+    return matrix if backend == "xla" else _arranger(backend, setup.mesh, partition(tensor.split))(matrix)
+
+
+@functools.cache
+def _arranger(backend: str, mesh: Mesh, spec: PartitionSpec) -> Callable[[Matrix], Matrix]:
+    arrange = per_device(ops.backend(backend).arrange, mesh, (spec,), spec)
+    return jax.jit(arrange, out_shardings=NamedSharding(mesh, spec))
+
+
+def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: str) -> Any:
+    if not _is_multiplied(tensor):
+        return matrix.codes
+    # A router's input is never rounded: a small error there changes which experts run.
+    activations = "f32" if tensor.role == "router" else setup.activations(matrix.format, backend)
+    return matrix.replace(backend=backend, activations=activations)
+
+
+def _assemble(values: dict[Tensor, Any], setup: Setup, kv_scales: dict[str, float]) -> Weights:
+    outer: Layer = {}
+    layers: tuple[Layer, ...] = tuple({} for _ in range(setup.config.layers))
+    for tensor, value in values.items():
+        (outer if tensor.layer is None else layers[tensor.layer])[tensor.name] = value
+    return Weights(outer, layers, setup, tuple(sorted(kv_scales.items())))

@@ -1,0 +1,129 @@
+"""The CPU backend: C++ kernels through `jax.ffi`. Signatures are those of `mkd.ops.xla`.
+
+Every sum here has one order, so a row's result does not depend on its batch or on chunking.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mkd.ops.native import build
+from mkd.ops.selected import attend_gathered
+from mkd.pages import Pages, Rows
+from mkd.quant import STORAGE_DTYPES, Matrix
+
+FORMAT_CODES = ("f32", "bf16", "fp8", "int4", "int8")
+
+
+def fastest_activations(format: str, phase: str, platform: str) -> str:
+    return "int8" if format == "int4" else "f32"
+
+
+def arrange(matrix: Matrix) -> Matrix:
+    # A matrix that would need padding keeps its size, and is laid out on each use instead.
+    return _in_panels(matrix) if matrix.shape[-2] % build.load().panel == 0 else matrix
+
+
+def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
+    # Vector lanes run over tokens when scoring, and over columns when mixing values.
+    return STORAGE_DTYPES[format], name == "keys"
+
+
+def _in_panels(matrix: Matrix) -> Matrix:
+    """The layout that matmul.h describes, with rows padded to whole panels."""
+    panel = build.load().panel
+    layout = f"panels of {panel}"
+    if matrix.layout == layout:
+        return matrix
+    rows = -(-matrix.shape[-2] // panel) * panel
+
+    def padded(array: Array, length: int) -> Array:
+        return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
+
+    def transposed(array: Array) -> Array:
+        return array.reshape(-1, panel, array.shape[-1]).swapaxes(1, 2).reshape(array.shape)
+
+    codes, scales = padded(matrix.codes, rows), matrix.scales
+    if scales is not None:
+        scales = padded(scales, -(-rows // matrix.block[0]))
+    if matrix.format != "int4":
+        return matrix.replace(codes=transposed(codes), scales=scales, layout=layout)
+    assert scales is not None
+    words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
+    codes = lax.bitcast_convert_type(transposed(words), jnp.uint8).reshape(codes.shape)
+    return matrix.replace(codes=codes, scales=transposed(scales), layout=layout)
+
+
+def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: Any) -> Array:
+    build.load()
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(f"mkd_{name}", result, vmap_method="sequential")(*arguments, **attributes)
+
+
+def _operands(matrix: Matrix) -> tuple[Array, Array]:
+    codes = matrix.codes.reshape(-1, *matrix.codes.shape[-2:])
+    return codes, codes if matrix.scales is None else matrix.scales
+
+
+def _spec(matrix: Matrix) -> np.ndarray:
+    codes = FORMAT_CODES.index(matrix.format), *matrix.block, FORMAT_CODES.index(matrix.activations)
+    return np.array(codes, np.int64)
+
+
+def _require(holds: bool, operation: str, *operands: Any) -> None:
+    """The kernels trust their shapes, so a mismatch must stop here."""
+    if not holds:
+        raise ValueError(f"{operation} cannot take shapes {', '.join(str(x.shape) for x in operands)}")
+
+
+def row_sum(x: Array) -> Array:
+    return _call("row_sum", (*x.shape[:-1], 1), x)
+
+
+def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    _require(gain.shape == x.shape[-1:], "rms_norm", x, gain)
+    return _call("rms_norm", x.shape, x, gain, eps=np.float32(eps))
+
+
+def matmul(x: Array, matrix: Matrix) -> Array:
+    *batch, rows, columns = matrix.shape
+    _require(x.shape[:-2] == tuple(batch) and x.shape[-1] == columns, "matmul", x, matrix)
+    panels = _in_panels(matrix)
+    stacked = x.reshape(-1, *x.shape[-2:])
+    shape = (*stacked.shape[:2], panels.shape[-2])
+    product = _call("matmul", shape, stacked, *_operands(panels), spec=_spec(panels))
+    return product[..., :rows].reshape(*x.shape[:-1], rows)
+
+
+def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
+    count, hidden, width = down.shape
+    matrices_fit = gate.shape == up.shape == (count, width, hidden) and (_spec(gate) == _spec(up)).all()
+    rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == shares.shape
+    _require(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
+    gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
+    operands = (x, chosen, shares, *_operands(gate), *_operands(up), *_operands(down))
+    mixed = _call("experts", (len(x), down.shape[1]), *operands, gate_spec=_spec(gate), down_spec=_spec(down))
+    return mixed[:, :hidden]
+
+
+def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
+    pool, width = (keys, values) if isinstance(values, int) else (values, values.width)
+    heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
+    _require(heads_fit and len(q) == len(rows.pages), "attend", q, keys.data, rows.pages)
+    return _call(
+        "attend",
+        (*q.shape[:3], width),
+        *(q, keys.data, pool.data, rows.pages, rows.starts, rows.counts),
+        layout=np.array([FORMAT_CODES.index(keys.format), keys.transposed, pool.transposed], np.int64),
+        score_scale=np.float32(scale * keys.scale),
+        value_scale=np.float32(pool.scale),
+    )
+
+
+def attend_selected(
+    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
+) -> Array:
+    return attend_gathered(attend, q, latents, value_width, slots, counts, scale)

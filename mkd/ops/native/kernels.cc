@@ -1,0 +1,232 @@
+// The XLA FFI entry points: they divide each operation into tasks for the thread pool.
+// Shapes are checked by the Python module that calls them.
+#include <numeric>
+#include <vector>
+
+#include "attention.h"
+#include "matmul.h"
+#include "parallel.h"
+
+namespace mkd {
+namespace {
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using Output = ffi::ResultBuffer<ffi::F32>;
+using Spec = ffi::Span<const int64_t>;  // a matrix's format, block rows, block columns and activations
+
+constexpr int64_t kQueriesPerTask = 64;
+constexpr int64_t kRowsPerPass = 64;  // few enough to stay in cache while the panels stream past
+constexpr int64_t kRoundingWork = 16;  // rounding a value takes about as long as this many multiply-adds
+
+const uint8_t* Bytes(const Any& buffer) { return static_cast<const uint8_t*>(buffer.untyped_data()); }
+
+// `codes` is a stack [count, N, K].
+Matrix MatrixOf(const Any& codes, const Any& scales, Spec spec) {
+  const Format format = Format(spec[0]);
+  const int64_t columns = codes.dimensions()[2] * (format == Format::kInt4 ? 2 : 1);
+  const bool has_bf16_scales = scales.element_type() == ffi::BF16;
+  return {Bytes(codes), Bytes(scales), format, has_bf16_scales, codes.dimensions()[1], columns, spec[1], spec[2]};
+}
+
+// [B, M, K] by [B, N, K]. Rows of zeros, which is what padding is, are skipped.
+ffi::Error MatMul(ffi::ThreadPool pool, F32 x, Any codes, Any scales, Output out, Spec spec) {
+  const Matrix stack = MatrixOf(codes, scales, spec);
+  const int64_t rows = x.dimensions()[1];
+  for (int64_t batch = 0; batch < x.dimensions()[0]; ++batch) {
+    const Matrix w = stack[batch];
+    const float* in = x.typed_data() + batch * rows * w.columns;
+    float* result = out->typed_data() + batch * rows * w.rows;
+    std::vector<int64_t> live;
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* values = in + row * w.columns;
+      if (std::any_of(values, values + w.columns, [](float value) { return value != 0; })) {
+        live.push_back(row);
+      } else {
+        std::fill_n(result + row * w.rows, w.rows, 0.0f);
+      }
+    }
+    const int64_t count = live.size();
+    Activations rounded(count, w.columns, Format(spec[3]), w.format);
+    ParallelFor(pool, count, count * w.columns * kRoundingWork,
+                [&](int64_t i) { rounded.Set(i, in + live[i] * w.columns); });
+    ParallelFor(pool, CeilDiv(count, kRowsPerPass) * w.panels(), count * w.rows * w.columns, [&](int64_t task) {
+      const int64_t first = task / w.panels() * kRowsPerPass, panel = task % w.panels();
+      MultiplyPanel(
+          w, panel, rounded, std::min(kRowsPerPass, count - first), [&](int64_t i) { return first + i; },
+          [&](int64_t i) { return result + live[first + i] * w.rows + panel * kPanel; });
+    });
+  }
+  return ffi::Error::Success();
+}
+
+// The (token, choice) pairs sorted by expert, and cut into runs that share one.
+struct Routing {
+  struct Run {
+    int64_t expert, first, count;
+  };
+  std::vector<int64_t> pairs;
+  std::vector<Run> runs;
+
+  Routing(const int32_t* chosen, int64_t size, int64_t experts) {
+    for (int64_t pair = 0; pair < size; ++pair) {
+      if (chosen[pair] >= 0 && chosen[pair] < experts) pairs.push_back(pair);
+    }
+    std::stable_sort(pairs.begin(), pairs.end(), [&](int64_t a, int64_t b) { return chosen[a] < chosen[b]; });
+    for (int64_t i = 0; i < int64_t(pairs.size()); ++i) {
+      const int64_t expert = chosen[pairs[i]];
+      if (runs.empty() || runs.back().expert != expert || runs.back().count == kRowsPerPass) {
+        runs.push_back({expert, i, 0});
+      }
+      ++runs.back().count;
+    }
+  }
+};
+
+ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, Any gate_codes, Any gate_scales,
+                   Any up_codes, Any up_scales, Any down_codes, Any down_scales, Output out, Spec gate_spec,
+                   Spec down_spec) {
+  const Matrix gate = MatrixOf(gate_codes, gate_scales, gate_spec), up = MatrixOf(up_codes, up_scales, gate_spec);
+  const Matrix down = MatrixOf(down_codes, down_scales, down_spec);
+  const int64_t tokens = chosen.dimensions()[0], top_k = chosen.dimensions()[1], width = down.columns;
+  const Routing routing(chosen.typed_data(), tokens * top_k, gate_codes.dimensions()[0]);
+  const int64_t pairs = routing.pairs.size(), runs = routing.runs.size(), work = pairs * width * down.rows;
+
+  Activations inputs(tokens, gate.columns, Format(gate_spec[3]), gate.format);
+  ParallelFor(pool, tokens, tokens * gate.columns * kRoundingWork,
+              [&](int64_t token) { inputs.Set(token, x.typed_data() + token * gate.columns); });
+
+  const std::unique_ptr<float[]> hidden(new float[pairs * gate.rows]);
+  ParallelFor(pool, runs * gate.panels(), 2 * work, [&](int64_t task) {
+    const Routing::Run& run = routing.runs[task / gate.panels()];
+    const int64_t panel = task % gate.panels();
+    auto token_of = [&](int64_t i) { return routing.pairs[run.first + i] / top_k; };
+    float gates[kRowsPerPass][kPanel], ups[kRowsPerPass][kPanel];
+    MultiplyPanel(gate[run.expert], panel, inputs, run.count, token_of, [&](int64_t i) { return gates[i]; });
+    MultiplyPanel(up[run.expert], panel, inputs, run.count, token_of, [&](int64_t i) { return ups[i]; });
+    for (int64_t i = 0; i < run.count; ++i) {
+      for (int lane = 0; lane < kPanel; lane += kLanes) {
+        const Floats g = Load<Floats>(gates[i] + lane);
+        Store(&hidden[(run.first + i) * gate.rows + panel * kPanel + lane],
+              g / (1.0f + Exp(-g)) * Load<Floats>(ups[i] + lane));
+      }
+    }
+  });
+
+  Activations rounded(pairs, width, Format(down_spec[3]), down.format);
+  ParallelFor(pool, pairs, pairs * width * kRoundingWork,
+              [&](int64_t i) { rounded.Set(i, &hidden[i * gate.rows]); });
+
+  // A task owns some output columns and adds the experts in rising order, the same in any batch.
+  const int64_t panels_per_task = std::gcd<int64_t>(down.panels(), 128 / kPanel);
+  std::fill_n(out->typed_data(), out->element_count(), 0.0f);
+  ParallelFor(pool, down.panels() / panels_per_task, work, [&](int64_t task) {
+    float results[kRowsPerPass][kPanel];
+    for (const Routing::Run& run : routing.runs) {
+      for (int64_t panel = task * panels_per_task; panel < (task + 1) * panels_per_task; ++panel) {
+        MultiplyPanel(
+            down[run.expert], panel, rounded, run.count, [&](int64_t i) { return run.first + i; },
+            [&](int64_t i) { return results[i]; });
+        for (int64_t i = 0; i < run.count; ++i) {
+          const int64_t pair = routing.pairs[run.first + i];
+          const Floats share = Splat(shares.typed_data()[pair]);
+          float* to = out->typed_data() + pair / top_k * down.rows + panel * kPanel;
+          for (int lane = 0; lane < kPanel; lane += kLanes) {
+            Store(to + lane, MulAdd(Load<Floats>(results[i] + lane), share, Load<Floats>(to + lane)));
+          }
+        }
+      }
+    }
+  });
+  return ffi::Error::Success();
+}
+
+Pool PoolOf(const Any& data, int64_t format, bool is_transposed) {
+  const auto shape = data.dimensions();
+  return {Bytes(data), Format(format), is_transposed, shape[1], shape[is_transposed ? 3 : 2],
+          shape[is_transposed ? 2 : 3]};
+}
+
+// `layout` is the format, then whether keys and values are transposed.
+ffi::Error Attend(ffi::ThreadPool pool, F32 q, Any key_data, Any value_data, S32 table, S32 starts, S32 counts,
+                  Output out, Spec layout, float score_scale, float value_scale) {
+  const Pool keys = PoolOf(key_data, layout[0], layout[1]), values = PoolOf(value_data, layout[0], layout[2]);
+  const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
+  const int64_t group = heads / keys.heads, value_width = out->dimensions()[3];
+  const int64_t blocks = CeilDiv(tokens * group, kQueriesPerTask);
+  int64_t work = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t count = counts.typed_data()[row];
+    work += count * (starts.typed_data()[row] + count) * heads * (keys.width + value_width);
+  }
+  std::fill_n(out->typed_data(), out->element_count(), 0.0f);
+  ParallelFor(pool, rows * keys.heads * blocks, work, [&](int64_t task) {
+    const int64_t row = task / blocks / keys.heads, head = task / blocks % keys.heads;
+    const int64_t first = task % blocks * kQueriesPerTask;
+    std::vector<Query> queries;
+    for (int64_t i = first; i < std::min(first + kQueriesPerTask, counts.typed_data()[row] * group); ++i) {
+      const int64_t token = i / group, at = (row * tokens + token) * heads + head * group + i % group;
+      queries.push_back({q.typed_data() + at * keys.width, out->typed_data() + at * value_width,
+                         starts.typed_data()[row] + token + 1});
+    }
+    if (queries.empty()) return;
+    Attention(keys, values, value_width, queries)
+        .Run(table.typed_data() + row * table.dimensions()[1], head, score_scale, value_scale);
+  });
+  return ffi::Error::Success();
+}
+
+template <typename Term>
+float SumInOrder(const float* x, int64_t length, Term term) {
+  Floats sums = {};
+  int64_t i = 0;
+  for (; i + kLanes <= length; i += kLanes) sums += term(Load<Floats>(x + i));
+  float sum = SumLanes(sums);
+  for (; i < length; ++i) sum += term(x[i]);
+  return sum;
+}
+
+ffi::Error RowSum(F32 x, Output out) {
+  const int64_t length = x.dimensions().back();
+  for (size_t row = 0; row < out->element_count(); ++row) {
+    out->typed_data()[row] = SumInOrder(x.typed_data() + row * length, length, [](auto value) { return value; });
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error RmsNorm(F32 x, F32 gain, Output out, float eps) {
+  const int64_t length = x.dimensions().back();
+  for (size_t first = 0; first < x.element_count(); first += length) {
+    const float* row = x.typed_data() + first;
+    const float squares = SumInOrder(row, length, [](auto value) { return value * value; });
+    const float factor = 1.0f / std::sqrt(squares / length + eps);
+    std::transform(row, row + length, gain.typed_data(), out->typed_data() + first,
+                   [factor](float value, float weight) { return value * factor * weight; });
+  }
+  return ffi::Error::Success();
+}
+
+auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+}  // namespace
+
+extern "C" int mkd_panel() { return kPanel; }
+extern "C" const char* mkd_instruction_set() { return kInstructionSet; }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_matmul, MatMul,
+                              Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Ret<F32>().Attr<Spec>("spec"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
+                              Threaded().Arg<F32>().Arg<S32>().Arg<F32>()
+                                  .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
+                                  .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("down_spec"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
+                              Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>()
+                                  .Ret<F32>().Attr<Spec>("layout")
+                                  .Attr<float>("score_scale").Attr<float>("value_scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_row_sum, RowSum, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rms_norm, RmsNorm,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("eps"));
+
+}  // namespace mkd

@@ -1,0 +1,173 @@
+// The only file that knows instruction sets: AVX-512 with VNNI, AVX2, or portable compiler vectors.
+// Lanes are always different outputs, so one output's terms are summed in one order on any batch.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+#define MKD_AVX512
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define MKD_AVX2
+#endif
+#if defined(MKD_AVX512) || defined(MKD_AVX2)
+#include <immintrin.h>
+#endif
+
+#define MKD_INLINE inline __attribute__((always_inline))
+#define MKD_UNROLL _Pragma("GCC unroll 16")
+
+namespace mkd {
+
+// kTileRows rows by two vectors of accumulators fit in the registers.
+#if defined(MKD_AVX512)
+constexpr int kLanes = 16, kTileRows = 8;
+constexpr char kInstructionSet[] = "AVX-512";
+#elif defined(MKD_AVX2)
+constexpr int kLanes = 8, kTileRows = 5;
+constexpr char kInstructionSet[] = "AVX2";
+#else
+constexpr int kLanes = 4, kTileRows = 4;
+constexpr char kInstructionSet[] = "portable";
+#endif
+constexpr int kPanel = 2 * kLanes;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using NarrowShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using NarrowBytes = int8_t __attribute__((vector_size(kLanes)));
+
+template <typename T>
+MKD_INLINE T Load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+MKD_INLINE void Store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+MKD_INLINE Floats Splat(float value) { return value - Floats{}; }
+MKD_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
+MKD_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+MKD_INLINE Floats Abs(Floats a) { return Floats(Ints(a) & 0x7FFFFFFF); }
+
+// Built with contraction off, so this is the only place where a multiply and an add fuse.
+MKD_INLINE Floats MulAdd(Floats a, Floats b, Floats c) {
+#if defined(MKD_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(MKD_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF)
+  for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+template <typename Vector>
+MKD_INLINE auto SumLanes(Vector values) {
+  auto sum = values[0];
+  for (int i = 1; i < kLanes; ++i) sum += values[i];
+  return sum;
+}
+
+MKD_INLINE float MaxLane(Floats values) {
+#if defined(MKD_AVX512)
+  return _mm512_reduce_max_ps(values);
+#else
+  float peak = values[0];
+  for (int i = 1; i < kLanes; ++i) peak = values[i] > peak ? values[i] : peak;
+  return peak;
+#endif
+}
+
+// Adding this to a float below 2^22 leaves the nearest integer in its low bits, ties to even.
+constexpr float kRounder = 12582912.0f;
+MKD_INLINE Ints RoundToInts(Floats values) { return Ints(values + kRounder) - Ints(Splat(kRounder)); }
+
+// Within two units in the last place. Exactly 1 at 0 and exactly 0 below -87; NaN stays NaN.
+MKD_INLINE Floats Exp(Floats x) {
+  const Floats bounded = x > 88.0f ? Splat(88.0f) : x < -87.0f ? Splat(-87.0f) : x;
+  const Ints power = RoundToInts(bounded * 1.44269504f);
+  Floats rest = MulAdd(ToFloats(power), Splat(-0.693359375f), bounded);
+  rest = MulAdd(ToFloats(power), Splat(2.12194440e-4f), rest);
+  Floats series = Splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = MulAdd(series, rest, Splat(term));
+  }
+  return x < -87.0f ? Floats{} : series * Floats(Words(power + 127) << 23);
+}
+
+MKD_INLINE Floats LoadBf16(const void* from) {
+#if defined(MKD_AVX512)
+  return Floats(Words(_mm512_cvtepu16_epi32(Load<__m256i>(from))) << 16);
+#elif defined(MKD_AVX2)
+  return Floats(Words(_mm256_cvtepu16_epi32(Load<__m128i>(from))) << 16);
+#else
+  return Floats(__builtin_convertvector(Load<NarrowShorts>(from), Words) << 16);
+#endif
+}
+
+// LoadFp8 gives values divided by this, which callers fold into their scales.
+constexpr float kFp8Gain = 256.0f;
+
+// Sign-extended e4m3 bytes as float16 bits. Going through float16 keeps subnormals, which XLA's threads
+// flush in float32. Adding 0x80 carries into the top exponent bit only for the NaN code.
+MKD_INLINE Shorts Fp8AsHalves(Shorts bytes) {
+  const Shorts shifted = bytes << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+MKD_INLINE void LoadFp8(const uint8_t* from, Floats (&out)[2]) {
+#if defined(MKD_AVX512)
+  const __m512i halves = __m512i(Fp8AsHalves(Shorts(_mm512_cvtepi8_epi16(Load<__m256i>(from)))));
+  out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+  out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+#elif defined(MKD_AVX2)
+  const __m256i halves = __m256i(Fp8AsHalves(Shorts(_mm256_cvtepi8_epi16(Load<__m128i>(from)))));
+  out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+#else
+  for (int half = 0; half < 2; ++half) {
+    const Ints bytes = __builtin_convertvector(Load<NarrowBytes>(from + half * kLanes), Ints);
+    const Ints magnitude = bytes & 0x7F;
+    Floats value = magnitude < 8 ? ToFloats(magnitude) * 0x1p-17f : Floats((magnitude + (112 << 3)) << 20);
+    value = magnitude == 0x7F ? Splat(NAN) : value;
+    out[half] = bytes < 0 ? -value : value;
+  }
+#endif
+}
+
+// For each lane, `start` plus 32 products: its four nibble-valued bytes in each of `nibbles` with the
+// matching four signed bytes of `x`. Sixteen such products still fit in 16 bits.
+MKD_INLINE Ints DotNibbles(const Words (&nibbles)[8], const int8_t* x, int32_t start) {
+#if defined(MKD_AVX512)
+  __m512i sum = _mm512_set1_epi32(start);
+  MKD_UNROLL for (int i = 0; i < 8; ++i) {
+    sum = _mm512_dpbusd_epi32(sum, __m512i(nibbles[i]), _mm512_set1_epi32(Load<int32_t>(x + 4 * i)));
+  }
+  return Ints(sum);
+#elif defined(MKD_AVX2)
+  Shorts sum = {};
+  MKD_UNROLL for (int i = 0; i < 8; ++i) {
+    sum += Shorts(_mm256_maddubs_epi16(__m256i(nibbles[i]), _mm256_set1_epi32(Load<int32_t>(x + 4 * i))));
+  }
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))) + start;
+#else
+  Shorts sum = {};
+  MKD_UNROLL for (int i = 0; i < 8; ++i) {
+    const Words four = Words{} + Load<uint32_t>(x + 4 * i);
+    sum += (Shorts(nibbles[i]) & 0xFF) * (Shorts(four << 8) >> 8) + (Shorts(nibbles[i]) >> 8) * (Shorts(four) >> 8);
+  }
+  return (Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16) + start;
+#endif
+}
+
+}  // namespace mkd

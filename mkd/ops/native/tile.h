@@ -1,0 +1,73 @@
+// The inner loop that matmuls and attention share: a few rows of floats times one panel of columns.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd.h"
+
+namespace mkd {
+
+// In the order of FORMAT_CODES in the Python module.
+enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8 };
+
+constexpr int64_t BytesPerValue(Format format) {
+  return format == Format::kF32 ? 4 : format == Format::kBf16 ? 2 : 1;
+}
+constexpr float Gain(Format format) { return format == Format::kFp8 ? kFp8Gain : 1.0f; }
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Hardware prefetch stops at each 4 KiB page, which costs a streaming loop much of its bandwidth.
+MKD_INLINE void PrefetchAhead(const uint8_t* reading) { __builtin_prefetch(reading + 2048); }
+
+template <Format F>
+MKD_INLINE void LoadPanel(const uint8_t* from, Floats (&out)[2]) {
+  if constexpr (F == Format::kFp8) {
+    LoadFp8(from, out);
+  } else {
+    MKD_UNROLL for (int half = 0; half < 2; ++half) {
+      const uint8_t* at = from + half * kLanes * BytesPerValue(F);
+      out[half] = F == Format::kBf16 ? LoadBf16(at) : Load<Floats>(at);
+    }
+  }
+}
+
+template <int R>
+MKD_INLINE void AddOuterProduct(const float* const* x, int64_t k, const Floats (&w)[2], Floats (&sums)[R][2]) {
+  MKD_UNROLL for (int r = 0; r < R; ++r) {
+    const Floats value = Splat(x[r][k]);
+    sums[r][0] = MulAdd(value, w[0], sums[r][0]);
+    sums[r][1] = MulAdd(value, w[1], sums[r][1]);
+  }
+}
+
+// sums[r] += x[r][k] * (the kPanel values at w + k * stride bytes), for k from begin to end in order.
+template <Format F, int R>
+MKD_INLINE void Accumulate(const float* const* x, const uint8_t* w, int64_t stride, int64_t begin, int64_t end,
+                           Floats (&sums)[R][2]) {
+  for (int64_t k = begin; k < end; ++k) {
+    Floats values[2];
+    PrefetchAhead(w + k * stride);
+    LoadPanel<F>(w + k * stride, values);
+    AddOuterProduct<R>(x, k, values, sums);
+  }
+}
+
+// Calls body with `rows`, which is at most kTileRows, as a compile-time constant.
+template <int R = kTileRows, typename Body>
+MKD_INLINE void WithRows(int rows, Body&& body) {
+  if constexpr (R > 1) {
+    if (rows < R) return WithRows<R - 1>(rows, body);
+  }
+  body(std::integral_constant<int, R>{});
+}
+
+// Calls body with a format of whole-byte values as a compile-time constant.
+template <typename Body>
+MKD_INLINE void WithFormat(Format format, Body&& body) {
+  if (format == Format::kFp8) return body(std::integral_constant<Format, Format::kFp8>{});
+  if (format == Format::kBf16) return body(std::integral_constant<Format, Format::kBf16>{});
+  body(std::integral_constant<Format, Format::kF32>{});
+}
+
+}  // namespace mkd

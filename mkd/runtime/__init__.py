@@ -1,0 +1,1 @@
+"""The host loop. `request`, `allocator`, `holding` and `scheduler` never import JAX."""

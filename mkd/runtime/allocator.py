@@ -1,0 +1,79 @@
+"""Who holds which page of one pool. The free list is also the prefix cache's eviction order."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+LAST_GENERATION = 2**32 - 1
+
+
+class Lease(NamedTuple):
+    page: int
+    generation: int
+
+
+class Allocator:
+    """A page is free exactly when it has no holders, unless it has used up its generations."""
+
+    def __init__(self, pages: int) -> None:
+        self.generations = [0] * pages
+        self.holders = [0] * pages
+        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(pages))
+        self.retired = 0
+        self.grants = 0
+        self._pages_by_key: dict[bytes, int] = {}
+        self._keys_by_page: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self.holders) - len(self.free) - self.retired
+
+    def grant(self) -> Lease:
+        """A page to write from its start, under a generation that it has never had."""
+        page, _ = self.free.popitem(last=False)
+        if page in self._keys_by_page:
+            self.forget([self._keys_by_page[page]])
+        self.generations[page] += 1
+        self.holders[page] = 1
+        self.grants += 1
+        return Lease(page, self.generations[page])
+
+    def release(self, lease: Lease) -> None:
+        page = lease.page
+        # After a fault a request may hold a lease that has been overtaken. Honouring it would free
+        # the page under its new owner, and turn one fault into two.
+        if lease.generation != self.generations[page] or not self.holders[page]:
+            return
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        if lease.generation == LAST_GENERATION:  # wrapping round would make old leases valid again
+            self.forget([self._keys_by_page.get(page, b"")])
+            self.retired += 1
+            return
+        self.free[page] = None
+        self.free.move_to_end(page, last=page in self._keys_by_page)  # reuse what nobody can hit first
+
+    def lookup(self, keys: Sequence[bytes]) -> list[int]:
+        """The pages of the longest published prefix."""
+        pages = []
+        for key in keys:
+            if key not in self._pages_by_key:
+                break
+            pages.append(self._pages_by_key[key])
+        return pages
+
+    def share(self, page: int) -> Lease:
+        self.free.pop(page, None)
+        self.holders[page] += 1
+        return Lease(page, self.generations[page])
+
+    def publish(self, key: bytes, lease: Lease) -> None:
+        is_current = lease.generation == self.generations[lease.page]
+        if is_current and key not in self._pages_by_key and lease.page not in self._keys_by_page:
+            self._pages_by_key[key], self._keys_by_page[lease.page] = lease.page, key
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if key in self._pages_by_key:
+                del self._keys_by_page[self._pages_by_key.pop(key)]

@@ -1,0 +1,63 @@
+"""The four jitted functions. Engines with the same setup share them, and so share their compilations."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mkd.cache.handoff import export_pages, import_pages
+from mkd.cache.pool import PAGES_SPEC, Cache, abstract_cache
+from mkd.config import Phase
+from mkd.home import cache_dir
+from mkd.setup import Setup
+from mkd.steps import decode_step, prefill_step
+
+_this_thread = threading.local()
+
+
+def compilations() -> int:
+    """Executables that this thread has built or fetched from disk, for any JAX function at all."""
+    return getattr(_this_thread, "compilations", 0)
+
+
+def _count(event: str, duration_secs: float, **details: Any) -> None:
+    if event == "/jax/core/compile/backend_compile_duration":
+        _this_thread.compilations = compilations() + 1
+
+
+jax.monitoring.register_event_duration_secs_listener(_count)
+
+
+def keep_compilations_on_disk() -> None:
+    """Turn on JAX's persistent cache, unless the user has chosen a folder or there is none to write to."""
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError):
+            jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    # A cache that came back with an equivalent but unequal sharding would compile everything twice.
+    whole = NamedSharding(mesh, PartitionSpec())
+    cache = Cache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
+    return jax.jit(function, donate_argnames="cache", static_argnames="integrity", out_shardings=(cache, whole))
+
+
+@functools.cache
+def step(phase: Phase, mesh: Mesh) -> Callable[..., Any]:
+    return _donating(prefill_step if phase == "prefill" else decode_step, mesh)
+
+
+@functools.cache
+def importer(mesh: Mesh) -> Callable[..., Any]:
+    return _donating(import_pages, mesh)
+
+
+@functools.cache
+def exporter(decode: Setup, page_size: int, kv_scales: tuple[tuple[str, float], ...]) -> Callable[..., Any]:
+    destination = abstract_cache(decode, 1, page_size, dict(kv_scales))
+    return jax.jit(functools.partial(export_pages, destination=destination), static_argnames="integrity")

@@ -1,0 +1,87 @@
+"""Choosing tokens. Settings are arrays, so no mix of them compiles anything new.
+
+A row's randomness comes from its seed and position alone, and its sums are in integers or in the
+backend's fixed order, so neighbours, batch position and replay cannot change its token.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+_MASS_UNITS = 2**30  # probabilities are summed as multiples of one over this
+
+
+class Sampler(struct.PyTreeNode):
+    temperature: Array  # float32 [rows]: 0 is greedy
+    top_p: Array  # float32 [rows]: 1 keeps everything
+    top_k: Array  # int32 [rows]: 0 keeps everything
+    seed: Array  # uint32 [rows, 2]
+    forced: Array  # int32 [rows]: the token to take, as in scoring and replay, or -1
+
+    @classmethod
+    def greedy(cls, rows: int) -> "Sampler":
+        """Writable NumPy arrays, to be filled in by row."""
+        zeros = np.zeros(rows, np.float32)
+        return cls(zeros, zeros + 1, np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32), np.full(rows, -1, np.int32))  # type: ignore[arg-type]
+
+
+def sample(
+    logits: Array, sampler: Sampler, positions: Array, row_sum: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    """Each row's token and its log-probability, which is the model's own, before temperature."""
+    shifted = logits - logits.max(-1, keepdims=True)
+    is_random = sampler.temperature > 0
+    greedy = _first_where(shifted == 0)
+
+    def draw() -> Array:
+        scaled = shifted / jnp.where(is_random, sampler.temperature, 1)[:, None]
+        is_cut = (is_random & ((sampler.top_p < 1) | (sampler.top_k > 0))).any()
+        scaled = lax.cond(is_cut, lambda: _truncate(scaled, sampler, row_sum), lambda: scaled)
+
+        def noise(seed: Array, position: Array) -> Array:
+            key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+            return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
+
+        noisy = scaled + jax.vmap(noise)(sampler.seed, positions)
+        return jnp.where(is_random, _first_where(noisy == noisy.max(-1, keepdims=True)), greedy)
+
+    tokens = jnp.where(sampler.forced >= 0, sampler.forced, lax.cond(is_random.any(), draw, lambda: greedy))
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
+    return tokens, (chosen - jnp.log(row_sum(jnp.exp(shifted))))[:, 0]
+
+
+def _first_where(is_best: Array) -> Array:
+    # A plain minimum vectorises; `argmax` reduces pairs, one at a time on a CPU.
+    size = is_best.shape[-1]
+    return jnp.where(is_best, jnp.arange(size, dtype=jnp.int32), size - 1).min(-1)
+
+
+def _truncate(scaled: Array, sampler: Sampler, row_sum: Callable[[Array], Array]) -> Array:
+    """Keep the top k, then the fewest of those that hold `top_p` of their mass. Ties stay together."""
+    # The bits of a non-negative float sort as the float does.
+    distances = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
+
+    def nearest_holding(amounts: Array, wanted: Array) -> Array:
+        """Bisection for the least distance within which `amounts` reach `wanted`: no sort is needed."""
+
+        def halve(bit: Array, limit: Array) -> Array:
+            trial = limit | 1 << (30 - bit)
+            held = jnp.where(distances < trial[:, None], amounts, 0).sum(-1)
+            return jnp.where(held < wanted, trial, limit)
+
+        return distances <= lax.fori_loop(0, 31, halve, jnp.zeros(len(scaled), jnp.int32))[:, None]
+
+    is_kept = lax.cond(
+        (sampler.top_k > 0).any(),
+        lambda: nearest_holding(jnp.int32(1), sampler.top_k) | (sampler.top_k == 0)[:, None],
+        lambda: jnp.ones(scaled.shape, bool),
+    )
+    weights = jnp.where(is_kept, jnp.exp(scaled), 0)
+    masses = jnp.round(weights * (_MASS_UNITS / row_sum(weights))).astype(jnp.int32)
+    wanted = jnp.ceil(sampler.top_p * masses.sum(-1)).astype(jnp.int32)
+    is_kept &= nearest_holding(masses, wanted) | (sampler.top_p >= 1)[:, None]
+    return jnp.where(is_kept, scaled, -jnp.inf)
