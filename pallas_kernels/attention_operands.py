@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 PAGE_TOKENS = 64
 
+# CUDA's limit, which only a launch would report.
+_MAX_GRID_SIDE = 65535
+
 
 def check_queries(q: jax.Array, axes: str) -> None:
     """`axes` names the expected dimensions, separated by commas."""
@@ -43,8 +46,8 @@ def check_grouped_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> Non
 
 def check_latent_pages(q: jax.Array, pages: jax.Array, value_width: int) -> None:
     width = q.shape[-1]
-    if width % 64 or width > 576:
-        raise ValueError(f"the latent width must be a multiple of 64 up to 576, got {width}")
+    if width % 64 or not 128 <= width <= 576:
+        raise ValueError(f"the latent width must be a multiple of 64 from 128 to 576, got {width}")
     if value_width not in (64, 128, 256, 512) or value_width > width:
         raise ValueError(f"value_width must be 64, 128, 256 or 512 and at most {width}, got {value_width}")
     _check_pages("pages", pages, width)
@@ -80,12 +83,20 @@ def prepare_queries(q: jax.Array, dtype: Any, scale: float, multiple: int) -> tu
     return (q / power_of_two[..., None]).astype(dtype), factors * power_of_two
 
 
-def choose_splits(splits: int | None, *, wanted: int, table_width: int) -> int:
-    """How many blocks share a row's pages: the caller's number, or `wanted` if the table is that wide."""
+def choose_splits(splits: int | None, *, rows: int, row_blocks: int, wave: int, table_width: int) -> int:
+    """How many blocks share a row's pages: the caller's number, or few that keep the GPU busy.
+
+    Unsplit, a row has `row_blocks` blocks, and the GPU holds `wave` at once.
+    """
+    blocks = rows * row_blocks
     if splits is None:
-        return max(1, min(wanted, table_width))
-    if splits < 1:
-        raise ValueError(f"splits must be at least 1, got {splits}")
+        splits = max(1, wave // blocks)
+        # Split further while more than 30% of the places in the waves would stay empty.
+        while blocks < wave and blocks * splits < 0.7 * wave * math.ceil(blocks * splits / wave):
+            splits += 1
+        splits = min(splits, table_width)
+    if not 1 <= rows * splits <= _MAX_GRID_SIDE:
+        raise ValueError(f"rows x splits must be from 1 to {_MAX_GRID_SIDE}, got {rows} x {splits}")
     return splits
 
 

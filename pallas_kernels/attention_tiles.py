@@ -28,8 +28,8 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory that TMA can fill and that wgmma and register loads read with no bank conflicts."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = min(128, shape[-1] * itemsize)
-    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def divide_up(count: jax.Array, divisor: int) -> jax.Array:
@@ -62,7 +62,7 @@ def keep_first(tile: jax.Array, live: jax.Array, axis: int, fill: float, layout:
 def softmax_step(logits: jax.Array, peak: jax.Array, query_axis: int) -> tuple[jax.Array, ...]:
     """Return a page's unnormalised weights, the factor that rescales all earlier ones, and the new peak."""
     new_peak = jnp.maximum(peak, logits.max(axis=1 - query_axis))
-    weights = jnp.exp2(logits - spread(new_peak, logits, query_axis) + _WEIGHT_EXPONENT)
+    weights = jnp.exp2(logits - spread(new_peak - _WEIGHT_EXPONENT, logits, query_axis))
     return weights, jnp.exp2(peak - new_peak), new_peak
 
 
@@ -73,8 +73,18 @@ def softmax_finish(total: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Ar
     return 1.0 / total, peak + jnp.log(total) * math.log2(math.e)
 
 
-def product(left: Ref, right: Ref) -> jax.Array:
-    """`left @ right` in float32, for operands in shared memory."""
+def product(left: Ref, right: Ref, *, onto: jax.Array | None = None, interpret: bool = False) -> jax.Array:
+    """`onto + left @ right` in float32. `right` is in shared memory, and `left` there or in registers.
+
+    Tensor cores truncate as they accumulate. A caller with registers to spare adds the product itself.
+    """
+    if interpret and jax.__version_info__ < (0, 12):
+        # That interpreter has no wgmma with a register operand or a starting value.
+        result = jnp.dot(left[...].astype(jnp.float32), right[...].astype(jnp.float32))
+        plgpu.commit_smem()
+        return result if onto is None else onto + result
+    if onto is not None:
+        return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(onto))
 
     def multiply(accumulator: Ref) -> jax.Array:
         plgpu.wgmma(accumulator, left, right)

@@ -17,13 +17,7 @@ from pallas_kernels import attention_operands as operands
 from pallas_kernels import attention_tiles as tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_tiles import WGMMA
-from pallas_kernels.launch import (
-    MULTIPROCESSORS,
-    Ref,
-    interpret_params,
-    store_uncoalesced,
-    wgmma_from_registers,
-)
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params, store_uncoalesced
 
 _MAX_GROUP = 16
 
@@ -31,6 +25,7 @@ _MAX_GROUP = 16
 _BLOCKS_PER_MULTIPROCESSOR = 3
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "splits", "interpret"))
 def paged_attention(
     q: jax.Array,
     keys: jax.Array,
@@ -71,9 +66,10 @@ def paged_attention(
     queries, factors = operands.prepare_queries(q.reshape(rows, kv_heads, group, head_dim), dtype, scale, 8)
     columns = queries.shape[2]
     stages = 2 if head_dim * keys.dtype.itemsize > 128 else 4  # At most 64 KiB of pages a block.
-    # Rounded down: a few blocks more than the GPU holds at once would run alone in a second wave.
-    wanted = MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR // (rows * kv_heads)
-    splits = operands.choose_splits(splits, wanted=wanted, table_width=table.shape[1])
+    wave = MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR
+    splits = operands.choose_splits(
+        splits, rows=rows, row_blocks=kv_heads, wave=wave, table_width=table.shape[1]
+    )
     outputs, log_totals = plgpu.kernel(
         functools.partial(_attend_to_split, interpret=interpret),
         out_type=(
@@ -127,11 +123,7 @@ def _attend_to_split(
         plgpu.copy_gmem_to_smem(values.at[page, head], value_tiles.at[stage], page_loaded.at[stage])
 
     def multiply(left: jax.Array, right: Ref) -> jax.Array:
-        def into(accumulator: Ref) -> jax.Array:
-            wgmma_from_registers(accumulator, left, right.transpose((1, 0)), interpret=interpret)
-            return accumulator[...]
-
-        return pl.run_scoped(into, plgpu.ACC((left.shape[0], columns), jnp.float32))
+        return tiles.product(left, right.transpose((1, 0)), interpret=interpret)
 
     plgpu.copy_gmem_to_smem(queries.at[row, head], query_tile, queries_loaded)
     pl.loop(0, jnp.minimum(steps, stages))(lambda step: fetch(table[row, first + step], step))
@@ -153,18 +145,17 @@ def _attend_to_split(
             weights.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED
         )
         page_values = _load_converted(value_tiles.at[stage], dtype)
+        # The barrier keeps this a branch, and not selects that every page pays for.
+        page_values = lax.cond(
+            live < PAGE_TOKENS,
+            lambda: tiles.keep_first(lax.optimization_barrier(page_values), live, 1, 0),
+            lambda: page_values,
+        )
         # One fence shows the weights to wgmma and orders this stage's reads before its refill.
         plgpu.commit_smem()
         pl.when(step + stages < steps)(lambda: fetch(next_page, stage))
 
-        # With the multiply outside it, the branch would be compiled to selects that every page pays for.
-        page_output = lax.cond(
-            live < PAGE_TOKENS,
-            lambda: multiply(tiles.keep_first(page_values, live, 1, 0), weight_tile),
-            lambda: multiply(page_values, weight_tile),
-        )
-        # Tensor cores truncate as they accumulate, so pages are summed outside them.
-        output = output * tiles.spread(rescale, output, 1) + page_output
+        output = output * tiles.spread(rescale, output, 1) + multiply(page_values, weight_tile)
         # Summing over tokens crosses warps, so it waits until after the loop.
         return output, totals * tiles.spread(rescale, totals, 1) + weights, peak
 

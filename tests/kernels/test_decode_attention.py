@@ -1,24 +1,23 @@
+import functools
+
 import numpy as np
 import pytest
 
-pytest.importorskip("jax", minversion="0.11.2")
+jax = pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels.decode_attention import paged_attention
-from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
-from tests.kernels.harness import interpreted_and_on_gpu
+from pallas_kernels.decode_attention import paged_attention  # noqa: E402
+from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402
+from tests.kernels.harness import interpreted_and_on_gpu, no_races  # noqa: E402
 
 
 @interpreted_and_on_gpu
 @pytest.mark.parametrize(
     ("dtype", "q_dtype", "heads", "kv_heads", "head_dim", "lengths", "splits"),
     [
-        pytest.param(FP8, np.float32, 6, 2, 64, (0, 63, 65), 2, id="fp8-ragged"),
+        pytest.param(FP8, np.float32, 6, 2, 64, (0, 63, 65), None, id="fp8-ragged"),
         pytest.param(BF16, BF16, 12, 1, 128, (1, 64, 200), 1, id="bf16-refills-its-buffers"),
         pytest.param(
             FP8, BF16, 16, 1, 128, (128, 330), 1, id="fp8-refills-its-buffers", marks=pytest.mark.slow
-        ),
-        pytest.param(
-            BF16, np.float32, 2, 2, 64, (129,), None, id="bf16-default-splits", marks=pytest.mark.slow
         ),
     ],
 )
@@ -50,3 +49,16 @@ def test_queries_may_lie_outside_float16s_range(run, magnitude):
     q[0, 1] = 0
     actual = run(paged_attention, q, *cache.grouped, indices(40), scale=scale, splits=1)
     assert_matches(actual, cache.decode(q, [40], scale), FP8)
+
+
+@pytest.mark.slow
+def test_runs_inside_shard_map():
+    cache, q = random_cache([70], BF16, kv_heads=2, width=64), random_queries(1, 4, 64)
+    # One device: the interpreter's final check fails while a second device is still in its kernel.
+    mesh, by_head = jax.sharding.Mesh(jax.devices("cpu")[:1], ("heads",)), jax.P(None, "heads")
+    kernel = functools.partial(paged_attention, scale=0.125, splits=1, interpret=True)
+    in_specs = (by_head, by_head, by_head, jax.P(), jax.P())
+    sharded = jax.shard_map(kernel, mesh=mesh, in_specs=in_specs, out_specs=by_head, check_vma=False)
+    with no_races():
+        actual = jax.block_until_ready(jax.jit(sharded)(q, *cache.grouped, indices(70)))
+    assert_matches(actual, cache.decode(q, [70], 0.125), BF16)

@@ -1,0 +1,122 @@
+"""A ring of pages in shared memory, filled by one warpgroup and read by two.
+
+Whatever the pool holds, readers find 16-bit tiles with zeros in the dead slots: wgmma takes its right
+operand straight from shared memory, where a NaN would survive a weight of 0.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import attention_tiles as tiles
+from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.launch import Ref
+
+CONSUMERS = 2
+
+# A page that passes through registers moves in squares of this side, with this many bytes in flight.
+_SIDE = 64
+_BYTES_IN_FLIGHT = 28 * 1024
+
+
+@dataclass(frozen=True)
+class PageRing:
+    # Keys, [stages, 64, width], then transposed values, [stages, width, 64], if there are any.
+    buffers: Sequence[Ref]
+    filled: Ref
+    released: Ref
+    steps: jax.Array
+
+    @staticmethod
+    def scratch_types(pools: Sequence[jax.Array], dtype: Any, stages: int) -> tuple[Any, ...]:
+        return (
+            [tiles.swizzled((stages, *pool.shape[2:]), dtype) for pool in pools],
+            plgpu.Barrier(num_arrivals=len(pools), num_barriers=stages),
+            plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=stages),
+        )
+
+    @property
+    def stages(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def wait(self, step: jax.Array) -> None:
+        plgpu.barrier_wait(self.filled.at[self._stage(step)])
+
+    def keys(self, step: jax.Array) -> Ref:
+        return self.buffers[0].at[self._stage(step)]
+
+    def transposed_values(self, step: jax.Array) -> Ref:
+        return self.buffers[1].at[self._stage(step)]
+
+    def release(self, step: jax.Array) -> None:
+        """Each consumer calls this once its wgmmas on the page have finished."""
+        refilled = step + self.stages < self.steps
+        pl.when(refilled)(lambda: plgpu.barrier_arrive(self.released.at[self._stage(step)]))
+
+    def stream(
+        self, pools: Sequence[Ref], head: jax.Array, page_at: Callable[[Any], jax.Array], live: jax.Array
+    ) -> None:
+        """Fill the ring with pages `page_at(0)`, `page_at(1)`, ..., whose first `live` slots are in use."""
+
+        @pl.loop(0, self.steps)
+        def _fill(step: jax.Array) -> None:
+            page, stage = page_at(step), self._stage(step)
+            live_here = live - step * PAGE_TOKENS
+            moves = [
+                (pool.at[page, head], buffer.at[stage])
+                for pool, buffer in zip(pools, self.buffers, strict=True)
+            ]
+
+            @pl.when(live_here >= PAGE_TOKENS)
+            def _whole_page() -> None:
+                if pools[0].dtype != self.buffers[0].dtype:
+                    self._move_through_registers(step, moves, live=None)
+                    return
+                self._wait_until_free(step)
+                for source, tile in moves:
+                    plgpu.copy_gmem_to_smem(source, tile, self.filled.at[stage])
+
+            @pl.when(live_here < PAGE_TOKENS)
+            def _last_page() -> None:
+                self._move_through_registers(step, moves, live=live_here)
+
+    def _move_through_registers(
+        self, step: jax.Array, moves: list[tuple[Ref, Ref]], live: jax.Array | None
+    ) -> None:
+        """Convert a page on its way to shared memory, and zero the slots from `live` on."""
+        # Tokens run down the keys and across the transposed values, so a move's index is its token axis.
+        pieces = [
+            (source.at[square], tile.at[square], token_axis)
+            for token_axis, (source, tile) in enumerate(moves)
+            for square in _squares(*tile.shape)
+        ]
+        dtype = self.buffers[0].dtype
+        layout = plgpu.Layout.SMEM_GMEM_COPY((_SIDE, _SIDE), dtype, swizzle=128)
+        loads = (plgpu.load(source, layout=layout, optimized=False) for source, _, _ in pieces)
+        ahead = _BYTES_IN_FLIGHT // (_SIDE * _SIDE * moves[0][0].dtype.itemsize)
+        in_flight = list(itertools.islice(loads, ahead))
+        self._wait_until_free(step)
+        for _, tile, token_axis in pieces:
+            piece = in_flight.pop(0).astype(dtype)
+            tile[...] = piece if live is None else tiles.keep_first(piece, live, token_axis, 0, layout)
+            in_flight.extend(itertools.islice(loads, 1))
+        plgpu.commit_smem()
+        for _ in moves:  # As many arrivals as TMA copies would have made.
+            plgpu.barrier_arrive(self.filled.at[self._stage(step)])
+
+    def _wait_until_free(self, step: jax.Array) -> None:
+        pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.released.at[self._stage(step)]))
+
+    def _stage(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, self.stages)
+
+
+def _squares(height: int, width: int) -> list[tuple[pl.Slice, pl.Slice]]:
+    corners = itertools.product(range(0, height, _SIDE), range(0, width, _SIDE))
+    return [(pl.ds(top, _SIDE), pl.ds(left, _SIDE)) for top, left in corners]

@@ -1,0 +1,205 @@
+"""The frame of the kernels whose queries are wgmma's rows: grouped-query prefill and latent attention.
+
+A row's queries for one key/value head form a list, token by token, with `group` heads to a token. A block
+takes a run of that list and one split of the pages that the run can see. It has three warpgroups: the last
+streams pages into a ring of 16-bit tiles, and the kernel's own `consume` runs on the other two.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import attention_operands as operands
+from pallas_kernels import attention_tiles as tiles
+from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.attention_ring import CONSUMERS, PageRing
+from pallas_kernels.attention_tiles import WGMMA
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
+
+# The queries that one warpgroup multiplies at once.
+TILE_QUERIES = 64
+
+# Each warpgroup starts with 168 registers a thread. The producer gives some up, and the consumers may claim
+# that many between them, in eights. A claim for more would wait forever.
+LAUNCH_REGISTERS, SPARE_REGISTERS = 168, 72
+
+
+@dataclass(frozen=True)
+class Block:
+    """One block's work. The references are cut down to its row, key/value head and split."""
+
+    queries: Ref  # [queries, width]
+    factors: Ref  # [queries]
+    outputs: Ref  # [queries, value_width]
+    log_totals: Ref  # [queries]
+    ring: PageRing
+    first_query: jax.Array
+    live_queries: jax.Array
+    group: int
+    # The position of the row's first query, counted from the start of this split.
+    start: jax.Array
+
+    def softmax_over_pages(
+        self, query_tiles: Ref, tile: jax.Array, output: Any, add_values: Callable[..., Any]
+    ) -> tuple[Any, jax.Array, jax.Array]:
+        """Run the online softmax for `query_tiles[tile]`; return `output`, its normaliser and log total.
+
+        For each page, `add_values(step, output, weights, rescale)` returns the new output.
+        """
+        first_query = self.first_query + tile * TILE_QUERIES
+        factor = plgpu.load(
+            self.factors.at[pl.ds(first_query, TILE_QUERIES)], layout=WGMMA.reduce(1), optimized=False
+        )
+
+        def attend_to_page(step: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            output, total, peak = carry
+            self.ring.wait(step)
+            # Or the compiler would hoist a descriptor per 16 columns out of the loop, and spill them.
+            query_tile = query_tiles.at[lax.optimization_barrier(tile)]
+            scores = tiles.product(query_tile, self.ring.keys(step).transpose((1, 0)))
+            logits = scores * tiles.spread(factor, scores, 0)
+            # The first of this tile's queries that may see the page's first key. Each later key adds a group.
+            first_reader = (step * PAGE_TOKENS - self.start) * self.group - first_query
+            logits = lax.cond(
+                first_reader + (PAGE_TOKENS - 1) * self.group > 0,
+                lambda: _hide_later_keys(logits, first_reader, self.group),
+                lambda: logits,
+            )
+            weights, rescale, peak = tiles.softmax_step(logits, peak, query_axis=0)
+            total = total * rescale + weights.sum(axis=1)
+            return add_values(step, output, weights.astype(query_tile.dtype), rescale), total, peak
+
+        total, peak = (tiles.filled((TILE_QUERIES,), v, WGMMA.reduce(1)) for v in (0, tiles.NO_LOGIT))
+        output, total, peak = lax.fori_loop(0, self.ring.steps, attend_to_page, (output, total, peak))
+        normaliser, log_total = tiles.softmax_finish(total, peak)
+        # Padding may hold NaN, which must not reach the merge.
+        live = self.live_queries - first_query
+        return output, normaliser, tiles.keep_first(log_total, live, 0, 0, WGMMA.reduce(1))
+
+    def normalise(self, output: jax.Array, normaliser: jax.Array, first_query: jax.Array) -> jax.Array:
+        output *= tiles.spread(normaliser, output, 0)
+        return tiles.keep_first(output, self.live_queries - first_query, 0, 0)
+
+
+def _hide_later_keys(logits: jax.Array, first_reader: jax.Array, group: int) -> jax.Array:
+    query, slot = (plgpu.broadcasted_iota(jnp.int32, logits.shape, axis, layout=WGMMA) for axis in (0, 1))
+    # The barrier keeps this a branch, which pages before the diagonal skip.
+    return jnp.where(slot * group + lax.optimization_barrier(first_reader) <= query, logits, -jnp.inf)
+
+
+def attend_in_blocks(
+    consume: Callable[..., None],
+    scratch_types: Sequence[Any],
+    q: jax.Array,
+    pools: tuple[jax.Array, ...],
+    table: jax.Array,
+    starts: jax.Array,
+    counts: jax.Array,
+    *,
+    name: str,
+    block_queries: int,
+    query_multiple: int,
+    value_width: int,
+    stages: int,
+    scale: float,
+    splits: int | None,
+    interpret: bool,
+) -> jax.Array:
+    """Map `q`, `[rows, tokens, heads, width]`, to `[rows, tokens, heads, value_width]`.
+
+    `consume(block, warpgroup, *scratch)` writes a block's outputs and log totals. `pools` are the keys and,
+    unless those serve as values too, the transposed values. The list of queries is padded to a multiple of
+    `query_multiple`; the factors and log totals always cover whole blocks.
+    """
+    rows, tokens, heads, width = q.shape
+    operands.check_indices(rows, ndim=2, table=table)
+    operands.check_indices(rows, ndim=1, starts=starts, counts=counts)
+    kv_heads = pools[0].shape[1]
+    group = heads // kv_heads
+    listed = q.reshape(rows, tokens, kv_heads, group, width).swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
+    dtype = operands.compute_dtype(pools[0])
+    queries, factors = operands.prepare_queries(listed, dtype, scale, query_multiple)
+    factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % block_queries)))
+    runs = factors.shape[2] // block_queries
+    splits = operands.choose_splits(
+        splits, rows=rows, row_blocks=kv_heads * runs, wave=MULTIPROCESSORS, table_width=table.shape[1]
+    )
+
+    outputs, log_totals = plgpu.kernel(
+        functools.partial(_run_block, consume=consume, group=group, tokens=tokens, runs=runs),
+        out_type=(
+            jax.ShapeDtypeStruct((rows, splits, kv_heads, queries.shape[2], value_width), jnp.float32),
+            jax.ShapeDtypeStruct((rows, splits, kv_heads, factors.shape[2]), jnp.float32),
+        ),
+        scratch_types=(PageRing.scratch_types(pools, dtype, stages), scratch_types),
+        grid=(rows, splits, kv_heads, runs),
+        grid_names=("query_row", "split", "kv_head", "query_run"),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        kernel_name=name,
+        # No reduction here crosses warps, and the latent kernel needs the memory.
+        compiler_params=tiles.COMPILER_PARAMS.replace(reduction_scratch_bytes=0),
+        interpret=interpret_params(interpret),
+    )(queries, factors, pools, table, starts, counts)
+    merged = operands.merge_splits(outputs[:, :, :, : tokens * group], log_totals[..., : tokens * group])
+    by_token = merged.reshape(rows, kv_heads, tokens, group, value_width).swapaxes(1, 2)
+    return by_token.reshape(rows, tokens, heads, value_width)
+
+
+def _run_block(
+    queries: Ref,
+    factors: Ref,
+    pools: tuple[Ref, ...],
+    table: Ref,
+    starts: Ref,
+    counts: Ref,
+    outputs: Ref,
+    log_totals: Ref,
+    ring_scratch: tuple[Any, Ref, Ref],
+    scratch: Sequence[Ref],
+    *,
+    consume: Callable[..., None],
+    group: int,
+    tokens: int,
+    runs: int,
+) -> None:
+    row, split, head, run, warpgroup = (
+        lax.axis_index(name) for name in ("query_row", "split", "kv_head", "query_run", "warpgroup")
+    )
+    block_queries = factors.shape[2] // runs
+    # Later queries see more pages. Starting them first leaves short blocks to fill the last wave.
+    first_query = (runs - 1 - run) * block_queries
+    start, count = starts[row], jnp.minimum(counts[row], tokens)
+    end = start + jnp.minimum(count, tiles.divide_up(first_query + block_queries, group))
+    visible = jnp.where(first_query < count * group, jnp.clip(end, 0, table.shape[1] * PAGE_TOKENS), 0)
+    first_page, steps = tiles.split_pages(visible, split, outputs.shape[1])
+    ring = PageRing(*ring_scratch, steps)
+
+    @pl.when(warpgroup == CONSUMERS)
+    def _produce() -> None:
+        plgpu.set_max_registers(LAUNCH_REGISTERS - SPARE_REGISTERS, action="decrease")
+        ring.stream(
+            pools, head, lambda step: table[row, first_page + step], visible - first_page * PAGE_TOKENS
+        )
+
+    @pl.when(warpgroup < CONSUMERS)
+    def _consume() -> None:
+        block = Block(
+            queries=queries.at[row, head],
+            factors=factors.at[row, head],
+            outputs=outputs.at[row, split, head],
+            log_totals=log_totals.at[row, split, head],
+            ring=ring,
+            first_query=first_query,
+            live_queries=count * group,
+            group=group,
+            start=start - first_page * PAGE_TOKENS,
+        )
+        consume(block, warpgroup, *scratch)

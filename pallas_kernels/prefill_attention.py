@@ -1,0 +1,101 @@
+"""Causal flash attention for grouped-query models, over FP8 or BF16 pages.
+
+Each of a block's two consumers has its own 64 queries. They share every page, and while one is in its
+softmax the other has the tensor cores.
+"""
+
+import functools
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import attention_operands as operands
+from pallas_kernels import attention_tiles as tiles
+from pallas_kernels.attention_ring import CONSUMERS
+from pallas_kernels.causal_attention import (
+    LAUNCH_REGISTERS,
+    SPARE_REGISTERS,
+    TILE_QUERIES,
+    Block,
+    attend_in_blocks,
+)
+from pallas_kernels.launch import Ref, store_uncoalesced
+
+_STAGES = 4
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "splits", "interpret"))
+def prefill_attention(
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    table: jax.Array,
+    starts: jax.Array,
+    counts: jax.Array,
+    *,
+    scale: float,
+    splits: int | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """Attend from token `t` of a row to positions 0 to `starts[row] + t` of the row's pages.
+
+    Args:
+        q: `[rows, tokens, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64 or 128.
+        keys: `[pages, kv_heads, 64, head_dim]`, float8_e4m3fn or bfloat16, with these tokens already in.
+        values: `[pages, kv_heads, head_dim, 64]`, of the same type.
+        table: `[rows, width]` int32 page ids. Entries past `starts + counts` tokens are not read.
+        starts: `[rows]` int32, the position of each row's first token. It need not begin a page.
+        counts: `[rows]` int32. Tokens from `counts[row]` on are padding and give zeros.
+        scale: Multiplies the scores before the softmax.
+        splits: How many blocks share the pages that a query sees. By default, enough to fill the GPU.
+        interpret: Run in the race-detecting interpreter.
+
+    Returns:
+        `[rows, tokens, heads, head_dim]` float32.
+    """
+    operands.check_queries(q, "rows, tokens, heads, head_dim")
+    operands.check_grouped_pages(q, keys, values)
+    head_dim = q.shape[-1]
+    scratch_types = (
+        tiles.swizzled((CONSUMERS, TILE_QUERIES, head_dim), operands.compute_dtype(keys)),
+        plgpu.Barrier(num_barriers=CONSUMERS),
+    )
+    return attend_in_blocks(
+        functools.partial(_consume, interpret=interpret),
+        scratch_types,
+        q,
+        (keys, values),
+        table,
+        starts,
+        counts,
+        name="prefill_attention",
+        block_queries=CONSUMERS * TILE_QUERIES,
+        query_multiple=CONSUMERS * TILE_QUERIES,
+        value_width=head_dim,
+        stages=_STAGES,
+        scale=scale,
+        splits=splits,
+        interpret=interpret,
+    )
+
+
+def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref, *, interpret: bool) -> None:
+    plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS // CONSUMERS // 8 * 8, action="increase")
+    first_query = block.first_query + warpgroup * TILE_QUERIES
+    mine = pl.ds(first_query, TILE_QUERIES)
+    query_tile = query_tiles.at[warpgroup]
+    plgpu.copy_gmem_to_smem(block.queries.at[mine], query_tile, loaded.at[warpgroup])
+    plgpu.barrier_wait(loaded.at[warpgroup])
+
+    def add_values(step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array) -> jax.Array:
+        values = block.ring.transposed_values(step).transpose((1, 0))
+        page_output = tiles.product(weights, values, interpret=interpret)
+        block.ring.release(step)
+        return output * tiles.spread(rescale, output, 0) + page_output
+
+    output, normaliser, log_total = block.softmax_over_pages(
+        query_tiles, warpgroup, tiles.filled(query_tile.shape, 0), add_values
+    )
+    store_uncoalesced(block.outputs.at[mine], block.normalise(output, normaliser, first_query))
+    store_uncoalesced(block.log_totals.at[mine], log_total)

@@ -1,0 +1,101 @@
+"""The attention kernels at real shapes, compiled to sm_90a. Run with `-s` to print the documented figures."""
+
+import functools
+import math
+
+import pytest
+
+jax = pytest.importorskip("jax", minversion="0.11.2")
+
+import jax.numpy as jnp  # noqa: E402
+
+from pallas_kernels.causal_attention import LAUNCH_REGISTERS  # noqa: E402
+from pallas_kernels.decode_attention import paged_attention  # noqa: E402
+from pallas_kernels.latent_attention import latent_attention, latent_prefill_attention  # noqa: E402
+from pallas_kernels.prefill_attention import prefill_attention  # noqa: E402
+from pallas_kernels.selected_attention import selected_attention  # noqa: E402
+from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
+from tests.kernels.hopper import compile_for_h100  # noqa: E402
+
+pytestmark = pytest.mark.hopper
+
+MIB = 2**20
+
+
+def ints(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def pool(dtype, *page_shape):
+    """More than 2^32 elements, so that a copy of it would dwarf every other temporary."""
+    return jax.ShapeDtypeStruct((2**32 // math.prod(page_shape) + 1, *page_shape), dtype)
+
+
+def compile_cleanly(kernel, q_shape, *args):
+    q = jax.ShapeDtypeStruct(q_shape, jnp.bfloat16)
+    compiled, [report] = compile_for_h100(functools.partial(kernel, scale=0.1), q, *args)
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    print(
+        f"\n{kernel.__name__} {q_shape} {args[0].dtype}: {report.registers} registers,",
+        f"{report.shared_bytes / 1024:.0f} KiB shared, {temporaries / MIB:.1f} MiB of temporaries",
+    )
+    assert report.spill_bytes == 0
+    assert report.opcodes["HGMMA"] and not report.wgmma_serialized
+    assert temporaries < 256 * MIB
+    return report
+
+
+def assert_registers_can_be_traded(report):
+    """Launched with fewer registers, the consumers would wait forever for the ones that they claim."""
+    assert report.registers == LAUNCH_REGISTERS
+    assert report.opcodes["USETMAXREG"] >= 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "q_shape", "kv_heads"),
+    [
+        pytest.param(FP8, (32, 16, 64), 8, id="granite-fp8"),
+        pytest.param(BF16, (1, 9, 64), 3, id="smollm2-bf16"),
+        pytest.param(FP8, (32, 32, 128), 4, id="qwen3-fp8"),
+        pytest.param(FP8, (1, 96, 128), 8, id="glm4.5-fp8"),
+        pytest.param(BF16, (32, 96, 128), 8, id="glm4.5-bf16"),
+    ],
+)
+def test_decode(dtype, q_shape, kv_heads):
+    rows, _, head_dim = q_shape
+    pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
+    report = compile_cleanly(paged_attention, q_shape, *pools, ints(rows, 2048), ints(rows))
+    # Three blocks fit on a multiprocessor, as the choice of splits assumes. CUDA reserves 1 KiB for each.
+    assert 3 * 128 * report.registers <= 65536
+    assert 3 * (report.shared_bytes + 2048) <= 228 * 1024
+
+
+@pytest.mark.parametrize(
+    ("dtype", "q_shape", "kv_heads"),
+    [
+        pytest.param(BF16, (1, 2048, 32, 128), 4, id="qwen3-bf16"),
+        pytest.param(FP8, (1, 16, 9, 64), 3, id="smollm2-fp8"),
+    ],
+)
+def test_prefill(dtype, q_shape, kv_heads):
+    rows, *_, head_dim = q_shape
+    pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
+    report = compile_cleanly(prefill_attention, q_shape, *pools, ints(rows, 2048), ints(rows), ints(rows))
+    assert_registers_can_be_traded(report)
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+def test_latent_decode(heads):
+    args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
+    assert_registers_can_be_traded(compile_cleanly(latent_attention, (32, heads, 576), *args))
+
+
+def test_latent_prefill():
+    args = pool(BF16, 1, 64, 576), ints(1, 2048), ints(1), ints(1)
+    assert_registers_can_be_traded(compile_cleanly(latent_prefill_attention, (1, 2048, 8, 576), *args))
+
+
+@pytest.mark.parametrize(("dtype", "queries"), [(FP8, 32), (BF16, 2048)], ids=["decode-fp8", "prefill-bf16"])
+def test_selected(dtype, queries):
+    args = pool(dtype, 1, 64, 576), ints(queries, 2048), ints(queries)
+    assert_registers_can_be_traded(compile_cleanly(selected_attention, (queries, 8, 576), *args))

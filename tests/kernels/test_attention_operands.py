@@ -1,0 +1,70 @@
+import functools
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax", minversion="0.11.2")
+
+from pallas_kernels.attention_operands import choose_splits  # noqa: E402
+from pallas_kernels.decode_attention import paged_attention  # noqa: E402
+from pallas_kernels.latent_attention import latent_attention, latent_prefill_attention  # noqa: E402
+from pallas_kernels.prefill_attention import prefill_attention  # noqa: E402
+from pallas_kernels.selected_attention import selected_attention  # noqa: E402
+from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
+
+
+def array(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+f32, fp8, ints = (functools.partial(array, dtype) for dtype in (np.float32, FP8, np.int32))
+
+GROUPED = {"keys": fp8(5, 2, 64, 64), "values": fp8(5, 2, 64, 64), "table": ints(3, 4)}
+LATENT = {"pages": fp8(5, 1, 64, 192), "value_width": 128}
+CHUNK = {"table": ints(3, 4), "starts": ints(3), "counts": ints(3)}
+VALID = {
+    paged_attention: {"q": f32(3, 4, 64), **GROUPED, "lengths": ints(3)},
+    prefill_attention: {"q": f32(3, 16, 4, 64), **GROUPED, **CHUNK},
+    latent_attention: {"q": f32(3, 4, 192), **LATENT, "table": ints(3, 4), "lengths": ints(3)},
+    latent_prefill_attention: {"q": f32(3, 16, 4, 192), **LATENT, **CHUNK},
+    selected_attention: {"q": f32(3, 4, 192), **LATENT, "slots": ints(3, 8), "counts": ints(3)},
+}
+UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5, 2, 64, 128)}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "changes", "cause"),
+    [
+        (paged_attention, {"q": f32(3, 4, 96)}, "must be 64 or 128, got 96"),
+        (paged_attention, {"q": f32(3, 5, 64)}, "5 query heads do not divide among 2"),
+        (paged_attention, {"q": f32(3, 34, 64)}, "at most 16 query heads"),
+        (paged_attention, {"q": array(np.float16, 3, 4, 64)}, "q must be float32 or bfloat16"),
+        (paged_attention, {"keys": fp8(5, 2, 16, 64)}, "keys must have shape"),
+        (paged_attention, {"keys": f32(5, 2, 64, 64)}, "keys must be float8_e4m3fn or bfloat16"),
+        (paged_attention, {"values": array(BF16, 5, 2, 64, 64)}, "values must be"),
+        (paged_attention, UNTRANSPOSED, "values must be transposed"),
+        (paged_attention, {"table": ints(2, 4)}, "table must be"),
+        (paged_attention, {"lengths": f32(3)}, "lengths must be"),
+        (paged_attention, {"splits": 0}, "rows x splits"),
+        (prefill_attention, {"q": f32(3, 4, 64)}, "rows, tokens, heads, head_dim"),
+        (prefill_attention, {"starts": ints(3, 1)}, "starts must be"),
+        (prefill_attention, {"splits": 30000}, "rows x splits"),
+        (latent_attention, {"q": f32(3, 4, 160)}, "multiple of 64"),
+        (latent_attention, {"value_width": 256}, "at most 192, got 256"),
+        (latent_prefill_attention, {"pages": fp8(5, 2, 64, 192)}, "one key/value head"),
+        (selected_attention, {"slots": ints(3, 0)}, "slots must be"),
+        (selected_attention, {"batch": 0}, "batch must be"),
+    ],
+)
+def test_unsupported_operands_are_refused_by_name(kernel, changes, cause):
+    arguments = VALID[kernel] | changes
+    options = {name: arguments.pop(name) for name, value in list(arguments.items()) if isinstance(value, int)}
+    with pytest.raises(ValueError, match=cause):
+        jax.eval_shape(functools.partial(kernel, scale=1.0, **options), **arguments)
+
+
+def test_default_splits_keep_most_of_the_gpu_busy():
+    for rows in range(1, 133):
+        blocks = rows * choose_splits(None, rows=rows, row_blocks=1, wave=132, table_width=2048)
+        assert blocks / (132 * -(-blocks // 132)) >= 0.7
+        assert blocks <= 3 * 132
