@@ -23,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
 from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands, swizzled
-from pallas_kernels.row_tiles import DenseTiles, RowTiles, tiles_by_expert
+from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 
 _FP8_MAX = 448.0
 _WARPGROUP_ROWS = 64
@@ -49,6 +49,7 @@ class Fp8Tiling:
             )
 
 
+@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
 def fp8_matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -58,13 +59,14 @@ def fp8_matmul(
     tiling: Fp8Tiling | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """Return float32 [M, N] from `x` [M, K], which goes through `quantize_activations`, and `weights` [N, K]."""
+    """Return float32 [M, N] from `x` [M, K], rounded by `quantize_activations`, and `weights` [N, K]."""
     _check_fp8_operands(x, weights, scales, None, block_rows)
     tiling = tiling or choose_fp8_tiling(x.shape[0], weights)
     tiles = DenseTiles(x.shape[0], tiling.tile_m)
     return _multiply(x, weights[None], scales[None], tiles, tiling, block_rows, interpret)
 
 
+@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
 def grouped_fp8_matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -87,9 +89,9 @@ def grouped_fp8_matmul(
 
 
 def quantize_activations(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return `x` [M, K] as e4m3, padded with zeros to whole blocks of 128 columns, and float32 scales [M, blocks].
+    """Return `x` [M, K] as e4m3, padded with zeros to whole blocks of 128 columns, and its scales.
 
-    A scale is its block's largest magnitude over 448, or 1 for a block of zeros.
+    The scales are float32 [M, blocks]: a block's largest magnitude over 448, or 1 for a block of zeros.
     """
     rows, k = x.shape
     padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, -k % FP8_BLOCK_COLUMNS)))
@@ -104,9 +106,7 @@ def quantize_activations(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def choose_fp8_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> Fp8Tiling:
     """Return the default tiling for `rows` rows of x and weights [N, K] or [E, N, K]."""
     *stack, n, _ = weights.shape
-    matrices = min(rows, *stack) if stack else 1
-    # An expert that overflows its tile is read twice, so leave room for half as many rows again as the mean.
-    rows_per_matrix = pl.cdiv(3 * rows, 2 * matrices) if stack else rows
+    matrices, rows_per_matrix = expected_load(rows, *stack)
     tile_m = 64 if rows_per_matrix <= 64 else 128
     row_tiles = max(matrices, pl.cdiv(rows, tile_m))
 
@@ -234,7 +234,8 @@ def _multiply_step(
 ) -> list[jax.Array]:
     """Add 128 columns' worth to `totals`, which has one [64, block_rows] array per block of weights."""
     own_rows = pl.ds(warpgroup * _WARPGROUP_ROWS, _WARPGROUP_ROWS)
-    shape = totals[0].shape
+    block_rows = totals[0].shape[1]
+    shape = (_WARPGROUP_ROWS, block_rows)
     row_scales = plgpu.load(x_scale_tile.at[own_rows], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
     scale_rows = [first_scale_row + block for block in range(len(totals))]
@@ -245,7 +246,7 @@ def _multiply_step(
 
     def add_product(block: int, total: jax.Array) -> jax.Array:
         def multiply(accumulator: Ref) -> jax.Array:
-            weight_block = weight_tile.at[pl.ds(block * shape[1], shape[1])]
+            weight_block = weight_tile.at[pl.ds(block * block_rows, block_rows)]
             plgpu.wgmma(accumulator, x_tile.at[own_rows], weight_block.transpose((1, 0)))
             if block == 0:
                 # The pipeline would refill the stage without waiting for `row_scales`.

@@ -78,9 +78,8 @@ def swizzled(dtype: Any, *widths: int) -> tuple[Any, Any]:
     """
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle_bytes = next(size for size in (128, 64, 32) if all(w * bits % (8 * size) == 0 for w in widths))
-    return plgpu.TilingTransform((STRIP_ROWS, 8 * swizzle_bytes // bits)), plgpu.SwizzleTransform(
-        swizzle_bytes
-    )
+    tiling = plgpu.TilingTransform((STRIP_ROWS, 8 * swizzle_bytes // bits))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(swizzle_bytes)  # type: ignore[abstract]
 
 
 def _describe(array: jax.Array | None) -> str:

@@ -80,6 +80,15 @@ class ExpertTiles:
 RowTiles = DenseTiles | ExpertTiles
 
 
+def expected_load(rows: int, expert_count: int | None = None) -> tuple[int, int]:
+    """Return how many weight matrices `rows` rows may use, and how many rows a tile should have room for."""
+    if expert_count is None:
+        return 1, rows
+    # An expert that overflows its tile is read twice, so leave room for half as many rows again as the mean.
+    matrices = min(rows, expert_count)
+    return matrices, min(pl.cdiv(3 * rows, 2 * matrices), rows)
+
+
 def tiles_by_expert(experts: jax.Array, expert_count: int, tile_rows: int) -> ExpertTiles:
     """Tile the rows, given each one's expert. A row whose id is not in [0, expert_count) gets no tile."""
     (rows,) = experts.shape

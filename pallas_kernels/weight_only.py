@@ -20,7 +20,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params, wgmma_from_registers
 from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands, swizzled
-from pallas_kernels.row_tiles import DenseTiles, RowTiles, tiles_by_expert
+from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
+
+# A block's fixed cost, in pipeline steps. An estimate, not a measurement.
+_STEPS_TO_START_AND_STORE = 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class WeightOnlyTiling:
             )
 
 
+@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
 def matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -65,6 +69,7 @@ def matmul(
     return _multiply(x, weights[None], scales, tiles, tiling, block_rows, interpret)
 
 
+@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
 def grouped_matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -89,9 +94,7 @@ def grouped_matmul(
 def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> WeightOnlyTiling:
     """Return the default tiling for `rows` rows of x and weights [N, K] or [E, N, K]."""
     *stack, n, k = weights.shape
-    matrices = min(rows, *stack) if stack else 1
-    # An expert that overflows its tile is read twice, so leave room for half as many rows again as the mean.
-    rows_per_matrix = pl.cdiv(3 * rows, 2 * matrices) if stack else rows
+    matrices, rows_per_matrix = expected_load(rows, *stack)
     tile_m = min(max(pl.next_power_of_2(rows_per_matrix), 8), 128)
     # Every block reads its rows of x from the L2 afresh; with many rows, fewer and taller blocks read less.
     tile_n = 128 if tile_m >= 64 and n > 64 else 64
@@ -103,10 +106,21 @@ def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> Weigh
     stage_bytes = tile_k * (tile_n * bits // 8 + tile_m * 2)
     stages = min(max(208 * 1024 // blocks_per_multiprocessor // stage_bytes, 2), 4)
 
-    # Split K until the GPU is full, but not so far that the partial results outweigh the weights.
-    blocks = max(matrices, pl.cdiv(rows, tile_m)) * pl.cdiv(n, tile_n)
-    splits = min(blocks_per_multiprocessor * MULTIPROCESSORS // blocks, k * bits // (64 * tile_m))
-    return WeightOnlyTiling(tile_m, tile_n, tile_k, stages, max(splits, 1))
+    n_tiles, steps = pl.cdiv(n, tile_n), pl.cdiv(k, tile_k)
+    blocks = max(matrices, pl.cdiv(rows, tile_m)) * n_tiles
+    blocks_per_wave = blocks_per_multiprocessor * MULTIPROCESSORS
+    if blocks >= 2 * blocks_per_wave:
+        return WeightOnlyTiling(tile_m, tile_n, tile_k, stages, splits=1)
+
+    def duration(splits: int) -> int:
+        waves = pl.cdiv(blocks * splits, blocks_per_wave)
+        return waves * (pl.cdiv(steps, splits) + _STEPS_TO_START_AND_STORE)
+
+    # Split K to fill the GPU, but not so far that the partial results outweigh the weights. Of a single
+    # request's experts, perhaps only one is on this device, so with few rows one tile has to fill it.
+    most = max(min(k * bits // (64 * tile_m), steps), 1)
+    fewest = min(pl.cdiv(MULTIPROCESSORS, n_tiles), most) if rows <= 16 else 1
+    return WeightOnlyTiling(tile_m, tile_n, tile_k, stages, min(range(fewest, most + 1), key=duration))
 
 
 def _multiply(

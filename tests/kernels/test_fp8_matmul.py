@@ -118,6 +118,6 @@ def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format
     assert report.spill_bytes == 0
     assert report.opcodes["QGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
     assert_weights_are_not_copied(compiled, operands[1])
-    # Warpgroups trade registers from the block's own allocation, and would wait for ever if it were too small.
+    # Warpgroups trade registers within the block's allocation, and would hang if it were too small.
     wanted = {64: [40, 256], 128: [40, 232, 232]}[choose_fp8_tiling(m, operands[1]).tile_m]
     assert report.registers * len(wanted) >= sum(wanted)

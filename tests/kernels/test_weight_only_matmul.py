@@ -1,4 +1,5 @@
 import functools
+import re
 
 from tests.kernels.harness import interpreted_and_on_gpu, run_interpreted, run_on_gpu  # isort: skip
 
@@ -6,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.weight_only import WeightOnlyTiling, choose_tiling, grouped_matmul, matmul
+from pallas_kernels.weight_only import WeightOnlyTiling, grouped_matmul, matmul
 from tests.kernels.hopper import compile_for_h100
 from tests.kernels.matmul_cases import (
     abstract_operands,
@@ -92,6 +94,16 @@ def test_grouped_matmul_runs_inside_shard_map():
     assert_product(actual, x, rounded(exact), experts, tolerance=TOLERANCE)
 
 
+@pytest.mark.slow
+def test_the_harness_notices_a_missing_fence(monkeypatch):
+    monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+    weights, scales, _ = random_weights(np.random.default_rng(0), "int4-32", (64, 128))
+    # No other test uses this tiling, so the broken kernel stays out of their way in jit's cache.
+    tiling = WeightOnlyTiling(24, 64, 64, stages=1, splits=1)
+    with pytest.raises(Exception, match=r"(?i)\brace\b"):
+        run_interpreted(matmul, np.ones((1, 128), np.float32), weights, scales, tiling=tiling)
+
+
 @pytest.mark.gpu
 def test_the_last_expert_of_a_stack_past_2_to_the_32_elements_is_read():
     rng = np.random.default_rng(3)
@@ -105,11 +117,15 @@ def test_the_last_expert_of_a_stack_past_2_to_the_32_elements_is_read():
     assert_product(run_on_gpu(as_last_of_384, x, weights, scales), x, rounded(exact[0]), tolerance=TOLERANCE)
 
 
-@pytest.mark.parametrize("shape", [(2048, 7168), (7168, 2048), (576, 7168), (384, 2048, 7168)])
-def test_one_row_fills_the_gpu(shape):
-    operands = abstract_operands("int4-32", 1, shape)
-    tiling = choose_tiling(1, operands[1])
-    assert shape[-2] // tiling.tile_n * min(tiling.splits, shape[-1] // tiling.tile_k) >= 132
+@pytest.mark.parametrize(
+    ("m", "shape"), [(1, (2048, 7168)), (1, (7168, 2048)), (1, (576, 7168)), (8, (48, 2048, 7168))]
+)
+def test_one_request_fills_the_gpu_even_if_it_meets_only_one_matrix(m, shape):
+    jaxpr = jax.make_jaxpr(matmul if len(shape) == 2 else grouped_matmul)(
+        *abstract_operands("int4-32", m, shape)
+    )
+    _, splits, n_tiles = map(int, re.search(r"grid=\((\d+), (\d+), (\d+)\)", str(jaxpr)).groups())
+    assert splits * n_tiles >= 132
 
 
 @pytest.mark.parametrize(
