@@ -149,7 +149,7 @@ class Engine:
     def warmup(self) -> None:
         """Compile every shape that this engine can need, so that no later request waits for it."""
         with self._changing():
-            self._worker.warm_up(self._options.max_batch, self.max_context)
+            self._worker.warm_up()
 
     def stats(self) -> Stats:
         with self._changing():
@@ -161,6 +161,8 @@ class Engine:
                 kv_bytes=kv_tokens * capacity.kv_bytes_per_token(setup.config, setup.precision.kv, setup.mesh.size),
                 waiting=len(scheduler.waiting),
                 running=len(scheduler.live) - len(scheduler.waiting),
+                prefill_seconds=self._worker.seconds["prefill"],
+                decode_seconds=self._worker.seconds["decode"],
                 compilations=self._compilations,
                 **vars(scheduler.counts),
                 **vars(self._worker.measured),

@@ -96,7 +96,7 @@ def _double_allocation(llm: Engine, victim: Holding) -> None:
     ghost = Holding(victim.allocator, victim.page_size, 1)
     ghost.add(_regrant(llm, victim.leases[_tail(victim)].page))
     table = batch.page_table([ghost], 1, 1, llm._worker.sizes.table_width)
-    llm._worker.run("decode", table, np.zeros(1, np.int32), [])
+    llm._worker.run("decode", table, np.zeros(1, np.int32))
     ghost.release()
 
 

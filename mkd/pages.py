@@ -51,17 +51,6 @@ class Pages(struct.PyTreeNode):
         """Float32 [*page_ids.shape, heads, slots, width]."""
         return self.orient(self.decode(self.data.at[page_ids].get(mode="clip")))
 
-    def write(self, page_ids: Array, slots: Array, values: Array) -> "Pages":
-        """Store float32 [tokens, heads, width]. A page id past the pool drops that token."""
-        page, slot = page_ids[:, None, None], slots[:, None, None]
-        head = jnp.arange(values.shape[1])[:, None]
-        # Indexing every leading axis stops XLA from transposing the pool to scatter into it.
-        if self.transposed:
-            target = self.data.at[page, head, jnp.arange(self.width), slot]
-        else:
-            target = self.data.at[page[..., 0], head[:, 0], slot[..., 0]]
-        return self.replace(data=target.set(self.encode(values), mode="drop"))
-
 
 class Rows(struct.PyTreeNode):
     """Where attention finds each row's tokens. Query t of row r is at position `starts[r] + t`."""

@@ -28,7 +28,8 @@ class Stats:
     faults: int
     pages_checked: int
     saturated_values: int  # KV values clipped to the FP8 range
-    prefill_seconds: float
+    prefill_seconds: float  # in that phase's steps, without compiling
     decode_seconds: float
     decode_tokens: int  # rows of decode steps, replays included
-    compilations: int
+    compilations: int  # executables built, or fetched from the cache on disk
+    compile_seconds: float

@@ -30,28 +30,29 @@ class Sampler(struct.PyTreeNode):
 
 
 def sample(
-    logits: Array, sampler: Sampler, positions: Array, row_sum: Callable[[Array], Array]
+    logits: Array, sampler: Sampler | None, positions: Array, row_sum: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
-    """Each row's token and its log-probability, which is the model's own, before temperature."""
-    shifted = logits - logits.max(-1, keepdims=True)
-    is_random = sampler.temperature > 0
-    greedy = _first_where(shifted == 0)
-
-    def draw() -> Array:
-        scaled = shifted / jnp.where(is_random, sampler.temperature, 1)[:, None]
-        is_cut = (is_random & ((sampler.top_p < 1) | (sampler.top_k > 0))).any()
-        scaled = lax.cond(is_cut, lambda: _truncate(scaled, sampler, row_sum), lambda: scaled)
-
-        def noise(seed: Array, position: Array) -> Array:
-            key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-            return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
-        noisy = scaled + jax.vmap(noise)(sampler.seed, positions)
-        return jnp.where(is_random, _first_where(noisy == noisy.max(-1, keepdims=True)), greedy)
-
-    tokens = jnp.where(sampler.forced >= 0, sampler.forced, lax.cond(is_random.any(), draw, lambda: greedy))
+    """Each row's token and its log-probability: the model's own, before temperature. None is greedy."""
+    peak = logits.max(-1, keepdims=True)
+    shifted = logits - peak
+    tokens = greedy = _first_where(logits == peak)
+    if sampler is not None:
+        is_random = sampler.temperature > 0
+        drawn = lax.cond(is_random.any(), lambda: _draw(shifted, sampler, positions, row_sum), lambda: greedy)
+        tokens = jnp.where(sampler.forced >= 0, sampler.forced, jnp.where(is_random, drawn, greedy))
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
     return tokens, (chosen - jnp.log(row_sum(jnp.exp(shifted))))[:, 0]
+
+
+def _draw(shifted: Array, sampler: Sampler, positions: Array, row_sum: Callable[[Array], Array]) -> Array:
+    def noise(seed: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, shifted.shape[1:], jnp.float32)
+
+    scaled = shifted / jnp.where(sampler.temperature > 0, sampler.temperature, 1)[:, None]
+    is_cut = ((sampler.top_p < 1) | (sampler.top_k > 0)).any()
+    scaled = lax.cond(is_cut, lambda: _truncate(scaled, sampler, row_sum), lambda: scaled)
+    return jnp.argmax(scaled + jax.vmap(noise)(sampler.seed, positions), axis=-1).astype(jnp.int32)
 
 
 def _first_where(is_best: Array) -> Array:

@@ -71,7 +71,7 @@ def _step(
     setup, whole = weights.setup, PartitionSpec()
 
     def on_device(
-        weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler
+        weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler | None
     ) -> tuple[Cache, StepOutput]:
         checked, faults, stamps = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
         layers, logits, saturated = forward(weights, cache.layers, checked, tokens)
@@ -85,4 +85,4 @@ def _step(
     cache_specs = Cache(PAGES_SPEC, whole)  # type: ignore[arg-type]
     in_specs = (weights.partition_specs(), cache_specs, whole, whole, whole)
     run = per_device(on_device, setup.mesh, in_specs, (cache_specs, whole))
-    return run(weights, cache, table, tokens, Sampler.greedy(len(tokens)) if sampler is None else sampler)
+    return run(weights, cache, table, tokens, sampler)

@@ -30,17 +30,8 @@ class Context(struct.PyTreeNode):
         return ops.backend(self.setup.backend).row_sum(x)
 
     def rotate(self, x: Array) -> Array:
-        """RoPE on the leading columns of [tokens, heads, width].
-
-        Interleaved pairs come out as two halves. Queries and keys are permuted alike, so scores are not.
-        """
-        pairs = self.cos.shape[-1]
-        if self.setup.config.rope.interleaved:
-            first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-        else:
-            first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return jnp.concatenate([*rotated, x[..., 2 * pairs :]], axis=-1)
+        interleaved = self.setup.config.rope.interleaved
+        return ops.backend(self.setup.backend).rotate(x, self.cos, self.sin, interleaved)
 
     def by_row(self, x: Array) -> Array:
         """[tokens, ...] as [rows, tokens of a row, ...]."""
@@ -48,9 +39,8 @@ class Context(struct.PyTreeNode):
 
     def write(self, pools: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Array]:
         """Cache this step's [tokens, heads, width] arrays. Also returns how many values saturated."""
-        table = self.table
-        written = {name: pools[name].write(table.write_pages, table.write_slots, x) for name, x in new.items()}
-        saturated = [
-            pools[name].count_saturated(jnp.where(table.is_live[:, None, None], x, 0)) for name, x in new.items()
-        ]
-        return written, sum(saturated[1:], saturated[0])
+        written, saturated = {}, jnp.int32(0)
+        for name, x in new.items():
+            written[name], count = ops.write(pools[name], self.table.write_pages, self.table.write_slots, x)
+            saturated += count
+        return written, saturated

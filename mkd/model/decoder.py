@@ -30,8 +30,9 @@ def forward(
         written.append(pools)
         saturated += count
     last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
-    logits = ops.matmul(context.rms_norm(last, weights.outer["norm"]), weights.outer["head"])
-    logits = join_columns(logits, mesh)[:, : config.vocab] * config.logit_scale
+    # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
+    last = context.rms_norm(last, weights.outer["norm"] * config.logit_scale)
+    logits = join_columns(ops.matmul(last, weights.outer["head"]), mesh)[:, : config.vocab]
     return tuple(written), logits, total(saturated, mesh, KV_AXIS)
 
 

@@ -68,6 +68,10 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
     return backend(gate.backend).experts(x, gate, up, down, chosen, shares)
 
 
+def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
+    return backend(pages.backend).write(pages, page_ids, slots, x)
+
+
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
     return backend(keys.backend).attend(q, keys, values, rows, scale)
 

@@ -37,6 +37,32 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
+def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    """RoPE on the leading columns of [tokens, heads, width], by angles [tokens, 1, pairs].
+
+    Interleaved pairs come out as two halves. Queries and keys are permuted alike, so scores are not.
+    """
+    pairs = cos.shape[-1]
+    if interleaved:
+        first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    else:
+        first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, x[..., 2 * pairs :]], -1)
+
+
+def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
+    """Cache [tokens, heads, width], and count the values that saturate. A page id past the pool is dropped."""
+    page, slot = page_ids[:, None, None], slots[:, None, None]
+    head = jnp.arange(x.shape[1])[:, None]
+    # Indexing every leading axis stops XLA from transposing the pool to scatter into it.
+    if pages.transposed:
+        target = pages.data.at[page, head, jnp.arange(pages.width), slot]
+    else:
+        target = pages.data.at[page[..., 0], head[:, 0], slot[..., 0]]
+    saturated = pages.count_saturated(jnp.where(page < len(pages.data), x, 0))
+    return pages.replace(data=target.set(pages.encode(x), mode="drop")), saturated
+
+
 def matmul(x: Array, matrix: Matrix) -> Array:
     """[M, K] by [N, K] gives [M, N]; [B, M, K] by [B, N, K] gives [B, M, N]."""
     x = round_activations(x, matrix.activations)

@@ -1,4 +1,4 @@
-"""The four jitted functions. Engines with the same setup share them, and so share their compilations."""
+"""The engine's jitted functions. Engines with the same setup share them, and so share their compilations."""
 
 import contextlib
 import functools
@@ -9,11 +9,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from mkd import ops
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.pool import PAGES_SPEC, Cache, abstract_cache
 from mkd.config import Phase
 from mkd.home import cache_dir
+from mkd.sampling import sample
 from mkd.setup import Setup
+from mkd.sharding import per_device
 from mkd.steps import decode_step, prefill_step
 
 _this_thread = threading.local()
@@ -50,6 +53,13 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 @functools.cache
 def step(phase: Phase, mesh: Mesh) -> Callable[..., Any]:
     return _donating(prefill_step if phase == "prefill" else decode_step, mesh)
+
+
+@functools.cache
+def sampler(backend: str, mesh: Mesh) -> Callable[..., Any]:
+    """Apart from the steps, which choose greedily: it would add a third to each one's compilation."""
+    choose = functools.partial(sample, row_sum=ops.backend(backend).row_sum)
+    return jax.jit(per_device(choose, mesh, PartitionSpec(), PartitionSpec()))
 
 
 @functools.cache

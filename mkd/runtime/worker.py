@@ -1,8 +1,9 @@
 """The device side of the engine: both phases' weights and caches, and the calls that change them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,8 +29,7 @@ _HANDOFF_BUCKETS = (1, 4, 16)  # pages
 class Measurements:
     pages_checked: int = 0
     saturated_values: int = 0
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
+    compile_seconds: float = 0.0
     decode_tokens: int = 0
 
 
@@ -39,6 +39,7 @@ class Worker:
         self.sizes = sizes
         self.integrity = integrity
         self.measured = Measurements()
+        self.seconds = {"prefill": 0.0, "decode": 0.0}  # in steps, without compiling
         self._chunks = batch.buckets(_SHORTEST_CHUNK, sizes.prefill_chunk)
         self._batches = batch.buckets(1, sizes.max_batch)
         self._export = compiled.exporter(decode.setup, sizes.page_size, decode.kv_scales)
@@ -53,34 +54,26 @@ class Worker:
         self.caches = {}  # the old pools go before the new ones come
         self.caches = {phase: make() for phase, make in self._new_cache.items()}
 
-    def warm_up(self, largest_batch: int, longest_chunk: int) -> None:
+    def warm_up(self) -> None:
         """Run each shape once on nothing but padding, which changes no page."""
-        for chunk in batch.buckets(_SHORTEST_CHUNK, min(longest_chunk, self.sizes.prefill_chunk)):
-            self.run("prefill", self._table([], 0, 1), np.zeros((1, chunk), np.int32), [])
-        for rows in batch.buckets(1, min(largest_batch, self.sizes.max_batch)):
-            self.run("decode", self._table([], 0, rows), np.zeros(rows, np.int32), [])
+        shapes: list[tuple[Phase, tuple[int, ...]]] = [("prefill", (1, chunk)) for chunk in self._chunks]
+        shapes += [("decode", (rows,)) for rows in self._batches]
+        for phase, shape in shapes:
+            table = self._table([], 0, shape[0])
+            self._sample(phase, self.run(phase, table, np.zeros(shape, np.int32)), table, [])
         for pages in _HANDOFF_BUCKETS:
             handoff, _ = self.export_pages(None, 0, pages)
             self.import_pages(handoff, [], [])
         jax.block_until_ready(self.caches)
 
     def prefill(self, request: Request, tokens: Sequence[int]) -> Prediction | Fault:
-        began = time.perf_counter()
         chunk = batch.padded(tokens, batch.bucket_for(len(tokens), self._chunks))[None]
-        output = self.run("prefill", self._table([request.holding], len(tokens), 1), chunk, [request])
-        (outcome,) = self._outcomes(output, [request], "prefill")
-        self.measured.prefill_seconds += time.perf_counter() - began
-        return outcome
+        return self._predict("prefill", [request], len(tokens), chunk)[0]
 
     def decode(self, requests: Sequence[Request]) -> list[Prediction | Fault]:
-        began = time.perf_counter()
-        rows = batch.bucket_for(len(requests), self._batches)
-        table = self._table([request.holding for request in requests], 1, rows)
-        output = self.run("decode", table, batch.padded([r.next_input for r in requests], rows), requests)
-        outcomes = self._outcomes(output, requests, "decode")
-        self.measured.decode_seconds += time.perf_counter() - began
         self.measured.decode_tokens += len(requests)
-        return outcomes
+        rows = batch.bucket_for(len(requests), self._batches)
+        return self._predict("decode", requests, 1, batch.padded([r.next_input for r in requests], rows))
 
     def hand_off(self, request: Request, destination: Holding, first_entry: int) -> Fault | None:
         end = -(-len(request.prompt_token_ids) // self.sizes.page_size)
@@ -97,17 +90,16 @@ class Worker:
                 return fault
         return None
 
-    def run(self, phase: Phase, table: PageTable, tokens: np.ndarray, requests: Sequence[Request]) -> StepOutput:
+    def run(self, phase: Phase, table: PageTable, tokens: np.ndarray) -> StepOutput:
         weights = self.weights[phase]
-        self.caches[phase], output = compiled.step(phase, weights.setup.mesh)(
-            weights, self.caches[phase], table, tokens, batch.sampler(requests, len(tokens)), integrity=self.integrity
-        )
+        step = compiled.step(phase, weights.setup.mesh)
+        self.caches[phase], output = self._call(step, weights, self.caches[phase], table, tokens, integrity=self.integrity)
         return output
 
     def export_pages(self, source: Holding | None, first: int, count: int) -> tuple[Handoff, RowFaults]:
         table = self._table([source] if source else [], 0, 1)
         entries = np.arange(first, first + count, dtype=np.int32)
-        handoff, faults, saturated = self._export(self.caches["prefill"], table, entries, integrity=self.integrity)
+        handoff, faults, saturated = self._call(self._export, self.caches["prefill"], table, entries, integrity=self.integrity)
         self.measured.saturated_values += int(saturated)
         return handoff, faults
 
@@ -118,26 +110,49 @@ class Worker:
         whole = NamedSharding(mesh, PartitionSpec())
         arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), whole, whole))  # type: ignore[arg-type]
         leases = batch.padded(pages, size), batch.padded(generations, size, np.uint32)
-        self.caches["decode"], faults = self._import(self.caches["decode"], arrived, *leases, integrity=self.integrity)
+        self.caches["decode"], faults = self._call(self._import, self.caches["decode"], arrived, *leases, integrity=self.integrity)
         return faults
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
+        began, compilations = time.perf_counter(), compiled.compilations()
+        result = function(*arguments, **static)
+        if compiled.compilations() > compilations:
+            self.measured.compile_seconds += time.perf_counter() - began
+        return result
 
     def _table(self, holdings: Sequence[Holding | None], count: int, rows: int) -> PageTable:
         if self.integrity != "off":
             self.measured.pages_checked += sum(-(-(h.length + count) // h.page_size) for h in holdings if h)
         return batch.page_table(holdings, count, rows, self.sizes.table_width)
 
-    def _outcomes(self, output: StepOutput, requests: Sequence[Request], stage: str) -> list[Prediction | Fault]:
-        tokens, logprobs = np.asarray(output.tokens).tolist(), np.asarray(output.logprobs).tolist()
+    def _sample(
+        self, phase: Phase, output: StepOutput, table: PageTable, requests: Sequence[Request]
+    ) -> tuple[jax.Array, jax.Array]:
+        setup, settings = self.weights[phase].setup, batch.sampler(requests, len(table.starts))
+        return self._call(compiled.sampler(setup.backend, setup.mesh), output.logits, settings, table.starts + table.counts)
+
+    def _predict(
+        self, phase: Phase, requests: Sequence[Request], count: int, inputs: np.ndarray
+    ) -> list[Prediction | Fault]:
+        began, compiling = time.perf_counter(), self.measured.compile_seconds
+        table = self._table([request.holding for request in requests], count, len(inputs))
+        output = self.run(phase, table, inputs)
+        chosen = output.tokens, output.logprobs
+        if any(request.sampling.temperature or request.forced for request in requests):
+            chosen = self._sample(phase, output, table, requests)
+        is_faulted = (np.asarray(output.tokens) < 0).tolist()
+        tokens, logprobs = (np.asarray(array).tolist() for array in chosen)
         self.measured.saturated_values += int(np.asarray(output.saturated))
         outcomes: list[Prediction | Fault] = []
         for row, request in enumerate(requests):
-            if tokens[row] < 0:
-                fault = _fault(output.faults, row, request, stage)
+            if is_faulted[row]:
+                fault = _fault(output.faults, row, request, phase)
                 assert fault
                 outcomes.append(fault)
             else:
                 logits = np.asarray(output.logits)[row] if request.summarise_logits else None
                 outcomes.append(Prediction(tokens[row], logprobs[row], logits))
+        self.seconds[phase] += time.perf_counter() - began - (self.measured.compile_seconds - compiling)
         return outcomes
 
 

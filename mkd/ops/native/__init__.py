@@ -88,6 +88,22 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
     return _call("rms_norm", x.shape, x, gain, eps=np.float32(eps))
 
 
+def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    _require(cos.shape == sin.shape and len(x) == len(cos) and 2 * cos.shape[-1] <= x.shape[2], "rotate", x, cos)
+    return _call("rotate", x.shape, x, cos, sin, interleaved=interleaved)
+
+
+def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
+    _require(x.shape == (len(page_ids), pages.data.shape[1], pages.width), "write", pages.data, x)
+    build.load()
+    results = jax.ShapeDtypeStruct(pages.data.shape, pages.data.dtype), jax.ShapeDtypeStruct((), jnp.int32)
+    layout = np.array([FORMAT_CODES.index(pages.format), pages.transposed], np.int64)
+    data, saturated = jax.ffi.ffi_call("mkd_write", results, input_output_aliases={0: 0})(
+        pages.data, x, page_ids, slots, layout=layout, scale=np.float32(pages.scale)
+    )
+    return pages.replace(data=data), saturated
+
+
 def matmul(x: Array, matrix: Matrix) -> Array:
     *batch, rows, columns = matrix.shape
     _require(x.shape[:-2] == tuple(batch) and x.shape[-1] == columns, "matmul", x, matrix)

@@ -178,6 +178,53 @@ ffi::Error Attend(ffi::ThreadPool pool, F32 q, Any key_data, Any value_data, S32
   return ffi::Error::Success();
 }
 
+// Stores x [tokens, heads, width] in the pool, which `out` aliases. `layout` is its format and whether it
+// is transposed.
+ffi::Error Write(Any, F32 x, S32 pages, S32 slots, ffi::Result<Any> out, ffi::ResultBuffer<ffi::S32> saturated,
+                 Spec layout, float scale) {
+  const Pool pool = PoolOf(*out, layout[0], layout[1]);
+  const int64_t step = pool.is_transposed ? pool.page_size : 1;
+  int32_t clipped = 0;
+  for (int64_t token = 0; token < x.dimensions()[0]; ++token) {
+    const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
+    if (page < 0 || page >= out->dimensions()[0]) continue;
+    for (int64_t head = 0; head < pool.heads; ++head) {
+      const float* from = x.typed_data() + (token * pool.heads + head) * pool.width;
+      int64_t at = (page * pool.heads + head) * pool.page_size * pool.width;
+      at += pool.is_transposed ? slot : slot * pool.width;
+      for (int64_t i = 0; i < pool.width; ++i, at += step) {
+        if (pool.format == Format::kFp8) {
+          clipped += std::abs(from[i]) > kFp8Max * scale;
+          static_cast<uint8_t*>(out->untyped_data())[at] = EncodeFp8(from[i] / scale);
+        } else if (pool.format == Format::kBf16) {
+          static_cast<uint16_t*>(out->untyped_data())[at] = EncodeBf16(from[i]);
+        } else {
+          static_cast<float*>(out->untyped_data())[at] = from[i];
+        }
+      }
+    }
+  }
+  *saturated->typed_data() = clipped;
+  return ffi::Error::Success();
+}
+
+// Native because XLA fuses one of the two products with the sum, and which one depends on the shape.
+ffi::Error Rotate(F32 x, F32 cos, F32 sin, Output out, bool interleaved) {
+  const int64_t heads = x.dimensions()[1], width = x.dimensions()[2], pairs = cos.dimensions().back();
+  for (int64_t row = 0; row < x.dimensions()[0] * heads; ++row) {
+    const float* from = x.typed_data() + row * width;
+    const float *c = cos.typed_data() + row / heads * pairs, *s = sin.typed_data() + row / heads * pairs;
+    float* to = out->typed_data() + row * width;
+    for (int64_t i = 0; i < pairs; ++i) {
+      const float first = from[interleaved ? 2 * i : i], second = from[interleaved ? 2 * i + 1 : pairs + i];
+      to[i] = first * c[i] - second * s[i];
+      to[pairs + i] = second * c[i] + first * s[i];
+    }
+    std::copy(from + 2 * pairs, from + width, to + 2 * pairs);
+  }
+  return ffi::Error::Success();
+}
+
 template <typename Term>
 float SumInOrder(const float* x, int64_t length, Term term) {
   Floats sums = {};
@@ -225,6 +272,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
                               Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>()
                                   .Ret<F32>().Attr<Spec>("layout")
                                   .Attr<float>("score_scale").Attr<float>("value_scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
+                              ffi::Ffi::Bind().Arg<Any>().Arg<F32>().Arg<S32>().Arg<S32>()
+                                  .Ret<Any>().Ret<S32>().Attr<Spec>("layout").Attr<float>("scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rotate, Rotate,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<bool>("interleaved"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_row_sum, RowSum, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rms_norm, RmsNorm,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("eps"));

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "rounding.h"
 #include "tile.h"
 
 namespace mkd {
@@ -71,18 +72,6 @@ class Activations {
   }
 
  private:
-  template <int kBits>
-  static float KeepMantissa(float value) {
-    constexpr uint32_t kDropped = 23 - kBits, kMask = (1u << kDropped) - 1;
-    const uint32_t bits = Load<uint32_t>(&value);
-    const uint32_t rounded = (bits + kMask / 2 + ((bits >> kDropped) & 1)) & ~kMask;
-    return value == value ? Load<float>(&rounded) : value;
-  }
-
-  static float RoundToFp8(float value) {
-    return std::abs(value) < 0x1p-6f ? std::nearbyint(value * 0x1p9f) * 0x1p-9f : KeepMantissa<3>(value);
-  }
-
   void RoundScaled(const float* x, float* out) const {
     const bool is_fp8 = format_ == Format::kFp8;
     const int64_t width = is_fp8 ? kFp8ActivationGroup : kInt8Group;
@@ -90,7 +79,7 @@ class Activations {
       const int64_t end = std::min(begin + width, columns_);
       float peak = 0;
       for (int64_t k = begin; k < end; ++k) peak = std::max(peak, std::abs(x[k]));
-      float scale = peak / (is_fp8 ? 448.0f : 127.0f);
+      float scale = peak / (is_fp8 ? kFp8Max : 127.0f);
       if (scale == 0) scale = 1;
       for (int64_t k = begin; k < end; ++k) {
         out[k] = scale * (is_fp8 ? RoundToFp8(x[k] / scale) : std::nearbyint(x[k] / scale));

@@ -1,0 +1,5 @@
+import sys
+
+from mkd.cli import main
+
+sys.exit(main())

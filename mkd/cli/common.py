@@ -1,0 +1,35 @@
+"""Flags and output that the commands share."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mkd.checkpoint.files import DEFAULT_MODEL
+from mkd.options import read_toml
+
+Model = Annotated[
+    str | None, typer.Option("--model", "-m", help=f"Hub name or folder. The default is {DEFAULT_MODEL}.")
+]
+Config = Annotated[Path | None, typer.Option(help="TOML file with `model` and any engine option. Flags win.")]
+Prefill = Annotated[str | None, typer.Option(help="Prefill precision, such as fp8,kv=bf16.")]
+Decode = Annotated[str | None, typer.Option(help="Decode precision, such as int4,kv=fp8,rest=int4.")]
+Backend = Annotated[str | None, typer.Option(help="auto, pallas, interpret, native or xla.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def engine_settings(config: Path | None, **flags: Any) -> tuple[str, dict[str, Any]]:
+    """The model, and the options for `Engine.load`."""
+    settings = read_toml(config) if config else {}
+    settings |= {name: value for name, value in flags.items() if value is not None}
+    return settings.pop("model", DEFAULT_MODEL), settings
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))

@@ -1,0 +1,100 @@
+"""`mkd generate`: one prompt, streamed, or a file of them."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mkd import validate
+from mkd.cli import batch
+from mkd.cli.common import AsJson, Backend, Config, Decode, Model, Prefill, engine_settings, print_json, say
+from mkd.describe import phase_line
+from mkd.engine import Engine
+from mkd.errors import PageFault, RequestError
+from mkd.runtime.request import Sampling
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, or - for standard input.")] = None,
+    model: Model = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_p: float = 1.0,
+    top_k: Annotated[int, typer.Option(help="0 keeps every token.")] = 0,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Run on to --max-tokens.")] = False,
+    input: Annotated[Path | None, typer.Option(help="A prompt a line, or JSONL with prompt or messages.")] = None,
+    output: Annotated[Path | None, typer.Option(help="New JSONL file for --input. The default is stdout.")] = None,
+    config: Config = None,
+    prefill: Prefill = None,
+    decode: Decode = None,
+    backend: Backend = None,
+    kv_memory: Annotated[str | None, typer.Option(help="Size of the decode pool, such as 2GiB.")] = None,
+    max_context: Annotated[int | None, typer.Option(help="The most tokens in one request.")] = None,
+    as_json: AsJson = False,
+) -> int:
+    """Answer a prompt, or a file of prompts."""
+    sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    sampling |= {"seed": seed, "stop": stop, "ignore_eos": ignore_eos}
+    name, options = engine_settings(
+        config, model=model, prefill=prefill, decode=decode, backend=backend, kv_memory=kv_memory, max_context=max_context
+    )
+    # Everything that can be refused without the model is refused before it loads.
+    Sampling.parse(sampling)
+    if (prompt is None) == (input is None):
+        raise RequestError("give either a prompt or --input FILE")
+    if input:
+        rows = batch.read_rows(input, raw)
+        with batch.open_output(output) as results:
+            llm = Engine.load(name, **options)
+            failures = batch.run(llm, rows, sampling, results)
+        _report(llm)
+        if failures:
+            raise RequestError(f"{failures} of {len(rows)} rows failed; the others are written")
+        return 0
+    if output:
+        raise RequestError("--output goes with --input")
+    text = validate.decode_text(sys.stdin.buffer.read(), "surrogateescape") if prompt == "-" else prompt
+    if not text or not (raw or text.strip()):
+        raise RequestError("the prompt is empty")
+    _answer(Engine.load(name, **options), text if raw else batch.as_chat(text), sampling, as_json)
+    return 0
+
+
+def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -> None:
+    request, shown = llm.submit(prompt, **sampling), 0
+    while not request.finish_reason:
+        llm.step()
+        if not as_json:
+            print(end="".join(request.stream.pieces[shown:]), flush=True)
+            shown = len(request.stream.pieces)
+    if as_json:
+        completion, stats = dataclasses.asdict(llm.wait(request)), dataclasses.asdict(llm.stats())
+        print_json(completion | {"engine": llm.describe(), "stats": stats})
+    else:
+        print(flush=True)
+    if request.finish_reason == "aborted":
+        raise PageFault(request.faults)
+    if request.finish_reason == "length":
+        say(f"stopped at --max-tokens {sampling['max_tokens']}")
+    _report(llm)
+
+
+def _report(llm: Engine) -> None:
+    described, stats = llm.describe(), llm.stats()
+    for phase in ("prefill", "decode"):
+        say(phase_line(phase, described[phase]))
+    speeds = [
+        f"{phase} {tokens} tokens at {tokens / seconds:.1f} tok/s"
+        for phase, tokens, seconds in (
+            ("prefill", stats.prompt_tokens, stats.prefill_seconds),
+            ("decode", stats.decode_tokens, stats.decode_seconds),
+        )
+        if tokens
+    ]
+    say(f"speed:   {', '.join(speeds) or 'nothing ran'}; {stats.compile_seconds:.1f} s of compiling left out")
+    say(f"check:   {stats.pages_checked} pages checked ({described['integrity']}), {stats.faults} faults")

@@ -1,0 +1,74 @@
+"""The tiny models that tests share, and ways to edit copies of them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+import mkd
+
+REFERENCE = Path(__file__).with_name("reference")
+TINY = REFERENCE / "tiny"
+FAMILIES = sorted(path.name for path in TINY.iterdir())
+SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+F32 = mkd.Precision("f32", kv="f32")
+EXACT = {"prefill": F32, "decode": F32}
+PAGE = 8
+END, USER, ASSISTANT = 256, 257, 258
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def tiny(model="granitemoe", *, pages=None, **options):
+    """An engine with small pages and chunks. Equal shapes share compilations, so tests keep to a few."""
+    path = TINY / model if isinstance(model, str) else model
+    options = {"page_size": PAGE, "max_context": 96, "max_batch": 8, "prefill_chunk": 16} | options
+    if pages:
+        kv = options["decode"].kv if "decode" in options else "fp8"
+        options["kv_memory"] = pages * options["page_size"] * mkd.plan(path, kv=kv).kv_bytes_per_token
+    return mkd.Engine.load(path, **options)
+
+
+def expected(family):
+    with np.load(TINY / family / "expected.npz") as saved:
+        return saved["tokens"].tolist(), saved["logits"]
+
+
+def random_prompt(seed, length):
+    return np.random.default_rng(seed).integers(256, size=length).tolist()
+
+
+def same_output(first, second):
+    return (first.token_ids, first.logprobs) == (second.token_ids, second.logprobs)
+
+
+def copy_with_tokenizer(family, folder):
+    """Token n is byte n, and three control tokens follow."""
+    shutil.copytree(TINY / family, folder)
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    vocab = {chr(byte): byte for byte in shown} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([AddedToken(t, special=True) for t in ("<|end|>", "<|user|>", "<|assistant|>")])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "chat_template": TEMPLATE}))
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: array.copy() for name, array in safetensors.numpy.load_file(path).items()}
+    edit(tensors)
+    safetensors.numpy.save_file(tensors, path)

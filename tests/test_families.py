@@ -1,0 +1,63 @@
+"""Each family against transformers, through chunked prefill, the handoff and paged decode."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import mkd
+from mkd.checkpoint import open_checkpoint
+from mkd.checkpoint.families import FAMILIES as SUPPORTED
+from mkd.checkpoint.files import Location
+from mkd.options import Options
+from tests.models import EXACT, FAMILIES, PAGE, TINY, expected, random_prompt, same_output, tiny
+
+PROMPT = 21  # two chunks, and past `index_topk`
+ATTENTION_KINDS = ["granitemoe", "kimi_k25", "glm_moe_dsa"]
+
+
+def logit_error(llm, family):
+    tokens, logits = expected(family)
+    scored = llm.score(tokens[:PROMPT], tokens[PROMPT:], logits=True)
+    return np.abs(scored.logits - logits[PROMPT - 1 : -1]).max()
+
+
+def test_every_supported_family_has_a_fixture():
+    assert sorted(SUPPORTED) == FAMILIES
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_f32_logits_match_transformers(family):
+    assert logit_error(tiny(family, **EXACT), family) < 1e-4
+
+
+@pytest.mark.parametrize("family", ATTENTION_KINDS)
+def test_plain_jax_logits_match_transformers(family):
+    assert logit_error(tiny(family, backend="xla", **EXACT), family) < 1e-4
+
+
+def test_the_sparse_fixture_notices_a_dense_attention():
+    checkpoint = open_checkpoint(Location(TINY / "glm_moe_dsa"))
+    config, source = checkpoint.config, checkpoint.open_source()
+    everything = dataclasses.replace(config.indexer, top_k=64)
+    config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, indexer=everything))
+    changed = dataclasses.replace(checkpoint, config=config, open_source=lambda: source)
+    llm = mkd.Engine(changed, Options(**EXACT, page_size=PAGE, max_context=96))
+    assert logit_error(llm, "glm_moe_dsa") > 0.1
+
+
+@pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa"])
+def test_latent_caches_share_prefixes_batch_exactly_and_catch_faults(family):
+    llm = tiny(family, max_batch=4)
+    prompts = [random_prompt(0, 20) + random_prompt(n, n) for n in range(1, 5)]
+    solo = [llm.generate(p, max_tokens=12, ignore_eos=True, cache_salt=str(p)) for p in prompts]
+    assert llm.stats().prefix_hit_tokens == 0
+    requests = [llm.submit(p, max_tokens=12, ignore_eos=True) for p in prompts]
+    while len(requests[-1].token_ids) < 2:
+        llm.step()
+    mkd.faults.inject(llm, requests[0], "stale_page")
+    mkd.faults.inject(llm, requests[1], "nan_contents")
+    outputs = [llm.wait(request) for request in requests]
+    assert [out.finish_reason for out in outputs] == ["aborted", "aborted", "length", "length"]
+    assert all(map(same_output, outputs[2:], solo[2:]))
+    assert llm.stats().prefix_hit_tokens == 3 * 2 * PAGE
