@@ -17,7 +17,9 @@ def tensor_bytes(tensor: Tensor, config: ModelConfig, precision: Precision, devi
     size = math.prod(shape) * _VALUE_BITS[format] // 8
     if format in _SCALE_BYTES:
         rows, columns = tensor.block(config, precision, devices)
-        size += math.prod(shape[:-2]) * -(-shape[-2] // rows) * -(-shape[-1] // columns) * _SCALE_BYTES[format]
+        size += (
+            math.prod(shape[:-2]) * -(-shape[-2] // rows) * -(-shape[-1] // columns) * _SCALE_BYTES[format]
+        )
     return size
 
 
@@ -33,7 +35,9 @@ def weight_bytes(config: ModelConfig, precisions: Sequence[Precision], devices: 
 
 def kv_bytes_per_token(config: ModelConfig, kv: str, devices: int = 1) -> int:
     """On each device. A latent cache has one head, so every device holds all of it."""
-    values = sum(heads * width for layer in range(config.layers) for heads, width in config.cached(layer).values())
+    values = sum(
+        heads * width for layer in range(config.layers) for heads, width in config.cached(layer).values()
+    )
     return values * KV_BYTES[kv] // Split(0, "kv").ways(config, devices)
 
 
@@ -42,17 +46,22 @@ def pages_in(memory: int, config: ModelConfig, kv: str, devices: int, page_size:
     return max(memory, 0) // (kv_bytes_per_token(config, kv, devices) * page_size)
 
 
-def decode_step_bytes(config: ModelConfig, precision: Precision, devices: int, rows: int, context: int) -> float:
+def decode_step_bytes(
+    config: ModelConfig, precision: Precision, devices: int, rows: int, context: int
+) -> float:
     """What each device must read in a decode step, if every expert is equally likely."""
     experts = config.experts
     share_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
     weights = sum(
-        tensor_bytes(tensor, config, precision, devices) * (share_used if tensor.name.startswith("expert_") else 1)
+        tensor_bytes(tensor, config, precision, devices)
+        * (share_used if tensor.name.startswith("expert_") else 1)
         for tensor in inventory(config)
         if tensor.role != "embedding"
     )
     per_token = kv_bytes_per_token(config, precision.kv, devices)
     if indexer := config.indexer:  # all index keys are read, but only the selected latents
         index_keys = len(indexer.layers) * indexer.head_dim * KV_BYTES[precision.kv]
-        return weights + rows * (index_keys * context + (per_token - index_keys) * min(context, indexer.top_k))
+        return weights + rows * (
+            index_keys * context + (per_token - index_keys) * min(context, indexer.top_k)
+        )
     return weights + rows * per_token * context

@@ -15,7 +15,9 @@ def describe_phase(weights: Weights, cache: Cache) -> dict[str, Any]:
         if tensor.role in ("weights", "rest"):
             operation = "rest" if tensor.role == "rest" else "experts" if setup.config.experts else "mlp"
             group = f" group {setup.precision.group}" if matrix.format == "int4" else ""
-            kinds[operation].add(f"{matrix.format}{group} x {matrix.activations} activations ({matrix.backend})")
+            kinds[operation].add(
+                f"{matrix.format}{group} x {matrix.activations} activations ({matrix.backend})"
+            )
     pages = next(iter(cache.layers[0].values()))
     kinds["attention"].add(f"{pages.format} KV ({pages.backend})")
     device = setup.mesh.devices.flat[0].device_kind

@@ -17,7 +17,7 @@ from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkp
 from mkd.checkpoint.files import DEFAULT_MODEL, Location
 from mkd.describe import describe_phase, phase_line
 from mkd.errors import CapacityError, MkdWarning, PageFault, RequestError
-from mkd.model.weights import Weights, load_weights
+from mkd.model.weights import Weights, abstract_weights, load_weights
 from mkd.options import Options
 from mkd.progress import tracker
 from mkd.prompts import Prompt, PromptReader, as_lists, is_many
@@ -57,13 +57,18 @@ class Engine:
         compiled.keep_compilations_on_disk()
         config, defaults = checkpoint.config, checkpoint.default_precisions
         prefill_mesh = options.mesh if options.prefill_mesh is None else options.prefill_mesh
-        prefill = Setup.create(config, "prefill", options.prefill or defaults[0], prefill_mesh, options.backend)
+        prefill = Setup.create(
+            config, "prefill", options.prefill or defaults[0], prefill_mesh, options.backend
+        )
         decode = Setup.create(config, "decode", options.decode or defaults[1], options.mesh, options.backend)
         sizes = sizing.fit(prefill, decode, options)
-        for setup in (prefill, decode):
-            setup.attention_backend(sizes.page_size)  # refuse before the slow part
+        for setup in (prefill, decode):  # refuse what cannot run before anything large is fetched
+            abstract_weights(setup)
+            setup.attention_backend(sizes.page_size)
         self.tokenizer, self._end_tokens = checkpoint.open_tokenizer()
-        weights = load_weights(checkpoint.open_source(), [prefill, decode], tracker("Loading", options.progress))
+        weights = load_weights(
+            checkpoint.open_source(), [prefill, decode], tracker("Loading", options.progress)
+        )
 
         self.name = checkpoint.name
         self.max_context = sizes.max_context
@@ -158,7 +163,8 @@ class Engine:
             return Stats(
                 pages_in_use=scheduler.prefill_pool.in_use + scheduler.decode_pool.in_use,
                 kv_tokens=kv_tokens,
-                kv_bytes=kv_tokens * capacity.kv_bytes_per_token(setup.config, setup.precision.kv, setup.mesh.size),
+                kv_bytes=kv_tokens
+                * capacity.kv_bytes_per_token(setup.config, setup.precision.kv, setup.mesh.size),
                 waiting=len(scheduler.waiting),
                 running=len(scheduler.live) - len(scheduler.waiting),
                 prefill_seconds=self._worker.seconds["prefill"],
@@ -172,7 +178,10 @@ class Engine:
         """The formats, backends and devices in use, ready for JSON. Store it beside any result."""
         with self._changing():
             worker = self._worker
-            phases = {phase: describe_phase(weights, worker.caches[phase]) for phase, weights in worker.weights.items()}
+            phases = {
+                phase: describe_phase(weights, worker.caches[phase])
+                for phase, weights in worker.weights.items()
+            }
             return {"model": self.name, "integrity": worker.integrity, **phases}
 
     def __repr__(self) -> str:
@@ -200,13 +209,20 @@ class Engine:
 
     def _request(self, prompt: list[int], sampling: Sampling, forced: Sequence[int] = ()) -> Request:
         """A request that is sure to fit once it has the pools to itself."""
-        sizes, asked = self._scheduler.sizes, f"{len(prompt)} prompt tokens and {sampling.max_tokens} new ones"
+        sizes, asked = (
+            self._scheduler.sizes,
+            f"{len(prompt)} prompt tokens and {sampling.max_tokens} new ones",
+        )
         if len(prompt) + sampling.max_tokens > sizes.max_context:
-            raise RequestError(f"{asked} exceed max_context of {sizes.max_context}; lower max_tokens or raise that")
+            raise RequestError(
+                f"{asked} exceed max_context of {sizes.max_context}; lower max_tokens or raise that"
+            )
         if len(prompt) + sampling.max_tokens > (room := sizes.decode_pages * sizes.page_size):
             raise RequestError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
         if len(prompt) > (room := sizes.prefill_pages * sizes.page_size):
-            raise RequestError(f"{len(prompt)} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory")
+            raise RequestError(
+                f"{len(prompt)} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
+            )
         if sampling.stop and not self.tokenizer:
             raise RequestError("stop strings need a tokenizer, and this model has none")
         seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
@@ -218,7 +234,9 @@ class Engine:
 
     def _enqueue(self, request: Request) -> Request:
         if not self._has_queue_room():
-            raise CapacityError(f"the queue is full (max_queue is {self._options.max_queue}); step, or raise that")
+            raise CapacityError(
+                f"the queue is full (max_queue is {self._options.max_queue}); step, or raise that"
+            )
         with self._changing():
             self._scheduler.add(request)
         return request
@@ -277,7 +295,11 @@ class Engine:
         if self._has_warned or not measured.saturated_values:
             return
         tokens = self._scheduler.counts.prompt_tokens + measured.decode_tokens
-        if measured.saturated_values > _SATURATION_THAT_MATTERS * tokens * capacity.kv_bytes_per_token(self._config, "fp8"):
+        if measured.saturated_values > _SATURATION_THAT_MATTERS * tokens * capacity.kv_bytes_per_token(
+            self._config, "fp8"
+        ):
             self._has_warned = True
-            message = f"{measured.saturated_values} KV values were clipped to the FP8 range; kv='bf16' avoids that"
+            message = (
+                f"{measured.saturated_values} KV values were clipped to the FP8 range; kv='bf16' avoids that"
+            )
             warnings.warn(message, MkdWarning, stacklevel=3)

@@ -16,7 +16,13 @@ from mkd.ops import BACKENDS
 from mkd.sharding import MeshLike
 
 _CHOICES = {"integrity": INTEGRITY_LEVELS, "on_fault": ("abort", "replay"), "backend": BACKENDS}
-_LARGEST = {"max_context": 2**24, "max_batch": 4096, "max_queue": 2**24, "page_size": 1024, "prefill_chunk": 16384}
+_LARGEST = {
+    "max_context": 2**24,
+    "max_batch": 4096,
+    "max_queue": 2**24,
+    "page_size": 1024,
+    "prefill_chunk": 16384,
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,10 @@ def parse_precision(name: str, value: Any) -> Precision:
         return value
     if isinstance(value, str):
         pairs = (part.rpartition("=") for part in value.split(","))
-        value = {key.strip().lower() or "weights": int(text) if text.strip().isdecimal() else text for key, _, text in pairs}
+        value = {
+            key.strip().lower() or "weights": int(text) if text.strip().isdecimal() else text
+            for key, _, text in pairs
+        }
     if not isinstance(value, Mapping):
         raise OptionError(f"{name} must be an mkd.Precision, not {value!r}")
     validate.known_names(f"{name} setting", value, [field.name for field in dataclasses.fields(Precision)])

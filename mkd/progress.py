@@ -19,4 +19,6 @@ def bar(enabled: bool = True) -> rich.progress.Progress:
     console = rich.console.Console(stderr=True, force_jupyter=False)
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
     is_shown = enabled and console.is_terminal
-    return rich.progress.Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown)
+    return rich.progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown
+    )

@@ -21,7 +21,9 @@ class PromptReader:
         self._vocab = vocab
         self._max_context = max_context
 
-    def tokens(self, prompt: Any, what: str = "prompt", template: Mapping[str, Any] | None = None) -> list[int]:
+    def tokens(
+        self, prompt: Any, what: str = "prompt", template: Mapping[str, Any] | None = None
+    ) -> list[int]:
         prompt = as_lists(prompt)
         if isinstance(prompt, str):
             tokenizer = self._tokenizer_for(prompt, what)
@@ -42,9 +44,13 @@ class PromptReader:
 
     def _tokenizer_for(self, text: str, what: str) -> Tokenizer:
         if self._tokenizer is None:
-            raise RequestError("this model has no tokenizer.json or tiktoken.model, so prompts must be token ids")
+            raise RequestError(
+                "this model has no tokenizer.json or tiktoken.model, so prompts must be token ids"
+            )
         if len(text) > self._max_context * _CHARACTERS_PER_TOKEN:
-            raise RequestError(f"the {what} has {len(text)} characters, far over max_context of {self._max_context} tokens")
+            raise RequestError(
+                f"the {what} has {len(text)} characters, far over max_context of {self._max_context} tokens"
+            )
         return self._tokenizer
 
 

@@ -54,6 +54,16 @@ def block_of(format: str, group: int) -> tuple[int, int]:
     return {"fp8": (FP8_BLOCK, FP8_BLOCK), "int4": (1, group)}.get(format, (1, 1))
 
 
+def blank_matrix(shape: tuple[int, ...], format: str, block: tuple[int, int]) -> Matrix:
+    """Zeros in the plain layout, for use under `jax.eval_shape`."""
+    *leading, columns = shape
+    codes = jnp.zeros((*leading, columns // 2) if format == "int4" else shape, STORAGE_DTYPES[format])
+    if format in ("f32", "bf16"):
+        return Matrix(codes, format=format)
+    blocks = (*shape[:-2], -(-shape[-2] // block[0]), -(-columns // block[1]))
+    return Matrix(codes, jnp.zeros(blocks, jnp.float32 if format == "fp8" else jnp.bfloat16), format, block)
+
+
 def encode_fp8(values: Array) -> Array:
     """The e4m3 bits nearest to float32 `values`. Overflow saturates; NaN stays NaN."""
     magnitude = jnp.minimum(jnp.abs(values), FP8_MAX)

@@ -12,7 +12,9 @@ from mkd.progress import tracker
 from mkd.runtime.compiled import keep_compilations_on_disk
 
 
-def quantize(model: ModelName, out: Path, prefill: Precision | None, decode: Precision | None) -> list[Precision]:
+def quantize(
+    model: ModelName, out: Path, prefill: Precision | None, decode: Precision | None
+) -> list[Precision]:
     """Returns the precisions that were written. Nothing at `out` is ever replaced."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise CheckpointError(f"{out} already exists; remove it or name another folder")
@@ -26,7 +28,9 @@ def quantize(model: ModelName, out: Path, prefill: Precision | None, decode: Pre
         for precision in precisions:
             tensor.block(checkpoint.config, precision, 1)
     try:
-        write_store(checkpoint.open_source(), location.folder, precisions, out.resolve(), tracker("Quantising", True))
+        write_store(
+            checkpoint.open_source(), location.folder, precisions, out.resolve(), tracker("Quantising", True)
+        )
     except OSError as error:
         raise CheckpointError(f"cannot write {out}: {error.strerror or first_line(error)}") from None
     return precisions

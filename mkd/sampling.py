@@ -26,7 +26,13 @@ class Sampler(struct.PyTreeNode):
     def greedy(cls, rows: int) -> "Sampler":
         """Writable NumPy arrays, to be filled in by row."""
         zeros = np.zeros(rows, np.float32)
-        return cls(zeros, zeros + 1, np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32), np.full(rows, -1, np.int32))  # type: ignore[arg-type]
+        return cls(
+            zeros,
+            zeros + 1,
+            np.zeros(rows, np.int32),
+            np.zeros((rows, 2), np.uint32),
+            np.full(rows, -1, np.int32),
+        )  # type: ignore[arg-type]
 
 
 def sample(

@@ -78,7 +78,9 @@ def _step(
         lengths = checked.rows.starts + checked.rows.counts
         chosen, logprobs = sample(logits, sampler, lengths, ops.backend(setup.backend).row_sum)
         has_run, is_finite = checked.rows.counts > 0, jnp.isfinite(logprobs)
-        faults = faults.replace(codes=jnp.where((faults.codes == NONE) & has_run & ~is_finite, NON_FINITE, faults.codes))
+        faults = faults.replace(
+            codes=jnp.where((faults.codes == NONE) & has_run & ~is_finite, NON_FINITE, faults.codes)
+        )
         output = StepOutput(jnp.where(has_run & is_finite, chosen, -1), logprobs, logits, faults, saturated)
         return Cache(layers, stamps), output
 

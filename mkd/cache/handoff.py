@@ -24,7 +24,9 @@ def export_pages(
     Only the formats of `destination` are used. Also returns how many values saturated.
     """
     page_size = source.page_size
-    checked, faults, _ = check(table, source.stamps, jnp.zeros((1, 1), jnp.int32), page_size, "prefill", integrity)
+    checked, faults, _ = check(
+        table, source.stamps, jnp.zeros((1, 1), jnp.int32), page_size, "prefill", integrity
+    )
     page_ids = checked.rows.pages[0].at[entries].get(mode="clip")
     is_filled = entries[:, None] * page_size + jnp.arange(page_size) < checked.rows.starts[0]
     layers, saturated = [], jnp.int32(0)
@@ -55,7 +57,10 @@ def import_pages(
     codes = jnp.where(is_used, jnp.where((pages < 0) | (pages >= pool), RANGE, codes), NONE)
     targets = jnp.where(is_used & (codes == NONE).all(), pages, pool)
     layers = tuple(
-        {name: kept.replace(data=kept.data.at[targets].set(new[name], mode="drop")) for name, kept in pools.items()}
+        {
+            name: kept.replace(data=kept.data.at[targets].set(new[name], mode="drop"))
+            for name, kept in pools.items()
+        }
         for pools, new in zip(cache.layers, handoff.layers, strict=True)
     )
     stamps = jnp.stack([generations, handoff.digests, handoff.lengths], axis=-1)

@@ -70,7 +70,9 @@ def check(
     # JAX would clamp or wrap a bad index, and the kernels would follow it, so this part is never off.
     is_in_range = (table.pages >= 0) & (table.pages < pool)
     pages = jnp.where(is_used & is_in_range, table.pages, 0)
-    is_malformed = (starts < 0) | (counts < 0) | (counts > tokens.shape[1]) | (starts > width * page_size - counts)
+    is_malformed = (
+        (starts < 0) | (counts < 0) | (counts > tokens.shape[1]) | (starts > width * page_size - counts)
+    )
     codes = jnp.where(is_malformed, LENGTH, jnp.where(is_used & ~is_in_range, RANGE, NONE))
 
     def blame(code: int, where: Array) -> Array:
@@ -97,7 +99,10 @@ def check(
 
         # Within the step the newest lease on a page wins, as it would across steps. Rows that have
         # already failed claim nothing, so that they cannot take a sound row with them.
-        claimed, leases = jnp.where(is_written & passing(), at_touched(pages), pool), at_touched(table.generations)
+        claimed, leases = (
+            jnp.where(is_written & passing(), at_touched(pages), pool),
+            at_touched(table.generations),
+        )
         newest = jnp.zeros(pool, jnp.uint32).at[claimed].max(leases, mode="drop")
         is_newest = leases == newest.at[claimed].get(mode="clip")
         writers = jnp.zeros(pool, jnp.int32).at[claimed].add(is_newest.astype(jnp.int32), mode="drop")

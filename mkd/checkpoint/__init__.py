@@ -53,7 +53,9 @@ def random_checkpoint(config: Mapping[str, Any] | ModelName, seed: int) -> Check
     parsed = parse_config(raw)
     defaults = DEFAULT_PREFILL, DEFAULT_DECODE
     name = f"random {parsed.family}"
-    return Checkpoint(name, parsed, defaults, lambda: RandomSource(parsed, seed), lambda: (None, end_tokens(raw)))
+    return Checkpoint(
+        name, parsed, defaults, lambda: RandomSource(parsed, seed), lambda: (None, end_tokens(raw))
+    )
 
 
 def read_config(config: Mapping[str, Any] | ModelName) -> Mapping[str, Any]:

@@ -87,9 +87,14 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
 def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) -> GroupedAttention:
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise CheckpointError(f"config.json has {heads} heads, which is no multiple of its {kv_heads} KV heads")
+        raise CheckpointError(
+            f"config.json has {heads} heads, which is no multiple of its {kv_heads} KV heads"
+        )
     has_bias = config.flag("attention_bias")
-    head_dim, qk_norm = config.integer("head_dim", hidden // heads), config.flag("use_qk_norm", family.qk_norm)
+    head_dim, qk_norm = (
+        config.integer("head_dim", hidden // heads),
+        config.flag("use_qk_norm", family.qk_norm),
+    )
     return GroupedAttention(kv_heads, head_dim, qk_norm, has_bias, has_bias and family.biases_output)
 
 
@@ -113,7 +118,10 @@ def _indexer(config: Fields, layers: int) -> Indexer:
     if config.get(listed):
         full = _layers_of_kind(config, listed, layers, ("full", "F"), ("shared", "S"))
     else:
-        period, offset = config.integer("index_topk_freq", 1), config.integer("index_skip_topk_offset", 2, low=0)
+        period, offset = (
+            config.integer("index_topk_freq", 1),
+            config.integer("index_skip_topk_offset", 2, low=0),
+        )
         full = tuple(layer for layer in range(layers) if max(layer - offset + 1, 0) % period == 0)
     if 0 not in full:
         raise CheckpointError("config.json gives the first layer a shared indexer, with none to share")
@@ -125,7 +133,11 @@ def _layers_of_kind(
     config: Fields, name: str, layers: int, wanted: tuple[str, ...], others: tuple[str, ...]
 ) -> tuple[int, ...]:
     kinds = config.get(name)
-    if not isinstance(kinds, list | str) or len(kinds) != layers or any(k not in wanted + others for k in kinds):
+    if (
+        not isinstance(kinds, list | str)
+        or len(kinds) != layers
+        or any(k not in wanted + others for k in kinds)
+    ):
         raise CheckpointError(f"config.json's {name} must say {wanted[0]} or {others[0]} for {layers} layers")
     return tuple(layer for layer, kind in enumerate(kinds) if kind in wanted)
 
@@ -137,7 +149,9 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
     count, top_k = config.integer(count_field), config.integer("num_experts_per_tok")
     groups, top_groups = config.integer("n_group", 1), config.integer("topk_group", 1)
     if count % groups or top_groups > groups or top_k > count // groups * top_groups:
-        raise CheckpointError(f"config.json picks {top_k} of {count} experts from {top_groups} of {groups} groups")
+        raise CheckpointError(
+            f"config.json picks {top_k} of {count} experts from {top_groups} of {groups} groups"
+        )
     if family.router == "granite":
         return Experts(count, top_k, config.integer("intermediate_size"), tuple(range(layers)))
     width = config.integer("moe_intermediate_size")

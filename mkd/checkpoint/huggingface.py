@@ -17,7 +17,7 @@ from mkd.checkpoint.tensor_files import Entry, index_tensors
 from mkd.config import LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
 from mkd.model.inventory import Tensor, inventory
-from mkd.quant import Encoding, FP8_BLOCK, Matrix, dequantize
+from mkd.quant import FP8_BLOCK, Encoding, Matrix, dequantize
 
 Reader = Callable[[], Matrix]
 
@@ -58,7 +58,9 @@ _GRANITE_NAMES = _NAMES | {
     "expert_down": "block_sparse_moe.output_linear.weight",
 }
 # Vision, frequencies that config.json already gives, and scales for queries that mkd does not quantise.
-_SKIPPED = re.compile(r"(model\.)?(vision_tower|mm_projector)\.|.*\.(rotary_emb\.inv_freq|q_scale|prob_scale)$")
+_SKIPPED = re.compile(
+    r"(model\.)?(vision_tower|mm_projector)\.|.*\.(rotary_emb\.inv_freq|q_scale|prob_scale)$"
+)
 
 
 class HuggingFaceSource:
@@ -121,12 +123,18 @@ class HuggingFaceSource:
             packed = self._entry(f"{name}_packed", (*leading, rows, columns // 8), ("I32",))
             scales = self._entry(f"{name}_scale", (*leading, rows, columns // group), _FLOATS)
             self._used.add(f"{name}_shape")
-            return lambda: Matrix(packed.read().view(np.uint8), _unquantised(scales.read()).codes, "int4", (1, group))  # type: ignore[arg-type]
-        entry = self._entry(name, shape, (*_FLOATS, "F8_E4M3") if self._quantization.format == "fp8" else _FLOATS)
+            return lambda: Matrix(
+                packed.read().view(np.uint8), _unquantised(scales.read()).codes, "int4", (1, group)
+            )  # type: ignore[arg-type]
+        entry = self._entry(
+            name, shape, (*_FLOATS, "F8_E4M3") if self._quantization.format == "fp8" else _FLOATS
+        )
         if entry.dtype != "F8_E4M3":
             return lambda: _unquantised(self._read_entry(entry))
         blocks = (*leading, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
-        scales = self._entry(f"{name}_scale_inv", blocks, (*_FLOATS, "F8_E8M0"))  # multiplied, despite its name
+        scales = self._entry(
+            f"{name}_scale_inv", blocks, (*_FLOATS, "F8_E8M0")
+        )  # multiplied, despite its name
         return lambda: Matrix(entry.read(), scales.read().astype(np.float32), "fp8", (FP8_BLOCK, FP8_BLOCK))  # type: ignore[arg-type]
 
     def _entry(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Entry:

@@ -27,7 +27,9 @@ class Quantization:
         if self.format != "int4":
             return DEFAULT_PREFILL, DEFAULT_DECODE
         stored = Precision("int4", rest="int4" if self.covers_attention else None, group=self.group)
-        return dataclasses.replace(stored, kv=DEFAULT_PREFILL.kv), dataclasses.replace(stored, kv=DEFAULT_DECODE.kv)
+        return dataclasses.replace(stored, kv=DEFAULT_PREFILL.kv), dataclasses.replace(
+            stored, kv=DEFAULT_DECODE.kv
+        )
 
 
 def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Quantization:
@@ -35,7 +37,9 @@ def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Q
     if modelopt:
         algorithm = Fields(modelopt).section("quantization").get("quant_algo")
         raise CheckpointError(f"ModelOpt {algorithm} quantisation is not supported; {_SUPPORTED}")
-    section = Fields(raw).section("quantization_config") or Fields(text_section(raw)).section("quantization_config")
+    section = Fields(raw).section("quantization_config") or Fields(text_section(raw)).section(
+        "quantization_config"
+    )
     if not section:
         return Quantization()
     fields = Fields(section)
@@ -44,12 +48,16 @@ def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Q
         fields.only("fmt", "e4m3")
         fields.only("activation_scheme", "dynamic")
         if fields.get("weight_block_size") != [128, 128]:
-            raise CheckpointError(f"FP8 with blocks of {fields.get('weight_block_size')} is not supported; {_SUPPORTED}")
+            raise CheckpointError(
+                f"FP8 with blocks of {fields.get('weight_block_size')} is not supported; {_SUPPORTED}"
+            )
         return Quantization("fp8")
     if method == "compressed-tensors" and fields.get("format") == "pack-quantized":
         return _packed_int4(fields)
     detail = fields.get("format", fields.get("quant_algo"))
-    raise CheckpointError(f"{method}{f' ({detail})' if detail else ''} quantisation is not supported; {_SUPPORTED}")
+    raise CheckpointError(
+        f"{method}{f' ({detail})' if detail else ''} quantisation is not supported; {_SUPPORTED}"
+    )
 
 
 def _packed_int4(fields: Fields) -> Quantization:

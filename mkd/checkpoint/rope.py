@@ -14,7 +14,9 @@ def parse_rope(config: Fields, head_dim: int, interleaved: bool, rotated_share: 
     rope = Fields(config.section("rope_scaling") or config.section("rope_parameters"))
     kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.number("rope_theta", config.get("rope_theta", 10000.0))
-    width = int(head_dim * rope.number("partial_rotary_factor", config.get("partial_rotary_factor", rotated_share)))
+    width = int(
+        head_dim * rope.number("partial_rotary_factor", config.get("partial_rotary_factor", rotated_share))
+    )
     if width % 2 or not 0 < width <= head_dim:
         raise CheckpointError(f"config.json asks for RoPE on {width} of {head_dim} columns")
     # Float32, as in training: at long positions a more exact frequency is a different angle.

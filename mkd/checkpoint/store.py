@@ -75,7 +75,9 @@ def _write_parts(
             pending, part = {}, part + 1
         wanted = {(tensor.format(config, p), tensor.block(config, p, 1)): p.group for p in precisions}
         records[tensor.path] = []
-        for ((format, _), group), stored in zip(wanted.items(), source.read(tensor, list(wanted)), strict=True):
+        for ((format, _), group), stored in zip(
+            wanted.items(), source.read(tensor, list(wanted)), strict=True
+        ):
             matrix = jax.device_get(convert(tensor, stored, format, group))
             arrays = {}
             for field in ("codes", "scales"):
@@ -83,7 +85,9 @@ def _write_parts(
                     key = f"{tensor.path}.{len(records[tensor.path])}.{field}".replace(".", "-")
                     pending[key] = np.ascontiguousarray(array)
                     arrays[field] = {"key": key, **_describe(pending[key])}
-            records[tensor.path].append({"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays})
+            records[tensor.path].append(
+                {"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays}
+            )
     _checkpointer().save(_part_path(folder, part), pending)
     return records
 
@@ -100,7 +104,9 @@ class StoredSource:
             self.kv_scales = {name: float(scale) for name, scale in manifest["kv_scales"].items()}
             self._records = dict(manifest["tensors"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise CheckpointError(f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})") from None
+            raise CheckpointError(
+                f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})"
+            ) from None
         for path in sorted({tensor.path for tensor in inventory(config)} ^ self._records.keys()):
             raise CheckpointError(f"{folder}'s manifest and config.json disagree about tensor {path}")
         self._part = functools.lru_cache(maxsize=1)(self._read_part)
@@ -119,8 +125,12 @@ class StoredSource:
         if tensor.role in ("router", "embedding"):
             return records[0]
         # Rounding rounded weights again would cost more quality than the asked format does.
-        held = " and ".join(r["format"] + (f" (group {r['block'][1]})" if r["format"] == "int4" else "") for r in records)
-        raise OptionError(f"{self._folder} holds {tensor.path} only as {held}; load the original model for others")
+        held = " and ".join(
+            r["format"] + (f" (group {r['block'][1]})" if r["format"] == "int4" else "") for r in records
+        )
+        raise OptionError(
+            f"{self._folder} holds {tensor.path} only as {held}; load the original model for others"
+        )
 
     def _matrix(self, tensor: Tensor, record: dict[str, Any]) -> Matrix:
         arrays: dict[str, Any] = {}
@@ -130,7 +140,9 @@ class StoredSource:
                 raise CheckpointError(f"{self._folder} is damaged: tensor {tensor.path} fails its checksum")
         matrix = Matrix(**arrays, format=record["format"], block=tuple(record["block"]))
         if matrix.shape != tensor.shape:
-            raise CheckpointError(f"tensor {tensor.path} has shape {matrix.shape}, but config.json implies {tensor.shape}")
+            raise CheckpointError(
+                f"tensor {tensor.path} has shape {matrix.shape}, but config.json implies {tensor.shape}"
+            )
         return matrix
 
     def _read_part(self, part: int) -> Arrays:
@@ -154,6 +166,8 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # slow to import, and most runs never need it
 
     # Each process reads for itself, and quantised codes do not compress.
-    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=jax.process_index(), active_processes={jax.process_index()}
+    )
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

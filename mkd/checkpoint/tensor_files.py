@@ -52,5 +52,7 @@ def index_tensors(paths: Iterable[Path]) -> dict[str, Entry]:
         for name, about in header.items():
             if name in entries:
                 raise CheckpointError(f"tensor {name} is in both {entries[name].path.name} and {path.name}")
-            entries[name] = Entry(path, start + about["data_offsets"][0], about["dtype"], tuple(about["shape"]))
+            entries[name] = Entry(
+                path, start + about["data_offsets"][0], about["dtype"], tuple(about["shape"])
+            )
     return entries

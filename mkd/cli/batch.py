@@ -44,7 +44,9 @@ def read_rows(path: Path, raw: bool) -> list[Row]:
     if not lines:
         raise RequestError(f"{path} has no prompts")
     suffix = path.suffix.lower()
-    is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and text.lstrip().startswith("{"))
+    is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
+        suffix != ".txt" and text.lstrip().startswith("{")
+    )
     rows = []
     for number, line in lines:
         row = Row(number)
@@ -61,7 +63,9 @@ def _parse_json(line: str) -> dict[str, Any]:
     try:
         given = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"not valid JSON ({getattr(error, 'msg', error)}); write one object a line") from None
+        raise RequestError(
+            f"not valid JSON ({getattr(error, 'msg', error)}); write one object a line"
+        ) from None
     if not isinstance(given, dict):
         raise RequestError("not a JSON object with prompt or messages; write one object a line")
     return given

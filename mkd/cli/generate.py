@@ -27,8 +27,12 @@ def generate(
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Run on to --max-tokens.")] = False,
-    input: Annotated[Path | None, typer.Option(help="A prompt a line, or JSONL with prompt or messages.")] = None,
-    output: Annotated[Path | None, typer.Option(help="New JSONL file for --input. The default is stdout.")] = None,
+    input: Annotated[
+        Path | None, typer.Option(help="A prompt a line, or JSONL with prompt or messages.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="New JSONL file for --input. The default is stdout.")
+    ] = None,
     config: Config = None,
     prefill: Prefill = None,
     decode: Decode = None,
@@ -38,10 +42,21 @@ def generate(
     as_json: AsJson = False,
 ) -> int:
     """Answer a prompt, or a file of prompts."""
-    sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    sampling: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+    }
     sampling |= {"seed": seed, "stop": stop, "ignore_eos": ignore_eos}
     name, options = engine_settings(
-        config, model=model, prefill=prefill, decode=decode, backend=backend, kv_memory=kv_memory, max_context=max_context
+        config,
+        model=model,
+        prefill=prefill,
+        decode=decode,
+        backend=backend,
+        kv_memory=kv_memory,
+        max_context=max_context,
     )
     # Everything that can be refused without the model is refused before it loads.
     Sampling.parse(sampling)

@@ -30,7 +30,9 @@ def grouped(
 
     q = context.by_row(context.rotate(project("q")))
     pools, saturated = context.write(pools, {"keys": context.rotate(project("k")), "values": project("v")})
-    mixed = ops.attend(q, pools["keys"], pools["values"], context.table.rows, context.setup.config.softmax_scale)
+    mixed = ops.attend(
+        q, pools["keys"], pools["values"], context.table.rows, context.setup.config.softmax_scale
+    )
     return ops.matmul(mixed.reshape(len(x), -1), layer["o"]), pools, saturated
 
 
@@ -53,7 +55,9 @@ def latent(
         q_input = context.rms_norm(ops.matmul(x, layer["q_down"]), layer["q_down_norm"], _LATENT_NORM_EPS)
     q = ops.matmul(q_input, layer["q_up" if shape.q_rank else "q"])
     q = q.reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
-    q = jnp.concatenate([per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1)
+    q = jnp.concatenate(
+        [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
+    )
 
     down = ops.matmul(x, layer["kv_down"])[:, None]
     compressed = context.rms_norm(down[..., :rank], layer["kv_down_norm"], _LATENT_NORM_EPS)

@@ -29,7 +29,9 @@ def keys(x: Array, layer: Layer, context: Context) -> Array:
     return context.rotate(context.rms_norm(centred, layer["index_k_norm"], _NORM_EPS) + layer["index_k_bias"])
 
 
-def select(x: Array, q_latent: Array, layer: Layer, pool: Pages, context: Context, shape: Indexer) -> Selection:
+def select(
+    x: Array, q_latent: Array, layer: Layer, pool: Pages, context: Context, shape: Indexer
+) -> Selection:
     """Each token's best `top_k` earlier tokens, kept as a running list so that memory stays bounded."""
     table, page_size = context.table, pool.page_size
     q = context.rotate(ops.matmul(q_latent, layer["index_q"]).reshape(len(x), shape.heads, shape.head_dim))
@@ -43,8 +45,12 @@ def select(x: Array, q_latent: Array, layer: Layer, pool: Pages, context: Contex
 
     def add_block(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         page_ids = lax.dynamic_slice_in_dim(pages, index * block_pages, block_pages, axis=1)
-        cached = Matrix(pool.read(page_ids).reshape(rows, block, -1), backend=backend, activations=activations)
-        dots = ops.matmul(q.reshape(rows, -1, shape.head_dim), cached).reshape(rows, tokens, shape.heads, block)
+        cached = Matrix(
+            pool.read(page_ids).reshape(rows, block, -1), backend=backend, activations=activations
+        )
+        dots = ops.matmul(q.reshape(rows, -1, shape.head_dim), cached).reshape(
+            rows, tokens, shape.heads, block
+        )
         scores = context.row_sum((jax.nn.relu(dots) * head_shares[..., None]).swapaxes(2, 3))[..., 0]
         # A damaged key ranks first, so that it cannot be passed over without a trace.
         scores = jnp.where(jnp.isnan(scores), jnp.inf, jnp.where(scores == 0, 0, scores))

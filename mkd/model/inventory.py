@@ -58,12 +58,16 @@ class Tensor:
         block = list(block_of(format, precision.group))
         whole, share = self.held_shape(devices), self.share(config, devices)
         if format == "int4" and whole[-1] % precision.group:
-            raise OptionError(f"{self.path} has {whole[-1]} columns, which is no multiple of group {block[1]}")
+            raise OptionError(
+                f"{self.path} has {whole[-1]} columns, which is no multiple of group {block[1]}"
+            )
         for axis in (-2, -1)[-len(whole) :]:
             if share[axis] != whole[axis]:
                 block[axis] = math.gcd(block[axis], share[axis])
         if format == "int4" and block[1] < INT8_GROUP:
-            raise OptionError(f"{self.path} has {share[-1]} columns a device, which would split an INT4 group")
+            raise OptionError(
+                f"{self.path} has {share[-1]} columns a device, which would split an INT4 group"
+            )
         return block[0], block[1]
 
 

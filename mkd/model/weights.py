@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -13,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mkd import ops
 from mkd.config import ModelConfig
 from mkd.model.inventory import Tensor, check_divisible, inventory
-from mkd.quant import Encoding, STORAGE_DTYPES, Matrix, block_of, dequantize, quantize
+from mkd.quant import Encoding, Matrix, blank_matrix, block_of, dequantize, quantize
 from mkd.setup import Setup
 from mkd.sharding import partition, per_device, place
 
@@ -75,19 +74,23 @@ def load_weights(
     source: Source, setups: Sequence[Setup], track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter
 ) -> list[Weights]:
     """Weights for each setup. A tensor that two of them hold alike is one buffer."""
-    for setup in setups:
-        abstract_weights(setup)  # refuse a bad shape before the slow part
     values: list[dict[Tensor, Any]] = [{} for _ in setups]
     for tensor in track(inventory(source.config)):
         placed: dict[Any, Matrix] = {}
-        formats = [(tensor.format(s.config, s.precision), tensor.block(s.config, s.precision, 1)) for s in setups]
-        for setup, held, (format, _), stored in zip(setups, values, formats, source.read(tensor, formats), strict=True):
+        formats = [
+            (tensor.format(s.config, s.precision), tensor.block(s.config, s.precision, 1)) for s in setups
+        ]
+        for setup, held, (format, _), stored in zip(
+            setups, values, formats, source.read(tensor, formats), strict=True
+        ):
             block = tensor.block(setup.config, setup.precision, setup.mesh.size)
             backend = _backend_of(tensor, setup, format, block)
             key = (format, block, setup.mesh, backend)
             if key not in placed:
                 matrix = _fit(tensor, convert(tensor, stored, format, setup.precision.group), setup, block)
-                matrix = jax.tree.map(functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split)), matrix)
+                matrix = jax.tree.map(
+                    functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split)), matrix
+                )
                 # Waiting keeps the reader from running ahead and filling memory with its input.
                 placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
             held[tensor] = _labelled(tensor, placed[key], setup, backend)
@@ -110,18 +113,16 @@ def _abstract(tensor: Tensor, setup: Setup) -> Any:
     format = tensor.format(setup.config, setup.precision)
     block = tensor.block(setup.config, setup.precision, setup.mesh.size)
     backend = _backend_of(tensor, setup, format, block)
-    *leading, columns = shape = tensor.held_shape(setup.mesh.size)
 
     def build() -> Matrix:
-        codes = jnp.zeros((*leading, columns // 2) if format == "int4" else shape, STORAGE_DTYPES[format])
-        scales = None
-        if format in ("fp8", "int4"):
-            blocks = (*shape[:-2], -(-shape[-2] // block[0]), -(-columns // block[1]))
-            scales = jnp.zeros(blocks, jnp.float32 if format == "fp8" else jnp.bfloat16)
-        return _arranged(tensor, Matrix(codes, scales, format, block), setup, backend)
+        return _arranged(
+            tensor, blank_matrix(tensor.held_shape(setup.mesh.size), format, block), setup, backend
+        )
 
     sharding = NamedSharding(setup.mesh, partition(tensor.split))
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), jax.eval_shape(build))
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), jax.eval_shape(build)
+    )
     return _labelled(tensor, shapes, setup, backend)
 
 
@@ -132,7 +133,10 @@ def _is_multiplied(tensor: Tensor) -> bool:
 def _backend_of(tensor: Tensor, setup: Setup, format: str, block: tuple[int, int]) -> str:
     if not _is_multiplied(tensor):
         return "xla"
-    return setup.matrix_backend(tensor.name, format, tensor.share(setup.config, setup.mesh.size), block)
+    share = tensor.share(setup.config, setup.mesh.size)
+    if tensor.name == "expert_down":  # the three stacks are one operation, so all go by the gate's shape
+        share = share[0], share[2], share[1]
+    return setup.matrix_backend(tensor.name, format, share, block, tensor.role == "router")
 
 
 def _fit(tensor: Tensor, matrix: Matrix, setup: Setup, block: tuple[int, int]) -> Matrix:
@@ -165,8 +169,7 @@ def _arranger(backend: str, mesh: Mesh, spec: PartitionSpec) -> Callable[[Matrix
 def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: str) -> Any:
     if not _is_multiplied(tensor):
         return matrix.codes
-    # A router's input is never rounded: a small error there changes which experts run.
-    activations = "f32" if tensor.role == "router" else setup.activations(matrix.format, backend)
+    activations = setup.activations(matrix.format, backend, tensor.role == "router")
     return matrix.replace(backend=backend, activations=activations)
 
 

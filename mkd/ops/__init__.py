@@ -36,26 +36,28 @@ def notify_once(message: str) -> None:
 
 def resolve(name: str, devices: Sequence[Any]) -> str:
     """The backend to use on `devices`. One asked for by name either works or raises."""
-    device = devices[0]
     if name != "auto":
-        _require(name, device)
+        _require(name, devices)
         return name
-    fastest = "native" if device.platform == "cpu" else "pallas"
+    fastest = "native" if devices[0].platform == "cpu" else "pallas"
     try:
-        _require(fastest, device)
+        _require(fastest, devices)
     except OptionError as error:
         notify_once(f"using plain JAX, which is much slower, because {error}")
         return "xla"
     return fastest
 
 
-def _require(name: str, device: Any) -> None:
+def _require(name: str, devices: Sequence[Any]) -> None:
+    device = devices[0]
     if name in ("native", "interpret") and device.platform != "cpu":
         raise OptionError(f"the {name} backend runs on CPUs, and the device is {device.device_kind}")
     if name == "native":
         native.build.load()
     if name in HOPPER_BACKENDS and jax.__version_info__ < _OLDEST_JAX_FOR_PALLAS:
         raise OptionError(f"the Pallas kernels need JAX 0.11.2 (Python 3.12) or later, not {jax.__version__}")
+    if name == "interpret" and len(devices) > 1:
+        raise OptionError("the interpret backend runs on one device, as JAX's interpreter does")
     if name == "pallas" and getattr(device, "compute_capability", None) != "9.0":
         raise OptionError(f"the Pallas kernels need a Hopper GPU, and the device is {device.device_kind}")
 

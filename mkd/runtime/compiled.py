@@ -47,7 +47,9 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
     whole = NamedSharding(mesh, PartitionSpec())
     cache = Cache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
-    return jax.jit(function, donate_argnames="cache", static_argnames="integrity", out_shardings=(cache, whole))
+    return jax.jit(
+        function, donate_argnames="cache", static_argnames="integrity", out_shardings=(cache, whole)
+    )
 
 
 @functools.cache

@@ -33,11 +33,15 @@ class Sampling:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Sampling":
-        validate.known_names("sampling option", given, [f.name for f in dataclasses.fields(cls)], RequestError)
+        validate.known_names(
+            "sampling option", given, [f.name for f in dataclasses.fields(cls)], RequestError
+        )
         asked = cls(**{name: value for name, value in given.items() if value is not None})
         temperature = validate.number("temperature", asked.temperature, 0, 1e6, RequestError)
         if 0 < temperature < _COLDEST:
-            raise RequestError(f"temperature must be 0 (greedy) or at least {_COLDEST:g}, not {temperature:g}")
+            raise RequestError(
+                f"temperature must be 0 (greedy) or at least {_COLDEST:g}, not {temperature:g}"
+            )
         if not isinstance(asked.cache_salt, str):
             raise RequestError(f"cache_salt must be a string, not {asked.cache_salt!r}")
         return cls(
@@ -45,7 +49,9 @@ class Sampling:
             temperature,
             validate.number("top_p", asked.top_p, 0, 1, RequestError),
             validate.integer("top_k", asked.top_k, 0, 2**31 - 1, RequestError),
-            None if asked.seed is None else validate.integer("seed", asked.seed, -(2**63), 2**64 - 1, RequestError),
+            None
+            if asked.seed is None
+            else validate.integer("seed", asked.seed, -(2**63), 2**64 - 1, RequestError),
             _stops(asked.stop),
             validate.flag("ignore_eos", asked.ignore_eos, RequestError),
             asked.cache_salt,
@@ -172,4 +178,6 @@ class Request:
     def completion(self) -> Completion:
         assert self.finish_reason
         tokens, prompt = list(self.token_ids), list(self.prompt_token_ids)
-        return Completion(self.text, tokens, list(self.logprobs), prompt, self.finish_reason, list(self.faults))
+        return Completion(
+            self.text, tokens, list(self.logprobs), prompt, self.finish_reason, list(self.faults)
+        )

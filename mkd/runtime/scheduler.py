@@ -149,7 +149,9 @@ class Scheduler:
         """Offer the full prompt pages written since that token. Pages that decode wrote have no key."""
         holding = request.holding
         assert holding
-        for entry in range(since // holding.page_size, min(holding.length // holding.page_size, len(request.prefix_keys))):
+        for entry in range(
+            since // holding.page_size, min(holding.length // holding.page_size, len(request.prefix_keys))
+        ):
             holding.allocator.publish(request.prefix_keys[entry], holding.leases[entry])
 
     def _hand_off(self, request: Request) -> bool:
@@ -162,7 +164,9 @@ class Scheduler:
         growing = sum(bool(r.holding and r.holding.shortfall(r.most_cached)) for r in self.decoding.values())
         if needed + growing > len(pool.free):
             if not self.decoding:
-                raise RuntimeError(f"the decode pool is idle but has {len(pool.free)} free pages, not {needed}")
+                raise RuntimeError(
+                    f"the decode pool is idle but has {len(pool.free)} free pages, not {needed}"
+                )
             return False
         destination = self._hold(pool, hits, request.known, request.most_cached)
         fault = self.device.hand_off(request, destination, len(hits))

@@ -24,7 +24,9 @@ def fit(prefill: Setup, decode: Setup, options: Options) -> Sizes:
     config, page_size = decode.config, options.page_size
     kind = "cpu" if decode.mesh.devices.flat[0].platform == "cpu" else "accelerator"
     if options.max_context and options.max_context > config.max_positions:
-        raise OptionError(f"max_context is {options.max_context}, but the model has {config.max_positions} positions")
+        raise OptionError(
+            f"max_context is {options.max_context}, but the model has {config.max_positions} positions"
+        )
     context = options.max_context or min(config.max_positions, _DEFAULT_CONTEXT[kind])
     context_pages = -(-context // page_size)
 
@@ -34,7 +36,9 @@ def fit(prefill: Setup, decode: Setup, options: Options) -> Sizes:
     def pages_given(name: str, memory: int, setup: Setup) -> int:
         if pages := capacity.pages_in(memory, config, setup.precision.kv, setup.mesh.size, page_size):
             return pages
-        raise OptionError(f"{name} is {format_bytes(memory)}, less than one page of {format_bytes(page_bytes(setup))}")
+        raise OptionError(
+            f"{name} is {format_bytes(memory)}, less than one page of {format_bytes(page_bytes(setup))}"
+        )
 
     budget = _Budget(prefill, decode)
     if options.kv_memory:
@@ -45,7 +49,9 @@ def fit(prefill: Setup, decode: Setup, options: Options) -> Sizes:
             spare = min(spare, _CPU_KV_MEMORY // decode.mesh.size)
         decode_pages = min(spare // page_bytes(decode), options.max_batch * context_pages)
         if not options.max_context and decode_pages < context_pages:  # a tight fit: shorten both pools
-            decode_pages = min(budget.spare(0, 0)[1] // (page_bytes(prefill) + page_bytes(decode)), context_pages)
+            decode_pages = min(
+                budget.spare(0, 0)[1] // (page_bytes(prefill) + page_bytes(decode)), context_pages
+            )
         decode_pages = max(decode_pages, context_pages if options.max_context else 1)
     if options.prefill_kv_memory:
         prefill_pages = pages_given("prefill_kv_memory", options.prefill_kv_memory, prefill)
@@ -67,7 +73,9 @@ class _Budget:
         self._free = [int(_free_memory(setup) * _USABLE_SHARE) for setup in self._setups]
         self._weights = [capacity.weight_bytes(s.config, [s.precision], s.mesh.size) for s in self._setups]
         if prefill.mesh == decode.mesh:
-            both = capacity.weight_bytes(decode.config, [prefill.precision, decode.precision], decode.mesh.size)
+            both = capacity.weight_bytes(
+                decode.config, [prefill.precision, decode.precision], decode.mesh.size
+            )
             self._weights[0] = both - self._weights[1]
 
     def _needed(self, prefill_kv: int, decode_kv: int) -> list[int]:
@@ -79,10 +87,15 @@ class _Budget:
 
     def spare(self, prefill_kv: int, decode_kv: int) -> list[int]:
         sharers = len(self._setups[1].mesh.local_devices) if self._is_cpu else 1
-        return [(free - need) // sharers for free, need in zip(self._free, self._needed(prefill_kv, decode_kv), strict=True)]
+        return [
+            (free - need) // sharers
+            for free, need in zip(self._free, self._needed(prefill_kv, decode_kv), strict=True)
+        ]
 
     def require(self, prefill_kv: int, decode_kv: int) -> None:
-        for free, need, weights in zip(self._free, self._needed(prefill_kv, decode_kv), self._needed(0, 0), strict=True):
+        for free, need, weights in zip(
+            self._free, self._needed(prefill_kv, decode_kv), self._needed(0, 0), strict=True
+        ):
             if need > free:
                 raise CapacityError(
                     f"not enough memory: weights need {format_bytes(weights)} and the KV pools "

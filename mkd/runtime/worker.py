@@ -46,7 +46,9 @@ class Worker:
         self._import = compiled.importer(decode.setup.mesh)
         self._new_cache = {
             phase: cache_maker(abstract_cache(weights.setup, pages, sizes.page_size, dict(weights.kv_scales)))
-            for (phase, weights), pages in zip(self.weights.items(), (sizes.prefill_pages, sizes.decode_pages), strict=True)
+            for (phase, weights), pages in zip(
+                self.weights.items(), (sizes.prefill_pages, sizes.decode_pages), strict=True
+            )
         }
         self.restart()
 
@@ -80,26 +82,34 @@ class Worker:
         intercept, request.intercept_handoff = request.intercept_handoff, None
         for first in range(first_entry, end, _HANDOFF_BUCKETS[-1]):
             count = min(end - first, _HANDOFF_BUCKETS[-1])
-            handoff, faults = self.export_pages(request.holding, first, batch.bucket_for(count, _HANDOFF_BUCKETS))
+            handoff, faults = self.export_pages(
+                request.holding, first, batch.bucket_for(count, _HANDOFF_BUCKETS)
+            )
             if fault := _fault(faults, 0, request, "export"):
                 return fault
             leases = destination.entries[:, first : first + count]
             if intercept and not intercept(destination.leases[first : first + count]):
                 continue
-            if fault := _fault(self.import_pages(handoff, leases[PAGE], leases[GENERATION]), 0, request, "import"):
+            if fault := _fault(
+                self.import_pages(handoff, leases[PAGE], leases[GENERATION]), 0, request, "import"
+            ):
                 return fault
         return None
 
     def run(self, phase: Phase, table: PageTable, tokens: np.ndarray) -> StepOutput:
         weights = self.weights[phase]
         step = compiled.step(phase, weights.setup.mesh)
-        self.caches[phase], output = self._call(step, weights, self.caches[phase], table, tokens, integrity=self.integrity)
+        self.caches[phase], output = self._call(
+            step, weights, self.caches[phase], table, tokens, integrity=self.integrity
+        )
         return output
 
     def export_pages(self, source: Holding | None, first: int, count: int) -> tuple[Handoff, RowFaults]:
         table = self._table([source] if source else [], 0, 1)
         entries = np.arange(first, first + count, dtype=np.int32)
-        handoff, faults, saturated = self._call(self._export, self.caches["prefill"], table, entries, integrity=self.integrity)
+        handoff, faults, saturated = self._call(
+            self._export, self.caches["prefill"], table, entries, integrity=self.integrity
+        )
         self.measured.saturated_values += int(saturated)
         return handoff, faults
 
@@ -110,7 +120,9 @@ class Worker:
         whole = NamedSharding(mesh, PartitionSpec())
         arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), whole, whole))  # type: ignore[arg-type]
         leases = batch.padded(pages, size), batch.padded(generations, size, np.uint32)
-        self.caches["decode"], faults = self._call(self._import, self.caches["decode"], arrived, *leases, integrity=self.integrity)
+        self.caches["decode"], faults = self._call(
+            self._import, self.caches["decode"], arrived, *leases, integrity=self.integrity
+        )
         return faults
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
@@ -129,7 +141,9 @@ class Worker:
         self, phase: Phase, output: StepOutput, table: PageTable, requests: Sequence[Request]
     ) -> tuple[jax.Array, jax.Array]:
         setup, settings = self.weights[phase].setup, batch.sampler(requests, len(table.starts))
-        return self._call(compiled.sampler(setup.backend, setup.mesh), output.logits, settings, table.starts + table.counts)
+        return self._call(
+            compiled.sampler(setup.backend, setup.mesh), output.logits, settings, table.starts + table.counts
+        )
 
     def _predict(
         self, phase: Phase, requests: Sequence[Request], count: int, inputs: np.ndarray
@@ -160,7 +174,11 @@ def _fault(faults: RowFaults, row: int, request: Request, stage: str) -> Fault |
     code = int(np.asarray(faults.codes)[row])
     if code == NONE:
         return None
-    page, expected, found = (np.asarray(field)[row].tolist() for field in (faults.pages, faults.expected, faults.found))
+    page, expected, found = (
+        np.asarray(field)[row].tolist() for field in (faults.pages, faults.expected, faults.found)
+    )
     if code == NON_FINITE:
         return Fault(request.id, FAULT_KINDS[code], stage)
-    return Fault(request.id, FAULT_KINDS[code], stage, page, Stamp(*expected), None if code == RANGE else Stamp(*found))
+    return Fault(
+        request.id, FAULT_KINDS[code], stage, page, Stamp(*expected), None if code == RANGE else Stamp(*found)
+    )

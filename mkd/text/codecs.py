@@ -40,7 +40,11 @@ class TokenizerJson:
 
     def encode(self, text: str, *, controls: bool, framed: bool) -> list[int]:
         if self._is_compiled:
-            return list(self._tokenizer.encode(text, add_special_tokens=framed, encode_special_tokens=not controls).ids)
+            return list(
+                self._tokenizer.encode(
+                    text, add_special_tokens=framed, encode_special_tokens=not controls
+                ).ids
+            )
         self._tokenizer.encode_special_tokens = not controls
         return self._tokenizer.encode(text, add_special_tokens=framed).ids
 
@@ -63,7 +67,9 @@ def _piece_decoder(decoder: Mapping[str, Any]) -> Callable[[str], bytes]:
     raise CheckpointError(f"tokenizer.json's decoder ({', '.join(map(str, kinds))}) is not supported")
 
 
-_UPPER, _LOWER = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+_UPPER, _LOWER = (
+    rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
 _WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 
 
@@ -84,7 +90,9 @@ class KimiTiktoken:
         try:
             import tiktoken
         except ImportError:
-            raise CheckpointError("this model's tokenizer needs tiktoken; install mkd's `tiktoken` extra") from None
+            raise CheckpointError(
+                "this model's tokenizer needs tiktoken; install mkd's `tiktoken` extra"
+            ) from None
         try:
             lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
             ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
@@ -95,9 +103,13 @@ class KimiTiktoken:
             for token in range(len(ranks), len(ranks) + self._RESERVED_IDS)
         }
         names = {about["content"]: token for token, about in reserved.items()}
-        self.control_ids = {name: token for name, token in names.items() if reserved[token].get("special", True)}
+        self.control_ids = {
+            name: token for name, token in names.items() if reserved[token].get("special", True)
+        }
         self._ordinary_names = names.keys() - self.control_ids
-        self._encoding = tiktoken.Encoding("kimi", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=names)
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=names
+        )
 
     def encode(self, text: str, *, controls: bool, framed: bool) -> list[int]:
         allowed = self._encoding.special_tokens_set if controls else self._ordinary_names

@@ -75,7 +75,9 @@ class Tokenizer:
     @functools.cached_property
     def _template(self) -> jinja2.Template:
         if self._template_source is None:
-            raise RequestError("this model has no chat template; give it plain text (on the command line, --raw)")
+            raise RequestError(
+                "this model has no chat template; give it plain text (on the command line, --raw)"
+            )
         # Whitespace rules and helpers are those that templates are written for, in transformers.
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -89,7 +91,9 @@ class Tokenizer:
         try:
             return sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise CheckpointError(f"the chat template is invalid at line {error.lineno}: {error.message}") from None
+            raise CheckpointError(
+                f"the chat template is invalid at line {error.lineno}: {error.message}"
+            ) from None
 
 
 def _reject(message: str) -> NoReturn:

@@ -4,9 +4,9 @@ import math
 
 import jax
 
-from pallas_kernels.fp8_matmul import choose_fp8_tiling, fp8_matmul, grouped_fp8_matmul
+from pallas_kernels.matmul_fp8 import choose_fp8_tiling, fp8_matmul, grouped_fp8_matmul
+from pallas_kernels.matmul_weight_only import choose_tiling, grouped_matmul, matmul
 from pallas_kernels.row_tiles import STRIP_ROWS
-from pallas_kernels.weight_only import choose_tiling, grouped_matmul, matmul
 from tests.kernels.hopper import compile_for_h100
 from tests.kernels.matmul_cases import abstract_operands
 

@@ -9,11 +9,11 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 import jax.numpy as jnp  # noqa: E402
 
-from pallas_kernels.causal_attention import LAUNCH_REGISTERS  # noqa: E402
-from pallas_kernels.decode_attention import paged_attention  # noqa: E402
-from pallas_kernels.latent_attention import latent_attention, latent_prefill_attention  # noqa: E402
-from pallas_kernels.prefill_attention import prefill_attention  # noqa: E402
-from pallas_kernels.selected_attention import selected_attention  # noqa: E402
+from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
+from pallas_kernels.attention_decode import paged_attention  # noqa: E402
+from pallas_kernels.attention_latent import latent_attention, latent_prefill_attention  # noqa: E402
+from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
+from pallas_kernels.attention_selected import selected_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
 from tests.kernels.hopper import compile_for_h100  # noqa: E402
 

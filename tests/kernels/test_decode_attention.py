@@ -5,7 +5,7 @@ import pytest
 
 jax = pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels.decode_attention import paged_attention  # noqa: E402
+from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402
 from tests.kernels.harness import interpreted_and_on_gpu, no_races  # noqa: E402
 

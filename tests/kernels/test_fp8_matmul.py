@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.fp8_matmul import (
+from pallas_kernels.matmul_fp8 import (
     Fp8Tiling,
     choose_fp8_tiling,
     fp8_matmul,

@@ -3,7 +3,7 @@ import pytest
 
 pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels.prefill_attention import prefill_attention
+from pallas_kernels.attention_prefill import prefill_attention
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
 from tests.kernels.harness import interpreted_and_on_gpu
 

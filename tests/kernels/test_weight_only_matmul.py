@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.weight_only import WeightOnlyTiling, grouped_matmul, matmul
+from pallas_kernels.matmul_weight_only import WeightOnlyTiling, grouped_matmul, matmul
 from tests.kernels.hopper import compile_for_h100
 from tests.kernels.matmul_cases import (
     abstract_operands,

@@ -1,7 +1,7 @@
 """Write real.json: transformers' float32 prompt ids and greedy tokens for the two real test models.
 
-    pip install torch==2.13.0 transformers==5.27.1
-    python tests/reference/make_real.py
+pip install torch==2.13.0 transformers==5.27.1
+python tests/reference/make_real.py
 """
 
 import json

@@ -89,7 +89,9 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-    _require(cos.shape == sin.shape and len(x) == len(cos) and 2 * cos.shape[-1] <= x.shape[2], "rotate", x, cos)
+    _require(
+        cos.shape == sin.shape and len(x) == len(cos) and 2 * cos.shape[-1] <= x.shape[2], "rotate", x, cos
+    )
     return _call("rotate", x.shape, x, cos, sin, interleaved=interleaved)
 
 

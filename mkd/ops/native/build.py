@@ -63,7 +63,9 @@ def _build() -> Path:
         with filelock.FileLock(library.with_suffix(".lock")):
             if not library.exists():
                 partial = library.with_suffix(".partial")
-                _run([*command, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), "-o", str(partial)])
+                _run(
+                    [*command, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), "-o", str(partial)]
+                )
                 partial.replace(library)
     return library
 

@@ -15,16 +15,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import attention_tiles as tiles
-from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_ring import CONSUMERS
-from pallas_kernels.attention_tiles import WGMMA
-from pallas_kernels.causal_attention import (
+from pallas_kernels.attention_causal import (
     LAUNCH_REGISTERS,
     SPARE_REGISTERS,
     TILE_QUERIES,
     Block,
     attend_in_blocks,
 )
+from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.attention_ring import CONSUMERS
+from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import Ref, store_uncoalesced
 
 # At width 576, two pages and the queries take 216 of a multiprocessor's 227 KiB.

@@ -12,14 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import attention_tiles as tiles
-from pallas_kernels.attention_ring import CONSUMERS
-from pallas_kernels.causal_attention import (
+from pallas_kernels.attention_causal import (
     LAUNCH_REGISTERS,
     SPARE_REGISTERS,
     TILE_QUERIES,
     Block,
     attend_in_blocks,
 )
+from pallas_kernels.attention_ring import CONSUMERS
 from pallas_kernels.launch import Ref, store_uncoalesced
 
 _STAGES = 4

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import attention_operands as operands
+from pallas_kernels.attention_latent import latent_attention
 from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.latent_attention import latent_attention
 
 # 144 MiB of BF16 at 2048 tokens a query. The kernel then has two blocks a query, 128 in all.
 _BATCH = 64
