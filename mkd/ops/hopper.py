@@ -57,15 +57,16 @@ class Hopper:
             return xla.matmul(x, matrix)
         if matrix.format == "bf16":
             return _bf16_matmul(x, matrix)
-        kernel = kernels.fp8_matmul if _on_fp8_cores(matrix) else kernels.matmul
+        kernel: Callable[..., Array] = kernels.fp8_matmul if _on_fp8_cores(matrix) else kernels.matmul
         return kernel(
             x, matrix.codes, matrix.scales, block_rows=_block_rows(matrix), interpret=self.interpret
-        )  # type: ignore[arg-type]
+        )
 
     def experts(
         self, x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array
     ) -> Array:
         def multiply(rows: Array, stack: Matrix) -> Array:
+            kernel: Callable[..., Array]
             kernel = kernels.grouped_fp8_matmul if _on_fp8_cores(stack) else kernels.grouped_matmul
             return kernel(
                 rows,
@@ -74,7 +75,7 @@ class Hopper:
                 chosen.ravel(),
                 block_rows=_block_rows(stack),
                 interpret=self.interpret,
-            )  # type: ignore[arg-type]
+            )
 
         rows = jnp.repeat(x, chosen.shape[1], axis=0)
         outputs = multiply(jax.nn.silu(multiply(rows, gate)) * multiply(rows, up), down)

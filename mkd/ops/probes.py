@@ -23,9 +23,6 @@ from mkd.home import cache_dir
 from mkd.pages import Pages, Rows
 from mkd.quant import Matrix, blank_matrix, quantize
 
-# Rounding to bfloat16 gives under a third of this; a wrong address, mask or scale gives far more.
-_TOLERANCE = 0.02
-
 
 @dataclass(frozen=True)
 class MatrixCase:
@@ -134,7 +131,16 @@ def self_check(case: Case, backend: str, device: Any) -> str | None:
     return failure
 
 
-def _compare(case: Case, backend: str, device: Any) -> str | None:
+def tolerance(case: Case) -> float:
+    """Rounding gives under half of this; a wrong address, mask or scale gives far more."""
+    # Experts round to FP8 twice, and the tensor cores' short sums tip a few values onto the next code.
+    rounds_twice = isinstance(case, MatrixCase) and case.is_experts and case.activations == "fp8"
+    return 0.1 if rounds_twice else 0.02
+
+
+def relative_error(case: Case, backend: str, device: Any) -> float:
+    """The largest difference from plain JAX, as a share of the largest value."""
+
     def result(name: str) -> np.ndarray:
         generator = np.random.default_rng(0)
 
@@ -145,11 +151,17 @@ def _compare(case: Case, backend: str, device: Any) -> str | None:
             return np.asarray(case.run(name, random))
 
     expected = result("xla")
+    return float(np.abs(result(backend) - expected).max() / np.abs(expected).max())
+
+
+def _compare(case: Case, backend: str, device: Any) -> str | None:
     try:
-        error = np.abs(result(backend) - expected).max() / np.abs(expected).max()
+        error = relative_error(case, backend, device)
     except Exception as raised:  # compilers and drivers raise anything
         return f"it raised {type(raised).__name__}: {str(raised).strip().splitlines()[:1]}"
-    return None if error <= _TOLERANCE else f"it differed from plain JAX by {error:.2g} of the largest value"
+    if error <= tolerance(case):
+        return None
+    return f"it differed from plain JAX by {error:.2g} of the largest value"
 
 
 def _record_name(case: Case, backend: str, device: Any) -> str:

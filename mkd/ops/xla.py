@@ -51,7 +51,7 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
-    """Cache [tokens, heads, width], and count the values that saturate. A page id past the pool is dropped."""
+    """Cache [tokens, heads, width], and count values that saturate. A page id past the pool is dropped."""
     page, slot = page_ids[:, None, None], slots[:, None, None]
     head = jnp.arange(x.shape[1])[:, None]
     # Indexing every leading axis stops XLA from transposing the pool to scatter into it.
