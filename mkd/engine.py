@@ -24,7 +24,7 @@ from mkd.prompts import Prompt, PromptReader, as_lists, is_many
 from mkd.results import Score, Stats
 from mkd.runtime import compiled, sizing
 from mkd.runtime.request import Completion, Request, Sampling
-from mkd.runtime.scheduler import Scheduler
+from mkd.runtime.scheduler import Scheduler, Sizes
 from mkd.runtime.worker import Worker
 from mkd.setup import Setup
 from mkd.text.tokenizer import Messages
@@ -71,14 +71,18 @@ class Engine:
         )
 
         self.name = checkpoint.name
+        self._start(weights[0], weights[1], sizes, options)
+
+    def _start(self, prefill: Weights, decode: Weights, sizes: Sizes, options: Options) -> None:
+        """Everything but the model. Benchmarks call this on a copy, to compare settings on one set of weights."""
         self.max_context = sizes.max_context
-        self._config, self._options = config, options
-        self._prompts = PromptReader(self.tokenizer, config.vocab, sizes.max_context)
-        self._worker = Worker(weights[0], weights[1], sizes, options.integrity)
+        self._config, self._options = decode.setup.config, options
+        self._prompts = PromptReader(self.tokenizer, self._config.vocab, sizes.max_context)
+        self._worker = Worker(prefill, decode, sizes, options.integrity)
         self._scheduler = Scheduler(self._worker, sizes, options.prefix_cache, options.on_fault == "replay")
         self._ids = itertools.count()
         entropy = np.uint32(secrets.randbits(32))
-        if decode.mesh.is_multi_process:  # every process must draw the same tokens
+        if decode.setup.mesh.is_multi_process:  # every process must draw the same tokens
             entropy = multihost_utils.broadcast_one_to_all(entropy)
         self._seeds = random.Random(int(entropy))
         self._lock = threading.RLock()

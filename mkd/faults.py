@@ -106,7 +106,8 @@ def _map_ghost_pages(llm: Engine, victim: Holding, first: int) -> None:
     _stamp_as_ghost(llm, leases, first, victim.length)
     for entry, lease in enumerate(leases, start=first):
         victim.entries[[PAGE, GENERATION], entry] = lease
-        victim.allocator.release(lease)
+        victim.allocator.release(victim.leases[entry])
+        victim.leases[entry] = lease  # kept from reuse, or its next owner would give the fault away
 
 
 def _swapped_pages(llm: Engine, victim: Holding) -> None:

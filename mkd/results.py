@@ -28,7 +28,7 @@ class Stats:
     faults: int
     pages_checked: int
     saturated_values: int  # KV values clipped to the FP8 range
-    prefill_seconds: float  # in that phase's steps, without compiling
+    prefill_seconds: float  # with the handoff, and without compiling
     decode_seconds: float
     decode_tokens: int  # rows of decode steps, replays included
     compilations: int  # executables built, or fetched from the cache on disk

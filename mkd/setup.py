@@ -1,5 +1,6 @@
 """The static half of a phase: which model, at which precision, on which devices and kernels."""
 
+import functools
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -26,7 +27,7 @@ class Setup:
     ) -> "Setup":
         devices = devices_of(mesh)
         resolved = ops.resolve(backend, devices)
-        return cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto")
+        return _shared(cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto"))
 
     def activations(self, format: str, backend: str, is_router: bool) -> str:
         if is_router:  # a small error in its input changes which experts run
@@ -73,3 +74,9 @@ class Setup:
             ops.notify_once(f"using plain JAX, which is much slower, for {case}: {obstacle}")
             return "xla"
         return self.backend
+
+
+@functools.cache
+def _shared(setup: Setup) -> Setup:
+    """Equal setups as one object, so that `jit` compares them by identity on every step."""
+    return setup

@@ -41,15 +41,19 @@ def partition(split: Split | None) -> PartitionSpec:
 
 
 def devices_of(mesh: MeshLike) -> list[Any]:
-    """The devices named by a mesh, a list of devices, a count, or None for one."""
+    """The devices named by a mesh, a list of devices or of their indices, a count, or None for one."""
     if mesh is None:
         return jax.local_devices()[:1]
     if isinstance(mesh, Mesh):
         return list(mesh.devices.flat)
-    if isinstance(mesh, Sequence | np.ndarray) and not isinstance(mesh, str):
-        if not len(mesh) or not all(isinstance(d, jax.Device) for d in mesh) or len(set(mesh)) < len(mesh):
+    if isinstance(mesh, list | tuple | range):
+        devices = [
+            one if isinstance(one, jax.Device) else jax.devices()[validate.integer("a device in a mesh", one, 0, jax.device_count() - 1)]
+            for one in mesh
+        ]
+        if not devices or len(set(devices)) < len(devices):
             raise OptionError(f"a mesh must list distinct JAX devices, not {mesh!r}")
-        return list(mesh)
+        return devices
     return jax.devices()[: validate.integer("mesh (a count of devices)", mesh, 1, jax.device_count())]
 
 

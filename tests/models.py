@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import mkd
 
@@ -54,13 +53,17 @@ def copy_with_tokenizer(family, folder):
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in shown]
     vocab = {chr(byte): byte for byte in shown} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
-    tokenizer = Tokenizer(models.BPE(vocab, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(
-        [AddedToken(t, special=True) for t in ("<|end|>", "<|user|>", "<|assistant|>")]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+    controls = {END: "<|end|>", USER: "<|user|>", ASSISTANT: "<|assistant|>"}
+    edit_json(
+        folder / "tokenizer.json",
+        version="1.0",
+        model={"type": "BPE", "vocab": vocab, "merges": []},
+        pre_tokenizer=byte_level,
+        decoder=byte_level,
+        added_tokens=[{"id": id, "content": text, **flags} for id, text in controls.items()],
     )
-    tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "<|end|>", "chat_template": TEMPLATE})
     )

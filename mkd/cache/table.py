@@ -5,6 +5,7 @@ page, which changes only in a function that also writes that page's KV. The two 
 each other, so agreement means something.
 """
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -42,7 +43,7 @@ class RowFaults(struct.PyTreeNode):
     def first(cls, codes: Array, pages: Array, expected: Array, found: Array) -> "RowFaults":
         """From a code for every entry, [rows, entries]."""
         at = jnp.arange(len(codes)), jnp.argmax(codes != NONE, axis=1)
-        return cls(codes[at], pages[at], expected[at], found[at])
+        return cls(*(jnp.asarray(field)[at] for field in (codes, pages, expected, found)))
 
 
 class CheckedTable(struct.PyTreeNode):
@@ -61,6 +62,7 @@ def check(
     """Verify `table` for a step over `tokens` [rows, T]. Also returns the stamps after that step's writes."""
     if integrity not in INTEGRITY_LEVELS:
         raise ValueError(f"integrity must be one of {', '.join(INTEGRITY_LEVELS)}, not {integrity!r}")
+    table, stamps, tokens = jax.tree.map(jnp.asarray, (table, stamps, tokens))
     pool, width = len(stamps), table.pages.shape[1]
     starts, counts = table.starts[:, None], table.counts[:, None]
     ends = starts + counts

@@ -71,7 +71,7 @@ def _write_parts(
     part = 0
     for tensor in track(inventory(config)):
         if sum(array.nbytes for array in pending.values()) >= PART_BYTES:
-            _checkpointer().save(_part_path(folder, part), pending)
+            _save(_part_path(folder, part), pending)
             pending, part = {}, part + 1
         wanted = {(tensor.format(config, p), tensor.block(config, p, 1)): p.group for p in precisions}
         records[tensor.path] = []
@@ -88,7 +88,7 @@ def _write_parts(
             records[tensor.path].append(
                 {"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays}
             )
-    _checkpointer().save(_part_path(folder, part), pending)
+    _save(_part_path(folder, part), pending)
     return records
 
 
@@ -148,7 +148,7 @@ class StoredSource:
     def _read_part(self, part: int) -> Arrays:
         path = _part_path(self._folder, part)
         try:
-            return _checkpointer().restore(path)
+            return _restore(path)
         except Exception as error:  # Orbax and TensorStore raise many types, the base class among them
             raise CheckpointError(f"{path} is missing or damaged ({first_line(error)[:200]})") from None
 
@@ -162,12 +162,16 @@ def _part_path(folder: Path, part: int) -> Path:
     return folder / "weights" / f"{part:05d}"
 
 
-def _checkpointer() -> Any:
+def _save(path: Path, arrays: Arrays) -> None:
     import orbax.checkpoint as ocp  # slow to import, and most runs never need it
 
-    # Each process reads for itself, and quantised codes do not compress.
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=jax.process_index(), active_processes={jax.process_index()}
-    )
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    # Quantised codes do not compress.
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)).save(path, arrays)
+
+
+def _restore(path: Path) -> Arrays:
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    # The handler alone, since each process reads for itself and a Checkpointer would wait for the others.
+    return ocp.PyTreeCheckpointHandler().restore(epath.Path(path))

@@ -1,3 +1,136 @@
+"""`mkd bench`: measurements through the whole engine, the same on a CPU and on a GPU."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
-app = typer.Typer()
+from mkd.bench import integrity as integrity_bench
+from mkd.bench import throughput
+from mkd.bench.workload import Load
+from mkd.cli import tables
+from mkd.cli.common import AsJson, Backend, Config, Decode, Model, engine_settings, print_json, say
+from mkd.engine import Engine
+from mkd.errors import OptionError
+
+app = typer.Typer(help="Measure speed, and what the page check catches and costs.", rich_markup_mode=None)
+
+Loads = Annotated[
+    list[str] | None, typer.Option("--load", help="Requests x prompt tokens, such as 8x128. May be repeated.")
+]
+Steps = Annotated[int, typer.Option(min=1, help="Timed decode steps in each run.")]
+Repeats = Annotated[int, typer.Option(min=1, help="Runs of each case, taken in turns.")]
+RandomWeights = Annotated[bool, typer.Option("--random", help="Random weights: only config.json is needed.")]
+
+
+def _loads(given: Sequence[str] | None, defaults: Sequence[str], steps: int) -> list[Load]:
+    loads = []
+    for text in given or defaults:
+        if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text.strip().lower())):
+            raise OptionError(f"--load must be requests x prompt tokens, such as 8x128, not {text!r}")
+        loads.append(Load(int(match[1]), int(match[2]), steps))
+    return loads
+
+
+def _engine(config: Path | None, is_random: bool, **flags: Any) -> Engine:
+    name, options = engine_settings(config, **flags)
+    return Engine.random(name, **options) if is_random else Engine.load(name, **options)
+
+
+def _show(result: dict[str, Any], as_json: bool, render: Callable[[dict[str, Any]], str]) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(render(result))
+
+
+@app.command()
+def speed(
+    model: Model = None,
+    config: Config = None,
+    decode: Annotated[list[str] | None, typer.Option(help="A decode precision to compare. May be repeated.")] = None,
+    prefill: Annotated[list[str] | None, typer.Option(help="The prefill precision for each --decode.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="A backend to compare. May be repeated.")] = None,
+    load: Loads = None,
+    steps: Steps = 32,
+    repeats: Repeats = 3,
+    llama_bench: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="llama.cpp's llama-batched-bench, to run beside mkd.")
+    ] = None,
+    gguf: Annotated[list[Path] | None, typer.Option(exists=True, help="A model for it. May be repeated.")] = None,
+    random: RandomWeights = False,
+    as_json: AsJson = False,
+) -> None:
+    """Prefill and decode speed by concurrency and context."""
+    loads = _loads(load, ["1x128", "8x128", "32x128", "1x512", "1x4096"], steps)
+    if bool(llama_bench) != bool(gguf):
+        raise OptionError("--llama-bench and --gguf go together")
+    if prefill and len(prefill) != len(decode or [None]):
+        raise OptionError("give --prefill once for each --decode, or not at all")
+    decodes: Sequence[str | None] = decode or [None]
+    engines = {
+        " ".join(filter(None, ["mkd", first and f"{first} /", second, name])): _engine(
+            config, random, model=model, prefill=first, decode=second, backend=name
+        )
+        for first, second in zip(prefill or [None] * len(decodes), decodes, strict=True)
+        for name in backend or [None]
+    }
+    _show(throughput.speed(engines, loads, repeats, say, llama_bench, gguf or []), as_json, tables.throughput)
+
+
+@app.command()
+def kv(
+    model: Model = None,
+    config: Config = None,
+    decode: Decode = None,
+    backend: Backend = None,
+    bf16_requests: Annotated[int, typer.Option(min=1, help="Requests that the budget holds in BF16.")] = 32,
+    context: Annotated[int, typer.Option(min=1, help="Prompt tokens in each request.")] = 128,
+    steps: Steps = 32,
+    repeats: Repeats = 3,
+    random: RandomWeights = False,
+    as_json: AsJson = False,
+) -> None:
+    """BF16 against FP8 KV in the same bytes, by concurrency, until each runs out of pages."""
+    llm = _engine(config, random, model=model, decode=decode, backend=backend, max_batch=4 * bf16_requests)
+    _show(throughput.kv(llm, bf16_requests, context, steps, repeats, say), as_json, tables.throughput)
+
+
+@app.command()
+def weights(
+    model: Model = None,
+    config: Config = None,
+    backend: Backend = None,
+    load: Loads = None,
+    steps: Steps = 32,
+    repeats: Repeats = 3,
+    random: RandomWeights = False,
+    as_json: AsJson = False,
+) -> None:
+    """FP8 against INT4 weights, in prefill and in decode, with their sizes."""
+    loads = _loads(load, ["1x512", "32x64", "64x64"], steps)
+    recipes = {"fp8": "fp8", "int4 experts": "int4", "all int4": "int4,rest=int4"}
+    engines = {
+        name: _engine(config, random, model=model, backend=backend, prefill=recipe, decode=f"{recipe},kv=fp8")
+        for name, recipe in recipes.items()
+    }
+    _show(throughput.speed(engines, loads, repeats, say), as_json, tables.throughput)
+
+
+@app.command()
+def integrity(
+    model: Model = None,
+    config: Config = None,
+    backend: Backend = None,
+    load: Loads = None,
+    steps: Steps = 200,
+    trials: Annotated[int, typer.Option(min=1, help="Injections of each kind at each level.")] = 3,
+    random: RandomWeights = False,
+    as_json: AsJson = False,
+) -> None:
+    """Which faults each level of the page check catches, and what the full check costs."""
+    loads = _loads(load, ["1x128", "32x128"], steps)
+    llm = _engine(config, random, model=model, backend=backend)
+    _show(integrity_bench.integrity(llm, loads, trials, say), as_json, tables.integrity)

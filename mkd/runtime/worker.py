@@ -1,7 +1,8 @@
 """The device side of the engine: both phases' weights and caches, and the calls that change them."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,14 +71,20 @@ class Worker:
 
     def prefill(self, request: Request, tokens: Sequence[int]) -> Prediction | Fault:
         chunk = batch.padded(tokens, batch.bucket_for(len(tokens), self._chunks))[None]
-        return self._predict("prefill", [request], len(tokens), chunk)[0]
+        with self._timing("prefill"):
+            return self._predict("prefill", [request], len(tokens), chunk)[0]
 
     def decode(self, requests: Sequence[Request]) -> list[Prediction | Fault]:
         self.measured.decode_tokens += len(requests)
         rows = batch.bucket_for(len(requests), self._batches)
-        return self._predict("decode", requests, 1, batch.padded([r.next_input for r in requests], rows))
+        with self._timing("decode"):
+            return self._predict("decode", requests, 1, batch.padded([r.next_input for r in requests], rows))
 
     def hand_off(self, request: Request, destination: Holding, first_entry: int) -> Fault | None:
+        with self._timing("prefill"):
+            return self._transfer(request, destination, first_entry)
+
+    def _transfer(self, request: Request, destination: Holding, first_entry: int) -> Fault | None:
         end = -(-len(request.prompt_token_ids) // self.sizes.page_size)
         intercept, request.intercept_handoff = request.intercept_handoff, None
         for first in range(first_entry, end, _HANDOFF_BUCKETS[-1]):
@@ -125,6 +132,12 @@ class Worker:
         )
         return faults
 
+    @contextlib.contextmanager
+    def _timing(self, phase: Phase) -> Iterator[None]:
+        began, compiling = time.perf_counter(), self.measured.compile_seconds
+        yield
+        self.seconds[phase] += time.perf_counter() - began - (self.measured.compile_seconds - compiling)
+
     def _call(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
         began, compilations = time.perf_counter(), compiled.compilations()
         result = function(*arguments, **static)
@@ -148,7 +161,6 @@ class Worker:
     def _predict(
         self, phase: Phase, requests: Sequence[Request], count: int, inputs: np.ndarray
     ) -> list[Prediction | Fault]:
-        began, compiling = time.perf_counter(), self.measured.compile_seconds
         table = self._table([request.holding for request in requests], count, len(inputs))
         output = self.run(phase, table, inputs)
         chosen = output.tokens, output.logprobs
@@ -166,7 +178,6 @@ class Worker:
             else:
                 logits = np.asarray(output.logits)[row] if request.summarise_logits else None
                 outcomes.append(Prediction(tokens[row], logprobs[row], logits))
-        self.seconds[phase] += time.perf_counter() - began - (self.measured.compile_seconds - compiling)
         return outcomes
 
 

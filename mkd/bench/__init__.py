@@ -1,0 +1,1 @@
+"""Benchmarks. Each returns plain data, which the command line prints or saves."""

@@ -1,0 +1,73 @@
+"""What a result was measured on."""
+
+import concurrent.futures
+import os
+import platform
+import resource
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_PROBE_BYTES = 1 << 29  # far past any cache
+
+
+def threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe() -> dict[str, Any]:
+    """Call this last, since it holds the process's peak memory."""
+    device = jax.devices()[0]
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "commit": _commit(),
+        "device": _cpu_name() if device.platform == "cpu" else device.device_kind,
+        "threads": threads(),
+        "versions": {"python": platform.python_version(), "jax": metadata.version("jax")},
+        "peak_host_bytes": resident,
+        "peak_device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
+    }
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second, at best of several tries: a read on all cores of a CPU, or a copy on an accelerator."""
+    if jax.default_backend() != "cpu":
+        array, negate = jnp.ones(_PROBE_BYTES // 4, jnp.float32), jax.jit(jnp.negative)
+        return 20 * 2 * _PROBE_BYTES / _fastest(lambda: jax.block_until_ready([negate(array)[0] for _ in range(20)]))
+    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.uint32), threads())
+    with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
+        return _PROBE_BYTES / _fastest(lambda: list(pool.map(np.max, parts)))
+
+
+def _fastest(action: Any) -> float:
+    seconds = []
+    for _ in range(10):
+        began = time.perf_counter()
+        action()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    return names[0].partition(":")[2].strip() if names else platform.machine()
+
+
+def _commit() -> str | None:
+    """None unless mkd runs from its own clone."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return None
+    try:
+        described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
+    except OSError:
+        return None
+    return described.stdout.strip() or None

@@ -1,0 +1,115 @@
+"""One measured run through the whole engine, and the summary of several."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mkd import capacity
+from mkd.engine import Engine
+from mkd.errors import OptionError
+from mkd.runtime.request import Request
+
+Log = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    context: int  # prompt tokens in each
+    steps: int = 32  # timed decode steps
+
+    def __str__(self) -> str:
+        return f"{self.requests} x {self.context}"
+
+    def new_tokens(self, prefill_chunk: int) -> int:
+        """Enough that the first request is still running when the last has had its timed steps."""
+        return self.steps + (self.requests - 1) * -(-self.context // prefill_chunk) + 4
+
+
+def variant(llm: Engine, *, kv: str | None = None, pages: int | None = None, **options: Any) -> Engine:
+    """An engine on the same weights, with pools of its own."""
+    decode, sizes = llm.decode_weights, llm._scheduler.sizes
+    if kv:
+        precision = dataclasses.replace(decode.setup.precision, kv=kv)
+        decode = decode.replace(setup=dataclasses.replace(decode.setup, precision=precision))
+    other = copy.copy(llm)
+    sizes = dataclasses.replace(sizes, decode_pages=pages or sizes.decode_pages)
+    other._start(llm.prefill_weights, decode, sizes, dataclasses.replace(llm._options, **options))
+    return other
+
+
+def pages_needed(llm: Engine, load: Load) -> int:
+    sizes = llm._scheduler.sizes
+    return load.requests * -(-(load.context + load.new_tokens(sizes.prefill_chunk)) // sizes.page_size)
+
+
+def random_prompts(llm: Engine, load: Load, seed: int) -> list[list[int]]:
+    return np.random.default_rng(seed).integers(llm._config.vocab, size=(load.requests, load.context)).tolist()
+
+
+def fill(llm: Engine, load: Load, seed: int) -> tuple[list[Request], list[float]]:
+    """Submit distinct prompts, and step until all are decoding. Also returns each one's wait for a token."""
+    sizes = llm._scheduler.sizes
+    if load.requests > sizes.max_batch or pages_needed(llm, load) > sizes.decode_pages:
+        raise OptionError(f"{load} tokens cannot all decode at once; raise max_batch or kv_memory")
+    new_tokens, salt = load.new_tokens(sizes.prefill_chunk), str(time.time_ns())  # no prefix hits
+    prompts, began = random_prompts(llm, load, seed), time.perf_counter()
+    requests = [llm.submit(p, max_tokens=new_tokens, ignore_eos=True, cache_salt=salt) for p in prompts]
+    waits: list[float] = []
+    while len(requests[-1].token_ids) < 2 and not requests[-1].finish_reason:
+        llm.step()
+        waits += [time.perf_counter() - began] * (sum(bool(r.token_ids) for r in requests) - len(waits))
+    return requests, waits
+
+
+def timed_step(llm: Engine) -> float:
+    began = time.perf_counter()
+    ended = llm.step()
+    seconds = time.perf_counter() - began
+    if ended:
+        raise OptionError(f"a request ended during the timed steps: {ended[0]!r}")
+    return seconds
+
+
+def measure(llm: Engine, load: Load, seed: int) -> dict[str, float]:
+    """A run that compiled is thrown away and made again."""
+    before = llm.stats()
+    requests, waits = fill(llm, load, seed)
+    filled = llm.stats()
+    gaps = [timed_step(llm) for _ in range(load.steps)]
+    for request in requests:
+        llm.cancel(request)
+    if llm.stats().compilations > before.compilations:
+        return measure(llm, load, seed)
+    setup = llm.decode_weights.setup
+    step_bytes = capacity.decode_step_bytes(setup.config, setup.precision, setup.mesh.size, load.requests, load.context)
+    return {
+        "prefill_tok_s": load.requests * load.context / (filled.prefill_seconds - before.prefill_seconds),
+        "decode_tok_s": load.requests / float(np.mean(gaps)),
+        "decode_bytes_s": step_bytes / float(np.mean(gaps)),
+        "first_token_s": float(np.median(waits)),
+        "between_tokens_p50_s": float(np.percentile(gaps, 50)),
+        "between_tokens_p95_s": float(np.percentile(gaps, 95)),
+    }
+
+
+def interleave(
+    runners: dict[str, Callable[[Load, int], dict[str, float]]], load: Load, repeats: int, log: Log
+) -> list[dict[str, Any]]:
+    """Take turns, so that a machine's changing speed falls on all alike. Each figure keeps its spread."""
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in runners}
+    for repeat in range(repeats):
+        for name, run in runners.items():
+            runs[name].append(run(load, repeat))
+            log(f"{name}, {load}: {runs[name][-1]['decode_tok_s']:.1f} tok/s")
+    return [{"name": name, **vars(load), **_spread(runs[name])} for name in runners]
+
+
+def _spread(runs: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:
+    columns = {figure: [run[figure] for run in runs] for figure in runs[0]}
+    return {figure: {"median": float(np.median(v)), "min": min(v), "max": max(v)} for figure, v in columns.items()}

@@ -1,0 +1,73 @@
+"""Benchmark results as Markdown tables, which read well in a terminal and paste into a report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mkd.validate import format_bytes
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [[*row, *[""] * (len(header) - len(row))] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+
+
+def _machine(machine: dict[str, Any]) -> str:
+    peak = format_bytes(machine["peak_device_bytes"] or machine["peak_host_bytes"])
+    return f"{machine['device']}, {machine['threads']} threads, commit {machine['commit']}; peak memory {peak}"
+
+
+def throughput(result: dict[str, Any]) -> str:
+    limit = result["machine"]["bandwidth_bytes_s"]
+
+    def speed(figure: dict[str, float]) -> str:
+        return f"{figure['median']:.1f} ({figure['min']:.0f}-{figure['max']:.0f})"
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        shown = [f"{row['requests']} x {row['context']}", row["name"]]
+        if row.get("out_of_pages"):
+            return [*shown, "", "out of pages"]
+        shown += [speed(row["prefill_tok_s"]), speed(row["decode_tok_s"])]
+        if "first_token_s" in row:
+            gaps = (1000 * row[f"between_tokens_{p}_s"]["median"] for p in ("p50", "p95"))
+            shown += [f"{row['decode_bytes_s']['median'] / limit:.0%}", f"{row['first_token_s']['median']:.2f}"]
+            shown.append(" / ".join(f"{gap:.1f}" for gap in gaps))
+        return shown
+
+    header = ["load", "engine", "prefill tok/s", "decode tok/s", "bandwidth", "first token s", "p50 / p95 ms"]
+    lines = [table(header, [cells(row) for row in result["rows"]]), ""]
+    for name, engine in result["engines"].items():
+        if "weight_bytes" in engine:
+            lines.append(f"{name}: {format_bytes(engine['weight_bytes'])} of decode weights")
+        else:
+            peak = result["peak_tok_s"][name]
+            lines.append(f"{name}: {engine['kv_tokens']} tokens in {format_bytes(engine['kv_bytes'])}, peak {peak:.1f} tok/s")
+    if cost := result.get("fp8_relative_cost_per_token"):
+        lines.append(f"At peak, a token costs {cost:.2f} times as much with FP8 KV.")
+    lines.append(f"Medians (ranges) of {result['repeats']} runs. Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s.")
+    return "\n".join([*lines, _machine(result["machine"])])
+
+
+def integrity(result: dict[str, Any]) -> str:
+    def outcomes(counts: dict[str, int]) -> str:
+        return ", ".join(name if len(counts) == 1 else f"{name} {count}" for name, count in counts.items())
+
+    def change(figure: dict[str, float]) -> str:
+        return f"{figure['estimate']:+.1%} ({figure['low']:+.1%} to {figure['high']:+.1%})"
+
+    detection = [[kind, *map(outcomes, levels.values())] for kind, levels in result["detection"].items()]
+    costs = [
+        [
+            f"{row['requests']} x {row['context']}",
+            f"{row['step_s'] * 1e3:.1f}",
+            f"{row['check_device_s'] * 1e6:.0f} + {row['check_host_s'] * 1e6:.0f}",
+            f"{row['check_share_of_step']:.2%}",
+            change(row["throughput_change"]),
+            change(row["p95_latency_change"]),
+        ]
+        for row in result["cost"]
+    ]
+    cost_header = ["load", "step ms", "device + host us", "share", "throughput (95%)", "p95 latency (95%)"]
+    parts = table(["fault", "off", "tags", "full"], detection), table(cost_header, costs), _machine(result["machine"])
+    return "\n\n".join(parts)

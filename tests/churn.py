@@ -1,0 +1,141 @@
+"""An engine with tiny pools under submissions, cancellations and faults, audited after every action.
+
+The state machine in CI drives this, and so does the long soak:
+
+    python -m tests.churn --faults 10000 --reallocations 100000
+"""
+
+import argparse
+import collections
+import functools
+import random
+import time
+
+import mkd
+from tests.models import random_prompt, tiny
+
+POOL, MOST_TOKENS = 12, 24
+PROMPTS = [(random_prompt(n % 3, 16) + random_prompt(n, 30))[: 3 + 4 * n] for n in range(10)]
+SETTINGS = [{}, {"temperature": 1.0, "seed": 7}]
+ALL_KINDS = mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS
+
+
+@functools.cache
+def _idle_engine():
+    return tiny(pages=POOL, max_batch=1, prefix_cache=False)
+
+
+@functools.cache
+def solo(prompt, setting):
+    return _idle_engine().generate(PROMPTS[prompt], max_tokens=MOST_TOKENS, ignore_eos=True, **SETTINGS[setting])
+
+
+class Churn:
+    def __init__(self, llm):
+        self.llm = llm
+        self.live = {}  # request: its output when alone
+        self.excuses = collections.Counter()  # faults that each request may still report
+        self.must_fault = {}  # request: the holding that was damaged
+        self.lost = set()  # leases whose handoff was dropped in this step
+        self.tally = collections.Counter()
+
+    def submit(self, prompt, setting, max_tokens):
+        request = self.llm.submit(PROMPTS[prompt], max_tokens=max_tokens, ignore_eos=True, **SETTINGS[setting])
+        self.live[request] = solo(prompt, setting)
+        self.tally["requests"] += 1
+
+    def pick(self, index):
+        return list(self.live)[index % len(self.live)]
+
+    def cancel(self, index):
+        self.llm.cancel(self.pick(index))
+        self.audit()
+
+    def inject(self, index, kind):
+        request = self.pick(index)
+        if request.holding and request.holding is self.must_fault.get(request):
+            return  # a second swap, say, would undo the first
+        try:
+            mkd.faults.inject(self.llm, request, kind)
+        except mkd.RequestError:
+            return
+        self.tally["injected"] += 1
+        self.excuses[request] += 1
+        if kind == "lost_handoff":
+            request.intercept_handoff = functools.partial(self._lose, request.intercept_handoff)
+        if kind in mkd.faults.KINDS:
+            self.must_fault[request] = request.holding
+
+    def _lose(self, intercept, leases):
+        self.lost.update(leases)
+        return intercept(leases)
+
+    def step(self):
+        scheduler, self.lost = self.llm._scheduler, set()
+        decode = scheduler.device.decode
+
+        def watched(requests):
+            # Pages that never landed affect whoever has been given them to share by now.
+            self.excuses.update(r for r in requests if self.lost & set(r.holding.leases))
+            outcomes = decode(requests)
+            for request, outcome in zip(requests, outcomes, strict=True):
+                if request.holding is self.must_fault.get(request):
+                    assert isinstance(outcome, mkd.Fault), "a damaged row was decoded"
+            return outcomes
+
+        scheduler.device.decode = watched
+        try:
+            self.llm.step()
+        finally:
+            del scheduler.device.decode
+        self.audit()
+
+    def audit(self):
+        for request, alone in list(self.live.items()):
+            count = len(request.token_ids)
+            assert (request.token_ids, request.logprobs) == (alone.token_ids[:count], alone.logprobs[:count])
+            assert len(request.faults) <= self.excuses[request], f"false alarm: {request.faults}"
+            if request.finish_reason:
+                assert (request.finish_reason == "aborted") <= bool(request.faults)
+                assert (request.finish_reason == "length") == (count == request.sampling.max_tokens)
+                self.tally.update({request.finish_reason: 1, "tokens": count, "caught": len(request.faults)})
+                for record in (self.live, self.excuses, self.must_fault):
+                    record.pop(request, None)
+        for pool in (self.llm._scheduler.prefill_pool, self.llm._scheduler.decode_pool):
+            leases = [lease for r in self.live if r.holding and r.holding.allocator is pool for lease in r.holding.leases]
+            held = collections.Counter(page for page, generation in leases if pool.generations[page] == generation)
+            assert pool.holders == [held[page] for page in range(len(pool.holders))]
+            assert set(pool.free) == set(range(len(pool.holders))) - set(held), "a page leaked"
+
+    def drain(self):
+        for _ in range(len(self.live) * 4 * MOST_TOKENS):
+            if self.live:
+                self.step()
+        assert not self.live and self.llm.stats().pages_in_use == 0
+
+
+def soak(on_fault, faults, reallocations, seed):
+    churn, dice = Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault)), random.Random(seed)
+    pool = churn.llm._scheduler.decode_pool
+    while churn.tally["caught"] < faults or pool.grants - POOL < reallocations:
+        while len(churn.live) < 6:
+            churn.submit(dice.randrange(len(PROMPTS)), dice.randrange(2), dice.randint(1, MOST_TOKENS))
+        if dice.random() < 0.25:
+            churn.inject(dice.randrange(6), dice.choice(ALL_KINDS))
+        if dice.random() < 0.03:
+            churn.cancel(dice.randrange(6))
+        churn.step()
+    churn.drain()
+    stats = churn.llm.stats()
+    return dict(churn.tally, reallocations=pool.grants - POOL, preemptions=stats.preemptions, prefix_hit_tokens=stats.prefix_hit_tokens)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--faults", type=int, default=10_000)
+    parser.add_argument("--reallocations", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    asked, began = parser.parse_args(), time.monotonic()
+    for policy in ("abort", "replay"):
+        print(policy, soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed), flush=True)
+    print(f"passed in {time.monotonic() - began:.0f} s")

@@ -1,0 +1,213 @@
+"""Published formats, the format that `mkd quantize` writes, and every way that files can be wrong."""
+
+import json
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+import mkd
+from mkd import quantizer
+from mkd.checkpoint import store
+from mkd.checkpoint.quantization import parse_quantization
+from mkd.checkpoint.tensor_files import index_tensors
+from mkd.runtime import sizing
+from tests.models import REFERENCE, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
+
+POOL = 12
+Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
+PROMPT, LONG = random_prompt(0, 12), {"max_tokens": 8, "ignore_eos": True}
+
+
+def test_int4_codes_are_kept_and_serve_both_phases_as_one_buffer():
+    llm, files = tiny("kimi_k25", backend="xla"), index_tensors([TINY / "kimi_k25/model.safetensors"])
+    held, other = (weights.layers[1]["expert_up"] for weights in (llm.prefill_weights, llm.decode_weights))
+    assert held.codes is other.codes
+    stored = "language_model.model.layers.1.mlp.experts.5.up_proj.weight"
+    assert np.asarray(held.codes[5]).tobytes() == files[f"{stored}_packed"].read().tobytes()
+    assert np.asarray(held.scales[5]).tobytes() == files[f"{stored}_scale"].read().tobytes()
+    assert len(np.unique(np.asarray(held.codes) & 15)) == 16
+
+
+def test_fp8_codes_are_kept_where_the_phase_is_fp8():
+    llm, files = tiny("kimi_k2", backend="xla"), index_tensors([TINY / "kimi_k2/model.safetensors"])
+    held, stored = llm.prefill_weights.layers[1]["expert_down"], "model.layers.1.mlp.experts.2.down_proj.weight"
+    np.testing.assert_array_equal(held.codes[2], files[stored].read())
+    np.testing.assert_array_equal(held.scales[2], files[f"{stored}_scale_inv"].read())
+    assert llm.decode_weights.layers[1]["expert_down"].format == "int4"
+
+
+@pytest.mark.parametrize(("ignore", "rest"), [(["re:.*self_attn.*"], "fp8"), (["self_attn", "re:o_proj"], "int4")])
+def test_an_ignore_list_matches_whole_names_or_anchored_patterns(ignore, rest):
+    config = json.loads((TINY / "kimi_k25/config.json").read_text())
+    config["text_config"]["quantization_config"]["ignore"] = ignore
+    assert parse_quantization(config, {}).default_precisions()[1].rest == rest
+
+
+def with_huge_values(folder, **scales):
+    """Values 512 times larger and the output projection as much smaller: the same model, out of FP8's range."""
+
+    def edit(tensors):
+        for layer in range(2):
+            prefix = f"model.layers.{layer}.self_attn"
+            tensors[f"{prefix}.v_proj.weight"] *= ml_dtypes.bfloat16(512)
+            tensors[f"{prefix}.o_proj.weight"] /= ml_dtypes.bfloat16(512)
+            tensors.update({f"{prefix}.{name}": np.array(scale, np.float32) for name, scale in scales.items()})
+
+    edit_tensors(folder, edit)
+    return folder
+
+
+def test_fp8_overflow_saturates_and_warns(model_copy):
+    llm = tiny(with_huge_values(model_copy()), pages=POOL)
+    with pytest.warns(mkd.MkdWarning, match="clipped to the FP8 range"):
+        out = llm.generate(PROMPT, **LONG)
+    assert out.finish_reason == "length" and np.isfinite(out.logprobs).all()
+
+
+def test_stored_kv_scales_apply_to_an_fp8_cache_only(model_copy):
+    llm, plain = tiny(with_huge_values(model_copy(), k_scale=0.06, v_scale=6), pages=POOL), tiny(pages=POOL)
+    scaled, wanted = (engine.score(PROMPT, PROMPT, logits=True).logits for engine in (llm, plain))
+    np.testing.assert_array_equal(scaled[0], wanted[0])  # from the BF16 cache
+    assert 0 < np.abs(scaled - wanted).mean() < 0.02 and llm.stats().saturated_values == 0
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def configure(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
+def tensors(edit):
+    return lambda folder: edit_tensors(folder, edit)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (tensors(lambda t: t.pop(Q_PROJ)), f"no tensor {Q_PROJ}"),
+        (tensors(lambda t: t.update({Q_PROJ: t[Q_PROJ][:-1]})), rf"{Q_PROJ} has shape \(63, 64\)"),
+        (tensors(lambda t: t.update({Q_PROJ: t[Q_PROJ].astype(np.int8)})), f"{Q_PROJ} has type I8"),
+        (tensors(lambda t: t.update({"model.extra": t[Q_PROJ]})), "model.extra has no place"),
+        (configure(num_hidden_layers=1), "layers.1.* has no place"),
+        (configure(intermediate_size=64), "input_linear.weight has shape"),
+        (truncate, "model.safetensors is truncated"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never pickles"),
+        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "part-2"}), "has no part-2"),
+        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}), "no valid weight_map"),
+        (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda f: (f / "config.json").unlink(), "cannot read .*config.json"),
+        (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer.json"),
+        (configure(model_type="mamba"), "'mamba' is not supported"),
+        (configure(hidden_act="gelu"), "hidden_act to 'gelu'"),
+        (configure(sliding_window=128), "sliding_window"),
+        (configure(hidden_size="64"), "hidden_size must be an integer"),
+        (configure(vocab_size=None), "has no vocab_size"),
+        (configure(rope_parameters={"rope_type": "longrope"}), "'longrope' is not supported"),
+        (configure(quantization_config={"quant_method": "gptq"}), "gptq quantisation is not supported"),
+        (configure(quantization_config={"quant_method": "fp8"}), "FP8 with blocks of None"),
+        (lambda f: edit_json(f / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"}), "NVFP4"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_in_one_line(model_copy, damage, message):
+    damage(folder := model_copy())
+    with pytest.raises(mkd.CheckpointError, match=message) as raised:
+        tiny(folder)
+    assert "\n" not in str(raised.value)
+
+
+def test_asymmetric_int4_and_a_missing_indexer_are_refused(model_copy):
+    config = json.loads((TINY / "kimi_k25/config.json").read_text())
+    config["text_config"]["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] = False
+    with pytest.raises(mkd.CheckpointError, match="symmetric"):
+        parse_quantization(config, {})
+    configure(indexer_types=["full"] * 3)(folder := model_copy("glm_moe_dsa"))
+    with pytest.raises(mkd.CheckpointError, match=r"no tensor model\.layers\.1\.self_attn\.indexer"):
+        tiny(folder)
+
+
+def test_no_network_is_named(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(mkd.CheckpointError, match="not cached and the Hugging Face hub cannot be reached"):
+        mkd.Engine.load("example/never-downloaded")
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path):
+    shutil.copy(TINY / "granitemoe/config.json", tmp_path)
+    configure(num_local_experts=1 << 30)(tmp_path)
+    with pytest.raises(mkd.CapacityError, match=r"not enough memory: weights need \d+\.\d GiB"):
+        mkd.Engine.load(tmp_path)
+
+
+def test_default_pools_shrink_to_fit_the_machine(monkeypatch):
+    monkeypatch.setattr(sizing, "_free_memory", lambda setup: 400_000)
+    llm = mkd.Engine.load(TINY / "granitemoe", page_size=8)
+    held = jax.tree.leaves([llm.prefill_weights, llm.decode_weights, llm._worker.caches])
+    assert sum({id(leaf): leaf.nbytes for leaf in held}.values()) < 400_000
+    assert 8 <= llm.max_context == llm.stats().kv_tokens < 512
+
+
+def test_a_quantised_checkpoint_gives_identical_output_and_keeps_its_recipe(model_copy, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "PART_BYTES", 100_000)
+    folder, out = model_copy(), tmp_path / "new" / "out"
+    quantizer.quantize(folder, out, None, None)
+    wanted = tiny(folder, pages=POOL).chat([{"role": "user", "content": "Hi"}], **LONG)
+    shutil.rmtree(folder)
+    assert len(list((out / "weights").iterdir())) > 1
+    assert tiny(out, pages=POOL).chat([{"role": "user", "content": "Hi"}], **LONG) == wanted
+    with pytest.raises(mkd.OptionError, match="holds head only as fp8"):
+        tiny(out, decode=mkd.Precision("bf16"))
+    with pytest.raises(mkd.CheckpointError, match="already exists"):
+        quantizer.quantize(TINY / "llama", out, None, None)
+
+
+def test_an_interrupted_quantize_leaves_nothing(tmp_path, monkeypatch):
+    def interrupt(tensor, *rest):
+        if tensor.layer == 1:
+            assert not (tmp_path / "out").exists()
+            (partial,) = tmp_path.glob(".out.partial-*/*")
+            with pytest.raises(mkd.CheckpointError):  # what a kill at this moment would leave
+                tiny(partial)
+            raise KeyboardInterrupt
+        return convert(tensor, *rest)
+
+    convert = store.convert
+    monkeypatch.setattr(store, "convert", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quantizer.quantize(TINY / "granitemoe", tmp_path / "out", None, None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_format_1_checkpoint_still_opens():
+    """format-1 was written once, by `mkd quantize tiny/kimi_k25 --decode int4,kv=f32,rest=bf16,activations=f32`
+    with the same for --prefill. It must never be written again."""
+    llm, (tokens, logits) = tiny(REFERENCE / "format-1"), expected("kimi_k25")
+    assert llm.describe()["decode"]["precision"] == vars(mkd.Precision("int4", "f32", "bf16", activations="f32"))
+    np.testing.assert_allclose(llm.score(tokens[:9], tokens[9:], logits=True).logits, logits[8:-1], atol=1e-4)
+
+
+def flip_a_weight_byte(folder):
+    largest = max((path for path in folder.glob("weights/**/d/*")), key=lambda path: path.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit_json(f / store.MANIFEST, format_version=2), "format version 2"),
+        (lambda f: edit_json(f / store.MANIFEST, tensors={}), "disagree about tensor"),
+        (lambda f: shutil.rmtree(f / "weights"), "missing or damaged"),
+        (flip_a_weight_byte, "damaged"),
+    ],
+)
+def test_a_damaged_quantised_checkpoint_is_refused(tmp_path, damage, message):
+    damage(folder := shutil.copytree(REFERENCE / "format-1", tmp_path / "copy"))
+    with pytest.raises(mkd.CheckpointError, match=message):
+        tiny(folder)

@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from mkd.cli import main
+from mkd.options import Options, read_toml
+from tests.models import ASSISTANT, END, TINY, USER, tiny
+
+ENGINE = "page_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'\nmax_queue = 2\n"
+
+
+@pytest.fixture
+def generate(model_copy, tmp_path, capsys):
+    config = tmp_path / "engine.toml"
+    text = f"model = '{model_copy()}'\n{ENGINE}\n[decode]\nweights = 'INT4'\nkv = 'Fp8'\n"
+    config.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+
+    def run(*arguments):
+        status = main(["generate", "--config", str(config), "--max-tokens", "6", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_streams_the_answer_and_reports_on_stderr(generate, tmp_path):
+    status, out, err = generate("Hi")
+    wanted = tiny(tmp_path / "granitemoe", pages=12).chat([{"role": "user", "content": "Hi"}], max_tokens=6)
+    assert (status, out) == (0, wanted.text + "\n")
+    for fact in ("prefill:", "bf16 KV (native)", "int4 group 32 x int8", "tok/s", "pages checked"):
+        assert fact in err
+
+
+def test_raw_skips_the_chat_template(generate):
+    assert json.loads(generate("Hi", "--json")[1])["prompt_token_ids"] == [USER, *b"Hi", END, ASSISTANT]
+    assert json.loads(generate("Hi", "--json", "--raw")[1])["prompt_token_ids"] == list(b"Hi")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "prompt is empty"),
+        ([], "either a prompt or --input"),
+        (["Hi", "--bogus"], "--bogus"),
+        (["Hi", "--seed", "x"], "--seed"),
+        (["Hi", "--model", "./nowhere"], "neither a folder nor a hub name"),
+        (["Hi", "--config", "nowhere.toml"], "cannot read nowhere.toml"),
+        (["--input", "nowhere.txt"], "cannot read nowhere.txt"),
+        (["Hi" * 99], "max_context is 96"),
+    ],
+)
+def test_an_error_is_one_line_and_status_2(generate, arguments, message):
+    status, out, err = generate(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_text_file_reads_the_same_however_it_was_saved(generate, tmp_path, encoding, newline):
+    path = tmp_path / "prompts.txt"
+    path.write_bytes(newline.join(["é", "", "a\u2028b", " ", "{c}"]).encode(encoding))
+    status, out, _ = generate("--input", path, "--raw")
+    rows = {row["line"]: bytes(row["prompt_token_ids"]).decode() for row in map(json.loads, out.splitlines())}
+    assert (status, rows) == (0, {1: "é", 3: "a\u2028b", 5: "{c}"})
+
+
+def test_bad_rows_are_reported_by_line_and_the_rest_are_written(generate, tmp_path):
+    source, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [
+        b'{"prompt": "a", "id": 7, "max_tokens": 2, "ignore_eos": true}',
+        b"{oops",
+        b'{"messages": [{"role": "user", "content": "b"}]}',
+        b'{"prompt": "\xff"}',
+        b'{"prompt": [999]}',
+        b'{"prompt": "a", "temprature": 1}',
+        b'{"text": "a"}',
+        b'{"prompt": [1, 2]}',
+    ]
+    source.write_bytes(b"\n".join(lines))
+    status, _, err = generate("--input", source, "--output", results)
+    rows = {row["line"]: row for row in map(json.loads, results.read_text().splitlines())}
+    assert status == 2 and "5 of 8 rows failed" in err and "line 2: not valid JSON" in err
+    assert [line for line in sorted(rows) if "error" not in rows[line]] == [1, 3, 8] and len(rows) == 8
+    assert (rows[1]["input"]["id"], len(rows[1]["token_ids"])) == (7, 2)
+    before = results.read_text()
+    assert "already exists" in generate("--input", source, "--output", results)[2] and results.read_text() == before
+
+
+def test_plan_prints_json(capsys):
+    assert main(["plan", str(TINY / "llama"), "--kv", "BF16", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["kv_bytes_per_token"] == 2 * 2 * 2 * 16 * 2 and plan["weight_bytes"] > 0 < plan["kv_tokens"]
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/*.toml")), ids=lambda path: path.name)
+def test_every_shipped_config_is_valid(path):
+    settings = read_toml(path)
+    assert "/" in settings.pop("model")
+    assert Options.parse(settings).decode

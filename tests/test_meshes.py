@@ -1,0 +1,125 @@
+"""Sharded engines on virtual CPU devices, against transformers and against one device."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import mkd
+from mkd import capacity, quantizer
+from tests.models import EXACT, TINY, expected, random_prompt, tiny
+
+DEVICES = jax.devices("cpu")
+slow = pytest.mark.slow
+
+
+def meshes(layout):
+    return {
+        "same": {"mesh": jax.sharding.Mesh(np.reshape(DEVICES, (2, 4)), ("x", "y"))},
+        "disjoint": {"prefill_mesh": [0, 1], "mesh": DEVICES[4:]},
+    }[layout]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("glm4_moe", "same"),  # two KV heads on eight devices
+        ("glm_moe_dsa", "disjoint"),
+        pytest.param("kimi_k25", "same", marks=slow),
+        pytest.param("llama", "disjoint", marks=slow),
+    ],
+)
+def test_sharded_logits_match_transformers(family, layout):
+    llm, (tokens, logits) = tiny(family, **EXACT, **meshes(layout)), expected(family)
+    scored = llm.score(tokens[:21], tokens[21:], logits=True)
+    np.testing.assert_allclose(scored.logits, logits[20:-1], rtol=0, atol=1e-4)
+
+
+def test_a_quantised_checkpoint_restores_onto_a_mesh_with_each_device_holding_its_share(tmp_path):
+    quantizer.quantize(TINY / "granitemoe", tmp_path / "out", None, None)
+    llm, prompt = tiny(tmp_path / "out", mesh=8), random_prompt(0, 12)
+    sharded, whole = (engine.generate(prompt, max_tokens=12, ignore_eos=True) for engine in (llm, tiny(pages=12)))
+    assert sharded.token_ids == whole.token_ids
+    np.testing.assert_allclose(sharded.logprobs, whole.logprobs, atol=1e-3)
+
+    def on_each_device(tree):
+        return {sum(leaf.addressable_shards[i].data.nbytes for leaf in jax.tree.leaves(tree)) for i in range(8)}
+
+    planned = mkd.plan(TINY / "granitemoe", gpus=8)
+    assert on_each_device(llm.decode_weights) == {planned.weight_bytes_per_gpu}
+    experts = llm.decode_weights.layers[0]["expert_up"].codes
+    assert on_each_device(experts) == {experts.nbytes // 8}
+    cache = llm._worker.caches["decode"]
+    assert on_each_device(cache.layers) == {cache.nbytes // 4} == {llm.stats().kv_tokens * planned.kv_bytes_per_token_per_gpu}
+
+    victim = llm.submit(prompt, max_tokens=12, ignore_eos=True)
+    llm.step()
+    mkd.faults.inject(llm, victim, "stale_page")
+    assert llm.wait(victim).finish_reason == "aborted"
+
+
+DENSE = {
+    "model_type": "llama", "vocab_size": 50, "hidden_size": 128, "num_hidden_layers": 1,
+    "num_attention_heads": 2, "max_position_embeddings": 64,
+}  # fmt: skip
+
+
+@slow
+@pytest.mark.parametrize(("width", "group"), [(10944, 32), (1408, 128), (576, 32)])
+def test_a_width_that_splits_inside_a_scale_block_matches_one_device(width, group):
+    fp8, int4 = (mkd.Precision(name, "f32", group=group, activations="f32") for name in ("fp8", "int4"))
+    engines = [mkd.Engine.random(DENSE | {"intermediate_size": width}, prefill=fp8, decode=int4, mesh=n) for n in (1, 2)]
+    whole, sharded = (llm.score([1, 2, 3], [4, 5], logits=True).logits for llm in engines)
+    np.testing.assert_allclose(sharded, whole, atol=1e-4)
+    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(engines[1].decode_weights))
+    assert held == capacity.weight_bytes(engines[1].decode_weights.setup.config, [int4], 2)
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "message"),
+    [
+        (10944, {"decode": mkd.Precision("int4", group=128)}, r"layers\.0\.down has 10944 columns"),
+        (96, {"mesh": 2}, r"layers\.0\.down has 48 columns a device"),
+        (64, {"mesh": 4}, "2 attention heads cannot be split over 4 devices"),
+        (64, {"mesh": 9}, "from 1 to 8"),
+    ],
+)
+def test_a_shape_that_cannot_be_held_is_named(width, options, message):
+    with pytest.raises(mkd.OptionError, match=message):
+        mkd.Engine.random(DENSE | {"intermediate_size": width}, **options)
+
+
+HOST = """
+import json, pathlib, sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+from tests.models import tiny
+llm = tiny(pathlib.Path(sys.argv[3]), mesh=4)
+outputs = [llm.generate(list(range(12)), max_tokens=8, ignore_eos=True, temperature=t) for t in (0, 1)]
+print(json.dumps([output.token_ids for output in outputs]))
+"""
+
+
+@slow
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path, is_quantised):
+    model = TINY / "granitemoe"
+    if is_quantised:
+        quantizer.quantize(model, model := tmp_path / "out", None, None)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    hosts = [
+        subprocess.Popen([sys.executable, "-c", HOST, address, str(rank), model], stdout=subprocess.PIPE)
+        for rank in range(2)
+    ]
+    try:
+        first, second = (json.loads(host.communicate(timeout=90)[0].splitlines()[-1]) for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert first == second  # also the unseeded draw
+    assert first[0] == tiny(pages=12).generate(list(range(12)), max_tokens=8, ignore_eos=True).token_ids

@@ -1,0 +1,234 @@
+"""Each operation on each backend against NumPy float64. Formats are decoded by ml_dtypes, not by mkd."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from mkd import ops, quant
+from mkd.pages import Pages, Rows
+
+E4M3 = ml_dtypes.float8_e4m3fn
+HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
+INTERPRET = pytest.param("interpret", marks=pytest.mark.skipif(not HAS_PALLAS, reason="needs JAX 0.11.2"))
+CPU_BACKENDS = ["xla", "native"]
+# The Hopper kernels round operands to bfloat16, whose half unit is 2^-9.
+TOLERANCE = {"xla": 1e-5, "native": 1e-5, "interpret": 2**-7}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def run(backend, operation, *arrays):
+    watch = contextlib.nullcontext()
+    if backend == "interpret":
+        from tests.kernels.harness import no_races
+
+        watch = no_races()
+    with watch:
+        return np.asarray(jax.jit(lambda *a: operation(ops.backend(backend), *a))(*arrays))
+
+
+def assert_close(actual, wanted, tolerance):
+    np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * np.abs(wanted).max(), equal_nan=False)
+
+
+def values_of(matrix):
+    codes = np.asarray(matrix.codes)
+    if matrix.scales is None:
+        return codes.astype(np.float64)
+    if matrix.format == "fp8":
+        values = codes.view(E4M3).astype(np.float64)
+    else:
+        values = np.stack([codes % 16, codes // 16], -1).reshape(matrix.shape) - 8.0
+    scales = np.asarray(matrix.scales, np.float64).repeat(matrix.block[0], -2).repeat(matrix.block[1], -1)
+    return values * scales[..., : values.shape[-2], : values.shape[-1]]
+
+
+def rounded(x, format):
+    x = x.astype(np.float32)
+    if format in ("f32", "bf16"):
+        return x.astype(quant.STORAGE_DTYPES[format]).astype(np.float64)
+    width, limit = (128, 448) if format == "fp8" else (32, 127)
+    parts = []
+    for part in np.split(x, range(width, x.shape[-1], width), -1):
+        scale = np.maximum(np.abs(part).max(-1, keepdims=True) / np.float32(limit), 1e-30)
+        steps = (part / scale).astype(E4M3) if format == "fp8" else np.round(part / scale)
+        parts.append(steps.astype(np.float64) * scale)
+    return np.concatenate(parts, -1)
+
+
+def test_fp8_codes_match_ml_dtypes_and_saturate():
+    codes = np.arange(256, dtype=np.uint8)
+    exact = codes.view(E4M3).astype(np.float32)
+    np.testing.assert_array_equal(quant.decode_fp8(codes), exact)
+    ties = (exact[:126] + exact[1:127]) / 2
+    values = np.concatenate([exact[:127], ties, np.nextafter(ties, 0), np.nextafter(ties, 999), [465, 1e9, np.inf]])
+    values = np.concatenate([values, -values]).astype(np.float32)
+    wanted = values.clip(-448, 448).astype(E4M3).view(np.uint8)
+    np.testing.assert_array_equal(quant.encode_fp8(values), wanted)
+    pool = Pages(jnp.zeros((1, 1, 1, len(values)), jnp.uint8), "fp8")
+    written, saturated = ops.native.write(pool, np.int32([0]), np.int32([0]), values[None, None])
+    np.testing.assert_array_equal(written.data.ravel(), wanted)
+    assert saturated == 6
+    assert np.isnan(quant.decode_fp8(quant.encode_fp8(np.float32("nan"))))
+
+
+@pytest.mark.parametrize(("format", "bits", "error"), [("fp8", 8, 0.03), ("int4", 4, 0.09)])
+def test_quantised_matrices_are_packed_and_near_their_source(format, bits, error):
+    source = normal(0, 130, 160)
+    source[:128, :128] = 0
+    matrix = quant.quantize(source, format)
+    assert matrix.codes.nbytes == source.size * bits // 8
+    assert np.linalg.norm(values_of(matrix) - source) < error * np.linalg.norm(source)
+    assert_close(quant.dequantize(matrix), values_of(matrix), 1e-7)
+
+
+def matmul_case(backend, format, activations, shape, group=32):
+    matrix, x = quant.quantize(normal(0, *shape), format, group), normal(1, *shape[:-2], 11, shape[-1])
+    x[..., 3, :] = 0
+    product = run(backend, lambda b, x, m: b.matmul(x, b.arrange(m)), x, matrix.replace(activations=activations))
+    assert_close(product, rounded(x, activations) @ values_of(matrix).swapaxes(-1, -2), TOLERANCE[backend])
+
+
+@pytest.mark.parametrize("backend", [*CPU_BACKENDS, INTERPRET])
+@pytest.mark.parametrize(
+    ("format", "activations", "group"), [("fp8", "fp8", 32), ("int4", "bf16", 32), ("int4", "bf16", 128)]
+)
+def test_matmul(backend, format, activations, group):
+    matmul_case(backend, format, activations, (64, 256), group)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize(
+    ("format", "activations", "shape", "group"),
+    [
+        ("f32", "f32", (3, 37, 19), 32),
+        ("bf16", "f32", (32, 50), 32),
+        ("bf16", "bf16", (3, 40, 51), 32),
+        ("fp8", "f32", (131, 576), 32),
+        ("fp8", "bf16", (160, 576), 32),
+        ("fp8", "int8", (160, 200), 32),
+        ("int4", "int8", (37, 10944), 32),
+        ("int4", "int8", (96, 1408), 128),
+    ],
+)
+def test_matmul_at_awkward_shapes(backend, format, activations, shape, group):
+    matmul_case(backend, format, activations, shape, group)
+
+
+@pytest.mark.parametrize(
+    ("backend", "format", "activations", "width"),
+    [
+        *[(b, *case) for b in CPU_BACKENDS for case in (("f32", "f32", 24), ("fp8", "f32", 160), ("int4", "int8", 64))],
+        pytest.param("interpret", "int4", "bf16", 64, marks=INTERPRET.marks),
+    ],
+)
+def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activations, width):
+    tokens, hidden = 5 if backend == "interpret" else 70, 64
+    shapes = (4, width, hidden), (4, width, hidden), (4, hidden, width)
+    stacks = [quant.quantize(normal(i, *s) / 8, format).replace(activations=activations) for i, s in enumerate(shapes)]
+    x, shares = normal(3, tokens, hidden), normal(4, tokens, 2)
+    # Every token picks expert 3, which is more than one tile of rows, and none picks expert 1.
+    chosen = np.stack([np.full(tokens, 3), np.resize([0, 2, -1], tokens)], 1).astype(np.int32)
+    mixed = run(backend, lambda b, x, stacks: b.experts(x, *map(b.arrange, stacks), chosen, shares), x, stacks)
+
+    gate, up, down = map(values_of, stacks)
+    wanted = np.zeros((tokens, hidden))
+    for (token, choice), expert in np.ndenumerate(chosen):
+        if expert >= 0:
+            g, u = (matrix[expert] @ rounded(x[token], activations) for matrix in (gate, up))
+            wanted[token] += shares[token, choice] * down[expert] @ rounded(g / (1 + np.exp(-g)) * u, activations)
+    assert_close(mixed, wanted, TOLERANCE[backend])
+
+
+def paged(backend, name, format, values, table, lengths, page_size):
+    """`values` [rows, tokens, heads, width] written to a pool of NaN, and what is then stored."""
+    module, scale = ops.backend(backend), {"fp8": 0.25 if name == "keys" else 3.0}.get(format, 1.0)
+    dtype, transposed = module.page_layout(name, format)
+    pool = Pages(jnp.zeros((), dtype), format, scale, transposed)
+    row, position = np.nonzero(np.arange(values.shape[1]) < lengths[:, None])
+    page_ids = np.append(table[row, position // page_size], table.size).astype(np.int32)  # the last is dropped
+    slots, written = np.append(position % page_size, 0).astype(np.int32), values[[*row, 0], [*position, 0]]
+
+    def fill():
+        shape = (table.size, values.shape[2], page_size, values.shape[3])
+        empty = pool.replace(data=pool.orient(pool.encode(jnp.full(shape, jnp.nan))))
+        return module.write(empty, page_ids, slots, written)[0]
+
+    stored = (values / np.float32(scale)).astype(E4M3 if format == "fp8" else dtype).astype(np.float64) * scale
+    return jax.jit(fill)(), stored
+
+
+def attention_case(backend, format, queries, page_size, width, value_width=None):
+    kv_heads, heads = (1, 3) if value_width else (2, 4)
+    lengths = np.int32([page_size + 1, 0] if backend == "interpret" else [page_size - 1, page_size, page_size + 1, 0, 5 * page_size])
+    counts, rows = np.minimum(lengths, queries), len(lengths)
+    table = np.random.default_rng(0).permutation(rows * 5).reshape(rows, 5).astype(np.int32)
+    q, shape = normal(1, rows, queries, heads, width), (rows, 5 * page_size, kv_heads, width)
+    keys, k = paged(backend, "latents" if value_width else "keys", format, normal(2, *shape), table, lengths, page_size)
+    values, v = (None, k[..., :value_width]) if value_width else paged(backend, "values", format, normal(3, *shape) + 1, table, lengths, page_size)
+    where = Rows(table, lengths - counts, counts)
+    mixed = run(backend, lambda b, q, keys, values, where: b.attend(q, keys, value_width or values, where, 0.1), q, keys, values, where)
+
+    wanted = np.zeros(mixed.shape)
+    for row, query, head in np.ndindex(rows, queries, heads):
+        if query < counts[row]:
+            seen = (row, slice(lengths[row] - counts[row] + query + 1), head * kv_heads // heads)
+            weights = np.exp(k[seen] @ q[row, query, head] * 0.1)
+            wanted[row, query, head] = weights @ v[seen] / weights.sum()
+    assert_close(mixed, wanted, TOLERANCE[backend])
+
+
+@pytest.mark.parametrize("backend", [*CPU_BACKENDS, INTERPRET])
+@pytest.mark.parametrize(("format", "queries"), [("fp8", 1), ("bf16", 16)])
+def test_attention_ignores_nan_in_unused_slots(backend, format, queries):
+    attention_case(backend, format, queries, 64, 64)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("case", [("f32", 40, 12, 10), ("fp8", 1, 64, 72, 64), ("bf16", 7, 8, 24, 16)])
+def test_attention_at_awkward_shapes_and_over_latents(backend, case):
+    attention_case(backend, *case)
+
+
+@pytest.mark.parametrize("backend", [*CPU_BACKENDS, INTERPRET])
+def test_attention_over_selected_tokens(backend):
+    table, counts = np.int32([[1, 0]]), np.int32([6, 0, 2])
+    pool, stored = paged(backend, "latents", "fp8", normal(0, 1, 128, 1, 128), table, np.int32([100]), 64)
+    q, tokens = normal(1, 3, 2, 128), np.random.default_rng(2).permutation(100)[:18].reshape(3, 6)
+    slots = ((tokens + 64) % 128).astype(np.int32)
+    mixed = run(backend, lambda b, q, pool: b.attend_selected(q, pool, 64, jnp.asarray(slots), jnp.asarray(counts), 0.1), q, pool)
+    wanted = np.zeros(mixed.shape)
+    for row in (0, 2):
+        chosen = stored[0, tokens[row, : counts[row]], 0]
+        weights = np.exp(q[row] @ chosen.T * 0.1)
+        wanted[row] = weights @ chosen[:, :64] / weights.sum(-1, keepdims=True)
+    assert_close(mixed, wanted, TOLERANCE[backend])
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_norms_sums_and_rotation(backend):
+    x, gain, angles = normal(0, 5, 3, 38), normal(1, 38), normal(2, 5, 1, 4)
+    exact = x.astype(np.float64)
+    assert_close(run(backend, lambda b, x: b.row_sum(x), x), exact.sum(-1, keepdims=True), 1e-6)
+    normed = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 0.5) * gain
+    assert_close(run(backend, lambda b, x: b.rms_norm(x, gain, 0.5), x), normed, 1e-6)
+    turned = (exact[..., 0:8:2] + 1j * exact[..., 1:8:2]) * np.exp(1j * angles)
+    rotated = run(backend, lambda b, x: b.rotate(x, np.cos(angles), np.sin(angles), True), x)
+    assert_close(rotated, np.concatenate([turned.real, turned.imag, exact[..., 8:]], -1), 1e-6)
+
+
+@pytest.mark.parametrize(("format", "activations"), [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8")])
+def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
+    matrix = ops.native.arrange(quant.quantize(normal(0, 256, 512), format)).replace(activations=activations)
+    x = normal(1, 77, 512)
+    x[5, 40] = np.nan
+    whole = np.asarray(ops.native.matmul(x, matrix))
+    assert np.isnan(whole[5]).all() and np.isfinite(np.delete(whole, 5, 0)).all()
+    for rows in (1, 3):
+        np.testing.assert_array_equal(ops.native.matmul(x[-rows:], matrix), whole[-rows:])
