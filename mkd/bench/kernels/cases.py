@@ -1,0 +1,125 @@
+"""What is measured, in parts that each fit one short lease of a GPU.
+
+Kimi and GLM appear as one of eight devices sees them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mkd.bench import shapes
+
+
+@dataclass(frozen=True)
+class Card:
+    copy_bytes: int = 1 << 30
+    matmul_side: int = 8192
+
+
+@dataclass(frozen=True)
+class Matmul:
+    format: str
+    rows: int
+    shape: tuple[int, ...]  # [N, K], or [E, N, K]
+    activations: str = "bf16"
+
+
+@dataclass(frozen=True)
+class Attention:
+    kind: Literal["grouped", "latent", "selected"]
+    format: str
+    rows: int
+    context: int  # tokens that each row attends to
+    heads: int
+    kv_heads: int = 1
+    width: int = 576
+    is_prefill: bool = False
+
+    @property
+    def value_width(self) -> int:
+        return self.width if self.kind == "grouped" else self.width - 64
+
+
+@dataclass(frozen=True)
+class Steps:
+    shape: shapes.Shape
+    use_kernels: bool = True
+    prompt: int = 2048  # also the context of each decoded row
+    rows: tuple[int, ...] = (1, 32)
+
+
+Case = Card | Matmul | Attention | Steps
+
+
+def _one_of_eight(shape: shapes.Shape) -> shapes.Shape:
+    split = ("num_attention_heads", "n_routed_experts", "vocab_size", "intermediate_size")
+    return shapes.cut(shape, 2) | {name: shape[name] // 8 for name in split} | {"num_experts_per_tok": 1}
+
+
+PARTS: dict[str, dict[str, Case]] = {
+    "decode-attention": {
+        "granite-fp8-32x4k": Attention("grouped", "fp8", 32, 4096, 16, 8, 64),
+        "granite-bf16-32x4k": Attention("grouped", "bf16", 32, 4096, 16, 8, 64),
+        "qwen3-fp8-32x4k": Attention("grouped", "fp8", 32, 4096, 32, 4, 128),
+        "qwen3-bf16-32x4k": Attention("grouped", "bf16", 32, 4096, 32, 4, 128),
+        "qwen3-fp8-1x128k": Attention("grouped", "fp8", 1, 131072, 32, 4, 128),
+        "kimi-fp8-32x4k": Attention("latent", "fp8", 32, 4096, 8),
+        "kimi-bf16-32x4k": Attention("latent", "bf16", 32, 4096, 8),
+        "kimi-fp8-32x4k-64-heads": Attention("latent", "fp8", 32, 4096, 64),
+        "glm-fp8-32x2k-selected": Attention("selected", "fp8", 32, 2048, 8),
+    },
+    "decode-matmul": {
+        "dense-int4-1": Matmul("int4", 1, (18432, 7168)),
+        "dense-int4-16": Matmul("int4", 16, (18432, 7168)),
+        "dense-fp8-16": Matmul("fp8", 16, (12288, 6144)),
+        "granite-head-fp8-1": Matmul("fp8", 1, (49280, 1024)),
+        "granite-experts-int4-8": Matmul("int4", 8, (32, 512, 1024)),
+        "qwen3-experts-int4-256": Matmul("int4", 256, (128, 768, 2048)),
+        "kimi-experts-int4-32": Matmul("int4", 32, (48, 2048, 7168)),
+        "glm-experts-fp8-32": Matmul("fp8", 32, (32, 2048, 6144)),
+    },
+    "prefill": {
+        "dense-fp8-4096": Matmul("fp8", 4096, (12288, 6144), "fp8"),
+        "dense-int4-4096": Matmul("int4", 4096, (18432, 7168)),
+        "qwen3-experts-fp8-16384": Matmul("fp8", 16384, (128, 768, 2048), "fp8"),
+        "glm-experts-fp8-2048": Matmul("fp8", 2048, (32, 2048, 6144), "fp8"),
+        "kimi-experts-int4-2048": Matmul("int4", 2048, (48, 2048, 7168)),
+        "granite-attention-2k": Attention("grouped", "bf16", 1, 2048, 16, 8, 64, is_prefill=True),
+        "qwen3-attention-4k": Attention("grouped", "bf16", 1, 4096, 32, 4, 128, is_prefill=True),
+        "kimi-attention-2k": Attention("latent", "bf16", 1, 2048, 8, is_prefill=True),
+    },
+    "steps": {
+        "granite": Steps(shapes.GRANITE),
+        "granite-xla": Steps(shapes.GRANITE, use_kernels=False),
+    },
+    "large-steps": {
+        "qwen3-2-layers": Steps(shapes.cut(shapes.QWEN3_30B, 2)),
+        "kimi-2-layers-one-of-8": Steps(_one_of_eight(shapes.KIMI_K2_6)),
+        "glm-2-layers-one-of-8": Steps(_one_of_eight(shapes.GLM_5_2)),
+    },
+}
+
+# Every path of the benchmark at a size that the interpreter can run.
+REHEARSAL: dict[str, dict[str, Case]] = {
+    "decode-attention": {
+        "tiny-grouped": Attention("grouped", "fp8", 1, 128, 2, 1, 64),
+        "tiny-latent": Attention("latent", "bf16", 1, 64, 2, 1, 128),
+        "tiny-selected": Attention("selected", "fp8", 1, 64, 2, 1, 128),
+    },
+    "decode-matmul": {
+        "tiny-dense-int4": Matmul("int4", 2, (64, 128)),
+        "tiny-experts-fp8": Matmul("fp8", 3, (2, 64, 128)),
+    },
+    "prefill": {
+        "tiny-dense-fp8": Matmul("fp8", 16, (128, 128), "fp8"),
+        "tiny-grouped-prefill": Attention("grouped", "bf16", 1, 64, 2, 1, 64, is_prefill=True),
+        "tiny-latent-prefill": Attention("latent", "bf16", 1, 64, 1, 1, 128, is_prefill=True),
+    },
+    "steps": {"tiny-steps": Steps(shapes.TINY["grouped"], prompt=16, rows=(2,))},
+    "large-steps": {"tiny-steps-xla": Steps(shapes.TINY["sparse"], use_kernels=False, prompt=16, rows=(2,))},
+}
+
+
+def find(name: str, rehearse: bool) -> Case:
+    if name == "card":
+        return Card(1 << 16, 64) if rehearse else Card()
+    return next(part[name] for part in (REHEARSAL if rehearse else PARTS).values() if name in part)

@@ -1,0 +1,116 @@
+"""Measures one case in this process: `python -m mkd.bench.kernels.measure NAME [--rehearse]`.
+
+Each figure is printed as a line of JSON as soon as it is known, with the riskiest work last.
+"""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mkd
+from mkd.bench.kernels import cases, peers, workloads
+from mkd.bench.kernels.timing import Timer
+
+Figures = dict[str, Any]
+
+# Of the largest value. Rounding to bfloat16 gives under a third of this.
+_TOLERANCE = 0.02
+
+
+def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
+    mkd.ops.resolve("interpret" if timer.rehearse else "pallas", jax.devices()[:1])
+    yield {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    words = jax.random.bits(jax.random.key(0), (case.copy_bytes // 4,))
+    yield {"copy_bytes_per_second": 2 * words.nbytes / timer.rotated(jnp.invert, (words,), words.nbytes)}
+    square = jax.random.normal(jax.random.key(0), (case.matmul_side, case.matmul_side))
+    for name, dtype in (("bf16", jnp.bfloat16), ("fp8", jnp.float8_e4m3fn)):
+        multiply = functools.partial(jnp.einsum, "mk,nk->mn", preferred_element_type=jnp.bfloat16)
+        seconds = timer.rotated(multiply, (square.astype(dtype),) * 2, square.size)
+        yield {f"{name}_flops_per_second": 2 * case.matmul_side**3 / seconds}
+
+
+def kernel(case: cases.Matmul | cases.Attention, timer: Timer) -> Iterator[Figures]:
+    if isinstance(case, cases.Matmul):
+        work, cores = workloads.matmul(case, timer.rehearse), case.activations
+    else:
+        work, cores = workloads.attention(case, timer.rehearse), "bf16"
+    yield {"bytes": work.bytes_read + work.expected.nbytes, "flops": work.flops, "cores": cores}
+
+    def checked(options: dict[str, Any]) -> Figures:
+        function = functools.partial(work.kernel, **options)
+        error = float(jnp.abs(function(*work.operands) - work.expected).max() / jnp.abs(work.expected).max())
+        if not error <= _TOLERANCE:
+            return {"failure": f"it differs from float32 arithmetic by {error:.2g} of the largest value"}
+        return {"error": error, "seconds": timer.rotated(function, work.operands, work.bytes_read)}
+
+    yield checked({})
+    yield {"xla": _attempt(timer.rotated, work.plain, work.plain_operands, work.bytes_read)}
+    sweep, timed_peers = {}, {}
+    for options in work.sweep[: 1 if timer.rehearse else None]:
+        sweep[", ".join(f"{name}={value}" for name, value in options.items())] = _attempt(checked, options)
+        yield {"sweep": sweep}
+    for name, time_peer in peers.present(case, timer, work.bytes_read).items():
+        timed_peers[name] = _attempt(time_peer)
+        yield {"peers": timed_peers}
+
+
+def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
+    """The pure steps at the default precisions. The pages were never filled, so their checks are off."""
+    backend = "xla" if not case.use_kernels else "interpret" if timer.rehearse else "pallas"
+    llm = mkd.Engine.random(case.shape, backend=backend, max_batch=1, max_context=64, progress=False)
+    yield {"engine": llm.describe() | {"integrity": "off"}}
+    random, width = np.random.default_rng(0), -(-case.prompt // 64)
+
+    def seconds(step: Callable[..., Any], weights: Any, token_shape: tuple[int, ...]) -> float:
+        rows, count = token_shape[0], int(np.prod(token_shape[1:]))
+        pages, counts = jnp.arange(rows * width).reshape(rows, width), jnp.full(rows, count, jnp.int32)
+        unchecked = jnp.zeros(pages.shape, jnp.uint32)
+        table = mkd.PageTable(pages, unchecked, unchecked, case.prompt - counts, counts)
+        tokens = jnp.asarray(random.integers(case.shape["vocab_size"], size=token_shape), jnp.int32)
+        jitted = jax.jit(functools.partial(step, integrity="off"), donate_argnums=1)
+        cache, output = mkd.new_cache(weights, pages.size), None
+
+        def launch() -> Any:
+            nonlocal cache, output
+            cache, output = jitted(weights, cache, table, tokens)
+            return output
+
+        taken = timer.seconds(launch)
+        if output is None or (output.tokens < 0).any():
+            raise RuntimeError("a row faulted, so the step skipped its work")
+        return taken
+
+    rates = {}
+    for rows in case.rows:
+        rates[f"decode, {rows} rows"] = rows / seconds(mkd.decode_step, llm.decode_weights, (rows,))
+        yield {"tokens_per_second": rates}
+    rates["prefill"] = case.prompt / seconds(mkd.prefill_step, llm.prefill_weights, (1, case.prompt))
+    yield {"tokens_per_second": rates}
+
+
+def _attempt(measure: Callable[..., Figures | float], *arguments: Any) -> Figures:
+    try:
+        result = measure(*arguments)
+    except Exception as error:  # a tiling may not fit, and a peer may not take the shape
+        return {"failure": f"{type(error).__name__}: {str(error).strip()[:300]}"}
+    return result if isinstance(result, dict) else {"seconds": result}
+
+
+def main(name: str, *flags: str) -> None:
+    timer = Timer(rehearse="--rehearse" in flags)
+    case = cases.find(name, timer.rehearse)
+    measure: Any = (
+        card if isinstance(case, cases.Card) else steps if isinstance(case, cases.Steps) else kernel
+    )
+    for figures in measure(case, timer):
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

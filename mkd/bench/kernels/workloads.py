@@ -1,0 +1,151 @@
+"""A case as arrays and functions: the kernel, plain JAX, and the least work that the operation needs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import pallas_kernels as kernels
+from mkd.bench.kernels.cases import Attention, Matmul
+from mkd.ops import xla
+from mkd.ops.hopper import Hopper
+from mkd.pages import Pages, Rows
+from mkd.quant import Matrix, dequantize, quantize, round_activations
+from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.matmul_fp8 import choose_fp8_tiling
+from pallas_kernels.matmul_weight_only import choose_tiling
+
+
+@dataclass(frozen=True)
+class Workload:
+    kernel: Callable[..., Array]
+    operands: tuple[Any, ...]
+    sweep: list[dict[str, Any]]  # keywords for `kernel`, besides its defaults
+    plain: Callable[..., Array]
+    plain_operands: tuple[Any, ...]
+    expected: Array  # in float32 arithmetic, from the same stored values
+    bytes_read: int
+    flops: int
+
+
+def _normal(seed: int, *shape: int) -> Array:
+    return jax.random.normal(jax.random.key(seed), shape)
+
+
+def routing(case: Matmul) -> np.ndarray:
+    """Each row's expert, spread as evenly as the rows allow."""
+    return np.random.default_rng(0).permutation(case.rows).astype(np.int32) % case.shape[0]
+
+
+def matmul(case: Matmul, interpret: bool) -> Workload:
+    *stack, n, k = case.shape
+    x = _normal(0, case.rows, k).astype(jnp.bfloat16)
+    matrix = quantize(_normal(1, *case.shape), case.format)
+    arranged = jax.jit(Hopper.arrange)(matrix)
+    experts = (jnp.asarray(routing(case)),) if stack else ()
+
+    def plain(x: Array, matrix: Matrix, *experts: Array) -> Array:
+        weights = dequantize(matrix).astype(x.dtype).swapaxes(-1, -2)
+        options: dict[str, Any] = {
+            "preferred_element_type": jnp.float32,
+            "precision": "highest" if x.dtype == jnp.float32 else None,
+        }
+        if not experts:
+            return jnp.dot(x, weights, **options)
+        order, sizes = jnp.argsort(experts[0]), jnp.bincount(experts[0], length=len(weights))
+        return lax.ragged_dot(x[order], weights, sizes, **options)[jnp.argsort(order)]
+
+    kernel: Callable[..., Array]
+    default: Any
+    if case.activations == "fp8":
+        kernel = kernels.grouped_fp8_matmul if stack else kernels.fp8_matmul
+        default = choose_fp8_tiling(case.rows, arranged.codes)
+        changes = [
+            {"tile_n": 384 - default.tile_n, "stages": 4},
+            {"tile_m": 192 - default.tile_m},
+            {"band": 4},
+        ]
+    else:
+        kernel = kernels.grouped_matmul if stack else kernels.matmul
+        default = choose_tiling(case.rows, arranged.codes)
+        changes = [
+            {"tile_n": 192 - default.tile_n},
+            {"stages": default.stages + 2},
+            {"splits": default.splits // 2 or 2},
+        ]
+    stored = sum(leaf.nbytes for leaf in jax.tree.leaves(matrix))
+    rounded = round_activations(x.astype(jnp.float32), case.activations)
+    return Workload(
+        kernel=functools.partial(kernel, interpret=interpret),
+        operands=(x, arranged.codes, arranged.scales, *experts),
+        sweep=[{"tiling": dataclasses.replace(default, **change)} for change in changes],
+        plain=plain,
+        plain_operands=(x, matrix, *experts),
+        expected=jax.jit(plain)(rounded, matrix, *experts),
+        bytes_read=x.nbytes + (stored * min(case.rows, stack[0]) // stack[0] if stack else stored),
+        flops=2 * case.rows * n * k,
+    )
+
+
+def page_table(case: Attention) -> Array:
+    pages = case.rows * case.context // PAGE_TOKENS
+    return jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(case.rows, -1), jnp.int32)
+
+
+def attention(case: Attention, interpret: bool) -> Workload:
+    table, scale, is_grouped = page_table(case), case.width**-0.5, case.kind == "grouped"
+    queries = case.context if case.is_prefill else 1
+    lengths = jnp.full(case.rows, case.context, jnp.int32)
+    rows = Rows(table, lengths - queries, jnp.full_like(lengths, queries))
+    q = _normal(0, case.rows, queries, case.heads, case.width).astype(jnp.bfloat16)
+
+    def pool(seed: int, name: str) -> Pages:
+        dtype, transposed = Hopper.page_layout(name, case.format)
+        pages = Pages(
+            _normal(seed, table.size, case.kv_heads, PAGE_TOKENS, case.width), case.format, 1, transposed
+        )
+        return pages.replace(data=pages.orient(pages.data.astype(dtype)))
+
+    pools = [pool(1, "keys"), pool(2, "values")] if is_grouped else [pool(1, "latents")]
+    data = [pages.data for pages in pools]
+    slots = np.random.default_rng(0).permutation(table.size * PAGE_TOKENS).reshape(case.rows, -1)
+
+    def plain(q: Array, pools: list[Pages], where: Any) -> Array:
+        q = q.astype(jnp.float32)
+        if case.kind == "selected":
+            return xla.attend_selected(q[:, 0], pools[0], case.value_width, where, lengths, scale)
+        result = xla.attend(q, pools[0], pools[1] if is_grouped else case.value_width, where, scale)
+        return result if case.is_prefill else result[:, 0]
+
+    kernel: Any
+    where: Any = rows
+    operands: tuple[Any, ...]
+    splits = (1, 2) if case.is_prefill else (2, 4, 16) if case.rows > 1 else (16, 64, 132)
+    sweep = [{"splits": count} for count in sorted({min(count, table.shape[1]) for count in splits})]
+    if case.kind == "selected":
+        kernel, where, sweep = kernels.selected_attention, jnp.asarray(slots, jnp.int32), [{"batch": 16}]
+        operands = (q[:, 0], *data, where, lengths)
+    elif case.is_prefill:
+        kernel = kernels.prefill_attention if is_grouped else kernels.latent_prefill_attention
+        operands = (q, *data, table, rows.starts, rows.counts)
+    else:
+        kernel = kernels.paged_attention if is_grouped else kernels.latent_attention
+        operands = (q[:, 0], *data, table, lengths)
+    options: dict[str, Any] = {} if is_grouped else {"value_width": case.value_width}
+    scores = case.rows * case.heads * queries * (2 * case.context - queries + 1) // 2
+    return Workload(
+        kernel=functools.partial(kernel, scale=scale, interpret=interpret, **options),
+        operands=operands,
+        sweep=sweep,
+        plain=plain,
+        plain_operands=(q, pools, where),
+        expected=jax.jit(plain)(q, pools, where),
+        bytes_read=q.nbytes + sum(array.nbytes for array in data),
+        flops=2 * scores * (case.width + case.value_width),
+    )
