@@ -6,6 +6,7 @@ What a kernel cannot take raises ValueError while tracing.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ class Hopper:
     @staticmethod
     def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
         # Each page is the left operand of a wgmma, which sums over its last axis.
-        return jnp.float8_e4m3fn if format == "fp8" else STORAGE_DTYPES[format], name == "values"
+        return jnp.dtype(jnp.float8_e4m3fn if format == "fp8" else STORAGE_DTYPES[format]), name == "values"
 
     def matmul(self, x: Array, matrix: Matrix) -> Array:
         if matrix.format == "f32":
@@ -83,8 +84,8 @@ class Hopper:
 
     def attend(self, q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
         options: dict = {"scale": scale * keys.scale, "interpret": self.interpret}
-        decode: Callable[..., Array]
-        prefill: Callable[..., Array]
+        decode: Any
+        prefill: Any
         if isinstance(values, int):
             decode, prefill = kernels.latent_attention, kernels.latent_prefill_attention
             pools, value_scale, options["value_width"] = [keys.data], keys.scale, values

@@ -26,7 +26,7 @@ def arrange(matrix: Matrix) -> Matrix:
 
 def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
     """The dtype of a pool, and whether its pages are transposed."""
-    return STORAGE_DTYPES[format], False
+    return jnp.dtype(STORAGE_DTYPES[format]), False
 
 
 def row_sum(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Prints the table in docs/kernels-matmul.md: `JAX_PLATFORMS=cpu python -m tests.kernels.matmul_figures`."""
+"""Prints the matmul table in docs/kernels.md: `JAX_PLATFORMS=cpu python -m tests.kernels.matmul_figures`."""
 
 import math
 
