@@ -48,7 +48,9 @@ def devices_of(mesh: MeshLike) -> list[Any]:
         return list(mesh.devices.flat)
     if isinstance(mesh, list | tuple | range):
         devices = [
-            one if isinstance(one, jax.Device) else jax.devices()[validate.integer("a device in a mesh", one, 0, jax.device_count() - 1)]
+            one
+            if isinstance(one, jax.Device)
+            else jax.devices()[validate.integer("a device in a mesh", one, 0, jax.device_count() - 1)]
             for one in mesh
         ]
         if not devices or len(set(devices)) < len(devices):
@@ -65,6 +67,8 @@ def fold_mesh(devices: Sequence[Any], config: ModelConfig) -> Mesh:
 def place(array: Any, mesh: Mesh, spec: PartitionSpec) -> Array:
     """Give each device its share of an array that every process holds whole."""
     sharding = NamedSharding(mesh, spec)
+    if isinstance(array, np.ndarray) and not array.flags.owndata:
+        array = array.copy()  # a CPU device would adopt the memory, which may be a mapping of the user's file
     if mesh.is_multi_process:
         return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
     return jax.device_put(array, sharding)

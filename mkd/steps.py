@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from mkd import ops
-from mkd.cache.pool import PAGES_SPEC, Cache, abstract_cache, cache_maker
+from mkd.cache.pool import PAGES_SPEC, Cache, abstract_cache, allocate
 from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, check
 from mkd.config import Phase
 from mkd.model.decoder import forward
@@ -28,7 +28,7 @@ class StepOutput(struct.PyTreeNode):
 
 def new_cache(weights: Weights, pages: int, page_size: int = 64) -> Cache:
     """An empty pool in the KV format, and on the devices, of `weights`."""
-    return cache_maker(abstract_cache(weights.setup, pages, page_size, dict(weights.kv_scales)))()
+    return allocate(abstract_cache(weights.setup, pages, page_size, dict(weights.kv_scales)))
 
 
 def prefill_step(

@@ -27,7 +27,9 @@ def _idle_engine():
 
 @functools.cache
 def solo(prompt, setting):
-    return _idle_engine().generate(PROMPTS[prompt], max_tokens=MOST_TOKENS, ignore_eos=True, **SETTINGS[setting])
+    return _idle_engine().generate(
+        PROMPTS[prompt], max_tokens=MOST_TOKENS, ignore_eos=True, **SETTINGS[setting]
+    )
 
 
 class Churn:
@@ -40,7 +42,9 @@ class Churn:
         self.tally = collections.Counter()
 
     def submit(self, prompt, setting, max_tokens):
-        request = self.llm.submit(PROMPTS[prompt], max_tokens=max_tokens, ignore_eos=True, **SETTINGS[setting])
+        request = self.llm.submit(
+            PROMPTS[prompt], max_tokens=max_tokens, ignore_eos=True, **SETTINGS[setting]
+        )
         self.live[request] = solo(prompt, setting)
         self.tally["requests"] += 1
 
@@ -102,8 +106,15 @@ class Churn:
                 for record in (self.live, self.excuses, self.must_fault):
                     record.pop(request, None)
         for pool in (self.llm._scheduler.prefill_pool, self.llm._scheduler.decode_pool):
-            leases = [lease for r in self.live if r.holding and r.holding.allocator is pool for lease in r.holding.leases]
-            held = collections.Counter(page for page, generation in leases if pool.generations[page] == generation)
+            leases = [
+                lease
+                for r in self.live
+                if r.holding and r.holding.allocator is pool
+                for lease in r.holding.leases
+            ]
+            held = collections.Counter(
+                page for page, generation in leases if pool.generations[page] == generation
+            )
             assert pool.holders == [held[page] for page in range(len(pool.holders))]
             assert set(pool.free) == set(range(len(pool.holders))) - set(held), "a page leaked"
 
@@ -127,7 +138,12 @@ def soak(on_fault, faults, reallocations, seed):
         churn.step()
     churn.drain()
     stats = churn.llm.stats()
-    return dict(churn.tally, reallocations=pool.grants - POOL, preemptions=stats.preemptions, prefix_hit_tokens=stats.prefix_hit_tokens)
+    return dict(
+        churn.tally,
+        reallocations=pool.grants - POOL,
+        preemptions=stats.preemptions,
+        prefix_hit_tokens=stats.prefix_hit_tokens,
+    )
 
 
 if __name__ == "__main__":

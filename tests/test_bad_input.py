@@ -69,7 +69,9 @@ def test_prompts_may_be_arrays(llm):
 
 
 def test_a_random_engine_needs_only_a_config_and_takes_only_ids():
-    llm = mkd.Engine.random(TINY / "granitemoe/config.json", page_size=8, max_context=96, kv_memory=12 * 8 * 128)
+    llm = mkd.Engine.random(
+        TINY / "granitemoe/config.json", page_size=8, max_context=96, kv_memory=12 * 8 * 128
+    )
     assert len(llm.generate([1, 2], max_tokens=3, ignore_eos=True).token_ids) == 3
     with pytest.raises(mkd.RequestError, match="no tokenizer"):
         llm.generate("text")

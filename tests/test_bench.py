@@ -12,7 +12,9 @@ from tests.models import TINY
 @pytest.fixture
 def bench(tmp_path, capsys):
     config = tmp_path / "engine.toml"
-    config.write_text(f"model = '{TINY / 'granitemoe'}'\npage_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'")
+    config.write_text(
+        f"model = '{TINY / 'granitemoe'}'\npage_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'"
+    )
 
     def run(*arguments):
         assert main(["bench", *map(str, arguments), "--config", str(config), "--steps", "3", "--json"]) == 0
@@ -23,25 +25,39 @@ def bench(tmp_path, capsys):
 
 def test_speed_runs_beside_a_peer(bench, tmp_path):
     peer = tmp_path / "peer"
-    peer.write_text("""#!/bin/sh\necho '{"speed_pp": 5, "speed_tg": '$8'}'\n""")  # $8 is the number of requests
+    peer.write_text(
+        """#!/bin/sh\necho '{"speed_pp": 5, "speed_tg": '$8'}'\n"""
+    )  # $8 is the number of requests
     peer.chmod(0o755)
     result = bench("speed", "--load", "2x9", "--repeats", 2, "--llama-bench", peer, "--gguf", peer)
     ours, theirs = result["rows"]
-    assert 0 < ours["decode_tok_s"]["min"] <= ours["decode_tok_s"]["max"] and theirs["decode_tok_s"]["median"] == 2
-    assert result["engines"]["mkd"]["decode"]["backend"] == "native" and "llama.cpp peer" in tables.throughput(result)
+    assert (
+        0 < ours["decode_tok_s"]["min"] <= ours["decode_tok_s"]["max"]
+        and theirs["decode_tok_s"]["median"] == 2
+    )
+    assert result["engines"]["mkd"]["decode"][
+        "backend"
+    ] == "native" and "llama.cpp peer" in tables.throughput(result)
 
 
 @pytest.mark.slow
 def test_fp8_kv_serves_twice_the_requests_in_the_same_bytes(bench):
     result = bench("kv", "--bf16-requests", 1, "--context", 9, "--repeats", 1)
-    assert {(row["name"], row["requests"]) for row in result["rows"] if "out_of_pages" not in row} == {("bf16", 1), ("fp8", 1), ("fp8", 2)}
+    assert {(row["name"], row["requests"]) for row in result["rows"] if "out_of_pages" not in row} == {
+        ("bf16", 1),
+        ("fp8", 1),
+        ("fp8", 2),
+    }
     assert result["engines"]["bf16"]["kv_bytes"] == result["engines"]["fp8"]["kv_bytes"]
     assert "out of pages" in tables.throughput(result)
 
 
 @pytest.mark.slow
 def test_weights_compares_three_sizes(bench):
-    sizes = [engine["weight_bytes"] for engine in bench("weights", "--load", "1x9", "--repeats", 1)["engines"].values()]
+    sizes = [
+        engine["weight_bytes"]
+        for engine in bench("weights", "--load", "1x9", "--repeats", 1)["engines"].values()
+    ]
     assert sizes == sorted(set(sizes), reverse=True) and len(sizes) == 3
 
 
@@ -50,5 +66,10 @@ def test_the_detection_matrix_tells_the_levels_apart(bench):
     result = bench("integrity", "--load", "1x9", "--trials", 1)
     matrix = result["detection"]
     assert all(matrix[kind]["full"] == {"caught": 1} for kind in mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS)
-    assert matrix["lost_handoff"]["off"] == matrix["wrong_page"]["tags"] == matrix["bit_flip"]["full"] == {"silently wrong": 1}
+    assert (
+        matrix["lost_handoff"]["off"]
+        == matrix["wrong_page"]["tags"]
+        == matrix["bit_flip"]["full"]
+        == {"silently wrong": 1}
+    )
     assert "stale_page" in tables.integrity(result)

@@ -33,13 +33,18 @@ def test_int4_codes_are_kept_and_serve_both_phases_as_one_buffer():
 
 def test_fp8_codes_are_kept_where_the_phase_is_fp8():
     llm, files = tiny("kimi_k2", backend="xla"), index_tensors([TINY / "kimi_k2/model.safetensors"])
-    held, stored = llm.prefill_weights.layers[1]["expert_down"], "model.layers.1.mlp.experts.2.down_proj.weight"
+    held, stored = (
+        llm.prefill_weights.layers[1]["expert_down"],
+        "model.layers.1.mlp.experts.2.down_proj.weight",
+    )
     np.testing.assert_array_equal(held.codes[2], files[stored].read())
     np.testing.assert_array_equal(held.scales[2], files[f"{stored}_scale_inv"].read())
     assert llm.decode_weights.layers[1]["expert_down"].format == "int4"
 
 
-@pytest.mark.parametrize(("ignore", "rest"), [(["re:.*self_attn.*"], "fp8"), (["self_attn", "re:o_proj"], "int4")])
+@pytest.mark.parametrize(
+    ("ignore", "rest"), [(["re:.*self_attn.*"], "fp8"), (["self_attn", "re:o_proj"], "int4")]
+)
 def test_an_ignore_list_matches_whole_names_or_anchored_patterns(ignore, rest):
     config = json.loads((TINY / "kimi_k25/config.json").read_text())
     config["text_config"]["quantization_config"]["ignore"] = ignore
@@ -54,7 +59,9 @@ def with_huge_values(folder, **scales):
             prefix = f"model.layers.{layer}.self_attn"
             tensors[f"{prefix}.v_proj.weight"] *= ml_dtypes.bfloat16(512)
             tensors[f"{prefix}.o_proj.weight"] /= ml_dtypes.bfloat16(512)
-            tensors.update({f"{prefix}.{name}": np.array(scale, np.float32) for name, scale in scales.items()})
+            tensors.update(
+                {f"{prefix}.{name}": np.array(scale, np.float32) for name, scale in scales.items()}
+            )
 
     edit_tensors(folder, edit)
     return folder
@@ -98,8 +105,14 @@ def tensors(edit):
         (configure(intermediate_size=64), "input_linear.weight has shape"),
         (truncate, "model.safetensors is truncated"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never pickles"),
-        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "part-2"}), "has no part-2"),
-        (lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}), "no valid weight_map"),
+        (
+            lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "part-2"}),
+            "has no part-2",
+        ),
+        (
+            lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}),
+            "no valid weight_map",
+        ),
         (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda f: (f / "config.json").unlink(), "cannot read .*config.json"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer.json"),
@@ -152,7 +165,9 @@ def test_default_pools_shrink_to_fit_the_machine(monkeypatch):
     assert 8 <= llm.max_context == llm.stats().kv_tokens < 512
 
 
-def test_a_quantised_checkpoint_gives_identical_output_and_keeps_its_recipe(model_copy, tmp_path, monkeypatch):
+def test_a_quantised_checkpoint_gives_identical_output_and_keeps_its_recipe(
+    model_copy, tmp_path, monkeypatch
+):
     monkeypatch.setattr(store, "PART_BYTES", 100_000)
     folder, out = model_copy(), tmp_path / "new" / "out"
     quantizer.quantize(folder, out, None, None)
@@ -187,7 +202,9 @@ def test_a_format_1_checkpoint_still_opens():
     """format-1 was written once, by `mkd quantize tiny/kimi_k25 --decode int4,kv=f32,rest=bf16,activations=f32`
     with the same for --prefill. It must never be written again."""
     llm, (tokens, logits) = tiny(REFERENCE / "format-1"), expected("kimi_k25")
-    assert llm.describe()["decode"]["precision"] == vars(mkd.Precision("int4", "f32", "bf16", activations="f32"))
+    assert llm.describe()["decode"]["precision"] == vars(
+        mkd.Precision("int4", "f32", "bf16", activations="f32")
+    )
     np.testing.assert_allclose(llm.score(tokens[:9], tokens[9:], logits=True).logits, logits[8:-1], atol=1e-4)
 
 

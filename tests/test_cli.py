@@ -83,7 +83,10 @@ def test_bad_rows_are_reported_by_line_and_the_rest_are_written(generate, tmp_pa
     assert [line for line in sorted(rows) if "error" not in rows[line]] == [1, 3, 8] and len(rows) == 8
     assert (rows[1]["input"]["id"], len(rows[1]["token_ids"])) == (7, 2)
     before = results.read_text()
-    assert "already exists" in generate("--input", source, "--output", results)[2] and results.read_text() == before
+    assert (
+        "already exists" in generate("--input", source, "--output", results)[2]
+        and results.read_text() == before
+    )
 
 
 def test_plan_prints_json(capsys):
@@ -92,7 +95,9 @@ def test_plan_prints_json(capsys):
     assert plan["kv_bytes_per_token"] == 2 * 2 * 2 * 16 * 2 and plan["weight_bytes"] > 0 < plan["kv_tokens"]
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("configs/*.toml")), ids=lambda path: path.name
+)
 def test_every_shipped_config_is_valid(path):
     settings = read_toml(path)
     assert "/" in settings.pop("model")

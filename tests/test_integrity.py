@@ -77,7 +77,12 @@ def test_a_fault_that_recurs_aborts_and_its_record_has_both_stamps():
 
 @pytest.mark.parametrize(
     ("integrity", "kind", "is_caught"),
-    [("tags", "stale_page", True), ("tags", "wrong_page", False), ("off", "stale_page", False), ("full", "bit_flip", False)],
+    [
+        ("tags", "stale_page", True),
+        ("tags", "wrong_page", False),
+        ("off", "stale_page", False),
+        ("full", "bit_flip", False),
+    ],
 )
 def test_what_a_level_misses_really_is_wrong(integrity, kind, is_caught, solo):
     llm = tiny(pages=POOL, integrity=integrity)
@@ -111,7 +116,11 @@ def test_an_injection_that_cannot_take_effect_raises():
     with pytest.raises(mkd.RequestError, match="not decoding yet"):
         inject(llm, request, "stale_page")
     llm.step()
-    for kind, reason in (("lost_handoff", "already been"), ("swapped_pages", "one page"), ("stale", "unknown")):
+    for kind, reason in (
+        ("lost_handoff", "already been"),
+        ("swapped_pages", "one page"),
+        ("stale", "unknown"),
+    ):
         with pytest.raises(mkd.RequestError, match=reason):
             inject(llm, request, kind)
     assert llm.wait(request).finish_reason == "length"
@@ -129,7 +138,9 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
     llm.step()
     assert old[0].page in [lease.page for lease in successor.holding.leases]
     blank, _ = llm._worker.export_pages(None, 0, 1)
-    refused = llm._worker.import_pages(blank.replace(lengths=np.uint32([PAGE])), [old[0].page], [old[0].generation])
+    refused = llm._worker.import_pages(
+        blank.replace(lengths=np.uint32([PAGE])), [old[0].page], [old[0].generation]
+    )
     assert mkd.FAULT_KINDS[int(refused.codes[0])] == "fence"
     assert llm.wait(successor) == solo[0]
 
@@ -183,7 +194,10 @@ def test_a_planted_bug_corrupts_output_unless_the_check_is_on(bug, monkeypatch):
     def wrong_and_aborted(integrity):
         llm = tiny(pages=POOL, integrity=integrity, max_batch=2, prefix_cache=bug == "wrong prefix hit")
         outputs = llm.generate(prompts, **LONG)
-        wrong = sum(out.logprobs != right.logprobs[: len(out.logprobs)] for out, right in zip(outputs, wanted, strict=True))
+        wrong = sum(
+            out.logprobs != right.logprobs[: len(out.logprobs)]
+            for out, right in zip(outputs, wanted, strict=True)
+        )
         return wrong > 0, any(out.finish_reason == "aborted" for out in outputs)
 
     assert wrong_and_aborted("off") == (True, False)

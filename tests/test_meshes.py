@@ -42,19 +42,27 @@ def test_sharded_logits_match_transformers(family, layout):
 def test_a_quantised_checkpoint_restores_onto_a_mesh_with_each_device_holding_its_share(tmp_path):
     quantizer.quantize(TINY / "granitemoe", tmp_path / "out", None, None)
     llm, prompt = tiny(tmp_path / "out", mesh=8), random_prompt(0, 12)
-    sharded, whole = (engine.generate(prompt, max_tokens=12, ignore_eos=True) for engine in (llm, tiny(pages=12)))
+    sharded, whole = (
+        engine.generate(prompt, max_tokens=12, ignore_eos=True) for engine in (llm, tiny(pages=12))
+    )
     assert sharded.token_ids == whole.token_ids
     np.testing.assert_allclose(sharded.logprobs, whole.logprobs, atol=1e-3)
 
     def on_each_device(tree):
-        return {sum(leaf.addressable_shards[i].data.nbytes for leaf in jax.tree.leaves(tree)) for i in range(8)}
+        return {
+            sum(leaf.addressable_shards[i].data.nbytes for leaf in jax.tree.leaves(tree)) for i in range(8)
+        }
 
     planned = mkd.plan(TINY / "granitemoe", gpus=8)
     assert on_each_device(llm.decode_weights) == {planned.weight_bytes_per_gpu}
     experts = llm.decode_weights.layers[0]["expert_up"].codes
     assert on_each_device(experts) == {experts.nbytes // 8}
     cache = llm._worker.caches["decode"]
-    assert on_each_device(cache.layers) == {cache.nbytes // 4} == {llm.stats().kv_tokens * planned.kv_bytes_per_token_per_gpu}
+    assert (
+        on_each_device(cache.layers)
+        == {cache.nbytes // 4}
+        == {llm.stats().kv_tokens * planned.kv_bytes_per_token_per_gpu}
+    )
 
     victim = llm.submit(prompt, max_tokens=12, ignore_eos=True)
     llm.step()
@@ -72,7 +80,10 @@ DENSE = {
 @pytest.mark.parametrize(("width", "group"), [(10944, 32), (1408, 128), (576, 32)])
 def test_a_width_that_splits_inside_a_scale_block_matches_one_device(width, group):
     fp8, int4 = (mkd.Precision(name, "f32", group=group, activations="f32") for name in ("fp8", "int4"))
-    engines = [mkd.Engine.random(DENSE | {"intermediate_size": width}, prefill=fp8, decode=int4, mesh=n) for n in (1, 2)]
+    engines = [
+        mkd.Engine.random(DENSE | {"intermediate_size": width}, prefill=fp8, decode=int4, mesh=n)
+        for n in (1, 2)
+    ]
     whole, sharded = (llm.score([1, 2, 3], [4, 5], logits=True).logits for llm in engines)
     np.testing.assert_allclose(sharded, whole, atol=1e-4)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(engines[1].decode_weights))

@@ -38,7 +38,10 @@ def test_a_backend_asked_for_by_name_never_falls_back(no_compiler):
 def test_other_instruction_sets_build_in_two_processes_at_once_and_pass(tmp_path, flags, name):
     environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path), "MKD_NATIVE_FLAGS": flags}
     program = "from mkd.ops.native import build; print(build.load().instruction_set)"
-    racers = [subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    racers = [
+        subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True)
+        for _ in range(2)
+    ]
     assert [racer.communicate()[0].strip() for racer in racers] == [name, name]
     assert len(list(tmp_path.rglob("*.so"))) == 1
     tests = [sys.executable, "-m", "pytest", "-q", "tests/test_ops.py", "-k", "native or fp8_codes"]

@@ -67,7 +67,9 @@ def test_fp8_codes_match_ml_dtypes_and_saturate():
     exact = codes.view(E4M3).astype(np.float32)
     np.testing.assert_array_equal(quant.decode_fp8(codes), exact)
     ties = (exact[:126] + exact[1:127]) / 2
-    values = np.concatenate([exact[:127], ties, np.nextafter(ties, 0), np.nextafter(ties, 999), [465, 1e9, np.inf]])
+    values = np.concatenate(
+        [exact[:127], ties, np.nextafter(ties, 0), np.nextafter(ties, 999), [465, 1e9, np.inf]]
+    )
     values = np.concatenate([values, -values]).astype(np.float32)
     wanted = values.clip(-448, 448).astype(E4M3).view(np.uint8)
     np.testing.assert_array_equal(quant.encode_fp8(values), wanted)
@@ -91,7 +93,9 @@ def test_quantised_matrices_are_packed_and_near_their_source(format, bits, error
 def matmul_case(backend, format, activations, shape, group=32):
     matrix, x = quant.quantize(normal(0, *shape), format, group), normal(1, *shape[:-2], 11, shape[-1])
     x[..., 3, :] = 0
-    product = run(backend, lambda b, x, m: b.matmul(x, b.arrange(m)), x, matrix.replace(activations=activations))
+    product = run(
+        backend, lambda b, x, m: b.matmul(x, b.arrange(m)), x, matrix.replace(activations=activations)
+    )
     assert_close(product, rounded(x, activations) @ values_of(matrix).swapaxes(-1, -2), TOLERANCE[backend])
 
 
@@ -124,25 +128,36 @@ def test_matmul_at_awkward_shapes(backend, format, activations, shape, group):
 @pytest.mark.parametrize(
     ("backend", "format", "activations", "width"),
     [
-        *[(b, *case) for b in CPU_BACKENDS for case in (("f32", "f32", 24), ("fp8", "f32", 160), ("int4", "int8", 64))],
+        *[
+            (b, *case)
+            for b in CPU_BACKENDS
+            for case in (("f32", "f32", 24), ("fp8", "f32", 160), ("int4", "int8", 64))
+        ],
         pytest.param("interpret", "int4", "bf16", 64, marks=INTERPRET.marks),
     ],
 )
 def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activations, width):
     tokens, hidden = 5 if backend == "interpret" else 70, 64
     shapes = (4, width, hidden), (4, width, hidden), (4, hidden, width)
-    stacks = [quant.quantize(normal(i, *s) / 8, format).replace(activations=activations) for i, s in enumerate(shapes)]
+    stacks = [
+        quant.quantize(normal(i, *s) / 8, format).replace(activations=activations)
+        for i, s in enumerate(shapes)
+    ]
     x, shares = normal(3, tokens, hidden), normal(4, tokens, 2)
     # Every token picks expert 3, which is more than one tile of rows, and none picks expert 1.
     chosen = np.stack([np.full(tokens, 3), np.resize([0, 2, -1], tokens)], 1).astype(np.int32)
-    mixed = run(backend, lambda b, x, stacks: b.experts(x, *map(b.arrange, stacks), chosen, shares), x, stacks)
+    mixed = run(
+        backend, lambda b, x, stacks: b.experts(x, *map(b.arrange, stacks), chosen, shares), x, stacks
+    )
 
     gate, up, down = map(values_of, stacks)
     wanted = np.zeros((tokens, hidden))
     for (token, choice), expert in np.ndenumerate(chosen):
         if expert >= 0:
             g, u = (matrix[expert] @ rounded(x[token], activations) for matrix in (gate, up))
-            wanted[token] += shares[token, choice] * down[expert] @ rounded(g / (1 + np.exp(-g)) * u, activations)
+            wanted[token] += (
+                shares[token, choice] * down[expert] @ rounded(g / (1 + np.exp(-g)) * u, activations)
+            )
     assert_close(mixed, wanted, TOLERANCE[backend])
 
 
@@ -152,7 +167,9 @@ def paged(backend, name, format, values, table, lengths, page_size):
     dtype, transposed = module.page_layout(name, format)
     pool = Pages(jnp.zeros((), dtype), format, scale, transposed)
     row, position = np.nonzero(np.arange(values.shape[1]) < lengths[:, None])
-    page_ids = np.append(table[row, position // page_size], table.size).astype(np.int32)  # the last is dropped
+    page_ids = np.append(table[row, position // page_size], table.size).astype(
+        np.int32
+    )  # the last is dropped
     slots, written = np.append(position % page_size, 0).astype(np.int32), values[[*row, 0], [*position, 0]]
 
     def fill():
@@ -160,20 +177,39 @@ def paged(backend, name, format, values, table, lengths, page_size):
         empty = pool.replace(data=pool.orient(pool.encode(jnp.full(shape, jnp.nan))))
         return module.write(empty, page_ids, slots, written)[0]
 
-    stored = (values / np.float32(scale)).astype(E4M3 if format == "fp8" else dtype).astype(np.float64) * scale
+    stored = (values / np.float32(scale)).astype(E4M3 if format == "fp8" else dtype).astype(
+        np.float64
+    ) * scale
     return jax.jit(fill)(), stored
 
 
 def attention_case(backend, format, queries, page_size, width, value_width=None):
     kv_heads, heads = (1, 3) if value_width else (2, 4)
-    lengths = np.int32([page_size + 1, 0] if backend == "interpret" else [page_size - 1, page_size, page_size + 1, 0, 5 * page_size])
+    lengths = np.int32(
+        [page_size + 1, 0]
+        if backend == "interpret"
+        else [page_size - 1, page_size, page_size + 1, 0, 5 * page_size]
+    )
     counts, rows = np.minimum(lengths, queries), len(lengths)
     table = np.random.default_rng(0).permutation(rows * 5).reshape(rows, 5).astype(np.int32)
     q, shape = normal(1, rows, queries, heads, width), (rows, 5 * page_size, kv_heads, width)
-    keys, k = paged(backend, "latents" if value_width else "keys", format, normal(2, *shape), table, lengths, page_size)
-    values, v = (None, k[..., :value_width]) if value_width else paged(backend, "values", format, normal(3, *shape) + 1, table, lengths, page_size)
+    keys, k = paged(
+        backend, "latents" if value_width else "keys", format, normal(2, *shape), table, lengths, page_size
+    )
+    values, v = (
+        (None, k[..., :value_width])
+        if value_width
+        else paged(backend, "values", format, normal(3, *shape) + 1, table, lengths, page_size)
+    )
     where = Rows(table, lengths - counts, counts)
-    mixed = run(backend, lambda b, q, keys, values, where: b.attend(q, keys, value_width or values, where, 0.1), q, keys, values, where)
+    mixed = run(
+        backend,
+        lambda b, q, keys, values, where: b.attend(q, keys, value_width or values, where, 0.1),
+        q,
+        keys,
+        values,
+        where,
+    )
 
     wanted = np.zeros(mixed.shape)
     for row, query, head in np.ndindex(rows, queries, heads):
@@ -202,7 +238,12 @@ def test_attention_over_selected_tokens(backend):
     pool, stored = paged(backend, "latents", "fp8", normal(0, 1, 128, 1, 128), table, np.int32([100]), 64)
     q, tokens = normal(1, 3, 2, 128), np.random.default_rng(2).permutation(100)[:18].reshape(3, 6)
     slots = ((tokens + 64) % 128).astype(np.int32)
-    mixed = run(backend, lambda b, q, pool: b.attend_selected(q, pool, 64, jnp.asarray(slots), jnp.asarray(counts), 0.1), q, pool)
+    mixed = run(
+        backend,
+        lambda b, q, pool: b.attend_selected(q, pool, 64, jnp.asarray(slots), jnp.asarray(counts), 0.1),
+        q,
+        pool,
+    )
     wanted = np.zeros(mixed.shape)
     for row in (0, 2):
         chosen = stored[0, tokens[row, : counts[row]], 0]
@@ -223,7 +264,9 @@ def test_norms_sums_and_rotation(backend):
     assert_close(rotated, np.concatenate([turned.real, turned.imag, exact[..., 8:]], -1), 1e-6)
 
 
-@pytest.mark.parametrize(("format", "activations"), [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8")])
+@pytest.mark.parametrize(
+    ("format", "activations"), [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8")]
+)
 def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
     matrix = ops.native.arrange(quant.quantize(normal(0, 256, 512), format)).replace(activations=activations)
     x = normal(1, 77, 512)

@@ -20,7 +20,9 @@ def digest(tokens, phase, start=0):
 
 
 def table(pages, generations, digests, starts, counts):
-    return mkd.PageTable(np.int32(pages), np.uint32(generations), np.uint32(digests), np.int32(starts), np.int32(counts))
+    return mkd.PageTable(
+        np.int32(pages), np.uint32(generations), np.uint32(digests), np.int32(starts), np.int32(counts)
+    )
 
 
 def test_both_phases_and_the_handoff_run_inside_one_jit():
@@ -29,14 +31,22 @@ def test_both_phases_and_the_handoff_run_inside_one_jit():
 
     @jax.jit
     def two_tokens(prefill_weights, decode_weights, source, destination):
-        source, first = mkd.prefill_step(prefill_weights, source, table([[2, 0]], [[1, 1]], [[0, 0]], [0], [10]), np.int32([prompt]))
-        handoff, _, _ = mkd.export_pages(source, table([[2, 0]], [[1, 1]], sums, [10], [0]), np.arange(2), destination)
+        source, first = mkd.prefill_step(
+            prefill_weights, source, table([[2, 0]], [[1, 1]], [[0, 0]], [0], [10]), np.int32([prompt])
+        )
+        handoff, _, _ = mkd.export_pages(
+            source, table([[2, 0]], [[1, 1]], sums, [10], [0]), np.arange(2), destination
+        )
         destination, _ = mkd.import_pages(destination, handoff, np.int32([1, 3]), np.uint32([5, 6]))
-        _, second = mkd.decode_step(decode_weights, destination, table([[1, 3]], [[5, 6]], sums, [10], [1]), np.int32(tokens[10:11]))
+        _, second = mkd.decode_step(
+            decode_weights, destination, table([[1, 3]], [[5, 6]], sums, [10], [1]), np.int32(tokens[10:11])
+        )
         return first.logits[0], second.logits[0]
 
     weights = llm.prefill_weights, llm.decode_weights
-    np.testing.assert_allclose(two_tokens(*weights, *(mkd.new_cache(w, 4, PAGE) for w in weights)), logits[9:11], atol=1e-4)
+    np.testing.assert_allclose(
+        two_tokens(*weights, *(mkd.new_cache(w, 4, PAGE) for w in weights)), logits[9:11], atol=1e-4
+    )
 
 
 # Pages of two slots. Page 0 is full and page 1 half full, both of one sequence; page 2 was used before.
@@ -85,27 +95,47 @@ def test_fp8_holds_twice_the_tokens_in_the_same_bytes():
         assert 0.97 * memory < llm._worker.caches["decode"].nbytes == llm.stats().kv_bytes <= memory
 
 
-@pytest.mark.parametrize(("family", "backend"), [("granitemoe", "native"), ("granitemoe", "xla"), ("glm_moe_dsa", "native")])
+@pytest.mark.parametrize(
+    ("family", "backend"), [("granitemoe", "native"), ("granitemoe", "xla"), ("glm_moe_dsa", "native")]
+)
 def test_no_step_copies_the_pool(family, backend):
     llm, pages = tiny(family, backend=backend), 1 << 15
-    source, pool = (abstract_cache(w.setup, pages, PAGE, {}) for w in (llm.prefill_weights, llm.decode_weights))
+    source, pool = (
+        abstract_cache(w.setup, pages, PAGE, {}) for w in (llm.prefill_weights, llm.decode_weights)
+    )
     one_row, entries = batch.page_table([], 0, 1, 12), np.arange(4, dtype=np.int32)
     export = jax.jit(lambda cache: mkd.export_pages(cache, one_row, entries, pool)[0])
     calls = [
-        (source, lambda cache, a: mkd.prefill_step(a[0], cache, a[1], np.zeros((1, 16), np.int32)), (llm.prefill_weights, one_row)),
-        (pool, lambda cache, a: mkd.decode_step(a[0], cache, a[1], np.zeros(1, np.int32)), (llm.decode_weights, one_row)),
-        (pool, lambda cache, handoff: mkd.import_pages(cache, handoff, entries, np.uint32(entries)), jax.eval_shape(export, source)),
+        (
+            source,
+            lambda cache, a: mkd.prefill_step(a[0], cache, a[1], np.zeros((1, 16), np.int32)),
+            (llm.prefill_weights, one_row),
+        ),
+        (
+            pool,
+            lambda cache, a: mkd.decode_step(a[0], cache, a[1], np.zeros(1, np.int32)),
+            (llm.decode_weights, one_row),
+        ),
+        (
+            pool,
+            lambda cache, handoff: mkd.import_pages(cache, handoff, entries, np.uint32(entries)),
+            jax.eval_shape(export, source),
+        ),
     ]
     smallest_pool = min(leaf.size for leaf in jax.tree.leaves(pool.layers))
     assert export.lower(source).compile().memory_analysis().temp_size_in_bytes < smallest_pool / 4
     for cache, step, argument in calls:
         memory = jax.jit(step, donate_argnums=0).lower(cache, argument).compile().memory_analysis()
         assert memory.temp_size_in_bytes < smallest_pool / 4
-        assert memory.alias_size_in_bytes >= sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+        assert memory.alias_size_in_bytes >= sum(
+            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache)
+        )
 
 
 DRAWS, LOGITS = 4000, np.log(np.float32([0.05, 0.4, 0.1, 0.25, 0.2]))
-draw = jax.jit(lambda sampler, positions: sample(np.tile(LOGITS, (DRAWS, 1)), sampler, positions, ops.native.row_sum))
+draw = jax.jit(
+    lambda sampler, positions: sample(np.tile(LOGITS, (DRAWS, 1)), sampler, positions, ops.native.row_sum)
+)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,9 @@ def assert_idle(llm):
 def test_output_is_independent_of_neighbours_chunking_prefix_hits_and_preemption(precision):
     # Lengths on both sides of page borders, most with a shared prefix.
     prompts = [(random_prompt(0, 16) + random_prompt(n, 30))[:n] for n in (1, 7, 8, 9, 16, 17, 24, 33, 41)]
-    jobs = [(prompt, SETTINGS[i % 3] | {"max_tokens": 30, "ignore_eos": True}) for i, prompt in enumerate(prompts)]
+    jobs = [
+        (prompt, SETTINGS[i % 3] | {"max_tokens": 30, "ignore_eos": True}) for i, prompt in enumerate(prompts)
+    ]
     alone = tiny(**precision, pages=POOL, prefix_cache=False, prefill_chunk=5)
     solo = [alone.generate(prompt, **sampling) for prompt, sampling in jobs]
     assert alone.stats().prefix_hit_tokens == alone.stats().preemptions == 0
@@ -65,7 +67,9 @@ def test_nan_left_in_free_pages_reaches_no_one():
 
 def test_requests_with_one_prefix_share_its_pages_unless_salted_apart():
     llm, prompt = tiny(pages=POOL, prefill_chunk=32), random_prompt(0, 2 * PAGE + 1)
-    requests = [llm.submit(prompt, ignore_eos=True, max_tokens=6, cache_salt=salt) for salt in ("", "", "", "other")]
+    requests = [
+        llm.submit(prompt, ignore_eos=True, max_tokens=6, cache_salt=salt) for salt in ("", "", "", "other")
+    ]
     llm.step(), llm.step()
     assert [request.cached_tokens for request in requests] == [0, 2 * PAGE, 2 * PAGE, 0]
     assert llm.stats().pages_in_use == (2 + 3) + 3
@@ -138,7 +142,9 @@ def test_a_long_prefill_does_not_stall_decoding():
 def test_cancelling_at_any_stage_frees_pages_and_leaves_no_trace(stage):
     llm, prompt = tiny(pages=POOL), random_prompt(0, 40)
     solo = run_long(tiny(pages=POOL), prompt)
-    blocker = llm.submit(random_prompt(1, 70 if stage == "awaiting room" else 1), max_tokens=20, ignore_eos=True)
+    blocker = llm.submit(
+        random_prompt(1, 70 if stage == "awaiting room" else 1), max_tokens=20, ignore_eos=True
+    )
     while not blocker.token_ids:
         llm.step()
     request = llm.submit(prompt, max_tokens=12, ignore_eos=True)
@@ -182,7 +188,10 @@ def interrupted(action, line):
 
 def test_an_interrupt_anywhere_in_a_step_loses_nothing(model_copy):
     llm = tiny(model_copy(), pages=POOL)
-    prompts, sampling = [random_prompt(0, 9), random_prompt(0, 18)], {"max_tokens": 3, "temperature": 1.0, "seed": 0}
+    prompts, sampling = (
+        [random_prompt(0, 9), random_prompt(0, 18)],
+        {"max_tokens": 3, "temperature": 1.0, "seed": 0},
+    )
     solo = llm.generate(prompts, **sampling)
     for line in itertools.count(0, 3):
         requests = [llm.submit(prompt, **sampling) for prompt in prompts]

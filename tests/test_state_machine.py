@@ -15,7 +15,9 @@ class SharedCache(RuleBasedStateMachine):
     def start(self, on_fault, chunk):
         self.churn = Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault, prefill_chunk=chunk))
 
-    @rule(prompt=st.integers(0, len(PROMPTS) - 1), setting=st.integers(0, 1), tokens=st.integers(1, MOST_TOKENS))
+    @rule(
+        prompt=st.integers(0, len(PROMPTS) - 1), setting=st.integers(0, 1), tokens=st.integers(1, MOST_TOKENS)
+    )
     def submit(self, prompt, setting, tokens):
         self.churn.submit(prompt, setting, tokens)
 
@@ -41,10 +43,16 @@ class SharedCache(RuleBasedStateMachine):
 
 TestSharedCache = SharedCache.TestCase
 TestSharedCache.settings = settings(
-    max_examples=20, stateful_step_count=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=20,
+    stateful_step_count=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 
 def test_a_short_soak_meets_every_way_of_ending():
     tally = soak("replay", faults=150, reallocations=1000, seed=0)
-    assert all(tally[name] > 0 for name in ("length", "aborted", "cancelled", "preemptions", "prefix_hit_tokens"))
+    assert all(
+        tally[name] > 0 for name in ("length", "aborted", "cancelled", "preemptions", "prefix_hit_tokens")
+    )

@@ -34,7 +34,11 @@ def test_invalid_bytes_and_real_replacement_characters_keep_flowing():
 
 
 @seeded
-@given(st.text("ab한🙂", max_size=12), st.lists(st.text("ab한🙂", min_size=1, max_size=3), max_size=3), st.integers(1, 9))
+@given(
+    st.text("ab한🙂", max_size=12),
+    st.lists(st.text("ab한🙂", min_size=1, max_size=3), max_size=3),
+    st.integers(1, 9),
+)
 def test_text_ends_before_the_first_stop_to_complete_wherever_tokens_break(text, stops, size):
     wanted = text
     for end in range(len(text), 0, -1):
@@ -47,7 +51,10 @@ def test_text_ends_before_the_first_stop_to_complete_wherever_tokens_break(text,
 
 
 def test_streamed_and_whole_text_agree_and_stop_alike(model_copy):
-    llm, sampling = tiny(model_copy(), pages=POOL), {"max_tokens": 20, "temperature": 1.0, "seed": 0, "ignore_eos": True}
+    llm, sampling = (
+        tiny(model_copy(), pages=POOL),
+        {"max_tokens": 20, "temperature": 1.0, "seed": 0, "ignore_eos": True},
+    )
     prompt = list("Hi 🙂".encode()[:-2])  # ends inside a character, none of which may come back
     whole = llm.generate(prompt, **sampling)
     assert whole.text == bytes(t for t in whole.token_ids if t < 256).decode(errors="replace")
@@ -66,8 +73,12 @@ def test_streamed_and_whole_text_agree_and_stop_alike(model_copy):
 def test_every_source_of_end_tokens_stops_generation(model_copy, source):
     folder = model_copy()
     llm = tiny(folder, pages=POOL)
-    prompt, first = next(([t], n) for t in range(256) if (n := llm.generate([t], max_tokens=1).token_ids[0]) < 128)
-    edit_json(folder / source, **{"eos_token": chr(first)} if "tokenizer" in source else {"eos_token_id": [first]})
+    prompt, first = next(
+        ([t], n) for t in range(256) if (n := llm.generate([t], max_tokens=1).token_ids[0]) < 128
+    )
+    edit_json(
+        folder / source, **{"eos_token": chr(first)} if "tokenizer" in source else {"eos_token_id": [first]}
+    )
     llm = tiny(folder, pages=POOL)
     out = llm.generate(prompt, max_tokens=5)
     assert (out.token_ids, out.text, out.finish_reason, llm.stats().pages_in_use) == ([first], "", "stop", 0)
@@ -82,7 +93,12 @@ def tokenizer_with(folder, **settings):
 
 @pytest.mark.parametrize(
     ("content", "text"),
-    [("", ""), (None, ""), ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "ab"), ("<|end|>{{ 1 }}",) * 2],
+    [
+        ("", ""),
+        (None, ""),
+        ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "ab"),
+        ("<|end|>{{ 1 }}",) * 2,
+    ],
 )
 def test_message_content_stays_text(model_copy, content, text):
     ids = tokenizer_with(model_copy()).encode_chat([{"role": "user", "content": content}])
@@ -91,7 +107,9 @@ def test_message_content_stays_text(model_copy, content, text):
 
 def test_templates_get_tools_and_tool_history_as_json(model_copy):
     template = "{{ tools | tojson }}{% generation %}{{ messages[0].tool_calls | tojson }}{% endgeneration %}"
-    ids = tokenizer_with(model_copy(), chat_template=template).encode_chat([{"role": "assistant", "tool_calls": [{"id": "<é>"}]}], tools=[1])
+    ids = tokenizer_with(model_copy(), chat_template=template).encode_chat(
+        [{"role": "assistant", "tool_calls": [{"id": "<é>"}]}], tools=[1]
+    )
     assert bytes(ids).decode() == '[1][{"id": "<é>"}]'
 
 
@@ -111,7 +129,10 @@ def test_a_template_is_sandboxed_and_its_failures_are_named(model_copy, template
 
 def test_truncation_saved_in_a_tokenizer_is_ignored(model_copy):
     folder = model_copy()
-    edit_json(folder / "tokenizer.json", truncation={"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"})
+    edit_json(
+        folder / "tokenizer.json",
+        truncation={"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+    )
     assert len(tokenizer_with(folder).encode("twelve bytes")) == 12
 
 
@@ -133,9 +154,16 @@ def test_kimis_tiktoken_file_splits_han_digits_and_control_tokens(tmp_path):
     pytest.importorskip("tiktoken")
     merges = [b"12", b"34", b"ab", b"a\xe4", b"'s", b"ab's"]
     ranks = [*(bytes([byte]) for byte in range(256)), *merges]
-    (tmp_path / "tiktoken.model").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(t), r) for r, t in enumerate(ranks)))
-    added = {"263": {"content": "<|im_end|>", "special": True}, "264": {"content": "<think>", "special": False}}
-    tokenizer = tokenizer_with(tmp_path, added_tokens_decoder=added, chat_template="{{ messages[0].content }}<|im_end|>")
+    (tmp_path / "tiktoken.model").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(t), r) for r, t in enumerate(ranks))
+    )
+    added = {
+        "263": {"content": "<|im_end|>", "special": True},
+        "264": {"content": "<think>", "special": False},
+    }
+    tokenizer = tokenizer_with(
+        tmp_path, added_tokens_decoder=added, chat_template="{{ messages[0].content }}<|im_end|>"
+    )
     assert tokenizer.encode("1234") == [256, *b"34"]  # at most three digits a piece
     assert tokenizer.encode("a中") == list("a中".encode())  # Han never joins a Latin word
     assert tokenizer.encode("ab's<think><|im_end|>") == [261, 264, 263]

@@ -36,7 +36,9 @@ def detection(llm: Engine, trials: int, log: Log) -> dict[str, dict[str, dict[st
     """Counts of caught, harmless and silently wrong, by fault kind and level."""
     page_size = llm._scheduler.sizes.page_size
     kinds = (*faults.KINDS, *faults.HANDOFF_KINDS, *faults.UNDETECTED_KINDS)
-    matrix: dict[str, dict[str, Any]] = {kind: {level: collections.Counter() for level in LEVELS} for kind in kinds}
+    matrix: dict[str, dict[str, Any]] = {
+        kind: {level: collections.Counter() for level in LEVELS} for kind in kinds
+    }
     for level in LEVELS:
         log(f"injecting faults with integrity={level}")
         engine = variant(llm, pages=8, integrity=level, on_fault="abort", prefix_cache=False)
@@ -46,12 +48,19 @@ def detection(llm: Engine, trials: int, log: Log) -> dict[str, dict[str, dict[st
             for kind in kinds:
                 _run(engine, other, None, max_tokens=2)  # or the pages might still hold the right data
                 out = _run(engine, prompt, kind)
-                is_right = (out.token_ids, out.logprobs) == (clean.token_ids[: len(out.token_ids)], clean.logprobs[: len(out.logprobs)])
-                matrix[kind][level]["silently wrong" if not is_right else "caught" if out.faults else "harmless"] += 1
+                is_right = (out.token_ids, out.logprobs) == (
+                    clean.token_ids[: len(out.token_ids)],
+                    clean.logprobs[: len(out.logprobs)],
+                )
+                matrix[kind][level][
+                    "silently wrong" if not is_right else "caught" if out.faults else "harmless"
+                ] += 1
     return {kind: {level: dict(counts) for level, counts in row.items()} for kind, row in matrix.items()}
 
 
-def _run(llm: Engine, prompt: list[int], kind: str | None, max_tokens: int = 2 + _TOKENS_AFTER_FAULT) -> Completion:
+def _run(
+    llm: Engine, prompt: list[int], kind: str | None, max_tokens: int = 2 + _TOKENS_AFTER_FAULT
+) -> Completion:
     request = llm.submit(prompt, max_tokens=max_tokens, ignore_eos=True)
     while kind not in faults.HANDOFF_KINDS and len(request.token_ids) < 2:
         llm.step()
@@ -86,7 +95,9 @@ def cost(llm: Engine, load: Load, log: Log) -> dict[str, Any]:
 
 def _paired_change(seconds: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
     """Full against off, with a 95% bootstrap interval over pairs of steps."""
-    resampled = statistic(seconds[np.random.default_rng(0).integers(len(seconds), size=(_RESAMPLES, len(seconds)))])
+    resampled = statistic(
+        seconds[np.random.default_rng(0).integers(len(seconds), size=(_RESAMPLES, len(seconds)))]
+    )
     low, high = np.percentile(resampled[:, 1] / resampled[:, 0] - 1, [2.5, 97.5])
     off, full = statistic(seconds)
     return {"estimate": float(full / off - 1), "low": float(low), "high": float(high)}
@@ -114,7 +125,10 @@ def _timed_directly(llm: Engine) -> tuple[float, float]:
             scratch.length = 0
             scratch.note_decoded(1)
 
-    actions = [functools.partial(lambda run: jax.block_until_ready(run(table, stamps, tokens)), run) for run in checks]
+    actions = [
+        functools.partial(lambda run: jax.block_until_ready(run(table, stamps, tokens)), run)
+        for run in checks
+    ]
     seconds = []
     for _ in range(500):
         for action in (*actions, host_work):

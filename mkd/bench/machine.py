@@ -40,7 +40,12 @@ def memory_bandwidth() -> float:
     """Bytes a second, at best of several tries: a read on all cores of a CPU, or a copy on an accelerator."""
     if jax.default_backend() != "cpu":
         array, negate = jnp.ones(_PROBE_BYTES // 4, jnp.float32), jax.jit(jnp.negative)
-        return 20 * 2 * _PROBE_BYTES / _fastest(lambda: jax.block_until_ready([negate(array)[0] for _ in range(20)]))
+        return (
+            20
+            * 2
+            * _PROBE_BYTES
+            / _fastest(lambda: jax.block_until_ready([negate(array)[0] for _ in range(20)]))
+        )
     parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.uint32), threads())
     with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
         return _PROBE_BYTES / _fastest(lambda: list(pool.map(np.max, parts)))
@@ -67,7 +72,9 @@ def _commit() -> str | None:
     if not (root / ".git").exists():
         return None
     try:
-        described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
+        described = subprocess.run(
+            ["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True
+        )
     except OSError:
         return None
     return described.stdout.strip() or None

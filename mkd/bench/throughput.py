@@ -24,10 +24,14 @@ def speed(
 ) -> dict[str, Any]:
     runners = {name: functools.partial(measure, llm) for name, llm in engines.items()}
     if llama_bench:
-        runners |= {f"llama.cpp {gguf.stem}": functools.partial(_llama_cpp, llama_bench, gguf) for gguf in ggufs}
+        runners |= {
+            f"llama.cpp {gguf.stem}": functools.partial(_llama_cpp, llama_bench, gguf) for gguf in ggufs
+        }
     rows = [row for load in loads for row in interleave(dict(runners), load, repeats, log)]
     return {
-        "engines": {name: llm.describe() | {"weight_bytes": _weight_bytes(llm)} for name, llm in engines.items()},
+        "engines": {
+            name: llm.describe() | {"weight_bytes": _weight_bytes(llm)} for name, llm in engines.items()
+        },
         "repeats": repeats,
         "rows": rows,
         "machine": machine.describe() | {"bandwidth_bytes_s": machine.memory_bandwidth()},
@@ -40,7 +44,13 @@ def _weight_bytes(llm: Engine) -> int:
 
 
 def _llama_cpp(binary: Path, gguf: Path, load: Load, seed: int) -> dict[str, float]:
-    settings = {"-m": gguf, "-npp": load.context, "-ntg": load.steps, "-npl": load.requests, "--output-format": "jsonl"}
+    settings = {
+        "-m": gguf,
+        "-npp": load.context,
+        "-ntg": load.steps,
+        "-npl": load.requests,
+        "--output-format": "jsonl",
+    }
     settings |= {"-t": machine.threads(), "-c": load.requests * (load.context + load.steps + 256)}
     command = [str(binary.absolute()), *(str(word) for pair in settings.items() for word in pair)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -49,7 +59,9 @@ def _llama_cpp(binary: Path, gguf: Path, load: Load, seed: int) -> dict[str, flo
             report = json.loads(line)
             return {"prefill_tok_s": report["speed_pp"], "decode_tok_s": report["speed_tg"]}
     last_words = result.stderr.strip().splitlines()[-1:]
-    raise OptionError(f"{binary} gave no llama-batched-bench result (status {result.returncode}): {last_words}")
+    raise OptionError(
+        f"{binary} gave no llama-batched-bench result (status {result.returncode}): {last_words}"
+    )
 
 
 def kv(llm: Engine, bf16_requests: int, context: int, steps: int, repeats: int, log: Log) -> dict[str, Any]:
@@ -59,15 +71,24 @@ def kv(llm: Engine, bf16_requests: int, context: int, steps: int, repeats: int, 
     sweep = sorted({1, *(max(bf16_requests * n // 4, 1) for n in (1, 2, 4, 8, 16))})
     rows = []
     for load in (Load(requests, context, steps) for requests in sweep):
-        fitting = {name: e for name, e in engines.items() if pages_needed(e, load) <= e._scheduler.sizes.decode_pages}
-        rows += interleave({name: functools.partial(measure, e) for name, e in fitting.items()}, load, repeats, log)
+        fitting = {
+            name: e for name, e in engines.items() if pages_needed(e, load) <= e._scheduler.sizes.decode_pages
+        }
+        rows += interleave(
+            {name: functools.partial(measure, e) for name, e in fitting.items()}, load, repeats, log
+        )
         rows += [{"name": name, **vars(load), "out_of_pages": True} for name in engines.keys() - fitting]
     peaks = {
-        name: max(row["decode_tok_s"]["median"] for row in rows if row["name"] == name and "decode_tok_s" in row)
+        name: max(
+            row["decode_tok_s"]["median"] for row in rows if row["name"] == name and "decode_tok_s" in row
+        )
         for name in engines
     }
     return {
-        "engines": {name: e.describe() | {"kv_bytes": e.stats().kv_bytes, "kv_tokens": e.stats().kv_tokens} for name, e in engines.items()},
+        "engines": {
+            name: e.describe() | {"kv_bytes": e.stats().kv_bytes, "kv_tokens": e.stats().kv_tokens}
+            for name, e in engines.items()
+        },
         "repeats": repeats,
         "rows": rows,
         "peak_tok_s": peaks,

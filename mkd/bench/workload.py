@@ -49,7 +49,9 @@ def pages_needed(llm: Engine, load: Load) -> int:
 
 
 def random_prompts(llm: Engine, load: Load, seed: int) -> list[list[int]]:
-    return np.random.default_rng(seed).integers(llm._config.vocab, size=(load.requests, load.context)).tolist()
+    return (
+        np.random.default_rng(seed).integers(llm._config.vocab, size=(load.requests, load.context)).tolist()
+    )
 
 
 def fill(llm: Engine, load: Load, seed: int) -> tuple[list[Request], list[float]]:
@@ -87,7 +89,9 @@ def measure(llm: Engine, load: Load, seed: int) -> dict[str, float]:
     if llm.stats().compilations > before.compilations:
         return measure(llm, load, seed)
     setup = llm.decode_weights.setup
-    step_bytes = capacity.decode_step_bytes(setup.config, setup.precision, setup.mesh.size, load.requests, load.context)
+    step_bytes = capacity.decode_step_bytes(
+        setup.config, setup.precision, setup.mesh.size, load.requests, load.context
+    )
     return {
         "prefill_tok_s": load.requests * load.context / (filled.prefill_seconds - before.prefill_seconds),
         "decode_tok_s": load.requests / float(np.mean(gaps)),
@@ -112,4 +116,6 @@ def interleave(
 
 def _spread(runs: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:
     columns = {figure: [run[figure] for run in runs] for figure in runs[0]}
-    return {figure: {"median": float(np.median(v)), "min": min(v), "max": max(v)} for figure, v in columns.items()}
+    return {
+        figure: {"median": float(np.median(v)), "min": min(v), "max": max(v)} for figure, v in columns.items()
+    }

@@ -1,5 +1,6 @@
 """One phase's KV pool: pages for every layer, and a stamp for every page."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from mkd import ops
 from mkd.pages import Pages
 from mkd.setup import Setup
-from mkd.sharding import Split, partition
+from mkd.sharding import Split, partition, per_device
 
 PAGES_SPEC = partition(Split(1, "kv"))
 
@@ -53,13 +54,20 @@ def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales
     return Cache(layers, stamps)  # type: ignore[arg-type]
 
 
-def cache_maker(abstract: Cache) -> Callable[[], Cache]:
-    """A function that returns a new, zeroed cache each time, and compiles once."""
-    return jax.jit(
-        lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), abstract),
-        out_shardings=shardings_of(abstract),
+def allocate(abstract: Cache) -> Cache:
+    """Stamps start at zero. Pages may start as anything, since no slot is read before it is written."""
+    layers = tuple(
+        {
+            name: pool.replace(data=_maker(pool.data, pool.backend == "native")())
+            for name, pool in layer.items()
+        }
+        for layer in abstract.layers
     )
+    return Cache(layers, _maker(abstract.stamps, False)())
 
 
-def shardings_of(cache: Cache) -> Cache:
-    return jax.tree.map(lambda leaf: leaf.sharding, cache)
+@functools.cache
+def _maker(array: jax.ShapeDtypeStruct, is_lazy: bool) -> Callable[[], Array]:
+    sharding, fill = array.sharding, ops.native.empty if is_lazy else jnp.zeros
+    share = functools.partial(fill, sharding.shard_shape(array.shape), array.dtype)
+    return jax.jit(per_device(share, sharding.mesh, (), sharding.spec), out_shardings=sharding)

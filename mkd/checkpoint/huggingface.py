@@ -3,7 +3,6 @@
 Every tensor in the files is accounted for before any is read: used, skipped by name, or refused.
 """
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -72,8 +71,6 @@ class HuggingFaceSource:
         self._entries = index_tensors(paths)
         self._prefix = "language_model." if config.family == "kimi_k25" else ""
         self._used: set[str] = set()
-        # Two neighbouring tensors may be cut from one stored matrix, which is then read once.
-        self._read_entry = functools.lru_cache(maxsize=1)(Entry.read)
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
         self.kv_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
@@ -95,7 +92,7 @@ class HuggingFaceSource:
             count, width, hidden = tensor.shape
             fused = self._entry(name, (count, 2 * width, hidden), _FLOATS)
             half = slice(width) if tensor.name == "expert_gate" else slice(width, None)
-            return lambda: _unquantised(self._read_entry(fused)[:, half])
+            return lambda: _unquantised(fused.read()[:, half])
         if "{}" not in name:
             return self._matrix(name, tensor.shape)
         experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
@@ -130,7 +127,7 @@ class HuggingFaceSource:
             name, shape, (*_FLOATS, "F8_E4M3") if self._quantization.format == "fp8" else _FLOATS
         )
         if entry.dtype != "F8_E4M3":
-            return lambda: _unquantised(self._read_entry(entry))
+            return lambda: _unquantised(entry.read())
         blocks = (*leading, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
         scales = self._entry(
             f"{name}_scale_inv", blocks, (*_FLOATS, "F8_E8M0")

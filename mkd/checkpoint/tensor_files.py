@@ -1,7 +1,6 @@
 """Tensors by name from safetensors files, one at a time."""
 
 import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -31,10 +30,9 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self) -> np.ndarray:
-        # The library's own reader has no FP8 without PyTorch, and its mapping keeps whole files resident.
-        dtype = np.dtype(_DTYPES[self.dtype])
-        raw = np.fromfile(self.path, np.uint8, math.prod(self.shape) * dtype.itemsize, offset=self.offset)
-        return raw.view(dtype).reshape(self.shape)
+        # The library's own reader has no FP8 without PyTorch, and keeps whole files resident. This
+        # mapping goes when the array does.
+        return np.asarray(np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.shape or (1,)))
 
 
 def index_tensors(paths: Iterable[Path]) -> dict[str, Entry]:

@@ -10,7 +10,7 @@ import typer
 from mkd.bench import integrity as integrity_bench
 from mkd.bench import throughput
 from mkd.bench.workload import Load
-from mkd.cli import tables
+from mkd.cli import bench_kernels, tables
 from mkd.cli.common import AsJson, Backend, Config, Decode, Model, engine_settings, print_json, say
 from mkd.engine import Engine
 from mkd.errors import OptionError
@@ -50,16 +50,23 @@ def _show(result: dict[str, Any], as_json: bool, render: Callable[[dict[str, Any
 def speed(
     model: Model = None,
     config: Config = None,
-    decode: Annotated[list[str] | None, typer.Option(help="A decode precision to compare. May be repeated.")] = None,
-    prefill: Annotated[list[str] | None, typer.Option(help="The prefill precision for each --decode.")] = None,
+    decode: Annotated[
+        list[str] | None, typer.Option(help="A decode precision to compare. May be repeated.")
+    ] = None,
+    prefill: Annotated[
+        list[str] | None, typer.Option(help="The prefill precision for each --decode.")
+    ] = None,
     backend: Annotated[list[str] | None, typer.Option(help="A backend to compare. May be repeated.")] = None,
     load: Loads = None,
     steps: Steps = 32,
     repeats: Repeats = 3,
     llama_bench: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="llama.cpp's llama-batched-bench, to run beside mkd.")
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="llama.cpp's llama-batched-bench, to run beside mkd."),
     ] = None,
-    gguf: Annotated[list[Path] | None, typer.Option(exists=True, help="A model for it. May be repeated.")] = None,
+    gguf: Annotated[
+        list[Path] | None, typer.Option(exists=True, help="A model for it. May be repeated.")
+    ] = None,
     random: RandomWeights = False,
     as_json: AsJson = False,
 ) -> None:
@@ -134,3 +141,6 @@ def integrity(
     loads = _loads(load, ["1x128", "32x128"], steps)
     llm = _engine(config, random, model=model, backend=backend)
     _show(integrity_bench.integrity(llm, loads, trials, say), as_json, tables.integrity)
+
+
+app.command()(bench_kernels.kernels)

@@ -15,7 +15,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _machine(machine: dict[str, Any]) -> str:
     peak = format_bytes(machine["peak_device_bytes"] or machine["peak_host_bytes"])
-    return f"{machine['device']}, {machine['threads']} threads, commit {machine['commit']}; peak memory {peak}"
+    return (
+        f"{machine['device']}, {machine['threads']} threads, commit {machine['commit']}; peak memory {peak}"
+    )
 
 
 def throughput(result: dict[str, Any]) -> str:
@@ -31,7 +33,10 @@ def throughput(result: dict[str, Any]) -> str:
         shown += [speed(row["prefill_tok_s"]), speed(row["decode_tok_s"])]
         if "first_token_s" in row:
             gaps = (1000 * row[f"between_tokens_{p}_s"]["median"] for p in ("p50", "p95"))
-            shown += [f"{row['decode_bytes_s']['median'] / limit:.0%}", f"{row['first_token_s']['median']:.2f}"]
+            shown += [
+                f"{row['decode_bytes_s']['median'] / limit:.0%}",
+                f"{row['first_token_s']['median']:.2f}",
+            ]
             shown.append(" / ".join(f"{gap:.1f}" for gap in gaps))
         return shown
 
@@ -42,10 +47,14 @@ def throughput(result: dict[str, Any]) -> str:
             lines.append(f"{name}: {format_bytes(engine['weight_bytes'])} of decode weights")
         else:
             peak = result["peak_tok_s"][name]
-            lines.append(f"{name}: {engine['kv_tokens']} tokens in {format_bytes(engine['kv_bytes'])}, peak {peak:.1f} tok/s")
+            lines.append(
+                f"{name}: {engine['kv_tokens']} tokens in {format_bytes(engine['kv_bytes'])}, peak {peak:.1f} tok/s"
+            )
     if cost := result.get("fp8_relative_cost_per_token"):
         lines.append(f"At peak, a token costs {cost:.2f} times as much with FP8 KV.")
-    lines.append(f"Medians (ranges) of {result['repeats']} runs. Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s.")
+    lines.append(
+        f"Medians (ranges) of {result['repeats']} runs. Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s."
+    )
     return "\n".join([*lines, _machine(result["machine"])])
 
 
@@ -69,5 +78,9 @@ def integrity(result: dict[str, Any]) -> str:
         for row in result["cost"]
     ]
     cost_header = ["load", "step ms", "device + host us", "share", "throughput (95%)", "p95 latency (95%)"]
-    parts = table(["fault", "off", "tags", "full"], detection), table(cost_header, costs), _machine(result["machine"])
+    parts = (
+        table(["fault", "off", "tags", "full"], detection),
+        table(cost_header, costs),
+        _machine(result["machine"]),
+    )
     return "\n\n".join(parts)

@@ -18,7 +18,9 @@ from mkd.sharding import partition, per_device, place
 
 Layer = dict[str, Any]  # a Matrix, or an array for a vector or the embedding, by `Tensor.name`
 
-_CONVERSION_ELEMENTS = 1 << 24  # of a stack of experts at a time, which bounds the float32 temporary
+# Of a stack of experts at a time. Temporaries this small are recycled by malloc, and larger ones are
+# mapped afresh, which costs more than the arithmetic.
+_CONVERSION_ELEMENTS = 1 << 21
 
 
 class Weights(struct.PyTreeNode):
@@ -59,7 +61,7 @@ def convert(tensor: Tensor, stored: Matrix, format: str, group: int) -> Matrix:
     if len(stored.shape) < 3 or stored.shape[0] <= step:
         return _requantize(stored, format, group)
     parts = [
-        jax.device_get(_requantize(jax.tree.map(lambda a, at=at: a[at : at + step], stored), format, group))
+        _requantize(jax.tree.map(lambda a, at=at: a[at : at + step], stored), format, group)
         for at in range(0, stored.shape[0], step)
     ]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -47,8 +47,14 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
     whole = NamedSharding(mesh, PartitionSpec())
     cache = Cache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
+    # On a nearly full GPU, which a pool makes on purpose, XLA would repeat matmuls to save a few megabytes.
+    is_gpu = mesh.devices.flat[0].platform == "gpu"
     return jax.jit(
-        function, donate_argnames="cache", static_argnames="integrity", out_shardings=(cache, whole)
+        function,
+        donate_argnames="cache",
+        static_argnames="integrity",
+        out_shardings=(cache, whole),
+        compiler_options={"xla_disable_hlo_passes": "rematerialization"} if is_gpu else None,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.cache.handoff import Handoff
-from mkd.cache.pool import PAGES_SPEC, abstract_cache, cache_maker
+from mkd.cache.pool import PAGES_SPEC, Cache
 from mkd.cache.table import FAULT_KINDS, NON_FINITE, NONE, RANGE, PageTable, RowFaults
 from mkd.config import Phase
 from mkd.errors import Fault, Stamp
@@ -20,7 +20,7 @@ from mkd.runtime import batch, compiled
 from mkd.runtime.holding import GENERATION, PAGE, Holding
 from mkd.runtime.request import Request
 from mkd.runtime.scheduler import Prediction, Sizes
-from mkd.steps import StepOutput
+from mkd.steps import StepOutput, new_cache
 
 _SHORTEST_CHUNK = 16
 _HANDOFF_BUCKETS = (1, 4, 16)  # pages
@@ -45,17 +45,13 @@ class Worker:
         self._batches = batch.buckets(1, sizes.max_batch)
         self._export = compiled.exporter(decode.setup, sizes.page_size, decode.kv_scales)
         self._import = compiled.importer(decode.setup.mesh)
-        self._new_cache = {
-            phase: cache_maker(abstract_cache(weights.setup, pages, sizes.page_size, dict(weights.kv_scales)))
-            for (phase, weights), pages in zip(
-                self.weights.items(), (sizes.prefill_pages, sizes.decode_pages), strict=True
-            )
-        }
         self.restart()
 
     def restart(self) -> None:
-        self.caches = {}  # the old pools go before the new ones come
-        self.caches = {phase: make() for phase, make in self._new_cache.items()}
+        self.caches: dict[Phase, Cache] = {}  # the old pools go before the new ones come
+        pages = {"prefill": self.sizes.prefill_pages, "decode": self.sizes.decode_pages}
+        for phase, weights in self.weights.items():
+            self.caches[phase] = new_cache(weights, pages[phase], self.sizes.page_size)
 
     def warm_up(self) -> None:
         """Run each shape once on nothing but padding, which changes no page."""

@@ -19,6 +19,8 @@ FORMAT_CODES = ("f32", "bf16", "fp8", "int4", "int8")
 
 
 def fastest_activations(format: str, phase: str, platform: str) -> str:
+    if format == "fp8" and build.load().has_bf16_dot:
+        return "bf16"
     return "int8" if format == "int4" else "f32"
 
 
@@ -77,6 +79,12 @@ def _require(holds: bool, operation: str, *operands: Any) -> None:
     """The kernels trust their shapes, so a mismatch must stop here."""
     if not holds:
         raise ValueError(f"{operation} cannot take shapes {', '.join(str(x.shape) for x in operands)}")
+
+
+def empty(shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """An array with whatever its memory held. The side effect keeps XLA from merging two such calls."""
+    build.load()
+    return jax.ffi.ffi_call("mkd_empty", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
 
 
 def row_sum(x: Array) -> Array:

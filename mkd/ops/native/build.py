@@ -19,7 +19,7 @@ from mkd.errors import OptionError
 from mkd.home import cache_dir
 
 _SOURCES = Path(__file__).parent
-_HANDLERS = ("matmul", "experts", "attend", "write", "rotate", "row_sum", "rms_norm")
+_HANDLERS = ("empty", "matmul", "experts", "attend", "write", "rotate", "row_sum", "rms_norm")
 # Contraction is off so that the source alone decides how each sum is rounded.
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-w")
 
@@ -28,6 +28,7 @@ _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthrea
 class Library:
     panel: int  # rows of a matrix that the kernels take together
     instruction_set: str
+    has_bf16_dot: bool
 
 
 def load() -> Library:
@@ -47,7 +48,9 @@ def _load_once() -> Library | str:
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(f"mkd_{name}", jax.ffi.pycapsule(getattr(library, f"mkd_{name}")))
     library.mkd_instruction_set.restype = ctypes.c_char_p
-    return Library(library.mkd_panel(), library.mkd_instruction_set().decode())
+    return Library(
+        library.mkd_panel(), library.mkd_instruction_set().decode(), bool(library.mkd_has_bf16_dot())
+    )
 
 
 def _build() -> Path:

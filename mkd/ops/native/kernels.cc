@@ -49,7 +49,7 @@ ffi::Error MatMul(ffi::ThreadPool pool, F32 x, Any codes, Any scales, Output out
       }
     }
     const int64_t count = live.size();
-    Activations rounded(count, w.columns, Format(spec[3]), w.format);
+    Activations rounded(count, Format(spec[3]), w);
     ParallelFor(pool, count, count * w.columns * kRoundingWork,
                 [&](int64_t i) { rounded.Set(i, in + live[i] * w.columns); });
     ParallelFor(pool, CeilDiv(count, kRowsPerPass) * w.panels(), count * w.rows * w.columns, [&](int64_t task) {
@@ -94,7 +94,7 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, Any gate
   const Routing routing(chosen.typed_data(), tokens * top_k, gate_codes.dimensions()[0]);
   const int64_t pairs = routing.pairs.size(), runs = routing.runs.size(), work = pairs * width * down.rows;
 
-  Activations inputs(tokens, gate.columns, Format(gate_spec[3]), gate.format);
+  Activations inputs(tokens, Format(gate_spec[3]), gate);
   ParallelFor(pool, tokens, tokens * gate.columns * kRoundingWork,
               [&](int64_t token) { inputs.Set(token, x.typed_data() + token * gate.columns); });
 
@@ -115,7 +115,7 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, Any gate
     }
   });
 
-  Activations rounded(pairs, width, Format(down_spec[3]), down.format);
+  Activations rounded(pairs, Format(down_spec[3]), down);
   ParallelFor(pool, pairs, pairs * width * kRoundingWork,
               [&](int64_t i) { rounded.Set(i, &hidden[i * gate.rows]); });
 
@@ -255,11 +255,15 @@ ffi::Error RmsNorm(F32 x, F32 gain, Output out, float eps) {
   return ffi::Error::Success();
 }
 
+// Writes nothing, so the system commits a pool's memory only as its pages come into use.
+ffi::Error Empty(ffi::Result<Any>) { return ffi::Error::Success(); }
+
 auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 }  // namespace
 
 extern "C" int mkd_panel() { return kPanel; }
+extern "C" int mkd_has_bf16_dot() { return kHasBf16Dot; }
 extern "C" const char* mkd_instruction_set() { return kInstructionSet; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_matmul, MatMul,
@@ -277,6 +281,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
                                   .Ret<Any>().Ret<S32>().Attr<Spec>("layout").Attr<float>("scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rotate, Rotate,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<bool>("interleaved"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_empty, Empty, ffi::Ffi::Bind().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_row_sum, RowSum, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rms_norm, RmsNorm,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("eps"));

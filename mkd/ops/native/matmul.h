@@ -38,29 +38,34 @@ struct Matrix {
   }
 };
 
-// Rows rounded to the activation format. INT4 weights take int8 as integers; all else is held as floats.
+// Rows rounded to the activation format. They stay narrow where an instruction takes them so, and are
+// otherwise held as floats.
 class Activations {
  public:
+  enum class Held { kFloats, kBf16Pairs, kInt8Groups };
+
   struct Group {
     int8_t codes[kInt8Group];  // in each eight, the even columns and then the odd, as the nibbles unpack
     float scale;
     int32_t offset;  // cancels the 8 added to each weight
   };
 
-  Activations(int64_t rows, int64_t columns, Format format, Format weights)
-      : columns_(columns),
+  Activations(int64_t rows, Format format, const Matrix& w)
+      : columns_(w.columns),
         format_(format),
-        are_integers_(format == Format::kInt8 && weights == Format::kInt4),
+        held_(HowToHold(format, w)),
         // The extra cache line keeps rows from sharing cache sets.
-        stride_(are_integers_ ? columns / kInt8Group * sizeof(Group) : columns * sizeof(float) + 64),
+        stride_(held_ == Held::kInt8Groups ? columns_ / kInt8Group * sizeof(Group)
+                                           : columns_ * (held_ == Held::kFloats ? 4 : 2) + 64),
         storage_(new uint8_t[rows * stride_]) {}
 
-  bool are_integers() const { return are_integers_; }
+  Held held() const { return held_; }
   const void* row(int64_t index) const { return storage_.get() + index * stride_; }
 
   void Set(int64_t index, const float* x) {
     void* to = storage_.get() + index * stride_;
-    if (are_integers_) return Quantise(x, static_cast<Group*>(to));
+    if (held_ == Held::kInt8Groups) return Quantise(x, static_cast<Group*>(to));
+    if (held_ == Held::kBf16Pairs) return void(std::transform(x, x + columns_, static_cast<uint16_t*>(to), EncodeBf16));
     float* out = static_cast<float*>(to);
     if (format_ == Format::kF32) {
       std::copy_n(x, columns_, out);
@@ -72,6 +77,12 @@ class Activations {
   }
 
  private:
+  static Held HowToHold(Format format, const Matrix& w) {
+    if (format == Format::kInt8 && w.format == Format::kInt4) return Held::kInt8Groups;
+    const bool pairs_up = w.format == Format::kFp8 && w.columns % 2 == 0 && w.block_columns % 2 == 0;
+    return kHasBf16Dot && format == Format::kBf16 && pairs_up ? Held::kBf16Pairs : Held::kFloats;
+  }
+
   void RoundScaled(const float* x, float* out) const {
     const bool is_fp8 = format_ == Format::kFp8;
     const int64_t width = is_fp8 ? kFp8ActivationGroup : kInt8Group;
@@ -112,7 +123,7 @@ class Activations {
 
   int64_t columns_;
   Format format_;
-  bool are_integers_;
+  Held held_;
   int64_t stride_;
   std::unique_ptr<uint8_t[]> storage_;
 };
@@ -122,15 +133,35 @@ MKD_INLINE Floats Int4Scales(const Matrix& w, int64_t first_block, int64_t block
   return w.has_bf16_scales ? LoadBf16(w.scales + 2 * at) : Load<Floats>(w.scales + 4 * at);
 }
 
-MKD_INLINE Floats Fp8Scales(const Matrix& w, int64_t first_row, int64_t block) {
-  auto scale_of = [&](int64_t row) {
-    return kFp8Gain * Load<float>(w.scales + 4 * (row / w.block_rows * w.column_blocks() + block));
-  };
-  Floats scales = Splat(scale_of(first_row));
-  if (w.block_rows % kLanes != 0) {
-    for (int lane = 1; lane < kLanes; ++lane) scales[lane] = scale_of(first_row + lane);
+// The scales of half a panel's rows. They are all one unless a device's share has cut the blocks finer.
+class Fp8Scales {
+ public:
+  Fp8Scales(const Matrix& w, int64_t first_row) : w_(w), first_row_(first_row), first_(RowOfScales(first_row)) {}
+
+  Floats operator[](int64_t block) const {
+    Floats scales = Splat(first_[block]);
+    if (w_.block_rows & (kLanes - 1)) {
+      for (int lane = 1; lane < kLanes; ++lane) scales[lane] = RowOfScales(first_row_ + lane)[block];
+    }
+    return scales;
   }
-  return scales;
+
+ private:
+  const float* RowOfScales(int64_t row) const {
+    return reinterpret_cast<const float*>(w_.scales) + row / w_.block_rows * w_.column_blocks();
+  }
+
+  const Matrix& w_;
+  int64_t first_row_;
+  const float* first_;
+};
+
+template <int R>
+MKD_INLINE void AddScaled(const Floats (&sums)[R][2], int half, Floats scales, float* const* out) {
+  MKD_UNROLL for (int r = 0; r < R; ++r) {
+    float* to = out[r] + half * kLanes;
+    Store(to, MulAdd(sums[r][half], scales, Load<Floats>(to)));
+  }
 }
 
 template <Format F, int R>
@@ -139,6 +170,7 @@ void FloatTile(const Matrix& w, int64_t panel, const float* const* x, float* con
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
   const int64_t block_columns = kIsScaled ? w.block_columns : w.columns;
   const int64_t first_block = panel * w.column_blocks();
+  const Fp8Scales fp8_scales[] = {{w, panel * kPanel}, {w, panel * kPanel + kLanes}};
   for (int r = 0; r < R; ++r) std::fill_n(out[r], kPanel, 0.0f);
   for (int64_t block = 0, begin = 0; begin < w.columns; ++block, begin += block_columns) {
     const int64_t end = std::min(begin + block_columns, w.columns);
@@ -146,7 +178,6 @@ void FloatTile(const Matrix& w, int64_t panel, const float* const* x, float* con
     if constexpr (F == Format::kInt4) {
       for (int64_t k = begin; k < end; ++k) {
         const uint8_t* words = codes + k / 8 * 4 * kPanel;
-        PrefetchAhead(words);
         auto unpack = [&](int half) {
           return ToFloats(Ints(Load<Words>(words + half * sizeof(Words)) >> int(k % 8 * 4) & 15) - 8);
         };
@@ -157,36 +188,62 @@ void FloatTile(const Matrix& w, int64_t panel, const float* const* x, float* con
     }
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
       const Floats scales = F == Format::kInt4  ? Int4Scales(w, first_block, block, half)
-                            : F == Format::kFp8 ? Fp8Scales(w, panel * kPanel + half * kLanes, block)
+                            : F == Format::kFp8 ? fp8_scales[half][block] * kFp8Gain
                                                 : Splat(1);
-      MKD_UNROLL for (int r = 0; r < R; ++r) {
-        float* to = out[r] + half * kLanes;
-        Store(to, MulAdd(sums[r][half], scales, Load<Floats>(to)));
-      }
+      AddScaled<R>(sums, half, scales, out);
     }
   }
 }
 
+#if defined(MKD_BF16_DOT)
 template <int R>
-void IntegerTile(const Matrix& w, int64_t panel, const Activations::Group* const* x, float* const* out) {
+void PairTile(const Matrix& w, int64_t panel, const void* const* x, float* const* out) {
+  static const Fp8PairDecoder kDecoder;
+  const Fp8PairDecoder decode = kDecoder;  // a local copy stays in registers
+  const uint8_t* codes = w.codes + panel * w.panel_bytes();
+  const Fp8Scales scales[] = {{w, panel * kPanel}, {w, panel * kPanel + kLanes}};
+  for (int r = 0; r < R; ++r) std::fill_n(out[r], kPanel, 0.0f);
+  for (int64_t block = 0, begin = 0; begin < w.columns; ++block, begin += w.block_columns) {
+    Floats sums[R][2] = {};
+    for (int64_t k = begin, end = std::min(begin + w.block_columns, w.columns); k < end; k += 2) {
+      Words pairs[2];
+      decode(codes + k * kPanel, pairs);
+      MKD_UNROLL for (int r = 0; r < R; ++r) {
+        const uint32_t pair = Load<uint32_t>(static_cast<const uint16_t*>(x[r]) + k);
+        sums[r][0] = DotPairs(pairs[0], pair, sums[r][0]);
+        sums[r][1] = DotPairs(pairs[1], pair, sums[r][1]);
+      }
+    }
+    MKD_UNROLL for (int half = 0; half < 2; ++half) AddScaled<R>(sums, half, scales[half][block], out);
+  }
+}
+#endif
+
+template <int R>
+void IntegerTile(const Matrix& w, int64_t panel, const void* const* x, float* const* out) {
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
   const int64_t first_block = panel * w.column_blocks();
   const int groups_per_block_log2 = __builtin_ctzll(w.block_columns / kInt8Group);
+  const auto in = [x](int r, int64_t group) { return static_cast<const Activations::Group*>(x[r]) + group; };
   Floats totals[R][2] = {};
-  for (int64_t group = 0; group < w.columns / kInt8Group; ++group, codes += kInt8Group / 2 * kPanel) {
-    MKD_UNROLL for (int half = 0; half < 2; ++half) {
-      Words nibbles[8];
-      MKD_UNROLL for (int word = 0; word < 4; ++word) {
-        const uint8_t* at = codes + (2 * word + half) * sizeof(Words);
-        PrefetchAhead(at);
-        nibbles[2 * word] = Load<Words>(at) & 0x0F0F0F0F;
-        nibbles[2 * word + 1] = Load<Words>(at) >> 4 & 0x0F0F0F0F;
+  for (int64_t group = 0; group < w.columns / kInt8Group; ++group) {
+    NibbleDot dots[R][2];
+    MKD_UNROLL for (int r = 0; r < R; ++r) dots[r][0] = dots[r][1] = NibbleDot(in(r, group)->offset);
+    MKD_UNROLL for (int word = 0; word < kInt8Group / 8; ++word, codes += 2 * sizeof(Words)) {
+      MKD_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
+        const Words left = Load<Words>(codes) >> 4 * is_odd & 0x0F0F0F0F;
+        const Words right = Load<Words>(codes + sizeof(Words)) >> 4 * is_odd & 0x0F0F0F0F;
+        MKD_UNROLL for (int r = 0; r < R; ++r) {
+          const Words four = Words{} + Load<uint32_t>(in(r, group)->codes + 8 * word + 4 * is_odd);
+          dots[r][0].Add(left, four);
+          dots[r][1].Add(right, four);
+        }
       }
+    }
+    MKD_UNROLL for (int half = 0; half < 2; ++half) {
       const Floats scales = Int4Scales(w, first_block, group >> groups_per_block_log2, half);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
-        const Activations::Group& in = x[r][group];
-        const Floats dots = ToFloats(DotNibbles(nibbles, in.codes, in.offset));
-        totals[r][half] = MulAdd(dots, scales * in.scale, totals[r][half]);
+        totals[r][half] = MulAdd(ToFloats(dots[r][half].Total()), scales * in(r, group)->scale, totals[r][half]);
       }
     }
   }
@@ -203,17 +260,19 @@ void MultiplyPanel(const Matrix& w, int64_t panel, const Activations& x, int64_t
   for (int64_t first = 0, tiles = CeilDiv(count, kTileRows); tiles > 0; --tiles) {
     const int rows = CeilDiv(count - first, tiles);
     const float* floats[kTileRows];
-    const Activations::Group* groups[kTileRows];
+    const void* in[kTileRows];
     float* out[kTileRows];
     for (int r = 0; r < rows; ++r) {
-      const void* row = x.row(input(first + r));
-      floats[r] = static_cast<const float*>(row);
-      groups[r] = static_cast<const Activations::Group*>(row);
+      in[r] = x.row(input(first + r));
+      floats[r] = static_cast<const float*>(in[r]);
       out[r] = output(first + r);
     }
     WithRows(rows, [&](auto tile_rows) {
       constexpr int R = decltype(tile_rows)::value;
-      if (x.are_integers()) return IntegerTile<R>(w, panel, groups, out);
+      if (x.held() == Activations::Held::kInt8Groups) return IntegerTile<R>(w, panel, in, out);
+#if defined(MKD_BF16_DOT)
+      if (x.held() == Activations::Held::kBf16Pairs) return PairTile<R>(w, panel, in, out);
+#endif
       if (w.format == Format::kInt4) return FloatTile<Format::kInt4, R>(w, panel, floats, out);
       WithFormat(w.format, [&](auto format) { FloatTile<decltype(format)::value, R>(w, panel, floats, out); });
     });

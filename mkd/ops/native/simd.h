@@ -15,6 +15,10 @@
 #include <immintrin.h>
 #endif
 
+#if defined(MKD_AVX512) && defined(__AVX512BF16__) && defined(__AVX512VBMI__)
+#define MKD_BF16_DOT
+#endif
+
 #define MKD_INLINE inline __attribute__((always_inline))
 #define MKD_UNROLL _Pragma("GCC unroll 16")
 
@@ -145,29 +149,72 @@ MKD_INLINE void LoadFp8(const uint8_t* from, Floats (&out)[2]) {
 #endif
 }
 
-// For each lane, `start` plus 32 products: its four nibble-valued bytes in each of `nibbles` with the
-// matching four signed bytes of `x`. Sixteen such products still fit in 16 bits.
-MKD_INLINE Ints DotNibbles(const Words (&nibbles)[8], const int8_t* x, int32_t start) {
-#if defined(MKD_AVX512)
-  __m512i sum = _mm512_set1_epi32(start);
-  MKD_UNROLL for (int i = 0; i < 8; ++i) {
-    sum = _mm512_dpbusd_epi32(sum, __m512i(nibbles[i]), _mm512_set1_epi32(Load<int32_t>(x + 4 * i)));
+#if defined(MKD_BF16_DOT)
+constexpr bool kHasBf16Dot = true;
+
+// Turns two lines of a panel of e4m3 into a pair of bfloat16 for each lane, exactly, by table lookup.
+class Fp8PairDecoder {
+ public:
+  Fp8PairDecoder() {
+    uint8_t order[64], low[128], high[128];
+    for (int i = 0; i < 64; ++i) order[i] = i % 2 * 32 + i / 8 % 2 * 16 + i / 16 * 4 + i % 8 / 2;
+    for (int code = 0; code < 128; ++code) {
+      const float small = code * 0x1p-9f;
+      const int bits = code == 0x7F ? 0x7FC0 : code < 8 ? Load<uint32_t>(&small) >> 16 : (code + (120 << 3)) << 4;
+      low[code] = bits & 0xFF, high[code] = bits >> 8;
+    }
+    order_ = Load<__m512i>(order);
+    for (int i = 0; i < 2; ++i) low_[i] = Load<__m512i>(low + 64 * i), high_[i] = Load<__m512i>(high + 64 * i);
   }
-  return Ints(sum);
-#elif defined(MKD_AVX2)
-  Shorts sum = {};
-  MKD_UNROLL for (int i = 0; i < 8; ++i) {
-    sum += Shorts(_mm256_maddubs_epi16(__m256i(nibbles[i]), _mm256_set1_epi32(Load<int32_t>(x + 4 * i))));
+
+  MKD_INLINE void operator()(const uint8_t* from, Words (&out)[2]) const {
+    const __m512i codes = _mm512_permutexvar_epi8(order_, Load<__m512i>(from));
+    const __m512i low = _mm512_permutex2var_epi8(low_[0], codes, low_[1]);
+    const __m512i high = _mm512_permutex2var_epi8(high_[0], codes, high_[1]) | (codes & _mm512_set1_epi8(-128));
+    out[0] = Words(_mm512_unpacklo_epi8(low, high));
+    out[1] = Words(_mm512_unpackhi_epi8(low, high));
   }
-  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))) + start;
-#else
-  Shorts sum = {};
-  MKD_UNROLL for (int i = 0; i < 8; ++i) {
-    const Words four = Words{} + Load<uint32_t>(x + 4 * i);
-    sum += (Shorts(nibbles[i]) & 0xFF) * (Shorts(four << 8) >> 8) + (Shorts(nibbles[i]) >> 8) * (Shorts(four) >> 8);
-  }
-  return (Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16) + start;
-#endif
+
+ private:
+  __m512i order_, low_[2], high_[2];
+};
+
+// For each lane, `sum` plus its pair of bfloat16 times the pair `x`. Twice the rate of MulAdd on AMD.
+MKD_INLINE Floats DotPairs(Words pairs, uint32_t x, Floats sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(pairs), __m512bh(Words{} + x));
 }
+#else
+constexpr bool kHasBf16Dot = false;
+#endif
+
+// For each lane, a sum of up to 32 products of a nibble-valued byte with a signed one. Without VNNI it is
+// kept in two 16-bit halves, which sixteen such products cannot overflow.
+class NibbleDot {
+ public:
+  NibbleDot() = default;
+#if defined(MKD_AVX512)
+  MKD_INLINE explicit NibbleDot(int32_t start) : sum_(_mm512_set1_epi32(start)) {}
+  MKD_INLINE void Add(Words nibbles, Words x) { sum_ = _mm512_dpbusd_epi32(sum_, __m512i(nibbles), __m512i(x)); }
+  MKD_INLINE Ints Total() const { return Ints(sum_); }
+
+ private:
+  __m512i sum_;
+#else
+  MKD_INLINE explicit NibbleDot(int32_t start) : sum_{}, start_(start) {}
+#if defined(MKD_AVX2)
+  MKD_INLINE void Add(Words nibbles, Words x) { sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x))); }
+  MKD_INLINE Ints Total() const { return Ints(_mm256_madd_epi16(__m256i(sum_), _mm256_set1_epi16(1))) + start_; }
+#else
+  MKD_INLINE void Add(Words nibbles, Words x) {
+    sum_ += (Shorts(nibbles) & 0xFF) * (Shorts(x << 8) >> 8) + (Shorts(nibbles) >> 8) * (Shorts(x) >> 8);
+  }
+  MKD_INLINE Ints Total() const { return (Ints(Words(sum_) << 16) >> 16) + (Ints(sum_) >> 16) + start_; }
+#endif
+
+ private:
+  Shorts sum_;
+  int32_t start_;
+#endif
+};
 
 }  // namespace mkd

@@ -17,9 +17,6 @@ constexpr int64_t BytesPerValue(Format format) {
 constexpr float Gain(Format format) { return format == Format::kFp8 ? kFp8Gain : 1.0f; }
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Hardware prefetch stops at each 4 KiB page, which costs a streaming loop much of its bandwidth.
-MKD_INLINE void PrefetchAhead(const uint8_t* reading) { __builtin_prefetch(reading + 2048); }
-
 template <Format F>
 MKD_INLINE void LoadPanel(const uint8_t* from, Floats (&out)[2]) {
   if constexpr (F == Format::kFp8) {
@@ -47,7 +44,6 @@ MKD_INLINE void Accumulate(const float* const* x, const uint8_t* w, int64_t stri
                            Floats (&sums)[R][2]) {
   for (int64_t k = begin; k < end; ++k) {
     Floats values[2];
-    PrefetchAhead(w + k * stride);
     LoadPanel<F>(w + k * stride, values);
     AddOuterProduct<R>(x, k, values, sums);
   }
