@@ -3,7 +3,7 @@
 The names here are the public interface. Everything else may change between releases.
 """
 
-from mkd import faults
+from mkd import evaluate, faults
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
 from mkd.config import Precision
@@ -46,6 +46,7 @@ __all__ = [
     "Score",
     "Stats",
     "decode_step",
+    "evaluate",
     "export_pages",
     "faults",
     "import_pages",

@@ -7,8 +7,8 @@ from mkd.config import KV_BYTES, ModelConfig, Precision
 from mkd.model.inventory import Tensor, check_divisible, inventory
 from mkd.sharding import Split
 
-_VALUE_BITS = {"f32": 32, "bf16": 16, "fp8": 8, "int4": 4}
-_SCALE_BYTES = {"fp8": 4, "int4": 2}
+_VALUE_BITS = {"f32": 32, "bf16": 16, "fp8": 8, "int4": 4, "nvfp4": 4}
+_SCALE_BYTES = {"fp8": 4, "int4": 2, "nvfp4": 1}
 
 
 def tensor_bytes(tensor: Tensor, config: ModelConfig, precision: Precision, devices: int) -> int:
@@ -20,7 +20,7 @@ def tensor_bytes(tensor: Tensor, config: ModelConfig, precision: Precision, devi
         size += (
             math.prod(shape[:-2]) * -(-shape[-2] // rows) * -(-shape[-1] // columns) * _SCALE_BYTES[format]
         )
-    return size
+    return size + (4 * math.prod(shape[:-2]) if format == "nvfp4" else 0)
 
 
 def weight_bytes(config: ModelConfig, precisions: Sequence[Precision], devices: int = 1) -> int:

@@ -8,7 +8,7 @@ from mkd.errors import OptionError
 
 Phase = Literal["prefill", "decode"]
 
-WEIGHT_FORMATS = ("f32", "bf16", "fp8", "int4")
+WEIGHT_FORMATS = ("f32", "bf16", "fp8", "int4", "nvfp4")
 KV_BYTES = {"f32": 4, "bf16": 2, "fp8": 1}
 ACTIVATION_FORMATS = ("auto", "f32", "bf16", "fp8", "int8")
 INT4_GROUPS = (32, 64, 128)
@@ -19,7 +19,7 @@ class Precision:
     """The storage formats of one phase. Routers, norms and the input embedding are never quantised.
 
     Args:
-        weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8 or int4.
+        weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int4 or nvfp4.
         kv: the cache: f32, bf16 or fp8.
         rest: the other matrices and the head. By default fp8 if `weights` is quantised, else the same.
         group: columns that share an INT4 scale.

@@ -32,6 +32,6 @@ def describe_phase(weights: Weights, cache: Cache) -> dict[str, Any]:
     }
 
 
-def phase_line(phase: str, description: dict[str, Any]) -> str:
+def phase_summary(description: dict[str, Any]) -> str:
     operations = ", ".join(f"{name} {how}" for name, how in description["operations"].items())
-    return f"{phase + ':':8} {operations}; on {description['devices']} x {description['device']}"
+    return f"{operations}; on {description['devices']} x {description['device']}"

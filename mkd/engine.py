@@ -15,7 +15,8 @@ from jax.experimental import multihost_utils
 from mkd import capacity, validate
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location
-from mkd.describe import describe_phase, phase_line
+from mkd.describe import describe_phase, phase_summary
+from mkd.display import html_fields
 from mkd.errors import CapacityError, MkdWarning, PageFault, RequestError
 from mkd.model.weights import Weights, abstract_weights, load_weights
 from mkd.options import Options
@@ -74,7 +75,7 @@ class Engine:
         self._start(weights[0], weights[1], sizes, options)
 
     def _start(self, prefill: Weights, decode: Weights, sizes: Sizes, options: Options) -> None:
-        """Everything but the model. Benchmarks call this on a copy, to compare settings on one set of weights."""
+        """Everything but the model. Benchmarks call this on a copy, to vary settings but not weights."""
         self.max_context = sizes.max_context
         self._config, self._options = decode.setup.config, options
         self._prompts = PromptReader(self.tokenizer, self._config.vocab, sizes.max_context)
@@ -100,7 +101,7 @@ class Engine:
         return self._worker.weights["decode"]
 
     @overload
-    def generate(self, prompts: str | Sequence[int] | Messages, **sampling: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str | Sequence[int] | Messages, **sampling: Any) -> Completion: ...
     @overload
     def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Completion]: ...
     def generate(self, prompts: Any, **sampling: Any) -> Completion | list[Completion]:
@@ -112,7 +113,7 @@ class Engine:
         return self._complete(as_lists(prompts), Sampling.parse(sampling))
 
     def chat(self, messages: Any, *, template: Mapping[str, Any] | None = None, **sampling: Any) -> Any:
-        """Answer a conversation, or a list of them. `template` holds chat template variables, such as tools."""
+        """Answer a conversation, or a list of them. `template` holds template variables, such as tools."""
         return self._complete(messages, Sampling.parse(sampling), template or {})
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
@@ -135,7 +136,7 @@ class Engine:
         return self._enqueue(self._request(self._prompts.tokens(prompt), Sampling.parse(sampling)))
 
     def step(self) -> list[Request]:
-        """Prefill about one chunk, and decode one token for each running request. Returns those that ended."""
+        """Prefill about one chunk, and decode a token for each running request. Returns those that ended."""
         with self._changing():
             ended = self._scheduler.step()
         self._warn_of_saturation()
@@ -182,20 +183,25 @@ class Engine:
         """The formats, backends and devices in use, ready for JSON. Store it beside any result."""
         with self._changing():
             worker = self._worker
-            phases = {
+            phases: dict[str, Any] = {
                 phase: describe_phase(weights, worker.caches[phase])
                 for phase, weights in worker.weights.items()
             }
             return {"model": self.name, "integrity": worker.integrity, **phases}
 
     def __repr__(self) -> str:
-        described, stats = self.describe(), self.stats()
-        lines = [phase_line(phase, described[phase]) for phase in ("prefill", "decode")]
-        lines.append(
-            f"cache:   {stats.kv_tokens} tokens in {validate.format_bytes(stats.kv_bytes)}, "
-            f"max_context {self.max_context}, integrity {described['integrity']}"
-        )
+        lines = (f"{name + ':':8} {text}" for name, text in self._summary().items())
         return "\n  ".join([f"Engine({self.name})", *lines])
+
+    def _repr_html_(self) -> str:
+        return html_fields(self.name, self._summary())
+
+    def _summary(self) -> dict[str, str]:
+        described, stats = self.describe(), self.stats()
+        return {phase: phase_summary(described[phase]) for phase in ("prefill", "decode")} | {
+            "cache": f"{stats.kv_tokens} tokens in {validate.format_bytes(stats.kv_bytes)}, "
+            f"max_context {self.max_context}, integrity {described['integrity']}"
+        }
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -225,7 +231,8 @@ class Engine:
             raise RequestError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
         if len(prompt) > (room := sizes.prefill_pages * sizes.page_size):
             raise RequestError(
-                f"{len(prompt)} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
+                f"{len(prompt)} prompt tokens can never fit the prefill pool of {room}; "
+                "raise prefill_kv_memory"
             )
         if sampling.stop and not self.tokenizer:
             raise RequestError("stop strings need a tokenizer, and this model has none")

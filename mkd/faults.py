@@ -70,7 +70,9 @@ def _stamp_as_ghost(llm: Engine, leases: Sequence[Lease], first_entry: int = 0, 
     blank, _ = worker.export_pages(None, 0, 1)
     for entry, lease in enumerate(leases, start=first_entry):
         end = max(min((entry + 1) * worker.sizes.page_size, length), 1)
-        handoff = blank.replace(digests=np.uint32([0x6057 + entry]), lengths=np.uint32([end]))
+        handoff = blank.replace(
+            digests=np.full(1, 0x6057 + entry, np.uint32), lengths=np.full(1, end, np.uint32)
+        )
         worker.import_pages(handoff, [lease.page], [lease.generation])
 
 

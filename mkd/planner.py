@@ -9,6 +9,7 @@ from mkd import capacity, validate
 from mkd.checkpoint import ModelName, read_config
 from mkd.checkpoint.families import parse_config
 from mkd.config import Precision
+from mkd.display import html_fields
 from mkd.validate import format_bytes
 
 
@@ -42,24 +43,27 @@ class Plan:
         return dataclasses.asdict(self)
 
     def __repr__(self) -> str:
-        precision = self.precision
+        figures = (f"  {name:27}{figure}" for name, figure in self._figures().items())
+        return "\n".join(
+            [self._title(), *figures, "Assumptions", *(f"  - {one}" for one in self.assumptions)]
+        )
+
+    def _repr_html_(self) -> str:
+        return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
+
+    def _title(self) -> str:
+        formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
+        return f"{self.model} on {self.gpus} x {self.device.upper()}: {formats}"
+
+    def _figures(self) -> dict[str, str]:
         ceilings = [f"{speed:,.0f} tok/s at {rows}" for rows, speed in self.estimated_decode_ceiling.items()]
-        figures = {
-            "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} on each GPU",
-            "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B on each GPU",
+        return {
+            "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} a GPU",
+            "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B a GPU",
             "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else "0: the weights do not fit",
             "concurrent requests": f"{self.concurrent_requests:,} of {self.context:,} tokens",
             "decode ceiling (estimate)": ", ".join(ceilings) or "none",
         }
-        return "\n".join(
-            [
-                f"{self.model} on {self.gpus} x {self.device.upper()}: "
-                f"{precision.weights} weights, {precision.rest} rest, {precision.kv} KV",
-                *(f"  {name:27}{figure}" for name, figure in figures.items()),
-                "Assumptions",
-                *(f"  - {assumption}" for assumption in self.assumptions),
-            ]
-        )
 
 
 def plan(
@@ -106,10 +110,10 @@ def plan(
         },
         assumptions=[
             f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
-            "The GPUs serve this one phase. Heads, MLP widths and the vocabulary are split, and experts dealt out.",
+            "The GPUs serve one phase. Heads, MLP widths and the vocabulary are split, and experts dealt out.",
             "Routers, norms, latent down-projections and a latent cache are repeated on every GPU.",
             "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
-            f"The ceiling is {gpu.bandwidth / 1e12:g} TB/s over the bytes that a step must read, with routing "
-            "uniform and balanced. It leaves out compute and communication, so real speed is lower.",
+            f"The ceiling is {gpu.bandwidth / 1e12:g} TB/s over the bytes that a step must read, with "
+            "routing uniform and balanced. Compute and communication are left out, so real speed is lower.",
         ],
     )

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mkd.display import html_fields
+
 
 @dataclass(frozen=True)
 class Score:
@@ -33,3 +35,6 @@ class Stats:
     decode_tokens: int  # rows of decode steps, replays included
     compilations: int  # executables built, or fetched from the cache on disk
     compile_seconds: float
+
+    def _repr_html_(self) -> str:
+        return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})

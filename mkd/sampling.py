@@ -4,7 +4,9 @@ A row's randomness comes from its seed and position alone, and its sums are in i
 backend's fixed order, so neighbours, batch position and replay cannot change its token.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +27,9 @@ class Sampler(struct.PyTreeNode):
     @classmethod
     def greedy(cls, rows: int) -> "Sampler":
         """Writable NumPy arrays, to be filled in by row."""
-        zeros = np.zeros(rows, np.float32)
-        return cls(
-            zeros,
-            zeros + 1,
-            np.zeros(rows, np.int32),
-            np.zeros((rows, 2), np.uint32),
-            np.full(rows, -1, np.int32),
-        )  # type: ignore[arg-type]
+        zeros: Any = functools.partial(np.zeros, rows)
+        seeds: Any = np.zeros((rows, 2), np.uint32)
+        return cls(zeros(np.float32), zeros(np.float32) + 1, zeros(np.int32), seeds, zeros(np.int32) - 1)
 
 
 def sample(

@@ -41,6 +41,11 @@ class Setup:
     def matrix_backend(
         self, name: str, format: str, shape: tuple[int, ...], block: tuple[int, int], is_router: bool
     ) -> str:
+        if format == "nvfp4" and self.backend != "xla":
+            if not self.may_fall_back:
+                raise OptionError(f"the {self.backend} backend has no nvfp4 kernels; use backend='auto'")
+            ops.notify_once("nvfp4 matrices use plain JAX, which shows their quality but not their speed")
+            return "xla"
         activations = self.activations(format, self.backend, is_router)
         return self._backend_for(
             MatrixCase(format, activations, shape, block, name.startswith("expert_")), name

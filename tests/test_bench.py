@@ -13,7 +13,8 @@ from tests.models import TINY
 def bench(tmp_path, capsys):
     config = tmp_path / "engine.toml"
     config.write_text(
-        f"model = '{TINY / 'granitemoe'}'\npage_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'"
+        f"model = '{TINY / 'granitemoe'}'\npage_size = 8\nmax_context = 96\n"
+        "prefill_chunk = 16\nkv_memory = '12KiB'"
     )
 
     def run(*arguments):

@@ -52,7 +52,7 @@ def test_an_ignore_list_matches_whole_names_or_anchored_patterns(ignore, rest):
 
 
 def with_huge_values(folder, **scales):
-    """Values 512 times larger and the output projection as much smaller: the same model, out of FP8's range."""
+    """Values 512 times larger, the output projection as much smaller: the same model, past FP8's range."""
 
     def edit(tensors):
         for layer in range(2):
@@ -199,7 +199,8 @@ def test_an_interrupted_quantize_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_a_format_1_checkpoint_still_opens():
-    """format-1 was written once, by `mkd quantize tiny/kimi_k25 --decode int4,kv=f32,rest=bf16,activations=f32`
+    """format-1 was written once, by
+    `mkd quantize tiny/kimi_k25 --decode int4,kv=f32,rest=bf16,activations=f32`
     with the same for --prefill. It must never be written again."""
     llm, (tokens, logits) = tiny(REFERENCE / "format-1"), expected("kimi_k25")
     assert llm.describe()["decode"]["precision"] == vars(

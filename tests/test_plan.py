@@ -2,24 +2,11 @@ import jax
 import pytest
 
 import mkd
+from mkd.bench.shapes import GLM_5_2 as GLM
+from mkd.bench.shapes import KIMI_K2_6 as KIMI
 from tests.models import TINY, tiny
 
 GIB = 2**30
-LATENT_MOE = {
-    "num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "moe_intermediate_size": 2048,
-    "n_shared_experts": 1, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5, "max_position_embeddings": 262144,
-}  # fmt: skip
-KIMI = LATENT_MOE | {
-    "model_type": "kimi_k2", "num_hidden_layers": 61, "hidden_size": 7168, "vocab_size": 163840,
-    "q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128, "first_k_dense_replace": 1,
-    "intermediate_size": 18432, "n_routed_experts": 384,
-}  # fmt: skip
-GLM = LATENT_MOE | {
-    "model_type": "glm_moe_dsa", "num_hidden_layers": 78, "hidden_size": 6144, "vocab_size": 154880,
-    "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "first_k_dense_replace": 3,
-    "intermediate_size": 12288, "n_routed_experts": 256, "index_n_heads": 32, "index_head_dim": 128,
-    "index_topk": 2048, "index_topk_freq": 4, "index_skip_topk_offset": 3,
-}  # fmt: skip
 
 
 @pytest.mark.parametrize(("kv", "size", "published"), [("bf16", 70_272, 686_000), ("fp8", 35_136, 1_370_000)])

@@ -125,7 +125,7 @@ def _timed_directly(llm: Engine) -> tuple[float, float]:
             scratch.length = 0
             scratch.note_decoded(1)
 
-    actions = [
+    actions: list[Callable[[], Any]] = [
         functools.partial(lambda run: jax.block_until_ready(run(table, stamps, tokens)), run)
         for run in checks
     ]

@@ -28,6 +28,7 @@ class Checkpoint:
     default_precisions: tuple[Precision, Precision]  # prefill's and decode's
     open_source: Callable[[], Source]  # may download
     open_tokenizer: Callable[[], tuple[Tokenizer | None, frozenset[int]]]  # with the end tokens
+    lossless_format: str = "f32"  # the narrowest float that holds every stored weight exactly
 
 
 def open_checkpoint(location: Location) -> Checkpoint:
@@ -35,6 +36,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     raw = read_json(folder / "config.json")
     config = parse_config(raw)
     open_source: Callable[[], Source]
+    lossless = "f32"
     if (folder / store.MANIFEST).exists():
         stored = store.StoredSource(folder, config)
         precisions, open_source = stored.precisions, lambda: stored
@@ -43,8 +45,11 @@ def open_checkpoint(location: Location) -> Checkpoint:
         text = Fields(text_section(raw))
         mtp_layers = text.integer("num_nextn_predict_layers", text.get("num_mtp_layers", 0), low=0)
         precisions = quantization.default_precisions()
+        lossless = "f32" if quantization.format else config.stored_format
         open_source = lambda: HuggingFaceSource(location.weight_files(), config, quantization, mtp_layers)  # noqa: E731
-    return Checkpoint(location.name, config, precisions, open_source, lambda: load_tokenizer(folder, raw))
+    return Checkpoint(
+        location.name, config, precisions, open_source, lambda: load_tokenizer(folder, raw), lossless
+    )
 
 
 def random_checkpoint(config: Mapping[str, Any] | ModelName, seed: int) -> Checkpoint:

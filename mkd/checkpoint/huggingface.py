@@ -120,18 +120,15 @@ class HuggingFaceSource:
             packed = self._entry(f"{name}_packed", (*leading, rows, columns // 8), ("I32",))
             scales = self._entry(f"{name}_scale", (*leading, rows, columns // group), _FLOATS)
             self._used.add(f"{name}_shape")
-            return lambda: Matrix(
-                packed.read().view(np.uint8), _unquantised(scales.read()).codes, "int4", (1, group)
-            )  # type: ignore[arg-type]
+            return lambda: _int4(packed.read(), scales.read(), group)
         entry = self._entry(
             name, shape, (*_FLOATS, "F8_E4M3") if self._quantization.format == "fp8" else _FLOATS
         )
         if entry.dtype != "F8_E4M3":
             return lambda: _unquantised(entry.read())
         blocks = (*leading, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
-        scales = self._entry(
-            f"{name}_scale_inv", blocks, (*_FLOATS, "F8_E8M0")
-        )  # multiplied, despite its name
+        # Despite its name, this scale multiplies.
+        scales = self._entry(f"{name}_scale_inv", blocks, (*_FLOATS, "F8_E8M0"))
         return lambda: Matrix(entry.read(), scales.read().astype(np.float32), "fp8", (FP8_BLOCK, FP8_BLOCK))  # type: ignore[arg-type]
 
     def _entry(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Entry:
@@ -149,7 +146,7 @@ class HuggingFaceSource:
         stored = re.compile(r".*layers\.(\d+)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale")
         # A latent is both key and value, so it has one scale: the key's.
         pools = {"k": ("keys", "latents"), "v": ("values",), "kv": ("keys", "values", "latents")}
-        scales = {}
+        scales: dict[str, float] = {}
         for name, entry in self._entries.items():
             if (match := stored.fullmatch(name)) and int(match[1]) < self.config.layers:
                 scale = float(self._entry(name, (1,) if entry.shape else (), _FLOATS).read().item())
@@ -173,6 +170,10 @@ def _unquantised(values: np.ndarray) -> Matrix:
     if values.dtype == ml_dtypes.bfloat16:
         return Matrix(values, format="bf16")  # type: ignore[arg-type]
     return Matrix(values.astype(np.float32, copy=False))  # type: ignore[arg-type]
+
+
+def _int4(words: np.ndarray, scales: np.ndarray, group: int) -> Matrix:
+    return Matrix(words.view(np.uint8), _unquantised(scales).codes, "int4", (1, group))  # type: ignore[arg-type]
 
 
 def _stack(name: str, experts: list[Matrix]) -> Matrix:

@@ -16,7 +16,7 @@ _SUPPORTED = "mkd reads unquantised weights, block FP8 and compressed-tensors IN
 
 @dataclass(frozen=True)
 class Quantization:
-    """Whether a given tensor is quantised is decided by the files, since published skip lists misname some."""
+    """The files decide whether a tensor is quantised, since published skip lists misname some."""
 
     format: str | None = None
     group: int = 32
@@ -27,9 +27,7 @@ class Quantization:
         if self.format != "int4":
             return DEFAULT_PREFILL, DEFAULT_DECODE
         stored = Precision("int4", rest="int4" if self.covers_attention else None, group=self.group)
-        return dataclasses.replace(stored, kv=DEFAULT_PREFILL.kv), dataclasses.replace(
-            stored, kv=DEFAULT_DECODE.kv
-        )
+        return stored, dataclasses.replace(stored, kv=DEFAULT_DECODE.kv)
 
 
 def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Quantization:

@@ -80,7 +80,7 @@ def _write_parts(
         ):
             matrix = jax.device_get(convert(tensor, stored, format, group))
             arrays = {}
-            for field in ("codes", "scales"):
+            for field in ("codes", "scales", "gain"):
                 if (array := getattr(matrix, field)) is not None:
                     key = f"{tensor.path}.{len(records[tensor.path])}.{field}".replace(".", "-")
                     pending[key] = np.ascontiguousarray(array)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from mkd import progress, validate
+from mkd import corpus, progress
 from mkd.cli.common import say
 from mkd.engine import Engine
 from mkd.errors import CapacityError, PageFault, RequestError
@@ -33,42 +33,23 @@ def as_chat(text: str) -> list[dict[str, str]]:
 
 
 def read_rows(path: Path, raw: bool) -> list[Row]:
-    try:
-        # Undecodable bytes survive to their own row, which is then refused alone.
-        text = validate.decode_text(path.read_bytes(), "surrogateescape")
-    except (OSError, UnicodeError) as error:
-        raise RequestError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if "\0" in text:
-        raise RequestError(f"{path} is not a text file; save it as UTF-8")
+    # Undecodable bytes survive to their own row, which is then refused alone.
+    text = corpus.read_text(path, "surrogateescape")
     lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if not lines:
         raise RequestError(f"{path} has no prompts")
     suffix = path.suffix.lower()
-    is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
-        suffix != ".txt" and text.lstrip().startswith("{")
-    )
+    is_jsonl = suffix in corpus.JSONL_SUFFIXES or (suffix != ".txt" and text.lstrip().startswith("{"))
     rows = []
     for number, line in lines:
         row = Row(number)
         try:
-            row.given = _parse_json(line) if is_jsonl else {"prompt": line}
+            row.given = corpus.parse_row(line) if is_jsonl else {"prompt": line}
             row.prompt, row.sampling = _interpret(row.given, raw)
         except RequestError as error:
             row.error = str(error)
         rows.append(row)
     return rows
-
-
-def _parse_json(line: str) -> dict[str, Any]:
-    try:
-        given = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(
-            f"not valid JSON ({getattr(error, 'msg', error)}); write one object a line"
-        ) from None
-    if not isinstance(given, dict):
-        raise RequestError("not a JSON object with prompt or messages; write one object a line")
-    return given
 
 
 def _interpret(given: dict[str, Any], raw: bool) -> tuple[Any, dict[str, Any]]:

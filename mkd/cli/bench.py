@@ -1,5 +1,6 @@
 """`mkd bench`: measurements through the whole engine, the same on a CPU and on a GPU."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -74,15 +75,15 @@ def speed(
     loads = _loads(load, ["1x128", "8x128", "32x128", "1x512", "1x4096"], steps)
     if bool(llama_bench) != bool(gguf):
         raise OptionError("--llama-bench and --gguf go together")
-    if prefill and len(prefill) != len(decode or [None]):
+    unset: Sequence[str | None] = [None]
+    if prefill and len(prefill) != len(decode or unset):
         raise OptionError("give --prefill once for each --decode, or not at all")
-    decodes: Sequence[str | None] = decode or [None]
     engines = {
         " ".join(filter(None, ["mkd", first and f"{first} /", second, name])): _engine(
             config, random, model=model, prefill=first, decode=second, backend=name
         )
-        for first, second in zip(prefill or [None] * len(decodes), decodes, strict=True)
-        for name in backend or [None]
+        for first, second in itertools.zip_longest(prefill or unset, decode or unset)
+        for name in backend or unset
     }
     _show(throughput.speed(engines, loads, repeats, say, llama_bench, gguf or []), as_json, tables.throughput)
 

@@ -10,7 +10,7 @@ import typer
 from mkd import validate
 from mkd.cli import batch
 from mkd.cli.common import AsJson, Backend, Config, Decode, Model, Prefill, engine_settings, print_json, say
-from mkd.describe import phase_line
+from mkd.describe import phase_summary
 from mkd.engine import Engine
 from mkd.errors import PageFault, RequestError
 from mkd.runtime.request import Sampling
@@ -102,7 +102,7 @@ def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -
 def _report(llm: Engine) -> None:
     described, stats = llm.describe(), llm.stats()
     for phase in ("prefill", "decode"):
-        say(phase_line(phase, described[phase]))
+        say(f"{phase + ':':8} {phase_summary(described[phase])}")
     speeds = [
         f"{phase} {tokens} tokens at {tokens / seconds:.1f} tok/s"
         for phase, tokens, seconds in (

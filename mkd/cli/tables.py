@@ -1,16 +1,9 @@
 """Benchmark results as Markdown tables, which read well in a terminal and paste into a report."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from mkd.display import table
 from mkd.validate import format_bytes
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    cells = [[*row, *[""] * (len(header) - len(row))] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
 def _machine(machine: dict[str, Any]) -> str:
@@ -46,14 +39,13 @@ def throughput(result: dict[str, Any]) -> str:
         if "weight_bytes" in engine:
             lines.append(f"{name}: {format_bytes(engine['weight_bytes'])} of decode weights")
         else:
-            peak = result["peak_tok_s"][name]
-            lines.append(
-                f"{name}: {engine['kv_tokens']} tokens in {format_bytes(engine['kv_bytes'])}, peak {peak:.1f} tok/s"
-            )
+            peak, size = result["peak_tok_s"][name], format_bytes(engine["kv_bytes"])
+            lines.append(f"{name}: {engine['kv_tokens']} tokens in {size}, peak {peak:.1f} tok/s")
     if cost := result.get("fp8_relative_cost_per_token"):
         lines.append(f"At peak, a token costs {cost:.2f} times as much with FP8 KV.")
     lines.append(
-        f"Medians (ranges) of {result['repeats']} runs. Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s."
+        f"Medians (ranges) of {result['repeats']} runs. "
+        f"Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s."
     )
     return "\n".join([*lines, _machine(result["machine"])])
 

@@ -23,7 +23,7 @@ def forward(
     """Run `tokens` [rows, T]. Returns the pools, each row's last logits, and the saturated KV count."""
     config, mesh = weights.setup.config, weights.setup.mesh
     context = Context.create(table, weights.setup)
-    x = _embed(weights.outer["embedding"], tokens.ravel(), context)
+    x = embed(weights.outer["embedding"], tokens.ravel(), context)
     selection, written, saturated = None, [], jnp.int32(0)
     for layer, pools in zip(weights.layers, cache, strict=True):
         x, pools, count, selection = _layer(x, layer, pools, selection, context)
@@ -36,7 +36,7 @@ def forward(
     return tuple(written), logits, total(saturated, mesh, KV_AXIS)
 
 
-def _embed(embedding: Array, tokens: Array, context: Context) -> Array:
+def embed(embedding: Array, tokens: Array, context: Context) -> Array:
     config, mesh = context.setup.config, context.setup.mesh
     local = tokens - device_index(mesh) * len(embedding)
     is_here = (local >= 0) & (local < len(embedding))
@@ -51,7 +51,14 @@ def _embed(embedding: Array, tokens: Array, context: Context) -> Array:
 def _layer(
     x: Array, layer: Layer, pools: Pools, selection: Selection | None, context: Context
 ) -> tuple[Array, Pools, Array, Selection | None]:
-    config, mesh = context.setup.config, context.setup.mesh
+    x, pools, saturated, selection = add_attention(x, layer, pools, selection, context)
+    return add_feed_forward(x, layer, context), pools, saturated, selection
+
+
+def add_attention(
+    x: Array, layer: Layer, pools: Pools, selection: Selection | None, context: Context
+) -> tuple[Array, Pools, Array, Selection | None]:
+    config = context.setup.config
     normed = context.rms_norm(x, layer["attention_norm"])
     if isinstance(config.attention, GroupedAttention):
         update, pools, saturated = attention.grouped(normed, layer, pools, context, config.attention)
@@ -59,12 +66,16 @@ def _layer(
         update, pools, saturated, selection = attention.latent(
             normed, layer, pools, selection, context, config.attention
         )
-    update = total(update, mesh)
+    update = total(update, context.setup.mesh)
     x += (update + layer["o_bias"] if "o_bias" in layer else update) * config.residual_scale
+    return x, pools, saturated, selection
 
+
+def add_feed_forward(x: Array, layer: Layer, context: Context) -> Array:
+    config = context.setup.config
     normed = context.rms_norm(x, layer["mlp_norm"])
     if config.experts and "router" in layer:
         update = moe.mixture(normed, layer, context, config.experts)
     else:
         update = moe.mlp(normed, layer)
-    return x + total(update, mesh) * config.residual_scale, pools, saturated, selection
+    return x + total(update, context.setup.mesh) * config.residual_scale

@@ -8,7 +8,7 @@ from typing import Literal
 
 from mkd.config import GroupedAttention, ModelConfig, Precision
 from mkd.errors import OptionError
-from mkd.quant import FP8_BLOCK, INT8_GROUP, block_of
+from mkd.quant import FP8_BLOCK, INT8_GROUP, NIBBLE_FORMATS, NVFP4_GROUP, block_of
 from mkd.sharding import Split
 
 # "weights" and "rest" follow the fields of Precision. The other roles are never quantised.
@@ -57,16 +57,16 @@ class Tensor:
         format = self.format(config, precision)
         block = list(block_of(format, precision.group))
         whole, share = self.held_shape(devices), self.share(config, devices)
-        if format == "int4" and whole[-1] % precision.group:
+        if format in NIBBLE_FORMATS and whole[-1] % block[1]:
             raise OptionError(
                 f"{self.path} has {whole[-1]} columns, which is no multiple of group {block[1]}"
             )
         for axis in (-2, -1)[-len(whole) :]:
             if share[axis] != whole[axis]:
                 block[axis] = math.gcd(block[axis], share[axis])
-        if format == "int4" and block[1] < INT8_GROUP:
+        if block[1] < {"int4": INT8_GROUP, "nvfp4": NVFP4_GROUP}.get(format, 1):
             raise OptionError(
-                f"{self.path} has {share[-1]} columns a device, which would split an INT4 group"
+                f"{self.path} has {share[-1]} columns a device, which would split an {format.upper()} group"
             )
         return block[0], block[1]
 

@@ -76,27 +76,30 @@ def load_weights(
     source: Source, setups: Sequence[Setup], track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter
 ) -> list[Weights]:
     """Weights for each setup. A tensor that two of them hold alike is one buffer."""
-    values: list[dict[Tensor, Any]] = [{} for _ in setups]
-    for tensor in track(inventory(source.config)):
-        placed: dict[Any, Matrix] = {}
-        formats = [
-            (tensor.format(s.config, s.precision), tensor.block(s.config, s.precision, 1)) for s in setups
-        ]
-        for setup, held, (format, _), stored in zip(
-            setups, values, formats, source.read(tensor, formats), strict=True
-        ):
-            block = tensor.block(setup.config, setup.precision, setup.mesh.size)
-            backend = _backend_of(tensor, setup, format, block)
-            key = (format, block, setup.mesh, backend)
-            if key not in placed:
-                matrix = _fit(tensor, convert(tensor, stored, format, setup.precision.group), setup, block)
-                matrix = jax.tree.map(
-                    functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split)), matrix
-                )
-                # Waiting keeps the reader from running ahead and filling memory with its input.
-                placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
-            held[tensor] = _labelled(tensor, placed[key], setup, backend)
-    return [_assemble(held, setup, source.kv_scales) for held, setup in zip(values, setups, strict=True)]
+    values = {tensor: load_tensor(source, tensor, setups) for tensor in track(inventory(source.config))}
+    return [
+        _assemble({tensor: held[index] for tensor, held in values.items()}, setup, source.kv_scales)
+        for index, setup in enumerate(setups)
+    ]
+
+
+def load_tensor(source: Source, tensor: Tensor, setups: Sequence[Setup]) -> list[Any]:
+    """The tensor as each setup holds it."""
+    placed: dict[Any, Matrix] = {}
+    held = []
+    formats = [(tensor.format(s.config, s.precision), tensor.block(s.config, s.precision, 1)) for s in setups]
+    for setup, (format, _), stored in zip(setups, formats, source.read(tensor, formats), strict=True):
+        block = tensor.block(setup.config, setup.precision, setup.mesh.size)
+        backend = _backend_of(tensor, setup, format, block)
+        key = (format, block, setup.mesh, backend)
+        if key not in placed:
+            matrix = _fit(tensor, convert(tensor, stored, format, setup.precision.group), setup, block)
+            put = functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split))
+            matrix = jax.tree.map(put, _with_gain_for_each_share(tensor, matrix, setup))
+            # Waiting keeps the reader from running ahead and filling memory with its input.
+            placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
+        held.append(_labelled(tensor, placed[key], setup, backend))
+    return held
 
 
 def abstract_weights(setup: Setup) -> Weights:
@@ -117,9 +120,8 @@ def _abstract(tensor: Tensor, setup: Setup) -> Any:
     backend = _backend_of(tensor, setup, format, block)
 
     def build() -> Matrix:
-        return _arranged(
-            tensor, blank_matrix(tensor.held_shape(setup.mesh.size), format, block), setup, backend
-        )
+        blank = blank_matrix(tensor.held_shape(setup.mesh.size), format, block)
+        return _arranged(tensor, _with_gain_for_each_share(tensor, blank, setup), setup, backend)
 
     sharding = NamedSharding(setup.mesh, partition(tensor.split))
     shapes = jax.tree.map(
@@ -146,7 +148,8 @@ def _fit(tensor: Tensor, matrix: Matrix, setup: Setup, block: tuple[int, int]) -
     shape = tensor.held_shape(setup.mesh.size)
     if shape == tensor.shape and block == matrix.block:
         return matrix
-    codes, scales = matrix.codes, matrix.scales
+    codes: Any = matrix.codes
+    scales: Any = matrix.scales
     if shape != tensor.shape:
         codes = np.pad(codes, [(0, shape[0] - len(codes)), (0, 0)])
         if scales is not None:
@@ -156,6 +159,13 @@ def _fit(tensor: Tensor, matrix: Matrix, setup: Setup, block: tuple[int, int]) -
             owners = np.arange(0, shape[axis], block[axis]) // matrix.block[axis]
             scales = np.take(np.asarray(scales), owners, axis=axis)
     return matrix.replace(codes=codes, scales=scales, block=block)
+
+
+def _with_gain_for_each_share(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
+    if matrix.gain is None or not tensor.split or len(tensor.shape) > 2:
+        return matrix
+    ways = tensor.split.ways(setup.config, setup.mesh.size)
+    return matrix.replace(gain=matrix.gain.repeat(ways, tensor.split.axis))
 
 
 def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: str) -> Matrix:

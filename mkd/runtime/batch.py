@@ -44,6 +44,6 @@ def sampler(requests: Sequence[Request], rows: int) -> Sampler:
 
 
 def padded(values: Sequence[int] | np.ndarray, size: int, dtype: type = np.int32) -> np.ndarray:
-    array = np.zeros(size, dtype)
+    array: np.ndarray = np.zeros(size, dtype)
     array[: len(values)] = values
     return array

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mkd import validate
+from mkd.display import html_fields
 from mkd.errors import Fault, RequestError
 from mkd.runtime.allocator import Lease
 from mkd.runtime.holding import Holding
@@ -76,6 +77,15 @@ class Completion:
     finish_reason: FinishReason
     faults: list[Fault]  # also those that a replay repaired
 
+    def _repr_html_(self) -> str:
+        fields = {
+            "text": self.text,
+            "finish_reason": self.finish_reason,
+            "tokens": f"{len(self.prompt_token_ids)} in the prompt, {len(self.token_ids)} new",
+            "faults": "\n".join(map(str, self.faults)) or "none",
+        }
+        return html_fields("Completion", fields)
+
 
 class Request:
     """The handle that `Engine.submit` returns.
@@ -103,7 +113,8 @@ class Request:
 
         self.sampling = sampling
         self.seed_words = divmod(seed % 2**64, 2**32)
-        self.forced = forced  # taken instead of sampling, for scoring
+        self.forced = forced  # the first tokens, taken instead of sampling
+        self.unspoken = 0  # forced tokens that are really the prompt's, and so no part of the text
         self.summarise_logits: Callable[[np.ndarray], Any] | None = None
         self.logit_summaries: list[Any] = []
         self.stream = TextStream(sampling.stop)
@@ -116,8 +127,8 @@ class Request:
         self._token_bytes = token_bytes
 
     def __repr__(self) -> str:
-        state = self.finish_reason or "running"
-        return f"<Request {self.id}: {len(self.prompt_token_ids)} prompt tokens, {len(self.token_ids)} new, {state}>"
+        prompt, state = len(self.prompt_token_ids), self.finish_reason or "running"
+        return f"<Request {self.id}: {prompt} prompt tokens, {len(self.token_ids)} new, {state}>"
 
     @property
     def text(self) -> str:
@@ -139,7 +150,7 @@ class Request:
 
     @property
     def next_forced(self) -> int:
-        return self.forced[len(self.token_ids)] if self.forced else -1
+        return self.forced[len(self.token_ids)] if len(self.token_ids) < len(self.forced) else -1
 
     def compute_prefix_keys(self, page_size: int) -> None:
         """A chained 256-bit hash for each full page of the prompt."""
@@ -158,6 +169,8 @@ class Request:
         self._spell(token, len(self.token_ids))
 
     def _spell(self, token: int, count: int) -> None:
+        if count <= self.unspoken:
+            return
         is_end = token in self._end_tokens
         is_last = is_end or count == self.sampling.max_tokens
         self.stream.add(b"" if is_end else self._token_bytes(token), is_last)

@@ -16,7 +16,7 @@ class Codec(Protocol):
     control_ids: dict[str, int]  # tokens that mark structure, and are not shown as text
 
     def encode(self, text: str, *, controls: bool, framed: bool) -> list[int]:
-        """Without `controls` their names are plain text. `framed` adds what starts a sequence, if anything."""
+        """Without `controls` their names are plain text. `framed` adds whatever starts a sequence."""
         ...
 
     def token_bytes(self, token: int) -> bytes: ...

@@ -62,6 +62,12 @@ class Tokenizer:
             tokens += self._codec.encode(restored, controls=index % 2 == 1, framed=False)
         return tokens
 
+    def encode_content(self, message: Mapping[str, Any]) -> list[int]:
+        """One message's text alone, as the model would generate it."""
+        return self._codec.encode(
+            _valid_unicode(_checked([message])[0]["content"]), controls=False, framed=False
+        )
+
     def _render(self, inputs: Mapping[str, Any]) -> str:
         template = self._template
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._named_tokens}

@@ -42,7 +42,8 @@ KIMI_YARN = YARN | {"beta_fast": 4.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_a
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 MODELS = {
-    "llama": ("llama", GQA | {"rope_parameters": LLAMA3, "attention_bias": True, "tie_word_embeddings": True}),
+    "llama": ("llama", GQA | {"rope_parameters": LLAMA3, "attention_bias": True,
+                              "tie_word_embeddings": True}),
     "granitemoe": ("granitemoe", {
         "num_key_value_heads": 4, "intermediate_size": 32, "num_local_experts": 8, "num_experts_per_tok": 3,
         "attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.6,
@@ -129,7 +130,8 @@ def publish_as_kimi(folder, name, tensors):
         config["num_nextn_predict_layers"] = 1
         tensors["model.layers.2.eh_proj.weight"] = torch.zeros(2, 2)
         config["quantization_config"] = {
-            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
         }  # fmt: skip
     else:
         tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
@@ -138,7 +140,8 @@ def publish_as_kimi(folder, name, tensors):
         config["quantization_config"] = {
             "quant_method": "compressed-tensors", "format": "pack-quantized",
             "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-            "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
+            "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*",
+                       r"re:.*mlp\.(gate|up|down)_proj.*"],
         }  # fmt: skip
         config = {"model_type": "kimi_k25", "tie_word_embeddings": False, "text_config": config}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

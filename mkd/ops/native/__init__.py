@@ -31,7 +31,7 @@ def arrange(matrix: Matrix) -> Matrix:
 
 def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
     # Vector lanes run over tokens when scoring, and over columns when mixing values.
-    return STORAGE_DTYPES[format], name == "keys"
+    return jnp.dtype(STORAGE_DTYPES[format]), name == "keys"
 
 
 def _in_panels(matrix: Matrix) -> Matrix:

@@ -1,0 +1,67 @@
+"""`mkd eval`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mkd import evaluate as evaluation
+from mkd.bench import machine
+from mkd.cli.common import AsJson, Backend, Config, engine_settings, print_json
+from mkd.errors import OptionError
+
+
+def evaluate(
+    model: Annotated[str | None, typer.Argument(help="Hub name or folder of the original model.")] = None,
+    text: Annotated[Path | None, typer.Option(help="Prose, code, or JSONL with text or messages.")] = None,
+    tasks: Annotated[str | None, typer.Option(help="lm-eval tasks, such as gsm8k,arc_easy,mmlu.")] = None,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option(help="PREFILL/DECODE, such as fp8/int4,kv=fp8, or a checkpoint. May be repeated."),
+    ] = None,
+    windows: Annotated[int | None, typer.Option(help="Text: places or turns to score. [default: 8]")] = None,
+    position: Annotated[
+        list[int] | None,
+        typer.Option(help="Text: a prompt length. Repeat for KL by position. [default: 256]"),
+    ] = None,
+    length: Annotated[int | None, typer.Option(help="Text: tokens scored at a place. [default: 256]")] = None,
+    stride: Annotated[int | None, typer.Option(help="Text: tokens between windows' starts.")] = None,
+    no_floor: Annotated[bool, typer.Option("--no-floor", help="Text: leave out the BF16 row.")] = False,
+    data: Annotated[Path | None, typer.Option(help="Tasks: a folder of JSONL, instead of the hub.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Tasks: items of each.")] = None,
+    shots: Annotated[int | None, typer.Option(help="Tasks: worked examples before each item.")] = None,
+    config: Config = None,
+    backend: Backend = None,
+    as_json: AsJson = False,
+) -> None:
+    """What each precision recipe loses: KL on a text, or accuracy on tasks, through the decode path."""
+    if (text is None) == (tasks is None):
+        raise OptionError("give either --text FILE or --tasks NAMES")
+    for_text = _given(
+        windows=windows, position=position, length=length, stride=stride, no_floor=no_floor or None
+    )
+    for_tasks = _given(data=data, limit=limit, shots=shots)
+    for flag in for_tasks if text else for_text:
+        raise OptionError(f"--{flag.replace('_', '-')} goes with --{'tasks' if text else 'text'}")
+    name, options = engine_settings(config, model=model, backend=backend)
+    recipes = list(recipe or [])
+    if "prefill" in options and "decode" in options and not recipes:
+        options["recipes"] = {str(config): (options.pop("prefill"), options.pop("decode"))}
+    options |= _given(recipes=recipes or None)
+    report: evaluation.TextReport | evaluation.TaskReport
+    with contextlib.redirect_stdout(sys.stderr):  # the harness prints
+        if text:
+            settings = _given(windows=windows, positions=position, length=length, stride=stride)
+            report = evaluation.text(name, text, noise_floor=not no_floor, **settings, **options)
+        else:
+            report = evaluation.tasks(name, str(tasks), **for_tasks, **options)
+    if as_json:
+        print_json(report.to_dict() | {"machine": machine.describe()})
+    else:
+        print(report)
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}

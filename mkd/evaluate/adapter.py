@@ -1,0 +1,75 @@
+"""An engine as a model for lm-evaluation-harness."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+
+from mkd.engine import Engine
+from mkd.errors import RequestError
+from mkd.evaluate.scoring import as_finished, decoding_request, scoring_request
+from mkd.runtime.request import Sampling
+
+
+class Adapter(LM):
+    """Nothing is truncated: an item that does not fit `max_context` raises."""
+
+    def __init__(self, llm: Engine, label: str) -> None:
+        super().__init__()
+        self._llm, self._label = llm, label
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        pairs = [self._tokens(*request.args) for request in requests]
+        # Answers that differ only in their last token, such as A to D, are read off one request.
+        sharing = defaultdict(list)
+        for index, (prompt, answer) in enumerate(pairs):
+            sharing[tuple(prompt), tuple(answer[:-1])].append(index)
+        results = [(0.0, True)] * len(pairs)
+
+        def add(members: Sequence[int], position: int, logprobs: np.ndarray) -> None:
+            for index in members:
+                token, (total, is_greedy) = pairs[index][1][position], results[index]
+                results[index] = (
+                    total + float(logprobs[token]),
+                    is_greedy and bool(logprobs.argmax() == token),
+                )
+
+        groups = list(sharing.values())
+        runs = [
+            scoring_request(self._llm, *pairs[group[0]], functools.partial(add, group)) for group in groups
+        ]
+        for finished in as_finished(self._llm, runs, self._label):
+            for index in groups[finished]:
+                self.cache_hook.add_partial("loglikelihood", requests[index].args, results[index])
+        return results
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        runs = [
+            decoding_request(self._llm, self._llm._prompts.tokens(context), _sampling(settings))
+            for context, settings in (request.args for request in requests)
+        ]
+        for index in as_finished(self._llm, runs, self._label):
+            self.cache_hook.add_partial("generate_until", requests[index].args, runs[index].text)
+        return [run.text for run in runs]
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        raise RequestError("perplexity tasks are not supported; evaluate their text with --text")
+
+    def _tokens(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As the harness's own models cut a pair: spaces go with the answer, and both are encoded as one."""
+        prompt = self._llm._prompts.tokens(context.rstrip())
+        whole = self._llm._prompts.tokens(context + continuation)
+        if len(whole) <= len(prompt):
+            raise RequestError(f"the answer {continuation!r} adds no token to its question")
+        return prompt, whole[len(prompt) :]
+
+
+def _sampling(settings: dict) -> Sampling:
+    given = dict(settings)
+    if given.pop("do_sample", False) or given.pop("temperature", 0):
+        raise RequestError("this task samples, and recipes can be paired only under greedy decoding")
+    given |= {"stop": given.pop("until", None), "max_tokens": given.pop("max_gen_toks", None)}
+    return Sampling.parse(given)

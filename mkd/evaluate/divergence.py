@@ -1,0 +1,118 @@
+"""How far each recipe's next-token distribution is from the float32 model's, on the same tokens."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mkd import validate
+from mkd.checkpoint import ModelName, open_checkpoint
+from mkd.checkpoint.files import Location
+from mkd.config import Precision
+from mkd.corpus import read_documents
+from mkd.engine import Engine
+from mkd.errors import OptionError, RequestError
+from mkd.evaluate.intervals import mean_with_interval
+from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes
+from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport
+from mkd.evaluate.scoring import as_finished, scoring_request
+from mkd.evaluate.windows import Window, cut_windows
+
+DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8", "fp8/int4,rest=int4,kv=fp8")
+NOISE_FLOOR = {"bf16 (noise floor)": "bf16,activations=bf16"}
+
+
+def text(
+    model: ModelName,
+    file: str | os.PathLike[str],
+    recipes: Recipes = DEFAULT_RECIPES,
+    *,
+    windows: int = 8,
+    positions: Sequence[int] = (256,),
+    length: int = 256,
+    stride: int | None = None,
+    noise_floor: bool = True,
+    **options: Any,
+) -> TextReport:
+    """Compare recipes on prose, code, or JSONL conversations. `options` are those of `Engine.load`.
+
+    Args:
+        recipes: a list, or a dictionary by name, of "PREFILL/DECODE", pairs of `Precision`, or folders.
+        windows: places in the file to score, or assistant turns.
+        positions: prompt lengths. Each window of text is scored after each, which gives KL by position.
+        length: tokens scored at each place.
+        stride: tokens from one window's start to the next. By default they span the file.
+        noise_floor: add a row for BF16 arithmetic, the error that everyone already accepts.
+    """
+    chosen = parse_recipes(model, NOISE_FLOOR, options) if noise_floor else {}
+    chosen |= parse_recipes(model, recipes, options)
+    if not isinstance(positions, list | tuple | range) or not positions:
+        raise OptionError(f"positions must be a list of prompt lengths, not {positions!r}")
+    positions = sorted({validate.integer("a position", position, 2) for position in positions})
+    count, length = validate.integer("windows", windows, 1), validate.integer("length", length, 1)
+    stride = None if stride is None else validate.integer("stride", stride, 1)
+    documents = read_documents(file)
+    is_text = isinstance(documents[0], str)
+    if not is_text and (stride or positions != [256]):
+        raise OptionError("positions and stride apply to text; a conversation's prompt is its earlier turns")
+    checkpoint = open_checkpoint(Location(model))
+    if not (tokenizer := checkpoint.open_tokenizer()[0]):
+        raise RequestError(f"{model} has no tokenizer, so it cannot read text")
+    cut = cut_windows(documents, tokenizer, count, positions, length, stride)
+    options = {"max_context": max(len(window.prompt) + len(window.scored) for window in cut)} | options
+    targets = np.concatenate([window.scored for window in cut])
+    token_positions = np.resize(np.repeat(positions, length), len(targets))
+    by_position = {position: token_positions == position for position in positions if is_text}
+
+    # On disk, since the reference's log-probabilities can outgrow the model itself.
+    with tempfile.TemporaryFile() as scratch:
+        reference = np.memmap(scratch, np.float32, "w+", shape=(len(targets), checkpoint.config.vocab))
+        exact = Precision(checkpoint.lossless_format, kv="f32", activations="f32")
+        about = _run(Recipe(model, exact, exact).load(options), cut, "float32", reference.__setitem__)
+        about["perplexity"] = float(np.exp(-reference[np.arange(len(targets)), targets].mean()))
+        rows, kls = [], {}
+        for name, recipe in chosen.items():
+            figures = np.zeros((3, len(targets)))
+            ran = _run(
+                recipe.load(options), cut, name, functools.partial(_compare, reference, targets, figures)
+            )
+            kls[name] = figures[0]
+            rows.append({"recipe": name, **_summary(figures, by_position), **ran})
+    return TextReport(checkpoint.name, len(targets), about, rows, kls)
+
+
+def _run(
+    llm: Engine, windows: Sequence[Window], label: str, observe: Callable[[int, np.ndarray], None]
+) -> dict[str, Any]:
+    """Calls `observe` with each scored token's index over all windows, and its predicted distribution."""
+    requests, first = [], 0
+    for window in windows:
+        shifted = functools.partial(lambda first, index, logprobs: observe(first + index, logprobs), first)
+        requests.append(scoring_request(llm, *window, shifted))
+        first += len(window.scored)
+    list(as_finished(llm, requests, label))
+    return describe(llm)
+
+
+def _compare(
+    reference: np.ndarray, targets: np.ndarray, figures: np.ndarray, index: int, logprobs: np.ndarray
+) -> None:
+    exact = reference[index]
+    kl = np.sum(np.exp(exact) * (exact - logprobs), dtype=np.float64)
+    figures[:, index] = kl, exact.argmax() == logprobs.argmax(), logprobs[targets[index]]
+
+
+def _summary(figures: np.ndarray, by_position: dict[int, np.ndarray]) -> dict[str, Any]:
+    kl, is_same_top, logprobs = figures
+    return {
+        "kl": mean_with_interval(kl, TOKENS_PER_BLOCK),
+        "kl_p99": float(np.percentile(kl, 99)),
+        "same_top_token": float(is_same_top.mean()),
+        "perplexity": float(np.exp(-logprobs.mean())),
+        "kl_by_position": {
+            at: mean_with_interval(kl[mask], TOKENS_PER_BLOCK) for at, mask in by_position.items()
+        },
+    }

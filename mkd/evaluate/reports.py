@@ -1,0 +1,109 @@
+"""The results of an evaluation: plain data to plot, which prints as a table."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mkd import validate
+from mkd.display import html_table, table
+from mkd.evaluate.intervals import mean_with_interval
+
+TOKENS_PER_BLOCK = 16  # one bad token tends to spoil the next few
+
+Table = tuple[str, list[str], list[list[str]]]  # caption, header, rows
+
+
+@dataclass(frozen=True, repr=False)
+class TextReport:
+    model: str
+    tokens: int
+    reference: dict[str, Any]  # its perplexity, and what it ran on
+    rows: list[dict[str, Any]]  # one for each recipe
+    kl: dict[str, np.ndarray] = field(compare=False)  # by recipe: each scored token's KL, in nats
+
+    def difference(self, recipe: str, baseline: str) -> dict[str, float]:
+        """Mean KL of `recipe` less that of `baseline` on the same tokens, with a 95% interval."""
+        validate.known_names("recipe", [recipe, baseline], self.kl)
+        return mean_with_interval(self.kl[recipe] - self.kl[baseline], TOKENS_PER_BLOCK)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"kl": {name: kl.round(5).tolist() for name, kl in self.kl.items()}}
+
+    def __repr__(self) -> str:
+        return _as_text(self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(html_table(*one) for one in self._tables())
+
+    def _tables(self) -> list[Table]:
+        caption = (
+            f"KL in nats from {self.model} in float32 (perplexity {self.reference['perplexity']:.2f}), "
+            f"over {self.tokens} tokens"
+        )
+        header = [
+            "recipe",
+            "KL (95%)",
+            "KL p99",
+            "same top",
+            "perplexity",
+            "saturated",
+            "weights",
+            "KV tokens/GiB",
+        ]
+        cells = [
+            [
+                row["recipe"],
+                _interval(row["kl"], "{:.4f}"),
+                f"{row['kl_p99']:.3f}",
+                f"{row['same_top_token']:.1%}",
+                f"{row['perplexity']:.2f}",
+                str(row["saturated_values"]),
+                validate.format_bytes(row["weight_bytes"]),
+                f"{row['kv_tokens_per_gib']:,}",
+            ]
+            for row in self.rows
+        ]
+        by_position = [
+            [str(position), *(_interval(row["kl_by_position"][position], "{:.4f}") for row in self.rows)]
+            for position in self.rows[0]["kl_by_position"]
+        ]
+        tables = [(caption, header, cells), ("KL by position", ["position", *self.kl], by_position)]
+        return tables if len(by_position) > 1 else tables[:1]
+
+
+@dataclass(frozen=True, repr=False)
+class TaskReport:
+    model: str
+    recipes: dict[str, dict[str, Any]]  # what each ran on; the first is the baseline
+    rows: list[dict[str, Any]]  # one for each task, metric and recipe
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        return _as_text([self._table()])
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._table())
+
+    def _table(self) -> Table:
+        cells = [
+            [
+                *(str(row[name]) for name in ("task", "metric", "items", "recipe")),
+                _interval(row["score"], "{:.1%}"),
+                _interval(row["difference"], "{:+.1%}") if row["difference"] else "",
+            ]
+            for row in self.rows
+        ]
+        header = ["task", "metric", "items", "recipe", "score (95%)", "paired difference (95%)"]
+        return f"{self.model}; differences are from {next(iter(self.recipes))}", header, cells
+
+
+def _interval(figure: dict[str, float], form: str) -> str:
+    return f"{form} ({form} to {form})".format(figure["mean"], figure["low"], figure["high"])
+
+
+def _as_text(tables: list[Table]) -> str:
+    return "\n\n".join(f"{caption}\n{table(header, rows)}" for caption, header, rows in tables)

@@ -1,0 +1,84 @@
+"""The harness's task definitions, with their items from the hub or from a folder of JSONL files."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from mkd import validate
+from mkd.checkpoint.files import first_line
+from mkd.corpus import read_rows
+from mkd.errors import MkdError, OptionError
+
+
+def load_tasks(names: Sequence[str], folder: Path | None, shots: int | None) -> dict[str, dict[str, Any]]:
+    """For each name, its tasks: one, or the members of a group."""
+    if folder and not folder.is_dir():
+        raise OptionError(f"{folder} is not a folder")
+    index = _index()
+    validate.known_names("task", names, index)
+    return {
+        name: {part: _build(name, load_yaml(index[part].yaml_path), folder, shots) for part in _parts(name)}
+        for name in names
+    }
+
+
+@functools.cache
+def _index() -> dict[str, Any]:
+    return TaskManager().task_index
+
+
+def _parts(name: str) -> Iterator[str]:
+    entry = _index()[name]
+    if entry.kind.name == "TASK":
+        yield name
+        return
+    members = sorted(entry.tags) if entry.kind.name == "TAG" else entry.cfg["task"]
+    if entry.kind.name == "PY_TASK" or not all(isinstance(member, str) for member in members):
+        raise OptionError(f"task {name} is defined in code or inline, which mkd eval does not support")
+    for member in members:
+        yield from _parts(member)
+
+
+def _build(name: str, config: dict[str, Any], folder: Path | None, shots: int | None) -> ConfigurableTask:
+    config.pop("tag", None)
+    if config.get("unsafe_code"):
+        raise OptionError(f"task {name} runs generated code, which mkd never does")
+    # Every item gets the same examples, so the prefix cache computes them once.
+    config["fewshot_config"] = (config.get("fewshot_config") or {}) | {"sampler": "first_n"}
+    if shots is not None:
+        config["num_fewshot"] = shots
+    if folder:
+        splits = _local_splits(name, config, folder)
+        config |= {"test_split": "test", "validation_split": None, "custom_dataset": lambda **_: splits}
+        config |= dict.fromkeys(("training_split", "fewshot_split"), "train" if "train" in splits else None)
+    try:
+        return ConfigurableTask(config=config)
+    except MkdError:
+        raise
+    except Exception as error:  # from the hub, from datasets, or from a template that misses a field
+        where = f"from {folder}" if folder else "from the hub; a folder of JSONL files can stand in"
+        raise OptionError(f"cannot load task {name} {where} ({first_line(error)})") from None
+
+
+def _local_splits(name: str, config: dict[str, Any], folder: Path) -> datasets.DatasetDict:
+    splits = {}
+    for split, words in {"test": ["test"], "train": ["train", "dev"]}.items():
+        paths = sorted(path for word in words for path in folder.glob(f"{name}_{word}*.jsonl"))
+        rows = [row for path in paths for row in read_rows(path).values()]
+        if config["task"] != name:  # the members of a group share its files
+            rows = [row for row in rows if row.get("subject") == config.get("dataset_name")]
+        needed = 1 if split == "test" else config.get("num_fewshot") or 0
+        if len(rows) < needed:
+            raise OptionError(
+                f"{config['task']} needs {needed} or more rows in {folder / name}_{words[0]}*.jsonl, "
+                f"and there are {len(rows)}"
+            )
+        if rows:
+            splits[split] = datasets.Dataset.from_list(rows)
+    return datasets.DatasetDict(splits)
