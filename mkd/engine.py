@@ -240,8 +240,13 @@ class Engine:
         token_bytes = self.tokenizer.token_bytes if self.tokenizer else lambda token: b""
         return Request(next(self._ids), prompt, sampling, seed, self._end_tokens, token_bytes, forced)
 
-    def _has_queue_room(self) -> bool:
-        return len(self._scheduler.waiting) < self._options.max_queue
+    def _room(self) -> int:
+        """The most tokens that one request can have, prompt and output together."""
+        sizes = self._scheduler.sizes
+        return min(sizes.max_context, sizes.decode_pages * sizes.page_size)
+
+    def _has_queue_room(self, requests: int = 1) -> bool:
+        return len(self._scheduler.waiting) + requests <= self._options.max_queue
 
     def _enqueue(self, request: Request) -> Request:
         if not self._has_queue_room():

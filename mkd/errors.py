@@ -1,6 +1,7 @@
 """Everything mkd raises or warns. Each message is one line that names the cause."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +28,15 @@ class CapacityError(MkdError):
 
 class MkdWarning(UserWarning):
     """mkd carried on, but more slowly or less exactly than it could."""
+
+
+@contextlib.contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    """Around the imports of an optional feature."""
+    try:
+        yield
+    except ImportError as error:
+        raise OptionError(f"this needs the {name} extra: pip install '.[{name}]' ({error})") from None
 
 
 class Stamp(NamedTuple):

@@ -6,6 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Iterable
+from typing import cast
 
 from mkd.errors import MkdError, OptionError
 
@@ -33,7 +34,7 @@ def integer(
 
 
 def number(name: str, value: object, low: float, high: float, error: type[MkdError] = OptionError) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= float(value) <= high:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= cast(float, value) <= high:
         return float(value)
     raise error(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from mkd.cli import bench, evaluate, generate, plan, quantize
+from mkd.cli import bench, evaluate, generate, plan, quantize, serve
 from mkd.cli.common import say
 from mkd.errors import MkdError
 
@@ -22,6 +22,7 @@ app.command()(generate.generate)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
+app.command()(serve.serve)
 app.add_typer(bench.app, name="bench")
 
 

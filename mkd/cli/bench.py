@@ -14,7 +14,7 @@ from mkd.bench.workload import Load
 from mkd.cli import bench_kernels, tables
 from mkd.cli.common import AsJson, Backend, Config, Decode, Model, engine_settings, print_json, say
 from mkd.engine import Engine
-from mkd.errors import OptionError
+from mkd.errors import OptionError, needing_extra
 
 app = typer.Typer(help="Measure speed, and what the page check catches and costs.", rich_markup_mode=None)
 
@@ -142,6 +142,25 @@ def integrity(
     loads = _loads(load, ["1x128", "32x128"], steps)
     llm = _engine(config, random, model=model, backend=backend)
     _show(integrity_bench.integrity(llm, loads, trials, say), as_json, tables.integrity)
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    config: Config = None,
+    backend: Backend = None,
+    load: Annotated[str, typer.Option(help="Clients x prompt tokens.")] = "32x32",
+    steps: Annotated[int, typer.Option(min=1, help="Tokens generated for each client.")] = 64,
+    repeats: Repeats = 3,
+    random: RandomWeights = False,
+    as_json: AsJson = False,
+) -> None:
+    """Throughput through the HTTP server, on loopback, against the engine's own."""
+    with needing_extra("serve"):
+        from mkd.bench.serving import serving
+    (clients,) = _loads([load], [], steps)
+    llm = _engine(config, random, model=model, backend=backend)
+    _show(serving(llm, clients, repeats, say), as_json, tables.serving)
 
 
 app.command()(bench_kernels.kernels)

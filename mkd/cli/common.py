@@ -17,6 +17,8 @@ Config = Annotated[Path | None, typer.Option(help="TOML file with `model` and an
 Prefill = Annotated[str | None, typer.Option(help="Prefill precision, such as fp8,kv=bf16.")]
 Decode = Annotated[str | None, typer.Option(help="Decode precision, such as int4,kv=fp8,rest=int4.")]
 Backend = Annotated[str | None, typer.Option(help="auto, pallas, interpret, native or xla.")]
+KvMemory = Annotated[str | None, typer.Option(help="Size of the decode pool, such as 2GiB.")]
+MaxContext = Annotated[int | None, typer.Option(help="The most tokens in one request.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

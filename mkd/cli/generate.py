@@ -9,7 +9,7 @@ import typer
 
 from mkd import validate
 from mkd.cli import batch
-from mkd.cli.common import AsJson, Backend, Config, Decode, Model, Prefill, engine_settings, print_json, say
+from mkd.cli.common import AsJson, Backend, Config, Decode, KvMemory, MaxContext, Model, Prefill, engine_settings, print_json, say
 from mkd.describe import phase_summary
 from mkd.engine import Engine
 from mkd.errors import PageFault, RequestError
@@ -37,8 +37,8 @@ def generate(
     prefill: Prefill = None,
     decode: Decode = None,
     backend: Backend = None,
-    kv_memory: Annotated[str | None, typer.Option(help="Size of the decode pool, such as 2GiB.")] = None,
-    max_context: Annotated[int | None, typer.Option(help="The most tokens in one request.")] = None,
+    kv_memory: KvMemory = None,
+    max_context: MaxContext = None,
     as_json: AsJson = False,
 ) -> int:
     """Answer a prompt, or a file of prompts."""

@@ -13,17 +13,18 @@ def _machine(machine: dict[str, Any]) -> str:
     )
 
 
+def _speed(figure: dict[str, float]) -> str:
+    return f"{figure['median']:.1f} ({figure['min']:.0f}-{figure['max']:.0f})"
+
+
 def throughput(result: dict[str, Any]) -> str:
     limit = result["machine"]["bandwidth_bytes_s"]
-
-    def speed(figure: dict[str, float]) -> str:
-        return f"{figure['median']:.1f} ({figure['min']:.0f}-{figure['max']:.0f})"
 
     def cells(row: dict[str, Any]) -> list[str]:
         shown = [f"{row['requests']} x {row['context']}", row["name"]]
         if row.get("out_of_pages"):
             return [*shown, "", "out of pages"]
-        shown += [speed(row["prefill_tok_s"]), speed(row["decode_tok_s"])]
+        shown += [_speed(row["prefill_tok_s"]), _speed(row["decode_tok_s"])]
         if "first_token_s" in row:
             gaps = (1000 * row[f"between_tokens_{p}_s"]["median"] for p in ("p50", "p95"))
             shown += [
@@ -48,6 +49,12 @@ def throughput(result: dict[str, Any]) -> str:
         f"Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s."
     )
     return "\n".join([*lines, _machine(result["machine"])])
+
+
+def serving(result: dict[str, Any]) -> str:
+    rows = [[row["name"], _speed(row["decode_tok_s"])] for row in result["rows"]]
+    share = f"The server gives {result['server_over_engine']:.1%} of the engine's throughput."
+    return "\n\n".join([table(["through", "tok/s, prefill included"], rows), share, _machine(result["machine"])])
 
 
 def integrity(result: dict[str, Any]) -> str:

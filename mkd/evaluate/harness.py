@@ -14,7 +14,7 @@ import numpy as np
 from mkd import validate
 from mkd.checkpoint import ModelName
 from mkd.engine import Engine
-from mkd.errors import OptionError
+from mkd.errors import OptionError, needing_extra
 from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.recipes import Recipes, describe, parse_recipes
 from mkd.evaluate.reports import TaskReport
@@ -44,10 +44,8 @@ def tasks(
     chosen = parse_recipes(model, recipes, options)
     limit = None if limit is None else validate.integer("limit", limit, 1)
     shots = None if shots is None else validate.integer("shots", shots, 0)
-    try:
+    with needing_extra("eval"):
         from mkd.evaluate.task_data import load_tasks
-    except ImportError as error:
-        raise OptionError(f"tasks need the eval extra: pip install '.[eval]' ({error})") from None
     names = names.split(",") if isinstance(names, str) else names
     loaded = load_tasks([name.strip().lower() for name in names], Path(data) if data else None, shots)
 

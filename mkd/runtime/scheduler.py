@@ -84,6 +84,9 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.live[request.id] = self.waiting[request.id] = request
 
+    def running(self) -> list[Request]:
+        return [*self.decoding.values(), *filter(None, [self.prefilling])]
+
     def cancel(self, request: Request) -> None:
         request.end_early("cancelled")
         self._evict(request)

@@ -22,7 +22,7 @@ class Tokenizer:
         self._codec = codec
         self._template_source = template
         self._named_tokens = named_tokens  # bos_token, eos_token and the like, which templates use
-        self._control_ids = set(codec.control_ids.values())
+        self._control_ids = {token: name for name, token in codec.control_ids.items()}
         longest_first = sorted(codec.control_ids, key=len, reverse=True)
         self._control_names = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
@@ -41,7 +41,16 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         return b"" if token in self._control_ids else self._codec.token_bytes(token)
 
-    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
+    def token_name(self, token: int) -> str:
+        """How a token is shown alone: a control token by name, and part of a character as OpenAI does."""
+        if token in self._control_ids:
+            return self._control_ids[token]
+        try:
+            return self.token_bytes(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token))
+
+    def encode_chat(self, messages: Messages, /, **variables: Any) -> list[int]:
         """The prompt for the assistant's next turn. `variables`, such as `tools`, go to the template.
 
         Only the template can make control tokens: one typed in a message stays text.

@@ -1,0 +1,56 @@
+"""`mkd serve`."""
+
+import ipaddress
+from typing import Annotated
+
+import typer
+
+from mkd import validate
+from mkd.cli.common import Backend, Config, Decode, KvMemory, MaxContext, Prefill, engine_settings, say
+from mkd.engine import Engine
+from mkd.errors import OptionError, needing_extra
+
+
+def serve(
+    model: Annotated[str | None, typer.Argument(help="Hub name or folder.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="MKD_API_KEY", help="Needed by every route but /health.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The model's name for clients. [default: MODEL]")] = None,
+    max_body: Annotated[str, typer.Option(help="Larger request bodies get 413.")] = "8MiB",
+    drain_seconds: Annotated[int, typer.Option(min=1, help="How long SIGTERM waits for requests.")] = 300,
+    warmup: Annotated[bool, typer.Option(help="Compile every shape before listening.")] = True,
+    config: Config = None,
+    prefill: Prefill = None,
+    decode: Decode = None,
+    backend: Backend = None,
+    kv_memory: KvMemory = None,
+    max_context: MaxContext = None,
+    max_batch: Annotated[int | None, typer.Option(help="The most requests in one decode step.")] = None,
+    max_queue: Annotated[int | None, typer.Option(help="Requests that may wait. More get 429.")] = None,
+) -> None:
+    """Serve a model behind an OpenAI-compatible endpoint."""
+    with needing_extra("serve"):
+        from mkd.server import running
+    if api_key is not None and not api_key.strip():
+        raise OptionError("the API key is empty")
+    sizes = {"kv_memory": kv_memory, "max_context": max_context, "max_batch": max_batch}
+    model, options = engine_settings(
+        config, model=model, prefill=prefill, decode=decode, backend=backend, max_queue=max_queue, **sizes
+    )
+    body_limit = validate.byte_size("--max-body", max_body)
+    with running.bind(host, port) as listener:
+        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            say(f"mkd: warning: anyone who can reach {host} can use this server; set MKD_API_KEY")
+        llm = Engine.load(model, **options)
+        say(repr(llm))
+        server = running.create_server(llm, name or model, api_key and api_key.strip(), body_limit, drain_seconds)
+        if warmup:
+            say("compiling every shape; --no-warmup skips this")
+            llm.warmup()
+        running.drain_on_sigterm(server)
+        listener.listen()
+        say(f"serving {name or model} at {running.url_of(listener)}/v1")
+        server.run([listener])

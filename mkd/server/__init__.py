@@ -1,0 +1,1 @@
+"""The engine behind an OpenAI-compatible endpoint. Needs the `serve` extra."""

@@ -1,0 +1,199 @@
+"""The one thread that changes the engine. Handlers send it jobs, and it sends back what they produce."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mkd.engine import Engine
+from mkd.runtime.request import Request
+from mkd.server.errors import ApiError
+from mkd.server.metrics import Metrics
+
+_log = logging.getLogger("mkd.server")
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None  # None for the first token of an echoed prompt
+    likeliest: list[tuple[int, float]]
+
+
+class Update(NamedTuple):
+    """What a choice has produced since its last update."""
+
+    choice: int
+    text: str
+    tokens: list[Token]
+    finish_reason: str | None
+
+
+class Job:
+    """The requests of one call, by choice. It belongs to the event loop."""
+
+    def __init__(self, requests: Mapping[int, Request], is_streamed: bool) -> None:
+        self.requests = requests
+        self.is_streamed = is_streamed
+        self._arrivals: asyncio.Queue[Update | ApiError | None] = asyncio.Queue()  # None means admitted
+
+    async def admitted(self) -> None:
+        await self._next()
+
+    async def updates(self) -> AsyncIterator[Update]:
+        """Ends when every choice has ended normally, and raises on any other end."""
+        running = len(self.requests)
+        while running:
+            update = await self._next()
+            running -= bool(update.finish_reason)
+            yield update
+
+    async def _next(self) -> Any:
+        if isinstance(arrival := await self._arrivals.get(), ApiError):
+            raise arrival
+        return arrival
+
+
+@dataclass
+class _Watch:
+    job: Job
+    choice: int
+    arrived: float
+    last_token_at: float = 0.0
+    tokens_timed: int = 0
+    tokens_sent: int = 0
+    pieces_sent: int = 0
+
+
+class EngineThread:
+    """Its public methods are for the event loop."""
+
+    def __init__(self, llm: Engine) -> None:
+        self.metrics = Metrics(llm.stats())
+        self.has_failed = False
+        self._llm = llm
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs: set[Job] = set()  # the loop's own record, which outlasts a failure of the thread
+        self._watches: dict[int, _Watch] = {}  # by request id
+        self._outbox: list[tuple[Job, Update | ApiError | None]] = []
+        self._thread = threading.Thread(target=self._run, name="mkd-engine", daemon=True)
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def require_alive(self) -> None:
+        if self.has_failed:
+            raise _engine_failed()
+
+    def submit(self, job: Job) -> None:
+        """Every job must be released in the end."""
+        self.require_alive()
+        self._jobs.add(job)
+        arrived = time.monotonic()
+        self._inbox.put(lambda: self._admit(job, arrived))
+
+    def release(self, job: Job) -> None:
+        """Cancels whatever is left of it."""
+        self._jobs.discard(job)
+        self._inbox.put(lambda: self._cancel(job))
+
+    def _fail_all(self) -> None:
+        self.has_failed = True
+        _deliver([(job, _engine_failed()) for job in self._jobs])
+
+    # Everything below runs on the engine's thread.
+
+    def _run(self) -> None:
+        try:
+            while self._obey():
+                self._post()
+                if self._watches:
+                    for request in [*self._llm.step(), *self._llm._scheduler.running()]:
+                        self._report(request)
+                    self._post()
+        except BaseException:
+            _log.exception("the engine has failed, and every request will be refused")
+            self._loop.call_soon_threadsafe(self._fail_all)
+
+    def _obey(self) -> bool:
+        """Carry out the commands that are waiting, or wait for one if idle. False means stop."""
+        for _ in range(self._inbox.qsize() or not self._watches):
+            if (command := self._inbox.get()) is None:
+                return False
+            command()
+        return True
+
+    def _post(self) -> None:
+        """One wake-up of the event loop for a whole batch."""
+        self.metrics.stats = self._llm.stats()
+        if self._outbox:
+            self._loop.call_soon_threadsafe(_deliver, self._outbox)
+            self._outbox = []
+
+    def _admit(self, job: Job, arrived: float) -> None:
+        if not self._llm._has_queue_room(len(job.requests)):
+            self._outbox.append((job, ApiError(429, "the queue is full; try again later", "queue_full")))
+            return
+        self._outbox.append((job, None))
+        for choice, request in job.requests.items():
+            self._watches[self._llm._enqueue(request).id] = _Watch(job, choice, arrived)
+
+    def _cancel(self, job: Job) -> None:
+        for request in job.requests.values():
+            if request.id in self._watches:
+                self._llm.cancel(request)
+                self._report(request)
+
+    def _report(self, request: Request) -> None:
+        watch, now = self._watches[request.id], time.monotonic()
+        for index in range(watch.tokens_timed, len(request.token_ids)):
+            if index:
+                self.metrics.between_tokens.observe(now - watch.last_token_at)
+            else:
+                self.metrics.first_token.observe(now - watch.arrived)
+            watch.tokens_timed, watch.last_token_at = index + 1, now
+        if request.finish_reason or (watch.job.is_streamed and watch.tokens_sent < watch.tokens_timed):
+            self._outbox.append((watch.job, _error_of(request) or _update(request, watch)))
+        if request.finish_reason:
+            del self._watches[request.id]
+            self.metrics.ended.labels(request.finish_reason).inc()
+            self.metrics.whole_request.observe(now - watch.arrived)
+            for fault in request.faults:
+                self.metrics.faults.labels(fault.kind).inc()
+                _log.warning("%s", fault)
+
+
+def _update(request: Request, watch: _Watch) -> Update:
+    summaries = request.logit_summaries
+    tokens = [
+        Token(request.token_ids[n], request.logprobs[n], summaries[n] if summaries else [])
+        for n in range(watch.tokens_sent, len(request.token_ids))
+    ]
+    text = "".join(request.stream.pieces[watch.pieces_sent :])
+    watch.tokens_sent, watch.pieces_sent = len(request.token_ids), len(request.stream.pieces)
+    return Update(watch.choice, text, tokens, request.finish_reason)
+
+
+def _error_of(request: Request) -> ApiError | None:
+    if request.finish_reason == "aborted":
+        # Only the kind: the stamp that was found is a hash of someone else's tokens.
+        fault = request.faults[-1]
+        return ApiError(500, f"aborted by a {fault.kind} fault in {fault.stage}", "page_fault")
+    return ApiError(499, "the client went away") if request.finish_reason == "cancelled" else None
+
+
+def _engine_failed() -> ApiError:
+    return ApiError(503, "the engine has failed; see the server's log, and restart it", "engine_failed")
+
+
+def _deliver(letters: list[tuple[Job, Update | ApiError | None]]) -> None:
+    for job, letter in letters:
+        job._arrivals.put_nowait(letter)

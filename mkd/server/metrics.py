@@ -1,0 +1,50 @@
+"""What `/metrics` shows."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from mkd.cache.table import FAULT_KINDS
+from mkd.results import Stats
+
+_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+_GAUGES = {
+    "pages_in_use": "Pages that live requests hold, in both pools.",
+    "kv_tokens": "Tokens that the decode pool can hold.",
+    "waiting": "Requests in the queue.",
+    "running": "Requests in prefill or decode.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens prefilled.",
+    "generated_tokens": "Tokens generated.",
+    "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
+    "preemptions": "Requests that gave up their pages, to be replayed.",
+    "pages_checked": "Pages checked against their stamps.",
+    "saturated_values": "KV values clipped to the FP8 range.",
+    "compilations": "Executables built or fetched.",
+}
+
+
+class Metrics:
+    def __init__(self, stats: Stats) -> None:
+        self.stats = stats  # replaced by the engine's thread, so that a scrape never waits for a step
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.ended = Counter("mkd_requests", "Requests ended.", ["finish_reason"], registry=self.registry)
+        self.faults = Counter("mkd_page_faults", "Failed page checks.", ["kind"], registry=self.registry)
+        for kind in FAULT_KINDS:
+            self.faults.labels(kind)
+        self.first_token = self._latency("first_token", "From arrival to the first token.")
+        self.between_tokens = self._latency("between_tokens", "From one token to the next.")
+        self.whole_request = self._latency("request", "From arrival to the end.")
+
+    def _latency(self, name: str, about: str) -> Histogram:
+        return Histogram(f"mkd_{name}_seconds", about, buckets=_SECONDS, registry=self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = vars(self.stats)
+        yield from (GaugeMetricFamily(f"mkd_{name}", about, stats[name]) for name, about in _GAUGES.items())
+        for name, about in _COUNTERS.items():
+            yield CounterMetricFamily(f"mkd_{name}", about, stats[name])
