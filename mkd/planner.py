@@ -110,7 +110,7 @@ def plan(
         },
         assumptions=[
             f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
-            "The GPUs serve one phase. Heads, MLP widths and the vocabulary are split, and experts dealt out.",
+            "The GPUs serve one phase. Heads, MLP widths, the vocabulary and the experts are split.",
             "Routers, norms, latent down-projections and a latent cache are repeated on every GPU.",
             "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
             f"The ceiling is {gpu.bandwidth / 1e12:g} TB/s over the bytes that a step must read, with "

@@ -38,6 +38,7 @@ def write_store(
     precisions: Sequence[Precision],
     out: Path,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
+    calibration: dict[str, Any] | None = None,
 ) -> None:
     """Build the checkpoint beside `out` and rename it there, so that `out` is whole or absent."""
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -47,12 +48,14 @@ def write_store(
         for name in METADATA_FILES:
             if (metadata / name).exists():
                 shutil.copyfile(metadata / name, folder / name)
+        tensors = _write_parts(source, precisions, folder, track)  # first: reading them is what calibrates
         manifest = {
             "format_version": FORMAT_VERSION,
             "prefill": dataclasses.asdict(precisions[0]),
             "decode": dataclasses.asdict(precisions[1]),
             "kv_scales": source.kv_scales,
-            "tensors": _write_parts(source, precisions, folder, track),
+            "calibration": calibration,
+            "tensors": tensors,
         }
         (folder / MANIFEST).write_text(json.dumps(manifest))
         os.sync()

@@ -9,7 +9,19 @@ import typer
 
 from mkd import validate
 from mkd.cli import batch
-from mkd.cli.common import AsJson, Backend, Config, Decode, KvMemory, MaxContext, Model, Prefill, engine_settings, print_json, say
+from mkd.cli.common import (
+    AsJson,
+    Backend,
+    Config,
+    Decode,
+    KvMemory,
+    MaxContext,
+    Model,
+    Prefill,
+    engine_settings,
+    print_json,
+    say,
+)
 from mkd.describe import phase_summary
 from mkd.engine import Engine
 from mkd.errors import PageFault, RequestError

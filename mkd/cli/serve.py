@@ -46,7 +46,9 @@ def serve(
             say(f"mkd: warning: anyone who can reach {host} can use this server; set MKD_API_KEY")
         llm = Engine.load(model, **options)
         say(repr(llm))
-        server = running.create_server(llm, name or model, api_key and api_key.strip(), body_limit, drain_seconds)
+        server = running.create_server(
+            llm, name or model, api_key and api_key.strip(), body_limit, drain_seconds
+        )
         if warmup:
             say("compiling every shape; --no-warmup skips this")
             llm.warmup()

@@ -54,7 +54,9 @@ def throughput(result: dict[str, Any]) -> str:
 def serving(result: dict[str, Any]) -> str:
     rows = [[row["name"], _speed(row["decode_tok_s"])] for row in result["rows"]]
     share = f"The server gives {result['server_over_engine']:.1%} of the engine's throughput."
-    return "\n\n".join([table(["through", "tok/s, prefill included"], rows), share, _machine(result["machine"])])
+    return "\n\n".join(
+        [table(["through", "tok/s, prefill included"], rows), share, _machine(result["machine"])]
+    )
 
 
 def integrity(result: dict[str, Any]) -> str:

@@ -34,7 +34,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.ended = Counter("mkd_requests", "Requests ended.", ["finish_reason"], registry=self.registry)
         self.faults = Counter("mkd_page_faults", "Failed page checks.", ["kind"], registry=self.registry)
-        for kind in FAULT_KINDS:
+        for kind in FAULT_KINDS[1:]:
             self.faults.labels(kind)
         self.first_token = self._latency("first_token", "From arrival to the first token.")
         self.between_tokens = self._latency("between_tokens", "From one token to the next.")

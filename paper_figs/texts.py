@@ -1,0 +1,39 @@
+"""Write the calibration text and the held-out chat and code: python texts.py DATA OUT."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+CHARACTERS = 60_000  # of each kind of calibration text
+MODULES = ("heapq", "textwrap", "fractions", "bisect", "shlex")
+
+
+def rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def as_chat(problem: dict) -> dict:
+    turns = {"user": problem["question"], "assistant": problem["answer"]}
+    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+
+
+def main(data: Path, out: Path) -> None:
+    prose = (data / "wikitext2_valid_tokenized.txt").read_text().replace(" <unk>", "")
+    library = Path(sysconfig.get_path("stdlib"))
+    code = "".join((library / f"{module}.py").read_text() for module in MODULES)
+    files = {
+        "calibration": [
+            *({"text": prose[at : at + CHARACTERS // 20]} for at in range(0, len(prose), len(prose) // 20)),
+            *map(as_chat, rows(data / "gsm8k_train_first200.jsonl")[:60]),
+            {"text": code[:CHARACTERS]},
+        ],
+        "chat": map(as_chat, rows(data / "gsm8k_test.jsonl")),
+        "code": ({"text": r["prompt"] + r["canonical_solution"]} for r in rows(data / "humaneval_test.jsonl")),
+    }
+    for name, documents in files.items():
+        (out / f"{name}.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
