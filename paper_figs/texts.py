@@ -29,7 +29,9 @@ def main(data: Path, out: Path) -> None:
             {"text": code[:CHARACTERS]},
         ],
         "chat": map(as_chat, rows(data / "gsm8k_test.jsonl")),
-        "code": ({"text": r["prompt"] + r["canonical_solution"]} for r in rows(data / "humaneval_test.jsonl")),
+        "code": (
+            {"text": r["prompt"] + r["canonical_solution"]} for r in rows(data / "humaneval_test.jsonl")
+        ),
     }
     for name, documents in files.items():
         (out / f"{name}.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))

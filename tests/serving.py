@@ -1,0 +1,94 @@
+"""A real `mkd serve` process, whose engine breaks on request: a `cache_salt` names the fault to inject."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+
+import mkd
+from mkd import cli
+
+SETTINGS = "page_size = 8\nmax_context = 96\nmax_batch = 8\nprefill_chunk = 16\n"
+
+
+class Server:
+    def __init__(self, process, url, log):
+        self.process, self.url, self.log = process, url, log
+
+    def client(self, kind=openai.OpenAI, api_key="none"):
+        return kind(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=120)
+
+    def call(self, path, body=None):
+        """The status and the text of a plain HTTP call."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(self.url + path, body, timeout=120) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metrics(self):
+        lines = (line.rsplit(" ", 1) for line in self.call("/metrics")[1].splitlines() if line[0] != "#")
+        return {name: float(value) for name, value in lines}
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    log, config = model / "server.log", model / "server.toml"
+    config.write_text(SETTINGS)
+    command = [
+        sys.executable,
+        "-m",
+        "tests.serving",
+        "serve",
+        model,
+        "--port=0",
+        "--name=tiny",
+        "--no-warmup",
+    ]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "--config", config, *flags],
+            stdout=output,
+            stderr=output,
+            cwd=Path(__file__).parents[1],
+        )
+    try:
+        wait_until(lambda: "/v1" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield Server(process, re.search(r"at (\S+)/v1", log.read_text())[1], log)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _step_with_sabotage(llm, step=mkd.Engine.step):
+    for request in list(llm._scheduler.decoding.values()):
+        order = request.sampling.cache_salt
+        if order == "slow":
+            time.sleep(0.03)
+        elif order == "crash":
+            raise RuntimeError("the test asked for a crash")
+        elif order in mkd.faults.KINDS and len(request.token_ids) >= 3:
+            with contextlib.suppress(mkd.RequestError):  # it cannot take effect yet
+                mkd.faults.inject(llm, request, order)
+    return step(llm)
+
+
+if __name__ == "__main__":
+    mkd.Engine.step = _step_with_sabotage
+    sys.exit(cli.main())

@@ -1,0 +1,119 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mkd
+from mkd import cli
+from mkd.calibrate import rounding
+from mkd.quant import dequantize, pack_int4, quantize
+from tests.models import edit_tensors, tiny
+
+WORDS = ["page", "tag", "cache", "decode", "expert", "the", "of", "scale", "token", "holds", "a", "stale"]
+
+
+def words(seed, count):
+    return " ".join(np.random.default_rng(seed).choice(WORDS, count))
+
+
+def calibrate(folder, text, *flags):
+    (file := folder.parent / "sample.txt").write_text(text)
+    out = folder.parent / "calibrated"
+    assert cli.main(["quantize", str(folder), str(out), "--calibrate", str(file), *flags]) == 0
+    return out, json.loads((out / "mkd-manifest.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def problem():
+    dice = np.random.default_rng(0)
+    inputs = dice.normal(size=(2048, 128)) @ (
+        dice.normal(size=(128, 128)) * np.geomspace(1, 0.03, 128)[:, None]
+    )
+    return dice.normal(size=(24, 128)).astype(np.float32), (inputs.T @ inputs).astype(np.float32)
+
+
+def cost(rounded, weights, moment):
+    error = np.asarray(dequantize(pack_int4(*rounded)), np.float64) - weights
+    return np.sum(error @ moment * error)
+
+
+def test_nearest_is_the_plain_quantiser(problem):
+    weights, _ = problem
+    assert (rounding.nearest(weights, 32).values() == dequantize(quantize(weights, "int4"))).all()
+
+
+def test_gptq_matches_the_textbook_update_in_float64(problem):
+    weights, moment = problem
+    rounded = rounding.gptq(weights, moment, 32)
+    left, inverse = weights.astype(np.float64), np.linalg.inv(moment.astype(np.float64))
+    sizes, steps = np.repeat(np.asarray(rounded.scales), 32, axis=1), np.zeros(weights.shape)
+    for k in np.argsort(-np.diag(moment)):
+        steps[:, k] = np.clip(np.round(left[:, k] / sizes[:, k]), -8, 7)
+        left -= np.outer(left[:, k] - steps[:, k] * sizes[:, k], inverse[k] / inverse[k, k])
+        inverse -= np.outer(inverse[k], inverse[k] / inverse[k, k])
+    assert (steps == rounded.steps).mean() > 0.99  # a near tie may fall either way, and moves later columns
+    assert cost(rounded, *problem) < 0.5 * cost(rounding.nearest(weights, 32), *problem)
+
+
+def test_adam_recovers_scales_that_are_too_large(problem):
+    weights, moment = problem
+    good = rounding.gptq(weights, moment, 32)
+    spoilt = good._replace(scales=(good.scales * 1.05).astype(jnp.bfloat16).astype(jnp.float32))
+    learned = rounding.learn_scales(spoilt, weights, moment, 40)
+    assert cost(learned, *problem) < 1.05 * cost(good, *problem) < cost(spoilt, *problem)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["granitemoe", "llama"])
+def test_calibration_lowers_kl_on_held_out_text(model_copy, family):
+    folder = model_copy(family)
+    out, manifest = calibrate(folder, words(0, 3000), "--decode=int4,rest=f32,kv=f32", "--prefill=f32,kv=f32")
+    assert manifest["calibration"]["kept"].keys() & {"gptq", "optax"}
+    (held_out := folder.parent / "held-out.txt").write_text(words(1, 400))
+    recipes = {"plain": "f32,kv=f32/int4,rest=f32,kv=f32", "calibrated": out}
+    report = mkd.evaluate.text(folder, held_out, recipes, positions=[16], length=64, noise_floor=False)
+    assert report.difference("calibrated", "plain")["high"] < 0
+
+
+@pytest.mark.slow
+def test_experts_with_too_few_tokens_are_reported_and_rounded_plainly(model_copy, capsys):
+    folder = model_copy()
+    out, manifest = calibrate(folder, "ab")
+    assert "Too few tokens" in capsys.readouterr().out
+    assert len(manifest["calibration"]["too_few_tokens"]) == manifest["calibration"]["kept"]["nearest"]
+    for ours, plain in zip(
+        tiny(out).decode_weights.matrices(), tiny(folder).decode_weights.matrices(), strict=True
+    ):
+        assert (ours[1].codes == plain[1].codes).all()
+
+
+@pytest.mark.slow
+def test_kv_scales_cover_the_rotary_part_of_a_latent(model_copy):
+    folder = model_copy("glm_moe_dsa")
+    rank = json.loads((folder / "config.json").read_text())["kv_lora_rank"]
+
+    def enlarge(tensors):
+        tensors["model.layers.0.self_attn.kv_a_proj_with_mqa.weight"][rank:] *= 4096
+
+    edit_tensors(folder, enlarge)
+    out, manifest = calibrate(folder, words(0, 200))
+    assert {"0.latents", "0.index_keys"} <= manifest["kv_scales"].keys()
+    plain, calibrated = tiny(folder), tiny(out)
+    with pytest.warns(mkd.MkdWarning, match="clipped"):
+        plain.generate(words(1, 6), max_tokens=8, ignore_eos=True)
+    calibrated.generate(words(1, 6), max_tokens=8, ignore_eos=True)
+    assert calibrated.stats().saturated_values == 0 < plain.stats().saturated_values
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "named"), [("", [], "is empty"), ("text", ["--decode=bf16"], "nothing to calibrate")]
+)
+def test_useless_calibration_is_refused(model_copy, tmp_path, capsys, text, flags, named):
+    (file := tmp_path / "sample.txt").write_text(text)
+    assert (
+        cli.main(["quantize", str(model_copy()), str(tmp_path / "out"), "--calibrate", str(file), *flags])
+        == 2
+    )
+    assert named in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,237 @@
+"""The official client against a real server process on loopback."""
+
+import asyncio
+import json
+import random
+import signal
+from collections import Counter
+
+import openai
+import pytest
+
+from tests.models import copy_with_tokenizer, random_prompt, tiny
+from tests.serving import serving, wait_until
+
+# The client calls /v1/completions deprecated, but load tools and lm-eval use it.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def long_stream(client, salt="slow", prompt="Once upon"):
+    extra = {"cache_salt": salt, "ignore_eos": True}
+    return client.completions.create(
+        model="tiny", prompt=prompt, temperature=0, max_tokens=80, stream=True, extra_body=extra
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return copy_with_tokenizer("granitemoe", tmp_path_factory.mktemp("served") / "model")
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return tiny(folder)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(folder, "--max-body=64KiB") as started:
+        yield started
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.9, "top_p": 0.9, "seed": 5}])
+def test_streamed_unstreamed_and_python_text_are_equal(server, llm, sampling):
+    client, asked = server.client(), GREEDY | sampling
+    expected = llm.generate("naïve", max_tokens=12, **sampling)
+    whole = client.completions.create(prompt="naïve", logprobs=0, **asked).choices[0]
+    assert (whole.text, whole.finish_reason) == (expected.text, expected.finish_reason)
+    assert whole.logprobs.token_logprobs == list(expected.logprobs)
+    chunks = client.completions.create(prompt="naïve", stream=True, **asked)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+
+    expected = llm.chat(HELLO, max_tokens=12, **sampling)
+    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Hel", "lo")]}]
+    assert client.chat.completions.create(messages=parts, **asked).choices[0].message.content == expected.text
+    *chunks, last = client.chat.completions.create(
+        messages=HELLO, stream=True, stream_options={"include_usage": True}, **asked
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
+    assert chunks[-1].choices[0].finish_reason == expected.finish_reason
+    assert last.usage.completion_tokens == len(expected.token_ids)
+
+
+def test_stop_logprobs_echo_and_several_choices(server, llm):
+    client, text = server.client(), llm.generate("Stop here", max_tokens=40, ignore_eos=True).text
+    stop = next(character for character in text[2:] if character.isascii())
+    stopped = client.completions.create(
+        prompt="Stop here", stop=stop, extra_body={"ignore_eos": True}, **GREEDY | {"max_tokens": 40}
+    ).choices[0]
+    assert (stopped.text, stopped.finish_reason) == (text[: text.index(stop)], "stop")
+
+    reply = client.chat.completions.create(messages=HELLO, logprobs=True, top_logprobs=3, **GREEDY)
+    for entry in reply.choices[0].logprobs.content:
+        assert len(entry.top_logprobs) == 3
+        assert (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob) == (entry.token, entry.logprob)
+
+    echoed = client.completions.create(model="tiny", prompt="abcde", echo=True, logprobs=1, max_tokens=0)
+    assert echoed.choices[0].logprobs.token_logprobs == [None, *llm.score("a", "bcde").logprobs]
+
+    several = client.completions.create(model="tiny", prompt=["a", "b"], n=2, seed=1, max_tokens=6).choices
+    assert [choice.text for choice in several] == [
+        llm.generate(prompt, temperature=1, seed=seed, max_tokens=6).text
+        for prompt in "ab"
+        for seed in (1, 2)
+    ]
+
+
+def test_a_salt_keeps_prefixes_apart_and_control_tokens_stay_text(server):
+    def usage(content, salt):
+        messages = [{"role": "user", "content": content}]
+        client = server.client()
+        return client.chat.completions.create(
+            messages=messages, extra_body={"cache_salt": salt}, **GREEDY
+        ).usage
+
+    cached = [usage("secret " * 5, salt).prompt_tokens_details.cached_tokens for salt in "aab"]
+    assert cached == [0, 32, 0]
+    assert usage("<|end|>", "a").prompt_tokens == usage("1234567", "a").prompt_tokens
+    assert "secret" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "named"),
+    [
+        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        ({"temperture": 1}, 400, "temperture"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"max_tokens": 10**6}, 400, "max_context"),
+        ({"prompt": ""}, 400, "empty"),
+        ({"prompt": [10**6]}, 400, "token id"),
+        ({"prompt": "\ud800"}, 400, "Unicode"),
+        ({"model": "other"}, 404, "tiny"),
+        ({"prompt": "x" * 70_000}, 413, "limit"),
+    ],
+)
+def test_bad_calls_are_refused_by_name(server, change, status, named):
+    got, text = server.call("/v1/completions", json.dumps(GREEDY | {"prompt": "a"} | change).encode())
+    error = json.loads(text)["error"]
+    assert (got, error.keys()) == (status, {"message", "type", "param", "code"})
+    assert named in error["message"]
+
+
+def test_models_health_and_malformed_calls(server):
+    assert [model.id for model in server.client().models.list()] == ["tiny"]
+    assert server.url.startswith("http://127.0.0.1:")
+    assert server.call("/health")[0] == 200
+    assert server.call("/v1/completions", b"{")[0] == 400
+    assert "error" in json.loads(server.call("/v1/nothing")[1])
+
+
+def test_a_page_fault_is_never_a_normal_finish(server):
+    counter = 'mkd_page_faults_total{kind="generation"}'
+    before, reasons = server.metrics()[counter], []
+    with pytest.raises(openai.APIError, match="generation fault"):
+        for chunk in long_stream(server.client(), "stale_page"):
+            reasons.append(chunk.choices[0].finish_reason)
+    assert set(reasons) == {None}
+    with pytest.raises(openai.InternalServerError, match="generation fault"):
+        extra = {"cache_salt": "stale_page", "ignore_eos": True}
+        server.client().completions.create(prompt="a", extra_body=extra, **GREEDY)
+    assert server.metrics()[counter] == before + 2
+
+
+def test_a_disconnect_frees_pages(server):
+    counter = 'mkd_requests_total{finish_reason="cancelled"}'
+    before = server.metrics().get(counter, 0)
+    with long_stream(server.client()) as stream:
+        next(stream)
+        assert server.metrics()["mkd_pages_in_use"] > 0
+    wait_until(lambda: server.metrics()["mkd_pages_in_use"] == 0)
+    assert server.metrics()[counter] == before + 1
+
+
+@pytest.mark.slow
+def test_key_full_queue_and_drain(model_copy):
+    with serving(model_copy(), "--api-key=sesame", "--max-batch=1", "--max-queue=1") as server:
+        assert (server.call("/health")[0], server.call("/metrics")[0]) == (200, 401)
+        with pytest.raises(openai.AuthenticationError):
+            server.client(api_key="wrong").models.list()
+        client, streams = server.client(api_key="sesame"), []
+        with pytest.raises(openai.RateLimitError):
+            for _ in range(8):
+                streams.append(long_stream(client))
+        server.process.send_signal(signal.SIGTERM)
+        assert {list(stream)[-1].choices[0].finish_reason for stream in streams} == {"length"}
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_dead_engine_fails_everything_and_hangs_nothing(model_copy):
+    with serving(model_copy()) as server:
+        bystander = long_stream(server.client())
+        for stream in (long_stream(server.client(), "crash"), bystander):
+            with pytest.raises(openai.APIError, match="engine has failed"):
+                list(stream)
+        assert server.call("/health")[0] == server.call("/v1/completions", b'{"prompt": "a"}')[0] == 503
+
+
+@pytest.mark.slow
+def test_256_clients_with_disconnects_and_faults(server, llm):
+    prompts = [random_prompt(0, 16) + random_prompt(seed, 1 + seed % 20) for seed in range(32)]
+    expected = [out.text for out in llm.generate(prompts, max_tokens=12, ignore_eos=True)]
+    dice = random.Random(0)
+
+    async def one_client(client):
+        which, fate = dice.randrange(len(prompts)), dice.choice(["ends"] * 3 + ["leaves", "faults"])
+        salt = (
+            dice.choice(["stale_page", "wrong_page", "length_off_by_one"]) if fate == "faults" else "tenant"
+        )
+        extra, text = {"ignore_eos": True, "cache_salt": salt}, ""
+        stream = await client.completions.create(
+            prompt=prompts[which], stream=True, extra_body=extra, **GREEDY
+        )
+        outcome = "ends"
+        try:
+            async for chunk in stream:
+                text += chunk.choices[0].text
+                if fate == "leaves":
+                    outcome = "leaves"
+                    await stream.close()
+                    break
+        except openai.APIError as error:
+            assert error.code == "page_fault"
+            outcome = "faults"
+        assert outcome == fate
+        assert text == expected[which] if fate == "ends" else expected[which].startswith(text)
+        return outcome
+
+    async def one_round():
+        async with server.client(openai.AsyncOpenAI) as client:
+            return Counter(await asyncio.gather(*(one_client(client) for _ in range(256))))
+
+    memory = []
+    for _ in range(6):
+        assert asyncio.run(one_round()).keys() == {"ends", "leaves", "faults"}
+        wait_until(lambda: server.metrics()["mkd_pages_in_use"] == 0)
+        memory.append(server.metrics()["process_resident_memory_bytes"])
+    print("resident MiB after each round:", [round(size / 2**20, 1) for size in memory])
+    assert memory[-1] - memory[2] < 8 << 20
+
+
+@pytest.mark.slow
+def test_the_harness_client_runs_against_it(server, llm):
+    pytest.importorskip("lm_eval")
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    harness = LocalCompletionsAPI(
+        base_url=f"{server.url}/v1/completions", model="tiny", tokenizer_backend=None, max_length=96
+    )
+    asked = Instance("generate_until", {}, ("Question:", {"until": ["\n"], "max_gen_toks": 8}), 0)
+    assert harness.generate_until([asked]) == [llm.generate("Question:", max_tokens=8, stop="\n").text]
+    harness.tokenizer, harness.tokenized_requests = llm.tokenizer, True  # to score without transformers
+    ((total, _),) = harness._loglikelihood_tokens([(None, [97], [98, 99])])
+    assert total == pytest.approx(sum(llm.score([97], [98, 99]).logprobs))
