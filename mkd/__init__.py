@@ -4,6 +4,7 @@ The names here are the public interface. Everything else may change between rele
 """
 
 from mkd import evaluate, faults
+from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
 from mkd.config import Precision
@@ -53,4 +54,5 @@ __all__ = [
     "new_cache",
     "plan",
     "prefill_step",
+    "token_hash",
 ]

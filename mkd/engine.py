@@ -20,6 +20,7 @@ from mkd.display import html_fields
 from mkd.errors import CapacityError, MkdWarning, PageFault, RequestError
 from mkd.model.weights import Weights, abstract_weights, load_weights
 from mkd.options import Options
+from mkd.page_map import PageMap, page_map
 from mkd.progress import tracker
 from mkd.prompts import Prompt, PromptReader, as_lists, is_many
 from mkd.results import Score, Stats
@@ -178,6 +179,12 @@ class Engine:
                 **vars(scheduler.counts),
                 **vars(self._worker.measured),
             )
+
+    def pages(self) -> PageMap:
+        """Each decoding request's pages, with the stamps that it expects and those on the device."""
+        with self._changing():
+            stamps = np.asarray(self._worker.caches["decode"].stamps).copy()  # a view would block donation
+            return page_map(self._scheduler.decoding.values(), stamps)
 
     def describe(self) -> dict[str, Any]:
         """The formats, backends and devices in use, ready for JSON. Store it beside any result."""

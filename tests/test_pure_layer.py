@@ -7,7 +7,6 @@ import scipy.stats
 
 import mkd
 from mkd import ops
-from mkd.cache.digest import token_hash
 from mkd.cache.pool import abstract_cache
 from mkd.cache.table import check
 from mkd.runtime import batch
@@ -16,7 +15,7 @@ from tests.models import EXACT, PAGE, expected, tiny
 
 
 def digest(tokens, phase, start=0):
-    return sum(token_hash(token, position, phase) for position, token in enumerate(tokens, start)) % 2**32
+    return sum(mkd.token_hash(token, position, phase) for position, token in enumerate(tokens, start)) % 2**32
 
 
 def table(pages, generations, digests, starts, counts):

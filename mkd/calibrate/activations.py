@@ -55,13 +55,12 @@ class ExactRun:
         exact = Precision(lossless_format, kv="f32", activations="f32")
         backend = "auto" if jax.default_backend() == "cpu" else "xla"
         self._source, self._setup = source, Setup.create(source.config, "prefill", exact, 1, backend)
-        pages = np.arange(-(-rows.shape[1] // _PAGE), dtype=np.int32)[None]
+        pages = jnp.arange(-(-rows.shape[1] // _PAGE))[None]
         self._cache = abstract_cache(self._setup, pages.size, _PAGE, {})
-        blank, start = np.zeros(pages.shape, np.uint32), np.zeros(1, np.int32)
-        table = PageTable(pages, blank, blank, start, start + rows.shape[1])  # type: ignore[arg-type]
-        checked, _, _ = check(
-            table, jnp.zeros((pages.size, 3), jnp.uint32), rows[:1], _PAGE, "prefill", "off"
-        )  # type: ignore[arg-type]
+        blank, start = jnp.zeros(pages.shape, jnp.uint32), jnp.zeros(1, jnp.int32)
+        table = PageTable(pages, blank, blank, start, start + rows.shape[1])
+        stamps = jnp.zeros((pages.size, 3), jnp.uint32)
+        checked, _, _ = check(table, stamps, jnp.asarray(rows[:1]), _PAGE, "prefill", "off")
         self._context = Context.create(checked, self._setup)
         embedding = self._load(None, only="embedding")["embedding"]
         self._streams = [jax.jit(decoder.embed)(embedding, row, self._context) for row in rows]

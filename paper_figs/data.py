@@ -1,0 +1,49 @@
+"""The three kinds of figure: published, measured (in results/), and calculated by the planner."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mkd
+from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
+
+# From translations and digests of Cloudflare's "Smaller, faster, safer: running Kimi and GLM at scale".
+PUBLISHED_KV_TOKENS = {"bf16": 686_000, "fp8": 1_370_000}
+PUBLISHED_KV_TOK_S = {
+    "bf16": {1: 137, 8: 731, 16: 1106, 32: 1558},
+    "fp8": {1: 125, 8: 689, 16: 1028, 32: 1489, 64: 2192},
+}
+PUBLISHED_WEIGHT_GB = {"fp8": 705, "int4": 421}
+# By concurrent requests in decode, and then prefill.
+PUBLISHED_WEIGHT_TOK_S = {"fp8": (60, 994, 1672, 10160), "int4": (92, 1267, 1933, 8660)}
+PUBLISHED_FP8_KV_POINTS = {"gsm8k": 94.09 - 94.24, "arc_easy": 89.14 - 89.06, "arc_challenge": 67.49 - 66.72}
+
+TASK_METRICS = {
+    "gsm8k": "exact_match, strict-match",
+    "arc_easy": "acc",
+    "arc_challenge": "acc",
+    "mmlu": "acc",
+}
+TASK_RECIPES = {"fp8": "FP8, BF16 KV", "fp8/fp8,kv=fp8": "FP8, FP8 KV", "calibrated": "calibrated INT4, FP8 KV"}
+
+
+def measured(name: str) -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("results").joinpath(f"{name}.json").read_text())
+
+
+def hardware(result: dict[str, Any]) -> str:
+    return f"{result['machine']['threads']} cores of an {result['machine']['device']}"
+
+
+def task_rows(recipe: str) -> list[dict[str, Any]]:
+    rows = measured("tasks")["rows"]
+    return [row for row in rows if row["recipe"] == recipe and row["metric"] == TASK_METRICS[row["task"]]]
+
+
+def planned_kv_tokens(kv: str) -> int:
+    return mkd.plan(KIMI_K2_6, gpus=8, weights="int4", rest="bf16", kv=kv).kv_tokens
+
+
+def planned_weight_gib(weights: str) -> float:
+    rest = "fp8" if weights == "fp8" else "bf16"
+    return mkd.plan(GLM_5_2, gpus=8, weights=weights, rest=rest).weight_bytes / 2**30
