@@ -11,12 +11,6 @@
 
 namespace mkd {
 
-// Lines of values, `stride` bytes apart, each readable in whole panels.
-struct PageView {
-  const uint8_t* data;
-  int64_t stride;
-};
-
 struct Pool {
   const uint8_t* data;
   Format format;
@@ -25,11 +19,12 @@ struct Pool {
 
   // One head of a page as [width][slots] if `transposed`, else as [slots][width]. A pool that is stored
   // the other way, or whose lines end inside a panel, goes through `scratch`.
-  PageView View(int64_t page, int64_t head, bool transposed, std::vector<uint8_t>& scratch) const {
+  Lines View(int64_t page, int64_t next_page, int64_t head, bool transposed, std::vector<uint8_t>& scratch) const {
     const int64_t bytes = BytesPerValue(format);
     const uint8_t* stored = data + (page * heads + head) * page_size * width * bytes;
     const int64_t lines = transposed ? width : page_size, length = transposed ? page_size : width;
-    if (transposed == is_transposed && length % kPanel == 0) return {stored, length * bytes};
+    const int64_t ahead = (next_page - page) * heads * page_size * width * bytes;
+    if (transposed == is_transposed && length % kPanel == 0) return {stored, length * bytes, ahead};
     const int64_t padded = CeilDiv(length, kPanel) * kPanel;
     const int64_t line_step = transposed == is_transposed ? length : 1;
     const int64_t value_step = transposed == is_transposed ? 1 : lines;
@@ -43,7 +38,7 @@ struct Pool {
         }
       }
     });
-    return {scratch.data(), padded * bytes};
+    return {scratch.data(), padded * bytes, 0};
   }
 };
 
@@ -72,8 +67,9 @@ class Attention {
     const int64_t count = queries_.size();
     std::vector<uint8_t> key_scratch, value_scratch;
     for (int64_t start = 0; start < queries_.back().length; start += keys_.page_size, ++pages) {
-      const PageView keys = keys_.View(*pages, head, true, key_scratch);
-      const PageView values = values_.View(*pages, head, false, value_scratch);
+      const int64_t next_page = pages[start + keys_.page_size < queries_.back().length];
+      const Lines keys = keys_.View(*pages, next_page, head, true, key_scratch);
+      const Lines values = values_.View(*pages, next_page, head, false, value_scratch);
       for (int64_t first = 0; first < count; first += kTileRows) {
         WithFormat(keys_.format, [&](auto format) {
           WithRows(std::min<int64_t>(kTileRows, count - first), [&](auto rows) {
@@ -90,7 +86,7 @@ class Attention {
 
  private:
   template <Format F, int R>
-  __attribute__((noinline)) void AddPage(PageView keys, PageView values, int64_t start, int64_t first,
+  __attribute__((noinline)) void AddPage(Lines keys, Lines values, int64_t start, int64_t first,
                                          float score_scale) {
     const int64_t slots = std::min(keys_.page_size, queries_[first + R - 1].length - start);
     if (slots <= 0) return;
@@ -101,7 +97,7 @@ class Attention {
     }
     for (int64_t slot = 0; slot < slots; slot += kPanel) {
       Floats sums[R][2] = {};
-      Accumulate<F, R>(vectors, keys.data + slot * BytesPerValue(F), keys.stride, 0, keys_.width, sums);
+      Accumulate<F, R>(vectors, keys, slot, 0, keys_.width, sums);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         Store(&weights_[r * padded_slots_ + slot], sums[r][0] * (score_scale * Gain(F)));
         Store(&weights_[r * padded_slots_ + slot + kLanes], sums[r][1] * (score_scale * Gain(F)));
@@ -115,7 +111,7 @@ class Attention {
     for (int64_t column = 0; column < value_width_; column += kPanel) {
       float* mixed = &mixed_[first * padded_width_ + column];
       Floats sums[R][2] = {};
-      Accumulate<F, R>(weights, values.data + column * BytesPerValue(F), values.stride, 0, slots, sums);
+      Accumulate<F, R>(weights, values, column, 0, slots, sums);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         MKD_UNROLL for (int half = 0; half < 2; ++half) {
           float* to = mixed + r * padded_width_ + half * kLanes;

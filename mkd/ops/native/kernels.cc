@@ -178,32 +178,44 @@ ffi::Error Attend(ffi::ThreadPool pool, F32 q, Any key_data, Any value_data, S32
   return ffi::Error::Success();
 }
 
+// Encodes a run before storing it, so that the encoding vectorises and the stores' cache misses overlap.
+template <typename Code, typename Encode>
+void Scatter(const float* from, int64_t count, Code* to, int64_t step, Encode encode) {
+  constexpr int64_t kRun = 64;
+  for (int64_t first = 0; first < count; first += kRun) {
+    const int64_t length = std::min(kRun, count - first);
+    Code codes[kRun];
+    std::transform(from + first, from + first + length, codes, encode);
+    for (int64_t i = 0; i < length; ++i) to[(first + i) * step] = codes[i];
+  }
+}
+
 // Stores x [tokens, heads, width] in the pool, which `out` aliases. `layout` is its format and whether it
 // is transposed.
-ffi::Error Write(Any, F32 x, S32 pages, S32 slots, ffi::Result<Any> out, ffi::ResultBuffer<ffi::S32> saturated,
-                 Spec layout, float scale) {
+ffi::Error Write(ffi::ThreadPool threads, Any, F32 x, S32 pages, S32 slots, ffi::Result<Any> out,
+                 ffi::ResultBuffer<ffi::S32> saturated, Spec layout, float scale) {
   const Pool pool = PoolOf(*out, layout[0], layout[1]);
   const int64_t step = pool.is_transposed ? pool.page_size : 1;
-  int32_t clipped = 0;
-  for (int64_t token = 0; token < x.dimensions()[0]; ++token) {
-    const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
-    if (page < 0 || page >= out->dimensions()[0]) continue;
-    for (int64_t head = 0; head < pool.heads; ++head) {
+  std::atomic<int32_t> clipped{0};
+  ParallelFor(threads, pool.heads, x.element_count() * kRoundingWork, [&](int64_t head) {
+    for (int64_t token = 0; token < x.dimensions()[0]; ++token) {
+      const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
+      if (page < 0 || page >= out->dimensions()[0]) continue;
       const float* from = x.typed_data() + (token * pool.heads + head) * pool.width;
       int64_t at = (page * pool.heads + head) * pool.page_size * pool.width;
       at += pool.is_transposed ? slot : slot * pool.width;
-      for (int64_t i = 0; i < pool.width; ++i, at += step) {
-        if (pool.format == Format::kFp8) {
-          clipped += std::abs(from[i]) > kFp8Max * scale;
-          static_cast<uint8_t*>(out->untyped_data())[at] = EncodeFp8(from[i] / scale);
-        } else if (pool.format == Format::kBf16) {
-          static_cast<uint16_t*>(out->untyped_data())[at] = EncodeBf16(from[i]);
-        } else {
-          static_cast<float*>(out->untyped_data())[at] = from[i];
-        }
+      void* to = out->untyped_data();
+      if (pool.format == Format::kFp8) {
+        const auto is_clipped = [=](float value) { return std::abs(value) > kFp8Max * scale; };
+        if (const int count = std::count_if(from, from + pool.width, is_clipped)) clipped += count;
+        Scatter(from, pool.width, static_cast<uint8_t*>(to) + at, step, [=](float v) { return EncodeFp8(v / scale); });
+      } else if (pool.format == Format::kBf16) {
+        Scatter(from, pool.width, static_cast<uint16_t*>(to) + at, step, [](float v) { return EncodeBf16(v); });
+      } else {
+        Scatter(from, pool.width, static_cast<float*>(to) + at, step, [](float v) { return v; });
       }
     }
-  }
+  });
   *saturated->typed_data() = clipped;
   return ffi::Error::Success();
 }
@@ -277,7 +289,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
                                   .Ret<F32>().Attr<Spec>("layout")
                                   .Attr<float>("score_scale").Attr<float>("value_scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<F32>().Arg<S32>().Arg<S32>()
+                              Threaded().Arg<Any>().Arg<F32>().Arg<S32>().Arg<S32>()
                                   .Ret<Any>().Ret<S32>().Attr<Spec>("layout").Attr<float>("scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rotate, Rotate,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<bool>("interleaved"));

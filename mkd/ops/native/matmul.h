@@ -184,7 +184,7 @@ void FloatTile(const Matrix& w, int64_t panel, const float* const* x, float* con
         AddOuterProduct<R>(x, k, {unpack(0), unpack(1)}, sums);
       }
     } else {
-      Accumulate<F, R>(x, codes, kPanel * BytesPerValue(F), begin, end, sums);
+      Accumulate<F, R>(x, {codes, kPanel * BytesPerValue(F), kPrefetchDistance}, 0, begin, end, sums);
     }
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
       const Floats scales = F == Format::kInt4  ? Int4Scales(w, first_block, block, half)
@@ -207,6 +207,7 @@ void PairTile(const Matrix& w, int64_t panel, const void* const* x, float* const
     Floats sums[R][2] = {};
     for (int64_t k = begin, end = std::min(begin + w.block_columns, w.columns); k < end; k += 2) {
       Words pairs[2];
+      Prefetch(codes + k * kPanel);
       decode(codes + k * kPanel, pairs);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         const uint32_t pair = Load<uint32_t>(static_cast<const uint16_t*>(x[r]) + k);
@@ -227,9 +228,12 @@ void IntegerTile(const Matrix& w, int64_t panel, const void* const* x, float* co
   const auto in = [x](int r, int64_t group) { return static_cast<const Activations::Group*>(x[r]) + group; };
   Floats totals[R][2] = {};
   for (int64_t group = 0; group < w.columns / kInt8Group; ++group) {
+    Prefetch(w.scales + (first_block + (group >> groups_per_block_log2)) * kPanel * w.scale_bytes(),
+             kPrefetchDistance / 8);
     NibbleDot dots[R][2];
     MKD_UNROLL for (int r = 0; r < R; ++r) dots[r][0] = dots[r][1] = NibbleDot(in(r, group)->offset);
     MKD_UNROLL for (int word = 0; word < kInt8Group / 8; ++word, codes += 2 * sizeof(Words)) {
+      for (size_t line = 0; line < 2 * sizeof(Words); line += 64) Prefetch(codes + line);
       MKD_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
         const Words left = Load<Words>(codes) >> 4 * is_odd & 0x0F0F0F0F;
         const Words right = Load<Words>(codes + sizeof(Words)) >> 4 * is_odd & 0x0F0F0F0F;

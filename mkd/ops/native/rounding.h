@@ -26,12 +26,15 @@ MKD_INLINE uint16_t EncodeBf16(float value) {
   return value == value ? Load<uint32_t>(&rounded) >> 16 : 0x7FC0;
 }
 
-// Overflow saturates.
+// Overflow saturates. In integers, with no branch, so that loops over it vectorise.
 MKD_INLINE uint8_t EncodeFp8(float value) {
-  if (value != value) return 0x7F;
-  const float magnitude = RoundToFp8(std::min(std::abs(value), kFp8Max));
-  const int code = magnitude < 0x1p-6f ? int(magnitude * 0x1p9f) : (Load<uint32_t>(&magnitude) >> 20) - (120 << 3);
-  return code | std::signbit(value) << 7;
+  constexpr uint32_t kLargest = 0x43E00000, kSmallestNormal = 0x3C800000, kInfinity = 0x7F800000;
+  const uint32_t bits = Load<uint32_t>(&value), size = bits & 0x7FFFFFFF, bounded = std::min(size, kLargest);
+  const float aligned = std::abs(value) + 0x1p14f;  // whose last place is a subnormal's
+  const uint32_t normal = ((bounded + 0x7FFFF + (bounded >> 20 & 1)) >> 20) - (120 << 3);
+  const uint32_t is_small = -uint32_t(size < kSmallestNormal);
+  const uint32_t code = (Load<uint32_t>(&aligned) & 15 & is_small) | (normal & ~is_small);
+  return size > kInfinity ? 0x7F : code | (bits >> 24 & 0x80);
 }
 
 }  // namespace mkd

@@ -56,6 +56,13 @@ MKD_INLINE void Store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The processor's own prefetcher stops at the end of each 4 KiB page, and decode reads everything once.
+// The address need not be valid.
+constexpr int64_t kPrefetchDistance = 8192;
+MKD_INLINE void Prefetch(const void* reading, int64_t ahead = kPrefetchDistance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(reading) + ahead), 0, 2);
+}
+
 MKD_INLINE Floats Splat(float value) { return value - Floats{}; }
 MKD_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
 MKD_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }

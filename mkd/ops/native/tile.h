@@ -38,13 +38,22 @@ MKD_INLINE void AddOuterProduct(const float* const* x, int64_t k, const Floats (
   }
 }
 
-// sums[r] += x[r][k] * (the kPanel values at w + k * stride bytes), for k from begin to end in order.
+// Lines of values, `stride` bytes apart, each readable in whole panels.
+struct Lines {
+  const uint8_t* data;
+  int64_t stride;
+  int64_t ahead;  // bytes from here to what will be read later
+};
+
+// sums[r] += x[r][k] * (the kPanel values of line k from `column`), for k from begin to end in order.
 template <Format F, int R>
-MKD_INLINE void Accumulate(const float* const* x, const uint8_t* w, int64_t stride, int64_t begin, int64_t end,
+MKD_INLINE void Accumulate(const float* const* x, Lines w, int64_t column, int64_t begin, int64_t end,
                            Floats (&sums)[R][2]) {
   for (int64_t k = begin; k < end; ++k) {
+    const uint8_t* from = w.data + k * w.stride + column * BytesPerValue(F);
+    Prefetch(from, w.ahead);
     Floats values[2];
-    LoadPanel<F>(w + k * stride, values);
+    LoadPanel<F>(from, values);
     AddOuterProduct<R>(x, k, values, sums);
   }
 }
