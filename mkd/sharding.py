@@ -4,6 +4,7 @@ Any mesh is refolded into two axes, so that KV heads split as far as they divide
 """
 
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -67,11 +68,17 @@ def fold_mesh(devices: Sequence[Any], config: ModelConfig) -> Mesh:
 def place(array: Any, mesh: Mesh, spec: PartitionSpec) -> Array:
     """Give each device its share of an array that every process holds whole."""
     sharding = NamedSharding(mesh, spec)
-    if isinstance(array, np.ndarray) and not array.flags.owndata:
-        array = array.copy()  # a CPU device would adopt the memory, which may be a mapping of the user's file
+    if _is_mapped(array):
+        array = array.copy()  # a CPU device would adopt the memory, and see later changes to the user's file
     if mesh.is_multi_process:
         return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
     return jax.device_put(array, sharding)
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
 
 
 def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -24,7 +24,11 @@ TASK_METRICS = {
     "arc_challenge": "acc",
     "mmlu": "acc",
 }
-TASK_RECIPES = {"fp8": "FP8, BF16 KV", "fp8/fp8,kv=fp8": "FP8, FP8 KV", "calibrated": "calibrated INT4, FP8 KV"}
+TASK_RECIPES = {
+    "fp8": "FP8, BF16 KV",
+    "fp8/fp8,kv=fp8": "FP8, FP8 KV",
+    "calibrated": "calibrated INT4, FP8 KV",
+}
 
 
 def measured(name: str) -> dict[str, Any]:

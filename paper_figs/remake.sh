@@ -20,6 +20,7 @@ kv_long() { mkd bench speed --json --decode int4,kv=bf16 --decode int4,kv=fp8 --
 weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --steps 16; }
 integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
 serving() { mkd bench serve --json; }
+overheads() { python "$here/overheads.py"; }
 
 formats() {
     mkd eval $model --json "${prose[@]}" --windows 4 --stride 80000 --recipe bf16/bf16,kv=fp8 \

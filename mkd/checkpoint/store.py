@@ -5,13 +5,13 @@ static fields from its caller, not from its files, so the manifest holds them an
 """
 
 import dataclasses
-import functools
 import json
 import os
 import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,10 @@ from mkd.quant import Encoding, Matrix
 
 MANIFEST = "mkd-manifest.json"
 FORMAT_VERSION = 1
-PART_BYTES = 256 << 20  # tensors are written and read in parts of about this size, which bounds memory
+PART_BYTES = 64 << 20  # tensors are written and read in parts of about this size, which bounds memory
 
 Arrays = dict[str, np.ndarray]
+Part = dict[str, tuple[np.ndarray, dict[str, Any]]]  # each array with its description
 
 
 def write_store(
@@ -112,7 +113,8 @@ class StoredSource:
             ) from None
         for path in sorted({tensor.path for tensor in inventory(config)} ^ self._records.keys()):
             raise CheckpointError(f"{folder}'s manifest and config.json disagree about tensor {path}")
-        self._part = functools.lru_cache(maxsize=1)(self._read_part)
+        self._reader = ThreadPoolExecutor(1)
+        self._parts: dict[int, Future[Part]] = {}
 
     def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
         try:
@@ -138,8 +140,8 @@ class StoredSource:
     def _matrix(self, tensor: Tensor, record: dict[str, Any]) -> Matrix:
         arrays: dict[str, Any] = {}
         for field, about in record["arrays"].items():
-            arrays[field] = self._part(record["part"])[about["key"]]
-            if about != {"key": about["key"], **_describe(arrays[field])}:
+            arrays[field], found = self._part(record["part"])[about["key"]]
+            if about != {"key": about["key"], **found}:
                 raise CheckpointError(f"{self._folder} is damaged: tensor {tensor.path} fails its checksum")
         matrix = Matrix(**arrays, format=record["format"], block=tuple(record["block"]))
         if matrix.shape != tensor.shape:
@@ -148,10 +150,17 @@ class StoredSource:
             )
         return matrix
 
-    def _read_part(self, part: int) -> Arrays:
+    def _part(self, part: int) -> Part:
+        """The next one is read and summed meanwhile, and earlier ones are let go."""
+        self._parts = {
+            n: self._parts.get(n) or self._reader.submit(self._read_part, n) for n in (part, part + 1)
+        }
+        return self._parts[part].result()
+
+    def _read_part(self, part: int) -> Part:
         path = _part_path(self._folder, part)
         try:
-            return _restore(path)
+            return {key: (array, _describe(array)) for key, array in _restore(path).items()}
         except Exception as error:  # Orbax and TensorStore raise many types, the base class among them
             raise CheckpointError(f"{path} is missing or damaged ({first_line(error)[:200]})") from None
 

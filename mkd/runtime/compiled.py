@@ -40,7 +40,7 @@ def keep_compilations_on_disk() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         with contextlib.suppress(OSError):
             jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)
 
 
 def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
