@@ -30,7 +30,7 @@ def first_token(model: str) -> dict:
 
 
 def host_share(llm: mkd.Engine, requests: int) -> dict:
-    """The calling thread sleeps while the step runs, so its CPU time is the host's work, dispatch included."""
+    """The calling thread sleeps while the step runs, so its CPU time is the host's work and dispatch."""
     llm = variant(llm)
     fill(llm, Load(requests, 8, 40), 0)
     samples = []
