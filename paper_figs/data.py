@@ -4,8 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import mkd
 from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
+from mkd.evaluate.intervals import mean_with_interval
+from mkd.evaluate.reports import TOKENS_PER_BLOCK
 
 # From translations and digests of Cloudflare's "Smaller, faster, safer: running Kimi and GLM at scale".
 PUBLISHED_KV_TOKENS = {"bf16": 686_000, "fp8": 1_370_000}
@@ -14,7 +18,7 @@ PUBLISHED_KV_TOK_S = {
     "fp8": {1: 125, 8: 689, 16: 1028, 32: 1489, 64: 2192},
 }
 PUBLISHED_WEIGHT_GB = {"fp8": 705, "int4": 421}
-# By concurrent requests in decode, and then prefill.
+WEIGHT_LOADS = ("Decode, 1", "Decode, 32", "Decode, 64", "Prefill")
 PUBLISHED_WEIGHT_TOK_S = {"fp8": (60, 994, 1672, 10160), "int4": (92, 1267, 1933, 8660)}
 PUBLISHED_FP8_KV_POINTS = {"gsm8k": 94.09 - 94.24, "arc_easy": 89.14 - 89.06, "arc_challenge": 67.49 - 66.72}
 
@@ -51,3 +55,14 @@ def planned_kv_tokens(kv: str) -> int:
 def planned_weight_gib(weights: str) -> float:
     rest = "fp8" if weights == "fp8" else "bf16"
     return mkd.plan(GLM_5_2, gpus=8, weights=weights, rest=rest).weight_bytes / 2**30
+
+
+def weight_speeds(engine: str) -> list[dict[str, float]]:
+    """In the order of WEIGHT_LOADS."""
+    rows = [row for row in measured("weights")["rows"] if row["name"] == engine]
+    return [*(row["decode_tok_s"] for row in rows), rows[0]["prefill_tok_s"]]
+
+
+def paired_kl_change(result: dict[str, Any]) -> dict[str, float]:
+    first, second = map(np.array, result["kl"].values())
+    return mean_with_interval(second - first, TOKENS_PER_BLOCK)
