@@ -24,11 +24,15 @@ def _title(axes: Axes, text: str) -> None:
     axes.set_title(text, fontsize=10, loc="left")
 
 
-def _bars(axes: Axes, groups: list[str], series: dict[str, list[float]], form: str, colours: list[str]) -> None:
+def _bars(
+    axes: Axes, groups: list[str], series: dict[str, list[float]], form: str, colours: list[str]
+) -> None:
     width = 0.8 / len(series)
     for index, (name, values) in enumerate(series.items()):
         places = np.arange(len(groups)) + (index - (len(series) - 1) / 2) * width
-        axes.bar_label(axes.bar(places, values, width, label=name, color=colours[index]), fmt=form, fontsize=8)
+        axes.bar_label(
+            axes.bar(places, values, width, label=name, color=colours[index]), fmt=form, fontsize=8
+        )
     axes.set_xticks(range(len(groups)), groups)
     axes.margins(y=0.3)
     axes.legend(frameon=False, ncols=len(series), loc="upper center", fontsize=9)
@@ -83,7 +87,8 @@ def weights() -> Figure:
     _bars(published, loads, {"INT4": list(np.divide(speeds["int4"], speeds["fp8"]))}, "{:.2f}", [GREY])
     _title(published, "Published: GLM 5.2 on 8 H200s")
     medians = {
-        name: [speed["median"] for speed in data.weight_speeds(name)] for name in measured("weights")["engines"]
+        name: [speed["median"] for speed in data.weight_speeds(name)]
+        for name in measured("weights")["engines"]
     }
     series = {name: list(np.divide(medians[name], medians["fp8"])) for name in ("int4 experts", "all int4")}
     _bars(ours, loads, series, "{:.2f}", [BLUE, ORANGE])
@@ -105,7 +110,9 @@ def accuracy() -> Figure:
         changes = [row["difference"] for row in data.task_rows(recipe)]
         points, errors = [100 * one["mean"] for one in changes], _errors(changes, "mean", "low", "high", 100)
         label = f"measured: {data.TASK_RECIPES[recipe]}"
-        axes.errorbar(np.arange(len(tasks)) + offset, points, errors, fmt="o", color=colour, capsize=3, label=label)
+        axes.errorbar(
+            np.arange(len(tasks)) + offset, points, errors, fmt="o", color=colour, capsize=3, label=label
+        )
     axes.set_xticks(range(len(tasks)), tasks)
     axes.set_ylabel(f"points from {data.TASK_RECIPES[baseline]}")
     figure.legend(frameon=False, loc="outside lower center", ncols=2, fontsize=9)

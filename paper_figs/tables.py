@@ -28,7 +28,9 @@ def _interval(figure: dict, form: str, key: str = "mean", scale: float = 1) -> s
 
 def _speeds(figure: str, requests: int, context: int) -> dict[str, dict]:
     rows = measured("speed")["rows"]
-    return {row["name"]: row[figure] for row in rows if (row["requests"], row["context"]) == (requests, context)}
+    return {
+        row["name"]: row[figure] for row in rows if (row["requests"], row["context"]) == (requests, context)
+    }
 
 
 def headline() -> str:
@@ -46,7 +48,9 @@ def speed() -> str:
         ratios = (speeds[a]["median"] / speeds[b]["median"] for a, b in ((DEFAULTS, peer), (ALL_INT4, Q4)))
         cells = (_spread(speeds[engine]) for engine in (DEFAULTS, ALL_INT4, Q4, Q8))
         rows.append([name, *cells, *(f"{ratio:.2f}" for ratio in ratios)])
-    return table(["Tokens a second", "Defaults", "All INT4", "Q4_0", "Q8_0", "Defaults ratio", "All INT4 ratio"], rows)
+    return table(
+        ["Tokens a second", "Defaults", "All INT4", "Q4_0", "Q8_0", "Defaults ratio", "All INT4 ratio"], rows
+    )
 
 
 def backends() -> str:
@@ -62,9 +66,22 @@ def kv() -> str:
     for name, limit in (("kv_32", 32), ("kv_4", 4)):
         result = measured(name)
         peaks = (f"{result['peak_tok_s'][format]:.0f}" for format in ("bf16", "fp8"))
-        rows.append([f"Peak, where BF16 stops at {limit} requests", *peaks, f"{result['fp8_relative_cost_per_token']:.2f}"])
+        rows.append(
+            [
+                f"Peak, where BF16 stops at {limit} requests",
+                *peaks,
+                f"{result['fp8_relative_cost_per_token']:.2f}",
+            ]
+        )
     wide, narrow = (row["decode_tok_s"] for row in measured("kv_long")["rows"])
-    rows.append(["One request at 4k context", _spread(wide), _spread(narrow), f"{wide['median'] / narrow['median']:.2f}"])
+    rows.append(
+        [
+            "One request at 4k context",
+            _spread(wide),
+            _spread(narrow),
+            f"{wide['median'] / narrow['median']:.2f}",
+        ]
+    )
     return table(["Decode, tok/s", "BF16 KV", "FP8 KV", "FP8's relative cost of a token"], rows)
 
 
@@ -85,7 +102,11 @@ def overheads() -> str:
 
     starts, host = result["first_token_s"], result["host"]
     rows = [
-        ["First token from process start", "`mkd quantize` output", _spread(starts["quantised"], ".1f") + " s"],
+        [
+            "First token from process start",
+            "`mkd quantize` output",
+            _spread(starts["quantised"], ".1f") + " s",
+        ],
         ["", "Hub files", _spread(starts["hub"], ".1f") + " s"],
         *(
             [
@@ -97,7 +118,10 @@ def overheads() -> str:
         ),
         ["A step's time outside the worker", *series(result["scheduling_s"], 1e3, ".2f", " ms")],
         ["Decode step, by pool and `max_context`", *series(result["step_s"], 1e3, ".1f", " ms")],
-        ["Resident memory gained, by tokens prefilled", *series(result["prefill_growth_bytes"], 2**-20, "+.0f", " MiB")],
+        [
+            "Resident memory gained, by tokens prefilled",
+            *series(result["prefill_growth_bytes"], 2**-20, "+.0f", " MiB"),
+        ],
     ]
     return table(["What", "At", "Measured"], rows)
 
@@ -126,11 +150,16 @@ def check_cost() -> str:
             f"{row['step_s'] * 1e3:.1f} ms",
             f"{row['check_device_s'] * 1e6:.0f} + {row['check_host_s'] * 1e6:.0f} µs",
             f"{row['check_share_of_step']:.2%}",
-            *(_interval(row[name], "+.1%", "estimate") for name in ("throughput_change", "p95_latency_change")),
+            *(
+                _interval(row[name], "+.1%", "estimate")
+                for name in ("throughput_change", "p95_latency_change")
+            ),
         ]
         for row in measured("integrity")["cost"]
     ]
-    return table(["Requests", "Step", "Device + host", "Share", "Throughput change", "p95 latency change"], rows)
+    return table(
+        ["Requests", "Step", "Device + host", "Share", "Throughput change", "p95 latency change"], rows
+    )
 
 
 def formats() -> str:
@@ -160,13 +189,24 @@ def calibration() -> str:
         result = measured(f"held_out_{kind}")
         plain, fitted = (row["kl"]["mean"] for row in result["rows"])
         change = _interval(data.paired_kl_change(result), "+.3f")
-        rows.append([kind, f"{result['tokens']:,}", f"{plain:.3f}", f"{fitted:.3f}", change, f"{fitted / plain - 1:+.0%}"])
+        rows.append(
+            [
+                kind,
+                f"{result['tokens']:,}",
+                f"{plain:.3f}",
+                f"{fitted:.3f}",
+                change,
+                f"{fitted / plain - 1:+.0%}",
+            ]
+        )
     return table(["Held out", "Tokens", "Plain KL", "Calibrated KL", "Paired change (95%)", "Relative"], rows)
 
 
 def calibration_stages() -> str:
     report = measured("calibration")["calibration"]
-    errors = {"nearest": 1.0} | {s: fmean(one[s] for one in report["error_over_nearest"]) for s in ("gptq", "optax")}
+    errors = {"nearest": 1.0} | {
+        s: fmean(one[s] for one in report["error_over_nearest"]) for s in ("gptq", "optax")
+    }
     rows = [[stage, f"{error:.1%}", str(report["kept"].get(stage, 0))] for stage, error in errors.items()]
     return table(["Stage", "Held-out squared error, mean of layers", "Experts that kept it"], rows)
 
@@ -177,7 +217,10 @@ def tasks() -> str:
             first["task"],
             str(first["items"]),
             _interval(first["score"], ".1f", scale=100),
-            *(f"{row['score']['mean'] * 100:.1f}; {_interval(row['difference'], '+.1f', scale=100)}" for row in others),
+            *(
+                f"{row['score']['mean'] * 100:.1f}; {_interval(row['difference'], '+.1f', scale=100)}"
+                for row in others
+            ),
         ]
         for first, *others in zip(*map(data.task_rows, data.TASK_RECIPES), strict=True)
     ]

@@ -1,8 +1,7 @@
 """What the page check catches at each level, and what it costs."""
 
 import collections
-import functools
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from mkd.runtime.request import Completion
 LEVELS = ("off", "tags", "full")
 _TOKENS_AFTER_FAULT = 6
 _RESAMPLES = 2000
+_REPEATS = 32
 
 
 def integrity(llm: Engine, loads: Sequence[Load], trials: int, log: Log) -> dict[str, Any]:
@@ -106,17 +106,22 @@ def _paired_change(seconds: np.ndarray, statistic: Callable[[np.ndarray], np.nda
 def _timed_directly(llm: Engine) -> tuple[float, float]:
     """Seconds for one step's check on the device, and for its share of the host's work.
 
-    The device figure is the check alone at full, with its inputs' transfer, less the same call at off. The
-    host figure is building the whole table and advancing each row's digest.
+    The device figure is the whole check, with the range check and write slots that are never off, repeated
+    inside one call as it has no dispatch of its own in a step. The host figure is building the whole table
+    and advancing each row's digest.
     """
     sizes, holdings = llm._scheduler.sizes, [request.holding for request in llm._scheduler.decoding.values()]
     rows = batch.buckets(1, len(holdings))[-1]
     table, tokens = batch.page_table(holdings, 1, rows, sizes.table_width), np.zeros((rows, 1), np.int32)
-    stamps = jax.device_put(np.asarray(llm._worker.caches["decode"].stamps))
-    checks = [
-        jax.jit(functools.partial(check, page_size=sizes.page_size, phase="decode", integrity=level))
-        for level in ("off", "full")
-    ]
+    copies = jax.device_put(jax.tree.map(lambda array: np.stack([array] * _REPEATS), (table, tokens)))
+    stamps = jax.device_put(np.array(llm._worker.caches["decode"].stamps))
+
+    @jax.jit
+    def checks(stamps: jax.Array, copies: Any) -> Any:
+        return jax.lax.map(
+            lambda one: check(one[0], stamps, one[1], sizes.page_size, "decode", "full"), copies
+        )
+
     scratch = Holding(llm._scheduler.decode_pool, sizes.page_size, sizes.page_size)
 
     def host_work() -> None:
@@ -125,15 +130,9 @@ def _timed_directly(llm: Engine) -> tuple[float, float]:
             scratch.length = 0
             scratch.note_decoded(1)
 
-    actions: list[Callable[[], Any]] = [
-        functools.partial(lambda run: jax.block_until_ready(run(table, stamps, tokens)), run)
-        for run in checks
-    ]
-    seconds = []
-    for _ in range(500):
-        for action in (*actions, host_work):
-            began = time.perf_counter()
-            action()
-            seconds.append(time.perf_counter() - began)
-    off, full, host = np.median(np.reshape(seconds, (-1, 3)), axis=0)
-    return float(full - off), float(host)
+    device = _median_seconds(lambda: jax.block_until_ready(checks(stamps, copies)))
+    return device / _REPEATS, _median_seconds(host_work)
+
+
+def _median_seconds(action: Callable[[], Any]) -> float:
+    return float(np.median(timeit.repeat(action, number=1, repeat=200)))
