@@ -112,7 +112,7 @@ def overheads() -> str:
             [
                 "Host work and dispatch in a decode step",
                 f"A batch of {one['requests']}",
-                f"{one['host_s'] * 1e3:.1f} of {one['step_s'] * 1e3:.1f} ms, {one['host_s'] / one['step_s']:.0%}",
+                f"{one['host_s'] * 1e3:.1f} ms, {one['host_s'] / one['step_s']:.0%} of the step",
             ]
             for one in host
         ),
