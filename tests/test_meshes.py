@@ -105,7 +105,8 @@ def test_a_shape_that_cannot_be_held_is_named(width, options, message):
 
 
 HOST = """
-import json, pathlib, sys, jax
+import faulthandler, json, pathlib, sys, jax
+faulthandler.dump_traceback_later(35)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from tests.models import tiny

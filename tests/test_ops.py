@@ -257,6 +257,7 @@ def test_norms_sums_and_rotation(backend):
     x, gain, angles = normal(0, 5, 3, 38), normal(1, 38), normal(2, 5, 1, 4)
     exact = x.astype(np.float64)
     assert_close(run(backend, lambda b, x: b.row_sum(x), x), exact.sum(-1, keepdims=True), 1e-6)
+    assert_close(run(backend, lambda b, x: b.exp(x), x), np.exp(exact), 1e-6)
     normed = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 0.5) * gain
     assert_close(run(backend, lambda b, x: b.rms_norm(x, gain, 0.5), x), normed, 1e-6)
     turned = (exact[..., 0:8:2] + 1j * exact[..., 1:8:2]) * np.exp(1j * angles)

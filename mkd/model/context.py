@@ -26,6 +26,9 @@ class Context(struct.PyTreeNode):
         eps = self.setup.config.norm_eps if eps is None else eps
         return ops.backend(self.setup.backend).rms_norm(x, gain, eps)
 
+    def exp(self, x: Array) -> Array:
+        return ops.backend(self.setup.backend).exp(x)
+
     def row_sum(self, x: Array) -> Array:
         return ops.backend(self.setup.backend).row_sum(x)
 

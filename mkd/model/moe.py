@@ -31,11 +31,11 @@ def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Arr
     logits = ops.matmul(x, layer["router"])
     if shape.scoring == "softmax":
         top_logits, chosen = lax.top_k(logits, shape.top_k)
-        shares = jnp.exp(top_logits - top_logits[:, :1])
-        mass = context.row_sum(shares if shape.normalise else jnp.exp(logits - top_logits[:, :1]))
+        shares = context.exp(top_logits - top_logits[:, :1])
+        mass = context.row_sum(shares if shape.normalise else context.exp(logits - top_logits[:, :1]))
         return chosen, shares / mass
 
-    scores = jax.nn.sigmoid(logits)
+    scores = 1 / (1 + context.exp(-logits))
     ranking = scores + layer["router_bias"]  # the bias picks experts, but does not weigh them
     if shape.groups > 1:
         grouped = ranking.reshape(len(x), shape.groups, -1)

@@ -23,6 +23,7 @@ from mkd.quant import FP8_BLOCK, STORAGE_DTYPES, Matrix, unpack_int4
 class Hopper:
     interpret: bool
 
+    exp = staticmethod(xla.exp)
     row_sum = staticmethod(xla.row_sum)
     rms_norm = staticmethod(xla.rms_norm)
     rotate = staticmethod(xla.rotate)

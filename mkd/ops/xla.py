@@ -29,6 +29,10 @@ def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
     return jnp.dtype(STORAGE_DTYPES[format]), False
 
 
+def exp(x: Array) -> Array:
+    return jnp.exp(x)
+
+
 def row_sum(x: Array) -> Array:
     return x.sum(-1, keepdims=True)
 

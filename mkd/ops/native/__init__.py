@@ -87,6 +87,10 @@ def empty(shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
     return jax.ffi.ffi_call("mkd_empty", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
 
 
+def exp(x: Array) -> Array:
+    return _call("exp", x.shape, x)
+
+
 def row_sum(x: Array) -> Array:
     return _call("row_sum", (*x.shape[:-1], 1), x)
 

@@ -19,7 +19,7 @@ from mkd.errors import OptionError
 from mkd.home import cache_dir
 
 _SOURCES = Path(__file__).parent
-_HANDLERS = ("empty", "matmul", "experts", "attend", "write", "rotate", "row_sum", "rms_norm")
+_HANDLERS = ("empty", "matmul", "experts", "attend", "write", "rotate", "exp", "row_sum", "rms_norm")
 # Contraction is off so that the source alone decides how each sum is rounded.
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-w")
 

@@ -237,6 +237,18 @@ ffi::Error Rotate(F32 x, F32 cos, F32 sin, Output out, bool interleaved) {
   return ffi::Error::Success();
 }
 
+// Native because XLA's rounds differently in very small arrays, such as one token's routing scores.
+ffi::Error Exponential(F32 x, Output out) {
+  for (size_t first = 0; first < x.element_count(); first += kLanes) {
+    const size_t bytes = std::min<size_t>(kLanes, x.element_count() - first) * sizeof(float);
+    Floats values = {};
+    std::memcpy(&values, x.typed_data() + first, bytes);
+    values = Exp(values);
+    std::memcpy(out->typed_data() + first, &values, bytes);
+  }
+  return ffi::Error::Success();
+}
+
 template <typename Term>
 float SumInOrder(const float* x, int64_t length, Term term) {
   Floats sums = {};
@@ -294,6 +306,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rotate, Rotate,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<bool>("interleaved"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_empty, Empty, ffi::Ffi::Bind().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_exp, Exponential, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_row_sum, RowSum, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rms_norm, RmsNorm,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("eps"));
