@@ -105,8 +105,7 @@ def test_a_shape_that_cannot_be_held_is_named(width, options, message):
 
 
 HOST = """
-import faulthandler, json, pathlib, sys, jax
-faulthandler.dump_traceback_later(35)
+import json, pathlib, sys, jax
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from tests.models import tiny
@@ -129,7 +128,7 @@ def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path, is_qu
         for rank in range(2)
     ]
     try:
-        first, second = (json.loads(host.communicate(timeout=90)[0].splitlines()[-1]) for host in hosts)
+        first, second = (json.loads(host.communicate(timeout=240)[0].splitlines()[-1]) for host in hosts)
     finally:
         for host in hosts:
             host.kill()

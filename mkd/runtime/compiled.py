@@ -37,6 +37,8 @@ jax.monitoring.register_event_duration_secs_listener(_count)
 
 def keep_compilations_on_disk() -> None:
     """Turn on JAX's persistent cache, unless the user has chosen a folder or there is none to write to."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        return  # its collectives can deadlock once the cache holds them
     if jax.config.jax_compilation_cache_dir is None:
         with contextlib.suppress(OSError):
             jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
