@@ -114,7 +114,8 @@ def choose_fp8_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> F
         return pl.cdiv(row_tiles * pl.cdiv(n, tile_n), MULTIPROCESSORS) * tile_n
 
     # A wide tile reads a quarter less from the L2 per product, which is worth a somewhat emptier last wave.
-    if 3 * duration(256) <= 4 * duration(128):
+    # In a single wave it has no next tile to overlap its stores with, and JAX 0.11.2 can spill it.
+    if 256 < duration(256) <= 4 * duration(128) / 3:
         return Fp8Tiling(tile_m, 256, stages=4)
     return Fp8Tiling(tile_m, 128, stages=5)
 
