@@ -39,7 +39,7 @@ held_out_prose() { mkd eval $model --json "${prose[@]}" "${plain_and_calibrated[
 held_out_chat() { mkd eval $model --json --text chat.jsonl "${plain_and_calibrated[@]}" --windows 24; }
 held_out_code() { mkd eval $model --json --text code.jsonl "${plain_and_calibrated[@]}" --windows 8; }
 tasks() {
-    echo "page_size = 16" > small-pages.toml  # the choices of one question then share more of its prefix
+    echo "page_size = 32" > small-pages.toml  # the choices of one question then share more of its prefix
     mkd eval $model --json --tasks gsm8k,arc_easy,arc_challenge,mmlu --data data --limit 300 \
         --config small-pages.toml --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe calibrated
 }
