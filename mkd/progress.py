@@ -18,7 +18,7 @@ def tracker(description: str, enabled: bool) -> Callable[[Sequence[Any]], Iterab
 def bar(enabled: bool = True) -> rich.progress.Progress:
     console = rich.console.Console(stderr=True, force_jupyter=False)
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
-    is_shown = enabled and console.is_terminal
+    is_shown = enabled and console.file.isatty()  # Rich takes Jupyter for a terminal, and would flood it
     return rich.progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown
     )

@@ -16,6 +16,7 @@ def test_a_notebook_is_stored_with_outputs_and_runs_on_a_small_model(path, model
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     monkeypatch.setenv("MKD_NOTEBOOK_MODEL", str(model_copy()))
     nbclient.execute(notebook)  # raises if a cell does
+    assert "Loading" not in nbformat.writes(notebook), "a terminal's progress bar floods a notebook"
 
 
 def test_displays_escape_text():
