@@ -97,7 +97,7 @@ class Attention {
     }
     for (int64_t slot = 0; slot < slots; slot += kPanel) {
       Floats sums[R][2] = {};
-      Accumulate<F, R>(vectors, keys, slot, 0, keys_.width, sums);
+      Accumulate<F, R>(vectors, keys, slot, keys_.width, sums);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         Store(&weights_[r * padded_slots_ + slot], sums[r][0] * (score_scale * Gain(F)));
         Store(&weights_[r * padded_slots_ + slot + kLanes], sums[r][1] * (score_scale * Gain(F)));
@@ -111,7 +111,7 @@ class Attention {
     for (int64_t column = 0; column < value_width_; column += kPanel) {
       float* mixed = &mixed_[first * padded_width_ + column];
       Floats sums[R][2] = {};
-      Accumulate<F, R>(weights, values, column, 0, slots, sums);
+      Accumulate<F, R>(weights, values, column, slots, sums);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         MKD_UNROLL for (int half = 0; half < 2; ++half) {
           float* to = mixed + r * padded_width_ + half * kLanes;

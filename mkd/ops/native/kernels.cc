@@ -18,7 +18,6 @@ using Output = ffi::ResultBuffer<ffi::F32>;
 using Spec = ffi::Span<const int64_t>;  // a matrix's format, block rows, block columns and activations
 
 constexpr int64_t kQueriesPerTask = 64;
-constexpr int64_t kRowsPerPass = 64;  // few enough to stay in cache while the panels stream past
 constexpr int64_t kRoundingWork = 16;  // rounding a value takes about as long as this many multiply-adds
 
 const uint8_t* Bytes(const Any& buffer) { return static_cast<const uint8_t*>(buffer.untyped_data()); }

@@ -12,6 +12,7 @@
 namespace mkd {
 
 constexpr int kInt8Group = 32, kFp8ActivationGroup = 128;
+constexpr int64_t kRowsPerPass = 64;  // few enough to stay in cache while the panels stream past
 
 struct Matrix {
   const uint8_t* codes;
@@ -164,34 +165,66 @@ MKD_INLINE void AddScaled(const Floats (&sums)[R][2], int half, Floats scales, f
   }
 }
 
+// Columns [begin, end) of a panel as floats, before their scales.
+template <Format F>
+void Widen(const uint8_t* codes, int64_t begin, int64_t end, float* to) {
+  for (int64_t k = begin; k < end; ++k, to += kPanel) {
+    Floats values[2];
+    if constexpr (F == Format::kInt4) {
+      MKD_UNROLL for (int half = 0; half < 2; ++half) {
+        const Words words = Load<Words>(codes + k / 8 * 4 * kPanel + half * sizeof(Words));
+        values[half] = ToFloats(Ints(words >> int(k % 8 * 4) & 15) - 8);
+      }
+    } else {
+      Prefetch(codes + k * kPanel * BytesPerValue(F));
+      LoadPanel<F>(codes + k * kPanel * BytesPerValue(F), values);
+    }
+    Store(to, values[0]);
+    Store(to + kLanes, values[1]);
+  }
+}
+
+// out[r] += scales * (`length` columns of x[r] from `begin`, times as many lines of w).
 template <Format F, int R>
-void FloatTile(const Matrix& w, int64_t panel, const float* const* x, float* const* out) {
+__attribute__((noinline)) void FloatTile(const void* const* x, int64_t begin, int64_t length, Lines w,
+                                         const Floats (&scales)[2], float* const* out) {
+  const float* in[R];
+  for (int r = 0; r < R; ++r) in[r] = static_cast<const float*>(x[r]) + begin;
+  Floats sums[R][2] = {};
+  Accumulate<F, R>(in, w, 0, length, sums);
+  MKD_UNROLL for (int half = 0; half < 2; ++half) AddScaled<R>(sums, half, scales[half], out);
+}
+
+template <Format F>
+void FloatPanel(const Matrix& w, int64_t panel, int64_t count, const void* const* x, float* const* out) {
   constexpr bool kIsScaled = F == Format::kFp8 || F == Format::kInt4;
+  constexpr int64_t kLineBytes = kPanel * BytesPerValue(F);
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
   const int64_t block_columns = kIsScaled ? w.block_columns : w.columns;
   const int64_t first_block = panel * w.column_blocks();
   const Fp8Scales fp8_scales[] = {{w, panel * kPanel}, {w, panel * kPanel + kLanes}};
-  for (int r = 0; r < R; ++r) std::fill_n(out[r], kPanel, 0.0f);
+  // Widening costs nearly as much as a tile's multiplies, so many tiles share it. The sums are the same.
+  const bool widens = F == Format::kInt4 || (F == Format::kFp8 && count > 2 * kTileRows);
+  const std::unique_ptr<Floats[]> storage(widens ? new Floats[2 * block_columns] : nullptr);
+  const Lines wide = {reinterpret_cast<const uint8_t*>(storage.get()), kPanel * sizeof(float), 0};
+  for (int64_t r = 0; r < count; ++r) std::fill_n(out[r], kPanel, 0.0f);
   for (int64_t block = 0, begin = 0; begin < w.columns; ++block, begin += block_columns) {
-    const int64_t end = std::min(begin + block_columns, w.columns);
-    Floats sums[R][2] = {};
-    if constexpr (F == Format::kInt4) {
-      for (int64_t k = begin; k < end; ++k) {
-        const uint8_t* words = codes + k / 8 * 4 * kPanel;
-        auto unpack = [&](int half) {
-          return ToFloats(Ints(Load<Words>(words + half * sizeof(Words)) >> int(k % 8 * 4) & 15) - 8);
-        };
-        AddOuterProduct<R>(x, k, {unpack(0), unpack(1)}, sums);
-      }
-    } else {
-      Accumulate<F, R>(x, {codes, kPanel * BytesPerValue(F), kPrefetchDistance}, 0, begin, end, sums);
-    }
+    const int64_t length = std::min(block_columns, w.columns - begin);
+    Floats scales[2];
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
-      const Floats scales = F == Format::kInt4  ? Int4Scales(w, first_block, block, half)
-                            : F == Format::kFp8 ? fp8_scales[half][block] * kFp8Gain
-                                                : Splat(1);
-      AddScaled<R>(sums, half, scales, out);
+      scales[half] = F == Format::kInt4  ? Int4Scales(w, first_block, block, half)
+                     : F == Format::kFp8 ? fp8_scales[half][block] * kFp8Gain
+                                         : Splat(1);
     }
+    if (widens) Widen<F>(codes, begin, begin + length, reinterpret_cast<float*>(storage.get()));
+    ForTiles(count, [&](int64_t first, auto rows) {
+      constexpr int R = decltype(rows)::value;
+      if (widens) return FloatTile<Format::kF32, R>(x + first, begin, length, wide, scales, out + first);
+      if constexpr (F != Format::kInt4) {
+        const Lines stored = {codes + begin * kLineBytes, kLineBytes, kPrefetchDistance};
+        FloatTile<F, R>(x + first, begin, length, stored, scales, out + first);
+      }
+    });
   }
 }
 
@@ -258,30 +291,24 @@ void IntegerTile(const Matrix& w, int64_t panel, const void* const* x, float* co
 }
 
 // For i in [0, count): the kPanel floats at output(i) = row input(i) of x times one panel of w.
+// The count is at most kRowsPerPass.
 template <typename Input, typename Output>
 void MultiplyPanel(const Matrix& w, int64_t panel, const Activations& x, int64_t count, Input input,
                    Output output) {
-  for (int64_t first = 0, tiles = CeilDiv(count, kTileRows); tiles > 0; --tiles) {
-    const int rows = CeilDiv(count - first, tiles);
-    const float* floats[kTileRows];
-    const void* in[kTileRows];
-    float* out[kTileRows];
-    for (int r = 0; r < rows; ++r) {
-      in[r] = x.row(input(first + r));
-      floats[r] = static_cast<const float*>(in[r]);
-      out[r] = output(first + r);
-    }
-    WithRows(rows, [&](auto tile_rows) {
-      constexpr int R = decltype(tile_rows)::value;
-      if (x.held() == Activations::Held::kInt8Groups) return IntegerTile<R>(w, panel, in, out);
-#if defined(MKD_BF16_DOT)
-      if (x.held() == Activations::Held::kBf16Pairs) return PairTile<R>(w, panel, in, out);
-#endif
-      if (w.format == Format::kInt4) return FloatTile<Format::kInt4, R>(w, panel, floats, out);
-      WithFormat(w.format, [&](auto format) { FloatTile<decltype(format)::value, R>(w, panel, floats, out); });
-    });
-    first += rows;
+  const void* in[kRowsPerPass];
+  float* out[kRowsPerPass];
+  for (int64_t i = 0; i < count; ++i) in[i] = x.row(input(i)), out[i] = output(i);
+  if (x.held() == Activations::Held::kFloats) {
+    if (w.format == Format::kInt4) return FloatPanel<Format::kInt4>(w, panel, count, in, out);
+    return WithFormat(w.format, [&](auto format) { FloatPanel<decltype(format)::value>(w, panel, count, in, out); });
   }
+  ForTiles(count, [&](int64_t first, auto rows) {
+    constexpr int R = decltype(rows)::value;
+#if defined(MKD_BF16_DOT)
+    if (x.held() == Activations::Held::kBf16Pairs) return PairTile<R>(w, panel, in + first, out + first);
+#endif
+    IntegerTile<R>(w, panel, in + first, out + first);
+  });
 }
 
 }  // namespace mkd

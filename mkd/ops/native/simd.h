@@ -29,7 +29,7 @@ namespace mkd {
 constexpr int kLanes = 16, kTileRows = 8;
 constexpr char kInstructionSet[] = "AVX-512";
 #elif defined(MKD_AVX2)
-constexpr int kLanes = 8, kTileRows = 5;
+constexpr int kLanes = 8, kTileRows = 6;
 constexpr char kInstructionSet[] = "AVX2";
 #else
 constexpr int kLanes = 4, kTileRows = 4;
@@ -209,7 +209,10 @@ class NibbleDot {
 #else
   MKD_INLINE explicit NibbleDot(int32_t start) : sum_{}, start_(start) {}
 #if defined(MKD_AVX2)
-  MKD_INLINE void Add(Words nibbles, Words x) { sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x))); }
+  MKD_INLINE void Add(Words nibbles, Words x) {
+    sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)));
+    asm("" : "+x"(sum_));  // or GCC puts off every add to the end, and spills the products
+  }
   MKD_INLINE Ints Total() const { return Ints(_mm256_madd_epi16(__m256i(sum_), _mm256_set1_epi16(1))) + start_; }
 #else
   MKD_INLINE void Add(Words nibbles, Words x) {

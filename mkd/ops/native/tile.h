@@ -45,11 +45,10 @@ struct Lines {
   int64_t ahead;  // bytes from here to what will be read later
 };
 
-// sums[r] += x[r][k] * (the kPanel values of line k from `column`), for k from begin to end in order.
+// sums[r] += x[r][k] * (the kPanel values of line k from `column`), for k from 0 to count in order.
 template <Format F, int R>
-MKD_INLINE void Accumulate(const float* const* x, Lines w, int64_t column, int64_t begin, int64_t end,
-                           Floats (&sums)[R][2]) {
-  for (int64_t k = begin; k < end; ++k) {
+MKD_INLINE void Accumulate(const float* const* x, Lines w, int64_t column, int64_t count, Floats (&sums)[R][2]) {
+  for (int64_t k = 0; k < count; ++k) {
     const uint8_t* from = w.data + k * w.stride + column * BytesPerValue(F);
     Prefetch(from, w.ahead);
     Floats values[2];
@@ -65,6 +64,16 @@ MKD_INLINE void WithRows(int rows, Body&& body) {
     if (rows < R) return WithRows<R - 1>(rows, body);
   }
   body(std::integral_constant<int, R>{});
+}
+
+// Calls body(first, rows) for as few tiles as cover `count` rows, of even sizes.
+template <typename Body>
+MKD_INLINE void ForTiles(int64_t count, Body&& body) {
+  for (int first = 0, tiles = CeilDiv(count, kTileRows); tiles > 0; --tiles) {
+    const int rows = (int(count) - first + tiles - 1) / tiles;
+    WithRows(rows, [&](auto known) { body(first, known); });
+    first += rows;
+  }
 }
 
 // Calls body with a format of whole-byte values as a compile-time constant.
