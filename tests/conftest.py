@@ -14,6 +14,15 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
 
 
+@pytest.fixture(autouse=True)
+def _compile_as_marked(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_quick = "quick_compile" in marks and "gpu" not in marks
+    if is_quick != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", is_quick)
+        jax.clear_caches()  # their keys leave this flag out
+
+
 @pytest.fixture
 def model_copy(tmp_path):
     """Copy a tiny checkpoint, with a byte-level tokenizer added, to be edited."""

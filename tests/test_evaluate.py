@@ -14,6 +14,8 @@ SMALL = {"page_size": 8, "max_context": 96, "max_batch": 8, "prefill_chunk": 16}
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 400)))
 DECODE_ONLY = "f32,kv=f32/int4,kv=fp8"
 
+pytestmark = pytest.mark.quick_compile
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -14,6 +14,7 @@ from mkd import capacity, quantizer
 from tests.models import EXACT, TINY, expected, random_prompt, tiny
 
 DEVICES = jax.devices("cpu")
+pytestmark = pytest.mark.quick_compile
 slow = pytest.mark.slow
 
 

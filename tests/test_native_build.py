@@ -36,6 +36,8 @@ def test_a_backend_asked_for_by_name_never_falls_back(no_compiler):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
 @pytest.mark.parametrize(("flags", "name"), [("-march=x86-64", "portable"), ("-march=haswell", "AVX2")])
 def test_other_instruction_sets_build_in_two_processes_at_once_and_pass(tmp_path, flags, name):
+    if build.load().instruction_set == name:
+        pytest.skip("every other test runs on this one")
     environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path), "MKD_NATIVE_FLAGS": flags}
     program = "from mkd.ops.native import build; print(build.load().instruction_set)"
     racers = [

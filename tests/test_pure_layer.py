@@ -97,6 +97,7 @@ def test_fp8_holds_twice_the_tokens_in_the_same_bytes():
 @pytest.mark.parametrize(
     ("family", "backend"), [("granitemoe", "native"), ("granitemoe", "xla"), ("glm_moe_dsa", "native")]
 )
+@pytest.mark.quick_compile
 def test_no_step_copies_the_pool(family, backend):
     llm, pages = tiny(family, backend=backend), 1 << 15
     source, pool = (

@@ -106,7 +106,7 @@ def test_weights_that_are_not_fp8_are_refused():
     [
         ("fp8-128", 16384, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
         ("fp8-128", 4096, (6144, 12288)),  # GLM's dense layers
-        ("fp8-128", 2048, (2048, 2048)),  # one wave of wide tiles, which would spill
+        ("fp8-128", 1920, (2048, 2048)),  # one wave of wide tiles, which would spill
         ("fp8-64", 4096, (2048, 10944)),
         ("fp8-128", 512, (576, 7168)),
         ("fp8-128", 512, (64, 2048, 1408)),
