@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
-from paper_figs import figures, tables
+from paper_figs import claims, figures, tables
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def with_current_tables(page: str) -> str:
-    return _TABLE.sub(lambda found: f"{found[1]}{getattr(tables, found[2])()}\n{found[3]}", page)
+    makers = vars(tables) | vars(claims)
+    return _TABLE.sub(lambda found: f"{found[1]}{makers[found[2]]()}\n{found[3]}", page)
 
 
 def pages() -> list[Path]:
