@@ -14,10 +14,18 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
 
 
+def _compiles_quickly(test):
+    return bool(test.get_closest_marker("quick_compile") and not test.get_closest_marker("gpu"))
+
+
+def pytest_collection_modifyitems(items):
+    """Each change of mode drops JAX's caches, so there should be only one."""
+    items.sort(key=_compiles_quickly)
+
+
 @pytest.fixture(autouse=True)
 def _compile_as_marked(request):
-    marks = {mark.name for mark in request.node.iter_markers()}
-    is_quick = "quick_compile" in marks and "gpu" not in marks
+    is_quick = _compiles_quickly(request.node)
     if is_quick != jax.config.read("jax_disable_most_optimizations"):
         jax.config.update("jax_disable_most_optimizations", is_quick)
         jax.clear_caches()  # their keys leave this flag out
