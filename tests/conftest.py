@@ -15,7 +15,7 @@ def pytest_configure(config):
 
 
 def _compiles_quickly(test):
-    return bool(test.get_closest_marker("quick_compile") and not test.get_closest_marker("gpu"))
+    return test.get_closest_marker("quick_compile") is not None
 
 
 def pytest_collection_modifyitems(items):

@@ -54,7 +54,7 @@ def run_on_gpu(kernel, *args, **options):
 interpreted_and_on_gpu = pytest.mark.parametrize(
     "run",
     [
-        pytest.param(run_interpreted, id="interpreted", marks=pytest.mark.quick_compile),
+        pytest.param(run_interpreted, id="interpreted"),
         pytest.param(run_on_gpu, id="gpu", marks=pytest.mark.gpu),
     ],
 )

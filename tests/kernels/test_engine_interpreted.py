@@ -21,7 +21,6 @@ from mkd.ops.probes import AttentionCase, MatrixCase
 from mkd.options import Options
 from mkd.setup import Setup
 
-pytestmark = pytest.mark.quick_compile
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 
 # Neither is a power of two, and they differ, so a scale that is dropped or swapped shows.
