@@ -27,6 +27,7 @@ formats() {
         --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe fp8/int4,kv=fp8 --recipe fp8/int4,kv=fp8,group=128 \
         --recipe fp8/nvfp4,kv=fp8 --recipe fp8/int4,rest=int4,kv=fp8 --recipe int4,rest=int4,kv=fp8
 }
+llama_cpp_kl() { python "$here/llama_cpp_kl.py" "$LLAMA" data/wikitext2_test_raw.txt; }
 position() {
     mkd eval $model --json "${prose[@]}" --no-floor --recipe bf16 --recipe bf16/bf16,kv=fp8 --windows 3 \
         --length 128 --position 256 --position 1024 --position 4096 --position 8064
