@@ -18,7 +18,7 @@ from mkd.checkpoint.files import DEFAULT_MODEL, Location
 from mkd.describe import describe_phase, phase_summary
 from mkd.display import html_fields
 from mkd.errors import CapacityError, MkdWarning, PageFault, RequestError
-from mkd.model.weights import Weights, abstract_weights, load_weights
+from mkd.model.weights import Weights, abstract_weights, arena_for, load_weights
 from mkd.options import Options
 from mkd.page_map import PageMap, page_map
 from mkd.progress import tracker
@@ -64,23 +64,24 @@ class Engine:
         )
         decode = Setup.create(config, "decode", options.decode or defaults[1], options.mesh, options.backend)
         sizes = sizing.fit(prefill, decode, options)
-        for setup in (prefill, decode):  # refuse what cannot run before anything large is fetched
-            abstract_weights(setup)
+        arenas = {}
+        for setup in (decode, prefill):  # refuse what cannot run before anything large is fetched
+            arenas[setup] = arena_for(abstract_weights(setup))
             setup.attention_backend(sizes.page_size)
         self.tokenizer, self._end_tokens = checkpoint.open_tokenizer()
-        weights = load_weights(
-            checkpoint.open_source(), [prefill, decode], tracker("Loading", options.progress)
+        decode_weights, prefill_weights = load_weights(
+            checkpoint.open_source(), arenas, tracker("Loading", options.progress)
         )
 
-        self.name = checkpoint.name
-        self._start(weights[0], weights[1], sizes, options)
+        self.name, self._decode_arena = checkpoint.name, arenas[decode]
+        self._start(prefill_weights, decode_weights, sizes, options)
 
     def _start(self, prefill: Weights, decode: Weights, sizes: Sizes, options: Options) -> None:
         """Everything but the model. Benchmarks call this on a copy, to vary settings but not weights."""
         self.max_context = sizes.max_context
         self._config, self._options = decode.setup.config, options
         self._prompts = PromptReader(self.tokenizer, self._config.vocab, sizes.max_context)
-        self._worker = Worker(prefill, decode, sizes, options.integrity)
+        self._worker = Worker(prefill, decode, self._decode_arena, sizes, options.integrity)
         self._scheduler = Scheduler(self._worker, sizes, options.prefix_cache, options.on_fault == "replay")
         self._ids = itertools.count()
         entropy = np.uint32(secrets.randbits(32))

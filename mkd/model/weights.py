@@ -1,7 +1,7 @@
 """One phase's weights on its devices, built a tensor at a time so that no wide copy is ever kept."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +10,7 @@ from flax import struct
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd import ops
+from mkd.arena import Arena
 from mkd.config import ModelConfig
 from mkd.model.inventory import Tensor, check_divisible, inventory
 from mkd.quant import Encoding, Matrix, blank_matrix, block_of, dequantize, quantize
@@ -73,17 +74,20 @@ def _requantize(stored: Matrix, format: str, group: int) -> Matrix:
 
 
 def load_weights(
-    source: Source, setups: Sequence[Setup], track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter
+    source: Source, arenas: Mapping[Setup, Arena], track: Callable[[Sequence[Tensor]], Iterable[Tensor]]
 ) -> list[Weights]:
-    """Weights for each setup. A tensor that two of them hold alike is one buffer."""
-    values = {tensor: load_tensor(source, tensor, setups) for tensor in track(inventory(source.config))}
+    """Weights for each setup. A tensor that two of them hold alike is one buffer, in the first one's arena."""
+    setups = list(arenas)
+    values = {t: load_tensor(source, t, setups, arenas) for t in track(inventory(source.config))}
     return [
         _assemble({tensor: held[index] for tensor, held in values.items()}, setup, source.kv_scales)
         for index, setup in enumerate(setups)
     ]
 
 
-def load_tensor(source: Source, tensor: Tensor, setups: Sequence[Setup]) -> list[Any]:
+def load_tensor(
+    source: Source, tensor: Tensor, setups: Sequence[Setup], arenas: Mapping[Setup, Arena] | None = None
+) -> list[Any]:
     """The tensor as each setup holds it."""
     placed: dict[Any, Matrix] = {}
     held = []
@@ -98,8 +102,19 @@ def load_tensor(source: Source, tensor: Tensor, setups: Sequence[Setup]) -> list
             matrix = jax.tree.map(put, _with_gain_for_each_share(tensor, matrix, setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
+            if arenas and _suits_an_arena(placed[key], setup):
+                placed[key] = jax.tree.map(arenas[setup].keep, placed[key])
         held.append(_labelled(tensor, placed[key], setup, backend))
     return held
+
+
+def arena_for(abstract: Weights) -> Arena:
+    matrices = [matrix for _, matrix in abstract.matrices() if _suits_an_arena(matrix, abstract.setup)]
+    return Arena([leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrices)])
+
+
+def _suits_an_arena(matrix: Matrix, setup: Setup) -> bool:
+    return setup.backend == "native" and setup.mesh.size == 1 and matrix.layout != "plain"
 
 
 def abstract_weights(setup: Setup) -> Weights:

@@ -10,14 +10,16 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd import ops
+from mkd.arena import Packed
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.pool import PAGES_SPEC, Cache, abstract_cache
+from mkd.cache.table import PageTable
 from mkd.config import Phase
 from mkd.home import cache_dir
 from mkd.sampling import sample
 from mkd.setup import Setup
 from mkd.sharding import per_device
-from mkd.steps import decode_step, prefill_step
+from mkd.steps import StepOutput, decode_step, prefill_step
 
 _this_thread = threading.local()
 
@@ -62,7 +64,13 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 @functools.cache
 def step(phase: Phase, mesh: Mesh) -> Callable[..., Any]:
-    return _donating(prefill_step if phase == "prefill" else decode_step, mesh)
+    return _donating(prefill_step if phase == "prefill" else _packed_decode_step, mesh)
+
+
+def _packed_decode_step(
+    weights: Packed, cache: Cache, table: PageTable, tokens: jax.Array, integrity: str
+) -> tuple[Cache, StepOutput]:
+    return decode_step(weights.unpack(), cache, table, tokens, integrity=integrity)
 
 
 @functools.cache

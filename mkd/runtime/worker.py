@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from mkd.arena import Arena
 from mkd.cache.handoff import Handoff
 from mkd.cache.pool import PAGES_SPEC, Cache
 from mkd.cache.table import FAULT_KINDS, NON_FINITE, NONE, RANGE, PageTable, RowFaults
@@ -35,8 +36,11 @@ class Measurements:
 
 
 class Worker:
-    def __init__(self, prefill: Weights, decode: Weights, sizes: Sizes, integrity: str) -> None:
+    def __init__(self, prefill: Weights, decode: Weights, arena: Arena, sizes: Sizes, integrity: str) -> None:
         self.weights: dict[Phase, Weights] = {"prefill": prefill, "decode": decode}
+        # Prefill is too long a step for its dispatch to matter.
+        packed = arena.pack(decode, NamedSharding(decode.setup.mesh, PartitionSpec()))
+        self._arguments = {"prefill": prefill, "decode": packed}
         self.sizes = sizes
         self.integrity = integrity
         self.measured = Measurements()
@@ -100,10 +104,9 @@ class Worker:
         return None
 
     def run(self, phase: Phase, table: PageTable, tokens: np.ndarray) -> StepOutput:
-        weights = self.weights[phase]
-        step = compiled.step(phase, weights.setup.mesh)
+        step = compiled.step(phase, self.weights[phase].setup.mesh)
         self.caches[phase], output = self._call(
-            step, weights, self.caches[phase], table, tokens, integrity=self.integrity
+            step, self._arguments[phase], self.caches[phase], table, tokens, integrity=self.integrity
         )
         return output
 

@@ -3,6 +3,7 @@
 Every sum here has one order, so a row's result does not depend on its batch or on chunking.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mkd.arena import Window
 from mkd.ops.native import build
 from mkd.ops.selected import attend_gathered
 from mkd.pages import Pages, Rows
@@ -65,14 +67,18 @@ def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: An
     return jax.ffi.ffi_call(f"mkd_{name}", result, vmap_method="sequential")(*arguments, **attributes)
 
 
-def _operands(matrix: Matrix) -> tuple[Array, Array]:
-    codes = matrix.codes.reshape(-1, *matrix.codes.shape[-2:])
-    return codes, codes if matrix.scales is None else matrix.scales
+def _operands(*matrices: Matrix) -> list[Array]:
+    """The line at which each matrix's codes and scales start in their buffers, and then those buffers."""
+    arrays = [array for m in matrices for array in (m.codes, m.codes if m.scales is None else m.scales)]
+    lines = jnp.array([array.line if isinstance(array, Window) else 0 for array in arrays], jnp.uint32)
+    return [lines, *(array.memory if isinstance(array, Window) else array for array in arrays)]
 
 
 def _spec(matrix: Matrix) -> np.ndarray:
-    codes = FORMAT_CODES.index(matrix.format), *matrix.block, FORMAT_CODES.index(matrix.activations)
-    return np.array(codes, np.int64)
+    formats = map(FORMAT_CODES.index, (matrix.format, matrix.activations))
+    has_bf16_scales = matrix.scales is not None and matrix.scales.dtype == jnp.bfloat16
+    stack = math.prod(matrix.shape[:-2]), *matrix.shape[-2:]
+    return np.array([*formats, has_bf16_scales, *stack, *matrix.block], np.int64)
 
 
 def _require(holds: bool, operation: str, *operands: Any) -> None:
@@ -134,7 +140,7 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
     rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == shares.shape
     _require(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
     gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
-    operands = (x, chosen, shares, *_operands(gate), *_operands(up), *_operands(down))
+    operands = (x, chosen, shares, *_operands(gate, up, down))
     mixed = _call("experts", (len(x), down.shape[1]), *operands, gate_spec=_spec(gate), down_spec=_spec(down))
     return mixed[:, :hidden]
 

@@ -15,24 +15,27 @@ using Any = ffi::AnyBuffer;
 using F32 = ffi::Buffer<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
-using Spec = ffi::Span<const int64_t>;  // a matrix's format, block rows, block columns and activations
+using U32 = ffi::Buffer<ffi::U32>;
+using Spec = ffi::Span<const int64_t>;
 
+// What a matrix's Spec lists.
+enum { kFormat, kActivations, kHasBf16Scales, kCount, kRows, kColumns, kBlockRows, kBlockColumns };
+
+constexpr int64_t kArenaLine = 256;  // LINE in arena.py
 constexpr int64_t kQueriesPerTask = 64;
 constexpr int64_t kRoundingWork = 16;  // rounding a value takes about as long as this many multiply-adds
 
 const uint8_t* Bytes(const Any& buffer) { return static_cast<const uint8_t*>(buffer.untyped_data()); }
 
-// `codes` is a stack [count, N, K].
-Matrix MatrixOf(const Any& codes, const Any& scales, Spec spec) {
-  const Format format = Format(spec[0]);
-  const int64_t columns = codes.dimensions()[2] * (format == Format::kInt4 ? 2 : 1);
-  const bool has_bf16_scales = scales.element_type() == ffi::BF16;
-  return {Bytes(codes), Bytes(scales), format, has_bf16_scales, codes.dimensions()[1], columns, spec[1], spec[2]};
+// A stack of matrices, whose codes and scales start at these two lines of their buffers.
+Matrix MatrixOf(const Any& codes, const Any& scales, const uint32_t* lines, Spec spec) {
+  return {Bytes(codes) + lines[0] * kArenaLine, Bytes(scales) + lines[1] * kArenaLine, Format(spec[kFormat]),
+          bool(spec[kHasBf16Scales]), spec[kRows], spec[kColumns], spec[kBlockRows], spec[kBlockColumns]};
 }
 
 // [B, M, K] by [B, N, K]. Rows of zeros, which is what padding is, are skipped.
-ffi::Error MatMul(ffi::ThreadPool pool, F32 x, Any codes, Any scales, Output out, Spec spec) {
-  const Matrix stack = MatrixOf(codes, scales, spec);
+ffi::Error MatMul(ffi::ThreadPool pool, F32 x, U32 lines, Any codes, Any scales, Output out, Spec spec) {
+  const Matrix stack = MatrixOf(codes, scales, lines.typed_data(), spec);
   const int64_t rows = x.dimensions()[1];
   for (int64_t batch = 0; batch < x.dimensions()[0]; ++batch) {
     const Matrix w = stack[batch];
@@ -48,7 +51,7 @@ ffi::Error MatMul(ffi::ThreadPool pool, F32 x, Any codes, Any scales, Output out
       }
     }
     const int64_t count = live.size();
-    Activations rounded(count, Format(spec[3]), w);
+    Activations rounded(count, Format(spec[kActivations]), w);
     ParallelFor(pool, count, count * w.columns * kRoundingWork,
                 [&](int64_t i) { rounded.Set(i, in + live[i] * w.columns); });
     ParallelFor(pool, CeilDiv(count, kRowsPerPass) * w.panels(), count * w.rows * w.columns, [&](int64_t task) {
@@ -84,16 +87,17 @@ struct Routing {
   }
 };
 
-ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, Any gate_codes, Any gate_scales,
+ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, U32 lines, Any gate_codes, Any gate_scales,
                    Any up_codes, Any up_scales, Any down_codes, Any down_scales, Output out, Spec gate_spec,
                    Spec down_spec) {
-  const Matrix gate = MatrixOf(gate_codes, gate_scales, gate_spec), up = MatrixOf(up_codes, up_scales, gate_spec);
-  const Matrix down = MatrixOf(down_codes, down_scales, down_spec);
+  const Matrix gate = MatrixOf(gate_codes, gate_scales, lines.typed_data(), gate_spec);
+  const Matrix up = MatrixOf(up_codes, up_scales, lines.typed_data() + 2, gate_spec);
+  const Matrix down = MatrixOf(down_codes, down_scales, lines.typed_data() + 4, down_spec);
   const int64_t tokens = chosen.dimensions()[0], top_k = chosen.dimensions()[1], width = down.columns;
-  const Routing routing(chosen.typed_data(), tokens * top_k, gate_codes.dimensions()[0]);
+  const Routing routing(chosen.typed_data(), tokens * top_k, gate_spec[kCount]);
   const int64_t pairs = routing.pairs.size(), runs = routing.runs.size(), work = pairs * width * down.rows;
 
-  Activations inputs(tokens, Format(gate_spec[3]), gate);
+  Activations inputs(tokens, Format(gate_spec[kActivations]), gate);
   ParallelFor(pool, tokens, tokens * gate.columns * kRoundingWork,
               [&](int64_t token) { inputs.Set(token, x.typed_data() + token * gate.columns); });
 
@@ -114,7 +118,7 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, Any gate
     }
   });
 
-  Activations rounded(pairs, Format(down_spec[3]), down);
+  Activations rounded(pairs, Format(down_spec[kActivations]), down);
   ParallelFor(pool, pairs, pairs * width * kRoundingWork,
               [&](int64_t i) { rounded.Set(i, &hidden[i * gate.rows]); });
 
@@ -290,9 +294,9 @@ extern "C" int mkd_has_bf16_dot() { return kHasBf16Dot; }
 extern "C" const char* mkd_instruction_set() { return kInstructionSet; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_matmul, MatMul,
-                              Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Ret<F32>().Attr<Spec>("spec"));
+                              Threaded().Arg<F32>().Arg<U32>().Arg<Any>().Arg<Any>().Ret<F32>().Attr<Spec>("spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
-                              Threaded().Arg<F32>().Arg<S32>().Arg<F32>()
+                              Threaded().Arg<F32>().Arg<S32>().Arg<F32>().Arg<U32>()
                                   .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
                                   .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("down_spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,

@@ -35,7 +35,7 @@ constexpr char kInstructionSet[] = "AVX2";
 constexpr int kLanes = 4, kTileRows = 4;
 constexpr char kInstructionSet[] = "portable";
 #endif
-constexpr int kPanel = 2 * kLanes;
+constexpr int kPanel = 2 * kLanes, kCacheLine = 64;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

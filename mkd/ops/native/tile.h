@@ -48,12 +48,24 @@ struct Lines {
 // sums[r] += x[r][k] * (the kPanel values of line k from `column`), for k from 0 to count in order.
 template <Format F, int R>
 MKD_INLINE void Accumulate(const float* const* x, Lines w, int64_t column, int64_t count, Floats (&sums)[R][2]) {
-  for (int64_t k = 0; k < count; ++k) {
-    const uint8_t* from = w.data + k * w.stride + column * BytesPerValue(F);
-    Prefetch(from, w.ahead);
+  const uint8_t* first = w.data + column * BytesPerValue(F);
+  const auto add = [&](int64_t k) __attribute__((always_inline)) {
     Floats values[2];
-    LoadPanel<F>(from, values);
+    LoadPanel<F>(first + k * w.stride, values);
     AddOuterProduct<R>(x, k, values, sums);
+  };
+  int64_t k = 0;
+  // With few rows the loop is bound by its count of instructions, so lines that share a cache line go together.
+  constexpr int kTogether = kCacheLine / (kPanel * BytesPerValue(F));
+  if constexpr (kTogether > 1 && R <= 2) {
+    for (; w.stride == kCacheLine / kTogether && k + kTogether <= count; k += kTogether) {
+      Prefetch(first + k * w.stride, w.ahead);
+      MKD_UNROLL for (int i = 0; i < kTogether; ++i) add(k + i);
+    }
+  }
+  for (; k < count; ++k) {
+    Prefetch(first + k * w.stride, w.ahead);
+    add(k);
   }
 }
 

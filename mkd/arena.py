@@ -1,0 +1,92 @@
+"""Passing many arrays to a jitted function as one.
+
+A call costs JAX a few microseconds for each array, which for a model's matrices is a tenth of a small decode
+step. Arrays kept in an arena are still ordinary arrays, but they share one buffer that can go in their place.
+Only the native kernels can read them from there: XLA would copy each slice.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+from jax.sharding import Sharding
+
+LINE = 256  # bytes. Offsets count lines, so that 32 bits reach a terabyte.
+
+
+class Window(struct.PyTreeNode):
+    """Stands for an array while tracing. The offset is a value, so that layers still share one trace."""
+
+    memory: Array  # uint8 [lines, LINE]
+    line: Array  # uint32 []
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
+    dtype: np.dtype = struct.field(pytree_node=False)
+
+
+class _Slot(NamedTuple):
+    line: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class _Plan(NamedTuple):
+    structure: Any
+    slots: tuple[_Slot | None, ...]  # one for each leaf; None if it is outside the arena
+
+
+class Packed(struct.PyTreeNode):
+    """A pytree that is quick to pass: flattened once, and without the leaves that are in `memory`."""
+
+    memory: Array | None
+    others: tuple[Array, ...]
+    plan: _Plan = struct.field(pytree_node=False)
+
+    def unpack(self) -> Any:
+        others = iter(self.others)
+        return self.plan.structure.unflatten(
+            Window(self.memory, np.uint32(slot.line), slot.shape, slot.dtype) if slot else next(others)  # type: ignore[arg-type]
+            for slot in self.plan.slots
+        )
+
+
+class Arena:
+    """Host memory that one CPU device reads in place. The system commits only the part that is filled."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        """With room for arrays of these many bytes."""
+        lines = min(sum(-(-size // LINE) for size in sizes), 2**32)
+        unaligned = np.empty((lines + 1) * LINE, np.uint8)
+        self._memory = unaligned[-unaligned.ctypes.data % LINE :][: lines * LINE]
+        self._free_line = 0
+        self._kept: dict[int, tuple[Array, _Slot]] = {}  # by id, which holding the array keeps its own
+
+    def keep(self, array: Array) -> Array:
+        """An equal array inside the arena, or the same one if there is no room."""
+        room = self._memory[self._free_line * LINE :][: array.nbytes]
+        if len(room) < array.nbytes:
+            return array
+        view = room.view(array.dtype).reshape(array.shape)
+        view[...] = array
+        kept = jax.device_put(view, array.sharding)
+        self._kept[id(kept)] = kept, _Slot(self._free_line, array.shape, array.dtype)
+        self._free_line += -(-array.nbytes // LINE)
+        return kept
+
+    def pack(self, tree: Any, sharding: Sharding) -> Packed:
+        leaves, structure = jax.tree.flatten(tree)
+        slots = tuple(self._kept[id(leaf)][1] if id(leaf) in self._kept else None for leaf in leaves)
+        filled = self._memory[: self._free_line * LINE].reshape(-1, LINE)
+        return Packed(
+            jax.device_put(filled, sharding) if any(slots) else None,
+            tuple(leaf for leaf, slot in zip(leaves, slots, strict=True) if not slot),
+            _shared(_Plan(structure, slots)),
+        )
+
+
+@functools.cache
+def _shared(plan: _Plan) -> _Plan:
+    """Equal plans as one object, so that `jit` compares them by identity on every call."""
+    return plan
