@@ -1,6 +1,5 @@
 // The XLA FFI entry points: they divide each operation into tasks for the thread pool.
 // Shapes are checked by the Python module that calls them.
-#include <numeric>
 #include <vector>
 
 #include "attention.h"
@@ -123,7 +122,11 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, U32 line
               [&](int64_t i) { rounded.Set(i, &hidden[i * gate.rows]); });
 
   // A task owns some output columns and adds the experts in rising order, the same in any batch.
-  const int64_t panels_per_task = std::gcd<int64_t>(down.panels(), 128 / kPanel);
+  // Wide tasks read longer runs of memory, so they are as wide as leaves each thread two.
+  int64_t panels_per_task = 1;
+  while (down.panels() % (2 * panels_per_task) == 0 && down.panels() / panels_per_task >= 4 * pool.num_threads()) {
+    panels_per_task *= 2;
+  }
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
   ParallelFor(pool, down.panels() / panels_per_task, work, [&](int64_t task) {
     float results[kRowsPerPass][kPanel];

@@ -48,7 +48,7 @@ class Activations {
   struct Group {
     int8_t codes[kInt8Group];  // in each eight, the even columns and then the odd, as the nibbles unpack
     float scale;
-    int32_t offset;  // cancels the 8 added to each weight
+    int32_t start;  // of its NibbleDot
   };
 
   Activations(int64_t rows, Format format, const Matrix& w)
@@ -118,7 +118,7 @@ class Activations {
         MKD_UNROLL for (int i = 0; i < 8; ++i) out->codes[k + i / 2 + 4 * (i % 2)] = codes[k + i];
       }
       out->scale = scale + SumLanes(poison);
-      out->offset = -8 * sum;
+      out->start = NibbleDot::Start(sum);
     }
   }
 
@@ -186,7 +186,7 @@ void Widen(const uint8_t* codes, int64_t begin, int64_t end, float* to) {
 
 // out[r] += scales * (`length` columns of x[r] from `begin`, times as many lines of w).
 template <Format F, int R>
-__attribute__((noinline)) void FloatTile(const void* const* x, int64_t begin, int64_t length, Lines w,
+__attribute__((noinline)) void FloatTile(const void* const* x, int64_t begin, int64_t length, const Lines& w,
                                          const Floats (&scales)[2], float* const* out) {
   const float* in[R];
   for (int r = 0; r < R; ++r) in[r] = static_cast<const float*>(x[r]) + begin;
@@ -264,9 +264,9 @@ void IntegerTile(const Matrix& w, int64_t panel, const void* const* x, float* co
     Prefetch(w.scales + (first_block + (group >> groups_per_block_log2)) * kPanel * w.scale_bytes(),
              kPrefetchDistance / 8);
     NibbleDot dots[R][2];
-    MKD_UNROLL for (int r = 0; r < R; ++r) dots[r][0] = dots[r][1] = NibbleDot(in(r, group)->offset);
+    MKD_UNROLL for (int r = 0; r < R; ++r) dots[r][0] = dots[r][1] = NibbleDot(in(r, group)->start);
     MKD_UNROLL for (int word = 0; word < kInt8Group / 8; ++word, codes += 2 * sizeof(Words)) {
-      for (size_t line = 0; line < 2 * sizeof(Words); line += 64) Prefetch(codes + line);
+      for (size_t line = 0; line < 2 * sizeof(Words); line += kCacheLine) Prefetch(codes + line);
       MKD_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
         const Words left = Load<Words>(codes) >> 4 * is_odd & 0x0F0F0F0F;
         const Words right = Load<Words>(codes + sizeof(Words)) >> 4 * is_odd & 0x0F0F0F0F;

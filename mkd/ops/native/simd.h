@@ -194,12 +194,13 @@ MKD_INLINE Floats DotPairs(Words pairs, uint32_t x, Floats sum) {
 constexpr bool kHasBf16Dot = false;
 #endif
 
-// For each lane, a sum of up to 32 products of a nibble-valued byte with a signed one. Without VNNI it is
-// kept in two 16-bit halves, which sixteen such products cannot overflow.
+// For each lane, a sum of 32 products of a nibble less 8 with a signed byte. The 8s are taken off at the start,
+// which Start gives for the bytes' sum. Without VNNI there are two 16-bit halves, each within 16 * 15 * 127.
 class NibbleDot {
  public:
   NibbleDot() = default;
 #if defined(MKD_AVX512)
+  static int32_t Start(int32_t sum) { return -8 * sum; }
   MKD_INLINE explicit NibbleDot(int32_t start) : sum_(_mm512_set1_epi32(start)) {}
   MKD_INLINE void Add(Words nibbles, Words x) { sum_ = _mm512_dpbusd_epi32(sum_, __m512i(nibbles), __m512i(x)); }
   MKD_INLINE Ints Total() const { return Ints(sum_); }
@@ -207,23 +208,23 @@ class NibbleDot {
  private:
   __m512i sum_;
 #else
-  MKD_INLINE explicit NibbleDot(int32_t start) : sum_{}, start_(start) {}
+  static int32_t Start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }
+  MKD_INLINE explicit NibbleDot(int32_t start) : sum_(Shorts(Ints{} + start)) {}
 #if defined(MKD_AVX2)
   MKD_INLINE void Add(Words nibbles, Words x) {
     sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)));
     asm("" : "+x"(sum_));  // or GCC puts off every add to the end, and spills the products
   }
-  MKD_INLINE Ints Total() const { return Ints(_mm256_madd_epi16(__m256i(sum_), _mm256_set1_epi16(1))) + start_; }
+  MKD_INLINE Ints Total() const { return Ints(_mm256_madd_epi16(__m256i(sum_), _mm256_set1_epi16(1))); }
 #else
   MKD_INLINE void Add(Words nibbles, Words x) {
     sum_ += (Shorts(nibbles) & 0xFF) * (Shorts(x << 8) >> 8) + (Shorts(nibbles) >> 8) * (Shorts(x) >> 8);
   }
-  MKD_INLINE Ints Total() const { return (Ints(Words(sum_) << 16) >> 16) + (Ints(sum_) >> 16) + start_; }
+  MKD_INLINE Ints Total() const { return (Ints(Words(sum_) << 16) >> 16) + (Ints(sum_) >> 16); }
 #endif
 
  private:
   Shorts sum_;
-  int32_t start_;
 #endif
 };
 
