@@ -53,7 +53,7 @@ class Packed(struct.PyTreeNode):
 
 
 class Arena:
-    """Host memory that one CPU device reads in place. The system commits only the part that is filled."""
+    """Host memory that one CPU device reads in place."""
 
     def __init__(self, sizes: list[int]) -> None:
         """With room for arrays of these many bytes."""
@@ -61,7 +61,7 @@ class Arena:
         unaligned = np.empty((lines + 1) * LINE, np.uint8)
         self._memory = unaligned[-unaligned.ctypes.data % LINE :][: lines * LINE]
         self._free_line = 0
-        self._kept: dict[int, tuple[Array, _Slot]] = {}  # by id, which holding the array keeps its own
+        self._kept: dict[int, tuple[Array, _Slot]] = {}  # by id; holding an array stops its id being reused
 
     def keep(self, array: Array) -> Array:
         """An equal array inside the arena, or the same one if there is no room."""

@@ -64,16 +64,17 @@ class Engine:
         )
         decode = Setup.create(config, "decode", options.decode or defaults[1], options.mesh, options.backend)
         sizes = sizing.fit(prefill, decode, options)
-        arenas = {}
-        for setup in (decode, prefill):  # refuse what cannot run before anything large is fetched
-            arenas[setup] = arena_for(abstract_weights(setup))
+        abstract = {}
+        for setup in (prefill, decode):  # refuse what cannot run before anything large is fetched
+            abstract[setup.phase] = abstract_weights(setup)
             setup.attention_backend(sizes.page_size)
         self.tokenizer, self._end_tokens = checkpoint.open_tokenizer()
+        self._arena = arena_for(abstract["decode"])  # prefill is too long a step for dispatch to matter
         decode_weights, prefill_weights = load_weights(
-            checkpoint.open_source(), arenas, tracker("Loading", options.progress)
+            checkpoint.open_source(), [decode, prefill], self._arena, tracker("Loading", options.progress)
         )
 
-        self.name, self._decode_arena = checkpoint.name, arenas[decode]
+        self.name = checkpoint.name
         self._start(prefill_weights, decode_weights, sizes, options)
 
     def _start(self, prefill: Weights, decode: Weights, sizes: Sizes, options: Options) -> None:
@@ -81,7 +82,7 @@ class Engine:
         self.max_context = sizes.max_context
         self._config, self._options = decode.setup.config, options
         self._prompts = PromptReader(self.tokenizer, self._config.vocab, sizes.max_context)
-        self._worker = Worker(prefill, decode, self._decode_arena, sizes, options.integrity)
+        self._worker = Worker(prefill, decode, self._arena, sizes, options.integrity)
         self._scheduler = Scheduler(self._worker, sizes, options.prefix_cache, options.on_fault == "replay")
         self._ids = itertools.count()
         entropy = np.uint32(secrets.randbits(32))

@@ -18,11 +18,11 @@ MKD = [sys.executable, "-m", "mkd"]
 
 
 def first_token(model: str) -> dict:
-    """A whole process that prints one token. The first run warms the caches, and is left out."""
+    """Two tokens, since one would skip the handoff. The first run warms the caches, and is left out."""
     seconds = []
     for _ in range(6):
         began = time.perf_counter()
-        command = [*MKD, "generate", "-m", model, "--max-tokens", "1", "Why is the sky blue?"]
+        command = [*MKD, "generate", "-m", model, "--max-tokens", "2", "Why is the sky blue?"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             assert process.stdout and process.stdout.read(1)
             seconds.append(time.perf_counter() - began)

@@ -125,6 +125,15 @@ def test_matmul_at_awkward_shapes(backend, format, activations, shape, group):
     matmul_case(backend, format, activations, shape, group)
 
 
+def test_native_int4_sums_do_not_overflow_at_the_extremes():
+    """Without VNNI, the first and last four of each eight columns go to separate 16-bit sums."""
+    halves = np.resize([True] * 4 + [False] * 4, 64)
+    steps = np.resize([np.where(halves, a, b) for a in (-8, 7) for b in (-8, 7)], (32, 64))
+    x = np.float32([np.where(halves, a, b) for a in (-127, 127) for b in (-127, 127)])
+    matrix = quant.pack_int4(steps, np.ones((32, 2))).replace(activations="int8")
+    np.testing.assert_array_equal(ops.native.matmul(x, matrix), x @ steps.T)
+
+
 @pytest.mark.parametrize(
     ("backend", "format", "activations", "width"),
     [

@@ -1,11 +1,14 @@
 """Moving a prompt's KV from the prefill pool to the decode pool. One device takes the same path as many."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
 from mkd.cache.pool import Cache
 from mkd.cache.table import CONFLICT, FENCE, NONE, RANGE, PageTable, RowFaults, check
+from mkd.pages import Pages
 
 
 class Handoff(struct.PyTreeNode):
@@ -33,14 +36,26 @@ def export_pages(
     for pools, targets in zip(source.layers, destination.layers, strict=True):
         layer = {}
         for name, target in targets.items():
-            values = jnp.where(is_filled[:, None, :, None], pools[name].read(page_ids), 0)
-            layer[name] = target.orient(target.encode(values))
-            saturated += target.count_saturated(values)
+            blank = target.replace(data=np.empty(0, target.data.dtype))  # the destination may be abstract
+            layer[name], count = _cast(pools[name], page_ids, is_filled, blank)
+            saturated += count
         layers.append(layer)
     stamps = source.stamps[page_ids]
     # With the check off no stamp is kept, yet a page that carries tokens must not look like padding.
     lengths = jnp.where(is_filled[:, 0], jnp.maximum(stamps[:, 2], 1), 0)
     return Handoff(tuple(layers), stamps[:, 1], lengths), faults, saturated
+
+
+# This and `_store` are jitted so that pools of one kind are traced once.
+@jax.jit
+def _cast(source: Pages, page_ids: Array, is_filled: Array, target: Pages) -> tuple[Array, Array]:
+    values = jnp.where(is_filled[:, None, :, None], source.read(page_ids), 0)
+    return target.orient(target.encode(values)), target.count_saturated(values)
+
+
+@jax.jit
+def _store(pool: Pages, page_ids: Array, new: Array) -> Pages:
+    return pool.replace(data=pool.data.at[page_ids].set(new, mode="drop"))
 
 
 def import_pages(
@@ -57,10 +72,7 @@ def import_pages(
     codes = jnp.where(is_used, jnp.where((pages < 0) | (pages >= pool), RANGE, codes), NONE)
     targets = jnp.where(is_used & (codes == NONE).all(), pages, pool)
     layers = tuple(
-        {
-            name: kept.replace(data=kept.data.at[targets].set(new[name], mode="drop"))
-            for name, kept in pools.items()
-        }
+        {name: _store(kept, targets, new[name]) for name, kept in pools.items()}
         for pools, new in zip(cache.layers, handoff.layers, strict=True)
     )
     stamps = jnp.stack([generations, handoff.digests, handoff.lengths], axis=-1)

@@ -1,7 +1,7 @@
 """One phase's weights on its devices, built a tensor at a time so that no wide copy is ever kept."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -74,11 +74,13 @@ def _requantize(stored: Matrix, format: str, group: int) -> Matrix:
 
 
 def load_weights(
-    source: Source, arenas: Mapping[Setup, Arena], track: Callable[[Sequence[Tensor]], Iterable[Tensor]]
+    source: Source,
+    setups: Sequence[Setup],
+    arena: Arena,
+    track: Callable[[Sequence[Tensor]], Iterable[Tensor]],
 ) -> list[Weights]:
-    """Weights for each setup. A tensor that two of them hold alike is one buffer, in the first one's arena."""
-    setups = list(arenas)
-    values = {t: load_tensor(source, t, setups, arenas) for t in track(inventory(source.config))}
+    """Weights for each setup, the first's in `arena`. A tensor that two of them hold alike is one buffer."""
+    values = {t: load_tensor(source, t, setups, arena) for t in track(inventory(source.config))}
     return [
         _assemble({tensor: held[index] for tensor, held in values.items()}, setup, source.kv_scales)
         for index, setup in enumerate(setups)
@@ -86,7 +88,7 @@ def load_weights(
 
 
 def load_tensor(
-    source: Source, tensor: Tensor, setups: Sequence[Setup], arenas: Mapping[Setup, Arena] | None = None
+    source: Source, tensor: Tensor, setups: Sequence[Setup], arena: Arena | None = None
 ) -> list[Any]:
     """The tensor as each setup holds it."""
     placed: dict[Any, Matrix] = {}
@@ -102,13 +104,14 @@ def load_tensor(
             matrix = jax.tree.map(put, _with_gain_for_each_share(tensor, matrix, setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
-            if arenas and _suits_an_arena(placed[key], setup):
-                placed[key] = jax.tree.map(arenas[setup].keep, placed[key])
+            if arena and setup is setups[0] and _suits_an_arena(placed[key], setup):
+                placed[key] = jax.tree.map(arena.keep, placed[key])
         held.append(_labelled(tensor, placed[key], setup, backend))
     return held
 
 
 def arena_for(abstract: Weights) -> Arena:
+    """Room for the matrices that kernels can read from an arena. Most backends have none."""
     matrices = [matrix for _, matrix in abstract.matrices() if _suits_an_arena(matrix, abstract.setup)]
     return Arena([leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrices)])
 

@@ -38,7 +38,6 @@ class Measurements:
 class Worker:
     def __init__(self, prefill: Weights, decode: Weights, arena: Arena, sizes: Sizes, integrity: str) -> None:
         self.weights: dict[Phase, Weights] = {"prefill": prefill, "decode": decode}
-        # Prefill is too long a step for its dispatch to matter.
         packed = arena.pack(decode, NamedSharding(decode.setup.mesh, PartitionSpec()))
         self._arguments = {"prefill": prefill, "decode": packed}
         self.sizes = sizes

@@ -1,0 +1,51 @@
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mkd
+from mkd.arena import LINE, Arena, Window
+from mkd.runtime import batch
+from tests.models import PAGE, tiny
+
+
+def test_kept_arrays_are_the_arenas_own_bytes_and_one_too_many_stays_outside():
+    arrays = [jnp.arange(300, dtype=jnp.bfloat16), jnp.ones((3, 5), jnp.uint8), jnp.arange(4.0)]
+    arena = Arena([array.nbytes for array in arrays[:2]])
+    kept = [arena.keep(array) for array in arrays]
+    assert kept[2] is arrays[2]
+    *windows, outside = arena.pack(kept, arrays[0].sharding).unpack()
+    assert outside is arrays[2]
+    for array, one, window in zip(arrays[:2], kept[:2], windows, strict=True):
+        np.testing.assert_array_equal(one, array, strict=True)
+        start = window.memory.unsafe_buffer_pointer() + int(window.line) * LINE
+        assert (one.unsafe_buffer_pointer(), one.shape, one.dtype) == (start, window.shape, window.dtype)
+
+
+def test_the_engine_passes_its_experts_as_windows_and_gets_the_same_bits():
+    llm = tiny()
+    worker = llm._worker
+    assert isinstance(worker._arguments["decode"].unpack().layers[1]["expert_up"].scales, Window)
+    table = batch.page_table([], 0, 1, worker.sizes.table_width)
+    table.generations[0, 0] = table.counts[0] = 1
+    cache, tokens = mkd.new_cache(llm.decode_weights, 2, PAGE), np.int32([7])
+    _, plain = jax.jit(mkd.decode_step)(llm.decode_weights, cache, table, tokens)
+    assert plain.tokens[0] >= 0
+    np.testing.assert_array_equal(worker.run("decode", table, tokens).logits, plain.logits)
+
+
+def test_the_arena_lasts_as_long_as_a_weight_and_no_longer():
+    llm = tiny()
+    llm.generate([1, 2, 3], max_tokens=2)
+    memory, codes = weakref.ref(llm._arena._memory.base), llm.decode_weights.layers[0]["expert_up"].codes
+    before = np.array(codes)
+    del llm
+    gc.collect()
+    assert memory() is not None
+    np.testing.assert_array_equal(codes, before)
+    del codes
+    jnp.zeros(1).block_until_ready()  # JAX lets go of host memory at its next call
+    gc.collect()
+    assert memory() is None
