@@ -65,7 +65,7 @@ def test_adam_recovers_scales_that_are_too_large(problem):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["granitemoe", "llama"])
+@pytest.mark.parametrize("family", ["granitemoe", pytest.param("llama", marks=pytest.mark.slowest)])
 def test_calibration_lowers_kl_on_held_out_text(model_copy, family):
     folder = model_copy(family)
     out, manifest = calibrate(folder, words(0, 3000), "--decode=int4,rest=f32,kv=f32", "--prefill=f32,kv=f32")

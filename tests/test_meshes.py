@@ -15,7 +15,7 @@ from tests.models import EXACT, TINY, expected, random_prompt, tiny
 
 DEVICES = jax.devices("cpu")
 pytestmark = pytest.mark.quick_compile
-slow = pytest.mark.slow
+slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
 
 def meshes(layout):
@@ -78,7 +78,10 @@ DENSE = {
 
 
 @slow
-@pytest.mark.parametrize(("width", "group"), [(10944, 32), (1408, 128), (576, 32)])
+@pytest.mark.parametrize(
+    ("width", "group"),
+    [pytest.param(10944, 32, marks=slowest), pytest.param(1408, 128, marks=slowest), (576, 32)],
+)
 def test_a_width_that_splits_inside_a_scale_block_matches_one_device(width, group):
     fp8, int4 = (mkd.Precision(name, "f32", group=group, activations="f32") for name in ("fp8", "int4"))
     engines = [
@@ -117,7 +120,7 @@ print(json.dumps([output.token_ids for output in outputs]))
 
 
 @slow
-@pytest.mark.parametrize("is_quantised", [False, True])
+@pytest.mark.parametrize("is_quantised", [False, pytest.param(True, marks=slowest)])
 def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path, is_quantised):
     model = TINY / "granitemoe"
     if is_quantised:

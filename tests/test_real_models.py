@@ -12,7 +12,7 @@ CASES = json.loads((REFERENCE / "real.json").read_text())
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.parametrize("model", [SMALL_REAL_MODEL, pytest.param(GRANITE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", [SMALL_REAL_MODEL, pytest.param(GRANITE, marks=pytest.mark.slowest)])
 def test_f32_gives_transformers_prompt_ids_and_greedy_tokens(model):
     llm = mkd.Engine.load(model, **EXACT, max_context=512, max_batch=1, prefill_chunk=32)
     for case in CASES[model]:

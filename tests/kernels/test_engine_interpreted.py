@@ -21,7 +21,7 @@ from mkd.ops.probes import AttentionCase, MatrixCase
 from mkd.options import Options
 from mkd.setup import Setup
 
-slow, gpu = pytest.mark.slow, pytest.mark.gpu
+slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 
 # Neither is a power of two, and they differ, so a scale that is dropped or swapped shows.
 KV_SCALES = {"0.keys": 0.3, "0.values": 0.05, "0.latents": 0.3, "0.index_keys": 0.05}
@@ -83,7 +83,7 @@ def engine(kind, backend):
     [
         ("grouped", "interpret"),
         pytest.param("latent", "interpret", marks=slow),
-        pytest.param("sparse", "interpret", marks=slow),
+        pytest.param("sparse", "interpret", marks=slowest),
         *(pytest.param(kind, "pallas", marks=gpu) for kind in TINY),
     ],
 )
@@ -118,7 +118,7 @@ def test_auto_falls_back_for_that_operation_alone(monkeypatch):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize(
-    "backend", [pytest.param("interpret", marks=slow), pytest.param("pallas", marks=gpu)]
+    "backend", [pytest.param("interpret", marks=slowest), pytest.param("pallas", marks=gpu)]
 )
 def test_sound_kernels_pass_the_self_check_with_room_to_spare(case, backend):
     # Dense bfloat16 matrices go to XLA, so there is no kernel to watch for races.

@@ -29,7 +29,10 @@ def on_one_device(leaf):
     return leaf.sharding.shard_shape(leaf.shape)
 
 
-@pytest.mark.parametrize(("model", "phase"), DEPLOYMENTS)
+@pytest.mark.parametrize(
+    ("model", "phase"),
+    [pytest.param(*one, marks=pytest.mark.slowest) if one[0] == "glm-5.2" else one for one in DEPLOYMENTS],
+)
 def test_a_step_runs_on_tensor_cores_and_copies_nothing_large(model, phase):
     step = compile_step(model, phase, layers=None if model == "granite" else 2)
     memory, precision = step.memory, step.plan.precision
