@@ -8,6 +8,7 @@ from paper_figs.data import measured
 
 DEFAULTS, ALL_INT4 = "mkd fp8 / int4,kv=fp8", "mkd int4,rest=int4 / int4,rest=int4,kv=fp8"
 Q4, Q8 = "llama.cpp Q4_0", "llama.cpp Q8_0"
+KL_ROW = "KL from float32, in nats"
 WORKLOADS = {
     "Decode, 1 request": ("decode_tok_s", 1, 32),
     "Decode, 8 requests": ("decode_tok_s", 8, 32),
@@ -33,11 +34,19 @@ def _speeds(figure: str, requests: int, context: int) -> dict[str, dict]:
     }
 
 
+def _kls() -> dict[str, str]:
+    ours = {row["recipe"]: row["kl"]["mean"] for row in measured("formats")["rows"]}
+    theirs = {format: fmean(one["kl"]) for format, one in measured("llama_cpp_kl")["by_window"].items()}
+    kls = {DEFAULTS: ours["fp8/int4,kv=fp8"], ALL_INT4: ours["int4,rest=int4,kv=fp8"]}
+    return {engine: f"{kl:.3f}" for engine, kl in (kls | {Q4: theirs["Q4_0"], Q8: theirs["Q8_0"]}).items()}
+
+
 def headline() -> str:
     rows = [
         [name, *(f"{_speeds(*load)[engine]['median']:.0f}" for engine in (DEFAULTS, ALL_INT4, Q4))]
         for name, load in WORKLOADS.items()
     ]
+    rows.append([KL_ROW, *(_kls()[engine] for engine in (DEFAULTS, ALL_INT4, Q4))])
     return table(["Tokens a second", "mkd, defaults", "mkd, all INT4", Q4], rows)
 
 
@@ -48,6 +57,7 @@ def speed() -> str:
         ratios = (speeds[a]["median"] / speeds[b]["median"] for a, b in ((DEFAULTS, peer), (ALL_INT4, Q4)))
         cells = (_spread(speeds[engine]) for engine in (DEFAULTS, ALL_INT4, Q4, Q8))
         rows.append([name, *cells, *(f"{ratio:.2f}" for ratio in ratios)])
+    rows.append([KL_ROW, *(_kls()[engine] for engine in (DEFAULTS, ALL_INT4, Q4, Q8)), "", ""])
     return table(
         ["Tokens a second", "Defaults", "All INT4", "Q4_0", "Q8_0", "Defaults ratio", "All INT4 ratio"], rows
     )
