@@ -34,10 +34,19 @@ def test_a_backend_asked_for_by_name_never_falls_back(no_compiler):
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
-@pytest.mark.parametrize(("flags", "name"), [("-march=x86-64", "portable"), ("-march=haswell", "AVX2")])
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("-march=x86-64", "portable"),
+        ("-march=haswell", "AVX2"),
+        pytest.param("-march=skylake-avx512", "AVX-512 but no VNNI", marks=pytest.mark.slowest),
+    ],
+)
 def test_other_instruction_sets_build_in_two_processes_at_once_and_pass(tmp_path, flags, name):
     if build.load().instruction_set == name:
         pytest.skip("every other test runs on this one")
+    if "AVX-512" in name and "AVX-512" not in build.load().instruction_set:
+        pytest.skip("this CPU cannot run it")
     environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path), "MKD_NATIVE_FLAGS": flags}
     program = "from mkd.ops.native import build; print(build.load().instruction_set)"
     racers = [

@@ -1,4 +1,4 @@
-// The only file that knows instruction sets: AVX-512 with VNNI, AVX2, or portable compiler vectors.
+// The only file that knows instruction sets: AVX-512, AVX2, or portable compiler vectors.
 // Lanes are always different outputs, so one output's terms are summed in one order on any batch.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #define MKD_AVX512
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define MKD_AVX2
@@ -27,7 +27,11 @@ namespace mkd {
 // kTileRows rows by two vectors of accumulators fit in the registers.
 #if defined(MKD_AVX512)
 constexpr int kLanes = 16, kTileRows = 8;
+#if defined(__AVX512VNNI__)
 constexpr char kInstructionSet[] = "AVX-512";
+#else
+constexpr char kInstructionSet[] = "AVX-512 but no VNNI";
+#endif
 #elif defined(MKD_AVX2)
 constexpr int kLanes = 8, kTileRows = 6;
 constexpr char kInstructionSet[] = "AVX2";
@@ -199,7 +203,7 @@ constexpr bool kHasBf16Dot = false;
 class NibbleDot {
  public:
   NibbleDot() = default;
-#if defined(MKD_AVX512)
+#if defined(MKD_AVX512) && defined(__AVX512VNNI__)
   static int32_t Start(int32_t sum) { return -8 * sum; }
   MKD_INLINE explicit NibbleDot(int32_t start) : sum_(_mm512_set1_epi32(start)) {}
   MKD_INLINE void Add(Words nibbles, Words x) { sum_ = _mm512_dpbusd_epi32(sum_, __m512i(nibbles), __m512i(x)); }
@@ -210,10 +214,17 @@ class NibbleDot {
 #else
   static int32_t Start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }
   MKD_INLINE explicit NibbleDot(int32_t start) : sum_(Shorts(Ints{} + start)) {}
-#if defined(MKD_AVX2)
+  // The empty asm stops GCC from putting off every add to the end, and spilling the products.
+#if defined(MKD_AVX512)
+  MKD_INLINE void Add(Words nibbles, Words x) {
+    sum_ += Shorts(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(x)));
+    asm("" : "+v"(sum_));
+  }
+  MKD_INLINE Ints Total() const { return Ints(_mm512_madd_epi16(__m512i(sum_), _mm512_set1_epi16(1))); }
+#elif defined(MKD_AVX2)
   MKD_INLINE void Add(Words nibbles, Words x) {
     sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)));
-    asm("" : "+x"(sum_));  // or GCC puts off every add to the end, and spills the products
+    asm("" : "+x"(sum_));
   }
   MKD_INLINE Ints Total() const { return Ints(_mm256_madd_epi16(__m256i(sum_), _mm256_set1_epi16(1))); }
 #else
