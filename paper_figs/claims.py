@@ -43,7 +43,7 @@ def kv_claims() -> str:
             "Peak throughput rises, so a token costs less",
             "+41%, where BF16 stops at 32 requests",
             f"[{gains[0]:+.0%} there, and {gains[1]:+.0%} where it stops at 4]({link})",
-            "Reproduced only with the smaller pool",
+            "Reproduced with the smaller pool; within the noise with the larger",
         ],
         ["Accuracy holds", "-1.0 to +0.8 points", _points("fp8/fp8,kv=fp8"), UNRESOLVED],
     ]

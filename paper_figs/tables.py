@@ -71,11 +71,16 @@ def backends() -> str:
     return table(["Backend", "Prefill of 32, tok/s", "Decode, tok/s"], rows)
 
 
+def _peak(result: dict, format: str) -> dict:
+    speeds = (row.get("decode_tok_s") for row in result["rows"] if row["name"] == format)
+    return max(filter(None, speeds), key=lambda speed: speed["median"])
+
+
 def kv() -> str:
     rows = []
     for name, limit in (("kv_32", 32), ("kv_4", 4)):
         result = measured(name)
-        peaks = (f"{result['peak_tok_s'][format]:.0f}" for format in ("bf16", "fp8"))
+        peaks = (_spread(_peak(result, format)) for format in ("bf16", "fp8"))
         rows.append(
             [
                 f"Peak, where BF16 stops at {limit} requests",
