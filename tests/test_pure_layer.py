@@ -94,8 +94,18 @@ def test_fp8_holds_twice_the_tokens_in_the_same_bytes():
         assert 0.97 * memory < llm._worker.caches["decode"].nbytes == llm.stats().kv_bytes <= memory
 
 
+copies_on_old_jax = pytest.mark.xfail(
+    jax.__version_info__ < (0, 11), reason="its CPU scatter widens a whole BF16 array", strict=True
+)
+
+
 @pytest.mark.parametrize(
-    ("family", "backend"), [("granitemoe", "native"), ("granitemoe", "xla"), ("glm_moe_dsa", "native")]
+    ("family", "backend"),
+    [
+        ("granitemoe", "native"),
+        pytest.param("granitemoe", "xla", marks=copies_on_old_jax),
+        ("glm_moe_dsa", "native"),
+    ],
 )
 @pytest.mark.quick_compile
 def test_no_step_copies_the_pool(family, backend):
