@@ -3,12 +3,13 @@
 The names here are the public interface. Everything else may change between releases.
 """
 
-from mkd import evaluate, faults
+from mkd import evaluate, faults, moved
 from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
 from mkd.config import Precision
 from mkd.engine import Engine
+from mkd.engine.reports import Score, Stats
 from mkd.errors import (
     CapacityError,
     CheckpointError,
@@ -19,11 +20,12 @@ from mkd.errors import (
     PageFault,
     RequestError,
 )
-from mkd.planner import Plan, plan
-from mkd.results import Score, Stats
-from mkd.runtime.request import Completion, Request
-from mkd.sampling import Sampler
+from mkd.memory.planner import Plan, plan
+from mkd.model.sampler import Sampler
+from mkd.scheduler.request import Completion, Request
 from mkd.steps import decode_step, new_cache, prefill_step
+
+moved.install()
 
 __version__ = "0.1.0"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mkd import validate
+from mkd.base import validate
 from mkd.errors import OptionError
 
 Phase = Literal["prefill", "decode"]

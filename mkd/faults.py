@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mkd import validate
+from mkd.base import validate
 from mkd.engine import Engine
 from mkd.errors import RequestError
-from mkd.runtime import batch
-from mkd.runtime.allocator import Lease
-from mkd.runtime.holding import GENERATION, PAGE, Holding
-from mkd.runtime.request import Request
+from mkd.scheduler.allocator import Lease
+from mkd.scheduler.holding import GENERATION, PAGE, Holding
+from mkd.scheduler.request import Request
+from mkd.worker import batch
 
 __all__ = ["HANDOFF_KINDS", "KINDS", "UNDETECTED_KINDS", "inject"]
 

@@ -8,14 +8,14 @@ from flax import struct
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from mkd import ops
-from mkd.cache.pool import PAGES_SPEC, Cache, abstract_cache, allocate
+from mkd import backends
+from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache, allocate
 from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, check
 from mkd.config import Phase
 from mkd.model.decoder import forward
+from mkd.model.sampler import Sampler, sample
 from mkd.model.weights import Weights
-from mkd.sampling import Sampler, sample
-from mkd.sharding import per_device
+from mkd.phase.sharding import per_device
 
 
 class StepOutput(struct.PyTreeNode):
@@ -76,7 +76,7 @@ def _step(
         checked, faults, stamps = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
         layers, logits, saturated = forward(weights, cache.layers, checked, tokens)
         lengths = checked.rows.starts + checked.rows.counts
-        chosen, logprobs = sample(logits, sampler, lengths, ops.backend(setup.backend).row_sum)
+        chosen, logprobs = sample(logits, sampler, lengths, backends.backend(setup.backend).row_sum)
         has_run, is_finite = checked.rows.counts > 0, jnp.isfinite(logprobs)
         faults = faults.replace(
             codes=jnp.where((faults.codes == NONE) & has_run & ~is_finite, NON_FINITE, faults.codes)

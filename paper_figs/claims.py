@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import mkd
+from mkd.base.display import table
 from mkd.bench.shapes import GLM_5_2
-from mkd.display import table
 from paper_figs import data
 from paper_figs.data import measured
 

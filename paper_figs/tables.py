@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from mkd.display import table
+from mkd.base.display import table
 from paper_figs import data
 from paper_figs.data import measured
 

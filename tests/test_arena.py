@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mkd
-from mkd.arena import LINE, Arena, Window
-from mkd.runtime import batch
+from mkd.backends.native.arena import LINE, Arena, Window
+from mkd.worker import batch
 from tests.models import PAGE, tiny
 
 

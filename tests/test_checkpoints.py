@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import mkd
-from mkd import quantizer
 from mkd.checkpoint import store
 from mkd.checkpoint.quantization import parse_quantization
 from mkd.checkpoint.tensor_files import index_tensors
-from mkd.runtime import sizing
+from mkd.convert import quantize as quantizer
+from mkd.engine import sizing
 from tests.models import REFERENCE, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
 
 POOL = 12

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mkd.cli import main
-from mkd.options import Options, read_toml
+from mkd.engine.options import Options, read_toml
 from tests.models import ASSISTANT, END, TINY, USER, tiny
 
 ENGINE = "page_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'\nmax_queue = 2\n"

@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 import mkd
 from mkd import cli
-from mkd.quant import dequantize, quantize
+from mkd.formats.weights import dequantize, quantize
 from tests.models import EXACT, copy_with_tokenizer, tiny
 
 SMALL = {"page_size": 8, "max_context": 96, "max_batch": 8, "prefill_chunk": 16}

@@ -9,7 +9,7 @@ import mkd
 from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.families import FAMILIES as SUPPORTED
 from mkd.checkpoint.files import Location
-from mkd.options import Options
+from mkd.engine.options import Options
 from tests.models import EXACT, FAMILIES, PAGE, TINY, expected, random_prompt, same_output, tiny
 
 PROMPT = 21  # two chunks, and past `index_topk`

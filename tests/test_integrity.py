@@ -5,9 +5,9 @@ import pytest
 
 import mkd
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
-from mkd.runtime.allocator import Allocator, Lease
-from mkd.runtime.request import Request
-from mkd.runtime.scheduler import Scheduler
+from mkd.scheduler.allocator import Allocator, Lease
+from mkd.scheduler.request import Request
+from mkd.scheduler.scheduler import Scheduler
 from tests.models import PAGE, random_prompt, same_output, tiny
 
 POOL = 12

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import mkd
-from mkd import capacity, quantizer
+from mkd.convert import quantize as quantizer
+from mkd.memory import byte_counts
 from tests.models import EXACT, TINY, expected, random_prompt, tiny
 
 DEVICES = jax.devices("cpu")
@@ -91,7 +92,7 @@ def test_a_width_that_splits_inside_a_scale_block_matches_one_device(width, grou
     whole, sharded = (llm.score([1, 2, 3], [4, 5], logits=True).logits for llm in engines)
     np.testing.assert_allclose(sharded, whole, atol=1e-4)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(engines[1].decode_weights))
-    assert held == capacity.weight_bytes(engines[1].decode_weights.setup.config, [int4], 2)
+    assert held == byte_counts.weight_bytes(engines[1].decode_weights.setup.config, [int4], 2)
 
 
 @pytest.mark.parametrize(

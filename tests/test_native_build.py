@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import mkd
-from mkd import ops
-from mkd.ops.native import build
+from mkd import backends
+from mkd.backends.native import build
 from tests.models import tiny
 
 
@@ -15,7 +15,7 @@ from tests.models import tiny
 def no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(build, "_load_once", build._load_once.__wrapped__)
-    monkeypatch.setattr(ops, "_notices_given", set())
+    monkeypatch.setattr(backends, "_notices_given", set())
 
 
 def test_without_a_compiler_auto_warns_once_and_uses_plain_jax(no_compiler):
@@ -48,7 +48,7 @@ def test_other_instruction_sets_build_in_two_processes_at_once_and_pass(tmp_path
     if "AVX-512" in name and "AVX-512" not in build.load().instruction_set:
         pytest.skip("this CPU cannot run it")
     environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path), "MKD_NATIVE_FLAGS": flags}
-    program = "from mkd.ops.native import build; print(build.load().instruction_set)"
+    program = "from mkd.backends.native import build; print(build.load().instruction_set)"
     racers = [
         subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True)
         for _ in range(2)

@@ -8,8 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mkd import ops, quant
-from mkd.pages import Pages, Rows
+from mkd import backends
+from mkd.formats import weights as quant
+from mkd.formats.kv import Pages, Rows
 
 E4M3 = ml_dtypes.float8_e4m3fn
 HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
@@ -30,7 +31,7 @@ def run(backend, operation, *arrays):
 
         watch = no_races()
     with watch:
-        return np.asarray(jax.jit(lambda *a: operation(ops.backend(backend), *a))(*arrays))
+        return np.asarray(jax.jit(lambda *a: operation(backends.backend(backend), *a))(*arrays))
 
 
 def assert_close(actual, wanted, tolerance):
@@ -74,7 +75,7 @@ def test_fp8_codes_match_ml_dtypes_and_saturate():
     wanted = values.clip(-448, 448).astype(E4M3).view(np.uint8)
     np.testing.assert_array_equal(quant.encode_fp8(values), wanted)
     pool = Pages(jnp.zeros((1, 1, 1, len(values)), jnp.uint8), "fp8")
-    written, saturated = ops.native.write(pool, np.int32([0]), np.int32([0]), values[None, None])
+    written, saturated = backends.native.write(pool, np.int32([0]), np.int32([0]), values[None, None])
     np.testing.assert_array_equal(written.data.ravel(), wanted)
     assert saturated == 6
     assert np.isnan(quant.decode_fp8(quant.encode_fp8(np.float32("nan"))))
@@ -131,7 +132,7 @@ def test_native_int4_sums_do_not_overflow_at_the_extremes():
     steps = np.resize([np.where(halves, a, b) for a in (-8, 7) for b in (-8, 7)], (32, 64))
     x = np.float32([np.where(halves, a, b) for a in (-127, 127) for b in (-127, 127)])
     matrix = quant.pack_int4(steps, np.ones((32, 2))).replace(activations="int8")
-    np.testing.assert_array_equal(ops.native.matmul(x, matrix), x @ steps.T)
+    np.testing.assert_array_equal(backends.native.matmul(x, matrix), x @ steps.T)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,7 @@ def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activatio
 
 def paged(backend, name, format, values, table, lengths, page_size):
     """`values` [rows, tokens, heads, width] written to a pool of NaN, and what is then stored."""
-    module, scale = ops.backend(backend), {"fp8": 0.25 if name == "keys" else 3.0}.get(format, 1.0)
+    module, scale = backends.backend(backend), {"fp8": 0.25 if name == "keys" else 3.0}.get(format, 1.0)
     dtype, transposed = module.page_layout(name, format)
     pool = Pages(jnp.zeros((), dtype), format, scale, transposed)
     row, position = np.nonzero(np.arange(values.shape[1]) < lengths[:, None])
@@ -278,10 +279,12 @@ def test_norms_sums_and_rotation(backend):
     ("format", "activations"), [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8")]
 )
 def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
-    matrix = ops.native.arrange(quant.quantize(normal(0, 256, 512), format)).replace(activations=activations)
+    matrix = backends.native.arrange(quant.quantize(normal(0, 256, 512), format)).replace(
+        activations=activations
+    )
     x = normal(1, 77, 512)
     x[5, 40] = np.nan
-    whole = np.asarray(ops.native.matmul(x, matrix))
+    whole = np.asarray(backends.native.matmul(x, matrix))
     assert np.isnan(whole[5]).all() and np.isfinite(np.delete(whole, 5, 0)).all()
     for rows in (1, 3):
-        np.testing.assert_array_equal(ops.native.matmul(x[-rows:], matrix), whole[-rows:])
+        np.testing.assert_array_equal(backends.native.matmul(x[-rows:], matrix), whole[-rows:])

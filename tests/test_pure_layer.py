@@ -6,11 +6,11 @@ import pytest
 import scipy.stats
 
 import mkd
-from mkd import ops
-from mkd.cache.pool import abstract_cache
+from mkd import backends
+from mkd.cache.kv_cache import abstract_cache
 from mkd.cache.table import check
-from mkd.runtime import batch
-from mkd.sampling import sample
+from mkd.model.sampler import sample
+from mkd.worker import batch
 from tests.models import EXACT, PAGE, expected, tiny
 
 
@@ -144,7 +144,9 @@ def test_no_step_copies_the_pool(family, backend):
 
 DRAWS, LOGITS = 4000, np.log(np.float32([0.05, 0.4, 0.1, 0.25, 0.2]))
 draw = jax.jit(
-    lambda sampler, positions: sample(np.tile(LOGITS, (DRAWS, 1)), sampler, positions, ops.native.row_sum)
+    lambda sampler, positions: sample(
+        np.tile(LOGITS, (DRAWS, 1)), sampler, positions, backends.native.row_sum
+    )
 )
 
 

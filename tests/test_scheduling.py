@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mkd
-from mkd.runtime.allocator import LAST_GENERATION, Allocator
+from mkd.scheduler.allocator import LAST_GENERATION, Allocator
 from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 
 POOL = 12

@@ -13,9 +13,9 @@ from mkd.bench import machine
 from mkd.bench.workload import Load, Log, fill, pages_needed, random_prompts, timed_step, variant
 from mkd.cache.table import check
 from mkd.engine import Engine
-from mkd.runtime import batch
-from mkd.runtime.holding import Holding
-from mkd.runtime.request import Completion
+from mkd.scheduler.holding import Holding
+from mkd.scheduler.request import Completion
+from mkd.worker import batch
 
 LEVELS = ("off", "tags", "full")
 _TOKENS_AFTER_FAULT = 6

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mkd import capacity
 from mkd.bench import machine
 from mkd.bench.workload import Load, Log, interleave, measure, pages_needed, variant
 from mkd.engine import Engine
 from mkd.errors import OptionError
+from mkd.memory import byte_counts
 
 
 def speed(
@@ -40,7 +40,7 @@ def speed(
 
 def _weight_bytes(llm: Engine) -> int:
     setup = llm.decode_weights.setup
-    return capacity.weight_bytes(setup.config, [setup.precision])
+    return byte_counts.weight_bytes(setup.config, [setup.precision])
 
 
 def _llama_cpp(binary: Path, gguf: Path, load: Load, seed: int) -> dict[str, float]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mkd import capacity
 from mkd.engine import Engine
 from mkd.errors import OptionError
-from mkd.runtime.request import Request
+from mkd.memory import byte_counts
+from mkd.scheduler.request import Request
 
 Log = Callable[[str], None]
 
@@ -89,7 +89,7 @@ def measure(llm: Engine, load: Load, seed: int) -> dict[str, float]:
     if llm.stats().compilations > before.compilations:
         return measure(llm, load, seed)
     setup = llm.decode_weights.setup
-    step_bytes = capacity.decode_step_bytes(
+    step_bytes = byte_counts.decode_step_bytes(
         setup.config, setup.precision, setup.mesh.size, load.requests, load.context
     )
     return {

@@ -6,9 +6,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from mkd.cache.pool import Cache
+from mkd.cache.kv_cache import Cache
 from mkd.cache.table import CONFLICT, FENCE, NONE, RANGE, PageTable, RowFaults, check
-from mkd.pages import Pages
+from mkd.formats.kv import Pages
 
 
 class Handoff(struct.PyTreeNode):

@@ -12,7 +12,7 @@ from jax import Array
 
 from mkd.cache.digest import token_hash
 from mkd.config import Phase
-from mkd.pages import Rows
+from mkd.formats.kv import Rows
 
 INTEGRITY_LEVELS = ("full", "tags", "off")
 

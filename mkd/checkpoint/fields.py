@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from mkd import validate
+from mkd.base import validate
 from mkd.errors import CheckpointError
 
 _REQUIRED: Any = object()

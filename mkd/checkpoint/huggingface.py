@@ -15,8 +15,8 @@ from mkd.checkpoint.quantization import Quantization
 from mkd.checkpoint.tensor_files import Entry, index_tensors
 from mkd.config import LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
+from mkd.formats.weights import FP8_BLOCK, Encoding, Matrix, dequantize
 from mkd.model.inventory import Tensor, inventory
-from mkd.quant import FP8_BLOCK, Encoding, Matrix, dequantize
 
 Reader = Callable[[], Matrix]
 

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from mkd.config import ModelConfig
+from mkd.formats.weights import Encoding, Matrix
 from mkd.model.inventory import Tensor
-from mkd.quant import Encoding, Matrix
 
 
 class RandomSource:

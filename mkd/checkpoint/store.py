@@ -19,11 +19,11 @@ import jax
 import numpy as np
 
 from mkd.checkpoint.files import METADATA_FILES, first_line, read_json
+from mkd.checkpoint.loader import Source, convert
 from mkd.config import ModelConfig, Precision
 from mkd.errors import CheckpointError, OptionError
+from mkd.formats.weights import Encoding, Matrix
 from mkd.model.inventory import Tensor, inventory
-from mkd.model.weights import Source, convert
-from mkd.quant import Encoding, Matrix
 
 MANIFEST = "mkd-manifest.json"
 FORMAT_VERSION = 1

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from mkd import corpus, progress
+from mkd.base import progress
 from mkd.cli.common import say
 from mkd.engine import Engine
 from mkd.errors import CapacityError, PageFault, RequestError
-from mkd.runtime.request import Sampling
+from mkd.scheduler.request import Sampling
+from mkd.text import corpus
 
 _SETTINGS = [setting.name for setting in dataclasses.fields(Sampling)]
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from mkd.checkpoint.files import DEFAULT_MODEL
-from mkd.options import read_toml
+from mkd.engine.options import read_toml
 
 Model = Annotated[
     str | None, typer.Option("--model", "-m", help=f"Hub name or folder. The default is {DEFAULT_MODEL}.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd import validate
+from mkd.base import validate
 from mkd.cli import batch
 from mkd.cli.common import (
     AsJson,
@@ -22,10 +22,10 @@ from mkd.cli.common import (
     print_json,
     say,
 )
-from mkd.describe import phase_summary
 from mkd.engine import Engine
+from mkd.engine.describe import phase_summary
 from mkd.errors import PageFault, RequestError
-from mkd.runtime.request import Sampling
+from mkd.scheduler.request import Sampling
 
 
 def generate(

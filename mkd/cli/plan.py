@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from mkd import planner
 from mkd.cli.common import AsJson, Config, engine_settings, print_json
 from mkd.config import DEFAULT_DECODE
+from mkd.engine.options import Options
 from mkd.errors import OptionError
-from mkd.options import Options
+from mkd.memory import planner
 
 
 def plan(

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd import quantizer
+from mkd.base.validate import format_bytes
 from mkd.cli.common import AsJson, Config, Decode, Prefill, engine_settings, print_json
+from mkd.convert import quantize as quantizer
+from mkd.convert.quantize import Calibration
+from mkd.engine.options import Options
 from mkd.errors import OptionError
-from mkd.options import Options
-from mkd.quantizer import Calibration
-from mkd.validate import format_bytes
 
 
 def quantize(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mkd import validate
+from mkd.base import validate
 from mkd.cli.common import Backend, Config, Decode, KvMemory, MaxContext, Prefill, engine_settings, say
 from mkd.engine import Engine
 from mkd.errors import OptionError, needing_extra

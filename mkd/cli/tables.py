@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mkd.display import table
-from mkd.validate import format_bytes
+from mkd.base.display import table
+from mkd.base.validate import format_bytes
 
 
 def _machine(machine: dict[str, Any]) -> str:

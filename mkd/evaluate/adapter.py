@@ -11,7 +11,7 @@ from lm_eval.api.model import LM
 from mkd.engine import Engine
 from mkd.errors import RequestError
 from mkd.evaluate.scoring import as_finished, decoding_request, scoring_request
-from mkd.runtime.request import Sampling
+from mkd.scheduler.request import Sampling
 
 
 class Adapter(LM):

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mkd import validate
+from mkd.base import validate
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import Precision
-from mkd.corpus import read_documents
 from mkd.engine import Engine
 from mkd.errors import OptionError, RequestError
 from mkd.evaluate.intervals import mean_with_interval
@@ -20,6 +19,7 @@ from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport
 from mkd.evaluate.scoring import as_finished, scoring_request
 from mkd.evaluate.windows import Window, cut_windows
+from mkd.text.corpus import read_documents
 
 DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8", "fp8/int4,rest=int4,kv=fp8")
 NOISE_FLOOR = {"bf16 (noise floor)": "bf16,activations=bf16"}

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from mkd import validate
+from mkd.base import validate
+from mkd.base.home import cache_dir
 from mkd.checkpoint import ModelName
 from mkd.engine import Engine
 from mkd.errors import OptionError, needing_extra
 from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.recipes import Recipes, describe, parse_recipes
 from mkd.evaluate.reports import TaskReport
-from mkd.home import cache_dir
 
 DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8")
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mkd import capacity
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import Precision
 from mkd.engine import Engine
+from mkd.engine.options import Options, parse_precision
 from mkd.errors import OptionError
-from mkd.options import Options, parse_precision
+from mkd.memory import byte_counts
 
 Recipes = Mapping[str, Any] | Sequence[Any]
 
@@ -60,8 +60,8 @@ def describe(llm: Engine) -> dict[str, Any]:
     """What a recipe ran on, and what it saves in decode."""
     setup = llm.decode_weights.setup
     return {
-        "weight_bytes": capacity.weight_bytes(setup.config, [setup.precision]),
-        "kv_tokens_per_gib": 2**30 // capacity.kv_bytes_per_token(setup.config, setup.precision.kv),
+        "weight_bytes": byte_counts.weight_bytes(setup.config, [setup.precision]),
+        "kv_tokens_per_gib": 2**30 // byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv),
         "saturated_values": llm.stats().saturated_values,
         "engine": llm.describe(),
     }

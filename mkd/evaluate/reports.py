@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mkd import validate
-from mkd.display import html_table, table
+from mkd.base import validate
+from mkd.base.display import html_table, table
 from mkd.evaluate.intervals import mean_with_interval
 
 TOKENS_PER_BLOCK = 16  # one bad token tends to spoil the next few

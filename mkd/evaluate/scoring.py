@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mkd import progress
+from mkd.base import progress
 from mkd.engine import Engine
 from mkd.errors import PageFault
-from mkd.runtime.request import Request, Sampling
+from mkd.scheduler.request import Request, Sampling
 
 
 def decoding_request(

@@ -10,10 +10,10 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from mkd import validate
+from mkd.base import validate
 from mkd.checkpoint.files import first_line
-from mkd.corpus import read_rows
 from mkd.errors import MkdError, OptionError
+from mkd.text.corpus import read_rows
 
 
 def load_tasks(names: Sequence[str], folder: Path | None, shots: int | None) -> dict[str, dict[str, Any]]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mkd.corpus import Document
 from mkd.errors import RequestError
+from mkd.text.corpus import Document
 from mkd.text.tokenizer import Tokenizer
 
 

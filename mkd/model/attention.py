@@ -6,13 +6,13 @@ Each returns this device's part of the output, the updated pools, and the count 
 import jax.numpy as jnp
 from jax import Array
 
-from mkd import ops
+from mkd import backends
 from mkd.config import GroupedAttention, LatentAttention
+from mkd.formats.kv import Pages
 from mkd.model import indexer
 from mkd.model.context import Context
 from mkd.model.indexer import Selection
 from mkd.model.weights import Layer
-from mkd.pages import Pages
 
 # transformers fixes this whatever `rms_norm_eps` says, and mkd follows it.
 _LATENT_NORM_EPS = 1e-6
@@ -22,7 +22,7 @@ def grouped(
     x: Array, layer: Layer, pools: dict[str, Pages], context: Context, shape: GroupedAttention
 ) -> tuple[Array, dict[str, Pages], Array]:
     def project(name: str) -> Array:
-        projected = ops.matmul(x, layer[name])
+        projected = backends.matmul(x, layer[name])
         if shape.qkv_bias:
             projected += layer[f"{name}_bias"]
         heads = projected.reshape(len(x), -1, shape.head_dim)
@@ -30,10 +30,10 @@ def grouped(
 
     q = context.by_row(context.rotate(project("q")))
     pools, saturated = context.write(pools, {"keys": context.rotate(project("k")), "values": project("v")})
-    mixed = ops.attend(
+    mixed = backends.attend(
         q, pools["keys"], pools["values"], context.table.rows, context.setup.config.softmax_scale
     )
-    return ops.matmul(mixed.reshape(len(x), -1), layer["o"]), pools, saturated
+    return backends.matmul(mixed.reshape(len(x), -1), layer["o"]), pools, saturated
 
 
 def latent(
@@ -47,19 +47,21 @@ def latent(
     """Absorbed MLA: queries move into the latent space, so keys and values are never expanded."""
 
     def per_head(heads: Array, name: str) -> Array:
-        return ops.matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
+        return backends.matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
 
     rank, scale = shape.kv_rank, context.setup.config.softmax_scale
     q_input = x
     if shape.q_rank:
-        q_input = context.rms_norm(ops.matmul(x, layer["q_down"]), layer["q_down_norm"], _LATENT_NORM_EPS)
-    q = ops.matmul(q_input, layer["q_up" if shape.q_rank else "q"])
+        q_input = context.rms_norm(
+            backends.matmul(x, layer["q_down"]), layer["q_down_norm"], _LATENT_NORM_EPS
+        )
+    q = backends.matmul(q_input, layer["q_up" if shape.q_rank else "q"])
     q = q.reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
     q = jnp.concatenate(
         [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
     )
 
-    down = ops.matmul(x, layer["kv_down"])[:, None]
+    down = backends.matmul(x, layer["kv_down"])[:, None]
     compressed = context.rms_norm(down[..., :rank], layer["kv_down_norm"], _LATENT_NORM_EPS)
     new = {"latents": jnp.concatenate([compressed, context.rotate(down[..., rank:])], axis=-1)}
     if "index_keys" in pools:
@@ -69,9 +71,9 @@ def latent(
     if shape.indexer and "index_keys" in pools:
         selection = indexer.select(x, q_input, layer, pools["index_keys"], context, shape.indexer)
     if selection is None:
-        mixed = ops.attend(context.by_row(q), pools["latents"], rank, context.table.rows, scale)
+        mixed = backends.attend(context.by_row(q), pools["latents"], rank, context.table.rows, scale)
     else:
-        mixed = ops.attend_selected(q, pools["latents"], rank, selection.slots, selection.counts, scale)
+        mixed = backends.attend_selected(q, pools["latents"], rank, selection.slots, selection.counts, scale)
         mixed = jnp.where(selection.is_damaged[:, None, None], jnp.nan, mixed)
     values = per_head(mixed.reshape(len(x), -1, rank), "v_up")
-    return ops.matmul(values.reshape(len(x), -1), layer["o"]), pools, saturated, selection
+    return backends.matmul(values.reshape(len(x), -1), layer["o"]), pools, saturated, selection

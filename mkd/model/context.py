@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from mkd import ops
+from mkd import backends
 from mkd.cache.table import CheckedTable
-from mkd.pages import Pages
-from mkd.setup import Setup
+from mkd.formats.kv import Pages
+from mkd.phase.phase_setup import Setup
 
 
 class Context(struct.PyTreeNode):
@@ -24,17 +24,17 @@ class Context(struct.PyTreeNode):
 
     def rms_norm(self, x: Array, gain: Array, eps: float | None = None) -> Array:
         eps = self.setup.config.norm_eps if eps is None else eps
-        return ops.backend(self.setup.backend).rms_norm(x, gain, eps)
+        return backends.backend(self.setup.backend).rms_norm(x, gain, eps)
 
     def exp(self, x: Array) -> Array:
-        return ops.backend(self.setup.backend).exp(x)
+        return backends.backend(self.setup.backend).exp(x)
 
     def row_sum(self, x: Array) -> Array:
-        return ops.backend(self.setup.backend).row_sum(x)
+        return backends.backend(self.setup.backend).row_sum(x)
 
     def rotate(self, x: Array) -> Array:
         interleaved = self.setup.config.rope.interleaved
-        return ops.backend(self.setup.backend).rotate(x, self.cos, self.sin, interleaved)
+        return backends.backend(self.setup.backend).rotate(x, self.cos, self.sin, interleaved)
 
     def by_row(self, x: Array) -> Array:
         """[tokens, ...] as [rows, tokens of a row, ...]."""
@@ -44,6 +44,8 @@ class Context(struct.PyTreeNode):
         """Cache this step's [tokens, heads, width] arrays. Also returns how many values saturated."""
         written, saturated = {}, jnp.int32(0)
         for name, x in new.items():
-            written[name], count = ops.write(pools[name], self.table.write_pages, self.table.write_slots, x)
+            written[name], count = backends.write(
+                pools[name], self.table.write_pages, self.table.write_slots, x
+            )
             saturated += count
         return written, saturated

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mkd import ops
+from mkd import backends
 from mkd.cache.table import CheckedTable
 from mkd.config import GroupedAttention
+from mkd.formats.kv import Pages
 from mkd.model import attention, moe
 from mkd.model.context import Context
 from mkd.model.indexer import Selection
 from mkd.model.weights import Layer, Weights
-from mkd.pages import Pages
-from mkd.sharding import KV_AXIS, device_index, join_columns, total
+from mkd.phase.sharding import KV_AXIS, device_index, join_columns, total
 
 Pools = dict[str, Pages]
 
@@ -32,7 +32,7 @@ def forward(
     last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
     # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
     last = context.rms_norm(last, weights.outer["norm"] * config.logit_scale)
-    logits = join_columns(ops.matmul(last, weights.outer["head"]), mesh)[:, : config.vocab]
+    logits = join_columns(backends.matmul(last, weights.outer["head"]), mesh)[:, : config.vocab]
     return tuple(written), logits, total(saturated, mesh, KV_AXIS)
 
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd import ops
+from mkd import backends
 from mkd.config import Indexer
+from mkd.formats.kv import Pages
+from mkd.formats.weights import Matrix
 from mkd.model.context import Context
 from mkd.model.weights import Layer
-from mkd.pages import Pages
-from mkd.quant import Matrix
 
 _NORM_EPS = 1e-6
 _BLOCK = 1024  # cached tokens scored at a time
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
 
 
 def keys(x: Array, layer: Layer, context: Context) -> Array:
-    projected = ops.matmul(x, layer["index_k"])[:, None]
+    projected = backends.matmul(x, layer["index_k"])[:, None]
     centred = projected - context.row_sum(projected) / projected.shape[-1]
     return context.rotate(context.rms_norm(centred, layer["index_k_norm"], _NORM_EPS) + layer["index_k_bias"])
 
@@ -34,8 +34,12 @@ def select(
 ) -> Selection:
     """Each token's best `top_k` earlier tokens, kept as a running list so that memory stays bounded."""
     table, page_size = context.table, pool.page_size
-    q = context.rotate(ops.matmul(q_latent, layer["index_q"]).reshape(len(x), shape.heads, shape.head_dim))
-    head_shares = context.by_row(ops.matmul(x, layer["index_heads"]) * (shape.heads * shape.head_dim) ** -0.5)
+    q = context.rotate(
+        backends.matmul(q_latent, layer["index_q"]).reshape(len(x), shape.heads, shape.head_dim)
+    )
+    head_shares = context.by_row(
+        backends.matmul(x, layer["index_heads"]) * (shape.heads * shape.head_dim) ** -0.5
+    )
     rows, tokens, _ = head_shares.shape
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
     block_pages = min(max(_BLOCK // page_size, 1), table.rows.pages.shape[1])
@@ -48,7 +52,7 @@ def select(
         cached = Matrix(
             pool.read(page_ids).reshape(rows, block, -1), backend=backend, activations=activations
         )
-        dots = ops.matmul(q.reshape(rows, -1, shape.head_dim), cached).reshape(
+        dots = backends.matmul(q.reshape(rows, -1, shape.head_dim), cached).reshape(
             rows, tokens, shape.heads, block
         )
         scores = context.row_sum((jax.nn.relu(dots) * head_shares[..., None]).swapaxes(2, 3))[..., 0]

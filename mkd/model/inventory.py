@@ -8,8 +8,8 @@ from typing import Literal
 
 from mkd.config import GroupedAttention, ModelConfig, Precision
 from mkd.errors import OptionError
-from mkd.quant import FP8_BLOCK, INT8_GROUP, NIBBLE_FORMATS, NVFP4_GROUP, block_of
-from mkd.sharding import Split
+from mkd.formats.weights import FP8_BLOCK, INT8_GROUP, NIBBLE_FORMATS, NVFP4_GROUP, block_of
+from mkd.phase.sharding import Split
 
 # "weights" and "rest" follow the fields of Precision. The other roles are never quantised.
 Role = Literal["weights", "rest", "absorbed", "router", "embedding", "vector"]

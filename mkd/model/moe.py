@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd import ops
+from mkd import backends
 from mkd.config import Experts
 from mkd.model.context import Context
 from mkd.model.weights import Layer
-from mkd.sharding import device_index
+from mkd.phase.sharding import device_index
 
 
 def mlp(x: Array, layer: Layer, prefix: str = "") -> Array:
-    hidden = jax.nn.silu(ops.matmul(x, layer[f"{prefix}gate"])) * ops.matmul(x, layer[f"{prefix}up"])
-    return ops.matmul(hidden, layer[f"{prefix}down"])
+    hidden = jax.nn.silu(backends.matmul(x, layer[f"{prefix}gate"])) * backends.matmul(
+        x, layer[f"{prefix}up"]
+    )
+    return backends.matmul(hidden, layer[f"{prefix}down"])
 
 
 def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
@@ -22,13 +24,13 @@ def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
     chosen -= device_index(context.setup.mesh) * local_experts
     is_here = (chosen >= 0) & (chosen < local_experts) & context.table.is_live[:, None]
     matrices = layer["expert_gate"], layer["expert_up"], layer["expert_down"]
-    routed = ops.experts(x, *matrices, jnp.where(is_here, chosen, -1), shares)
+    routed = backends.experts(x, *matrices, jnp.where(is_here, chosen, -1), shares)
     return routed + mlp(x, layer, "shared_") if shape.shared_width else routed
 
 
 def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Array, Array]:
     """Each token's experts and their shares, both [tokens, top_k]."""
-    logits = ops.matmul(x, layer["router"])
+    logits = backends.matmul(x, layer["router"])
     if shape.scoring == "softmax":
         top_logits, chosen = lax.top_k(logits, shape.top_k)
         shares = context.exp(top_logits - top_logits[:, :1])

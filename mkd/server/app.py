@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from mkd.engine import Engine
 from mkd.errors import MkdError
-from mkd.runtime.request import Request
+from mkd.scheduler.request import Request
 from mkd.server.calls import Call, parse_call
 from mkd.server.engine_thread import EngineThread, Job, Token, Update
 from mkd.server.errors import ApiError

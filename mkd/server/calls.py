@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mkd import validate
+from mkd.base import validate
 from mkd.engine import Engine
 from mkd.errors import RequestError
-from mkd.prompts import is_many
-from mkd.runtime.request import Request, Sampling
+from mkd.scheduler.request import Request, Sampling
 from mkd.server.errors import ApiError, bad_field
+from mkd.text.prompts import is_many
 
 MAX_CHOICES, MAX_TOP_LOGPROBS = 256, 20
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mkd.engine import Engine
-from mkd.runtime.request import Request
+from mkd.scheduler.request import Request
 from mkd.server.errors import ApiError
 from mkd.server.metrics import Metrics
 

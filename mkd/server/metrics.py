@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mkd.cache.table import FAULT_KINDS
-from mkd.results import Stats
+from mkd.engine.reports import Stats
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 _GAUGES = {

@@ -16,10 +16,10 @@ from tests.kernels.harness import jax
 from mkd.bench.kernels import cases, runner, workloads
 from mkd.bench.kernels.timing import Timer
 from mkd.checkpoint.families import parse_config
+from mkd.checkpoint.loader import abstract_weights
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL
 from mkd.errors import OptionError
-from mkd.model.weights import abstract_weights
-from mkd.setup import Setup
+from mkd.phase.phase_setup import Setup
 
 CARD = {"device": "fake", "jax": "0", "copy_bytes_per_second": 100, "bf16_flops_per_second": 1000}
 KERNEL_CASES = {

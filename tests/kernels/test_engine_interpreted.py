@@ -10,16 +10,16 @@ from tests.kernels.harness import has_hopper_gpu, jax, no_races
 
 # isort: split
 import mkd
-from mkd import ops
+from mkd import backends
+from mkd.backends import probes
+from mkd.backends.hopper import Hopper
+from mkd.backends.probes import AttentionCase, MatrixCase
 from mkd.bench.shapes import TINY
 from mkd.checkpoint import random_checkpoint
 from mkd.checkpoint.families import parse_config
-from mkd.model.weights import abstract_weights
-from mkd.ops import probes
-from mkd.ops.hopper import Hopper
-from mkd.ops.probes import AttentionCase, MatrixCase
-from mkd.options import Options
-from mkd.setup import Setup
+from mkd.checkpoint.loader import abstract_weights
+from mkd.engine.options import Options
+from mkd.phase.phase_setup import Setup
 
 slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 
@@ -51,8 +51,8 @@ SMALL_CASE = AttentionCase("fp8", 2, 1, 64, None, 64, 1, False)
 @pytest.fixture(autouse=True)
 def _nothing_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("MKD_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(ops, "_notices_given", set())
-    monkeypatch.setattr("mkd.runtime.compiled.keep_compilations_on_disk", lambda: None)
+    monkeypatch.setattr(backends, "_notices_given", set())
+    monkeypatch.setattr("mkd.worker.compiled.keep_compilations_on_disk", lambda: None)
     probes.self_check.cache_clear()
     yield
     probes.self_check.cache_clear()
@@ -107,7 +107,7 @@ def test_a_named_backend_refuses_a_shape_that_it_cannot_run():
 
 
 def test_auto_falls_back_for_that_operation_alone(monkeypatch):
-    monkeypatch.setattr(ops, "resolve", lambda name, devices: "interpret")
+    monkeypatch.setattr(backends, "resolve", lambda name, devices: "interpret")
     monkeypatch.setattr(probes, "_compare", lambda *arguments: None)
     config = parse_config(TINY["grouped"] | {"head_dim": 96})
     setup = Setup.create(config, "decode", mkd.Precision("int4", kv="fp8"), None, "auto")
@@ -137,7 +137,7 @@ def test_a_verdict_is_remembered_by_the_next_process(monkeypatch):
 
 
 def _drops_a_token(self, q, keys, values, rows, scale):
-    return ops.xla.attend(q, keys, values, rows.replace(starts=rows.starts - 1), scale)
+    return backends.xla.attend(q, keys, values, rows.replace(starts=rows.starts - 1), scale)
 
 
 def _gives_nan(self, q, *arguments):
@@ -154,7 +154,7 @@ def _cannot_launch(self, q, *arguments):
     ("kernel", "reason"), [(_drops_a_token, "differed"), (_gives_nan, "nan"), (_cannot_launch, "misaligned")]
 )
 def test_a_wrong_kernel_is_caught_replaced_and_remembered(kernel, reason, monkeypatch):
-    monkeypatch.setattr(ops, "resolve", lambda name, devices: "interpret")
+    monkeypatch.setattr(backends, "resolve", lambda name, devices: "interpret")
     setup = Setup.create(parse_config(TINY["grouped"]), "decode", mkd.Precision("int4", "fp8"), None, "auto")
     with monkeypatch.context() as planted, pytest.warns(mkd.MkdWarning, match=reason):
         planted.setattr(Hopper, "attend", kernel)

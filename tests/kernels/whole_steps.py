@@ -12,12 +12,13 @@ import jax.numpy as jnp
 
 import mkd
 from mkd.bench import shapes
-from mkd.cache.pool import Cache, abstract_cache
+from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.families import parse_config
-from mkd.model.weights import Weights, abstract_weights
-from mkd.planner import GPUS
-from mkd.setup import Setup
-from mkd.sharding import fold_mesh
+from mkd.checkpoint.loader import abstract_weights
+from mkd.memory.planner import GPUS
+from mkd.model.weights import Weights
+from mkd.phase.phase_setup import Setup
+from mkd.phase.sharding import fold_mesh
 from tests.kernels.hopper import KernelReport, compile_for_h100, h100_devices
 
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048

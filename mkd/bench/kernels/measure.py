@@ -24,7 +24,7 @@ _TOLERANCE = 0.02
 
 
 def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
-    mkd.ops.resolve("interpret" if timer.rehearse else "pallas", jax.devices()[:1])
+    mkd.backends.resolve("interpret" if timer.rehearse else "pallas", jax.devices()[:1])
     yield {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     words = jax.random.bits(jax.random.key(0), (case.copy_bytes // 4,))
     yield {"copy_bytes_per_second": 2 * words.nbytes / timer.rotated(jnp.invert, (words,), words.nbytes)}

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mkd import validate
+from mkd.base import validate
 from mkd.bench.kernels.cases import PARTS, REHEARSAL, Steps, find
 from mkd.errors import MkdError
 

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 import pallas_kernels as kernels
+from mkd.backends import xla
+from mkd.backends.hopper import Hopper
 from mkd.bench.kernels.cases import Attention, Matmul
-from mkd.ops import xla
-from mkd.ops.hopper import Hopper
-from mkd.pages import Pages, Rows
-from mkd.quant import Matrix, dequantize, quantize, round_activations
+from mkd.formats.kv import Pages, Rows
+from mkd.formats.weights import Matrix, dequantize, quantize, round_activations
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.matmul_fp8 import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling

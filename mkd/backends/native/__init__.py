@@ -1,0 +1,165 @@
+"""The CPU backend: C++ kernels through `jax.ffi`. Signatures are those of `mkd.backends.xla`.
+
+Every sum here has one order, so a row's result does not depend on its batch or on chunking.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mkd.backends.native import build
+from mkd.backends.native.arena import Window
+from mkd.backends.selected import attend_gathered
+from mkd.formats.kv import Pages, Rows
+from mkd.formats.weights import STORAGE_DTYPES, Matrix
+
+FORMAT_CODES = ("f32", "bf16", "fp8", "int4", "int8")
+
+
+def fastest_activations(format: str, phase: str, platform: str) -> str:
+    if format == "fp8" and build.load().has_bf16_dot:
+        return "bf16"
+    return "int8" if format == "int4" else "f32"
+
+
+def arrange(matrix: Matrix) -> Matrix:
+    # A matrix that would need padding keeps its size, and is laid out on each use instead.
+    return _in_panels(matrix) if matrix.shape[-2] % build.load().panel == 0 else matrix
+
+
+def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
+    # Vector lanes run over tokens when scoring, and over columns when mixing values.
+    return jnp.dtype(STORAGE_DTYPES[format]), name == "keys"
+
+
+def _in_panels(matrix: Matrix) -> Matrix:
+    """The layout that matmul.h describes, with rows padded to whole panels."""
+    panel = build.load().panel
+    layout = f"panels of {panel}"
+    if matrix.layout == layout:
+        return matrix
+    rows = -(-matrix.shape[-2] // panel) * panel
+
+    def padded(array: Array, length: int) -> Array:
+        return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
+
+    def transposed(array: Array) -> Array:
+        return array.reshape(-1, panel, array.shape[-1]).swapaxes(1, 2).reshape(array.shape)
+
+    codes, scales = padded(matrix.codes, rows), matrix.scales
+    if scales is not None:
+        scales = padded(scales, -(-rows // matrix.block[0]))
+    if matrix.format != "int4":
+        return matrix.replace(codes=transposed(codes), scales=scales, layout=layout)
+    assert scales is not None
+    words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
+    codes = lax.bitcast_convert_type(transposed(words), jnp.uint8).reshape(codes.shape)
+    return matrix.replace(codes=codes, scales=transposed(scales), layout=layout)
+
+
+def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: Any) -> Array:
+    build.load()
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(f"mkd_{name}", result, vmap_method="sequential")(*arguments, **attributes)
+
+
+def _operands(*matrices: Matrix) -> list[Array]:
+    """The line at which each matrix's codes and scales start in their buffers, and then those buffers."""
+    arrays = [array for m in matrices for array in (m.codes, m.codes if m.scales is None else m.scales)]
+    lines = jnp.array([array.line if isinstance(array, Window) else 0 for array in arrays], jnp.uint32)
+    return [lines, *(array.memory if isinstance(array, Window) else array for array in arrays)]
+
+
+def _spec(matrix: Matrix) -> np.ndarray:
+    formats = map(FORMAT_CODES.index, (matrix.format, matrix.activations))
+    has_bf16_scales = matrix.scales is not None and matrix.scales.dtype == jnp.bfloat16
+    stack = math.prod(matrix.shape[:-2]), *matrix.shape[-2:]
+    return np.array([*formats, has_bf16_scales, *stack, *matrix.block], np.int64)
+
+
+def _require(holds: bool, operation: str, *operands: Any) -> None:
+    """The kernels trust their shapes, so a mismatch must stop here."""
+    if not holds:
+        raise ValueError(f"{operation} cannot take shapes {', '.join(str(x.shape) for x in operands)}")
+
+
+def empty(shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """An array with whatever its memory held. The side effect keeps XLA from merging two such calls."""
+    build.load()
+    return jax.ffi.ffi_call("mkd_empty", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
+
+
+def exp(x: Array) -> Array:
+    return _call("exp", x.shape, x)
+
+
+def row_sum(x: Array) -> Array:
+    return _call("row_sum", (*x.shape[:-1], 1), x)
+
+
+def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    _require(gain.shape == x.shape[-1:], "rms_norm", x, gain)
+    return _call("rms_norm", x.shape, x, gain, eps=np.float32(eps))
+
+
+def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    _require(
+        cos.shape == sin.shape and len(x) == len(cos) and 2 * cos.shape[-1] <= x.shape[2], "rotate", x, cos
+    )
+    return _call("rotate", x.shape, x, cos, sin, interleaved=interleaved)
+
+
+def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
+    _require(x.shape == (len(page_ids), pages.data.shape[1], pages.width), "write", pages.data, x)
+    build.load()
+    results = jax.ShapeDtypeStruct(pages.data.shape, pages.data.dtype), jax.ShapeDtypeStruct((), jnp.int32)
+    layout = np.array([FORMAT_CODES.index(pages.format), pages.transposed], np.int64)
+    data, saturated = jax.ffi.ffi_call("mkd_write", results, input_output_aliases={0: 0})(
+        pages.data, x, page_ids, slots, layout=layout, scale=np.float32(pages.scale)
+    )
+    return pages.replace(data=data), saturated
+
+
+def matmul(x: Array, matrix: Matrix) -> Array:
+    *batch, rows, columns = matrix.shape
+    _require(x.shape[:-2] == tuple(batch) and x.shape[-1] == columns, "matmul", x, matrix)
+    panels = _in_panels(matrix)
+    stacked = x.reshape(-1, *x.shape[-2:])
+    shape = (*stacked.shape[:2], panels.shape[-2])
+    product = _call("matmul", shape, stacked, *_operands(panels), spec=_spec(panels))
+    return product[..., :rows].reshape(*x.shape[:-1], rows)
+
+
+def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
+    count, hidden, width = down.shape
+    matrices_fit = gate.shape == up.shape == (count, width, hidden) and (_spec(gate) == _spec(up)).all()
+    rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == shares.shape
+    _require(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
+    gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
+    operands = (x, chosen, shares, *_operands(gate, up, down))
+    mixed = _call("experts", (len(x), down.shape[1]), *operands, gate_spec=_spec(gate), down_spec=_spec(down))
+    return mixed[:, :hidden]
+
+
+def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
+    pool, width = (keys, values) if isinstance(values, int) else (values, values.width)
+    heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
+    _require(heads_fit and len(q) == len(rows.pages), "attend", q, keys.data, rows.pages)
+    return _call(
+        "attend",
+        (*q.shape[:3], width),
+        *(q, keys.data, pool.data, rows.pages, rows.starts, rows.counts),
+        layout=np.array([FORMAT_CODES.index(keys.format), keys.transposed, pool.transposed], np.int64),
+        score_scale=np.float32(scale * keys.scale),
+        value_scale=np.float32(pool.scale),
+    )
+
+
+def attend_selected(
+    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
+) -> Array:
+    return attend_gathered(attend, q, latents, value_width, slots, counts, scale)

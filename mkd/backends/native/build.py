@@ -1,0 +1,94 @@
+"""Compile the C++ kernels on first use, cache the library, and register it with XLA."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import jax
+import jaxlib
+
+from mkd.base.home import cache_dir
+from mkd.errors import OptionError
+
+_SOURCES = Path(__file__).parent
+_HANDLERS = ("empty", "matmul", "experts", "attend", "write", "rotate", "exp", "row_sum", "rms_norm")
+# Contraction is off so that the source alone decides how each sum is rounded.
+_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-w")
+
+
+@dataclass(frozen=True)
+class Library:
+    panel: int  # rows of a matrix that the kernels take together
+    instruction_set: str
+    has_bf16_dot: bool
+
+
+def load() -> Library:
+    """The registered kernels. Raises OptionError, with the reason, if they cannot be built here."""
+    outcome = _load_once()
+    if isinstance(outcome, str):
+        raise OptionError(f"the native CPU kernels are unavailable: {outcome}")
+    return outcome
+
+
+@functools.cache
+def _load_once() -> Library | str:
+    try:
+        library = ctypes.CDLL(str(_build()))
+    except OSError as error:
+        return str(error)
+    for name in _HANDLERS:
+        jax.ffi.register_ffi_target(f"mkd_{name}", jax.ffi.pycapsule(getattr(library, f"mkd_{name}")))
+    library.mkd_instruction_set.restype = ctypes.c_char_p
+    return Library(
+        library.mkd_panel(), library.mkd_instruction_set().decode(), bool(library.mkd_has_bf16_dot())
+    )
+
+
+def _build() -> Path:
+    command = [*_compiler(), *_FLAGS, *_target_flags()]
+    # The predefined macros name the compiler's version and this CPU's instructions, so a home folder
+    # shared by unlike machines holds one library for each.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), jaxlib.__version__)).encode())
+    for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
+        key.update(source.read_bytes())
+    library = cache_dir("native") / f"kernels-{key.hexdigest()[:20]}.so"
+    if not library.exists():
+        with filelock.FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                partial = library.with_suffix(".partial")
+                _run(
+                    [*command, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), "-o", str(partial)]
+                )
+                partial.replace(library)
+    return library
+
+
+def _compiler() -> list[str]:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
+    for words in map(shlex.split, candidates):
+        if shutil.which(words[0]):
+            return words
+    raise OSError(f"no C++ compiler was found (tried {', '.join(candidates)}); install one or set CXX")
+
+
+def _target_flags() -> list[str]:
+    default = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else ""
+    return shlex.split(os.environ.get("MKD_NATIVE_FLAGS", default))
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        reason = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
+        raise OSError(f"{command[0]} failed with status {result.returncode}: {reason}")
+    return result.stdout

@@ -1,0 +1,1 @@
+"""What every layer uses: checks of users' values, tables, progress bars and the cache folder."""

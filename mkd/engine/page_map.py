@@ -1,0 +1,53 @@
+"""The decode pool's page table beside the device's stamps, for people to look at."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mkd.base.display import html_table, table
+from mkd.errors import Stamp
+from mkd.scheduler.request import Request
+
+_HEADER = ("request", "entry", "page", "expected", "found", "")
+
+
+@dataclass(frozen=True)
+class MappedPage:
+    request_id: int
+    entry: int  # its place in the request's row of the table
+    page: int
+    expected: Stamp  # from the request's lease and tokens
+    found: Stamp | None  # on the device; None for a page outside the pool
+
+
+class PageMap(tuple[MappedPage, ...]):
+    def __repr__(self) -> str:
+        return table(_HEADER, self._cells())
+
+    def _repr_html_(self) -> str:
+        return html_table("Decode pages: generation / digest / length", _HEADER, self._cells())
+
+    def _cells(self) -> list[list[str]]:
+        return [
+            [
+                *map(str, (one.request_id, one.entry, one.page)),
+                *("{} / {:08x} / {}".format(*stamp) if stamp else "" for stamp in (one.expected, one.found)),
+                "ok" if one.expected == one.found else "MISMATCH",
+            ]
+            for one in self
+        ]
+
+
+def page_map(requests: Iterable[Request], stamps: np.ndarray) -> PageMap:
+    mapped = []
+    for request in requests:
+        assert request.holding
+        size, length = request.holding.page_size, request.holding.length
+        for entry, (page, generation, digest) in enumerate(
+            request.holding.entries.T[: -(-length // size)].tolist()
+        ):
+            expected = Stamp(generation, digest, min((entry + 1) * size, length))
+            found = Stamp(*stamps[page].tolist()) if page < len(stamps) else None
+            mapped.append(MappedPage(request.id, entry, page, expected, found))
+    return PageMap(mapped)

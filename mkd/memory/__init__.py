@@ -1,0 +1,1 @@
+"""What fits, from shapes alone."""

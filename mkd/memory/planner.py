@@ -1,0 +1,122 @@
+"""How much of a model fits on some GPUs, from its config.json alone."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mkd.base import validate
+from mkd.base.display import html_fields
+from mkd.base.validate import format_bytes
+from mkd.checkpoint import ModelName, read_config
+from mkd.checkpoint.families import parse_config
+from mkd.config import Precision
+from mkd.memory import byte_counts
+
+
+class Gpu(NamedTuple):
+    memory: int
+    bandwidth: float  # bytes a second, as on the maker's data sheet
+
+
+GPUS = {"h100": Gpu(int(79.1 * 2**30), 3.35e12), "h200": Gpu(int(140.4 * 2**30), 4.8e12)}
+DEFAULT_MEMORY_FRACTION = 0.83
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    device: str
+    gpus: int
+    precision: Precision
+    memory_fraction: float
+    context: int
+    weight_bytes: int  # one copy of the model
+    weight_bytes_per_gpu: int  # with what each GPU repeats
+    kv_bytes_per_token: int  # one copy
+    kv_bytes_per_token_per_gpu: int
+    kv_tokens: int  # 0 if the weights do not fit
+    concurrent_requests: int  # of `context` tokens each
+    estimated_decode_ceiling: dict[int, float]  # tokens a second, by concurrent requests
+    assumptions: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        figures = (f"  {name:27}{figure}" for name, figure in self._figures().items())
+        return "\n".join(
+            [self._title(), *figures, "Assumptions", *(f"  - {one}" for one in self.assumptions)]
+        )
+
+    def _repr_html_(self) -> str:
+        return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
+
+    def _title(self) -> str:
+        formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
+        return f"{self.model} on {self.gpus} x {self.device.upper()}: {formats}"
+
+    def _figures(self) -> dict[str, str]:
+        ceilings = [f"{speed:,.0f} tok/s at {rows}" for rows, speed in self.estimated_decode_ceiling.items()]
+        return {
+            "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} a GPU",
+            "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B a GPU",
+            "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else "0: the weights do not fit",
+            "concurrent requests": f"{self.concurrent_requests:,} of {self.context:,} tokens",
+            "decode ceiling (estimate)": ", ".join(ceilings) or "none",
+        }
+
+
+def plan(
+    model: Mapping[str, Any] | ModelName,
+    *,
+    device: str = "h200",
+    gpus: int = 1,
+    weights: str = "int4",
+    rest: str | None = None,
+    kv: str = "fp8",
+    group: int = 32,
+    memory_fraction: float = DEFAULT_MEMORY_FRACTION,
+    context: int | None = None,
+) -> Plan:
+    """Plan one phase. `model` is a hub name, a folder, a config.json or its contents."""
+    precision, page_size = Precision(weights, kv, rest, group), 64
+    device = validate.choice("device", device, GPUS)
+    gpus = validate.integer("gpus", gpus, 1, 4096)
+    memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
+    config = parse_config(read_config(model))
+    context = min(8192, config.max_positions) if context is None else context
+    context = validate.integer("context", context, 1, config.max_positions)
+
+    gpu, held = GPUS[device], byte_counts.weight_bytes(config, [precision], gpus)
+    pages = byte_counts.pages_in(
+        int(gpu.memory * memory_fraction) - held, config, precision.kv, gpus, page_size
+    )
+    requests = pages // -(-context // page_size)
+    return Plan(
+        model=config.family if isinstance(model, Mapping) else str(model),
+        device=device,
+        gpus=gpus,
+        precision=precision,
+        memory_fraction=memory_fraction,
+        context=context,
+        weight_bytes=byte_counts.weight_bytes(config, [precision]),
+        weight_bytes_per_gpu=held,
+        kv_bytes_per_token=byte_counts.kv_bytes_per_token(config, precision.kv),
+        kv_bytes_per_token_per_gpu=byte_counts.kv_bytes_per_token(config, precision.kv, gpus),
+        kv_tokens=pages * page_size,
+        concurrent_requests=requests,
+        estimated_decode_ceiling={
+            rows: rows * gpu.bandwidth / byte_counts.decode_step_bytes(config, precision, gpus, rows, context)
+            for rows in sorted({1, 32, requests})
+            if 0 < rows <= requests
+        },
+        assumptions=[
+            f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
+            "The GPUs serve one phase. Heads, MLP widths, the vocabulary and the experts are split.",
+            "Routers, norms, latent down-projections and a latent cache are repeated on every GPU.",
+            "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
+            f"The ceiling is {gpu.bandwidth / 1e12:g} TB/s over the bytes that a step must read, with "
+            "routing uniform and balanced. Compute and communication are left out, so real speed is lower.",
+        ],
+    )

@@ -1,0 +1,1 @@
+"""What is fixed about a phase before it runs: its precision, devices and kernels."""

@@ -1,0 +1,100 @@
+"""How a phase spreads over devices: heads, MLP widths and the vocabulary are split, experts are dealt out.
+
+Any mesh is refolded into two axes, so that KV heads split as far as they divide and repeat beyond that.
+"""
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mkd.base import validate
+from mkd.config import ModelConfig
+from mkd.errors import OptionError
+
+KV_AXIS = "kv"
+ALL_AXES = (KV_AXIS, "repeat")
+
+MeshLike = Mesh | Sequence[Any] | int | None
+
+
+@dataclass(frozen=True)
+class Split:
+    """An axis of an array that is divided among all devices, or among the KV heads' devices."""
+
+    axis: int
+    over: Literal["all", "kv"] = "all"
+
+    def ways(self, config: ModelConfig, devices: int) -> int:
+        return devices if self.over == "all" else math.gcd(config.kv_heads, devices)
+
+
+def partition(split: Split | None) -> PartitionSpec:
+    if split is None:
+        return PartitionSpec()
+    return PartitionSpec(*[None] * split.axis, ALL_AXES if split.over == "all" else KV_AXIS)
+
+
+def devices_of(mesh: MeshLike) -> list[Any]:
+    """The devices named by a mesh, a list of devices or of their indices, a count, or None for one."""
+    if mesh is None:
+        return jax.local_devices()[:1]
+    if isinstance(mesh, Mesh):
+        return list(mesh.devices.flat)
+    if isinstance(mesh, list | tuple | range):
+        devices = [
+            one
+            if isinstance(one, jax.Device)
+            else jax.devices()[validate.integer("a device in a mesh", one, 0, jax.device_count() - 1)]
+            for one in mesh
+        ]
+        if not devices or len(set(devices)) < len(devices):
+            raise OptionError(f"a mesh must list distinct JAX devices, not {mesh!r}")
+        return devices
+    return jax.devices()[: validate.integer("mesh (a count of devices)", mesh, 1, jax.device_count())]
+
+
+def fold_mesh(devices: Sequence[Any], config: ModelConfig) -> Mesh:
+    kv_ways = Split(0, "kv").ways(config, len(devices))
+    return Mesh(np.array(devices).reshape(kv_ways, -1), ALL_AXES)
+
+
+def place(array: Any, mesh: Mesh, spec: PartitionSpec) -> Array:
+    """Give each device its share of an array that every process holds whole."""
+    sharding = NamedSharding(mesh, spec)
+    if _is_mapped(array):
+        array = array.copy()  # a CPU device would adopt the memory, and see later changes to the user's file
+    if mesh.is_multi_process:
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+    return jax.device_put(array, sharding)
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`function` run on each device's share. Kernels are opaque to XLA's partitioner, so this is manual."""
+    if mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def total(x: Array, mesh: Mesh, axes: str | tuple[str, ...] = ALL_AXES) -> Array:
+    return x if mesh.size == 1 else lax.psum(x, axes)
+
+
+def join_columns(x: Array, mesh: Mesh) -> Array:
+    return x if mesh.size == 1 else lax.all_gather(x, ALL_AXES, axis=x.ndim - 1, tiled=True)
+
+
+def device_index(mesh: Mesh) -> Array | int:
+    return 0 if mesh.size == 1 else lax.axis_index(ALL_AXES)

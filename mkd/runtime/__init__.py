@@ -1,1 +1,0 @@
-"""The host loop. `request`, `allocator`, `holding` and `scheduler` never import JAX."""

@@ -1,0 +1,1 @@
+"""The host loop: which request runs next, and on which pages. Nothing here uses JAX."""
