@@ -46,7 +46,7 @@ def _obstacle(llm: Engine, request: Request, kind: str) -> str | None:
     if kind in HANDOFF_KINDS:
         if request.id in scheduler.decoding:
             return "it has already been handed off"
-        if request.sampling.max_tokens == 1:
+        if request.settings.max_tokens == 1:
             return "it ends in prefill, with no handoff"
         return "another injection is waiting for its handoff" if request.intercept_handoff else None
     if request.id not in scheduler.decoding or not request.holding:
@@ -54,7 +54,7 @@ def _obstacle(llm: Engine, request: Request, kind: str) -> str | None:
     pages = _tail(request.holding) + 1
     if kind == "swapped_pages" and pages < 2:
         return "it has only one page"
-    if {"wrong_page": 1, "foreign_row": pages}.get(kind, 0) > len(scheduler.decode_pool.free):
+    if {"wrong_page": 1, "foreign_row": pages}.get(kind, 0) > len(scheduler.decode_allocator.free):
         return "the pool has no free page for the other party"
     return None
 
@@ -78,7 +78,7 @@ def _stamp_as_ghost(llm: Engine, leases: Sequence[Lease], first_entry: int = 0, 
 
 def _regrant(llm: Engine, page: int) -> Lease:
     """What an allocator does after it has lost track of a page's holder."""
-    pool = llm._scheduler.decode_pool
+    pool = llm._scheduler.decode_allocator
     pool.free[page] = None
     pool.free.move_to_end(page, last=False)
     return pool.grant()
@@ -142,7 +142,7 @@ def _late_handoff(llm: Engine, leases: Sequence[Lease]) -> bool:
     """The transfer is given up for lost and its last page reused. Then the data arrives after all."""
     ghost = _regrant(llm, leases[-1].page)
     _stamp_as_ghost(llm, [ghost])
-    llm._scheduler.decode_pool.release(ghost)
+    llm._scheduler.decode_allocator.release(ghost)
     return True
 
 

@@ -101,11 +101,11 @@ class Churn:
             assert len(request.faults) <= self.excuses[request], f"false alarm: {request.faults}"
             if request.finish_reason:
                 assert (request.finish_reason == "aborted") <= bool(request.faults)
-                assert (request.finish_reason == "length") == (count == request.sampling.max_tokens)
+                assert (request.finish_reason == "length") == (count == request.settings.max_tokens)
                 self.tally.update({request.finish_reason: 1, "tokens": count, "caught": len(request.faults)})
                 for record in (self.live, self.excuses, self.must_fault):
                     record.pop(request, None)
-        for pool in (self.llm._scheduler.prefill_pool, self.llm._scheduler.decode_pool):
+        for pool in (self.llm._scheduler.prefill_allocator, self.llm._scheduler.decode_allocator):
             leases = [
                 lease
                 for r in self.live
@@ -127,7 +127,7 @@ class Churn:
 
 def soak(on_fault, faults, reallocations, seed):
     churn, dice = Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault)), random.Random(seed)
-    pool = churn.llm._scheduler.decode_pool
+    pool = churn.llm._scheduler.decode_allocator
     while churn.tally["caught"] < faults or pool.grants - POOL < reallocations:
         while len(churn.live) < 6:
             churn.submit(dice.randrange(len(PROMPTS)), dice.randrange(2), dice.randint(1, MOST_TOKENS))

@@ -78,7 +78,7 @@ def serving(model, *flags):
 
 def _step_with_sabotage(llm, step=mkd.Engine.step):
     for request in list(llm._scheduler.decoding.values()):
-        order = request.sampling.cache_salt
+        order = request.settings.cache_salt
         if order == "slow":
             time.sleep(0.03)
         elif order == "crash":

@@ -122,7 +122,7 @@ def _timed_directly(llm: Engine) -> tuple[float, float]:
             lambda one: check(one[0], stamps, one[1], sizes.page_size, "decode", "full"), copies
         )
 
-    scratch = Holding(llm._scheduler.decode_pool, sizes.page_size, sizes.page_size)
+    scratch = Holding(llm._scheduler.decode_allocator, sizes.page_size, sizes.page_size)
 
     def host_work() -> None:
         batch.page_table(holdings, 1, rows, sizes.table_width)

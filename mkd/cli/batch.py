@@ -14,10 +14,10 @@ from mkd.base import progress
 from mkd.cli.common import say
 from mkd.engine import Engine
 from mkd.errors import CapacityError, PageFault, RequestError
-from mkd.scheduler.request import Sampling
+from mkd.scheduler.request import Settings
 from mkd.text import corpus
 
-_SETTINGS = [setting.name for setting in dataclasses.fields(Sampling)]
+_SETTINGS = [setting.name for setting in dataclasses.fields(Settings)]
 
 
 @dataclass

@@ -25,7 +25,7 @@ from mkd.cli.common import (
 from mkd.engine import Engine
 from mkd.engine.describe import phase_summary
 from mkd.errors import PageFault, RequestError
-from mkd.scheduler.request import Sampling
+from mkd.scheduler.request import Settings
 
 
 def generate(
@@ -71,7 +71,7 @@ def generate(
         max_context=max_context,
     )
     # Everything that can be refused without the model is refused before it loads.
-    Sampling.parse(sampling)
+    Settings.parse(sampling)
     if (prompt is None) == (input is None):
         raise RequestError("give either a prompt or --input FILE")
     if input:

@@ -27,7 +27,7 @@ from mkd.errors import CapacityError, MkdWarning, PageFault, RequestError
 from mkd.memory import byte_counts
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
-from mkd.scheduler.request import Completion, Request, Sampling
+from mkd.scheduler.request import Completion, Request, Settings
 from mkd.scheduler.scheduler import Scheduler, Sizes
 from mkd.text.prompts import Prompt, PromptReader, as_lists, is_many
 from mkd.text.tokenizer import Messages
@@ -116,20 +116,20 @@ class Engine:
         The settings are `max_tokens`, `temperature`, `top_p`, `top_k`, `seed`, `stop`, `ignore_eos` and
         `cache_salt`.
         """
-        return self._complete(as_lists(prompts), Sampling.parse(sampling))
+        return self._complete(as_lists(prompts), Settings.parse(sampling))
 
     def chat(self, messages: Any, *, template: Mapping[str, Any] | None = None, **sampling: Any) -> Any:
         """Answer a conversation, or a list of them. `template` holds template variables, such as tools."""
-        return self._complete(messages, Sampling.parse(sampling), template or {})
+        return self._complete(messages, Settings.parse(sampling), template or {})
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
         """Yield text as it becomes final. Closing the iterator cancels the request."""
-        return self._pieces(self._request(self._prompts.tokens(prompt), Sampling.parse(sampling)))
+        return self._pieces(self._request(self._prompts.tokens(prompt), Settings.parse(sampling)))
 
     def score(self, prompt: Prompt, continuation: str | Sequence[int], logits: bool = False) -> Score:
         """Log-probabilities of `continuation`: its first token from prefill, the others from decode steps."""
         forced = self._prompts.tokens(continuation, "continuation")
-        request = self._request(self._prompts.tokens(prompt), Sampling(len(forced), ignore_eos=True), forced)
+        request = self._request(self._prompts.tokens(prompt), Settings(len(forced), ignore_eos=True), forced)
         if validate.flag("logits", logits, RequestError):
             request.summarise_logits = np.array
         list(self._finish([request]))
@@ -139,7 +139,7 @@ class Engine:
 
     def submit(self, prompt: Prompt, **sampling: Any) -> Request:
         """Queue a request. Nothing runs until `step` or `wait`."""
-        return self._enqueue(self._request(self._prompts.tokens(prompt), Sampling.parse(sampling)))
+        return self._enqueue(self._request(self._prompts.tokens(prompt), Settings.parse(sampling)))
 
     def step(self) -> list[Request]:
         """Prefill about one chunk, and decode a token for each running request. Returns those that ended."""
@@ -172,7 +172,7 @@ class Engine:
             scheduler, sizes, setup = self._scheduler, self._scheduler.sizes, self.decode_weights.setup
             kv_tokens = sizes.decode_pages * sizes.page_size
             return Stats(
-                pages_in_use=scheduler.prefill_pool.in_use + scheduler.decode_pool.in_use,
+                pages_in_use=scheduler.prefill_allocator.in_use + scheduler.decode_allocator.in_use,
                 kv_tokens=kv_tokens,
                 kv_bytes=kv_tokens
                 * byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv, setup.mesh.size),
@@ -229,7 +229,7 @@ class Engine:
             self._was_interrupted = False
             self._compilations += compiled.compilations() - before
 
-    def _request(self, prompt: list[int], sampling: Sampling, forced: Sequence[int] = ()) -> Request:
+    def _request(self, prompt: list[int], sampling: Settings, forced: Sequence[int] = ()) -> Request:
         """A request that is sure to fit once it has the pools to itself."""
         sizes, asked = (
             self._scheduler.sizes,
@@ -278,7 +278,7 @@ class Engine:
     def _owns(self, request: Request) -> bool:
         return self._scheduler.live.get(request.id) is request
 
-    def _complete(self, prompts: Any, sampling: Sampling, template: Mapping[str, Any] | None = None) -> Any:
+    def _complete(self, prompts: Any, sampling: Settings, template: Mapping[str, Any] | None = None) -> Any:
         many, requests = is_many(prompts), []
         for index, prompt in enumerate(prompts if many else [prompts]):
             try:

@@ -11,7 +11,7 @@ from lm_eval.api.model import LM
 from mkd.engine import Engine
 from mkd.errors import RequestError
 from mkd.evaluate.scoring import as_finished, decoding_request, scoring_request
-from mkd.scheduler.request import Sampling
+from mkd.scheduler.request import Settings
 
 
 class Adapter(LM):
@@ -67,9 +67,9 @@ class Adapter(LM):
         return prompt, whole[len(prompt) :]
 
 
-def _sampling(settings: dict) -> Sampling:
+def _sampling(settings: dict) -> Settings:
     given = dict(settings)
     if given.pop("do_sample", False) or given.pop("temperature", 0):
         raise RequestError("this task samples, and recipes can be paired only under greedy decoding")
     given |= {"stop": given.pop("until", None), "max_tokens": given.pop("max_gen_toks", None)}
-    return Sampling.parse(given)
+    return Settings.parse(given)

@@ -9,11 +9,11 @@ import numpy as np
 from mkd.base import progress
 from mkd.engine import Engine
 from mkd.errors import PageFault
-from mkd.scheduler.request import Request, Sampling
+from mkd.scheduler.request import Request, Settings
 
 
 def decoding_request(
-    llm: Engine, prompt: list[int], sampling: Sampling, forced: Sequence[int] = ()
+    llm: Engine, prompt: list[int], sampling: Settings, forced: Sequence[int] = ()
 ) -> Request:
     """The last prompt token goes through decode too, so that even a one-token answer feels its precision.
 
@@ -30,7 +30,7 @@ def scoring_request(
     llm: Engine, prompt: list[int], continuation: list[int], observe: Callable[[int, np.ndarray], Any]
 ) -> Request:
     """Calls `observe(i, log-probabilities)` with the prediction of each `continuation[i]`."""
-    request = decoding_request(llm, prompt, Sampling(len(continuation), ignore_eos=True), continuation)
+    request = decoding_request(llm, prompt, Settings(len(continuation), ignore_eos=True), continuation)
 
     def summarise(logits: np.ndarray) -> None:
         if (index := len(request.token_ids) - request.unspoken) >= 0:

@@ -19,7 +19,7 @@ _LATENT_NORM_EPS = 1e-6
 
 
 def grouped(
-    x: Array, layer: Layer, pools: dict[str, Pages], context: Context, shape: GroupedAttention
+    x: Array, layer: Layer, cached: dict[str, Pages], context: Context, shape: GroupedAttention
 ) -> tuple[Array, dict[str, Pages], Array]:
     def project(name: str) -> Array:
         projected = backends.matmul(x, layer[name])
@@ -29,17 +29,17 @@ def grouped(
         return context.rms_norm(heads, layer[f"{name}_norm"]) if f"{name}_norm" in layer else heads
 
     q = context.by_row(context.rotate(project("q")))
-    pools, saturated = context.write(pools, {"keys": context.rotate(project("k")), "values": project("v")})
+    cached, saturated = context.write(cached, {"keys": context.rotate(project("k")), "values": project("v")})
     mixed = backends.attend(
-        q, pools["keys"], pools["values"], context.table.rows, context.setup.config.softmax_scale
+        q, cached["keys"], cached["values"], context.table.rows, context.setup.config.softmax_scale
     )
-    return backends.matmul(mixed.reshape(len(x), -1), layer["o"]), pools, saturated
+    return backends.matmul(mixed.reshape(len(x), -1), layer["o"]), cached, saturated
 
 
 def latent(
     x: Array,
     layer: Layer,
-    pools: dict[str, Pages],
+    cached: dict[str, Pages],
     selection: Selection | None,
     context: Context,
     shape: LatentAttention,
@@ -64,16 +64,16 @@ def latent(
     down = backends.matmul(x, layer["kv_down"])[:, None]
     compressed = context.rms_norm(down[..., :rank], layer["kv_down_norm"], _LATENT_NORM_EPS)
     new = {"latents": jnp.concatenate([compressed, context.rotate(down[..., rank:])], axis=-1)}
-    if "index_keys" in pools:
+    if "index_keys" in cached:
         new["index_keys"] = indexer.keys(x, layer, context)
-    pools, saturated = context.write(pools, new)
+    cached, saturated = context.write(cached, new)
 
-    if shape.indexer and "index_keys" in pools:
-        selection = indexer.select(x, q_input, layer, pools["index_keys"], context, shape.indexer)
+    if shape.indexer and "index_keys" in cached:
+        selection = indexer.select(x, q_input, layer, cached["index_keys"], context, shape.indexer)
     if selection is None:
-        mixed = backends.attend(context.by_row(q), pools["latents"], rank, context.table.rows, scale)
+        mixed = backends.attend(context.by_row(q), cached["latents"], rank, context.table.rows, scale)
     else:
-        mixed = backends.attend_selected(q, pools["latents"], rank, selection.slots, selection.counts, scale)
+        mixed = backends.attend_selected(q, cached["latents"], rank, selection.slots, selection.counts, scale)
         mixed = jnp.where(selection.is_damaged[:, None, None], jnp.nan, mixed)
     values = per_head(mixed.reshape(len(x), -1, rank), "v_up")
-    return backends.matmul(values.reshape(len(x), -1), layer["o"]), pools, saturated, selection
+    return backends.matmul(values.reshape(len(x), -1), layer["o"]), cached, saturated, selection

@@ -40,12 +40,12 @@ class Context(struct.PyTreeNode):
         """[tokens, ...] as [rows, tokens of a row, ...]."""
         return x.reshape(len(self.table.rows.starts), -1, *x.shape[1:])
 
-    def write(self, pools: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Array]:
+    def write(self, cached: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Array]:
         """Cache this step's [tokens, heads, width] arrays. Also returns how many values saturated."""
         written, saturated = {}, jnp.int32(0)
         for name, x in new.items():
             written[name], count = backends.write(
-                pools[name], self.table.write_pages, self.table.write_slots, x
+                cached[name], self.table.write_pages, self.table.write_slots, x
             )
             saturated += count
         return written, saturated

@@ -14,20 +14,20 @@ from mkd.model.indexer import Selection
 from mkd.model.weights import Layer, Weights
 from mkd.phase.sharding import KV_AXIS, device_index, join_columns, total
 
-Pools = dict[str, Pages]
+LayerCache = dict[str, Pages]
 
 
 def forward(
-    weights: Weights, cache: tuple[Pools, ...], table: CheckedTable, tokens: Array
-) -> tuple[tuple[Pools, ...], Array, Array]:
-    """Run `tokens` [rows, T]. Returns the pools, each row's last logits, and the saturated KV count."""
+    weights: Weights, cache: tuple[LayerCache, ...], table: CheckedTable, tokens: Array
+) -> tuple[tuple[LayerCache, ...], Array, Array]:
+    """Run `tokens` [rows, T]. Returns the cached, each row's last logits, and the saturated KV count."""
     config, mesh = weights.setup.config, weights.setup.mesh
     context = Context.create(table, weights.setup)
     x = embed(weights.outer["embedding"], tokens.ravel(), context)
     selection, written, saturated = None, [], jnp.int32(0)
-    for layer, pools in zip(weights.layers, cache, strict=True):
-        x, pools, count, selection = _layer(x, layer, pools, selection, context)
-        written.append(pools)
+    for layer, cached in zip(weights.layers, cache, strict=True):
+        x, cached, count, selection = _layer(x, layer, cached, selection, context)
+        written.append(cached)
         saturated += count
     last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
     # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
@@ -49,26 +49,26 @@ def embed(embedding: Array, tokens: Array, context: Context) -> Array:
 # Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
 @jax.jit
 def _layer(
-    x: Array, layer: Layer, pools: Pools, selection: Selection | None, context: Context
-) -> tuple[Array, Pools, Array, Selection | None]:
-    x, pools, saturated, selection = add_attention(x, layer, pools, selection, context)
-    return add_feed_forward(x, layer, context), pools, saturated, selection
+    x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
+) -> tuple[Array, LayerCache, Array, Selection | None]:
+    x, cached, saturated, selection = add_attention(x, layer, cached, selection, context)
+    return add_feed_forward(x, layer, context), cached, saturated, selection
 
 
 def add_attention(
-    x: Array, layer: Layer, pools: Pools, selection: Selection | None, context: Context
-) -> tuple[Array, Pools, Array, Selection | None]:
+    x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
+) -> tuple[Array, LayerCache, Array, Selection | None]:
     config = context.setup.config
     normed = context.rms_norm(x, layer["attention_norm"])
     if isinstance(config.attention, GroupedAttention):
-        update, pools, saturated = attention.grouped(normed, layer, pools, context, config.attention)
+        update, cached, saturated = attention.grouped(normed, layer, cached, context, config.attention)
     else:
-        update, pools, saturated, selection = attention.latent(
-            normed, layer, pools, selection, context, config.attention
+        update, cached, saturated, selection = attention.latent(
+            normed, layer, cached, selection, context, config.attention
         )
     update = total(update, context.setup.mesh)
     x += (update + layer["o_bias"] if "o_bias" in layer else update) * config.residual_scale
-    return x, pools, saturated, selection
+    return x, cached, saturated, selection
 
 
 def add_feed_forward(x: Array, layer: Layer, context: Context) -> Array:

@@ -22,7 +22,7 @@ _COLDEST = 1e-6  # dividing logits by less could overflow float32
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Settings:
     max_tokens: int = 256
     temperature: float = 0.0
     top_p: float = 1.0
@@ -33,7 +33,7 @@ class Sampling:
     cache_salt: str = ""
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Sampling":
+    def parse(cls, given: Mapping[str, Any]) -> "Settings":
         validate.known_names(
             "sampling option", given, [f.name for f in dataclasses.fields(cls)], RequestError
         )
@@ -98,7 +98,7 @@ class Request:
         self,
         id: int,
         prompt: list[int],
-        sampling: Sampling,
+        sampling: Settings,
         seed: int,
         end_tokens: frozenset[int],
         token_bytes: Callable[[int], bytes],
@@ -111,7 +111,7 @@ class Request:
         self.faults: list[Fault] = []
         self.finish_reason: FinishReason | None = None
 
-        self.sampling = sampling
+        self.settings = sampling
         self.seed_words = divmod(seed % 2**64, 2**32)
         self.forced = forced  # the first tokens, taken instead of sampling
         self.unspoken = 0  # forced tokens that are really the prompt's, and so no part of the text
@@ -141,7 +141,7 @@ class Request:
     @property
     def most_cached(self) -> int:
         """The last token is never fed back, so it needs no KV."""
-        return len(self.prompt_token_ids) + self.sampling.max_tokens - 1
+        return len(self.prompt_token_ids) + self.settings.max_tokens - 1
 
     @property
     def next_input(self) -> int:
@@ -155,7 +155,7 @@ class Request:
     def compute_prefix_keys(self, page_size: int) -> None:
         """A chained 256-bit hash for each full page of the prompt."""
         tokens = np.array(self.prompt_token_ids, np.uint32)
-        key, keys = hashlib.sha256(self.sampling.cache_salt.encode(errors="surrogatepass")).digest(), []
+        key, keys = hashlib.sha256(self.settings.cache_salt.encode(errors="surrogatepass")).digest(), []
         for end in range(page_size, len(tokens) + 1, page_size):
             key = hashlib.sha256(key + tokens[end - page_size : end].tobytes()).digest()
             keys.append(key)
@@ -172,7 +172,7 @@ class Request:
         if count <= self.unspoken:
             return
         is_end = token in self._end_tokens
-        is_last = is_end or count == self.sampling.max_tokens
+        is_last = is_end or count == self.settings.max_tokens
         self.stream.add(b"" if is_end else self._token_bytes(token), is_last)
         if is_last or self.stream.has_stopped:
             self.finish_reason = "stop" if is_end or self.stream.has_stopped else "length"
@@ -184,7 +184,7 @@ class Request:
     def repair(self) -> None:
         """Rebuild everything that follows from the tokens, after an interrupt at any point of `record`."""
         del self.logprobs[len(self.token_ids) :], self.logit_summaries[len(self.token_ids) :]
-        self.stream = TextStream(self.sampling.stop)
+        self.stream = TextStream(self.settings.stop)
         for count, token in enumerate(self.token_ids, start=1):
             self._spell(token, count)
 

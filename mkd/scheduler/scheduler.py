@@ -70,8 +70,8 @@ class Scheduler:
 
     def restart(self) -> None:
         """Forget both pools and queue every unfinished request for replay. Any state may precede this."""
-        self.prefill_pool = Allocator(self.sizes.prefill_pages)
-        self.decode_pool = Allocator(self.sizes.decode_pages)
+        self.prefill_allocator = Allocator(self.sizes.prefill_pages)
+        self.decode_allocator = Allocator(self.sizes.decode_pages)
         self.prefilling: Request | None = None
         self.decoding: dict[int, Request] = {}  # oldest first
         for request in self.live.values():
@@ -121,8 +121,8 @@ class Scheduler:
         if self.prefix_cache:
             request.compute_prefix_keys(page_size)
         # The last token is always computed, since its logits are needed.
-        hits = self.prefill_pool.lookup(request.prefix_keys[: (len(prompt) - 1) // page_size])
-        request.holding = self._hold(self.prefill_pool, hits, len(prompt), len(prompt))
+        hits = self.prefill_allocator.lookup(request.prefix_keys[: (len(prompt) - 1) // page_size])
+        request.holding = self._hold(self.prefill_allocator, hits, len(prompt), len(prompt))
         request.computed = len(hits) * page_size
         request.holding.note_prefilled(prompt[: request.computed])
         if not request.token_ids:
@@ -159,7 +159,7 @@ class Scheduler:
 
     def _hand_off(self, request: Request) -> bool:
         """False if the decode pool has no room yet."""
-        pool, prompt = self.decode_pool, request.prompt_token_ids
+        pool, prompt = self.decode_allocator, request.prompt_token_ids
         # An injected fault needs a transfer to act on, even if the whole prompt is already there.
         hits = [] if request.intercept_handoff else pool.lookup(request.prefix_keys)
         needed = -(-request.known // self.sizes.page_size) - sum(pool.holders[page] > 0 for page in hits)
@@ -200,7 +200,7 @@ class Scheduler:
     def _make_room(self, request: Request) -> None:
         """The youngest give way, and their pages are free at once, so the oldest always finishes."""
         while request.holding and request.holding.shortfall(request.computed + 1):
-            if self.decode_pool.free:
+            if self.decode_allocator.free:
                 request.holding.grow(request.computed + 1)
             else:
                 self.counts.preemptions += 1
@@ -218,8 +218,8 @@ class Scheduler:
         request.faults.append(fault)
         self.counts.faults += 1
         # The damage may have come from either pool, and a replay must not find it again.
-        self.prefill_pool.forget(request.prefix_keys)
-        self.decode_pool.forget(request.prefix_keys)
+        self.prefill_allocator.forget(request.prefix_keys)
+        self.decode_allocator.forget(request.prefix_keys)
         if not self.replay_faults or len(request.faults) > 1:
             request.end_early("aborted")
         self._evict(request)

@@ -11,7 +11,7 @@ import numpy as np
 from mkd.base import validate
 from mkd.engine import Engine
 from mkd.errors import RequestError
-from mkd.scheduler.request import Request, Sampling
+from mkd.scheduler.request import Request, Settings
 from mkd.server.errors import ApiError, bad_field
 from mkd.text.prompts import is_many
 
@@ -129,16 +129,16 @@ def _top_logprobs(fields: dict[str, Any], is_chat: bool) -> int | None:
     return top if _flag(fields, "logprobs") else None
 
 
-def _sampling(fields: dict[str, Any]) -> Sampling:
+def _sampling(fields: dict[str, Any]) -> Settings:
     given = {"temperature": 1.0} | {name: fields[name] for name in _SAMPLING if name in fields}
     if given.get("top_k") == -1:  # how other servers spell "keep every token"
         del given["top_k"]
     for name, value in given.items():
         try:
-            Sampling.parse({name: value})
+            Settings.parse({name: value})
         except RequestError as error:
             raise ApiError(400, str(error), param=name) from None
-    return Sampling.parse(given)
+    return Settings.parse(given)
 
 
 def _chat_prompt(fields: dict[str, Any]) -> tuple[list[Any], dict[str, Any] | None]:
@@ -164,9 +164,9 @@ def _as_text(llm: Engine, prompt: str | list[int]) -> str:
     return prompt if isinstance(prompt, str) else llm.tokenizer.decode(prompt) if llm.tokenizer else ""
 
 
-def _scoring(llm: Engine, tokens: list[int], sampling: Sampling) -> Request:
+def _scoring(llm: Engine, tokens: list[int], sampling: Settings) -> Request:
     """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
-    forcing = Sampling(len(tokens) - 1, ignore_eos=True, cache_salt=sampling.cache_salt)
+    forcing = Settings(len(tokens) - 1, ignore_eos=True, cache_salt=sampling.cache_salt)
     return llm._request(tokens[:1], forcing, tokens[1:])
 
 

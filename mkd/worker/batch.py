@@ -37,9 +37,9 @@ def sampler(requests: Sequence[Request], rows: int) -> Sampler:
     settings = Sampler.greedy(rows)
     for row, request in enumerate(requests):
         settings.forced[row] = request.next_forced
-        if request.sampling.temperature:
-            settings.temperature[row], settings.seed[row] = request.sampling.temperature, request.seed_words
-            settings.top_p[row], settings.top_k[row] = request.sampling.top_p, request.sampling.top_k
+        if request.settings.temperature:
+            settings.temperature[row], settings.seed[row] = request.settings.temperature, request.seed_words
+            settings.top_p[row], settings.top_k[row] = request.settings.top_p, request.settings.top_k
     return settings
 
 

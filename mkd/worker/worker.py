@@ -162,7 +162,7 @@ class Worker:
         table = self._table([request.holding for request in requests], count, len(inputs))
         output = self.run(phase, table, inputs)
         chosen = output.tokens, output.logprobs
-        if any(request.sampling.temperature or request.next_forced >= 0 for request in requests):
+        if any(request.settings.temperature or request.next_forced >= 0 for request in requests):
             chosen = self._sample(phase, output, table, requests)
         is_faulted = (np.asarray(output.tokens) < 0).tolist()
         tokens, logprobs = (np.asarray(array).tolist() for array in chosen)

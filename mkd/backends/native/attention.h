@@ -11,7 +11,7 @@
 
 namespace mkd {
 
-struct Pool {
+struct Pages {
   const uint8_t* data;
   Format format;
   bool is_transposed;
@@ -51,7 +51,7 @@ struct Query {
 class Attention {
  public:
   // Queries are of one row and one KV head, by rising length.
-  Attention(const Pool& keys, const Pool& values, int64_t value_width, const std::vector<Query>& queries)
+  Attention(const Pages& keys, const Pages& values, int64_t value_width, const std::vector<Query>& queries)
       : keys_(keys),
         values_(values),
         queries_(queries),
@@ -140,7 +140,7 @@ class Attention {
     return decay[0];
   }
 
-  const Pool &keys_, &values_;
+  const Pages &keys_, &values_;
   const std::vector<Query>& queries_;
   const int64_t value_width_, padded_slots_, padded_width_;
   std::vector<float> peaks_, masses_, mixed_, weights_;

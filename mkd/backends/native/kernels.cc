@@ -33,7 +33,7 @@ Matrix MatrixOf(const Any& codes, const Any& scales, const uint32_t* lines, Spec
 }
 
 // [B, M, K] by [B, N, K]. Rows of zeros, which is what padding is, are skipped.
-ffi::Error MatMul(ffi::ThreadPool pool, F32 x, U32 lines, Any codes, Any scales, Output out, Spec spec) {
+ffi::Error MatMul(ffi::ThreadPool threads, F32 x, U32 lines, Any codes, Any scales, Output out, Spec spec) {
   const Matrix stack = MatrixOf(codes, scales, lines.typed_data(), spec);
   const int64_t rows = x.dimensions()[1];
   for (int64_t batch = 0; batch < x.dimensions()[0]; ++batch) {
@@ -51,9 +51,9 @@ ffi::Error MatMul(ffi::ThreadPool pool, F32 x, U32 lines, Any codes, Any scales,
     }
     const int64_t count = live.size();
     Activations rounded(count, Format(spec[kActivations]), w);
-    ParallelFor(pool, count, count * w.columns * kRoundingWork,
+    ParallelFor(threads, count, count * w.columns * kRoundingWork,
                 [&](int64_t i) { rounded.Set(i, in + live[i] * w.columns); });
-    ParallelFor(pool, CeilDiv(count, kRowsPerPass) * w.panels(), count * w.rows * w.columns, [&](int64_t task) {
+    ParallelFor(threads, CeilDiv(count, kRowsPerPass) * w.panels(), count * w.rows * w.columns, [&](int64_t task) {
       const int64_t first = task / w.panels() * kRowsPerPass, panel = task % w.panels();
       MultiplyPanel(
           w, panel, rounded, std::min(kRowsPerPass, count - first), [&](int64_t i) { return first + i; },
@@ -86,7 +86,7 @@ struct Routing {
   }
 };
 
-ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, U32 lines, Any gate_codes, Any gate_scales,
+ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 lines, Any gate_codes, Any gate_scales,
                    Any up_codes, Any up_scales, Any down_codes, Any down_scales, Output out, Spec gate_spec,
                    Spec down_spec) {
   const Matrix gate = MatrixOf(gate_codes, gate_scales, lines.typed_data(), gate_spec);
@@ -97,11 +97,11 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, U32 line
   const int64_t pairs = routing.pairs.size(), runs = routing.runs.size(), work = pairs * width * down.rows;
 
   Activations inputs(tokens, Format(gate_spec[kActivations]), gate);
-  ParallelFor(pool, tokens, tokens * gate.columns * kRoundingWork,
+  ParallelFor(threads, tokens, tokens * gate.columns * kRoundingWork,
               [&](int64_t token) { inputs.Set(token, x.typed_data() + token * gate.columns); });
 
   const std::unique_ptr<float[]> hidden(new float[pairs * gate.rows]);
-  ParallelFor(pool, runs * gate.panels(), 2 * work, [&](int64_t task) {
+  ParallelFor(threads, runs * gate.panels(), 2 * work, [&](int64_t task) {
     const Routing::Run& run = routing.runs[task / gate.panels()];
     const int64_t panel = task % gate.panels();
     auto token_of = [&](int64_t i) { return routing.pairs[run.first + i] / top_k; };
@@ -118,17 +118,17 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, U32 line
   });
 
   Activations rounded(pairs, Format(down_spec[kActivations]), down);
-  ParallelFor(pool, pairs, pairs * width * kRoundingWork,
+  ParallelFor(threads, pairs, pairs * width * kRoundingWork,
               [&](int64_t i) { rounded.Set(i, &hidden[i * gate.rows]); });
 
   // A task owns some output columns and adds the experts in rising order, the same in any batch.
   // Wide tasks read longer runs of memory, so they are as wide as leaves each thread two.
   int64_t panels_per_task = 1;
-  while (down.panels() % (2 * panels_per_task) == 0 && down.panels() / panels_per_task >= 4 * pool.num_threads()) {
+  while (down.panels() % (2 * panels_per_task) == 0 && down.panels() / panels_per_task >= 4 * threads.num_threads()) {
     panels_per_task *= 2;
   }
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
-  ParallelFor(pool, down.panels() / panels_per_task, work, [&](int64_t task) {
+  ParallelFor(threads, down.panels() / panels_per_task, work, [&](int64_t task) {
     float results[kRowsPerPass][kPanel];
     for (const Routing::Run& run : routing.runs) {
       for (int64_t panel = task * panels_per_task; panel < (task + 1) * panels_per_task; ++panel) {
@@ -149,16 +149,16 @@ ffi::Error Experts(ffi::ThreadPool pool, F32 x, S32 chosen, F32 shares, U32 line
   return ffi::Error::Success();
 }
 
-Pool PoolOf(const Any& data, int64_t format, bool is_transposed) {
+Pages PagesOf(const Any& data, int64_t format, bool is_transposed) {
   const auto shape = data.dimensions();
   return {Bytes(data), Format(format), is_transposed, shape[1], shape[is_transposed ? 3 : 2],
           shape[is_transposed ? 2 : 3]};
 }
 
 // `layout` is the format, then whether keys and values are transposed.
-ffi::Error Attend(ffi::ThreadPool pool, F32 q, Any key_data, Any value_data, S32 table, S32 starts, S32 counts,
+ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_data, Any value_data, S32 table, S32 starts, S32 counts,
                   Output out, Spec layout, float score_scale, float value_scale) {
-  const Pool keys = PoolOf(key_data, layout[0], layout[1]), values = PoolOf(value_data, layout[0], layout[2]);
+  const Pages keys = PagesOf(key_data, layout[0], layout[1]), values = PagesOf(value_data, layout[0], layout[2]);
   const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
   const int64_t group = heads / keys.heads, value_width = out->dimensions()[3];
   const int64_t blocks = CeilDiv(tokens * group, kQueriesPerTask);
@@ -168,7 +168,7 @@ ffi::Error Attend(ffi::ThreadPool pool, F32 q, Any key_data, Any value_data, S32
     work += count * (starts.typed_data()[row] + count) * heads * (keys.width + value_width);
   }
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
-  ParallelFor(pool, rows * keys.heads * blocks, work, [&](int64_t task) {
+  ParallelFor(threads, rows * keys.heads * blocks, work, [&](int64_t task) {
     const int64_t row = task / blocks / keys.heads, head = task / blocks % keys.heads;
     const int64_t first = task % blocks * kQueriesPerTask;
     std::vector<Query> queries;
@@ -200,25 +200,25 @@ void Scatter(const float* from, int64_t count, Code* to, int64_t step, Encode en
 // is transposed.
 ffi::Error Write(ffi::ThreadPool threads, Any, F32 x, S32 pages, S32 slots, ffi::Result<Any> out,
                  ffi::ResultBuffer<ffi::S32> saturated, Spec layout, float scale) {
-  const Pool pool = PoolOf(*out, layout[0], layout[1]);
-  const int64_t step = pool.is_transposed ? pool.page_size : 1;
+  const Pages stored = PagesOf(*out, layout[0], layout[1]);
+  const int64_t step = stored.is_transposed ? stored.page_size : 1;
   std::atomic<int32_t> clipped{0};
-  ParallelFor(threads, pool.heads, x.element_count() * kRoundingWork, [&](int64_t head) {
+  ParallelFor(threads, stored.heads, x.element_count() * kRoundingWork, [&](int64_t head) {
     for (int64_t token = 0; token < x.dimensions()[0]; ++token) {
       const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
       if (page < 0 || page >= out->dimensions()[0]) continue;
-      const float* from = x.typed_data() + (token * pool.heads + head) * pool.width;
-      int64_t at = (page * pool.heads + head) * pool.page_size * pool.width;
-      at += pool.is_transposed ? slot : slot * pool.width;
+      const float* from = x.typed_data() + (token * stored.heads + head) * stored.width;
+      int64_t at = (page * stored.heads + head) * stored.page_size * stored.width;
+      at += stored.is_transposed ? slot : slot * stored.width;
       void* to = out->untyped_data();
-      if (pool.format == Format::kFp8) {
+      if (stored.format == Format::kFp8) {
         const auto is_clipped = [=](float value) { return std::abs(value) > kFp8Max * scale; };
-        if (const int count = std::count_if(from, from + pool.width, is_clipped)) clipped += count;
-        Scatter(from, pool.width, static_cast<uint8_t*>(to) + at, step, [=](float v) { return EncodeFp8(v / scale); });
-      } else if (pool.format == Format::kBf16) {
-        Scatter(from, pool.width, static_cast<uint16_t*>(to) + at, step, [](float v) { return EncodeBf16(v); });
+        if (const int count = std::count_if(from, from + stored.width, is_clipped)) clipped += count;
+        Scatter(from, stored.width, static_cast<uint8_t*>(to) + at, step, [=](float v) { return EncodeFp8(v / scale); });
+      } else if (stored.format == Format::kBf16) {
+        Scatter(from, stored.width, static_cast<uint16_t*>(to) + at, step, [](float v) { return EncodeBf16(v); });
       } else {
-        Scatter(from, pool.width, static_cast<float*>(to) + at, step, [](float v) { return v; });
+        Scatter(from, stored.width, static_cast<float*>(to) + at, step, [](float v) { return v; });
       }
     }
   });

@@ -70,11 +70,11 @@ class ExactRun:
 
     def advance(self) -> Observed:
         layer = self._load(self.layers_done)
-        pools = allocate(Cache((self._cache.layers[self.layers_done],), self._cache.stamps)).layers[0]
+        cached = allocate(Cache((self._cache.layers[self.layers_done],), self._cache.stamps)).layers[0]
         seen = []
         for row, (x, selection) in enumerate(zip(self._streams, self._selections, strict=True)):
             self._streams[row], self._selections[row], observed = _observe(
-                x, layer, pools, selection, self._context
+                x, layer, cached, selection, self._context
             )
             seen.append(observed)
         whole = jax.tree.map(lambda *parts: np.concatenate(parts), *seen)
@@ -93,16 +93,16 @@ class ExactRun:
 
 @jax.jit
 def _observe(
-    x: Array, layer: Layer, pools: decoder.Pools, selection: Selection | None, context: Context
+    x: Array, layer: Layer, cached: decoder.LayerCache, selection: Selection | None, context: Context
 ) -> tuple[Array, Selection | None, Observed]:
-    x, pools, _, selection = decoder.add_attention(x, layer, pools, selection, context)
+    x, cached, _, selection = decoder.add_attention(x, layer, cached, selection, context)
     inputs = context.rms_norm(x, layer["mlp_norm"])
     experts, shares = jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1))
     if "router" in layer and (shape := context.setup.config.experts):
         experts, shares = moe.route(inputs, layer, context, shape)
     x = decoder.add_feed_forward(x, layer, context)
     peaks = {}
-    for name, pool in pools.items():
+    for name, pool in cached.items():
         by_slot = jnp.abs(pool.read(jnp.arange(len(pool.data)))).max((1, 3))
         peaks[name] = by_slot.ravel()[: len(x)].max(keepdims=True)
     # Later layers normalise the stream, so an error counts relative to its size.
