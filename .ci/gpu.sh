@@ -33,7 +33,7 @@ export MKD_CACHE_DIR=$scratch/cache XLA_PYTHON_CLIENT_PREALLOCATE=false
 run_tests() {
     local options=(-m gpu)
     if [[ $rehearse ]]; then
-        options=(-k test_a_verdict_is_remembered)
+        options=(-k test_passes_and_mismatches_are_remembered)
     elif "$python" -c 'import xdist' 2>/dev/null; then
         options+=(-n 4)  # compiling is most of the time, and a worker that crashes is replaced
     fi

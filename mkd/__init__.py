@@ -3,12 +3,12 @@
 The names here are the public interface. Everything else may change between releases.
 """
 
-from mkd import evaluate, faults, moved
+from mkd import backends, evaluate, faults, formats, moved
 from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
 from mkd.config import Precision
-from mkd.engine import Engine
+from mkd.engine import Engine, Model
 from mkd.engine.reports import Score, Stats
 from mkd.errors import (
     CapacityError,
@@ -22,7 +22,7 @@ from mkd.errors import (
 )
 from mkd.memory.planner import Plan, plan
 from mkd.model.sampler import Sampler
-from mkd.scheduler.request import Completion, Request
+from mkd.scheduler.request import Completion, Event, Request
 from mkd.steps import decode_step, new_cache, prefill_step
 
 moved.install()
@@ -35,9 +35,11 @@ __all__ = [
     "CheckpointError",
     "Completion",
     "Engine",
+    "Event",
     "Fault",
     "MkdError",
     "MkdWarning",
+    "Model",
     "OptionError",
     "PageFault",
     "PageTable",
@@ -48,10 +50,12 @@ __all__ = [
     "Sampler",
     "Score",
     "Stats",
+    "backends",
     "decode_step",
     "evaluate",
     "export_pages",
     "faults",
+    "formats",
     "import_pages",
     "new_cache",
     "plan",

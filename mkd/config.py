@@ -1,22 +1,28 @@
 """What a model is and how a phase holds it. All of it is hashable, so it can be static under `jit`."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mkd.base import validate
 from mkd.errors import OptionError
+from mkd.formats import KvFormat, Simulated, WeightFormat, kv_format, weight_format
+from mkd.formats.activations import ROUNDINGS
+from mkd.formats.conformance import check_declaration
+from mkd.formats.kv import F32_KV, KV_FORMATS
+from mkd.formats.simulated import SimulatedKv, SimulatedWeights
+from mkd.formats.weights import F32, INT4_GROUPS, WEIGHT_FORMATS, Float, Fp8
 
 Phase = Literal["prefill", "decode"]
-
-WEIGHT_FORMATS = ("f32", "bf16", "fp8", "int4", "nvfp4")
-KV_BYTES = {"f32": 4, "bf16": 2, "fp8": 1}
-ACTIVATION_FORMATS = ("auto", "f32", "bf16", "fp8", "int8")
-INT4_GROUPS = (32, 64, 128)
+WeightChoice = str | WeightFormat | Simulated
+KvChoice = str | KvFormat | Simulated
 
 
 @dataclass(frozen=True)
 class Precision:
     """The storage formats of one phase. Routers, norms and the input embedding are never quantised.
+
+    A format is the name of a built-in one, or a value from `mkd.formats`.
 
     Args:
         weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int4 or nvfp4.
@@ -26,26 +32,85 @@ class Precision:
         activations: what matmuls take in: f32, bf16, fp8, int8, or auto for the backend's fastest.
     """
 
-    weights: str
-    kv: str = "bf16"
-    rest: str | None = None
+    weights: WeightChoice
+    kv: KvChoice = "bf16"
+    rest: WeightChoice | None = None
     group: int = 32
     activations: str = "auto"
 
     def __post_init__(self) -> None:
-        weights = validate.choice("weights", self.weights, WEIGHT_FORMATS)
-        default_rest = weights if weights in ("f32", "bf16") else "fp8"
-        checked = {
-            "weights": weights,
-            "kv": validate.choice("kv", self.kv, KV_BYTES),
-            "rest": validate.choice("rest", default_rest if self.rest is None else self.rest, WEIGHT_FORMATS),
-            "group": validate.integer("group", self.group, 1),
-            "activations": validate.choice("activations", self.activations, ACTIVATION_FORMATS),
-        }
+        def settle(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        settle("group", validate.integer("group", self.group, 1))
         if self.group not in INT4_GROUPS:
             raise OptionError(f"group must be one of {', '.join(map(str, INT4_GROUPS))}, not {self.group!r}")
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        weight_formats = {name: weight_format(name, self.group) for name in WEIGHT_FORMATS}
+        settle("weights", _chosen("weights", self.weights, WeightFormat, weight_formats))
+        if self.rest is None:
+            settle("rest", self.weights if isinstance(self.weight_format, Float) else Fp8.name)
+        settle("rest", _chosen("rest", self.rest, WeightFormat, weight_formats))
+        settle("kv", _chosen("kv", self.kv, KvFormat, KV_FORMATS))
+        settle("activations", validate.choice("activations", self.activations, ("auto", *ROUNDINGS)))
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return self._as_value(self.weights)
+
+    @property
+    def rest_format(self) -> WeightFormat:
+        assert self.rest is not None
+        return self._as_value(self.rest)
+
+    @property
+    def kv_format(self) -> KvFormat:
+        if isinstance(self.kv, Simulated):
+            return SimulatedKv(self.kv, F32_KV)
+        return kv_format(self.kv) if isinstance(self.kv, str) else self.kv
+
+    @property
+    def formats(self) -> tuple[WeightFormat, WeightFormat, KvFormat]:
+        return self.weight_format, self.rest_format, self.kv_format
+
+    def simulated_in(self, wide: str) -> "Precision":
+        """With simulated formats stored in the float format `wide`, which is otherwise f32."""
+        changes: dict[str, Any] = {
+            name: SimulatedWeights(choice, weight_format(wide))
+            for name, choice in {"weights": self.weights, "rest": self.rest}.items()
+            if isinstance(choice, Simulated)
+        }
+        if isinstance(self.kv, Simulated):
+            changes["kv"] = SimulatedKv(self.kv, kv_format(wide))
+        return dataclasses.replace(self, **changes)
+
+    def as_text(self) -> str:
+        """As it is typed, such as "int4,kv=fp8". Defaults are left out."""
+        fields, defaults = self.to_dict(), Precision(self.weights).to_dict()
+        return ",".join([fields["weights"], *(f"{n}={v}" for n, v in fields.items() if v != defaults[n])])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: every format goes by its name."""
+        return vars(self) | {"weights": str(self.weights), "kv": str(self.kv), "rest": str(self.rest)}
+
+    def _as_value(self, choice: WeightChoice) -> WeightFormat:
+        if isinstance(choice, Simulated):
+            return SimulatedWeights(choice, F32)
+        return weight_format(choice, self.group) if isinstance(choice, str) else choice
+
+
+def _chosen(field: str, choice: Any, kind: type[WeightFormat | KvFormat], built_in: dict[str, Any]) -> Any:
+    """A built-in format as its name, and any other as it is."""
+    if isinstance(choice, str):
+        return validate.choice(field, choice, built_in)
+    if isinstance(choice, kind):
+        check_declaration(choice)
+        return choice.name if built_in.get(choice.name) == choice else choice
+    if isinstance(choice, Simulated):
+        return choice
+    raise OptionError(
+        f"{field} must be one of {', '.join(built_in)}, a Simulated format or an instance of "
+        f"mkd.formats.{kind.__name__}, not {choice!r}"
+    )
 
 
 DEFAULT_PREFILL = Precision("fp8", kv="bf16")

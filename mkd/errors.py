@@ -1,6 +1,7 @@
 """Everything mkd raises or warns. Each message is one line that names the cause."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,15 @@ class CapacityError(MkdError):
 
 class MkdWarning(UserWarning):
     """mkd carried on, but more slowly or less exactly than it could."""
+
+
+_warnings_given: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warnings_given:
+        _warnings_given.add(message)
+        warnings.warn(message, MkdWarning, stacklevel=2)
 
 
 @contextlib.contextmanager

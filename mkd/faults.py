@@ -4,21 +4,25 @@ Each injection does what a real bookkeeping bug would do. Where that takes a sec
 in for a request that came and went: it takes real leases and writes real KV and stamps.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mkd.base import validate
-from mkd.engine import Engine
+from mkd.base import jax_settings, validate
+from mkd.engine.engine import Engine, Internals
 from mkd.errors import RequestError
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.holding import GENERATION, PAGE, Holding
+from mkd.scheduler.holding import Holding
+from mkd.scheduler.ledger import Ledger
+from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Prediction, Row, StepPlan
 from mkd.scheduler.request import Request
-from mkd.worker import batch
 
 __all__ = ["HANDOFF_KINDS", "KINDS", "UNDETECTED_KINDS", "inject"]
+
+Launch = Callable[[Plan], Pending]
 
 
 def inject(llm: Engine, request: Request, kind: str) -> None:
@@ -27,141 +31,258 @@ def inject(llm: Engine, request: Request, kind: str) -> None:
     `KINDS` and `UNDETECTED_KINDS` apply to a decoding request, `HANDOFF_KINDS` to one not yet handed off.
     """
     validate.known_names("fault kind", [kind], [*KINDS, *HANDOFF_KINDS, *UNDETECTED_KINDS], RequestError)
-    with llm._lock:
-        llm.stats()  # recovers from an interrupt, if there was one
-        if obstacle := _obstacle(llm, request, kind):
-            raise RequestError(f"cannot inject {kind} into request {request.id}: {obstacle}")
-        with llm._changing():
-            if kind in HANDOFF_KINDS:
-                request.intercept_handoff = lambda leases: _HANDOFF_INJECTIONS[kind](llm, leases)
-            else:
-                assert request.holding
-                (_INJECTIONS | _UNDETECTED_INJECTIONS)[kind](llm, request.holding)
+    if not isinstance(request, Request):
+        raise RequestError(f"{request!r} was not submitted to this engine")
+
+    @jax_settings.standalone
+    def strike(engine: Internals) -> str | None:
+        if obstacle := _obstacle(engine, request, kind):
+            return obstacle
+        if kind in _IN_FLIGHT:
+            _Saboteur.of(engine).add(request, kind)
+        else:
+            _AT_REST[kind](engine, request)
+        return None
+
+    if obstacle := llm.with_internals(strike):
+        raise RequestError(f"cannot inject {kind} into request {request.id}: {obstacle}")
 
 
-def _obstacle(llm: Engine, request: Request, kind: str) -> str | None:
-    scheduler = llm._scheduler
-    if not llm._is_live(request):
+def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
+    scheduler = engine.scheduler
+    if request.finish_reason:
         return "it has ended"
+    if scheduler.live.get(request.id) is not request:
+        return "it was not submitted to this engine"
+    if (
+        kind in _IN_FLIGHT
+        and isinstance(scheduler.device, _Saboteur)
+        and request.id in scheduler.device.kinds
+    ):
+        return "another injection is waiting for its next step or handoff"
     if kind in HANDOFF_KINDS:
         if request.id in scheduler.decoding:
             return "it has already been handed off"
-        if request.settings.max_tokens == 1:
-            return "it ends in prefill, with no handoff"
-        return "another injection is waiting for its handoff" if request.intercept_handoff else None
-    if request.id not in scheduler.decoding or not request.holding:
+        return "it ends in prefill, with no handoff" if request.settings.max_tokens == 1 else None
+    if request.id not in scheduler.decoding:
         return "it is not decoding yet; step first"
-    pages = _tail(request.holding) + 1
+    pages = _tail(engine, request) + 1
     if kind == "swapped_pages" and pages < 2:
         return "it has only one page"
-    if {"wrong_page": 1, "foreign_row": pages}.get(kind, 0) > len(scheduler.decode_allocator.free):
+    if kind == "stale_input" and len({*request.prompt_token_ids, *request.token_ids}) < 2:
+        return "all its tokens are the same"
+    ghost_pages = {"wrong_page": 1, "foreign_row": pages, "foreign_pages": pages}.get(kind, 0)
+    if ghost_pages > len(scheduler.decode_allocator.free):
         return "the pool has no free page for the other party"
     return None
 
 
-def _tail(victim: Holding) -> int:
+# Faults in what the host and the pool hold between steps.
+
+
+def _holding(victim: Request) -> Holding:
+    assert victim.holding
+    return victim.holding
+
+
+def _tail(engine: Internals, victim: Request) -> int:
     """The entry of the last page with tokens. Decode has written to it, so no one shares it."""
-    return (victim.length - 1) // victim.page_size
+    return engine.scheduler.sizes.pages_for(victim.computed) - 1
 
 
-def _stamp_as_ghost(llm: Engine, leases: Sequence[Lease], first_entry: int = 0, length: int = 1) -> None:
-    """Import another sequence's pages, as its handoff would."""
-    worker = llm._worker
-    blank, _ = worker.export_pages(None, 0, 1)
+def _stamp_as_ghost(
+    engine: Internals, leases: Sequence[Lease], first_entry: int = 0, length: int = 1
+) -> None:
+    """Import pages of another sequence of `length` tokens, as its handoff would."""
+    workers, page_size = engine.workers, engine.scheduler.sizes.page_size
+    tokens = [workers.decode.weights.setup.config.vocab] * length  # which no real request can have
+    digests = Ledger(tokens, [], (), None).page_digests(length, page_size)
+    blank, _, _ = workers.prefill.export_pages(None, range(1), workers.decode.weights)
     for entry, lease in enumerate(leases, start=first_entry):
-        end = max(min((entry + 1) * worker.sizes.page_size, length), 1)
+        end = min((entry + 1) * page_size, length)
         handoff = blank.replace(
-            digests=np.full(1, 0x6057 + entry, np.uint32), lengths=np.full(1, end, np.uint32)
+            digests=np.full(1, digests[entry], np.uint32), lengths=np.full(1, end, np.uint32)
         )
-        worker.import_pages(handoff, [lease.page], [lease.generation])
+        workers.decode.import_pages(handoff, [lease])
 
 
-def _regrant(llm: Engine, page: int) -> Lease:
+def _regrant(engine: Internals, page: int) -> Lease:
     """What an allocator does after it has lost track of a page's holder."""
-    pool = llm._scheduler.decode_allocator
-    pool.free[page] = None
-    pool.free.move_to_end(page, last=False)
-    return pool.grant()
+    allocator = engine.scheduler.decode_allocator
+    allocator.free[page] = None
+    allocator.free.move_to_end(page, last=False)
+    return allocator.grant()
 
 
-def _stale_page(llm: Engine, victim: Holding) -> None:
+def _reuse(engine: Internals, page: int) -> None:
+    ghost = _regrant(engine, page)
+    _stamp_as_ghost(engine, [ghost])
+    engine.scheduler.decode_allocator.release(ghost)
+
+
+def _stale_page(engine: Internals, victim: Request) -> None:
     """The page is freed early and rewritten by its next owner, while the victim still maps it."""
-    lease = victim.leases[_tail(victim)]
-    victim.allocator.release(lease)
-    ghost = _regrant(llm, lease.page)
-    _stamp_as_ghost(llm, [ghost])
-    victim.allocator.release(ghost)
+    lease = _holding(victim).leases[_tail(engine, victim)]
+    engine.scheduler.decode_allocator.release(lease)
+    _reuse(engine, lease.page)
 
 
-def _double_allocation(llm: Engine, victim: Holding) -> None:
+def _double_allocation(engine: Internals, victim: Request) -> None:
     """The page is granted again while held, and its second owner decodes into it."""
-    ghost = Holding(victim.allocator, victim.page_size, 1)
-    ghost.add(_regrant(llm, victim.leases[_tail(victim)].page))
-    table = batch.page_table([ghost], 1, 1, llm._worker.sizes.table_width)
-    llm._worker.run("decode", table, np.zeros(1, np.int32))
-    ghost.release()
+    ghost = _regrant(engine, _holding(victim).leases[_tail(engine, victim)].page)
+    pages, generations, digests = (np.array([word], np.uint32) for word in (*ghost, 0))
+    engine.workers.decode.launch([Row(-1, pages, generations, digests, 0, (0,), None, -1, False)])
+    engine.scheduler.decode_allocator.release(ghost)
 
 
-def _map_ghost_pages(llm: Engine, victim: Holding, first: int) -> None:
+def _map_ghost_pages(engine: Internals, victim: Request, first: int) -> None:
     """From `first` on, map a ghost's pages under its generations, as if the counters happened to be equal."""
-    leases = [victim.allocator.grant() for _ in range(first, _tail(victim) + 1)]
-    _stamp_as_ghost(llm, leases, first, victim.length)
+    holding = _holding(victim)
+    leases = [holding.allocator.grant() for _ in range(first, _tail(engine, victim) + 1)]
+    _stamp_as_ghost(engine, leases, first, victim.computed)
     for entry, lease in enumerate(leases, start=first):
-        victim.entries[[PAGE, GENERATION], entry] = lease
-        victim.allocator.release(victim.leases[entry])
-        victim.leases[entry] = lease  # kept from reuse, or its next owner would give the fault away
+        holding.pages[entry], holding.generations[entry] = lease
+        holding.allocator.release(holding.leases[entry])
+        holding.leases[entry] = lease  # kept from reuse, or its next owner would give the fault away
 
 
-def _swapped_pages(llm: Engine, victim: Holding) -> None:
-    mapping, tail = victim.entries[PAGE : GENERATION + 1], _tail(victim)
-    mapping[:, [0, tail]] = mapping[:, [tail, 0]]
+def _foreign_pages(engine: Internals, victim: Request) -> None:
+    """The victim swaps holdings with a ghost of the same length, whose leases and stamps all agree."""
+    ghost = Holding(engine.scheduler.decode_allocator)
+    ghost.grow(_tail(engine, victim) + 1)
+    _stamp_as_ghost(engine, ghost.leases, 0, victim.computed)
+    _holding(victim).release()
+    victim.holding = ghost
 
 
-def _length_off_by_one(llm: Engine, victim: Holding) -> None:
-    victim.length -= 1
+def _swapped_pages(engine: Internals, victim: Request) -> None:
+    tail = _tail(engine, victim)
+    for words in (_holding(victim).pages, _holding(victim).generations):
+        words[0], words[tail] = words[tail], words[0]
 
 
-def _page_out_of_range(llm: Engine, victim: Holding) -> None:
-    victim.entries[PAGE, _tail(victim)] = llm._worker.sizes.decode_pages
+def _length_off_by_one(engine: Internals, victim: Request) -> None:
+    victim.computed -= 1
 
 
-def _edit_contents(llm: Engine, victim: Holding, edit: Callable[[jax.Array], jax.Array]) -> None:
+def _page_out_of_range(engine: Internals, victim: Request) -> None:
+    _holding(victim).pages[_tail(engine, victim)] = engine.scheduler.sizes.decode_pages
+
+
+def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, victim: Request) -> None:
     """Change the victim's last page in every layer, and leave its stamp as it is."""
-    page, cache = victim.leases[_tail(victim)].page, llm._worker.caches["decode"]
-    for layer in cache.layers:
-        for name, pool in layer.items():
-            edited = pool.data.at[page].set(pool.encode(edit(pool.decode(pool.data[page]))))
-            layer[name] = pool.replace(data=jax.device_put(edited, pool.data.sharding))
+    page = _holding(victim).leases[_tail(engine, victim)].page
+    for layer in engine.workers.decode.cache.layers:
+        for name, pages in layer.items():
+            edited = pages.orient(pages.encode(edit(pages.read(jnp.int32(page)))))
+            arrays = jax.tree.map(
+                lambda held, new: jax.device_put(held.at[page].set(new), held.sharding), pages.arrays, edited
+            )
+            layer[name] = pages.replace(arrays=arrays)
 
 
-def _lost_handoff(llm: Engine, leases: Sequence[Lease]) -> bool:
-    return False
-
-
-def _late_handoff(llm: Engine, leases: Sequence[Lease]) -> bool:
-    """The transfer is given up for lost and its last page reused. Then the data arrives after all."""
-    ghost = _regrant(llm, leases[-1].page)
-    _stamp_as_ghost(llm, [ghost])
-    llm._scheduler.decode_allocator.release(ghost)
-    return True
-
-
-_INJECTIONS: dict[str, Callable[[Engine, Holding], None]] = {
+_AT_REST: dict[str, Callable[[Internals, Request], None]] = {
     "stale_page": _stale_page,
     "double_allocation": _double_allocation,
-    "wrong_page": lambda llm, victim: _map_ghost_pages(llm, victim, _tail(victim)),
+    "wrong_page": lambda engine, victim: _map_ghost_pages(engine, victim, _tail(engine, victim)),
     "swapped_pages": _swapped_pages,
-    "foreign_row": lambda llm, victim: _map_ghost_pages(llm, victim, 0),
+    "foreign_row": lambda engine, victim: _map_ghost_pages(engine, victim, 0),
     "length_off_by_one": _length_off_by_one,
     "page_out_of_range": _page_out_of_range,
-    "nan_contents": lambda llm, victim: _edit_contents(llm, victim, lambda values: values * jnp.nan),
+    "nan_contents": functools.partial(_edit_contents, lambda values: values * jnp.nan),
+    "foreign_pages": _foreign_pages,
+    "bit_flip": functools.partial(_edit_contents, jnp.negative),  # each value's sign bit
 }
-_UNDETECTED_INJECTIONS: dict[str, Callable[[Engine, Holding], None]] = {
-    "bit_flip": lambda llm, victim: _edit_contents(llm, victim, jnp.negative),  # each value's sign bit
-}
-# Each returns whether the data is then delivered.
-_HANDOFF_INJECTIONS = {"lost_handoff": _lost_handoff, "late_handoff": _late_handoff}
 
-KINDS = tuple(_INJECTIONS)
-HANDOFF_KINDS = tuple(_HANDOFF_INJECTIONS)
-UNDETECTED_KINDS = tuple(_UNDETECTED_INJECTIONS)
+
+# Faults on the way to the device and back. Each stands in for `launch`, once.
+
+
+def _stale_input(engine: Internals, victim: Request, plan: StepPlan, launch: Launch) -> Pending:
+    """The victim's row is fed the latest earlier token that differs from the right one."""
+    known, rows = victim.prompt_token_ids + victim.token_ids, list(plan.rows)
+    index = _index_of(victim, plan)
+    earlier_first = [*reversed(known[: victim.computed]), *known]
+    stale = next(token for token in earlier_first if (token,) != rows[index].tokens)
+    rows[index] = rows[index]._replace(tokens=(stale,))
+    return launch(plan._replace(rows=tuple(rows)))
+
+
+def _crossed_outputs(engine: Internals, victim: Request, plan: StepPlan, launch: Launch) -> Pending:
+    """The victim is given the result of the row before it, or of a ghost's if it is alone."""
+    pending, index = launch(plan), _index_of(victim, plan)
+
+    def crossed() -> Outcomes:
+        outcomes = list(pending())
+        own, other = outcomes[index], outcomes[index - 1]
+        if isinstance(own, Prediction):
+            if not isinstance(other, Prediction) or other.receipt == own.receipt:
+                token = (own.token + 1) % engine.workers.decode.weights.setup.config.vocab
+                other = own._replace(token=token, receipt=own.receipt._replace(digest=own.receipt.digest ^ 1))
+            outcomes[index] = other._replace(logits=own.logits)
+        return outcomes
+
+    return crossed
+
+
+def _lost_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch: Launch) -> Pending:
+    return launch(plan._replace(leases=()))
+
+
+@jax_settings.standalone
+def _late_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch: Launch) -> Pending:
+    """The transfer is given up for lost and its last page reused. Then the data arrives after all."""
+    _reuse(engine, plan.leases[-1].page)
+    return launch(plan)
+
+
+def _index_of(victim: Request, plan: StepPlan) -> int:
+    return [row.request_id for row in plan.rows].index(victim.id)
+
+
+_IN_FLIGHT: dict[str, Callable[..., Pending]] = {
+    "stale_input": _stale_input,
+    "crossed_outputs": _crossed_outputs,
+    "lost_handoff": _lost_handoff,
+    "late_handoff": _late_handoff,
+}
+
+
+class _Saboteur:
+    """Stands between the scheduler and its device, and tampers with each victim's next step or handoff."""
+
+    def __init__(self, engine: Internals) -> None:
+        self.kinds: dict[int, str] = {}  # by request id
+        self._engine, self._device = engine, engine.scheduler.device
+
+    @classmethod
+    def of(cls, engine: Internals) -> "_Saboteur":
+        if not isinstance(engine.scheduler.device, _Saboteur):
+            engine.scheduler.device = cls(engine)
+        return engine.scheduler.device
+
+    def add(self, victim: Request, kind: str) -> None:
+        live = self._engine.scheduler.live
+        self.kinds = {id: waiting for id, waiting in self.kinds.items() if id in live} | {victim.id: kind}
+        if kind in HANDOFF_KINDS:  # there must be a transfer to act on, even if the whole prompt is there
+            victim.may_share_decode_pages = False
+
+    def reset(self) -> None:
+        self._device.reset()
+
+    def launch(self, plan: Plan) -> Pending:
+        is_handoff = isinstance(plan, HandoffPlan)
+        rows = [plan.source] if isinstance(plan, HandoffPlan) else plan.rows if plan.phase == "decode" else ()
+        launch: Launch = self._device.launch
+        for row in rows:
+            if row.request_id in self.kinds and (self.kinds[row.request_id] in HANDOFF_KINDS) == is_handoff:
+                victim = self._engine.scheduler.live[row.request_id]
+                victim.may_share_decode_pages = True
+                tamper = _IN_FLIGHT[self.kinds.pop(victim.id)]
+                launch = functools.partial(tamper, self._engine, victim, launch=launch)
+        return launch(plan)
+
+
+HANDOFF_KINDS = ("lost_handoff", "late_handoff")
+UNDETECTED_KINDS = ("bit_flip",)
+KINDS = tuple(kind for kind in _AT_REST | _IN_FLIGHT if kind not in HANDOFF_KINDS + UNDETECTED_KINDS)

@@ -6,7 +6,7 @@ import types
 
 # Old module: {new module: names}
 _MOVED = {
-    "quant": {"formats.weights": ["Matrix", "dequantize", "quantize"]},
+    "quant": {"formats.matrix": ["Matrix", "dequantize", "quantize"]},
     "planner": {"memory.planner": ["Plan", "plan"]},
     "results": {"engine.reports": ["Score", "Stats"]},
     "page_map": {"engine.page_map": ["MappedPage", "PageMap"]},

@@ -5,12 +5,15 @@ They can go inside your own `jax.jit`. Donate the cache, or each step copies it.
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from mkd import backends
+from mkd.backends import Backend
+from mkd.base import jax_settings
+from mkd.cache.check import Verdict, check
 from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache, allocate
-from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, check
+from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, seal
+from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, Stamps
 from mkd.config import Phase
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
@@ -23,14 +26,17 @@ class StepOutput(struct.PyTreeNode):
     logprobs: Array  # float32 [rows]
     logits: Array  # float32 [rows, vocab], after each row's last token
     faults: RowFaults
-    saturated: Array  # int32 []: KV values clipped to the FP8 range
+    saturated: Array  # int32 []: KV values clipped to their format's range
+    receipts: Array  # uint32 [rows, 5]: the page written last, its generation, digest and length, and a seal
 
 
+@jax_settings.traceable
 def new_cache(weights: Weights, pages: int, page_size: int = 64) -> Cache:
     """An empty pool in the KV format, and on the devices, of `weights`."""
     return allocate(abstract_cache(weights.setup, pages, page_size, dict(weights.kv_scales)))
 
 
+@jax_settings.traceable
 def prefill_step(
     weights: Weights,
     cache: Cache,
@@ -41,9 +47,10 @@ def prefill_step(
     integrity: str = "full",
 ) -> tuple[Cache, StepOutput]:
     """Add the first `table.counts[r]` of `tokens[r]` to each row r, and predict the next token."""
-    return _step(weights, cache, table, tokens, sampler, "prefill", integrity)
+    return _step(weights, cache, table, jnp.asarray(tokens, jnp.int32), sampler, "prefill", integrity)
 
 
+@jax_settings.traceable
 def decode_step(
     weights: Weights,
     cache: Cache,
@@ -54,7 +61,40 @@ def decode_step(
     integrity: str = "full",
 ) -> tuple[Cache, StepOutput]:
     """Add `tokens[r]` to each row r whose count is 1, and predict the next token."""
-    return _step(weights, cache, table, tokens[:, None], sampler, "decode", integrity)
+    return _step(weights, cache, table, jnp.asarray(tokens, jnp.int32)[:, None], sampler, "decode", integrity)
+
+
+def choose_tokens(
+    logits: Array, receipts: Array, sampler: Sampler | None, backend: Backend
+) -> tuple[Array, Array, Array]:
+    """Each row's token and its log-probability, and the receipts sealed with them."""
+    receipt = Receipt(*receipts.T)
+    # The barrier keeps XLA from computing a log-probability twice, in ways that might round apart.
+    tokens, logprobs = lax.optimization_barrier(
+        sample(logits, sampler, receipt.length.astype(jnp.int32), backend.row_sum)
+    )
+    draw, forced = jnp.uint32(0), jnp.uint32(NOT_FORCED)
+    if sampler is not None:
+        settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
+        draw = jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
+        forced = _bits(sampler.forced)
+    sealed = receipt._replace(
+        seal=seal(receipt.page, receipt.digest, draw, forced, _bits(tokens), _bits(logprobs))
+    )
+    return tokens, logprobs, jnp.stack(sealed, axis=-1)
+
+
+def _bits(array: Array) -> Array:
+    return lax.bitcast_convert_type(array, jnp.uint32)
+
+
+def unsealed_receipts(verdict: Verdict, page_size: int) -> Array:
+    rows = verdict.table.rows
+    lengths = rows.starts + rows.counts
+    pages = rows.pages[jnp.arange(len(lengths)), jnp.maximum(lengths - 1, 0) // page_size]
+    written = Stamps.of(verdict.stamps[pages])
+    receipt = Receipt(pages, written.generation, written.digest, lengths, seal=jnp.zeros_like(lengths))
+    return jnp.stack([field.astype(jnp.uint32) for field in receipt], axis=-1)
 
 
 def _step(
@@ -73,18 +113,24 @@ def _step(
     def on_device(
         weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler | None
     ) -> tuple[Cache, StepOutput]:
-        checked, faults, stamps = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
-        layers, logits, saturated = forward(weights, cache.layers, checked, tokens)
-        lengths = checked.rows.starts + checked.rows.counts
-        chosen, logprobs = sample(logits, sampler, lengths, backends.backend(setup.backend).row_sum)
-        has_run, is_finite = checked.rows.counts > 0, jnp.isfinite(logprobs)
-        faults = faults.replace(
-            codes=jnp.where((faults.codes == NONE) & has_run & ~is_finite, NON_FINITE, faults.codes)
+        verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
+        layers, logits, saturated = forward(weights, cache.layers, verdict.table, tokens)
+        receipts = unsealed_receipts(verdict, cache.page_size)
+        chosen, logprobs, receipts = choose_tokens(logits, receipts, sampler, setup.backend)
+        has_run, is_finite, codes = (
+            verdict.table.rows.counts > 0,
+            jnp.isfinite(logprobs),
+            verdict.faults.codes,
         )
-        output = StepOutput(jnp.where(has_run & is_finite, chosen, -1), logprobs, logits, faults, saturated)
-        return Cache(layers, stamps), output
+        faults = verdict.faults.replace(
+            codes=jnp.where((codes == NONE) & has_run & ~is_finite, NON_FINITE, codes)
+        )
+        chosen = jnp.where(has_run & is_finite, chosen, -1)
+        return Cache(layers, verdict.stamps), StepOutput(
+            chosen, logprobs, logits, faults, saturated, receipts
+        )
 
     cache_specs = Cache(PAGES_SPEC, whole)  # type: ignore[arg-type]
     in_specs = (weights.partition_specs(), cache_specs, whole, whole, whole)
     run = per_device(on_device, setup.mesh, in_specs, (cache_specs, whole))
-    return run(weights, cache, table, tokens, sampler)
+    return run(weights, cache, table.in_own_dtypes(), tokens, sampler and sampler.in_own_dtypes())

@@ -55,10 +55,15 @@ def scheduling_seconds(llm: mkd.Engine) -> dict:
         engine = engines[f"{queued} queued, {queued} pages"] = variant(llm, pages=queued, max_batch=4)
         for token in range(queued):
             engine.submit([token], max_tokens=200, ignore_eos=True)
+        engine.step()
+        assert (engine.stats().running, engine.sizes.decode_pages) == (4, queued)
+
+    def in_workers(stats: mkd.Stats) -> float:
+        return stats.prefill_seconds + stats.decode_seconds + stats.compile_seconds
 
     def scheduling(engine: mkd.Engine) -> float:
-        before = sum(engine._worker.seconds.values())
-        return timed_step(engine) - (sum(engine._worker.seconds.values()) - before)
+        before, seconds, after = engine.stats(), timed_step(engine), engine.stats()
+        return seconds - (in_workers(after) - in_workers(before))
 
     seconds = np.median([list(map(scheduling, engines.values())) for _ in range(100)], axis=0)
     return dict(zip(engines, seconds, strict=True))

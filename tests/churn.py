@@ -8,10 +8,12 @@ The state machine in CI drives this, and so does the long soak:
 import argparse
 import collections
 import functools
+import json
 import random
-import time
 
 import mkd
+from mkd.bench import machine
+from mkd.scheduler.plans import HandoffPlan
 from tests.models import random_prompt, tiny
 
 POOL, MOST_TOKENS = 12, 24
@@ -38,7 +40,7 @@ class Churn:
         self.live = {}  # request: its output when alone
         self.excuses = collections.Counter()  # faults that each request may still report
         self.must_fault = {}  # request: the holding that was damaged
-        self.lost = set()  # leases whose handoff was dropped in this step
+        self.will_lose = set()  # ids of the requests whose next handoff is dropped
         self.tally = collections.Counter()
 
     def submit(self, prompt, setting, max_tokens):
@@ -66,32 +68,32 @@ class Churn:
         self.tally["injected"] += 1
         self.excuses[request] += 1
         if kind == "lost_handoff":
-            request.intercept_handoff = functools.partial(self._lose, request.intercept_handoff)
+            self.will_lose.add(request.id)
         if kind in mkd.faults.KINDS:
             self.must_fault[request] = request.holding
 
-    def _lose(self, intercept, leases):
-        self.lost.update(leases)
-        return intercept(leases)
-
     def step(self):
-        scheduler, self.lost = self.llm._scheduler, set()
-        decode = scheduler.device.decode
+        scheduler, lost = self.llm._scheduler, set()
+        record = scheduler.record
 
-        def watched(requests):
+        def watched(plan, outcomes):
+            if isinstance(plan, HandoffPlan):
+                if plan.source.request_id in self.will_lose:
+                    self.will_lose.remove(plan.source.request_id)
+                    lost.update(plan.leases)
+                return record(plan, outcomes)
+            requests = [scheduler.live[row.request_id] for row in plan.rows if plan.phase == "decode"]
             # Pages that never landed affect whoever has been given them to share by now.
-            self.excuses.update(r for r in requests if self.lost & set(r.holding.leases))
-            outcomes = decode(requests)
-            for request, outcome in zip(requests, outcomes, strict=True):
-                if request.holding is self.must_fault.get(request):
-                    assert isinstance(outcome, mkd.Fault), "a damaged row was decoded"
-            return outcomes
+            self.excuses.update(r for r in requests if lost & set(r.holding.leases))
+            damaged = {r: len(r.faults) for r in requests if r.holding is self.must_fault.get(r)}
+            record(plan, outcomes)
+            assert all(len(r.faults) > before for r, before in damaged.items()), "a damaged row was accepted"
 
-        scheduler.device.decode = watched
+        scheduler.record = watched
         try:
             self.llm.step()
         finally:
-            del scheduler.device.decode
+            del scheduler.record
         self.audit()
 
     def audit(self):
@@ -151,7 +153,9 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=10_000)
     parser.add_argument("--reallocations", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
-    asked, began = parser.parse_args(), time.monotonic()
-    for policy in ("abort", "replay"):
-        print(policy, soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed), flush=True)
-    print(f"passed in {time.monotonic() - began:.0f} s")
+    asked = parser.parse_args()
+    tallies = {
+        policy: soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed)
+        for policy in ("abort", "replay")
+    }
+    print(json.dumps({"by_policy": tallies, "machine": machine.describe()}))

@@ -17,6 +17,7 @@ SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 F32 = mkd.Precision("f32", kv="f32")
 EXACT = {"prefill": F32, "decode": F32}
 PAGE = 8
+SMALL = {"page_size": PAGE, "max_context": 96, "max_batch": 8, "prefill_chunk": 16}
 END, USER, ASSISTANT = 256, 257, 258
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -27,7 +28,7 @@ TEMPLATE = (
 def tiny(model="granitemoe", *, pages=None, **options):
     """An engine with small pages and chunks. Equal shapes share compilations, so tests keep to a few."""
     path = TINY / model if isinstance(model, str) else model
-    options = {"page_size": PAGE, "max_context": 96, "max_batch": 8, "prefill_chunk": 16} | options
+    options = SMALL | options
     if pages:
         kv = options["decode"].kv if "decode" in options else "fp8"
         options["kv_memory"] = pages * options["page_size"] * mkd.plan(path, kv=kv).kv_bytes_per_token

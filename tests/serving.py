@@ -76,7 +76,7 @@ def serving(model, *flags):
         process.wait()
 
 
-def _step_with_sabotage(llm, step=mkd.Engine.step):
+def _step_with_sabotage(llm, step=mkd.Engine.step_events):
     for request in list(llm._scheduler.decoding.values()):
         order = request.settings.cache_salt
         if order == "slow":
@@ -90,5 +90,5 @@ def _step_with_sabotage(llm, step=mkd.Engine.step):
 
 
 if __name__ == "__main__":
-    mkd.Engine.step = _step_with_sabotage
+    mkd.Engine.step_events = _step_with_sabotage
     sys.exit(cli.main())

@@ -26,20 +26,23 @@ def test_kept_arrays_are_the_arenas_own_bytes_and_one_too_many_stays_outside():
 
 def test_the_engine_passes_its_experts_as_windows_and_gets_the_same_bits():
     llm = tiny()
-    worker = llm._worker
-    assert isinstance(worker._arguments["decode"].unpack().layers[1]["expert_up"].scales, Window)
-    table = batch.page_table([], 0, 1, worker.sizes.table_width)
+    worker = llm._workers.decode
+    assert isinstance(worker.packed.unpack().layers[1]["expert_up"].scales, Window)
+    table = batch.page_table([], 1, llm.sizes.table_width)
     table.generations[0, 0] = table.counts[0] = 1
     cache, tokens = mkd.new_cache(llm.decode_weights, 2, PAGE), np.int32([7])
     _, plain = jax.jit(mkd.decode_step)(llm.decode_weights, cache, table, tokens)
     assert plain.tokens[0] >= 0
-    np.testing.assert_array_equal(worker.run("decode", table, tokens).logits, plain.logits)
+    np.testing.assert_array_equal(worker.run(table, tokens[:, None]).logits, plain.logits)
 
 
 def test_the_arena_lasts_as_long_as_a_weight_and_no_longer():
     llm = tiny()
     llm.generate([1, 2, 3], max_tokens=2)
-    memory, codes = weakref.ref(llm._arena._memory.base), llm.decode_weights.layers[0]["expert_up"].codes
+    memory, codes = (
+        weakref.ref(llm.model._arena._memory.base),
+        llm.decode_weights.layers[0]["expert_up"].codes,
+    )
     before = np.array(codes)
     del llm
     gc.collect()

@@ -7,7 +7,7 @@ import pytest
 import mkd
 from mkd import cli
 from mkd.convert.calibration import rounding
-from mkd.formats.weights import dequantize, pack_int4, quantize
+from mkd.formats.matrix import dequantize, pack_int4, quantize
 from tests.models import edit_tensors, tiny
 
 WORDS = ["page", "tag", "cache", "decode", "expert", "the", "of", "scale", "token", "holds", "a", "stale"]

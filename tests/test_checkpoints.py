@@ -13,7 +13,7 @@ from mkd.checkpoint import store
 from mkd.checkpoint.quantization import parse_quantization
 from mkd.checkpoint.tensor_files import index_tensors
 from mkd.convert import quantize as quantizer
-from mkd.engine import sizing
+from mkd.engine import budget
 from tests.models import REFERENCE, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
 
 POOL = 12
@@ -158,9 +158,11 @@ def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path
 
 
 def test_default_pools_shrink_to_fit_the_machine(monkeypatch):
-    monkeypatch.setattr(sizing, "_free_memory", lambda setup: 400_000)
+    monkeypatch.setattr(budget, "_free_host_memory", lambda: 400_000)
     llm = mkd.Engine.load(TINY / "granitemoe", page_size=8)
-    held = jax.tree.leaves([llm.prefill_weights, llm.decode_weights, llm._worker.caches])
+    held = jax.tree.leaves(
+        [llm.prefill_weights, llm.decode_weights, llm._workers.prefill.cache, llm._workers.decode.cache]
+    )
     assert sum({id(leaf): leaf.nbytes for leaf in held}.values()) < 400_000
     assert 8 <= llm.max_context == llm.stats().kv_tokens < 512
 
@@ -209,6 +211,11 @@ def test_a_format_1_checkpoint_still_opens():
     np.testing.assert_allclose(llm.score(tokens[:9], tokens[9:], logits=True).logits, logits[8:-1], atol=1e-4)
 
 
+def rename_a_format(folder):
+    path = folder / store.MANIFEST
+    path.write_text(path.read_text().replace('"format": "int4"', '"format": "int3"'))
+
+
 def flip_a_weight_byte(folder):
     largest = max((path for path in folder.glob("weights/**/d/*")), key=lambda path: path.stat().st_size)
     data = bytearray(largest.read_bytes())
@@ -221,6 +228,7 @@ def flip_a_weight_byte(folder):
     [
         (lambda f: edit_json(f / store.MANIFEST, format_version=2), "format version 2"),
         (lambda f: edit_json(f / store.MANIFEST, tensors={}), "disagree about tensor"),
+        (rename_a_format, "damaged: a weight format must be one of .*int3"),
         (lambda f: shutil.rmtree(f / "weights"), "missing or damaged"),
         (flip_a_weight_byte, "damaged"),
     ],

@@ -7,10 +7,9 @@ from scipy.special import log_softmax
 
 import mkd
 from mkd import cli
-from mkd.formats.weights import dequantize, quantize
-from tests.models import EXACT, copy_with_tokenizer, tiny
+from mkd.formats.matrix import dequantize, quantize
+from tests.models import EXACT, SMALL, copy_with_tokenizer, tiny
 
-SMALL = {"page_size": 8, "max_context": 96, "max_batch": 8, "prefill_chunk": 16}
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 400)))
 DECODE_ONLY = "f32,kv=f32/int4,kv=fp8"
 

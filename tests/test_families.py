@@ -45,7 +45,7 @@ def test_the_sparse_fixture_notices_a_dense_attention():
     everything = dataclasses.replace(config.indexer, top_k=64)
     config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, indexer=everything))
     changed = dataclasses.replace(checkpoint, config=config, open_source=lambda: source)
-    llm = mkd.Engine(changed, Options(**EXACT, page_size=PAGE, max_context=96))
+    llm = mkd.Engine._open(changed, Options(**EXACT, page_size=PAGE, max_context=96))
     assert logit_error(llm, "glm_moe_dsa") > 0.1
 
 

@@ -22,6 +22,9 @@ CAUGHT_AS = {
     "length_off_by_one": "length",
     "page_out_of_range": "range",
     "nan_contents": "non_finite",
+    "foreign_pages": "digest",
+    "stale_input": "receipt",
+    "crossed_outputs": "receipt",
     "lost_handoff": "generation",
     "late_handoff": "fence",
 }
@@ -80,6 +83,9 @@ def test_a_fault_that_recurs_aborts_and_its_record_has_both_stamps():
     [
         ("tags", "stale_page", True),
         ("tags", "wrong_page", False),
+        ("tags", "foreign_pages", False),
+        ("tags", "stale_input", False),
+        ("tags", "crossed_outputs", False),
         ("off", "stale_page", False),
         ("full", "bit_flip", False),
     ],
@@ -137,10 +143,8 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
     successor = llm.submit(VICTIM, **LONG)
     llm.step()
     assert old[0].page in [lease.page for lease in successor.holding.leases]
-    blank, _ = llm._worker.export_pages(None, 0, 1)
-    refused = llm._worker.import_pages(
-        blank.replace(lengths=np.uint32([PAGE])), [old[0].page], [old[0].generation]
-    )
+    blank, _, _ = llm._workers.prefill.export_pages(None, range(1), llm.decode_weights)
+    refused = llm._workers.decode.import_pages(blank.replace(lengths=np.uint32([PAGE])), old[:1])
     assert mkd.FAULT_KINDS[int(refused.codes[0])] == "fence"
     assert llm.wait(successor) == solo[0]
 

@@ -59,7 +59,7 @@ def test_a_quantised_checkpoint_restores_onto_a_mesh_with_each_device_holding_it
     assert on_each_device(llm.decode_weights) == {planned.weight_bytes_per_gpu}
     experts = llm.decode_weights.layers[0]["expert_up"].codes
     assert on_each_device(experts) == {experts.nbytes // 8}
-    cache = llm._worker.caches["decode"]
+    cache = llm._workers.decode.cache
     assert (
         on_each_device(cache.layers)
         == {cache.nbytes // 4}

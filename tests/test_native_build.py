@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import mkd
-from mkd import backends
 from mkd.backends.native import build
 from tests.models import tiny
 
@@ -15,7 +14,7 @@ from tests.models import tiny
 def no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(build, "_load_once", build._load_once.__wrapped__)
-    monkeypatch.setattr(backends, "_notices_given", set())
+    monkeypatch.setattr(mkd.errors, "_warnings_given", set())
 
 
 def test_without_a_compiler_auto_warns_once_and_uses_plain_jax(no_compiler):

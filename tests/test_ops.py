@@ -1,6 +1,7 @@
 """Each operation on each backend against NumPy float64. Formats are decoded by ml_dtypes, not by mkd."""
 
 import contextlib
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 
 from mkd import backends
-from mkd.formats import weights as quant
-from mkd.formats.kv import Pages, Rows
+from mkd.formats import Pages, Rows, kv_format, quantize, weight_format
+from mkd.formats.codes import decode_fp8, encode_fp8
+from mkd.formats.matrix import pack_int4
 
 E4M3 = ml_dtypes.float8_e4m3fn
 HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
@@ -31,7 +33,7 @@ def run(backend, operation, *arrays):
 
         watch = no_races()
     with watch:
-        return np.asarray(jax.jit(lambda *a: operation(backends.backend(backend), *a))(*arrays))
+        return np.asarray(jax.jit(lambda *a: operation(backends.get(backend), *a))(*arrays))
 
 
 def assert_close(actual, wanted, tolerance):
@@ -53,7 +55,7 @@ def values_of(matrix):
 def rounded(x, format):
     x = x.astype(np.float32)
     if format in ("f32", "bf16"):
-        return x.astype(quant.STORAGE_DTYPES[format]).astype(np.float64)
+        return x.astype(weight_format(format).dtype).astype(np.float64)
     width, limit = (128, 448) if format == "fp8" else (32, 127)
     parts = []
     for part in np.split(x, range(width, x.shape[-1], width), -1):
@@ -66,33 +68,33 @@ def rounded(x, format):
 def test_fp8_codes_match_ml_dtypes_and_saturate():
     codes = np.arange(256, dtype=np.uint8)
     exact = codes.view(E4M3).astype(np.float32)
-    np.testing.assert_array_equal(quant.decode_fp8(codes), exact)
+    np.testing.assert_array_equal(decode_fp8(codes), exact)
     ties = (exact[:126] + exact[1:127]) / 2
     values = np.concatenate(
         [exact[:127], ties, np.nextafter(ties, 0), np.nextafter(ties, 999), [465, 1e9, np.inf]]
     )
     values = np.concatenate([values, -values]).astype(np.float32)
     wanted = values.clip(-448, 448).astype(E4M3).view(np.uint8)
-    np.testing.assert_array_equal(quant.encode_fp8(values), wanted)
-    pool = Pages(jnp.zeros((1, 1, 1, len(values)), jnp.uint8), "fp8")
+    np.testing.assert_array_equal(encode_fp8(values), wanted)
+    pool = Pages({"codes": jnp.zeros((1, 1, 1, len(values)), jnp.uint8)}, kv_format("fp8"))
     written, saturated = backends.native.write(pool, np.int32([0]), np.int32([0]), values[None, None])
     np.testing.assert_array_equal(written.data.ravel(), wanted)
     assert saturated == 6
-    assert np.isnan(quant.decode_fp8(quant.encode_fp8(np.float32("nan"))))
+    assert np.isnan(decode_fp8(encode_fp8(np.float32("nan"))))
 
 
 @pytest.mark.parametrize(("format", "bits", "error"), [("fp8", 8, 0.03), ("int4", 4, 0.09)])
 def test_quantised_matrices_are_packed_and_near_their_source(format, bits, error):
     source = normal(0, 130, 160)
     source[:128, :128] = 0
-    matrix = quant.quantize(source, format)
+    matrix = quantize(source, format)
     assert matrix.codes.nbytes == source.size * bits // 8
     assert np.linalg.norm(values_of(matrix) - source) < error * np.linalg.norm(source)
-    assert_close(quant.dequantize(matrix), values_of(matrix), 1e-7)
+    assert_close(matrix.dequantize(), values_of(matrix), 1e-7)
 
 
 def matmul_case(backend, format, activations, shape, group=32):
-    matrix, x = quant.quantize(normal(0, *shape), format, group), normal(1, *shape[:-2], 11, shape[-1])
+    matrix, x = quantize(normal(0, *shape), format, group), normal(1, *shape[:-2], 11, shape[-1])
     x[..., 3, :] = 0
     product = run(
         backend, lambda b, x, m: b.matmul(x, b.arrange(m)), x, matrix.replace(activations=activations)
@@ -131,7 +133,7 @@ def test_native_int4_sums_do_not_overflow_at_the_extremes():
     halves = np.resize([True] * 4 + [False] * 4, 64)
     steps = np.resize([np.where(halves, a, b) for a in (-8, 7) for b in (-8, 7)], (32, 64))
     x = np.float32([np.where(halves, a, b) for a in (-127, 127) for b in (-127, 127)])
-    matrix = quant.pack_int4(steps, np.ones((32, 2))).replace(activations="int8")
+    matrix = pack_int4(steps, np.ones((32, 2))).replace(activations="int8")
     np.testing.assert_array_equal(backends.native.matmul(x, matrix), x @ steps.T)
 
 
@@ -150,8 +152,7 @@ def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activatio
     tokens, hidden = 5 if backend == "interpret" else 70, 64
     shapes = (4, width, hidden), (4, width, hidden), (4, hidden, width)
     stacks = [
-        quant.quantize(normal(i, *s) / 8, format).replace(activations=activations)
-        for i, s in enumerate(shapes)
+        quantize(normal(i, *s) / 8, format).replace(activations=activations) for i, s in enumerate(shapes)
     ]
     x, shares = normal(3, tokens, hidden), normal(4, tokens, 2)
     # Every token picks expert 3, which is more than one tile of rows, and none picks expert 1.
@@ -173,9 +174,9 @@ def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activatio
 
 def paged(backend, name, format, values, table, lengths, page_size):
     """`values` [rows, tokens, heads, width] written to a pool of NaN, and what is then stored."""
-    module, scale = backends.backend(backend), {"fp8": 0.25 if name == "keys" else 3.0}.get(format, 1.0)
-    dtype, transposed = module.page_layout(name, format)
-    pool = Pages(jnp.zeros((), dtype), format, scale, transposed)
+    module, scale = backends.get(backend), {"fp8": 0.25 if name == "keys" else 3.0}.get(format, 1.0)
+    dtype, transposed = module.page_layout(name, kv_format(format))
+    pool = Pages({"codes": jnp.zeros((), dtype)}, kv_format(format), scale, transposed)
     row, position = np.nonzero(np.arange(values.shape[1]) < lengths[:, None])
     page_ids = np.append(table[row, position // page_size], table.size).astype(
         np.int32
@@ -184,7 +185,7 @@ def paged(backend, name, format, values, table, lengths, page_size):
 
     def fill():
         shape = (table.size, values.shape[2], page_size, values.shape[3])
-        empty = pool.replace(data=pool.orient(pool.encode(jnp.full(shape, jnp.nan))))
+        empty = pool.replace(arrays=pool.orient(pool.encode(jnp.full(shape, jnp.nan))))
         return module.write(empty, page_ids, slots, written)[0]
 
     stored = (values / np.float32(scale)).astype(E4M3 if format == "fp8" else dtype).astype(
@@ -193,7 +194,7 @@ def paged(backend, name, format, values, table, lengths, page_size):
     return jax.jit(fill)(), stored
 
 
-def attention_case(backend, format, queries, page_size, width, value_width=None):
+def attention_case(backend, format, queries, page_size, width, value_width=None, value_format=None):
     kv_heads, heads = (1, 3) if value_width else (2, 4)
     lengths = np.int32(
         [page_size + 1, 0]
@@ -209,7 +210,9 @@ def attention_case(backend, format, queries, page_size, width, value_width=None)
     values, v = (
         (None, k[..., :value_width])
         if value_width
-        else paged(backend, "values", format, normal(3, *shape) + 1, table, lengths, page_size)
+        else paged(
+            backend, "values", value_format or format, normal(3, *shape) + 1, table, lengths, page_size
+        )
     )
     where = Rows(table, lengths - counts, counts)
     mixed = run(
@@ -240,6 +243,19 @@ def test_attention_ignores_nan_in_unused_slots(backend, format, queries):
 @pytest.mark.parametrize("case", [("f32", 40, 12, 10), ("fp8", 1, 64, 72, 64), ("bf16", 7, 8, 24, 16)])
 def test_attention_at_awkward_shapes_and_over_latents(backend, case):
     attention_case(backend, *case)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize(("keys", "values"), list(itertools.permutations(["f32", "bf16", "fp8"], 2)))
+def test_attention_reads_values_in_their_own_format(backend, keys, values):
+    attention_case(backend, keys, 3, 8, 24, value_format=values)
+
+
+@pytest.mark.parametrize("backend", ["native", INTERPRET])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "int4"])
+def test_a_matrix_dequantises_in_any_backends_layout(backend, format):
+    matrix = quantize(normal(0, 2, 64, 256), format)
+    assert_close(backends.get(backend).arrange(matrix).dequantize(), values_of(matrix), 1e-7)
 
 
 @pytest.mark.parametrize("backend", [*CPU_BACKENDS, INTERPRET])
@@ -279,9 +295,7 @@ def test_norms_sums_and_rotation(backend):
     ("format", "activations"), [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8")]
 )
 def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
-    matrix = backends.native.arrange(quant.quantize(normal(0, 256, 512), format)).replace(
-        activations=activations
-    )
+    matrix = backends.native.arrange(quantize(normal(0, 256, 512), format)).replace(activations=activations)
     x = normal(1, 77, 512)
     x[5, 40] = np.nan
     whole = np.asarray(backends.native.matmul(x, matrix))

@@ -40,8 +40,8 @@ def test_weights_that_do_not_fit_leave_no_tokens():
 @pytest.mark.parametrize("family", ["granitemoe", "kimi_k25", "glm_moe_dsa"])
 def test_planned_bytes_are_the_engines_buffers(family):
     llm = tiny(family)
-    for phase, weights in llm._worker.weights.items():
-        precision, cache = weights.setup.precision, llm._worker.caches[phase]
+    for worker in (llm._workers.prefill, llm._workers.decode):
+        weights, precision, cache = worker.weights, worker.weights.setup.precision, worker.cache
         plan = mkd.plan(TINY / family, weights=precision.weights, rest=precision.rest, kv=precision.kv)
         assert plan.weight_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
         assert plan.kv_bytes_per_token * len(cache.stamps) * cache.page_size == cache.nbytes

@@ -7,8 +7,8 @@ import scipy.stats
 
 import mkd
 from mkd import backends
+from mkd.cache.check import check
 from mkd.cache.kv_cache import abstract_cache
-from mkd.cache.table import check
 from mkd.model.sampler import sample
 from mkd.worker import batch
 from tests.models import EXACT, PAGE, expected, tiny
@@ -91,7 +91,7 @@ def test_fp8_holds_twice_the_tokens_in_the_same_bytes():
     wide, narrow = (llm.stats().kv_tokens for llm in engines)
     assert 0 <= narrow - 2 * wide <= PAGE
     for llm in engines:
-        assert 0.97 * memory < llm._worker.caches["decode"].nbytes == llm.stats().kv_bytes <= memory
+        assert 0.97 * memory < llm._workers.decode.cache.nbytes == llm.stats().kv_bytes <= memory
 
 
 copies_on_old_jax = pytest.mark.xfail(
@@ -113,7 +113,7 @@ def test_no_step_copies_the_pool(family, backend):
     source, pool = (
         abstract_cache(w.setup, pages, PAGE, {}) for w in (llm.prefill_weights, llm.decode_weights)
     )
-    one_row, entries = batch.page_table([], 0, 1, 12), np.arange(4, dtype=np.int32)
+    one_row, entries = batch.page_table([], 1, 12), np.arange(4, dtype=np.int32)
     export = jax.jit(lambda cache: mkd.export_pages(cache, one_row, entries, pool)[0])
     calls = [
         (

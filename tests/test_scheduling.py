@@ -1,6 +1,7 @@
 """A request's output is its own: nothing that the scheduler does to it, or beside it, may show."""
 
 import itertools
+import linecache
 import sys
 
 import jax
@@ -57,11 +58,11 @@ def test_nan_left_in_free_pages_reaches_no_one():
     llm = tiny(pages=POOL, prefix_cache=False)
     prompts = [random_prompt(n, n) for n in (PAGE - 1, PAGE, PAGE + 1, 2 * PAGE)]
     clean = run_long(llm, prompts)
-    for cache in llm._worker.caches.values():
+    for cache in (llm._workers.prefill.cache, llm._workers.decode.cache):
         for layer in cache.layers:
-            for name, pool in layer.items():
-                poison = pool.encode(np.full(pool.data.shape, np.nan, np.float32))
-                layer[name] = pool.replace(data=jax.device_put(poison, pool.data.sharding))
+            for name, pages in layer.items():
+                poison = pages.encode(np.full(pages.data.shape, np.nan, np.float32))
+                layer[name] = pages.replace(arrays=jax.device_put(poison, pages.data.sharding))
     assert run_long(llm, prompts) == clean
 
 
@@ -164,6 +165,16 @@ def test_a_request_belongs_to_its_own_engine():
         tiny(pages=POOL).wait(request)
 
 
+def ends_a_block(frame):
+    """Python never delivers a signal between a block's end and its clean-up, but a trace function could."""
+    name, module = frame.f_code.co_name, frame.f_globals["__name__"]
+    source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    sets_jax_up = module in ("mkd.base.jax_settings", "mkd.base.compilation_cache")
+    return (
+        sets_jax_up or source.startswith("with ") or (name, source) == ("change", "self._is_changing = False")
+    )
+
+
 def interrupted(action, line):
     """Raise KeyboardInterrupt at that line of mkd's execution. False if the action ended first."""
     lines = itertools.count()
@@ -171,8 +182,7 @@ def interrupted(action, line):
     def trace(frame, event, _):
         if not frame.f_globals.get("__name__", "").startswith("mkd."):
             return None
-        # Python never delivers a signal between a `with` block's end and the release of its lock.
-        if event == "line" and next(lines) >= line and frame.f_code.co_name not in ("_changing", "_is_live"):
+        if event == "line" and next(lines) >= line and not ends_a_block(frame):
             raise KeyboardInterrupt
         return trace
 

@@ -82,7 +82,7 @@ def test_every_source_of_end_tokens_stops_generation(model_copy, source):
     llm = tiny(folder, pages=POOL)
     out = llm.generate(prompt, max_tokens=5)
     assert (out.token_ids, out.text, out.finish_reason, llm.stats().pages_in_use) == ([first], "", "stop", 0)
-    assert END in llm._end_tokens  # one source does not displace another
+    assert END in llm.model.end_tokens  # one source does not displace another
     assert len(llm.generate(prompt, max_tokens=5, ignore_eos=True).token_ids) == 5
 
 

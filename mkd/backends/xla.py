@@ -3,30 +3,29 @@
 The signatures here are the contract for all backends. Activations are float32 on the way in and out.
 """
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd.backends.selected import attend_gathered
-from mkd.formats.kv import Pages, Rows
-from mkd.formats.weights import STORAGE_DTYPES, Matrix, dequantize, round_activations
+from mkd.backends.backend import Backend
+from mkd.backends.composed import attend_gathered, experts_by_tiles
+from mkd.base.arithmetic import ceil_div
+from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
+from mkd.formats.activations import round_activations
+from mkd.formats.weights import F32
 
-_EXPERT_TILE = 64  # rows multiplied by one expert at a time
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time
 
 
-def fastest_activations(format: str, phase: str, platform: str) -> str:
-    return "f32" if format == "f32" or platform == "cpu" else "bf16"
+def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
+    """What a matmul's input is rounded to when the user leaves that open."""
+    return "f32" if format == F32 or platform == "cpu" else "bf16"
 
 
-def arrange(matrix: Matrix) -> Matrix:
-    """The same matrix in the layout that this backend's kernels read."""
-    return matrix
-
-
-def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
-    """The dtype of a pool, and whether its pages are transposed."""
-    return jnp.dtype(STORAGE_DTYPES[format]), False
+def page_layout(name: str, format: KvFormat) -> tuple[Any, bool]:
+    """For keys, values, latents or index_keys: the dtype of the codes, and whether pages are transposed."""
+    return format.arrays["codes"].dtype, False
 
 
 def exp(x: Array) -> Array:
@@ -58,13 +57,15 @@ def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages,
     """Cache [tokens, heads, width], and count values that saturate. A page id past the pool is dropped."""
     page, slot = page_ids[:, None, None], slots[:, None, None]
     head = jnp.arange(x.shape[1])[:, None]
-    # Indexing every leading axis stops XLA from transposing the pool to scatter into it.
-    if pages.transposed:
-        target = pages.data.at[page, head, jnp.arange(pages.width), slot]
-    else:
-        target = pages.data.at[page[..., 0], head[:, 0], slot[..., 0]]
-    saturated = pages.count_saturated(jnp.where(page < len(pages.data), x, 0))
-    return pages.replace(data=target.set(pages.encode(x), mode="drop")), saturated
+
+    def stored(held: Array, new: Array) -> Array:
+        # Indexing every leading axis stops XLA from transposing the pool to scatter into it.
+        if pages.transposed:
+            return held.at[page, head, jnp.arange(new.shape[-1]), slot].set(new, mode="drop")
+        return held.at[page[..., 0], head[:, 0], slot[..., 0]].set(new, mode="drop")
+
+    arrays = {name: stored(pages.arrays[name], new) for name, new in pages.encode(x).items()}
+    return pages.replace(arrays=arrays), pages.count_saturated(jnp.where(page < len(pages.data), x, 0))
 
 
 def matmul(x: Array, matrix: Matrix) -> Array:
@@ -72,36 +73,12 @@ def matmul(x: Array, matrix: Matrix) -> Array:
     x = round_activations(x, matrix.activations)
     # Only bfloat16 activations may take the faster, rounder path that accelerators default to.
     precision = lax.Precision.DEFAULT if matrix.activations == "bf16" else lax.Precision.HIGHEST
-    return jnp.einsum("...mk,...nk->...mn", x, dequantize(matrix), precision=precision)
+    return jnp.einsum("...mk,...nk->...mn", x, matrix.dequantize(), precision=precision)
 
 
 def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
-    """The sum over j of `shares[m, j]` times expert `chosen[m, j]` applied to `x[m]`; -1 adds nothing.
-
-    Rows are sorted by expert and walked in tiles, since `lax.ragged_dot` expands every expert.
-    """
-    tokens, top_k = chosen.shape
-    tile = min(_EXPERT_TILE, tokens)
-    count = gate.shape[0]
-    keys = jnp.where(chosen < 0, count, chosen).ravel()
-    order = jnp.argsort(keys)
-    sorted_keys = jnp.pad(keys[order], (0, tile), constant_values=count)
-    order = jnp.pad(order, (0, tile))
-
-    def apply_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        first, outputs = state
-        expert = sorted_keys[first]
-        pairs = lax.dynamic_slice_in_dim(order, first, tile)
-        is_member = lax.dynamic_slice_in_dim(sorted_keys, first, tile) == expert
-        one_gate, one_up, one_down = jax.tree.map(lambda stack: stack[expert], (gate, up, down))
-        rows = x[pairs // top_k]
-        result = matmul(jax.nn.silu(matmul(rows, one_gate)) * matmul(rows, one_up), one_down)
-        outputs = outputs.at[jnp.where(is_member, pairs, keys.size)].set(result, mode="drop")
-        return first + is_member.sum(), outputs
-
-    start = jnp.int32(0), jnp.zeros((keys.size, down.shape[1]), jnp.float32)
-    _, outputs = lax.while_loop(lambda state: sorted_keys[state[0]] < count, apply_tile, start)
-    return (outputs.reshape(tokens, top_k, -1) * shares[..., None]).sum(1)
+    """The sum over j of `shares[m, j]` times expert `chosen[m, j]` applied to `x[m]`; -1 adds nothing."""
+    return experts_by_tiles(matmul, x, gate, up, down, chosen, shares)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
@@ -139,7 +116,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*q.shape[:-1], value_width), jnp.float32)
-    _, mass, output = lax.fori_loop(0, -(-lengths.max() // block), add_block, start)
+    _, mass, output = lax.fori_loop(0, ceil_div(lengths.max(), block), add_block, start)
     return jnp.where(mass == 0, 0, output / mass).reshape(row_count, queries, heads, value_width)
 
 
@@ -151,3 +128,20 @@ def attend_selected(
     A slot is `page * page_size + offset`.
     """
     return attend_gathered(attend, q, latents, value_width, slots, counts, scale)
+
+
+BACKEND = Backend(
+    name="xla",
+    matmul=matmul,
+    experts=experts,
+    write=write,
+    attend=attend,
+    attend_selected=attend_selected,
+    rms_norm=rms_norm,
+    rotate=rotate,
+    exp=exp,
+    row_sum=row_sum,
+    fastest_activations=fastest_activations,
+    page_layout=page_layout,
+    empty=jnp.zeros,
+)

@@ -1,26 +1,21 @@
 """What the page check catches at each level, and what it costs."""
 
 import collections
-import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from mkd import faults
 from mkd.bench import machine
+from mkd.bench.check_cost import check_seconds
 from mkd.bench.workload import Load, Log, fill, pages_needed, random_prompts, timed_step, variant
-from mkd.cache.table import check
 from mkd.engine import Engine
-from mkd.scheduler.holding import Holding
 from mkd.scheduler.request import Completion
-from mkd.worker import batch
 
 LEVELS = ("off", "tags", "full")
 _TOKENS_AFTER_FAULT = 6
 _RESAMPLES = 2000
-_REPEATS = 32
 
 
 def integrity(llm: Engine, loads: Sequence[Load], trials: int, log: Log) -> dict[str, Any]:
@@ -34,7 +29,7 @@ def integrity(llm: Engine, loads: Sequence[Load], trials: int, log: Log) -> dict
 
 def detection(llm: Engine, trials: int, log: Log) -> dict[str, dict[str, dict[str, int]]]:
     """Counts of caught, harmless and silently wrong, by fault kind and level."""
-    page_size = llm._scheduler.sizes.page_size
+    page_size = llm.sizes.page_size
     kinds = (*faults.KINDS, *faults.HANDOFF_KINDS, *faults.UNDETECTED_KINDS)
     matrix: dict[str, dict[str, Any]] = {
         kind: {level: collections.Counter() for level in LEVELS} for kind in kinds
@@ -72,7 +67,7 @@ def _run(
 def cost(llm: Engine, load: Load, log: Log) -> dict[str, Any]:
     """Two engines decode the same requests, taking turns step by step in alternating order."""
     log(f"timing the check at {load}")
-    pages = max(pages_needed(llm, load), llm._scheduler.sizes.decode_pages)
+    pages = max(pages_needed(llm, load), llm.sizes.decode_pages)
     engines = [variant(llm, pages=pages, integrity=level) for level in ("off", "full")]
     for engine in engines:
         fill(engine, load, seed=0)
@@ -80,7 +75,7 @@ def cost(llm: Engine, load: Load, log: Log) -> dict[str, Any]:
     for step in range(load.steps):
         for which in (step % 2, 1 - step % 2):
             seconds[step, which] = timed_step(engines[which])
-    device, host = _timed_directly(engines[1])
+    device, host = check_seconds(engines[1].sizes, load.requests, load.context + load.steps // 2)
     step_seconds = float(np.median(seconds[:, 1]))
     return {
         **vars(load),
@@ -101,38 +96,3 @@ def _paired_change(seconds: np.ndarray, statistic: Callable[[np.ndarray], np.nda
     low, high = np.percentile(resampled[:, 1] / resampled[:, 0] - 1, [2.5, 97.5])
     off, full = statistic(seconds)
     return {"estimate": float(full / off - 1), "low": float(low), "high": float(high)}
-
-
-def _timed_directly(llm: Engine) -> tuple[float, float]:
-    """Seconds for one step's check on the device, and for its share of the host's work.
-
-    The device figure is the whole check, with the range check and write slots that are never off, repeated
-    inside one call as it has no dispatch of its own in a step. The host figure is building the whole table
-    and advancing each row's digest.
-    """
-    sizes, holdings = llm._scheduler.sizes, [request.holding for request in llm._scheduler.decoding.values()]
-    rows = batch.buckets(1, len(holdings))[-1]
-    table, tokens = batch.page_table(holdings, 1, rows, sizes.table_width), np.zeros((rows, 1), np.int32)
-    copies = jax.device_put(jax.tree.map(lambda array: np.stack([array] * _REPEATS), (table, tokens)))
-    stamps = jax.device_put(np.array(llm._worker.caches["decode"].stamps))
-
-    @jax.jit
-    def checks(stamps: jax.Array, copies: Any) -> Any:
-        return jax.lax.map(
-            lambda one: check(one[0], stamps, one[1], sizes.page_size, "decode", "full"), copies
-        )
-
-    scratch = Holding(llm._scheduler.decode_allocator, sizes.page_size, sizes.page_size)
-
-    def host_work() -> None:
-        batch.page_table(holdings, 1, rows, sizes.table_width)
-        for _ in holdings:
-            scratch.length = 0
-            scratch.note_decoded(1)
-
-    device = _median_seconds(lambda: jax.block_until_ready(checks(stamps, copies)))
-    return device / _REPEATS, _median_seconds(host_work)
-
-
-def _median_seconds(action: Callable[[], Any]) -> float:
-    return float(np.median(timeit.repeat(action, number=1, repeat=200)))

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mkd.base import jax_settings
+
 _PROBE_BYTES = 1 << 29  # far past any cache
 
 
@@ -36,6 +38,7 @@ def describe() -> dict[str, Any]:
     }
 
 
+@jax_settings.standalone
 def memory_bandwidth() -> float:
     """Bytes a second, at best of several tries: a read on all cores of a CPU, or a copy on an accelerator."""
     if jax.default_backend() != "cpu":

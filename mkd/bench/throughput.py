@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,11 +22,16 @@ def speed(
     log: Log,
     llama_bench: Path | None = None,
     ggufs: Sequence[Path] = (),
+    ik_bench: Path | None = None,
 ) -> dict[str, Any]:
     runners = {name: functools.partial(measure, llm) for name, llm in engines.items()}
     if llama_bench:
         runners |= {
             f"llama.cpp {gguf.stem}": functools.partial(_llama_cpp, llama_bench, gguf) for gguf in ggufs
+        }
+    if ik_bench:
+        runners |= {
+            f"ik_llama.cpp {gguf.stem}": functools.partial(_ik_llama_cpp, ik_bench, gguf) for gguf in ggufs
         }
     rows = [row for load in loads for row in interleave(dict(runners), load, repeats, log)]
     return {
@@ -44,20 +50,26 @@ def _weight_bytes(llm: Engine) -> int:
 
 
 def _llama_cpp(binary: Path, gguf: Path, load: Load, seed: int) -> dict[str, float]:
-    settings = {
-        "-m": gguf,
-        "-npp": load.context,
-        "-ntg": load.steps,
-        "-npl": load.requests,
-        "--output-format": "jsonl",
-    }
+    report = json.loads(_batched_bench(binary, gguf, load, ["--output-format", "jsonl"], r"\{.*speed_tg.*"))
+    return {"prefill_tok_s": report["speed_pp"], "decode_tok_s": report["speed_tg"]}
+
+
+def _ik_llama_cpp(binary: Path, gguf: Path, load: Load, seed: int) -> dict[str, float]:
+    """This fork is fastest with its weights repacked at load, and prints only a Markdown table."""
+    cells = _batched_bench(binary, gguf, load, ["-rtr"], r"\|( *[\d.]+ \|){10}").split("|")[1:-1]
+    _, _, _, _, _, prefill, _, decode, _, _ = map(float, cells)
+    return {"prefill_tok_s": prefill, "decode_tok_s": decode}
+
+
+def _batched_bench(binary: Path, gguf: Path, load: Load, flags: list[str], pattern: str) -> str:
+    """The line of its output that matches `pattern`."""
+    settings = {"-m": gguf, "-npp": load.context, "-ntg": load.steps, "-npl": load.requests}
     settings |= {"-t": machine.threads(), "-c": load.requests * (load.context + load.steps + 256)}
-    command = [str(binary.absolute()), *(str(word) for pair in settings.items() for word in pair)]
+    command = [str(binary.absolute()), *(str(word) for pair in settings.items() for word in pair), *flags]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    for line in result.stdout.splitlines():
-        if line.startswith("{") and "speed_tg" in line:
-            report = json.loads(line)
-            return {"prefill_tok_s": report["speed_pp"], "decode_tok_s": report["speed_tg"]}
+    for line in (*result.stdout.splitlines(), *result.stderr.splitlines()):
+        if re.fullmatch(pattern, line):
+            return line
     last_words = result.stderr.strip().splitlines()[-1:]
     raise OptionError(
         f"{binary} gave no llama-batched-bench result (status {result.returncode}): {last_words}"
@@ -71,9 +83,7 @@ def kv(llm: Engine, bf16_requests: int, context: int, steps: int, repeats: int, 
     sweep = sorted({1, *(max(bf16_requests * n // 4, 1) for n in (1, 2, 4, 8, 16))})
     rows = []
     for load in (Load(requests, context, steps) for requests in sweep):
-        fitting = {
-            name: e for name, e in engines.items() if pages_needed(e, load) <= e._scheduler.sizes.decode_pages
-        }
+        fitting = {name: e for name, e in engines.items() if pages_needed(e, load) <= e.sizes.decode_pages}
         rows += interleave(
             {name: functools.partial(measure, e) for name, e in fitting.items()}, load, repeats, log
         )

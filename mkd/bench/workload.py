@@ -1,7 +1,5 @@
 """One measured run through the whole engine, and the summary of several."""
 
-import copy
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mkd.base.arithmetic import ceil_div
 from mkd.engine import Engine
 from mkd.errors import OptionError
 from mkd.memory import byte_counts
@@ -28,35 +27,35 @@ class Load:
 
     def new_tokens(self, prefill_chunk: int) -> int:
         """Enough that the first request is still running when the last has had its timed steps."""
-        return self.steps + (self.requests - 1) * -(-self.context // prefill_chunk) + 4
+        return self.steps + (self.requests - 1) * ceil_div(self.context, prefill_chunk) + 4
 
 
 def variant(llm: Engine, *, kv: str | None = None, pages: int | None = None, **options: Any) -> Engine:
-    """An engine on the same weights, with pools of its own."""
-    decode, sizes = llm.decode_weights, llm._scheduler.sizes
-    if kv:
-        precision = dataclasses.replace(decode.setup.precision, kv=kv)
-        decode = decode.replace(setup=dataclasses.replace(decode.setup, precision=precision))
-    other = copy.copy(llm)
-    sizes = dataclasses.replace(sizes, decode_pages=pages or sizes.decode_pages)
-    other._start(llm.prefill_weights, decode, sizes, dataclasses.replace(llm._options, **options))
-    return other
+    """An engine on the same weights, with pools of its own. Other `options` are those of `from_model`."""
+    model = llm.model.with_kv(decode=kv)
+    options = llm.options | {"max_context": llm.max_context} | options
+    if pages:
+        setup = model.decode_weights.setup
+        token_bytes = byte_counts.kv_bytes_per_token(model.config, setup.precision.kv_format, setup.mesh.size)
+        options["kv_memory"] = pages * options["page_size"] * token_bytes
+    return Engine.from_model(model, **options)
 
 
 def pages_needed(llm: Engine, load: Load) -> int:
-    sizes = llm._scheduler.sizes
-    return load.requests * -(-(load.context + load.new_tokens(sizes.prefill_chunk)) // sizes.page_size)
+    return load.requests * llm.sizes.pages_for(load.context + load.new_tokens(llm.sizes.prefill_chunk))
 
 
 def random_prompts(llm: Engine, load: Load, seed: int) -> list[list[int]]:
     return (
-        np.random.default_rng(seed).integers(llm._config.vocab, size=(load.requests, load.context)).tolist()
+        np.random.default_rng(seed)
+        .integers(llm.model.config.vocab, size=(load.requests, load.context))
+        .tolist()
     )
 
 
 def fill(llm: Engine, load: Load, seed: int) -> tuple[list[Request], list[float]]:
     """Submit distinct prompts, and step until all are decoding. Also returns each one's wait for a token."""
-    sizes = llm._scheduler.sizes
+    sizes = llm.sizes
     if load.requests > sizes.max_batch or pages_needed(llm, load) > sizes.decode_pages:
         raise OptionError(f"{load} tokens cannot all decode at once; raise max_batch or kv_memory")
     new_tokens, salt = load.new_tokens(sizes.prefill_chunk), str(time.time_ns())  # no prefix hits

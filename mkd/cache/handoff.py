@@ -6,19 +6,23 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from mkd.base import jax_settings, validate
+from mkd.cache.check import INTEGRITY_LEVELS, check
 from mkd.cache.kv_cache import Cache
-from mkd.cache.table import CONFLICT, FENCE, NONE, RANGE, PageTable, RowFaults, check
-from mkd.formats.kv import Pages
+from mkd.cache.table import CONFLICT, FENCE, NONE, RANGE, PageTable, RowFaults, Stamps
+from mkd.formats import Pages
+from mkd.formats.interface import Arrays
 
 
 class Handoff(struct.PyTreeNode):
     """Consecutive pages of one sequence, already in the destination's format and layout."""
 
-    layers: tuple[dict[str, Array], ...]  # [pages, ...]
+    layers: tuple[dict[str, Arrays], ...]  # each array is [pages, ...]
     digests: Array  # uint32 [pages]: from the source's stamps
     lengths: Array  # uint32 [pages]: likewise; 0 marks padding, which is not imported
 
 
+@jax_settings.traceable
 def export_pages(
     source: Cache, table: PageTable, entries: Array, destination: Cache, integrity: str = "full"
 ) -> tuple[Handoff, RowFaults, Array]:
@@ -26,55 +30,62 @@ def export_pages(
 
     Only the formats of `destination` are used. Also returns how many values saturated.
     """
-    page_size = source.page_size
+    page_size, entries = source.page_size, jnp.asarray(entries, jnp.int32)
     checked, faults, _ = check(
         table, source.stamps, jnp.zeros((1, 1), jnp.int32), page_size, "prefill", integrity
     )
     page_ids = checked.rows.pages[0].at[entries].get(mode="clip")
     is_filled = entries[:, None] * page_size + jnp.arange(page_size) < checked.rows.starts[0]
     layers, saturated = [], jnp.int32(0)
-    for pools, targets in zip(source.layers, destination.layers, strict=True):
+    for cached, targets in zip(source.layers, destination.layers, strict=True):
         layer = {}
         for name, target in targets.items():
-            blank = target.replace(data=np.empty(0, target.data.dtype))  # the destination may be abstract
-            layer[name], count = _cast(pools[name], page_ids, is_filled, blank)
+            blank = jax.tree.map(lambda a: np.empty(0, a.dtype), target)  # the destination may be abstract
+            layer[name], count = _cast(cached[name], page_ids, is_filled, blank)
             saturated += count
         layers.append(layer)
-    stamps = source.stamps[page_ids]
+    stamps = Stamps.of(source.stamps[page_ids])
     # With the check off no stamp is kept, yet a page that carries tokens must not look like padding.
-    lengths = jnp.where(is_filled[:, 0], jnp.maximum(stamps[:, 2], 1), 0)
-    return Handoff(tuple(layers), stamps[:, 1], lengths), faults, saturated
+    lengths = jnp.where(is_filled[:, 0], jnp.maximum(stamps.length, 1), 0)
+    return Handoff(tuple(layers), stamps.digest, lengths), faults, saturated
 
 
-# This and `_store` are jitted so that pools of one kind are traced once.
+# This and `_store` are jitted so that pages of one kind are traced once.
 @jax.jit
-def _cast(source: Pages, page_ids: Array, is_filled: Array, target: Pages) -> tuple[Array, Array]:
-    values = jnp.where(is_filled[:, None, :, None], source.read(page_ids), 0)
+def _cast(source: Pages, page_ids: Array, is_filled: Array, target: Pages) -> tuple[Arrays, Array]:
+    def filled(array: Array) -> Array:
+        return jnp.where(is_filled[:, None, :, None], array, jnp.zeros((), array.dtype))
+
+    if (source.format, source.scale) == (target.format, target.scale):  # it is not rounded a second time
+        return target.orient(target.adopt(jax.tree.map(filled, source.gather(page_ids)))), jnp.int32(0)
+    values = target.format.before_storing(filled(source.read(page_ids)))
     return target.orient(target.encode(values)), target.count_saturated(values)
 
 
 @jax.jit
-def _store(pool: Pages, page_ids: Array, new: Array) -> Pages:
-    return pool.replace(data=pool.data.at[page_ids].set(new, mode="drop"))
+def _store(pages: Pages, page_ids: Array, new: Arrays) -> Pages:
+    arrays = {name: held.at[page_ids].set(new[name], mode="drop") for name, held in pages.arrays.items()}
+    return pages.replace(arrays=arrays)
 
 
+@jax_settings.traceable
 def import_pages(
     cache: Cache, handoff: Handoff, pages: Array, generations: Array, integrity: str = "full"
 ) -> tuple[Cache, RowFaults]:
     """Write a handoff to `pages` under the leases `generations`: all of it, or after a fault none."""
-    pool = len(cache.stamps)
-    is_used = handoff.lengths > 0
+    pages, generations = jnp.asarray(pages, jnp.int32), jnp.asarray(generations, jnp.uint32)
+    pool_size, is_used = len(cache.stamps), handoff.lengths > 0
     found = cache.stamps.at[pages].get(mode="clip")
     codes = jnp.full(pages.shape, NONE)
-    if integrity != "off":
+    if validate.choice("integrity", integrity, INTEGRITY_LEVELS) != "off":
         codes = jnp.where(((pages[:, None] == pages) & is_used).sum(1) > 1, CONFLICT, codes)
-        codes = jnp.where(generations <= found[:, 0], FENCE, codes)
-    codes = jnp.where(is_used, jnp.where((pages < 0) | (pages >= pool), RANGE, codes), NONE)
-    targets = jnp.where(is_used & (codes == NONE).all(), pages, pool)
+        codes = jnp.where(generations <= Stamps.of(found).generation, FENCE, codes)
+    codes = jnp.where(is_used, jnp.where((pages < 0) | (pages >= pool_size), RANGE, codes), NONE)
+    targets = jnp.where(is_used & (codes == NONE).all(), pages, pool_size)
     layers = tuple(
-        {name: _store(kept, targets, new[name]) for name, kept in pools.items()}
-        for pools, new in zip(cache.layers, handoff.layers, strict=True)
+        {name: _store(kept, targets, new[name]) for name, kept in cached.items()}
+        for cached, new in zip(cache.layers, handoff.layers, strict=True)
     )
-    stamps = jnp.stack([generations, handoff.digests, handoff.lengths], axis=-1)
+    stamps = Stamps(generations, handoff.digests, handoff.lengths).stacked()
     faults = RowFaults.first(codes[None], pages[None], stamps[None], found[None])
     return Cache(layers, cache.stamps.at[targets].set(stamps, mode="drop")), faults

@@ -1,4 +1,4 @@
-"""One phase's KV pool: pages for every layer, and a stamp for every page."""
+"""A pool's contents on its devices: pages for every layer, and a stamp for every page."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,14 +9,15 @@ from flax import struct
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from mkd import backends
-from mkd.formats.kv import Pages
+from mkd.backends.cases import abstract_pages
+from mkd.formats import Pages
+from mkd.formats.conformance import check_round_trip
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import Split, partition, per_device
 
 PAGES_SPEC = partition(Split(1, "kv"))
 
-KvScales = Mapping[str, float]  # by "<layer>.<pool name>"; 1 where absent
+KvScales = Mapping[str, float]  # by "<layer>.<what is cached>"; 1 where absent
 
 
 class Cache(struct.PyTreeNode):
@@ -31,23 +32,25 @@ class Cache(struct.PyTreeNode):
 
     @property
     def nbytes(self) -> int:
-        """Bytes of KV over all devices, counting a replicated pool once."""
-        return sum(pages.data.nbytes for layer in self.layers for pages in layer.values())
+        """Bytes of KV over all devices, counting what is repeated once."""
+        return sum(array.nbytes for array in jax.tree.leaves(self.layers))
 
 
 def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales) -> Cache:
     """The cache with a `jax.ShapeDtypeStruct` for each array."""
-    kv, backend = setup.precision.kv, setup.attention_backend(page_size)
+    format, sharding = setup.precision.kv_format, NamedSharding(setup.mesh, PAGES_SPEC)
+    for name, (heads, width) in setup.config.cached(0).items():  # the first layer has every kind
+        format.require_whole_blocks(f"a vector of {name}", (width,))
+        check_round_trip(format, (1, heads, width))
+    backend = setup.attention_backend(page_size)
 
-    def pool(layer: int, name: str, heads: int, width: int) -> Pages:
-        dtype, transposed = backends.backend(backend).page_layout(name, kv)
-        shape = (pages, heads, width, page_size) if transposed else (pages, heads, page_size, width)
-        data = jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(setup.mesh, PAGES_SPEC))
-        scale = kv_scales.get(f"{layer}.{name}", 1.0) if kv == "fp8" else 1.0
-        return Pages(data, kv, scale, transposed, backend)  # type: ignore[arg-type]
+    def blank(layer: int, name: str, heads: int, width: int) -> Pages:
+        scale = kv_scales.get(f"{layer}.{name}", 1.0)
+        made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend)
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
 
     layers = tuple(
-        {name: pool(layer, name, *shape) for name, shape in setup.config.cached(layer).items()}
+        {name: blank(layer, name, *shape) for name, shape in setup.config.cached(layer).items()}
         for layer in range(setup.config.layers)
     )
     stamps = jax.ShapeDtypeStruct((pages, 3), jnp.uint32, sharding=NamedSharding(setup.mesh, PartitionSpec()))
@@ -56,18 +59,16 @@ def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales
 
 def allocate(abstract: Cache) -> Cache:
     """Stamps start at zero. Pages may start as anything, since no slot is read before it is written."""
-    layers = tuple(
-        {
-            name: pool.replace(data=_maker(pool.data, pool.backend == "native")())
-            for name, pool in layer.items()
-        }
-        for layer in abstract.layers
-    )
-    return Cache(layers, _maker(abstract.stamps, False)())
+
+    def allocated(pages: Pages) -> Pages:
+        return jax.tree.map(lambda array: _maker(array, pages.backend.empty)(), pages)
+
+    layers = tuple({name: allocated(pages) for name, pages in layer.items()} for layer in abstract.layers)
+    return Cache(layers, _maker(abstract.stamps, jnp.zeros)())
 
 
 @functools.cache
-def _maker(array: jax.ShapeDtypeStruct, is_lazy: bool) -> Callable[[], Array]:
-    sharding, fill = array.sharding, backends.native.empty if is_lazy else jnp.zeros
+def _maker(array: jax.ShapeDtypeStruct, fill: Callable[..., Array]) -> Callable[[], Array]:
+    sharding = array.sharding
     share = functools.partial(fill, sharding.shard_shape(array.shape), array.dtype)
     return jax.jit(per_device(share, sharding.mesh, (), sharding.spec), out_shardings=sharding)

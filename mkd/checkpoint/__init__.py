@@ -11,9 +11,9 @@ from mkd.checkpoint.families import parse_config, text_section
 from mkd.checkpoint.fields import Fields
 from mkd.checkpoint.files import Location, read_json
 from mkd.checkpoint.huggingface import HuggingFaceSource
-from mkd.checkpoint.loader import Source
 from mkd.checkpoint.quantization import parse_quantization
 from mkd.checkpoint.random import RandomSource
+from mkd.checkpoint.source import Source
 from mkd.checkpoint.tokenizer import end_tokens, load_tokenizer
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, ModelConfig, Precision
 from mkd.text.tokenizer import Tokenizer

@@ -15,7 +15,8 @@ from mkd.checkpoint.quantization import Quantization
 from mkd.checkpoint.tensor_files import Entry, index_tensors
 from mkd.config import LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
-from mkd.formats.weights import FP8_BLOCK, Encoding, Matrix, dequantize
+from mkd.formats import Matrix, WeightFormat
+from mkd.formats.weights import Fp8, Int4
 from mkd.model.inventory import Tensor, inventory
 
 Reader = Callable[[], Matrix]
@@ -75,7 +76,7 @@ class HuggingFaceSource:
         self.kv_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
 
-    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+    def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         return [self._readers[tensor]()] * len(formats)
 
     def _reader(self, tensor: Tensor) -> Reader:
@@ -105,7 +106,7 @@ class HuggingFaceSource:
         read = self._matrix(name, (self.config.heads * (shape.nope_dim + shape.value_dim), shape.kv_rank))
 
         def cut() -> Matrix:
-            heads = np.asarray(dequantize(read())).reshape(self.config.heads, -1, shape.kv_rank)
+            heads = np.asarray(read().dequantize()).reshape(self.config.heads, -1, shape.kv_rank)
             keys, values = np.split(heads, [shape.nope_dim], axis=1)
             return _unquantised(keys.swapaxes(1, 2) if part == "k_up" else values)
 
@@ -126,10 +127,9 @@ class HuggingFaceSource:
         )
         if entry.dtype != "F8_E4M3":
             return lambda: _unquantised(entry.read())
-        blocks = (*leading, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
         # Despite its name, this scale multiplies.
-        scales = self._entry(f"{name}_scale_inv", blocks, (*_FLOATS, "F8_E8M0"))
-        return lambda: Matrix(entry.read(), scales.read().astype(np.float32), "fp8", (FP8_BLOCK, FP8_BLOCK))  # type: ignore[arg-type]
+        scales = self._entry(f"{name}_scale_inv", Fp8().arrays["scales"].shape(shape), (*_FLOATS, "F8_E8M0"))
+        return lambda: Matrix.of(Fp8(), {"codes": entry.read(), "scales": scales.read().astype(np.float32)})
 
     def _entry(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Entry:
         entry = self._entries.get(name)
@@ -145,7 +145,7 @@ class HuggingFaceSource:
     def _kv_scales(self) -> dict[str, float]:
         stored = re.compile(r".*layers\.(\d+)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale")
         # A latent is both key and value, so it has one scale: the key's.
-        pools = {"k": ("keys", "latents"), "v": ("values",), "kv": ("keys", "values", "latents")}
+        names = {"k": ("keys", "latents"), "v": ("values",), "kv": ("keys", "values", "latents")}
         scales: dict[str, float] = {}
         for name, entry in self._entries.items():
             if (match := stored.fullmatch(name)) and int(match[1]) < self.config.layers:
@@ -153,7 +153,7 @@ class HuggingFaceSource:
                 if not 0 < scale < np.inf:
                     raise CheckpointError(f"tensor {name} is {scale}, but a KV scale must be positive")
                 cached = self.config.cached(int(match[1]))
-                scales |= {f"{match[1]}.{pool}": scale for pool in pools[match[2]] if pool in cached}
+                scales |= {f"{match[1]}.{one}": scale for one in names[match[2]] if one in cached}
         return scales
 
     def _refuse_leftovers(self, mtp_layers: int) -> None:
@@ -173,7 +173,7 @@ def _unquantised(values: np.ndarray) -> Matrix:
 
 
 def _int4(words: np.ndarray, scales: np.ndarray, group: int) -> Matrix:
-    return Matrix(words.view(np.uint8), _unquantised(scales).codes, "int4", (1, group))  # type: ignore[arg-type]
+    return Matrix.of(Int4(group), {"codes": words.view(np.uint8), "scales": _unquantised(scales).codes})
 
 
 def _stack(name: str, experts: list[Matrix]) -> Matrix:

@@ -1,57 +1,27 @@
-"""One phase's weights on its devices, built a tensor at a time so that no wide copy is ever kept."""
+"""Building weights on their devices a tensor at a time, so that no wide copy is ever kept."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd import backends
+from mkd.backends import Backend
+from mkd.backends.backend import keep_plain
 from mkd.backends.native.arena import Arena
-from mkd.config import ModelConfig
-from mkd.formats.weights import Encoding, Matrix, blank_matrix, block_of, dequantize, quantize
+from mkd.checkpoint.shares import abstract_with_own_shares, with_own_shares
+from mkd.checkpoint.source import Source, convert
+from mkd.formats import Matrix, WeightFormat
+from mkd.formats.conformance import check_round_trip
+from mkd.formats.weights import BuiltIn
 from mkd.model.inventory import Tensor, check_divisible, inventory
 from mkd.model.weights import Weights, assemble
-from mkd.phase.phase_setup import Setup
+from mkd.phase.phase_setup import MatrixUse, Setup
 from mkd.phase.sharding import partition, per_device, place
-
-# Of a stack of experts at a time. Temporaries this small are recycled by malloc, and larger ones are
-# mapped afresh, which costs more than the arithmetic.
-_CONVERSION_ELEMENTS = 1 << 21
-
-
-class Source(Protocol):
-    """Where tensors come from: a checkpoint, or a random number generator."""
-
-    config: ModelConfig
-    kv_scales: dict[str, float]
-
-    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
-        """For each format, the stored matrix from which to make it, in the plain layout."""
-        ...
-
-
-def convert(tensor: Tensor, stored: Matrix, format: str, group: int) -> Matrix:
-    """`stored` in `format`. Codes that are already in it are kept as they are."""
-    if tensor.role in ("router", "embedding") and stored.format == "f32":
-        return stored  # a tensor that is stored wider than its config says is not rounded
-    if stored.format == format and stored.block[1] % block_of(format, group)[1] == 0:
-        return stored
-    step = max(_CONVERSION_ELEMENTS // (stored.shape[-2] * stored.shape[-1]), 1)
-    if len(stored.shape) < 3 or stored.shape[0] <= step:
-        return _requantize(stored, format, group)
-    parts = [
-        _requantize(jax.tree.map(lambda a, at=at: a[at : at + step], stored), format, group)
-        for at in range(0, stored.shape[0], step)
-    ]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _requantize(stored: Matrix, format: str, group: int) -> Matrix:
-    return quantize(stored.codes if stored.scales is None else dequantize(stored), format, group)
 
 
 def load_weights(
@@ -74,18 +44,16 @@ def load_tensor(
     """The tensor as each setup holds it."""
     placed: dict[Any, Matrix] = {}
     held = []
-    formats = [(tensor.format(s.config, s.precision), tensor.block(s.config, s.precision, 1)) for s in setups]
-    for setup, (format, _), stored in zip(setups, formats, source.read(tensor, formats), strict=True):
-        block = tensor.block(setup.config, setup.precision, setup.mesh.size)
-        backend = _backend_of(tensor, setup, format, block)
-        key = (format, block, setup.mesh, backend)
+    formats = [tensor.format(setup.config, setup.precision) for setup in setups]
+    for setup, format, stored in zip(setups, formats, source.read(tensor, formats), strict=True):
+        backend = _backend_of(tensor, setup)
+        key = (_held_format(tensor, setup), setup.mesh, backend and backend.arrange)
         if key not in placed:
-            matrix = _fit(tensor, convert(tensor, stored, format, setup.precision.group), setup, block)
             put = functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split))
-            matrix = jax.tree.map(put, _with_gain_for_each_share(tensor, matrix, setup))
+            matrix = jax.tree.map(put, _cut(tensor, convert(tensor, stored, format), setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
-            if arena and setup is setups[0] and _suits_an_arena(placed[key], setup):
+            if arena and setup is setups[0] and _suits_an_arena(placed[key], backend, setup):
                 placed[key] = jax.tree.map(arena.keep, placed[key])
         held.append(_labelled(tensor, placed[key], setup, backend))
     return held
@@ -93,34 +61,47 @@ def load_tensor(
 
 def arena_for(abstract: Weights) -> Arena:
     """Room for the matrices that kernels can read from an arena. Most backends have none."""
-    matrices = [matrix for _, matrix in abstract.matrices() if _suits_an_arena(matrix, abstract.setup)]
+    matrices = [
+        matrix
+        for _, matrix in abstract.matrices()
+        if _suits_an_arena(matrix, backends.get(matrix.backend), abstract.setup)
+    ]
     return Arena([leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrices)])
 
 
-def _suits_an_arena(matrix: Matrix, setup: Setup) -> bool:
-    return setup.backend == "native" and setup.mesh.size == 1 and matrix.layout != "plain"
+def _suits_an_arena(matrix: Matrix, backend: Backend | None, setup: Setup) -> bool:
+    return bool(backend and backend.reads_arena) and setup.mesh.size == 1 and matrix.layout != "plain"
+
+
+def matrix_uses(setup: Setup) -> list[MatrixUse]:
+    """Every distinct way in which a step multiplies by a weight."""
+    return list(dict.fromkeys(_use(t, setup) for t in _one_of_each_kind(setup).values() if t.is_multiplied))
 
 
 def abstract_weights(setup: Setup) -> Weights:
     """The weights with a sharded `jax.ShapeDtypeStruct` for each array, for compiling without data."""
+    by_kind = {kind: _abstract(tensor, setup) for kind, tensor in _one_of_each_kind(setup).items()}
+    return assemble({t: by_kind[t.name, t.shape] for t in inventory(setup.config)}, setup, {})
+
+
+def _one_of_each_kind(setup: Setup) -> dict[tuple[str, tuple[int, ...]], Tensor]:
     check_divisible(setup.config, setup.mesh.size)
-    values, known = {}, {}
+    kinds: dict[tuple[str, tuple[int, ...]], Tensor] = {}
     for tensor in inventory(setup.config):
-        kind = (tensor.name, tensor.shape)
-        if kind not in known:
-            known[kind] = _abstract(tensor, setup)
-        values[tensor] = known[kind]
-    return assemble(values, setup, {})
+        kinds.setdefault((tensor.name, tensor.shape), tensor)
+    return kinds
 
 
 def _abstract(tensor: Tensor, setup: Setup) -> Any:
-    format = tensor.format(setup.config, setup.precision)
-    block = tensor.block(setup.config, setup.precision, setup.mesh.size)
-    backend = _backend_of(tensor, setup, format, block)
+    format, (whole, share) = _held_format(tensor, setup), _whole_and_share(tensor, setup)
+    if not isinstance(format, BuiltIn):
+        check_round_trip(format, share)
+    backend = _backend_of(tensor, setup)
 
     def build() -> Matrix:
-        blank = blank_matrix(tensor.held_shape(setup.mesh.size), format, block)
-        return _arranged(tensor, _with_gain_for_each_share(tensor, blank, setup), setup, backend)
+        arrays = abstract_with_own_shares(format, whole, share)
+        blank = Matrix.of(format.stored_as, {name: jnp.zeros(*array) for name, array in arrays.items()})
+        return _arranged(tensor, blank, setup, backend)
 
     sharding = NamedSharding(setup.mesh, partition(tensor.split))
     shapes = jax.tree.map(
@@ -129,56 +110,52 @@ def _abstract(tensor: Tensor, setup: Setup) -> Any:
     return _labelled(tensor, shapes, setup, backend)
 
 
-def _is_multiplied(tensor: Tensor) -> bool:
-    return tensor.role not in ("vector", "embedding")
+def _held_format(tensor: Tensor, setup: Setup) -> WeightFormat:
+    return tensor.held_format(setup.config, setup.precision, setup.mesh.size)
 
 
-def _backend_of(tensor: Tensor, setup: Setup, format: str, block: tuple[int, int]) -> str:
-    if not _is_multiplied(tensor):
-        return "xla"
+def _whole_and_share(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tensor.held_shape(setup.mesh.size), tensor.share(setup.config, setup.mesh.size)
+
+
+def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
+    if tensor.role == "vector":
+        return matrix
+    # A router or an embedding may have been kept wider than its format.
+    is_as_stored = tensor.role in ("router", "embedding")
+    format = matrix.weight_format if is_as_stored else _held_format(tensor, setup).stored_as
+    return with_own_shares(tensor.path, matrix, format, *_whole_and_share(tensor, setup))
+
+
+def _use(tensor: Tensor, setup: Setup) -> MatrixUse:
+    # A layer's three stacks of experts are one operation, so all go by the gate.
+    is_experts = tensor.name.startswith("expert_")
     share = tensor.share(setup.config, setup.mesh.size)
-    if tensor.name == "expert_down":  # the three stacks are one operation, so all go by the gate's shape
+    if tensor.name == "expert_down":
         share = share[0], share[2], share[1]
-    return setup.matrix_backend(tensor.name, format, share, block, tensor.role == "router")
+    return MatrixUse(_held_format(tensor, setup).stored_as, share, is_experts, tensor.role == "router")
 
 
-def _fit(tensor: Tensor, matrix: Matrix, setup: Setup, block: tuple[int, int]) -> Matrix:
-    """Pad the vocabulary and cut scale blocks finer, so that each device's share stands alone."""
-    shape = tensor.held_shape(setup.mesh.size)
-    if shape == tensor.shape and block == matrix.block:
+def _backend_of(tensor: Tensor, setup: Setup) -> Backend | None:
+    return setup.matrix_backend(_use(tensor, setup), tensor.name) if tensor.is_multiplied else None
+
+
+def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | None) -> Matrix:
+    if not backend or backend.arrange is keep_plain:
         return matrix
-    codes: Any = matrix.codes
-    scales: Any = matrix.scales
-    if shape != tensor.shape:
-        codes = np.pad(codes, [(0, shape[0] - len(codes)), (0, 0)])
-        if scales is not None:
-            scales = np.pad(scales, [(0, shape[0] // matrix.block[0] - len(scales)), (0, 0)])
-    if scales is not None:
-        for axis in (-2, -1):
-            owners = np.arange(0, shape[axis], block[axis]) // matrix.block[axis]
-            scales = np.take(np.asarray(scales), owners, axis=axis)
-    return matrix.replace(codes=codes, scales=scales, block=block)
-
-
-def _with_gain_for_each_share(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
-    if matrix.gain is None or not tensor.split or len(tensor.shape) > 2:
-        return matrix
-    ways = tensor.split.ways(setup.config, setup.mesh.size)
-    return matrix.replace(gain=matrix.gain.repeat(ways, tensor.split.axis))
-
-
-def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: str) -> Matrix:
-    return matrix if backend == "xla" else _arranger(backend, setup.mesh, partition(tensor.split))(matrix)
+    return _arranger(backend, setup.mesh, partition(tensor.split))(matrix)
 
 
 @functools.cache
-def _arranger(backend: str, mesh: Mesh, spec: PartitionSpec) -> Callable[[Matrix], Matrix]:
-    arrange = per_device(backends.backend(backend).arrange, mesh, (spec,), spec)
+def _arranger(backend: Backend, mesh: Mesh, spec: PartitionSpec) -> Callable[[Matrix], Matrix]:
+    arrange = per_device(lambda matrix: backend.arrange(matrix), mesh, (spec,), spec)
     return jax.jit(arrange, out_shardings=NamedSharding(mesh, spec))
 
 
-def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: str) -> Any:
-    if not _is_multiplied(tensor):
+def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | None) -> Any:
+    if not backend:
         return matrix.codes
-    activations = setup.activations(matrix.format, backend, tensor.role == "router")
-    return matrix.replace(backend=backend, activations=activations)
+    use = dataclasses.replace(_use(tensor, setup), format=matrix.weight_format)
+    return matrix.replace(
+        backend=backends.label(backend), activations=setup.matrix_case(use, backend).activations
+    )

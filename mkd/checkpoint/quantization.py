@@ -8,8 +8,9 @@ from typing import Any
 
 from mkd.checkpoint.families import text_section
 from mkd.checkpoint.fields import Fields
-from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, INT4_GROUPS, Precision
+from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, Precision
 from mkd.errors import CheckpointError
+from mkd.formats.weights import INT4_GROUPS
 
 _SUPPORTED = "mkd reads unquantised weights, block FP8 and compressed-tensors INT4"
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from mkd.config import ModelConfig
-from mkd.formats.weights import Encoding, Matrix
+from mkd.formats import Matrix, WeightFormat
 from mkd.model.inventory import Tensor
 
 
@@ -17,7 +17,7 @@ class RandomSource:
         self.kv_scales: dict[str, float] = {}
         self._seed = seed
 
-    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+    def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         random = np.random.default_rng([self._seed, zlib.crc32(tensor.path.encode())])
         values = random.random(tensor.shape, np.float32)
         values -= 0.5

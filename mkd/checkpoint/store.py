@@ -4,7 +4,6 @@ Arrays are whole and in the plain layout, so one checkpoint serves any backend a
 static fields from its caller, not from its files, so the manifest holds them and a checksum per array.
 """
 
-import dataclasses
 import json
 import os
 import shutil
@@ -19,10 +18,11 @@ import jax
 import numpy as np
 
 from mkd.checkpoint.files import METADATA_FILES, first_line, read_json
-from mkd.checkpoint.loader import Source, convert
+from mkd.checkpoint.source import Source, convert
 from mkd.config import ModelConfig, Precision
 from mkd.errors import CheckpointError, OptionError
-from mkd.formats.weights import Encoding, Matrix
+from mkd.formats import Matrix, WeightFormat
+from mkd.formats.weights import BuiltIn, Int4, with_block
 from mkd.model.inventory import Tensor, inventory
 
 MANIFEST = "mkd-manifest.json"
@@ -52,8 +52,8 @@ def write_store(
         tensors = _write_parts(source, precisions, folder, track)  # first: reading them is what calibrates
         manifest = {
             "format_version": FORMAT_VERSION,
-            "prefill": dataclasses.asdict(precisions[0]),
-            "decode": dataclasses.asdict(precisions[1]),
+            "prefill": precisions[0].to_dict(),
+            "decode": precisions[1].to_dict(),
             "kv_scales": source.kv_scales,
             "calibration": calibration,
             "tensors": tensors,
@@ -77,18 +77,15 @@ def _write_parts(
         if sum(array.nbytes for array in pending.values()) >= PART_BYTES:
             _save(_part_path(folder, part), pending)
             pending, part = {}, part + 1
-        wanted = {(tensor.format(config, p), tensor.block(config, p, 1)): p.group for p in precisions}
+        wanted = list(dict.fromkeys(tensor.format(config, precision) for precision in precisions))
         records[tensor.path] = []
-        for ((format, _), group), stored in zip(
-            wanted.items(), source.read(tensor, list(wanted)), strict=True
-        ):
-            matrix = jax.device_get(convert(tensor, stored, format, group))
+        for format, stored in zip(wanted, source.read(tensor, wanted), strict=True):
+            matrix = jax.device_get(convert(tensor, stored, format))
             arrays = {}
-            for field in ("codes", "scales", "gain"):
-                if (array := getattr(matrix, field)) is not None:
-                    key = f"{tensor.path}.{len(records[tensor.path])}.{field}".replace(".", "-")
-                    pending[key] = np.ascontiguousarray(array)
-                    arrays[field] = {"key": key, **_describe(pending[key])}
+            for field, array in matrix.arrays.items():
+                key = f"{tensor.path}.{len(records[tensor.path])}.{field}".replace(".", "-")
+                pending[key] = np.ascontiguousarray(array)
+                arrays[field] = {"key": key, **_describe(pending[key])}
             records[tensor.path].append(
                 {"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays}
             )
@@ -111,31 +108,40 @@ class StoredSource:
             raise CheckpointError(
                 f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})"
             ) from None
-        for path in sorted({tensor.path for tensor in inventory(config)} ^ self._records.keys()):
-            raise CheckpointError(f"{folder}'s manifest and config.json disagree about tensor {path}")
+        if disputed := {tensor.path for tensor in inventory(config)} ^ self._records.keys():
+            raise CheckpointError(
+                f"{folder}'s manifest and config.json disagree about tensor {min(disputed)}"
+            )
         self._reader = ThreadPoolExecutor(1)
         self._parts: dict[int, Future[Part]] = {}
 
-    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+    def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         try:
-            return [self._matrix(tensor, self._record(tensor, *format)) for format in formats]
+            return [self._matrix(tensor, self._record(tensor, format)) for format in formats]
         except (KeyError, TypeError, IndexError) as error:
             raise CheckpointError(f"{self._folder} is damaged at tensor {tensor.path} ({error!r})") from None
 
-    def _record(self, tensor: Tensor, format: str, block: tuple[int, int]) -> dict[str, Any]:
+    def _record(self, tensor: Tensor, format: WeightFormat) -> dict[str, Any]:
         records = self._records[tensor.path]
         for record in sorted(records, key=lambda record: record["block"]):
-            if record["format"] == format and record["block"][1] % block[1] == 0:
+            if format.can_adopt(self._format(record)):
                 return record
         if tensor.role in ("router", "embedding"):
             return records[0]
         # Rounding rounded weights again would cost more quality than the asked format does.
         held = " and ".join(
-            r["format"] + (f" (group {r['block'][1]})" if r["format"] == "int4" else "") for r in records
+            f"{one} (group {one.group})" if isinstance(one, Int4) else one.name
+            for one in map(self._format, records)
         )
         raise OptionError(
             f"{self._folder} holds {tensor.path} only as {held}; load the original model for others"
         )
+
+    def _format(self, record: dict[str, Any]) -> BuiltIn:
+        try:
+            return with_block(record["format"], record["block"])
+        except OptionError as error:
+            raise CheckpointError(f"{self._folder / MANIFEST} is damaged: {error}") from None
 
     def _matrix(self, tensor: Tensor, record: dict[str, Any]) -> Matrix:
         arrays: dict[str, Any] = {}
@@ -143,7 +149,7 @@ class StoredSource:
             arrays[field], found = self._part(record["part"])[about["key"]]
             if about != {"key": about["key"], **found}:
                 raise CheckpointError(f"{self._folder} is damaged: tensor {tensor.path} fails its checksum")
-        matrix = Matrix(**arrays, format=record["format"], block=tuple(record["block"]))
+        matrix = Matrix.of(self._format(record), arrays)
         if matrix.shape != tensor.shape:
             raise CheckpointError(
                 f"tensor {tensor.path} has shape {matrix.shape}, but config.json implies {tensor.shape}"

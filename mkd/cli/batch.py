@@ -13,8 +13,9 @@ from typing import Any, TextIO
 from mkd.base import progress
 from mkd.cli.common import say
 from mkd.engine import Engine
-from mkd.errors import CapacityError, PageFault, RequestError
-from mkd.scheduler.request import Settings
+from mkd.errors import PageFault, RequestError
+from mkd.scheduler.request import Request
+from mkd.scheduler.settings import Settings
 from mkd.text import corpus
 
 _SETTINGS = [setting.name for setting in dataclasses.fields(Settings)]
@@ -85,7 +86,7 @@ def open_output(path: Path | None) -> Iterator[TextIO]:
 
 def run(llm: Engine, rows: list[Row], sampling: dict[str, Any], results: TextIO) -> int:
     """Write each result as it finishes, and return the number of rows that failed."""
-    running: dict[int, Row] = {}
+    running: dict[Request, Row] = {}
     with progress.bar() as bar:
         task = bar.add_task("Generating", total=len(rows))
 
@@ -96,24 +97,22 @@ def run(llm: Engine, rows: list[Row], sampling: dict[str, Any], results: TextIO)
             print(json.dumps({"line": row.line, "input": row.given, **result}), file=results, flush=True)
             bar.advance(task)
 
-        def step() -> None:
-            for request in llm.step():
-                row = running.pop(request.id)
-                if request.finish_reason == "aborted":
-                    row.error = str(PageFault(request.faults))
-                write(row, dataclasses.asdict(llm.wait(request)))
+        def requests() -> Iterator[Request]:
+            for row in rows:
+                if not row.error:
+                    try:
+                        request = llm.prepare(row.prompt, **sampling | row.sampling)
+                    except RequestError as error:
+                        row.error = str(error)
+                if row.error:
+                    write(row, {})
+                else:
+                    running[request] = row
+                    yield request
 
-        for row in rows:
-            while not row.error:
-                try:
-                    running[llm.submit(row.prompt, **sampling | row.sampling).id] = row
-                    break
-                except CapacityError:
-                    step()
-                except RequestError as error:
-                    row.error = str(error)
-            else:
-                write(row, {})
-        while running:
-            step()
+        for request in llm.as_finished(requests()):
+            row = running.pop(request)
+            if request.finish_reason == "aborted":
+                row.error = str(PageFault(request.faults))
+            write(row, dataclasses.asdict(llm.wait(request)))
     return sum(row.error is not None for row in rows)

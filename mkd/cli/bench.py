@@ -65,16 +65,19 @@ def speed(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="llama.cpp's llama-batched-bench, to run beside mkd."),
     ] = None,
+    ik_bench: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The same program from ik_llama.cpp.")
+    ] = None,
     gguf: Annotated[
-        list[Path] | None, typer.Option(exists=True, help="A model for it. May be repeated.")
+        list[Path] | None, typer.Option(exists=True, help="A model for them. May be repeated.")
     ] = None,
     random: RandomWeights = False,
     as_json: AsJson = False,
 ) -> None:
     """Prefill and decode speed by concurrency and context."""
     loads = _loads(load, ["1x128", "8x128", "32x128", "1x512", "1x4096"], steps)
-    if bool(llama_bench) != bool(gguf):
-        raise OptionError("--llama-bench and --gguf go together")
+    if bool(llama_bench or ik_bench) != bool(gguf):
+        raise OptionError("--gguf goes together with --llama-bench or --ik-bench")
     unset: Sequence[str | None] = [None]
     if prefill and len(prefill) != len(decode or unset):
         raise OptionError("give --prefill once for each --decode, or not at all")
@@ -85,7 +88,11 @@ def speed(
         for first, second in itertools.zip_longest(prefill or unset, decode or unset)
         for name in backend or unset
     }
-    _show(throughput.speed(engines, loads, repeats, say, llama_bench, gguf or []), as_json, tables.throughput)
+    _show(
+        throughput.speed(engines, loads, repeats, say, llama_bench, gguf or [], ik_bench),
+        as_json,
+        tables.throughput,
+    )
 
 
 @app.command()

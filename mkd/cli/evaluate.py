@@ -43,8 +43,8 @@ def evaluate(
         windows=windows, position=position, length=length, stride=stride, no_floor=no_floor or None
     )
     for_tasks = _given(data=data, limit=limit, shots=shots)
-    for flag in for_tasks if text else for_text:
-        raise OptionError(f"--{flag.replace('_', '-')} goes with --{'tasks' if text else 'text'}")
+    if misplaced := list(for_tasks if text else for_text):
+        raise OptionError(f"--{misplaced[0].replace('_', '-')} goes with --{'tasks' if text else 'text'}")
     name, options = engine_settings(config, model=model, backend=backend)
     recipes = list(recipe or [])
     if "prefill" in options and "decode" in options and not recipes:

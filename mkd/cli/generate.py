@@ -25,7 +25,7 @@ from mkd.cli.common import (
 from mkd.engine import Engine
 from mkd.engine.describe import phase_summary
 from mkd.errors import PageFault, RequestError
-from mkd.scheduler.request import Settings
+from mkd.scheduler.settings import Settings
 
 
 def generate(
@@ -93,12 +93,11 @@ def generate(
 
 
 def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -> None:
-    request, shown = llm.submit(prompt, **sampling), 0
+    request = llm.submit(prompt, **sampling)
     while not request.finish_reason:
-        llm.step()
-        if not as_json:
-            print(end="".join(request.stream.pieces[shown:]), flush=True)
-            shown = len(request.stream.pieces)
+        for event in llm.step_events():
+            if not as_json:
+                print(end=event.text, flush=True)
     if as_json:
         completion, stats = dataclasses.asdict(llm.wait(request)), dataclasses.asdict(llm.stats())
         print_json(completion | {"engine": llm.describe(), "stats": stats})
@@ -115,6 +114,8 @@ def _report(llm: Engine) -> None:
     described, stats = llm.describe(), llm.stats()
     for phase in ("prefill", "decode"):
         say(f"{phase + ':':8} {phase_summary(described[phase])}")
+    if described["pool_limit"]:
+        say(f"limit:   {described['pool_limit']}")
     speeds = [
         f"{phase} {tokens} tokens at {tokens / seconds:.1f} tok/s"
         for phase, tokens, seconds in (

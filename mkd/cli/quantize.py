@@ -42,7 +42,7 @@ def quantize(
     (first, second), report = quantizer.quantize(name, out, options.prefill, options.decode, calibration)
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     if as_json:
-        phases = {"prefill": vars(first), "decode": vars(second)}
+        phases = {"prefill": first.to_dict(), "decode": second.to_dict()}
         print_json({"path": str(out), "bytes": size, **phases, "calibration": report})
         return
     print(f"Wrote {format_bytes(size)} to {out}\n  prefill: {first}\n  decode:  {second}")

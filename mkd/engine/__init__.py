@@ -1,5 +1,6 @@
-"""A model with pools of its own, serving requests."""
+"""A model, and an engine that serves requests with it."""
 
 from mkd.engine.engine import Engine
+from mkd.engine.model import Model
 
-__all__ = ["Engine"]
+__all__ = ["Engine", "Model"]

@@ -1,37 +1,53 @@
-"""What each phase really runs on, read from its buffers and not from what was asked for."""
+"""What each phase really runs on, read from its matrices and not from what was asked for."""
 
 from collections import defaultdict
 from typing import Any
 
 from mkd.backends import native
-from mkd.cache.kv_cache import Cache
+from mkd.base.validate import format_bytes
+from mkd.engine.reports import Stats
+from mkd.formats.interface import Format
+from mkd.formats.weights import Int4
 from mkd.model.weights import Weights
 
 
-def describe_phase(weights: Weights, cache: Cache) -> dict[str, Any]:
+def describe_phase(weights: Weights, page_size: int) -> dict[str, Any]:
     setup = weights.setup
     kinds: dict[str, set[str]] = defaultdict(set)
     for tensor, matrix in weights.matrices():
         if tensor.role in ("weights", "rest"):
             operation = "rest" if tensor.role == "rest" else "experts" if setup.config.experts else "mlp"
-            group = f" group {setup.precision.group}" if matrix.format == "int4" else ""
-            kinds[operation].add(
-                f"{matrix.format}{group} x {matrix.activations} activations ({matrix.backend})"
-            )
-    pages = next(iter(cache.layers[0].values()))
-    kinds["attention"].add(f"{pages.format} KV ({pages.backend})")
+            held = _in_words(tensor.format(setup.config, setup.precision), matrix.weight_format)
+            kinds[operation].add(f"{held} x {matrix.activations} activations ({matrix.backend})")
+    kv = setup.precision.kv_format
+    kinds["attention"].add(f"{_in_words(kv, kv.stored_as)} KV ({setup.attention_backend(page_size)})")
     device = setup.mesh.devices.flat[0].device_kind
-    if setup.backend == "native":
+    if setup.backend.root is native.BACKEND:
         device += f" with {native.build.load().instruction_set}"
     return {
-        "precision": vars(setup.precision).copy(),
-        "backend": setup.backend,
+        "precision": setup.precision.to_dict(),
+        "backend": setup.backend.name,
         "operations": {operation: " and ".join(sorted(kinds[operation])) for operation in sorted(kinds)},
         "device": device,
         "devices": setup.mesh.size,
     }
 
 
+def _in_words(asked: Format, held: Format) -> str:
+    if asked.is_nominal:
+        return f"{asked} simulated in {held}"
+    return f"{held} group {held.group}" if isinstance(held, Int4) else held.name
+
+
 def phase_summary(description: dict[str, Any]) -> str:
     operations = ", ".join(f"{name} {how}" for name, how in description["operations"].items())
     return f"{operations}; on {description['devices']} x {description['device']}"
+
+
+def summary(described: dict[str, Any], stats: Stats, max_context: int) -> dict[str, str]:
+    lines = {phase: phase_summary(described[phase]) for phase in ("prefill", "decode")}
+    lines["cache"] = (
+        f"{stats.kv_tokens} tokens in {format_bytes(stats.kv_bytes)}, "
+        f"max_context {max_context}, integrity {described['integrity']}"
+    )
+    return lines | ({"limit": described["pool_limit"]} if described["pool_limit"] else {})

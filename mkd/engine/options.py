@@ -3,19 +3,27 @@
 import dataclasses
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mkd.backends import BACKENDS
+from mkd import backends
+from mkd.backends import Backend
 from mkd.base import validate
-from mkd.cache.table import INTEGRITY_LEVELS
+from mkd.cache.check import INTEGRITY_LEVELS
 from mkd.config import Precision
 from mkd.errors import OptionError
-from mkd.phase.sharding import MeshLike
+from mkd.formats import Simulated, WeightFormat
+from mkd.phase.devices import MeshLike
 
-_CHOICES = {"integrity": INTEGRITY_LEVELS, "on_fault": ("abort", "replay"), "backend": BACKENDS}
+MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "progress")
+
+_CHOICES = {
+    "integrity": INTEGRITY_LEVELS,
+    "on_fault": ("abort", "replay"),
+    "backend": ("auto", *backends.NAMES),
+}
 _LARGEST = {
     "max_context": 2**24,
     "max_batch": 4096,
@@ -41,18 +49,26 @@ class Options:
     prefix_cache: bool = True
     integrity: str = "full"
     on_fault: str = "abort"
-    backend: str = "auto"
+    backend: str | Backend = "auto"
     mesh: MeshLike = None
     prefill_mesh: MeshLike = None
     progress: bool = True
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any], only: Collection[str] | None = None) -> "Options":
         validate.known_names("option", given, [field.name for field in dataclasses.fields(cls)])
+        if only is not None and (misplaced := sorted(given.keys() - only)):
+            owner = "Model.load" if misplaced[0] in MODEL_OPTIONS else "Engine.from_model"
+            raise OptionError(f"{misplaced[0]} is an option of {owner}")
         return cls(**{name: _checked(name, value) for name, value in given.items() if value is not None})
 
 
+ENGINE_OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.name not in MODEL_OPTIONS)
+
+
 def _checked(name: str, value: Any) -> Any:
+    if name == "backend" and isinstance(value, Backend):
+        return value
     if name in ("prefill", "decode"):
         return parse_precision(name, value)
     if name in _CHOICES:
@@ -65,9 +81,11 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def parse_precision(name: str, value: Any) -> Precision:
-    """From a Precision, a table of its fields, or text such as "int4,kv=fp8"."""
+    """From a Precision, a format for its weights, a table of its fields, or text such as "int4,kv=fp8"."""
     if isinstance(value, Precision):
         return value
+    if isinstance(value, WeightFormat | Simulated):
+        return Precision(value)
     if isinstance(value, str):
         pairs = (part.rpartition("=") for part in value.split(","))
         value = {

@@ -39,15 +39,13 @@ class PageMap(tuple[MappedPage, ...]):
         ]
 
 
-def page_map(requests: Iterable[Request], stamps: np.ndarray) -> PageMap:
+def page_map(requests: Iterable[Request], stamps: np.ndarray, page_size: int) -> PageMap:
     mapped = []
     for request in requests:
         assert request.holding
-        size, length = request.holding.page_size, request.holding.length
-        for entry, (page, generation, digest) in enumerate(
-            request.holding.entries.T[: -(-length // size)].tolist()
-        ):
-            expected = Stamp(generation, digest, min((entry + 1) * size, length))
+        for entry, digest in enumerate(request.ledger.page_digests(request.computed, page_size)):
+            page, length = request.holding.pages[entry], min((entry + 1) * page_size, request.computed)
+            expected = Stamp(request.holding.generations[entry], digest, length)
             found = Stamp(*stamps[page].tolist()) if page < len(stamps) else None
             mapped.append(MappedPage(request.id, entry, page, expected, found))
     return PageMap(mapped)

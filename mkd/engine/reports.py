@@ -5,6 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mkd.base.display import html_fields
+from mkd.memory import byte_counts
+from mkd.scheduler.scheduler import Scheduler
+from mkd.worker.workers import Workers
+
+# One outlying channel in one layer of a large model is about three times this share of its KV.
+_SATURATION_THAT_MATTERS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Stats:
     preemptions: int
     faults: int
     pages_checked: int
-    saturated_values: int  # KV values clipped to the FP8 range
+    saturated_values: int  # KV values clipped to their format's range
     prefill_seconds: float  # with the handoff, and without compiling
     decode_seconds: float
     decode_tokens: int  # rows of decode steps, replays included
@@ -38,3 +44,37 @@ class Stats:
 
     def _repr_html_(self) -> str:
         return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})
+
+
+def stats(scheduler: Scheduler, workers: Workers, will_restart: bool) -> Stats:
+    """After an interrupt, the state is given as the restart will leave it."""
+    sizes, setup = scheduler.sizes, workers.decode.weights.setup
+    kv_tokens = sizes.decode_pages * sizes.page_size
+    if will_restart:
+        pages_in_use, running = 0, 0
+        waiting = sum(not request.finish_reason for request in scheduler.live.values())
+    else:
+        pages_in_use = scheduler.prefill_allocator.in_use + scheduler.decode_allocator.in_use
+        waiting, running = len(scheduler.waiting), len(scheduler.live) - len(scheduler.waiting)
+    token_bytes = byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv_format, setup.mesh.size)
+    return Stats(
+        pages_in_use=pages_in_use,
+        kv_tokens=kv_tokens,
+        waiting=waiting,
+        running=running,
+        kv_bytes=kv_tokens * token_bytes,
+        **vars(scheduler.counts),
+        **vars(workers.meter),
+    )
+
+
+def saturation_warning(scheduler: Scheduler, workers: Workers) -> str | None:
+    if not (saturated := workers.meter.saturated_values):
+        return None
+    setups = workers.decode.weights.setup, workers.prefill.weights.setup
+    config, tokens = setups[0].config, scheduler.counts.prompt_tokens + workers.meter.decode_tokens
+    values = sum(heads * width for n in range(config.layers) for heads, width in config.cached(n).values())
+    if saturated <= _SATURATION_THAT_MATTERS * tokens * values:
+        return None
+    narrowest = min((setup.precision.kv_format for setup in setups), key=lambda format: format.largest)
+    return f"{saturated} KV values were clipped to the {narrowest.name.upper()} range; kv='bf16' avoids that"

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from lm_eval.api.instance import Instance
@@ -10,16 +11,17 @@ from lm_eval.api.model import LM
 
 from mkd.engine import Engine
 from mkd.errors import RequestError
-from mkd.evaluate.scoring import as_finished, decoding_request, scoring_request
-from mkd.scheduler.request import Settings
+from mkd.evaluate.scoring import decoding_request, finished_indices, scoring_request
+from mkd.scheduler.settings import Settings
 
 
 class Adapter(LM):
     """Nothing is truncated: an item that does not fit `max_context` raises."""
 
-    def __init__(self, llm: Engine, label: str) -> None:
+    def __init__(self, llm: Engine, label: str, show_progress: bool) -> None:
         super().__init__()
-        self._llm, self._label = llm, label
+        self._llm = llm
+        self._finished = functools.partial(finished_indices, llm, label=label, show_progress=show_progress)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         pairs = [self._tokens(*request.args) for request in requests]
@@ -41,17 +43,17 @@ class Adapter(LM):
         runs = [
             scoring_request(self._llm, *pairs[group[0]], functools.partial(add, group)) for group in groups
         ]
-        for finished in as_finished(self._llm, runs, self._label):
+        for finished in self._finished(runs):
             for index in groups[finished]:
                 self.cache_hook.add_partial("loglikelihood", requests[index].args, results[index])
         return results
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         runs = [
-            decoding_request(self._llm, self._llm._prompts.tokens(context), _sampling(settings))
+            decoding_request(self._llm, self._llm.tokenize(context), **_sampling(settings))
             for context, settings in (request.args for request in requests)
         ]
-        for index in as_finished(self._llm, runs, self._label):
+        for index in self._finished(runs):
             self.cache_hook.add_partial("generate_until", requests[index].args, runs[index].text)
         return [run.text for run in runs]
 
@@ -60,16 +62,16 @@ class Adapter(LM):
 
     def _tokens(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As the harness's own models cut a pair: spaces go with the answer, and both are encoded as one."""
-        prompt = self._llm._prompts.tokens(context.rstrip())
-        whole = self._llm._prompts.tokens(context + continuation)
+        prompt = self._llm.tokenize(context.rstrip())
+        whole = self._llm.tokenize(context + continuation)
         if len(whole) <= len(prompt):
             raise RequestError(f"the answer {continuation!r} adds no token to its question")
         return prompt, whole[len(prompt) :]
 
 
-def _sampling(settings: dict) -> Settings:
+def _sampling(settings: dict) -> dict[str, Any]:
     given = dict(settings)
     if given.pop("do_sample", False) or given.pop("temperature", 0):
         raise RequestError("this task samples, and recipes can be paired only under greedy decoding")
     given |= {"stop": given.pop("until", None), "max_tokens": given.pop("max_gen_toks", None)}
-    return Settings.parse(given)
+    return vars(Settings.parse(given))

@@ -12,12 +12,11 @@ from mkd.base import validate
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import Precision
-from mkd.engine import Engine
 from mkd.errors import OptionError, RequestError
 from mkd.evaluate.intervals import mean_with_interval
-from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes
+from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes, shows_progress
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport
-from mkd.evaluate.scoring import as_finished, scoring_request
+from mkd.evaluate.scoring import finished_indices, scoring_request
 from mkd.evaluate.windows import Window, cut_windows
 from mkd.text.corpus import read_documents
 
@@ -40,7 +39,8 @@ def text(
     """Compare recipes on prose, code, or JSONL conversations. `options` are those of `Engine.load`.
 
     Args:
-        recipes: a list, or a dictionary by name, of "PREFILL/DECODE", pairs of `Precision`, or folders.
+        recipes: a list, or a dictionary by name, of "PREFILL/DECODE", pairs of `Precision`, folders,
+            engines or models.
         windows: places in the file to score, or assistant turns.
         positions: prompt lengths. Each window of text is scored after each, which gives KL by position.
         length: tokens scored at each place.
@@ -71,30 +71,33 @@ def text(
     with tempfile.TemporaryFile() as scratch:
         reference = np.memmap(scratch, np.float32, "w+", shape=(len(targets), checkpoint.config.vocab))
         exact = Precision(checkpoint.lossless_format, kv="f32", activations="f32")
-        about = _run(Recipe(model, exact, exact).load(options), cut, "float32", reference.__setitem__)
+        about = _run(Recipe(model, exact, exact), options, cut, "float32", reference.__setitem__)
         about["perplexity"] = float(np.exp(-reference[np.arange(len(targets)), targets].mean()))
         rows, kls = [], {}
         for name, recipe in chosen.items():
             figures = np.zeros((3, len(targets)))
-            ran = _run(
-                recipe.load(options), cut, name, functools.partial(_compare, reference, targets, figures)
-            )
+            ran = _run(recipe, options, cut, name, functools.partial(_compare, reference, targets, figures))
             kls[name] = figures[0]
             rows.append({"recipe": name, **_summary(figures, by_position), **ran})
     return TextReport(checkpoint.name, len(targets), about, rows, kls)
 
 
 def _run(
-    llm: Engine, windows: Sequence[Window], label: str, observe: Callable[[int, np.ndarray], None]
+    recipe: Recipe,
+    options: dict[str, Any],
+    windows: Sequence[Window],
+    label: str,
+    observe: Callable[[int, np.ndarray], None],
 ) -> dict[str, Any]:
     """Calls `observe` with each scored token's index over all windows, and its predicted distribution."""
-    requests, first = [], 0
+    llm, requests, first = recipe.load(options), [], 0
+    before = llm.stats()
     for window in windows:
         shifted = functools.partial(lambda first, index, logprobs: observe(first + index, logprobs), first)
         requests.append(scoring_request(llm, *window, shifted))
         first += len(window.scored)
-    list(as_finished(llm, requests, label))
-    return describe(llm)
+    list(finished_indices(llm, requests, label, shows_progress(options)))
+    return describe(llm, before)
 
 
 def _compare(

@@ -1,6 +1,7 @@
-"""A recipe is a precision for each phase, or a folder that `mkd quantize` wrote."""
+"""A recipe is a precision for each phase, a folder that `mkd quantize` wrote, an engine or a model."""
 
 import gc
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import Any
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import Precision
-from mkd.engine import Engine
-from mkd.engine.options import Options, parse_precision
+from mkd.engine import Engine, Model
+from mkd.engine.options import ENGINE_OPTIONS, Options, parse_precision
+from mkd.engine.reports import Stats
 from mkd.errors import OptionError
+from mkd.formats import Simulated, WeightFormat
 from mkd.memory import byte_counts
 
 Recipes = Mapping[str, Any] | Sequence[Any]
@@ -20,29 +23,60 @@ Recipes = Mapping[str, Any] | Sequence[Any]
 
 @dataclass(frozen=True)
 class Recipe:
-    model: ModelName
+    model: ModelName | Model | Engine
     prefill: Precision | None = None
     decode: Precision | None = None
 
     def load(self, options: Mapping[str, Any]) -> Engine:
-        gc.collect()  # the last recipe's weights go before this one's come
+        """An engine is used as it is, and a model takes only the options that concern its pools."""
+        if isinstance(self.model, Engine):
+            return self.model
+        gc.collect()  # the last recipe's weights and pools go before this one's come
+        if isinstance(self.model, Model):
+            return Engine.from_model(self.model, **{name: options.get(name) for name in ENGINE_OPTIONS})
         return Engine.load(self.model, prefill=self.prefill, decode=self.decode, **options)
 
 
 def parse_recipes(model: ModelName, given: Recipes, options: Mapping[str, Any]) -> dict[str, Recipe]:
-    """Each is "PREFILL/DECODE", one precision for both phases, a pair of them, or a folder."""
+    """Each is "PREFILL/DECODE", one precision or a pair of them, a folder, an engine or a model."""
     Options.parse(options)
-    for phase in {"prefill", "decode"} & options.keys():
-        raise OptionError(f"{phase} is set by each recipe; give it in a recipe such as fp8/int4,kv=fp8")
-    if isinstance(given, str | os.PathLike | Precision):
+    if phases := {"prefill", "decode"} & options.keys():
+        raise OptionError(f"{min(phases)} is set by each recipe; give it in a recipe such as fp8/int4,kv=fp8")
+    if isinstance(given, str | os.PathLike | Precision | Engine | Model | WeightFormat | Simulated):
         given = [given]
-    named = given if isinstance(given, Mapping) else {str(spec): spec for spec in given}
+    named = given if isinstance(given, Mapping) else _named(given)
     if not named:
         raise OptionError("give at least one recipe")
     return {str(name): _parse(model, spec) for name, spec in named.items()}
 
 
+def shows_progress(options: Mapping[str, Any]) -> bool:
+    return Options.parse(options).progress
+
+
+def _named(specs: Sequence[Any]) -> dict[str, Any]:
+    """Different recipes can read alike, as two formats of one name do. The later ones are numbered."""
+    named: dict[str, Any] = {}
+    for spec in specs:
+        name = label = _label(spec)
+        for number in itertools.count(2):
+            if named.setdefault(name, spec) == spec:
+                break
+            name = f"{label} ({number})"
+    return named
+
+
+def _label(spec: Any) -> str:
+    if isinstance(spec, Engine):
+        return spec.model.recipe
+    return spec.recipe if isinstance(spec, Model) else str(spec)
+
+
 def _parse(model: ModelName, spec: Any) -> Recipe:
+    if isinstance(spec, Engine | Model):
+        if spec.decode_weights.setup.config != open_checkpoint(Location(model)).config:
+            raise OptionError(f"recipe {_label(spec)} is of {spec.name}, another model than {model}")
+        return Recipe(spec)
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and Path(spec, "config.json").exists()):
         if open_checkpoint(Location(spec)).config != open_checkpoint(Location(model)).config:
             raise OptionError(f"recipe {spec} is another model than {model}")
@@ -56,12 +90,15 @@ def _parse(model: ModelName, spec: Any) -> Recipe:
         raise OptionError(f"recipe {spec!r} is neither a checkpoint nor PREFILL/DECODE: {error}") from None
 
 
-def describe(llm: Engine) -> dict[str, Any]:
-    """What a recipe ran on, and what it saves in decode."""
-    setup = llm.decode_weights.setup
+def describe(llm: Engine, before: Stats) -> dict[str, Any]:
+    """What a recipe ran on, and what it saves in decode. An engine may have had other work `before`."""
+    config, precision = llm.model.config, llm.decode_weights.setup.precision
     return {
-        "weight_bytes": byte_counts.weight_bytes(setup.config, [setup.precision]),
-        "kv_tokens_per_gib": 2**30 // byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv),
-        "saturated_values": llm.stats().saturated_values,
+        "weight_bytes": byte_counts.weight_bytes(config, [precision], nominal=True),
+        "kv_tokens_per_gib": 2**30
+        // byte_counts.kv_bytes_per_token(config, precision.kv_format, nominal=True),
+        "weight_bytes_are_nominal": precision.weight_format.is_nominal or precision.rest_format.is_nominal,
+        "kv_bytes_are_nominal": precision.kv_format.is_nominal,
+        "saturated_values": llm.stats().saturated_values - before.saturated_values,
         "engine": llm.describe(),
     }

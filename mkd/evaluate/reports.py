@@ -60,8 +60,8 @@ class TextReport:
                 f"{row['same_top_token']:.1%}",
                 f"{row['perplexity']:.2f}",
                 str(row["saturated_values"]),
-                validate.format_bytes(row["weight_bytes"]),
-                f"{row['kv_tokens_per_gib']:,}",
+                validate.format_bytes(row["weight_bytes"]) + _if_nominal(row, "weight_bytes_are_nominal"),
+                f"{row['kv_tokens_per_gib']:,}" + _if_nominal(row, "kv_bytes_are_nominal"),
             ]
             for row in self.rows
         ]
@@ -99,6 +99,10 @@ class TaskReport:
         ]
         header = ["task", "metric", "items", "recipe", "score (95%)", "paired difference (95%)"]
         return f"{self.model}; differences are from {next(iter(self.recipes))}", header, cells
+
+
+def _if_nominal(row: dict[str, Any], flag: str) -> str:
+    return " (nominal)" if row.get(flag) else ""
 
 
 def _interval(figure: dict[str, float], form: str) -> str:

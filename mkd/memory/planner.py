@@ -1,16 +1,18 @@
 """How much of a model fits on some GPUs, from its config.json alone."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mkd.base import validate
+from mkd.base.arithmetic import ceil_div
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
 from mkd.checkpoint import ModelName, read_config
 from mkd.checkpoint.families import parse_config
-from mkd.config import Precision
+from mkd.config import KvChoice, ModelConfig, Precision, WeightChoice
 from mkd.memory import byte_counts
 
 
@@ -41,7 +43,7 @@ class Plan:
     assumptions: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(dataclasses.replace(self, precision=self.precision.to_dict()))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         figures = (f"  {name:27}{figure}" for name, figure in self._figures().items())
@@ -67,14 +69,26 @@ class Plan:
         }
 
 
+def planned_kv_bytes(
+    config: ModelConfig,
+    precision: Precision,
+    gpu: Gpu,
+    gpus: int,
+    memory_fraction: float = DEFAULT_MEMORY_FRACTION,
+) -> int:
+    """What is left for the pool on each GPU."""
+    held = byte_counts.weight_bytes(config, [precision], gpus, nominal=True)
+    return max(int(gpu.memory * memory_fraction) - held, 0)
+
+
 def plan(
     model: Mapping[str, Any] | ModelName,
     *,
     device: str = "h200",
     gpus: int = 1,
-    weights: str = "int4",
-    rest: str | None = None,
-    kv: str = "fp8",
+    weights: WeightChoice = "int4",
+    rest: WeightChoice | None = None,
+    kv: KvChoice = "fp8",
     group: int = 32,
     memory_fraction: float = DEFAULT_MEMORY_FRACTION,
     context: int | None = None,
@@ -88,11 +102,13 @@ def plan(
     context = min(8192, config.max_positions) if context is None else context
     context = validate.integer("context", context, 1, config.max_positions)
 
-    gpu, held = GPUS[device], byte_counts.weight_bytes(config, [precision], gpus)
-    pages = byte_counts.pages_in(
-        int(gpu.memory * memory_fraction) - held, config, precision.kv, gpus, page_size
-    )
-    requests = pages // -(-context // page_size)
+    gpu = GPUS[device]
+    weight_bytes = functools.partial(byte_counts.weight_bytes, config, [precision], nominal=True)
+    token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision.kv_format, nominal=True)
+    step_bytes = functools.partial(byte_counts.decode_step_bytes, config, precision, gpus, nominal=True)
+    pages = planned_kv_bytes(config, precision, gpu, gpus, memory_fraction) // (token_bytes(gpus) * page_size)
+    requests = pages // ceil_div(context, page_size)
+    simulated = dict.fromkeys(format.name for format in precision.formats if format.is_nominal)
     return Plan(
         model=config.family if isinstance(model, Mapping) else str(model),
         device=device,
@@ -100,14 +116,14 @@ def plan(
         precision=precision,
         memory_fraction=memory_fraction,
         context=context,
-        weight_bytes=byte_counts.weight_bytes(config, [precision]),
-        weight_bytes_per_gpu=held,
-        kv_bytes_per_token=byte_counts.kv_bytes_per_token(config, precision.kv),
-        kv_bytes_per_token_per_gpu=byte_counts.kv_bytes_per_token(config, precision.kv, gpus),
+        weight_bytes=weight_bytes(1),
+        weight_bytes_per_gpu=weight_bytes(gpus),
+        kv_bytes_per_token=token_bytes(1),
+        kv_bytes_per_token_per_gpu=token_bytes(gpus),
         kv_tokens=pages * page_size,
         concurrent_requests=requests,
         estimated_decode_ceiling={
-            rows: rows * gpu.bandwidth / byte_counts.decode_step_bytes(config, precision, gpus, rows, context)
+            rows: rows * gpu.bandwidth / step_bytes(rows, context)
             for rows in sorted({1, 32, requests})
             if 0 < rows <= requests
         },
@@ -118,5 +134,6 @@ def plan(
             "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
             f"The ceiling is {gpu.bandwidth / 1e12:g} TB/s over the bytes that a step must read, with "
             "routing uniform and balanced. Compute and communication are left out, so real speed is lower.",
+            *(f"{name} is simulated, so its bytes are nominal." for name in simulated),
         ],
     )

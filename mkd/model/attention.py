@@ -1,6 +1,6 @@
 """Grouped-query and latent attention. Both write the step's KV first, then attend over the pages.
 
-Each returns this device's part of the output, the updated pools, and the count of saturated values.
+Each returns this device's part of the output, the updated cache, and the count of saturated values.
 """
 
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array
 
 from mkd import backends
 from mkd.config import GroupedAttention, LatentAttention
-from mkd.formats.kv import Pages
+from mkd.formats import Pages
 from mkd.model import indexer
 from mkd.model.context import Context
 from mkd.model.indexer import Selection

@@ -6,7 +6,7 @@ from jax import Array
 
 from mkd import backends
 from mkd.cache.table import CheckedTable
-from mkd.formats.kv import Pages
+from mkd.formats import Pages
 from mkd.phase.phase_setup import Setup
 
 
@@ -24,17 +24,17 @@ class Context(struct.PyTreeNode):
 
     def rms_norm(self, x: Array, gain: Array, eps: float | None = None) -> Array:
         eps = self.setup.config.norm_eps if eps is None else eps
-        return backends.backend(self.setup.backend).rms_norm(x, gain, eps)
+        return self.setup.backend.rms_norm(x, gain, eps)
 
     def exp(self, x: Array) -> Array:
-        return backends.backend(self.setup.backend).exp(x)
+        return self.setup.backend.exp(x)
 
     def row_sum(self, x: Array) -> Array:
-        return backends.backend(self.setup.backend).row_sum(x)
+        return self.setup.backend.row_sum(x)
 
     def rotate(self, x: Array) -> Array:
         interleaved = self.setup.config.rope.interleaved
-        return backends.backend(self.setup.backend).rotate(x, self.cos, self.sin, interleaved)
+        return self.setup.backend.rotate(x, self.cos, self.sin, interleaved)
 
     def by_row(self, x: Array) -> Array:
         """[tokens, ...] as [rows, tokens of a row, ...]."""

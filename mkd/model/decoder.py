@@ -7,7 +7,7 @@ from jax import Array
 from mkd import backends
 from mkd.cache.table import CheckedTable
 from mkd.config import GroupedAttention
-from mkd.formats.kv import Pages
+from mkd.formats import Pages
 from mkd.model import attention, moe
 from mkd.model.context import Context
 from mkd.model.indexer import Selection
@@ -20,7 +20,7 @@ LayerCache = dict[str, Pages]
 def forward(
     weights: Weights, cache: tuple[LayerCache, ...], table: CheckedTable, tokens: Array
 ) -> tuple[tuple[LayerCache, ...], Array, Array]:
-    """Run `tokens` [rows, T]. Returns the cached, each row's last logits, and the saturated KV count."""
+    """Run `tokens` [rows, T]. Returns the cache, each row's last logits, and the saturated KV count."""
     config, mesh = weights.setup.config, weights.setup.mesh
     context = Context.create(table, weights.setup)
     x = embed(weights.outer["embedding"], tokens.ravel(), context)

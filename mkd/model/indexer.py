@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd import backends
+from mkd.base.arithmetic import ceil_div
 from mkd.config import Indexer
-from mkd.formats.kv import Pages
-from mkd.formats.weights import Matrix
+from mkd.formats import Matrix, Pages
+from mkd.formats.kv import BF16_KV, FP8_KV
 from mkd.model.context import Context
 from mkd.model.weights import Layer
 
@@ -30,10 +31,10 @@ def keys(x: Array, layer: Layer, context: Context) -> Array:
 
 
 def select(
-    x: Array, q_latent: Array, layer: Layer, pool: Pages, context: Context, shape: Indexer
+    x: Array, q_latent: Array, layer: Layer, index_keys: Pages, context: Context, shape: Indexer
 ) -> Selection:
     """Each token's best `top_k` earlier tokens, kept as a running list so that memory stays bounded."""
-    table, page_size = context.table, pool.page_size
+    table, page_size = context.table, index_keys.page_size
     q = context.rotate(
         backends.matmul(q_latent, layer["index_q"]).reshape(len(x), shape.heads, shape.head_dim)
     )
@@ -45,12 +46,14 @@ def select(
     block_pages = min(max(_BLOCK // page_size, 1), table.rows.pages.shape[1])
     block = block_pages * page_size
     pages = jnp.pad(table.rows.pages, ((0, 0), (0, -table.rows.pages.shape[1] % block_pages)))
-    backend, activations = context.setup.backend, "f32" if pool.format == "f32" else "bf16"
+    # Cached keys are no weights, so a user's own matmul is not asked to take them.
+    backend = context.setup.backend.root
+    activations = "bf16" if index_keys.format.stored_as in (BF16_KV, FP8_KV) else "f32"
 
     def add_block(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         page_ids = lax.dynamic_slice_in_dim(pages, index * block_pages, block_pages, axis=1)
         cached = Matrix(
-            pool.read(page_ids).reshape(rows, block, -1), backend=backend, activations=activations
+            index_keys.read(page_ids).reshape(rows, block, -1), backend=backend, activations=activations
         )
         dots = backends.matmul(q.reshape(rows, -1, shape.head_dim), cached).reshape(
             rows, tokens, shape.heads, block
@@ -65,7 +68,7 @@ def select(
         return top_scores, jnp.take_along_axis(candidates, kept, axis=-1)
 
     nothing = jnp.full((rows, tokens, shape.top_k), -jnp.inf, jnp.float32)
-    blocks = -(-visible.max() // block)
+    blocks = ceil_div(visible.max(), block)
     scores, slots = lax.fori_loop(0, blocks, add_block, (nothing, jnp.zeros(nothing.shape, jnp.int32)))
     return Selection(
         jnp.where(scores > -jnp.inf, slots, 0).reshape(len(x), -1),

@@ -1,14 +1,15 @@
 """Every tensor of a model, with no data. Loading, sharding and planning all derive from this."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from mkd.base.arithmetic import round_up
 from mkd.config import GroupedAttention, ModelConfig, Precision
 from mkd.errors import OptionError
-from mkd.formats.weights import FP8_BLOCK, INT8_GROUP, NIBBLE_FORMATS, NVFP4_GROUP, block_of
+from mkd.formats import WeightFormat, weight_format
+from mkd.formats.weights import F32, FP8_BLOCK, Float
 from mkd.phase.sharding import Split
 
 # "weights" and "rest" follow the fields of Precision. The other roles are never quantised.
@@ -29,18 +30,22 @@ class Tensor:
     def path(self) -> str:
         return self.name if self.layer is None else f"layers.{self.layer}.{self.name}"
 
-    def format(self, config: ModelConfig, precision: Precision) -> str:
+    @property
+    def is_multiplied(self) -> bool:
+        return self.role not in ("vector", "embedding")
+
+    def format(self, config: ModelConfig, precision: Precision) -> WeightFormat:
         if self.role == "weights":
-            return precision.weights
-        if self.role == "rest" or (self.role == "absorbed" and precision.rest in ("f32", "bf16")):
-            return str(precision.rest)
-        return "f32" if self.role == "vector" else config.stored_format
+            return precision.weight_format
+        if self.role == "rest" or (self.role == "absorbed" and isinstance(precision.rest_format, Float)):
+            return precision.rest_format
+        return F32 if self.role == "vector" else weight_format(config.stored_format)
 
     def held_shape(self, devices: int) -> tuple[int, ...]:
         """The vocabulary is padded, so that every device's share fills whole tiles and blocks."""
         if self.name not in ("embedding", "head"):
             return self.shape
-        return (self.shape[0] + -self.shape[0] % (FP8_BLOCK * devices), self.shape[1])
+        return (round_up(self.shape[0], FP8_BLOCK * devices), self.shape[1])
 
     def share(self, config: ModelConfig, devices: int) -> tuple[int, ...]:
         """The shape on one device."""
@@ -52,23 +57,10 @@ class Tensor:
             shape[self.split.axis] //= ways
         return tuple(shape)
 
-    def block(self, config: ModelConfig, precision: Precision, devices: int) -> tuple[int, int]:
-        """The scale block. Where a device's share ends inside one, it is cut finer and scales repeat."""
-        format = self.format(config, precision)
-        block = list(block_of(format, precision.group))
+    def held_format(self, config: ModelConfig, precision: Precision, devices: int) -> WeightFormat:
+        """The format of one device's share, whose blocks may be finer. Raises if none suits the shape."""
         whole, share = self.held_shape(devices), self.share(config, devices)
-        if format in NIBBLE_FORMATS and whole[-1] % block[1]:
-            raise OptionError(
-                f"{self.path} has {whole[-1]} columns, which is no multiple of group {block[1]}"
-            )
-        for axis in (-2, -1)[-len(whole) :]:
-            if share[axis] != whole[axis]:
-                block[axis] = math.gcd(block[axis], share[axis])
-        if block[1] < {"int4": INT8_GROUP, "nvfp4": NVFP4_GROUP}.get(format, 1):
-            raise OptionError(
-                f"{self.path} has {share[-1]} columns a device, which would split an {format.upper()} group"
-            )
-        return block[0], block[1]
+        return self.format(config, precision).for_share(self.path, whole, share)
 
 
 @functools.lru_cache(maxsize=16)

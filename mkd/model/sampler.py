@@ -31,6 +31,10 @@ class Sampler(struct.PyTreeNode):
         seeds: Any = np.zeros((rows, 2), np.uint32)
         return cls(zeros(np.float32), zeros(np.float32) + 1, zeros(np.int32), seeds, zeros(np.int32) - 1)
 
+    def in_own_dtypes(self) -> "Sampler":
+        """Whatever numbers it was built from: under `jax_enable_x64` they are wider by default."""
+        return jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), self, Sampler.greedy(0))
+
 
 def sample(
     logits: Array, sampler: Sampler | None, positions: Array, row_sum: Callable[[Array], Array]
@@ -50,7 +54,7 @@ def sample(
 def _draw(shifted: Array, sampler: Sampler, positions: Array, row_sum: Callable[[Array], Array]) -> Array:
     def noise(seed: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, shifted.shape[1:], jnp.float32)
+        return jax.random.gumbel(key, shifted.shape[1:], jnp.float32, mode="low")
 
     scaled = shifted / jnp.where(sampler.temperature > 0, sampler.temperature, 1)[:, None]
     is_cut = ((sampler.top_p < 1) | (sampler.top_k > 0)).any()

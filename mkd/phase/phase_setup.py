@@ -1,15 +1,35 @@
 """The static half of a phase: which model, at which precision, on which devices and kernels."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
 
 from mkd import backends
-from mkd.backends.probes import AttentionCase, Case, MatrixCase, self_check, shape_obstacle
+from mkd.backends import Backend, xla
+from mkd.backends.cases import AttentionCase, Case, MatrixCase, obstacle
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
-from mkd.errors import OptionError
-from mkd.phase.sharding import KV_AXIS, MeshLike, devices_of, fold_mesh
+from mkd.errors import OptionError, warn_once
+from mkd.formats import WeightFormat
+from mkd.phase.devices import MeshLike, devices_of
+from mkd.phase.sharding import KV_AXIS, fold_mesh
+
+# The parts of a backend that each kind of operation uses.
+_MATMUL_PARTS = frozenset({"matmul", "arrange", "fastest_activations"})
+_EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
+_ATTENTION_PARTS = frozenset({"write", "attend", "attend_selected", "page_layout", "empty"})
+
+
+@dataclass(frozen=True)
+class MatrixUse:
+    """A matrix as one device multiplies by it."""
+
+    format: WeightFormat
+    shape: tuple[int, ...]
+    is_experts: bool
+    is_router: bool
 
 
 @dataclass(frozen=True)
@@ -18,46 +38,44 @@ class Setup:
     phase: Phase
     precision: Precision
     mesh: Mesh
-    backend: str
-    may_fall_back: bool = False  # only where the user left the choice of backend to mkd
+    backend: Backend
+    may_fall_back: bool = False  # to plain JAX; only where the user left the choice of backend to mkd
+    distrusted: tuple[tuple[Case, str], ...] = ()  # what failed its self-check, and why
 
     @classmethod
     def create(
-        cls, config: ModelConfig, phase: Phase, precision: Precision, mesh: MeshLike, backend: str
+        cls, config: ModelConfig, phase: Phase, precision: Precision, mesh: MeshLike, backend: str | Backend
     ) -> "Setup":
         devices = devices_of(mesh)
         resolved = backends.resolve(backend, devices)
+        precision = precision.simulated_in(resolved.wide_format)
         return _shared(cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto"))
 
-    def activations(self, format: str, backend: str, is_router: bool) -> str:
-        if is_router:  # a small error in its input changes which experts run
-            return "f32"
-        if self.precision.activations != "auto":
-            return self.precision.activations
-        return backends.backend(backend).fastest_activations(
-            format, self.phase, self.mesh.devices.flat[0].platform
+    def with_precision(self, precision: Precision) -> "Setup":
+        return _shared(dataclasses.replace(self, precision=precision.simulated_in(self.backend.wide_format)))
+
+    def distrusting(self, failures: dict[Case, str]) -> "Setup":
+        return _shared(
+            dataclasses.replace(self, distrusted=tuple((dict(self.distrusted) | failures).items()))
         )
 
-    def matrix_backend(
-        self, name: str, format: str, shape: tuple[int, ...], block: tuple[int, int], is_router: bool
-    ) -> str:
-        if format == "nvfp4" and self.backend != "xla":
-            if not self.may_fall_back:
-                raise OptionError(f"the {self.backend} backend has no nvfp4 kernels; use backend='auto'")
-            backends.notify_once(
-                "nvfp4 matrices use plain JAX, which shows their quality but not their speed"
-            )
-            return "xla"
-        activations = self.activations(format, self.backend, is_router)
-        return self._backend_for(
-            MatrixCase(format, activations, shape, block, name.startswith("expert_")), name
-        )
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
 
-    def attention_backend(self, page_size: int) -> str:
+    def matrix_case(self, use: MatrixUse, backend: Backend) -> MatrixCase:
+        activations = self.precision.activations
+        if use.is_router:  # a small error in its input changes which experts run
+            activations = "f32"
+        elif activations == "auto":
+            activations = backend.fastest_activations(use.format, self.phase, self.platform)
+        return MatrixCase(use.format, activations, use.shape, use.is_experts)
+
+    def attention_case(self, page_size: int) -> AttentionCase:
         config, shape = self.config, self.config.attention
         kv_heads, width = next(iter(config.cached(0).values()))
-        case = AttentionCase(
-            format=self.precision.kv,
+        return AttentionCase(
+            format=self.precision.kv_format.stored_as,
             heads=config.heads // self.mesh.size,
             kv_heads=kv_heads // self.mesh.shape[KV_AXIS],
             width=width,
@@ -66,21 +84,38 @@ class Setup:
             queries=1 if self.phase == "decode" else 16,
             is_selected=config.indexer is not None,
         )
-        return self._backend_for(case, "this model")
 
-    def _backend_for(self, case: Case, subject: str) -> str:
-        """The phase's backend. Only the Hopper kernels have limits that can rule it out for one operation."""
-        if self.backend not in backends.HOPPER_BACKENDS:
-            return self.backend
-        obstacle = shape_obstacle(case, self.backend)
-        if not self.may_fall_back:
-            if obstacle:
-                raise OptionError(f"the {self.backend} backend has no {case} for {subject}: {obstacle}")
-            return self.backend
-        if obstacle := obstacle or self_check(case.small(), self.backend, self.mesh.local_devices[0]):
-            backends.notify_once(f"using plain JAX, which is much slower, for {case}: {obstacle}")
-            return "xla"
-        return self.backend
+    def matrix_backend(self, use: MatrixUse, name: str) -> Backend:
+        parts = _EXPERT_PARTS if use.is_experts else _MATMUL_PARTS
+        return self._first_willing(parts, functools.partial(self.matrix_case, use), name)
+
+    def attention_backend(self, page_size: int) -> Backend:
+        return self._first_willing(_ATTENTION_PARTS, lambda _: self.attention_case(page_size), "this model")
+
+    def _first_willing(
+        self, parts: frozenset[str], case_on: Callable[[Backend], Case], subject: str
+    ) -> Backend:
+        """The phase's backend, or the nearest behind it that does not decline."""
+        candidates = list(self.backend.offering(parts))
+        if self.may_fall_back:
+            candidates.append(xla.BACKEND)
+        refusal = None
+        for backend in candidates:
+            case = case_on(backend)
+            if not (reason := self._objection(case, backend)):
+                if refusal:
+                    stand_in = "plain JAX, which is much slower," if backend is xla.BACKEND else backend
+                    warn_once(f"using {stand_in} for {refusal}")
+                return backend
+            refusal = f"{case}, which {backend} does not take: {reason}"
+        raise OptionError(
+            f"the {backend} backend has no {case} for {subject}: {reason}; backend='auto' would use plain JAX"
+        )
+
+    def _objection(self, case: Case, backend: Backend) -> str | None:
+        if backend is xla.BACKEND:
+            return None
+        return obstacle(case, backend) or dict(self.distrusted).get(case)
 
 
 @functools.cache

@@ -14,14 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mkd.base import validate
 from mkd.config import ModelConfig
-from mkd.errors import OptionError
 
 KV_AXIS = "kv"
 ALL_AXES = (KV_AXIS, "repeat")
-
-MeshLike = Mesh | Sequence[Any] | int | None
 
 
 @dataclass(frozen=True)
@@ -39,25 +35,6 @@ def partition(split: Split | None) -> PartitionSpec:
     if split is None:
         return PartitionSpec()
     return PartitionSpec(*[None] * split.axis, ALL_AXES if split.over == "all" else KV_AXIS)
-
-
-def devices_of(mesh: MeshLike) -> list[Any]:
-    """The devices named by a mesh, a list of devices or of their indices, a count, or None for one."""
-    if mesh is None:
-        return jax.local_devices()[:1]
-    if isinstance(mesh, Mesh):
-        return list(mesh.devices.flat)
-    if isinstance(mesh, list | tuple | range):
-        devices = [
-            one
-            if isinstance(one, jax.Device)
-            else jax.devices()[validate.integer("a device in a mesh", one, 0, jax.device_count() - 1)]
-            for one in mesh
-        ]
-        if not devices or len(set(devices)) < len(devices):
-            raise OptionError(f"a mesh must list distinct JAX devices, not {mesh!r}")
-        return devices
-    return jax.devices()[: validate.integer("mesh (a count of devices)", mesh, 1, jax.device_count())]
 
 
 def fold_mesh(devices: Sequence[Any], config: ModelConfig) -> Mesh:

@@ -48,7 +48,8 @@ class Allocator:
         if self.holders[page]:
             return
         if lease.generation == LAST_GENERATION:  # wrapping round would make old leases valid again
-            self.forget([self._keys_by_page.get(page, b"")])
+            if page in self._keys_by_page:
+                self.forget([self._keys_by_page[page]])
             self.retired += 1
             return
         self.free[page] = None

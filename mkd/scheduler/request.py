@@ -1,71 +1,22 @@
 """A request: what was asked, what has been generated, and where its KV is."""
 
-import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from mkd.base import validate
 from mkd.base.display import html_fields
-from mkd.errors import Fault, RequestError
-from mkd.scheduler.allocator import Lease
+from mkd.errors import Fault
 from mkd.scheduler.holding import Holding
+from mkd.scheduler.ledger import Ledger
+from mkd.scheduler.plans import Draw
+from mkd.scheduler.settings import Settings
 from mkd.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "aborted", "cancelled"]
-
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-_COLDEST = 1e-6  # dividing logits by less could overflow float32
-
-
-@dataclass(frozen=True)
-class Settings:
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    cache_salt: str = ""
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Settings":
-        validate.known_names(
-            "sampling option", given, [f.name for f in dataclasses.fields(cls)], RequestError
-        )
-        asked = cls(**{name: value for name, value in given.items() if value is not None})
-        temperature = validate.number("temperature", asked.temperature, 0, 1e6, RequestError)
-        if 0 < temperature < _COLDEST:
-            raise RequestError(
-                f"temperature must be 0 (greedy) or at least {_COLDEST:g}, not {temperature:g}"
-            )
-        if not isinstance(asked.cache_salt, str):
-            raise RequestError(f"cache_salt must be a string, not {asked.cache_salt!r}")
-        return cls(
-            validate.integer("max_tokens", asked.max_tokens, 1, error=RequestError),
-            temperature,
-            validate.number("top_p", asked.top_p, 0, 1, RequestError),
-            validate.integer("top_k", asked.top_k, 0, 2**31 - 1, RequestError),
-            None
-            if asked.seed is None
-            else validate.integer("seed", asked.seed, -(2**63), 2**64 - 1, RequestError),
-            _stops(asked.stop),
-            validate.flag("ignore_eos", asked.ignore_eos, RequestError),
-            asked.cache_salt,
-        )
-
-
-def _stops(given: Any) -> tuple[str, ...]:
-    stops = [given] if isinstance(given, str) else given
-    if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
-        raise RequestError(f"stop must be a string or a list of at most {MAX_STOPS} strings")
-    if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-        raise RequestError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters")
-    return tuple(stops)
+Observer = Callable[[int, np.ndarray], Any]  # takes a token's index, and the logits from which it was chosen
 
 
 @dataclass(frozen=True)
@@ -87,44 +38,60 @@ class Completion:
         return html_fields("Completion", fields)
 
 
+@dataclass(frozen=True)
+class Event:
+    """What a request has gained since its last event."""
+
+    request: "Request"
+    token_ids: list[int]
+    logprobs: list[float]
+    text: str  # that has become final
+    observations: list[Any]  # what its `observe` returned for each of these tokens, if it has one
+    finish_reason: FinishReason | None
+
+
 class Request:
     """The handle that `Engine.submit` returns.
 
-    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `text`, `faults` and `finish_reason`, which is
-    None until the request ends. The other attributes belong to the scheduler.
+    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `text`, `observations`, `cached_tokens`, `faults`
+    and `finish_reason`, which is None until the request ends. The other attributes belong to the scheduler.
     """
 
     def __init__(
         self,
         id: int,
         prompt: list[int],
-        sampling: Settings,
+        settings: Settings,
         seed: int,
-        end_tokens: frozenset[int],
-        token_bytes: Callable[[int], bytes],
+        end_tokens: frozenset[int] = frozenset(),
+        token_bytes: Callable[[int], bytes] = lambda token: b"",
         forced: Sequence[int] = (),
+        unspoken: int = 0,
+        observe: Observer | None = None,
     ) -> None:
         self.id = id
         self.prompt_token_ids = prompt
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.observations: list[Any] = []
+        self.cached_tokens = 0  # of the prompt, found in the prefix cache
         self.faults: list[Fault] = []
         self.finish_reason: FinishReason | None = None
 
-        self.settings = sampling
-        self.seed_words = divmod(seed % 2**64, 2**32)
+        self.settings = settings
+        self.draw = Draw.of(settings, seed)
         self.forced = forced  # the first tokens, taken instead of sampling
-        self.unspoken = 0  # forced tokens that are really the prompt's, and so no part of the text
-        self.summarise_logits: Callable[[np.ndarray], Any] | None = None
-        self.logit_summaries: list[Any] = []
-        self.stream = TextStream(sampling.stop)
+        self.observe = observe
+        self.ledger = Ledger(prompt, self.token_ids, forced, self.draw)
+        self.stream = TextStream(settings.stop)
         self.holding: Holding | None = None
-        self.computed = 0  # tokens, prompt first, that the model has processed since the last admission
+        self.computed = 0  # tokens, prompt first, whose KV is in the holding
         self.prefix_keys: list[bytes] = []
-        self.cached_tokens = 0
-        self.intercept_handoff: Callable[[Sequence[Lease]], bool] | None = None  # the seam for `mkd.faults`
-        self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
+        self.may_share_decode_pages = True
+        self._unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
+        self._end_tokens = frozenset() if settings.ignore_eos else end_tokens
         self._token_bytes = token_bytes
+        self._tokens_reported = self._pieces_reported = 0
 
     def __repr__(self) -> str:
         prompt, state = len(self.prompt_token_ids), self.finish_reason or "running"
@@ -162,14 +129,18 @@ class Request:
         self.prefix_keys = keys
 
     def record(self, token: int, logprob: float, logits: np.ndarray | None) -> None:
-        if self.summarise_logits and logits is not None:
-            self.logit_summaries.append(self.summarise_logits(logits))
+        if self.observe and logits is not None:
+            try:
+                self.observations.append(self.observe(len(self.token_ids), logits))
+            except Exception:
+                self.end_early("cancelled")  # or it would fail again in every later step
+                raise
         self.logprobs.append(logprob)
         self.token_ids.append(token)  # last, since `repair` trusts only this list
         self._spell(token, len(self.token_ids))
 
     def _spell(self, token: int, count: int) -> None:
-        if count <= self.unspoken:
+        if count <= self._unspoken:
             return
         is_end = token in self._end_tokens
         is_last = is_end or count == self.settings.max_tokens
@@ -183,10 +154,18 @@ class Request:
 
     def repair(self) -> None:
         """Rebuild everything that follows from the tokens, after an interrupt at any point of `record`."""
-        del self.logprobs[len(self.token_ids) :], self.logit_summaries[len(self.token_ids) :]
+        del self.logprobs[len(self.token_ids) :], self.observations[len(self.token_ids) :]
         self.stream = TextStream(self.settings.stop)
         for count, token in enumerate(self.token_ids, start=1):
             self._spell(token, count)
+
+    def next_event(self) -> Event:
+        new, text = slice(self._tokens_reported, None), "".join(self.stream.pieces[self._pieces_reported :])
+        event = Event(
+            self, self.token_ids[new], self.logprobs[new], text, self.observations[new], self.finish_reason
+        )
+        self._tokens_reported, self._pieces_reported = len(self.token_ids), len(self.stream.pieces)
+        return event
 
     def completion(self) -> Completion:
         assert self.finish_reason

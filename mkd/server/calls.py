@@ -1,6 +1,5 @@
 """The body of an HTTP call, as engine requests. No field that could change the output is ignored."""
 
-import dataclasses
 import functools
 import json
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ import numpy as np
 from mkd.base import validate
 from mkd.engine import Engine
 from mkd.errors import RequestError
-from mkd.scheduler.request import Request, Settings
+from mkd.scheduler.request import Observer, Request
+from mkd.scheduler.settings import Settings
 from mkd.server.errors import ApiError, bad_field
 from mkd.text.prompts import is_many
 
@@ -75,20 +75,20 @@ def parse_call(llm: Engine, model: str, body: bytes, is_chat: bool) -> Call:
     sampling = _sampling(fields)
     prompts, template = _chat_prompt(fields) if is_chat else _completion_prompts(fields)
     copies = _integer(fields, "n", 1, MAX_CHOICES, 1)
-    if len(prompts) * copies > (most := min(MAX_CHOICES, llm._options.max_queue)):
+    if len(prompts) * copies > (most := min(MAX_CHOICES, llm.sizes.max_queue)):
         raise bad_field("prompt" if copies == 1 else "n", f"asks for more than {most} choices in one call")
 
-    choices = []
+    choices, observe = [], functools.partial(_likeliest, top) if top else None
     for prompt in prompts:
-        tokens = llm._prompts.tokens(prompt, template=template)
-        count = max(llm._room() - len(tokens), 1) if limit is None else limit
+        tokens = llm.tokenize(prompt, template=template)
+        count = max(llm.sizes.longest_request - len(tokens), 1) if limit is None else limit
         echo = _as_text(llm, prompt) if is_echoed else None
         for copy in range(copies):
-            seed = None if sampling.seed is None else sampling.seed + copy
-            asked = dataclasses.replace(sampling, max_tokens=count, seed=seed)
-            request = _noting_rivals(llm._request(tokens, asked), top) if count else None
+            seed = None if sampling.seed is None else (sampling.seed + copy) % 2**64
+            asked: dict[str, Any] = vars(sampling) | {"max_tokens": count, "seed": seed}
+            request = llm.prepare(tokens, observe=observe, **asked) if count else None
             is_scored = is_echoed and top is not None and len(tokens) > 1
-            scoring = _noting_rivals(_scoring(llm, tokens, sampling), top) if is_scored else None
+            scoring = _scoring(llm, tokens, sampling, observe) if is_scored else None
             choices.append(Choice(tokens, request, echo, scoring))
     return Call(is_chat, choices, copies, top, is_streamed, streams_usage)
 
@@ -164,19 +164,17 @@ def _as_text(llm: Engine, prompt: str | list[int]) -> str:
     return prompt if isinstance(prompt, str) else llm.tokenizer.decode(prompt) if llm.tokenizer else ""
 
 
-def _scoring(llm: Engine, tokens: list[int], sampling: Settings) -> Request:
+def _scoring(llm: Engine, tokens: list[int], sampling: Settings, observe: Observer | None) -> Request:
     """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
-    forcing = Settings(len(tokens) - 1, ignore_eos=True, cache_salt=sampling.cache_salt)
-    return llm._request(tokens[:1], forcing, tokens[1:])
+    settings: dict[str, Any] = {
+        "max_tokens": len(tokens) - 1,
+        "ignore_eos": True,
+        "cache_salt": sampling.cache_salt,
+    }
+    return llm.prepare(tokens[:1], forced=tokens[1:], observe=observe, **settings)
 
 
-def _noting_rivals(request: Request, top: int | None) -> Request:
-    if top:
-        request.summarise_logits = functools.partial(_likeliest, top)
-    return request
-
-
-def _likeliest(count: int, logits: np.ndarray) -> list[tuple[int, float]]:
+def _likeliest(count: int, index: int, logits: np.ndarray) -> list[tuple[int, float]]:
     shifted = logits - logits.max()
     tokens = np.argpartition(-shifted, min(count, len(logits)) - 1)[:count]
     tokens = tokens[np.lexsort((tokens, -shifted[tokens]))]

@@ -6,11 +6,11 @@ import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mkd.engine import Engine
-from mkd.scheduler.request import Request
+from mkd.scheduler.request import Event, Request
 from mkd.server.errors import ApiError
 from mkd.server.metrics import Metrics
 
@@ -40,6 +40,9 @@ class Job:
         self.is_streamed = is_streamed
         self._arrivals: asyncio.Queue[Update | ApiError | None] = asyncio.Queue()  # None means admitted
 
+    def deliver(self, arrival: Update | ApiError | None) -> None:
+        self._arrivals.put_nowait(arrival)
+
     async def admitted(self) -> None:
         await self._next()
 
@@ -62,10 +65,8 @@ class _Watch:
     job: Job
     choice: int
     arrived: float
-    last_token_at: float = 0.0
-    tokens_timed: int = 0
-    tokens_sent: int = 0
-    pieces_sent: int = 0
+    last_token_at: float | None = None
+    unsent: list[Event] = field(default_factory=list)
 
 
 class EngineThread:
@@ -116,8 +117,8 @@ class EngineThread:
             while self._obey():
                 self._post()
                 if self._watches:
-                    for request in [*self._llm.step(), *self._llm._scheduler.running()]:
-                        self._report(request)
+                    for event in self._llm.step_events():
+                        self._report(event)
                     self._post()
         except BaseException:
             _log.exception("the engine has failed, and every request will be refused")
@@ -125,7 +126,8 @@ class EngineThread:
 
     def _obey(self) -> bool:
         """Carry out the commands that are waiting, or wait for one if idle. False means stop."""
-        for _ in range(self._inbox.qsize() or not self._watches):
+        commands = self._inbox.qsize() if self._watches else max(self._inbox.qsize(), 1)
+        for _ in range(commands):
             if (command := self._inbox.get()) is None:
                 return False
             command()
@@ -139,29 +141,32 @@ class EngineThread:
             self._outbox = []
 
     def _admit(self, job: Job, arrived: float) -> None:
-        if not self._llm._has_queue_room(len(job.requests)):
+        if len(job.requests) > self._llm.queue_room:
             self._outbox.append((job, ApiError(429, "the queue is full; try again later", "queue_full")))
             return
         self._outbox.append((job, None))
         for choice, request in job.requests.items():
-            self._watches[self._llm._enqueue(request).id] = _Watch(job, choice, arrived)
+            self._watches[self._llm.submit(request).id] = _Watch(job, choice, arrived)
 
     def _cancel(self, job: Job) -> None:
         for request in job.requests.values():
             if request.id in self._watches:
                 self._llm.cancel(request)
-                self._report(request)
+                self._report(Event(request, [], [], "", [], request.finish_reason))
 
-    def _report(self, request: Request) -> None:
+    def _report(self, event: Event) -> None:
+        request = event.request
         watch, now = self._watches[request.id], time.monotonic()
-        for index in range(watch.tokens_timed, len(request.token_ids)):
-            if index:
-                self.metrics.between_tokens.observe(now - watch.last_token_at)
-            else:
+        for _ in event.token_ids:
+            if watch.last_token_at is None:
                 self.metrics.first_token.observe(now - watch.arrived)
-            watch.tokens_timed, watch.last_token_at = index + 1, now
-        if request.finish_reason or (watch.job.is_streamed and watch.tokens_sent < watch.tokens_timed):
-            self._outbox.append((watch.job, _error_of(request) or _update(request, watch)))
+            else:
+                self.metrics.between_tokens.observe(now - watch.last_token_at)
+            watch.last_token_at = now
+        watch.unsent.append(event)
+        if request.finish_reason or watch.job.is_streamed:
+            self._outbox.append((watch.job, _error_of(request) or _update(watch.choice, watch.unsent)))
+            watch.unsent = []
         if request.finish_reason:
             del self._watches[request.id]
             self.metrics.ended.labels(request.finish_reason).inc()
@@ -171,15 +176,13 @@ class EngineThread:
                 _log.warning("%s", fault)
 
 
-def _update(request: Request, watch: _Watch) -> Update:
-    summaries = request.logit_summaries
+def _update(choice: int, events: list[Event]) -> Update:
     tokens = [
-        Token(request.token_ids[n], request.logprobs[n], summaries[n] if summaries else [])
-        for n in range(watch.tokens_sent, len(request.token_ids))
+        Token(token, event.logprobs[index], event.observations[index] if event.observations else [])
+        for event in events
+        for index, token in enumerate(event.token_ids)
     ]
-    text = "".join(request.stream.pieces[watch.pieces_sent :])
-    watch.tokens_sent, watch.pieces_sent = len(request.token_ids), len(request.stream.pieces)
-    return Update(watch.choice, text, tokens, request.finish_reason)
+    return Update(choice, "".join(event.text for event in events), tokens, events[-1].finish_reason)
 
 
 def _error_of(request: Request) -> ApiError | None:
@@ -196,4 +199,4 @@ def _engine_failed() -> ApiError:
 
 def _deliver(letters: list[tuple[Job, Update | ApiError | None]]) -> None:
     for job, letter in letters:
-        job._arrivals.put_nowait(letter)
+        job.deliver(letter)

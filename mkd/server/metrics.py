@@ -21,7 +21,7 @@ _COUNTERS = {
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
     "preemptions": "Requests that gave up their pages, to be replayed.",
     "pages_checked": "Pages checked against their stamps.",
-    "saturated_values": "KV values clipped to the FP8 range.",
+    "saturated_values": "KV values clipped to their format's range.",
     "compilations": "Executables built or fetched.",
 }
 

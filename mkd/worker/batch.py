@@ -1,4 +1,4 @@
-"""Requests as the arrays that a step takes, padded to a few fixed sizes so that compilation is bounded.
+"""A plan's rows as the arrays that a step takes, padded to a few fixed sizes so that compilation is bounded.
 
 Every array is new. Dispatch is asynchronous, so a reused buffer could change under a running step.
 """
@@ -9,8 +9,7 @@ import numpy as np
 
 from mkd.cache.table import PageTable
 from mkd.model.sampler import Sampler
-from mkd.scheduler.holding import DIGEST, GENERATION, PAGE, Holding
-from mkd.scheduler.request import Request
+from mkd.scheduler.plans import Row
 
 
 def buckets(smallest: int, largest: int) -> list[int]:
@@ -22,28 +21,35 @@ def bucket_for(size: int, sizes: Sequence[int]) -> int:
     return next(bucket for bucket in sizes if bucket >= size)
 
 
-def page_table(holdings: Sequence[Holding | None], count: int, rows: int, width: int) -> PageTable:
-    """A table in which each holding gains `count` tokens."""
-    entries = np.zeros((3, rows, width), np.uint32)
-    starts, counts = np.zeros((2, rows), np.int32)
-    for row, holding in enumerate(holdings):
-        assert holding
-        entries[:, row, : holding.entries.shape[1]] = holding.entries
-        starts[row], counts[row] = holding.length, count
-    return PageTable(entries[PAGE].view(np.int32), entries[GENERATION], entries[DIGEST], starts, counts)  # type: ignore[arg-type]
+def page_table(rows: Sequence[Row], height: int, width: int) -> PageTable:
+    pages, generations, digests = np.zeros((3, height, width), np.uint32)
+    starts, counts = np.zeros((2, height), np.int32)
+    for index, row in enumerate(rows):
+        pages[index, : len(row.pages)] = row.pages
+        generations[index, : len(row.generations)] = row.generations
+        digests[index, : len(row.digests)] = row.digests
+        starts[index], counts[index] = row.start, len(row.tokens)
+    return PageTable(pages.view(np.int32), generations, digests, starts, counts)  # type: ignore[arg-type]
 
 
-def sampler(requests: Sequence[Request], rows: int) -> Sampler:
-    settings = Sampler.greedy(rows)
-    for row, request in enumerate(requests):
-        settings.forced[row] = request.next_forced
-        if request.settings.temperature:
-            settings.temperature[row], settings.seed[row] = request.settings.temperature, request.seed_words
-            settings.top_p[row], settings.top_k[row] = request.settings.top_p, request.settings.top_k
-    return settings
+def tokens(rows: Sequence[Row], height: int, chunk: int) -> np.ndarray:
+    inputs = np.zeros((height, chunk), np.int32)
+    for index, row in enumerate(rows):
+        inputs[index, : len(row.tokens)] = row.tokens
+    return inputs
 
 
-def padded(values: Sequence[int] | np.ndarray, size: int, dtype: type = np.int32) -> np.ndarray:
+def sampler(rows: Sequence[Row], height: int) -> Sampler:
+    arrays = Sampler.greedy(height)
+    for index, row in enumerate(rows):
+        arrays.forced[index] = row.forced
+        if row.draw:
+            arrays.temperature[index], arrays.seed[index] = row.draw.temperature, row.draw.seed
+            arrays.top_p[index], arrays.top_k[index] = row.draw.top_p, row.draw.top_k
+    return arrays
+
+
+def padded(values: Sequence[int], size: int, dtype: type) -> np.ndarray:
     array: np.ndarray = np.zeros(size, dtype)
     array[: len(values)] = values
     return array

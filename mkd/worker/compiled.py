@@ -1,50 +1,21 @@
 """The engine's jitted functions. Engines with the same setup share them, and so share their compilations."""
 
-import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mkd import backends
+from mkd.backends import Backend
 from mkd.backends.native.arena import Packed
-from mkd.base.home import cache_dir
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache
 from mkd.cache.table import PageTable
 from mkd.config import Phase
-from mkd.model.sampler import sample
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import per_device
-from mkd.steps import StepOutput, decode_step, prefill_step
-
-_this_thread = threading.local()
-
-
-def compilations() -> int:
-    """Executables that this thread has built or fetched from disk, for any JAX function at all."""
-    return getattr(_this_thread, "compilations", 0)
-
-
-def _count(event: str, duration_secs: float, **details: Any) -> None:
-    if event == "/jax/core/compile/backend_compile_duration":
-        _this_thread.compilations = compilations() + 1
-
-
-jax.monitoring.register_event_duration_secs_listener(_count)
-
-
-def keep_compilations_on_disk() -> None:
-    """Turn on JAX's persistent cache, unless the user has chosen a folder or there is none to write to."""
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        return  # its collectives can deadlock once the cache holds them
-    if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError):
-            jax.config.update("jax_compilation_cache_dir", str(cache_dir("xla")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)
+from mkd.steps import StepOutput, choose_tokens, decode_step, prefill_step
 
 
 def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
@@ -70,13 +41,13 @@ def step(phase: Phase, mesh: Mesh) -> Callable[..., Any]:
 def _packed_decode_step(
     weights: Packed, cache: Cache, table: PageTable, tokens: jax.Array, integrity: str
 ) -> tuple[Cache, StepOutput]:
-    return decode_step(weights.unpack(), cache, table, tokens, integrity=integrity)
+    return decode_step(weights.unpack(), cache, table, tokens[:, 0], integrity=integrity)
 
 
 @functools.cache
-def sampler(backend: str, mesh: Mesh) -> Callable[..., Any]:
+def chooser(backend: Backend, mesh: Mesh) -> Callable[..., Any]:
     """Apart from the steps, which choose greedily: it would add a third to each one's compilation."""
-    choose = functools.partial(sample, row_sum=backends.backend(backend).row_sum)
+    choose = functools.partial(choose_tokens, backend=backend)
     return jax.jit(per_device(choose, mesh, PartitionSpec(), PartitionSpec()))
 
 

@@ -104,4 +104,4 @@ def test_the_kernels_take_the_cut_down_models(name):
     for phase, precision in (("prefill", DEFAULT_PREFILL), ("decode", DEFAULT_DECODE)):
         setup = Setup.create(config, phase, precision, None, "interpret")
         assert {matrix.backend for _, matrix in abstract_weights(setup).matrices()} == {"interpret"}
-        assert setup.attention_backend(64) == "interpret"
+        assert setup.attention_backend(64).name == "interpret"

@@ -6,19 +6,19 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tests.kernels.harness import has_hopper_gpu, jax, no_races
+from tests.kernels.harness import has_hopper_gpu, no_races
 
 # isort: split
+
 import mkd
-from mkd import backends
-from mkd.backends import probes
-from mkd.backends.hopper import Hopper
-from mkd.backends.probes import AttentionCase, MatrixCase
+from mkd.backends import self_check
+from mkd.backends.cases import AttentionCase, MatrixCase
 from mkd.bench.shapes import TINY
 from mkd.checkpoint import random_checkpoint
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
+from mkd.formats import kv_format, weight_format
 from mkd.phase.phase_setup import Setup
 
 slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
@@ -26,16 +26,11 @@ slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 # Neither is a power of two, and they differ, so a scale that is dropped or swapped shows.
 KV_SCALES = {"0.keys": 0.3, "0.values": 0.05, "0.latents": 0.3, "0.index_keys": 0.05}
 CASES = [
-    MatrixCase(format, activations, (4, 256, 256)[not is_experts :], block, is_experts)
-    for format, activations, block in [
-        ("int4", "bf16", (1, 32)),
-        ("fp8", "bf16", (128, 128)),
-        ("fp8", "fp8", (128, 128)),
-        ("bf16", "bf16", (1, 1)),
-    ]
+    MatrixCase(weight_format(format), activations, (4, 256, 256)[not is_experts :], is_experts)
+    for format, activations in [("int4", "bf16"), ("fp8", "bf16"), ("fp8", "fp8"), ("bf16", "bf16")]
     for is_experts in (False, True)
 ] + [
-    AttentionCase(format, 2, 1, 128, value_width, 64, queries, is_selected)
+    AttentionCase(kv_format(format), 2, 1, 128, value_width, 64, queries, is_selected)
     for format in ("fp8", "bf16")
     for value_width, queries, is_selected in [
         (None, 1, False),
@@ -45,17 +40,6 @@ CASES = [
         (64, 1, True),
     ]
 ]
-SMALL_CASE = AttentionCase("fp8", 2, 1, 64, None, 64, 1, False)
-
-
-@pytest.fixture(autouse=True)
-def _nothing_remembered(tmp_path, monkeypatch):
-    monkeypatch.setenv("MKD_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(backends, "_notices_given", set())
-    monkeypatch.setattr("mkd.worker.compiled.keep_compilations_on_disk", lambda: None)
-    probes.self_check.cache_clear()
-    yield
-    probes.self_check.cache_clear()
 
 
 def running_on(backend):
@@ -75,7 +59,9 @@ def engine(kind, backend):
         "max_batch": 1,
         "progress": False,
     }
-    return mkd.Engine(dataclasses.replace(checkpoint, open_source=lambda: source), Options.parse(options))
+    return mkd.Engine._open(
+        dataclasses.replace(checkpoint, open_source=lambda: source), Options.parse(options)
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,12 +93,12 @@ def test_a_named_backend_refuses_a_shape_that_it_cannot_run():
 
 
 def test_auto_falls_back_for_that_operation_alone(monkeypatch):
-    monkeypatch.setattr(backends, "resolve", lambda name, devices: "interpret")
-    monkeypatch.setattr(probes, "_compare", lambda *arguments: None)
+    monkeypatch.setattr(mkd.backends, "resolve", lambda name, devices: mkd.backends.get("interpret"))
+    monkeypatch.setattr(mkd.errors, "_warnings_given", set())
     config = parse_config(TINY["grouped"] | {"head_dim": 96})
     setup = Setup.create(config, "decode", mkd.Precision("int4", kv="fp8"), None, "auto")
     with pytest.warns(mkd.MkdWarning, match=r"plain JAX.*fp8 grouped decode attention.*96"):
-        assert setup.attention_backend(64) == "xla"
+        assert setup.attention_backend(64).name == "xla"
     assert {matrix.backend for _, matrix in abstract_weights(setup).matrices()} == {"interpret"}
 
 
@@ -123,42 +109,26 @@ def test_auto_falls_back_for_that_operation_alone(monkeypatch):
 def test_sound_kernels_pass_the_self_check_with_room_to_spare(case, backend):
     # Dense bfloat16 matrices go to XLA, so there is no kernel to watch for races.
     is_plain = str(case) == "bf16 x bf16 matmul" and backend == "interpret"
-    with contextlib.nullcontext() if is_plain else running_on(backend):
-        error = probes.relative_error(case, backend, jax.devices()[0])
-    assert error < probes.tolerance(case) / 2
+    # The interpreter has time for the smallest sample alone.
+    for sample in case.samples()[: 1 if backend == "interpret" else None]:
+        with contextlib.nullcontext() if is_plain else running_on(backend):
+            error = self_check.relative_error(sample, mkd.backends.get(backend))
+        assert error < self_check.tolerance(sample) / 2
 
 
-def test_a_verdict_is_remembered_by_the_next_process(monkeypatch):
-    with no_races():
-        assert probes.self_check(SMALL_CASE, "interpret", jax.devices()[0]) is None
-    probes.self_check.cache_clear()
-    monkeypatch.setattr(Hopper, "attend", None)
-    assert probes.self_check(SMALL_CASE, "interpret", jax.devices()[0]) is None
+@gpu
+def test_auto_passes_the_self_check_in_another_process_and_generates_on_the_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(self_check, "cache_dir", lambda name: tmp_path)
+    with running_on("pallas"):
+        llm = engine("grouped", "auto")
+    assert "(xla)" not in repr(llm) and list(tmp_path.glob("*.json"))
+    assert llm.generate([1, 2, 3], max_tokens=3, ignore_eos=True).finish_reason == "length"
 
 
-def _drops_a_token(self, q, keys, values, rows, scale):
-    return backends.xla.attend(q, keys, values, rows.replace(starts=rows.starts - 1), scale)
-
-
-def _gives_nan(self, q, *arguments):
-    return q * np.nan
-
-
-def _cannot_launch(self, q, *arguments):
-    if not isinstance(q, jax.core.Tracer):
-        raise RuntimeError("misaligned address")
-    return q
-
-
-@pytest.mark.parametrize(
-    ("kernel", "reason"), [(_drops_a_token, "differed"), (_gives_nan, "nan"), (_cannot_launch, "misaligned")]
-)
-def test_a_wrong_kernel_is_caught_replaced_and_remembered(kernel, reason, monkeypatch):
-    monkeypatch.setattr(backends, "resolve", lambda name, devices: "interpret")
-    setup = Setup.create(parse_config(TINY["grouped"]), "decode", mkd.Precision("int4", "fp8"), None, "auto")
-    with monkeypatch.context() as planted, pytest.warns(mkd.MkdWarning, match=reason):
-        planted.setattr(Hopper, "attend", kernel)
-        assert setup.attention_backend(64) == "xla"
-    probes.self_check.cache_clear()
-    with pytest.warns(mkd.MkdWarning, match=f"{reason}.*delete .* to try again"):
-        assert setup.attention_backend(64) == "xla"
+@slow
+def test_a_simulated_format_is_stored_as_the_kernels_can_take_it():
+    halved = mkd.formats.Simulated("halved", lambda values: values / 2, 8)
+    precision = mkd.Precision(halved, kv=halved, activations="bf16")
+    described = mkd.Engine.random(TINY["grouped"], decode=precision, backend="interpret").describe()["decode"]
+    assert described["operations"]["attention"] == "halved simulated in bf16 KV (interpret)"
+    assert described["operations"]["experts"] == "halved simulated in bf16 x bf16 activations (interpret)"

@@ -63,7 +63,7 @@ def compile_step(model, phase, layers=None):
     (gpus, precision), config = DEPLOYMENTS[model, phase], parse_config(shape)
     plan = mkd.plan(shape, gpus=gpus, weights=precision.weights, rest=precision.rest, kv=precision.kv)
     mesh = fold_mesh(h100_devices(gpus, GPUS["h200"].memory), config)
-    setup = Setup(config, phase, precision, mesh, "pallas")
+    setup = Setup(config, phase, precision, mesh, mkd.backends.get("pallas"))
     weights, cache = abstract_weights(setup), abstract_cache(setup, plan.kv_tokens // PAGE, PAGE, {})
 
     token_shape = (1, PREFILL_TOKENS) if phase == "prefill" else (DECODE_ROWS,)

@@ -4,26 +4,40 @@ Every sum here has one order, so a row's result does not depend on its batch or 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from mkd.backends.backend import Backend, Declined
+from mkd.backends.composed import attend_gathered
 from mkd.backends.native import build
 from mkd.backends.native.arena import Window
-from mkd.backends.selected import attend_gathered
-from mkd.formats.kv import Pages, Rows
-from mkd.formats.weights import STORAGE_DTYPES, Matrix
+from mkd.backends.native.panels import in_panels
+from mkd.errors import OptionError
+from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
+from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV
+from mkd.formats.weights import Fp8, Int4
 
-FORMAT_CODES = ("f32", "bf16", "fp8", "int4", "int8")
+# The values of `Format` in tile.h.
+_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3}
+_ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4}
+_KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2}
 
 
-def fastest_activations(format: str, phase: str, platform: str) -> str:
-    if format == "fp8" and build.load().has_bf16_dot:
+def require(devices: Sequence[Any]) -> None:
+    if devices[0].platform != "cpu":
+        raise OptionError(f"the native backend runs on CPUs, and the device is {devices[0].device_kind}")
+    build.load()
+
+
+def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
+    if isinstance(format, Fp8) and build.load().has_bf16_dot:
         return "bf16"
-    return "int8" if format == "int4" else "f32"
+    return "int8" if isinstance(format, Int4) else "f32"
 
 
 def arrange(matrix: Matrix) -> Matrix:
@@ -31,34 +45,24 @@ def arrange(matrix: Matrix) -> Matrix:
     return _in_panels(matrix) if matrix.shape[-2] % build.load().panel == 0 else matrix
 
 
-def page_layout(name: str, format: str) -> tuple[jnp.dtype, bool]:
+def page_layout(name: str, format: KvFormat) -> tuple[Any, bool]:
     # Vector lanes run over tokens when scoring, and over columns when mixing values.
-    return jnp.dtype(STORAGE_DTYPES[format]), name == "keys"
+    return format.arrays["codes"].dtype, name == "keys"
+
+
+def _code(codes: dict[Any, int], format: Any) -> int:
+    if format not in codes:
+        raise Declined(f"it has no {format} kernels")
+    return codes[format]
 
 
 def _in_panels(matrix: Matrix) -> Matrix:
-    """The layout that matmul.h describes, with rows padded to whole panels."""
-    panel = build.load().panel
-    layout = f"panels of {panel}"
-    if matrix.layout == layout:
-        return matrix
-    rows = -(-matrix.shape[-2] // panel) * panel
+    _code(_WEIGHT_CODES, matrix.format)
+    return in_panels(matrix, build.load().panel)
 
-    def padded(array: Array, length: int) -> Array:
-        return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
 
-    def transposed(array: Array) -> Array:
-        return array.reshape(-1, panel, array.shape[-1]).swapaxes(1, 2).reshape(array.shape)
-
-    codes, scales = padded(matrix.codes, rows), matrix.scales
-    if scales is not None:
-        scales = padded(scales, -(-rows // matrix.block[0]))
-    if matrix.format != "int4":
-        return matrix.replace(codes=transposed(codes), scales=scales, layout=layout)
-    assert scales is not None
-    words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
-    codes = lax.bitcast_convert_type(transposed(words), jnp.uint8).reshape(codes.shape)
-    return matrix.replace(codes=codes, scales=transposed(scales), layout=layout)
+def _layout(pages: Pages) -> list[int]:
+    return [_code(_KV_CODES, pages.format.stored_as), pages.transposed]
 
 
 def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: Any) -> Array:
@@ -75,13 +79,13 @@ def _operands(*matrices: Matrix) -> list[Array]:
 
 
 def _spec(matrix: Matrix) -> np.ndarray:
-    formats = map(FORMAT_CODES.index, (matrix.format, matrix.activations))
+    formats = _code(_WEIGHT_CODES, matrix.format), _code(_ACTIVATION_CODES, matrix.activations)
     has_bf16_scales = matrix.scales is not None and matrix.scales.dtype == jnp.bfloat16
     stack = math.prod(matrix.shape[:-2]), *matrix.shape[-2:]
     return np.array([*formats, has_bf16_scales, *stack, *matrix.block], np.int64)
 
 
-def _require(holds: bool, operation: str, *operands: Any) -> None:
+def _require_shapes(holds: bool, operation: str, *operands: Any) -> None:
     """The kernels trust their shapes, so a mismatch must stop here."""
     if not holds:
         raise ValueError(f"{operation} cannot take shapes {', '.join(str(x.shape) for x in operands)}")
@@ -102,31 +106,31 @@ def row_sum(x: Array) -> Array:
 
 
 def rms_norm(x: Array, gain: Array, eps: float) -> Array:
-    _require(gain.shape == x.shape[-1:], "rms_norm", x, gain)
+    _require_shapes(gain.shape == x.shape[-1:], "rms_norm", x, gain)
     return _call("rms_norm", x.shape, x, gain, eps=np.float32(eps))
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
-    _require(
+    _require_shapes(
         cos.shape == sin.shape and len(x) == len(cos) and 2 * cos.shape[-1] <= x.shape[2], "rotate", x, cos
     )
     return _call("rotate", x.shape, x, cos, sin, interleaved=interleaved)
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
-    _require(x.shape == (len(page_ids), pages.data.shape[1], pages.width), "write", pages.data, x)
+    _require_shapes(x.shape == (len(page_ids), pages.data.shape[1], pages.width), "write", pages.data, x)
     build.load()
     results = jax.ShapeDtypeStruct(pages.data.shape, pages.data.dtype), jax.ShapeDtypeStruct((), jnp.int32)
-    layout = np.array([FORMAT_CODES.index(pages.format), pages.transposed], np.int64)
+    layout = np.array(_layout(pages), np.int64)
     data, saturated = jax.ffi.ffi_call("mkd_write", results, input_output_aliases={0: 0})(
         pages.data, x, page_ids, slots, layout=layout, scale=np.float32(pages.scale)
     )
-    return pages.replace(data=data), saturated
+    return pages.replace(arrays={"codes": data}), saturated
 
 
 def matmul(x: Array, matrix: Matrix) -> Array:
     *batch, rows, columns = matrix.shape
-    _require(x.shape[:-2] == tuple(batch) and x.shape[-1] == columns, "matmul", x, matrix)
+    _require_shapes(x.shape[:-2] == tuple(batch) and x.shape[-1] == columns, "matmul", x, matrix)
     panels = _in_panels(matrix)
     stacked = x.reshape(-1, *x.shape[-2:])
     shape = (*stacked.shape[:2], panels.shape[-2])
@@ -138,7 +142,7 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
     count, hidden, width = down.shape
     matrices_fit = gate.shape == up.shape == (count, width, hidden) and (_spec(gate) == _spec(up)).all()
     rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == shares.shape
-    _require(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
+    _require_shapes(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
     gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
     operands = (x, chosen, shares, *_operands(gate, up, down))
     mixed = _call("experts", (len(x), down.shape[1]), *operands, gate_spec=_spec(gate), down_spec=_spec(down))
@@ -146,16 +150,18 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
-    pool, width = (keys, values) if isinstance(values, int) else (values, values.width)
+    value_pages, width = (keys, values) if isinstance(values, int) else (values, values.width)
     heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
-    _require(heads_fit and len(q) == len(rows.pages), "attend", q, keys.data, rows.pages)
+    pages_fit = keys.data.shape[:2] == value_pages.data.shape[:2] and keys.page_size == value_pages.page_size
+    operands = q, keys.data, value_pages.data, rows.pages
+    _require_shapes(heads_fit and pages_fit and len(q) == len(rows.pages), "attend", *operands)
     return _call(
         "attend",
         (*q.shape[:3], width),
-        *(q, keys.data, pool.data, rows.pages, rows.starts, rows.counts),
-        layout=np.array([FORMAT_CODES.index(keys.format), keys.transposed, pool.transposed], np.int64),
+        *(*operands, rows.starts, rows.counts),
+        layout=np.array([*_layout(keys), *_layout(value_pages)], np.int64),
         score_scale=np.float32(scale * keys.scale),
-        value_scale=np.float32(pool.scale),
+        value_scale=np.float32(value_pages.scale),
     )
 
 
@@ -163,3 +169,23 @@ def attend_selected(
     q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
 ) -> Array:
     return attend_gathered(attend, q, latents, value_width, slots, counts, scale)
+
+
+BACKEND = Backend(
+    name="native",
+    matmul=matmul,
+    experts=experts,
+    write=write,
+    attend=attend,
+    attend_selected=attend_selected,
+    rms_norm=rms_norm,
+    rotate=rotate,
+    exp=exp,
+    row_sum=row_sum,
+    fastest_activations=fastest_activations,
+    page_layout=page_layout,
+    empty=empty,
+    arrange=arrange,
+    reads_arena=True,
+    require=require,
+)

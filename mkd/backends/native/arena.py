@@ -14,6 +14,8 @@ from flax import struct
 from jax import Array
 from jax.sharding import Sharding
 
+from mkd.base.arithmetic import ceil_div
+
 LINE = 256  # bytes. Offsets count lines, so that 32 bits reach a terabyte.
 
 
@@ -57,7 +59,7 @@ class Arena:
 
     def __init__(self, sizes: list[int]) -> None:
         """With room for arrays of these many bytes."""
-        lines = min(sum(-(-size // LINE) for size in sizes), 2**32)
+        lines = min(sum(ceil_div(size, LINE) for size in sizes), 2**32)
         unaligned = np.empty((lines + 1) * LINE, np.uint8)
         self._memory = unaligned[-unaligned.ctypes.data % LINE :][: lines * LINE]
         self._free_line = 0
@@ -72,7 +74,7 @@ class Arena:
         view[...] = array
         kept = jax.device_put(view, array.sharding)
         self._kept[id(kept)] = kept, _Slot(self._free_line, array.shape, array.dtype)
-        self._free_line += -(-array.nbytes // LINE)
+        self._free_line += ceil_div(array.nbytes, LINE)
         return kept
 
     def pack(self, tree: Any, sharding: Sharding) -> Packed:

@@ -71,10 +71,8 @@ class Attention {
       const Lines keys = keys_.View(*pages, next_page, head, true, key_scratch);
       const Lines values = values_.View(*pages, next_page, head, false, value_scratch);
       for (int64_t first = 0; first < count; first += kTileRows) {
-        WithFormat(keys_.format, [&](auto format) {
-          WithRows(std::min<int64_t>(kTileRows, count - first), [&](auto rows) {
-            AddPage<decltype(format)::value, decltype(rows)::value>(keys, values, start, first, score_scale);
-          });
+        WithRows(std::min<int64_t>(kTileRows, count - first), [&](auto rows) {
+          AddPage<decltype(rows)::value>(keys, values, start, first, score_scale);
         });
       }
     }
@@ -85,16 +83,23 @@ class Attention {
   }
 
  private:
-  template <Format F, int R>
-  __attribute__((noinline)) void AddPage(Lines keys, Lines values, int64_t start, int64_t first,
-                                         float score_scale) {
+  template <int R>
+  void AddPage(Lines keys, Lines values, int64_t start, int64_t first, float score_scale) {
     const int64_t slots = std::min(keys_.page_size, queries_[first + R - 1].length - start);
     if (slots <= 0) return;
-    const float *vectors[R], *weights[R];
+    WithFormat(keys_.format, [&](auto format) { Score<decltype(format)::value, R>(keys, slots, first, score_scale); });
+    float decays[R];
     for (int r = 0; r < R; ++r) {
-      vectors[r] = queries_[first + r].vector;
-      weights[r] = &weights_[r * padded_slots_];
+      const int64_t visible = std::clamp<int64_t>(queries_[first + r].length - start, 0, slots);
+      decays[r] = ScoresToWeights(first + r, &weights_[r * padded_slots_], visible, slots);
     }
+    WithFormat(values_.format, [&](auto format) { Mix<decltype(format)::value, R>(values, slots, first, decays); });
+  }
+
+  template <Format F, int R>
+  __attribute__((noinline)) void Score(Lines keys, int64_t slots, int64_t first, float score_scale) {
+    const float* vectors[R];
+    for (int r = 0; r < R; ++r) vectors[r] = queries_[first + r].vector;
     for (int64_t slot = 0; slot < slots; slot += kPanel) {
       Floats sums[R][2] = {};
       Accumulate<F, R>(vectors, keys, slot, keys_.width, sums);
@@ -103,11 +108,12 @@ class Attention {
         Store(&weights_[r * padded_slots_ + slot + kLanes], sums[r][1] * (score_scale * Gain(F)));
       }
     }
-    float decays[R];
-    for (int r = 0; r < R; ++r) {
-      const int64_t visible = std::clamp<int64_t>(queries_[first + r].length - start, 0, slots);
-      decays[r] = ScoresToWeights(first + r, &weights_[r * padded_slots_], visible, slots);
-    }
+  }
+
+  template <Format F, int R>
+  __attribute__((noinline)) void Mix(Lines values, int64_t slots, int64_t first, const float* decays) {
+    const float* weights[R];
+    for (int r = 0; r < R; ++r) weights[r] = &weights_[r * padded_slots_];
     for (int64_t column = 0; column < value_width_; column += kPanel) {
       float* mixed = &mixed_[first * padded_width_ + column];
       Floats sums[R][2] = {};

@@ -62,15 +62,28 @@ def _build() -> Path:
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         key.update(source.read_bytes())
     library = cache_dir("native") / f"kernels-{key.hexdigest()[:20]}.so"
-    if not library.exists():
+    if not _is_whole(library):
         with filelock.FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+            if not _is_whole(library):
                 partial = library.with_suffix(".partial")
                 _run(
                     [*command, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), "-o", str(partial)]
                 )
+                library.with_suffix(".sha256").write_bytes(_checksum(partial))
                 partial.replace(library)
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short would kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except FileNotFoundError:
+        return False
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
 def _compiler() -> list[str]:

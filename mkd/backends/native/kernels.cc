@@ -155,10 +155,10 @@ Pages PagesOf(const Any& data, int64_t format, bool is_transposed) {
           shape[is_transposed ? 2 : 3]};
 }
 
-// `layout` is the format, then whether keys and values are transposed.
+// `layout` is the keys' format and whether they are transposed, and then the same for the values.
 ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_data, Any value_data, S32 table, S32 starts, S32 counts,
                   Output out, Spec layout, float score_scale, float value_scale) {
-  const Pages keys = PagesOf(key_data, layout[0], layout[1]), values = PagesOf(value_data, layout[0], layout[2]);
+  const Pages keys = PagesOf(key_data, layout[0], layout[1]), values = PagesOf(value_data, layout[2], layout[3]);
   const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
   const int64_t group = heads / keys.heads, value_width = out->dimensions()[3];
   const int64_t blocks = CeilDiv(tokens * group, kQueriesPerTask);

@@ -8,7 +8,7 @@
 
 namespace mkd {
 
-// In the order of FORMAT_CODES in the Python module.
+// The Python module has these values too.
 enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8 };
 
 constexpr int64_t BytesPerValue(Format format) {

@@ -45,6 +45,7 @@ class Steps:
     use_kernels: bool = True
     prompt: int = 2048  # also the context of each decoded row
     rows: tuple[int, ...] = (1, 32)
+    steps: int = 64  # timed
 
 
 Case = Card | Matmul | Attention | Steps
@@ -114,8 +115,10 @@ REHEARSAL: dict[str, dict[str, Case]] = {
         "tiny-grouped-prefill": Attention("grouped", "bf16", 1, 64, 2, 1, 64, is_prefill=True),
         "tiny-latent-prefill": Attention("latent", "bf16", 1, 64, 1, 1, 128, is_prefill=True),
     },
-    "steps": {"tiny-steps": Steps(shapes.TINY["grouped"], prompt=16, rows=(2,))},
-    "large-steps": {"tiny-steps-xla": Steps(shapes.TINY["sparse"], use_kernels=False, prompt=16, rows=(2,))},
+    "steps": {"tiny-steps": Steps(shapes.TINY["grouped"], prompt=16, rows=(2,), steps=1)},
+    "large-steps": {
+        "tiny-steps-xla": Steps(shapes.TINY["sparse"], use_kernels=False, prompt=16, rows=(2,), steps=1)
+    },
 }
 
 

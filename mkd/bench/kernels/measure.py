@@ -11,11 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import mkd
+from mkd.base import jax_settings
+from mkd.bench import workload
 from mkd.bench.kernels import cases, peers, workloads
 from mkd.bench.kernels.timing import Timer
+from mkd.bench.workload import Load
 
 Figures = dict[str, Any]
 
@@ -61,37 +63,26 @@ def kernel(case: cases.Matmul | cases.Attention, timer: Timer) -> Iterator[Figur
 
 
 def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
-    """The pure steps at the default precisions. The pages were never filled, so their checks are off."""
+    """Through the whole engine, at the default precisions and with the full check."""
     backend = "xla" if not case.use_kernels else "interpret" if timer.rehearse else "pallas"
-    llm = mkd.Engine.random(case.shape, backend=backend, max_batch=1, max_context=64, progress=False)
-    yield {"engine": llm.describe() | {"integrity": "off"}}
-    random, width = np.random.default_rng(0), -(-case.prompt // 64)
-
-    def seconds(step: Callable[..., Any], weights: Any, token_shape: tuple[int, ...]) -> float:
-        rows, count = token_shape[0], int(np.prod(token_shape[1:]))
-        pages, counts = jnp.arange(rows * width).reshape(rows, width), jnp.full(rows, count, jnp.int32)
-        unchecked = jnp.zeros(pages.shape, jnp.uint32)
-        table = mkd.PageTable(pages, unchecked, unchecked, case.prompt - counts, counts)
-        tokens = jnp.asarray(random.integers(case.shape["vocab_size"], size=token_shape), jnp.int32)
-        jitted = jax.jit(functools.partial(step, integrity="off"), donate_argnums=1)
-        cache, output = mkd.new_cache(weights, pages.size), None
-
-        def launch() -> Any:
-            nonlocal cache, output
-            cache, output = jitted(weights, cache, table, tokens)
-            return output
-
-        taken = timer.seconds(launch)
-        if output is None or (output.tokens < 0).any():
-            raise RuntimeError("a row faulted, so the step skipped its work")
-        return taken
-
-    rates = {}
-    for rows in case.rows:
-        rates[f"decode, {rows} rows"] = rows / seconds(mkd.decode_step, llm.decode_weights, (rows,))
+    loads = [Load(rows, case.prompt, case.steps) for rows in case.rows]
+    llm = mkd.Engine.random(
+        case.shape,
+        backend=backend,
+        max_batch=max(case.rows),
+        max_context=case.prompt + max(load.new_tokens(case.prompt) for load in loads),
+        prefill_chunk=case.prompt,
+        progress=False,
+    )
+    yield {"engine": llm.describe()}
+    rates: dict[str, float] = {}
+    for load in loads:
+        figures = workload.measure(llm, load, seed=0)
+        rates |= {
+            f"decode, {load.requests} rows": figures["decode_tok_s"],
+            "prefill": figures["prefill_tok_s"],
+        }
         yield {"tokens_per_second": rates}
-    rates["prefill"] = case.prompt / seconds(mkd.prefill_step, llm.prefill_weights, (1, case.prompt))
-    yield {"tokens_per_second": rates}
 
 
 def _attempt(measure: Callable[..., Figures | float], *arguments: Any) -> Figures:
@@ -102,6 +93,7 @@ def _attempt(measure: Callable[..., Figures | float], *arguments: Any) -> Figure
     return result if isinstance(result, dict) else {"seconds": result}
 
 
+@jax_settings.standalone
 def main(name: str, *flags: str) -> None:
     timer = Timer(rehearse="--rehearse" in flags)
     case = cases.find(name, timer.rehearse)

@@ -12,11 +12,10 @@ import numpy as np
 from jax import Array, lax
 
 import pallas_kernels as kernels
-from mkd.backends import xla
-from mkd.backends.hopper import Hopper
+from mkd.backends import hopper, xla
 from mkd.bench.kernels.cases import Attention, Matmul
-from mkd.formats.kv import Pages, Rows
-from mkd.formats.weights import Matrix, dequantize, quantize, round_activations
+from mkd.formats import Matrix, Pages, Rows, kv_format, quantize
+from mkd.formats.activations import round_activations
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.matmul_fp8 import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
@@ -47,11 +46,11 @@ def matmul(case: Matmul, interpret: bool) -> Workload:
     *stack, n, k = case.shape
     x = _normal(0, case.rows, k).astype(jnp.bfloat16)
     matrix = quantize(_normal(1, *case.shape), case.format)
-    arranged = jax.jit(Hopper.arrange)(matrix)
+    arranged = jax.jit(hopper.arrange)(matrix)
     experts = (jnp.asarray(routing(case)),) if stack else ()
 
     def plain(x: Array, matrix: Matrix, *experts: Array) -> Array:
-        weights = dequantize(matrix).astype(x.dtype).swapaxes(-1, -2)
+        weights = matrix.dequantize().astype(x.dtype).swapaxes(-1, -2)
         options: dict[str, Any] = {
             "preferred_element_type": jnp.float32,
             "precision": "highest" if x.dtype == jnp.float32 else None,
@@ -105,22 +104,22 @@ def attention(case: Attention, interpret: bool) -> Workload:
     rows = Rows(table, lengths - queries, jnp.full_like(lengths, queries))
     q = _normal(0, case.rows, queries, case.heads, case.width).astype(jnp.bfloat16)
 
-    def pool(seed: int, name: str) -> Pages:
-        dtype, transposed = Hopper.page_layout(name, case.format)
-        pages = Pages(
-            _normal(seed, table.size, case.kv_heads, PAGE_TOKENS, case.width), case.format, 1, transposed
-        )
-        return pages.replace(data=pages.orient(pages.data.astype(dtype)))
+    def random_pages(seed: int, name: str) -> Pages:
+        dtype, transposed = hopper.page_layout(name, kv_format(case.format))
+        codes = _normal(seed, table.size, case.kv_heads, PAGE_TOKENS, case.width).astype(dtype)
+        pages = Pages({"codes": codes}, kv_format(case.format), 1, transposed)
+        return pages.replace(arrays=pages.orient(pages.arrays))
 
-    pools = [pool(1, "keys"), pool(2, "values")] if is_grouped else [pool(1, "latents")]
-    data = [pages.data for pages in pools]
+    names = ["keys", "values"] if is_grouped else ["latents"]
+    cached = [random_pages(seed, name) for seed, name in enumerate(names, start=1)]
+    data = [pages.data for pages in cached]
     slots = np.random.default_rng(0).permutation(table.size * PAGE_TOKENS).reshape(case.rows, -1)
 
-    def plain(q: Array, pools: list[Pages], where: Any) -> Array:
+    def plain(q: Array, cached: list[Pages], where: Any) -> Array:
         q = q.astype(jnp.float32)
         if case.kind == "selected":
-            return xla.attend_selected(q[:, 0], pools[0], case.value_width, where, lengths, scale)
-        result = xla.attend(q, pools[0], pools[1] if is_grouped else case.value_width, where, scale)
+            return xla.attend_selected(q[:, 0], cached[0], case.value_width, where, lengths, scale)
+        result = xla.attend(q, cached[0], cached[1] if is_grouped else case.value_width, where, scale)
         return result if case.is_prefill else result[:, 0]
 
     kernel: Any
@@ -144,8 +143,8 @@ def attention(case: Attention, interpret: bool) -> Workload:
         operands=operands,
         sweep=sweep,
         plain=plain,
-        plain_operands=(q, pools, where),
-        expected=jax.jit(plain)(q, pools, where),
+        plain_operands=(q, cached, where),
+        expected=jax.jit(plain)(q, cached, where),
         bytes_read=q.nbytes + sum(array.nbytes for array in data),
         flops=2 * scores * (case.width + case.value_width),
     )

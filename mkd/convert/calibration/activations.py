@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mkd.base.arithmetic import ceil_div
+from mkd.cache.check import check
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate
-from mkd.cache.table import PageTable, check
-from mkd.checkpoint.loader import Source, load_tensor
+from mkd.cache.table import PageTable
+from mkd.checkpoint.loader import load_tensor
+from mkd.checkpoint.source import Source
 from mkd.config import Precision
 from mkd.errors import CheckpointError, RequestError
 from mkd.model import decoder, moe
@@ -32,7 +35,7 @@ class Observed(NamedTuple):
     inputs: np.ndarray  # [tokens, hidden]: of the feed-forward half
     experts: np.ndarray  # [tokens, top_k]; all zero for a dense MLP
     weights: np.ndarray  # [tokens, top_k]: an expert's share, over the size of the stream that it adds to
-    kv_peaks: dict[str, np.ndarray]  # by pool
+    kv_peaks: dict[str, np.ndarray]  # by what is cached
 
 
 def sample_rows(documents: Sequence[Document], tokenizer: Tokenizer, tokens: int) -> np.ndarray:
@@ -56,12 +59,12 @@ class ExactRun:
         exact = Precision(lossless_format, kv="f32", activations="f32")
         backend = "auto" if jax.default_backend() == "cpu" else "xla"
         self._source, self._setup = source, Setup.create(source.config, "prefill", exact, 1, backend)
-        pages = jnp.arange(-(-rows.shape[1] // _PAGE))[None]
+        pages = jnp.arange(ceil_div(rows.shape[1], _PAGE))[None]
         self._cache = abstract_cache(self._setup, pages.size, _PAGE, {})
         blank, start = jnp.zeros(pages.shape, jnp.uint32), jnp.zeros(1, jnp.int32)
         table = PageTable(pages, blank, blank, start, start + rows.shape[1])
         stamps = jnp.zeros((pages.size, 3), jnp.uint32)
-        checked, _, _ = check(table, stamps, jnp.asarray(rows[:1]), _PAGE, "prefill", "off")
+        checked = check(table, stamps, jnp.asarray(rows[:1]), _PAGE, "prefill", "off").table
         self._context = Context.create(checked, self._setup)
         embedding = self._load(None, only="embedding")["embedding"]
         self._streams = [jax.jit(decoder.embed)(embedding, row, self._context) for row in rows]
@@ -84,11 +87,11 @@ class ExactRun:
         return whole
 
     def _load(self, layer: int | None, only: str | None = None) -> Layer:
-        return {
-            tensor.name: load_tensor(self._source, tensor, [self._setup])[0]
+        return Layer(
+            (tensor.name, load_tensor(self._source, tensor, [self._setup])[0])
             for tensor in inventory(self._source.config)
             if tensor.layer == layer and only in (None, tensor.name)
-        }
+        )
 
 
 @jax.jit
@@ -102,8 +105,8 @@ def _observe(
         experts, shares = moe.route(inputs, layer, context, shape)
     x = decoder.add_feed_forward(x, layer, context)
     peaks = {}
-    for name, pool in cached.items():
-        by_slot = jnp.abs(pool.read(jnp.arange(len(pool.data)))).max((1, 3))
+    for name, pages in cached.items():
+        by_slot = jnp.abs(pages.read(jnp.arange(len(pages.data)))).max((1, 3))
         peaks[name] = by_slot.ravel()[: len(x)].max(keepdims=True)
     # Later layers normalise the stream, so an error counts relative to its size.
     weights = shares * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-12)

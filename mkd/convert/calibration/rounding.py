@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from mkd.formats.weights import int4_scales, int4_steps
+from mkd.formats.codes import int4_scales, int4_steps
 
 _SHRINKS = (1.06, 1.0, 0.96, 0.92, 0.88, 0.84, 0.78)
 _BLOCK = 32  # columns rounded between two matmuls; it divides every INT4 group
@@ -29,7 +29,7 @@ class Rounded(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=1)
 def nearest(weights: Array, group: int) -> Rounded:
-    """What `quant.quantize` gives."""
+    """What `formats.quantize` gives."""
     groups = weights.reshape(len(weights), -1, group)
     scales = int4_scales(groups).astype(jnp.float32)
     return Rounded(int4_steps(groups, scales[..., None]).reshape(weights.shape), scales)

@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mkd.checkpoint.loader import Source
+from mkd.checkpoint.source import Source
 from mkd.config import Precision
 from mkd.convert.calibration.activations import ExactRun, Observed
 from mkd.convert.calibration.expert import STAGES, Tokens, calibrate_expert
 from mkd.convert.calibration.rounding import Rounded
-from mkd.formats.weights import FP8_MAX, Encoding, Matrix, dequantize, pack_int4
+from mkd.formats import Matrix, WeightFormat
+from mkd.formats.codes import FP8_MAX
+from mkd.formats.matrix import dequantize, pack_int4
+from mkd.formats.weights import Int4
 from mkd.model.inventory import Tensor, inventory
 
 # Other text will have larger values than the sample. FP8 has fifteen octaves, so three are cheap.
@@ -44,11 +47,11 @@ class CalibratedSource:
             "too_few_tokens": [],
         }
         self._source, self._steps = source, steps
-        self._groups = sorted({precision.group for precision in precisions if precision.weights == "int4"})
+        self._groups = sorted({one.group for one in precisions if isinstance(one.weight_format, Int4)})
         self._run = ExactRun(source, lossless_format, rows)
-        self._calibrated: dict[tuple[str, Encoding], Matrix] = {}
+        self._calibrated: dict[tuple[str, WeightFormat], Matrix] = {}
 
-    def read(self, tensor: Tensor, formats: Sequence[Encoding]) -> Sequence[Matrix]:
+    def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         if tensor.layer == self._run.layers_done:
             with jax.default_matmul_precision("highest"):
                 self._calibrate_layer(self._run.layers_done)
@@ -57,19 +60,19 @@ class CalibratedSource:
 
     def _calibrate_layer(self, layer: int) -> None:
         observed = self._run.advance()
-        for pool, peaks in observed.kv_peaks.items():
+        for name, peaks in observed.kv_peaks.items():
             # A power of two changes only the exponent, so it adds no rounding of its own.
             wanted = float(peaks.max()) * _KV_HEADROOM / FP8_MAX or 1.0
-            self.kv_scales[f"{layer}.{pool}"] = 2.0 ** math.ceil(math.log2(wanted))
+            self.kv_scales[f"{layer}.{name}"] = 2.0 ** math.ceil(math.log2(wanted))
         self._calibrated = {}
         tensors = [t for t in inventory(self.config) if t.layer == layer and t.role == "weights"]
         for group in self._groups if tensors else []:
-            encoding = "int4", (1, group)
-            stored = [self._source.read(tensor, [encoding])[0] for tensor in tensors]
-            if stored[0].format == "int4" and stored[0].block[1] % group == 0:
+            int4 = Int4(group)
+            stored = [self._source.read(tensor, [int4])[0] for tensor in tensors]
+            if int4.can_adopt(stored[0].weight_format):
                 continue  # the publisher's own codes cannot be bettered from themselves
             for tensor, matrix in zip(tensors, self._round(layer, stored, observed, group), strict=True):
-                self._calibrated[tensor.path, encoding] = matrix
+                self._calibrated[tensor.path, int4] = matrix
 
     def _round(self, layer: int, stored: Sequence[Matrix], observed: Observed, group: int) -> list[Matrix]:
         """The gate, up and down matrices, or stacks of them."""

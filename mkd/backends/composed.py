@@ -1,0 +1,77 @@
+"""Operations that follow from simpler ones: experts from a matmul, and sparse attention from attention."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mkd.formats import Matrix, Pages, Rows
+
+_EXPERT_TILE = 64  # rows multiplied by one expert at a time
+_TOKEN_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each token
+
+
+def experts_by_tiles(
+    matmul: Callable[[Array, Matrix], Array],
+    x: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    chosen: Array,
+    shares: Array,
+) -> Array:
+    """Rows are sorted by expert and walked in tiles, since `lax.ragged_dot` expands every expert."""
+    tokens, top_k = chosen.shape
+    tile = min(_EXPERT_TILE, tokens)
+    count = gate.shape[0]
+    keys = jnp.where(chosen < 0, count, chosen).ravel()
+    order = jnp.argsort(keys)
+    sorted_keys = jnp.pad(keys[order], (0, tile), constant_values=count)
+    order = jnp.pad(order, (0, tile))
+
+    def apply_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, outputs = state
+        expert = sorted_keys[first]
+        pairs = lax.dynamic_slice_in_dim(order, first, tile)
+        is_member = lax.dynamic_slice_in_dim(sorted_keys, first, tile) == expert
+        one_gate, one_up, one_down = jax.tree.map(lambda stack: stack[expert], (gate, up, down))
+        rows = x[pairs // top_k]
+        result = matmul(jax.nn.silu(matmul(rows, one_gate)) * matmul(rows, one_up), one_down)
+        outputs = outputs.at[jnp.where(is_member, pairs, keys.size)].set(result, mode="drop")
+        return first + is_member.sum(), outputs
+
+    start = jnp.int32(0), jnp.zeros((keys.size, down.shape[1]), jnp.float32)
+    _, outputs = lax.while_loop(lambda state: sorted_keys[state[0]] < count, apply_tile, start)
+    return (outputs.reshape(tokens, top_k, -1) * shares[..., None]).sum(1)
+
+
+def attend_gathered(
+    attend: Callable[..., Array],
+    q: Array,
+    latents: Pages,
+    value_width: int,
+    slots: Array,
+    counts: Array,
+    scale: float,
+) -> Array:
+    """Copy each token's selection into one page of its own, still encoded, and attend over that."""
+    tokens = q.shape[0]
+    tile = min(_TOKEN_TILE, tokens)
+    by_slot = {
+        name: array.reshape(-1, array.shape[-1]) for name, array in latents.orient(latents.arrays).items()
+    }
+
+    def attend_tile(arguments: tuple[Array, Array, Array]) -> Array:
+        queries, chosen, used = arguments
+        gathered = latents.replace(
+            arrays=latents.orient({name: array[chosen][:, None] for name, array in by_slot.items()})
+        )
+        rows = Rows(jnp.arange(tile)[:, None], jnp.maximum(used - 1, 0), jnp.minimum(used, 1))
+        return attend(queries[:, None], gathered, value_width, rows, scale)[:, 0]
+
+    def tiled(x: Array) -> Array:
+        return jnp.pad(x, [(0, -tokens % tile)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, tile, *x.shape[1:])
+
+    output = lax.map(attend_tile, (tiled(q), tiled(slots), tiled(counts)))
+    return output.reshape(-1, *output.shape[2:])[:tokens]

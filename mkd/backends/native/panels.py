@@ -1,0 +1,44 @@
+"""The layout that matmul.h describes: within each panel of rows, a matrix is stored column by column."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mkd.base.arithmetic import ceil_div, round_up
+from mkd.formats import Matrix
+from mkd.formats.weights import Int4
+
+_LAYOUT = "panels of "
+
+
+def in_panels(matrix: Matrix, panel: int) -> Matrix:
+    """With rows padded to whole panels."""
+    if matrix.layout == f"{_LAYOUT}{panel}":
+        return matrix
+    matrix, rows = matrix.plain(), round_up(matrix.shape[-2], panel)
+
+    def padded(array: Array, length: int) -> Array:
+        return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
+
+    scales = None if matrix.scales is None else padded(matrix.scales, ceil_div(rows, matrix.block[0]))
+    matrix = matrix.replace(codes=padded(matrix.codes, rows), scales=scales)
+    return _transposed(matrix, panel, back=False).replace(
+        layout=f"{_LAYOUT}{panel}", undo_layout=_from_panels
+    )
+
+
+def _from_panels(matrix: Matrix) -> Matrix:
+    return _transposed(matrix, int(matrix.layout.removeprefix(_LAYOUT)), back=True)
+
+
+def _transposed(matrix: Matrix, panel: int, back: bool) -> Matrix:
+    def each_panel(array: Array) -> Array:
+        sides = (array.shape[-1], panel) if back else (panel, array.shape[-1])
+        return array.reshape(-1, *sides).swapaxes(1, 2).reshape(array.shape)
+
+    codes = matrix.codes
+    if not isinstance(matrix.weight_format, Int4):
+        return matrix.replace(codes=each_panel(codes))
+    assert matrix.scales is not None
+    words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
+    codes = lax.bitcast_convert_type(each_panel(words), jnp.uint8).reshape(codes.shape)
+    return matrix.replace(codes=codes, scales=each_panel(matrix.scales))

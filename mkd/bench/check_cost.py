@@ -1,0 +1,71 @@
+"""The page check's parts, timed apart from any step, on a table of an engine's sizes."""
+
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mkd.base import jax_settings
+from mkd.cache.check import check
+from mkd.cache.receipt import Receipt, seal
+from mkd.scheduler.allocator import Allocator
+from mkd.scheduler.holding import Holding
+from mkd.scheduler.plans import Sizes
+from mkd.scheduler.request import Request
+from mkd.scheduler.scheduler import row_for
+from mkd.scheduler.settings import Settings
+from mkd.steps import unsealed_receipts
+from mkd.worker import batch
+
+_REPEATS_IN_ONE_CALL, _SAMPLES = 32, 200
+
+
+@jax_settings.standalone
+def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, float]:
+    """Seconds of one decode step that the check takes on the device, and on the host.
+
+    The device figure is the whole check and the receipts, with the range check and write slots that are
+    never off. It is repeated inside one call, as it has no dispatch of its own in a step. The host figure is
+    advancing each request's digests, building the whole table, and reading and comparing the receipts.
+    """
+    allocator, height = Allocator(sizes.decode_pages), batch.buckets(1, requests)[-1]
+    running = [Request(id, [1] * context, Settings(), 0) for id in range(requests)]
+    for request in running:
+        request.holding, request.computed = Holding(allocator), context
+        request.holding.grow(sizes.pages_for(context + 1))
+
+    def table() -> Any:
+        rows = [row_for(request, [1], sizes.page_size) for request in running]
+        return batch.page_table(rows, height, sizes.table_width)
+
+    inputs = table(), np.zeros((height, 1), np.int32)
+    copies = jax.device_put(jax.tree.map(lambda array: np.stack([array] * _REPEATS_IN_ONE_CALL), inputs))
+    stamps = jax.device_put(np.zeros((sizes.decode_pages, 3), np.uint32))
+    receipts = jax.device_put(np.zeros((height, len(Receipt._fields)), np.uint32))
+
+    @jax.jit
+    def device_work(stamps: jax.Array, copies: Any) -> Any:
+        def once(inputs: Any) -> Any:
+            verdict = check(inputs[0], stamps, inputs[1], sizes.page_size, "decode", "full")
+            unsealed = unsealed_receipts(verdict, sizes.page_size)
+            return verdict, unsealed, seal(*[unsealed[:, 0]] * 6)
+
+        return jax.lax.map(once, copies)
+
+    def host_work() -> list[bool]:
+        for request in running:
+            request.token_ids.append(1)
+        table()
+        return [
+            Receipt(*found) == request.ledger.receipt(context + 1, request.holding.leases[-1], 1, 0.0)  # type: ignore[union-attr]
+            for request, found in zip(running, np.asarray(receipts).tolist(), strict=False)
+        ]
+
+    device = _median_seconds(lambda: jax.block_until_ready(device_work(stamps, copies)))
+    return device / _REPEATS_IN_ONE_CALL, _median_seconds(host_work)
+
+
+def _median_seconds(action: Callable[[], Any]) -> float:
+    return float(np.median(timeit.repeat(action, number=1, repeat=_SAMPLES)))

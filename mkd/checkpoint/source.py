@@ -1,0 +1,57 @@
+"""Where tensors come from, and how a stored one becomes the format that was asked for."""
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mkd.config import ModelConfig
+from mkd.formats import Matrix, WeightFormat, quantize
+from mkd.formats.weights import F32, BuiltIn
+from mkd.model.inventory import Tensor
+
+# Of a stack of experts at a time. Temporaries this small are recycled by malloc, and larger ones are
+# mapped afresh, which costs more than the arithmetic.
+_CONVERSION_ELEMENTS = 1 << 21
+
+
+class Source(Protocol):
+    """A checkpoint, or a random number generator."""
+
+    config: ModelConfig
+    kv_scales: dict[str, float]
+
+    def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
+        """For each format, the stored matrix from which to make it, in the plain layout."""
+        ...
+
+
+def convert(tensor: Tensor, stored: Matrix, format: WeightFormat) -> Matrix:
+    """`stored` in `format`. Codes that are already in it are kept as they are."""
+    if tensor.role in ("router", "embedding") and stored.weight_format == F32:
+        return stored  # a tensor that is stored wider than its config says is not rounded
+    if format.can_adopt(stored.weight_format):
+        return stored
+    is_built_in = isinstance(format, BuiltIn)
+    if len(stored.shape) < 3:
+        # A user's blocks may be several rows high, and only the padded vocabulary is sure to fill them.
+        needs_padding = not is_built_in and format.short_block(stored.shape)
+        return _requantize(stored, format, tensor.held_shape(1)[0] - tensor.shape[0] if needs_padding else 0)
+    # A user's format gets one matrix at a time, so that a scale for the whole of it means what it says.
+    step = max(_CONVERSION_ELEMENTS // (stored.shape[-2] * stored.shape[-1]), 1) if is_built_in else 1
+    if stored.shape[0] <= step:
+        return _requantize(stored, format, 0)
+    parts = [
+        _requantize(jax.tree.map(lambda a, at=at: a[at : at + step], stored), format, 0)
+        for at in range(0, stored.shape[0], step)
+    ]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _requantize(stored: Matrix, format: WeightFormat, added_rows: int) -> Matrix:
+    values = stored.dequantize()
+    return quantize(jnp.pad(values, [(0, added_rows), (0, 0)]) if added_rows else values, format)

@@ -1,0 +1,86 @@
+"""Turning what a user asks for into a request that is sure to fit, once it has the pools to itself."""
+
+import itertools
+import random
+import secrets
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from mkd.base import jax_settings, validate
+from mkd.engine.model import Model
+from mkd.errors import RequestError
+from mkd.scheduler.plans import Sizes
+from mkd.scheduler.request import Observer, Request
+from mkd.scheduler.settings import Settings
+from mkd.text.prompts import PromptReader
+
+
+class Intake:
+    def __init__(self, model: Model, sizes: Sizes) -> None:
+        self.prompts = PromptReader(model.tokenizer, model.config.vocab, sizes.max_context)
+        self.unqueued: weakref.WeakSet[Request] = weakref.WeakSet()
+        self._model, self._sizes = model, sizes
+        self._ids = itertools.count()
+        self._seeds = random.Random(_entropy(model))
+
+    def request(
+        self,
+        prompt: list[int],
+        given: Mapping[str, Any],
+        forced: Any = None,
+        unspoken: int = 0,
+        observe: Observer | None = None,
+    ) -> Request:
+        is_unforced = forced is None or (isinstance(forced, list | tuple) and not forced)
+        forced = [] if is_unforced else self.prompts.tokens(forced, "continuation")
+        settings, tokenizer = Settings.parse(given), self._model.tokenizer
+        self._require_room(len(prompt), settings.max_tokens)
+        if len(forced) > settings.max_tokens:
+            raise RequestError(f"{len(forced)} forced tokens exceed max_tokens of {settings.max_tokens}")
+        unspoken = validate.integer(
+            "unspoken", unspoken, 0, min(len(forced), settings.max_tokens - 1), RequestError
+        )
+        if observe is not None and not callable(observe):
+            raise RequestError(f"observe must be a function, not {observe!r}")
+        if settings.stop and not tokenizer:
+            raise RequestError("stop strings need a tokenizer, and this model has none")
+        seed = self._seeds.getrandbits(64) if settings.seed is None else settings.seed
+        token_bytes = tokenizer.token_bytes if tokenizer else lambda token: b""
+        request = Request(
+            next(self._ids),
+            prompt,
+            settings,
+            seed,
+            self._model.end_tokens,
+            token_bytes,
+            forced,
+            unspoken,
+            observe,
+        )
+        self.unqueued.add(request)
+        return request
+
+    def _require_room(self, prompt: int, new: int) -> None:
+        sizes, asked = self._sizes, f"{prompt} prompt tokens and {new} new ones"
+        if prompt + new > sizes.max_context:
+            raise RequestError(
+                f"{asked} exceed max_context of {sizes.max_context}; lower max_tokens or raise that"
+            )
+        if prompt + new > (room := sizes.decode_pages * sizes.page_size):
+            raise RequestError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
+        if prompt > (room := sizes.prefill_pages * sizes.page_size):
+            raise RequestError(
+                f"{prompt} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
+            )
+
+
+@jax_settings.standalone
+def _entropy(model: Model) -> int:
+    entropy = np.uint32(secrets.randbits(32))
+    if model.decode_weights.setup.mesh.is_multi_process:  # every process must draw the same tokens
+        entropy = multihost_utils.broadcast_one_to_all(entropy)
+    return int(entropy)

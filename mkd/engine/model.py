@@ -1,0 +1,158 @@
+"""A model on its devices: both phases' weights, and a tokenizer. It has no pools and no requests."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from mkd.backends import self_check
+from mkd.backends.cases import Case, obstacle
+from mkd.backends.native.arena import Arena, Packed
+from mkd.base import jax_settings, validate
+from mkd.base.progress import tracker
+from mkd.cache.kv_cache import abstract_cache
+from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
+from mkd.checkpoint.files import DEFAULT_MODEL, Location
+from mkd.checkpoint.loader import abstract_weights, arena_for, load_weights, matrix_uses
+from mkd.config import KvChoice, ModelConfig
+from mkd.engine import sizing
+from mkd.engine.options import MODEL_OPTIONS, Options
+from mkd.errors import OptionError
+from mkd.model.weights import Weights
+from mkd.phase import devices
+from mkd.phase.phase_setup import Setup
+from mkd.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """It never changes, so any number of engines can share it. Make one with `load` or `random`."""
+
+    name: str
+    prefill_weights: Weights  # the pytree that `mkd.prefill_step` takes
+    decode_weights: Weights  # the pytree that `mkd.decode_step` takes
+    tokenizer: Tokenizer | None
+    end_tokens: frozenset[int]
+    _arena: Arena
+
+    @classmethod
+    def load(cls, model: ModelName = DEFAULT_MODEL, **options: Any) -> "Model":
+        """From a hub name, a Hugging Face folder, or the output of `mkd quantize`.
+
+        The options are `prefill` and `decode` (each a `Precision`), `backend`, `mesh`, `prefill_mesh` and
+        `progress`.
+        """
+        parsed = Options.parse(options, only=MODEL_OPTIONS)
+        return _load_alone(open_checkpoint(Location(model, parsed.progress)), parsed)
+
+    @classmethod
+    def random(cls, config: Mapping[str, Any] | ModelName, seed: int = 0, **options: Any) -> "Model":
+        """Random weights for a config.json, given as a dictionary or a path. It has no tokenizer."""
+        parsed = Options.parse(options, only=MODEL_OPTIONS)
+        return _load_alone(random_checkpoint(config, validate.integer("seed", seed, 0)), parsed)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.decode_weights.setup.config
+
+    @property
+    def recipe(self) -> str:
+        """Such as "fp8/int4,kv=fp8 on native"."""
+        prefill, decode = self.prefill_weights.setup, self.decode_weights.setup
+        return f"{prefill.precision.as_text()}/{decode.precision.as_text()} on {decode.backend}"
+
+    def with_weights(self, *, prefill: Weights | None = None, decode: Weights | None = None) -> "Model":
+        """A model with these weights, such as the result of `Weights.with_tensors`. The rest is shared."""
+        prefill, decode = prefill or self.prefill_weights, decode or self.decode_weights
+        for phase, weights in {"prefill": prefill, "decode": decode}.items():
+            if not isinstance(weights, Weights) or (weights.setup.config, weights.setup.phase) != (
+                self.config,
+                phase,
+            ):
+                raise OptionError(f"{phase} must be {phase} weights of the same architecture as {self.name}")
+        return dataclasses.replace(self, prefill_weights=prefill, decode_weights=decode)
+
+    @jax_settings.standalone
+    def with_kv(self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None) -> "Model":
+        """The same weights, with another KV format in either phase. Nothing is loaded again."""
+
+        def changed(weights: Weights, kv: KvChoice | None) -> Weights:
+            if kv is None:
+                return weights
+            setup = weights.setup.with_precision(dataclasses.replace(weights.setup.precision, kv=kv))
+            return weights.replace(setup=_after_self_check([setup])[0])
+
+        return self.with_weights(
+            prefill=changed(self.prefill_weights, prefill), decode=changed(self.decode_weights, decode)
+        )
+
+    @jax_settings.standalone
+    def packed_decode_weights(self) -> Packed:
+        """As the engine's decode step takes them."""
+        return self._arena.pack(
+            self.decode_weights, NamedSharding(self.decode_weights.setup.mesh, PartitionSpec())
+        )
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.recipe}>"
+
+
+@jax_settings.standalone
+def setups_for(checkpoint: Checkpoint, options: Options) -> tuple[Setup, Setup]:
+    """Prefill's and decode's."""
+    config, (prefill, decode) = checkpoint.config, checkpoint.default_precisions
+    prefill_mesh = options.mesh if options.prefill_mesh is None else options.prefill_mesh
+    devices.check_layout(devices.devices_of(options.mesh), devices.devices_of(prefill_mesh))
+    return (
+        Setup.create(config, "prefill", options.prefill or prefill, prefill_mesh, options.backend),
+        Setup.create(config, "decode", options.decode or decode, options.mesh, options.backend),
+    )
+
+
+@jax_settings.standalone
+def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options) -> Model:
+    """What cannot run is refused before anything large is fetched."""
+    prefill, decode = _after_self_check(setups)
+    for setup in (prefill, decode):
+        abstract_cache(setup, 1, options.page_size, {})
+    abstract_weights(prefill)
+    arena = arena_for(abstract_weights(decode))
+    tokenizer, end_tokens = checkpoint.open_tokenizer()
+    decode_weights, prefill_weights = load_weights(
+        checkpoint.open_source(), [decode, prefill], arena, tracker("Loading", options.progress)
+    )
+    return Model(checkpoint.name, prefill_weights, decode_weights, tokenizer, end_tokens, arena)
+
+
+def _load_alone(checkpoint: Checkpoint, options: Options) -> Model:
+    setups = setups_for(checkpoint, options)
+    sizing.require_room_for_weights(*setups)
+    return load_model(checkpoint, setups, options)
+
+
+def _after_self_check(setups: Sequence[Setup]) -> list[Setup]:
+    """The setups, each knowing which of its kernels failed. A backend asked for by name is taken on trust."""
+    checked = [setup for setup in setups if setup.may_fall_back and setup.backend.needs_self_check]
+    if not checked:
+        return list(setups)
+    backend, mesh = checked[-1].backend, checked[-1].mesh
+    cases = [case for setup in checked for case in _cases(setup) if not obstacle(case, backend)]
+    failures = self_check.failures(cases, backend, mesh.local_devices[0])
+    if mesh.is_multi_process:  # every process must run the same program
+        has_failed = multihost_utils.process_allgather(np.array([case in failures for case in cases])).any(0)
+        elsewhere = {
+            case: "it failed its self-check in another process"
+            for case, failed in zip(cases, has_failed, strict=True)
+            if failed
+        }
+        failures = elsewhere | failures
+    return [setup.distrusting(failures) if setup in checked else setup for setup in setups]
+
+
+def _cases(setup: Setup) -> list[Case]:
+    matrices = [setup.matrix_case(use, setup.backend) for use in matrix_uses(setup)]
+    return [*matrices, setup.attention_case(Options.page_size)]  # the Hopper kernels take no other size

@@ -1,0 +1,73 @@
+"""Numbers of 8 and 4 bits.
+
+They are held as uint8 and converted with integer arithmetic: XLA:CPU copies a whole array to update a
+`float8` one, and its own conversions are many times slower.
+"""
+
+import itertools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mkd.formats.blocks import nonzero
+
+FP8_MAX = 448.0
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def encode_fp8(values: Array) -> Array:
+    """The e4m3 bits nearest to float32 `values`. Overflow saturates; NaN stays NaN."""
+    magnitude = jnp.minimum(jnp.abs(values), FP8_MAX)
+    bits = lax.bitcast_convert_type(magnitude, jnp.int32)
+    ties_to_even = 0x7FFFF + ((bits >> 20) & 1)
+    normal = ((bits + ties_to_even) >> 20) - ((127 - 7) << 3)
+    subnormal = jnp.round(magnitude * 2**9).astype(jnp.int32)
+    code = jnp.where(jnp.isnan(values), 0x7F, jnp.where(magnitude < 2**-6, subnormal, normal))
+    return (code | jnp.where(jnp.signbit(values), 0x80, 0)).astype(jnp.uint8)
+
+
+def decode_fp8(codes: Array) -> Array:
+    codes = codes.astype(jnp.int32)
+    magnitude = codes & 0x7F
+    normal = lax.bitcast_convert_type((magnitude + ((127 - 7) << 3)) << 20, jnp.float32)
+    value = jnp.where(magnitude < 8, magnitude.astype(jnp.float32) * 2**-9, normal)
+    return jnp.where(magnitude == 0x7F, jnp.nan, jnp.where(codes > 0x7F, -value, value))
+
+
+def int4_scales(groups: Array, shrink: float | Array = 1.0) -> Array:
+    """For [..., group]. The scale's sign puts each group's extreme on -8, so all sixteen codes are used."""
+    low, high = groups.min(-1), groups.max(-1)
+    return nonzero((jnp.where(-low > high, low, high) * (shrink / -8)).astype(jnp.bfloat16))
+
+
+def int4_steps(values: Array, scales: Array) -> Array:
+    return jnp.clip(jnp.round(values / scales), -8, 7)
+
+
+def unpack_int4(codes: Array) -> Array:
+    """Packed [..., K / 2] as int8 [..., K], from -8 to 7."""
+    return unpack_nibbles(codes).astype(jnp.int8) - 8
+
+
+def pack_nibbles(nibbles: Array) -> Array:
+    pairs = lax.bitcast_convert_type(
+        nibbles.astype(jnp.uint8).reshape(*nibbles.shape[:-1], -1, 2), jnp.uint16
+    )
+    return (pairs | pairs >> 4).astype(jnp.uint8)
+
+
+def unpack_nibbles(codes: Array) -> Array:
+    return jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
+
+
+def encode_e2m1(sizes: Array, is_negative: Array) -> Array:
+    nibbles = jnp.where(is_negative, 8, 0)
+    for code, (below, above) in enumerate(itertools.pairwise(E2M1)):  # ties go to the even code
+        nibbles += sizes >= (below + above) / 2 if code % 2 else sizes > (below + above) / 2
+    return nibbles
+
+
+def decode_e2m1(nibbles: Array) -> Array:
+    code = (nibbles & 7).astype(jnp.float32)
+    size = jnp.where(code < 4, code / 2, jnp.where(code < 7, code - 2, 6))
+    return jnp.where(nibbles > 7, -size, size)

@@ -1,0 +1,103 @@
+"""The one type that holds a matrix in any format."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from mkd.base import jax_settings
+from mkd.formats.interface import Arrays, WeightFormat
+from mkd.formats.weights import BuiltIn, Int4, weight_format, with_block
+
+_FIELDS = ("codes", "scales", "gain")
+
+
+class Matrix(struct.PyTreeNode):
+    """A matrix [N out, K in], or a stack of them. The built-in formats are `codes` times a scale per `block`.
+
+    ======  ==================================================  ===================================
+    format  codes                                               scales
+    ======  ==================================================  ===================================
+    f32     float32 [..., N, K]                                 None
+    bf16    bfloat16 [..., N, K]                                None
+    fp8     e4m3 bits, uint8 [..., N, K]                        float32, usually per 128 x 128
+    int4    q + 8, even column low, uint8 [..., N, K / 2]       bfloat16 or float32, per 1 x group
+    nvfp4   e2m1 bits, packed likewise                          e4m3 bits per 1 x 16, times `gain`
+    ======  ==================================================  ===================================
+
+    Blocks start at index 0 and the last may be short. The table holds while `layout` is "plain"; a
+    backend may permute the same bytes for its kernels, and then names the layout and how to undo it.
+    """
+
+    codes: Array
+    scales: Array | None = None
+    format: str | WeightFormat = struct.field(pytree_node=False, default="f32")
+    block: tuple[int, int] = struct.field(pytree_node=False, default=(1, 1))
+    layout: str = struct.field(pytree_node=False, default="plain")
+    backend: Any = struct.field(pytree_node=False, default="xla")  # which one multiplies by it
+    activations: str = struct.field(pytree_node=False, default="f32")  # what its input is rounded to
+    gain: Array | None = None  # float32 [..., 1, 1]: NVFP4's one scale for each whole matrix
+    extras: Arrays | None = None  # a format's arrays of other names
+    undo_layout: Callable[["Matrix"], "Matrix"] | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def of(cls, format: WeightFormat, arrays: dict[str, Any]) -> "Matrix":
+        """From what `format.encode` returned."""
+        fields = {name: array for name, array in arrays.items() if name in _FIELDS}
+        fields["extras"] = {name: array for name, array in arrays.items() if name not in _FIELDS} or None
+        if isinstance(format, BuiltIn):
+            return cls(**fields, format=format.name, block=format.block)
+        return cls(**fields, format=format)
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        """`format` as a value, even if it is built in."""
+        return with_block(self.format, self.block) if isinstance(self.format, str) else self.format
+
+    @property
+    def arrays(self) -> Arrays:
+        named = {name: getattr(self, name) for name in _FIELDS if getattr(self, name) is not None}
+        return named | (self.extras or {})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, columns = self.codes.shape
+        if self.layout != "plain" and self.codes.dtype == jnp.int4:  # which XLA packs by itself
+            return self.codes.shape
+        return (*leading, self.weight_format.columns_in(columns))
+
+    def plain(self) -> "Matrix":
+        """The same matrix in the layout that its format describes."""
+        if self.undo_layout is None:
+            return self
+        return self.undo_layout(self).replace(layout="plain", undo_layout=None)
+
+    def dequantize(self) -> Array:
+        """The float32 values."""
+        return dequantize(self)
+
+
+@jax_settings.traceable
+def quantize(values: Array, format: str | WeightFormat, group: int = 32) -> Matrix:
+    """Round [..., N, K] to the nearest values that `format` can hold. A 4-bit group must divide K."""
+    return _encode(values, weight_format(format, group) if isinstance(format, str) else format)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _encode(values: Array, format: WeightFormat) -> Matrix:
+    return Matrix.of(format.stored_as, format.encode(values.astype(jnp.float32)))
+
+
+@jax_settings.traceable
+@jax.jit
+def dequantize(matrix: Matrix) -> Array:
+    return matrix.weight_format.decode(matrix.plain().arrays)
+
+
+def pack_int4(steps: Array, scales: Array) -> Matrix:
+    """From whole numbers [..., N, K] between -8 and 7, and scales [..., N, K / group]."""
+    return Matrix.of(Int4(steps.shape[-1] // scales.shape[-1]), Int4.pack(steps, scales))

@@ -1,0 +1,82 @@
+"""One layer's cached keys, values or latents, in any KV format."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from mkd.formats.interface import Arrays, KvFormat
+
+
+class Pages(struct.PyTreeNode):
+    """Each array is [pages, heads, slots, columns], or [pages, heads, columns, slots] if `transposed`.
+
+    Slots past a sequence's length hold whatever their last owner left, NaN included, so readers must
+    select and never multiply.
+    """
+
+    arrays: Arrays  # the format's, in whichever dtype of the same size the backend wants
+    format: KvFormat = struct.field(pytree_node=False)
+    scale: float = struct.field(pytree_node=False, default=1.0)  # values are stored divided by it
+    transposed: bool = struct.field(pytree_node=False, default=False)
+    backend: Any = struct.field(pytree_node=False, default="xla")  # which one attends over it
+
+    @property
+    def data(self) -> Array:
+        """The codes, which are all that a built-in format has."""
+        return self.arrays["codes"]
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[3 if self.transposed else 2]
+
+    @property
+    def width(self) -> int:
+        return self.format.columns_in(self.data.shape[2 if self.transposed else 3])
+
+    def encode(self, values: Array) -> Arrays:
+        """Float32 [..., width], as these pages hold it."""
+        encoded = self.format.stored_as.encode(values if self.scale == 1 else values / self.scale)
+        return self.adopt(encoded)
+
+    def adopt(self, encoded: Arrays) -> Arrays:
+        """The same bits in these pages' dtypes."""
+        return {name: _as_bits(array, self.arrays[name].dtype) for name, array in encoded.items()}
+
+    def decode(self, held: Arrays) -> Array:
+        declared = self.format.arrays
+        values = self.format.decode({name: _as_bits(held[name], declared[name].dtype) for name in held})
+        return values if self.scale == 1 else values * self.scale
+
+    def count_saturated(self, values: Array) -> Array:
+        if self.format.largest == math.inf:
+            return jnp.int32(0)
+        return jnp.sum(jnp.abs(values) > self.format.largest * self.scale, dtype=jnp.int32)
+
+    def orient(self, whole_pages: Arrays) -> Arrays:
+        """Convert between [..., slots, columns] and these pages' order, in either direction."""
+        if not self.transposed:
+            return whole_pages
+        return {name: array.swapaxes(-1, -2) for name, array in whole_pages.items()}
+
+    def gather(self, page_ids: Array) -> Arrays:
+        """Still encoded: [*page_ids.shape, heads, slots, columns]."""
+        return self.orient({name: array.at[page_ids].get(mode="clip") for name, array in self.arrays.items()})
+
+    def read(self, page_ids: Array) -> Array:
+        """Float32 [*page_ids.shape, heads, slots, width]."""
+        return self.decode(self.gather(page_ids))
+
+
+def _as_bits(array: Array, dtype: Any) -> Array:
+    return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
+
+
+class Rows(struct.PyTreeNode):
+    """Where attention finds each row's tokens. Query t of row r is at position `starts[r] + t`."""
+
+    pages: Array  # int32 [rows, table width], all in range
+    starts: Array  # int32 [rows]
+    counts: Array  # int32 [rows]: queries in use; their own KV is already written
