@@ -1,0 +1,78 @@
+"""Whatever is in the cache folder may be cut short."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mkd
+from mkd.backends.native import build
+from mkd.base.home import cache_dir
+from mkd.evaluate import harness
+from tests.models import TINY, tiny
+
+PROGRAM = f"""
+import mkd
+print(mkd.Engine.load({str(TINY / "llama")!r}, max_context=16).generate([1, 2], max_tokens=2))
+"""
+
+
+def cut_short(paths):
+    for path in paths:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.slow
+def test_a_folder_whose_every_file_is_cut_in_half_heals_without_a_word(tmp_path):
+    build.load()
+    shutil.copytree(cache_dir("native"), tmp_path / "native")
+
+    def run():
+        environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path)}
+        done = subprocess.run(
+            [sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+        return done.stdout
+
+    first = run()
+    assert run() == first  # which also records the entries as sound
+    sizes = {path: path.stat().st_size for path in tmp_path.glob("xla/*step*")}
+    cut_short(
+        path for path in tmp_path.rglob("*") if path.is_file() and path.suffix not in (".json", ".sha256")
+    )
+    assert run() == first and len(sizes) >= 2
+    assert all(path.stat().st_size > 0.9 * size for path, size in sizes.items())
+    cut_short(tmp_path.glob("xla/*"))
+    assert run() == first
+
+
+def test_a_library_is_trusted_only_with_its_whole_checksum(tmp_path):
+    built = build._build()
+    library, checksum = (Path(shutil.copy(built.with_suffix(end), tmp_path)) for end in (".so", ".sha256"))
+    for path in (library, checksum):
+        assert build._is_whole(library)
+        whole = path.read_bytes()
+        cut_short([path])
+        assert not build._is_whole(library)
+        path.write_bytes(whole)
+    checksum.unlink()
+    assert not build._is_whole(library)
+
+
+def test_kept_answers_that_were_cut_short_are_dropped_with_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "cache_dir", lambda name: tmp_path)
+    llm = tiny(pages=12)
+    path = harness._answers_file(llm)
+    with contextlib.closing(sqlite3.connect(path)) as answers, answers:
+        answers.execute("create table kept (answer)")
+        answers.executemany("insert into kept values (?)", [("x" * 1000,)] * 100)
+    assert harness._answers_file(llm).stat().st_size > 100_000
+    cut_short([path])
+    with pytest.warns(mkd.MkdWarning, match="were damaged"):
+        assert not harness._answers_file(llm).exists()
