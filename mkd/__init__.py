@@ -1,6 +1,6 @@
 """Mixture-of-experts inference in JAX, with a precision for each phase and a checked paged cache.
 
-The names here are the public interface. Everything else may change between releases.
+The names here, and those that the docs use, are the public interface. The rest may change between releases.
 """
 
 from mkd import backends, evaluate, faults, formats, moved

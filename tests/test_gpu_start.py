@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import mkd
+from mkd.base import jax_start
 from mkd.bench.shapes import GLM_5_2, GRANITE, KIMI_K2_6
 from mkd.checkpoint.families import parse_config
 from mkd.engine import sizing
@@ -26,7 +27,7 @@ CONFIGS = REFERENCE.parents[1] / "configs"
 @dataclasses.dataclass(frozen=True)
 class Card:
     id: int
-    share: float | None = devices.MEMORY_FRACTION
+    share: float | None = jax_start.MEMORY_FRACTION
     in_use: int = 0
     device_kind: str = "NVIDIA H200"
     process_index: int = 0
@@ -115,7 +116,7 @@ def test_devices_start_with_room_for_the_plan_unless_the_user_chose(users, monke
         monkeypatch.setenv(users, "0.5")
     monkeypatch.setattr(jax, "devices", lambda: seen.append(generate_pjrt_gpu_plugin_options()))
     before = dict(os.environ)
-    devices.start()
+    jax_start.start()
     assert (seen or [generate_pjrt_gpu_plugin_options()])[0]["memory_fraction"] == (0.5 if users else 0.92)
     assert os.environ == before
 

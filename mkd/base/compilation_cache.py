@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from mkd.base import jax_start
 from mkd.base.home import cache_dir, write_whole
 
 _lock = threading.RLock()
@@ -38,8 +39,10 @@ def on_disk() -> Iterator[None]:
 def _own_folder() -> str | None:
     if jax.config.jax_compilation_cache_dir is not None:
         return None
-    if jax.distributed.is_initialized() and jax.config.jax_platforms == "cpu":
-        return None  # the CPU's collectives can deadlock once the cache holds them
+    if jax.distributed.is_initialized():
+        jax_start.start()
+        if jax.default_backend() == "cpu":
+            return None  # the CPU's collectives can deadlock once the cache holds them
     return _sound_folder()
 
 

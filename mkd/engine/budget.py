@@ -7,11 +7,11 @@ import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 
+from mkd.base import jax_start
 from mkd.base.validate import format_bytes
 from mkd.errors import CapacityError, OptionError
 from mkd.memory import byte_counts
 from mkd.memory.planner import GPUS, Gpu
-from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
 
 # The rest is for activations. On the planner's GPUs, whole steps compile to under 1 GiB of those.
@@ -91,12 +91,12 @@ class Budget:
 
     def _small_reservation(self, phase: int) -> str | None:
         gpu, memory = planned_gpu(self._setups[phase]), self._memory[phase]
-        if not gpu or not memory or memory.limit > (devices.MEMORY_FRACTION - 0.02) * gpu.memory:
+        if not gpu or not memory or memory.limit > (jax_start.MEMORY_FRACTION - 0.02) * gpu.memory:
             return None
-        variable = devices.users_memory_setting() or devices.MEMORY_FRACTION_VARIABLE
+        variable = jax_start.users_memory_setting() or jax_start.MEMORY_FRACTION_VARIABLE
         return (
             f"JAX has only {memory.limit / gpu.memory:.0%} of each GPU; set "
-            f"{variable}={devices.MEMORY_FRACTION} before JAX first uses one"
+            f"{variable}={jax_start.MEMORY_FRACTION} before JAX first uses one"
         )
 
     def _usable(self, phase: int) -> int | None:

@@ -314,12 +314,7 @@ class Engine:
         try:
             upcoming = next(unqueued, None)
             while upcoming or running:
-                while upcoming and (upcoming not in self._intake.unqueued or self.queue_room):
-                    if not self._is_known(upcoming):
-                        self._require_prepared(upcoming)
-                    running.append(upcoming)
-                    if upcoming in self._intake.unqueued:
-                        self.submit(upcoming)
+                while upcoming and self._take(upcoming, running):
                     upcoming = next(unqueued, None)
                 if ended := [request for request in running if request.finish_reason]:
                     for request in ended:
@@ -329,6 +324,19 @@ class Engine:
                 yield ended
         finally:
             self._guard.cancel(running, may_wait=False)
+
+    def _take(self, request: Request, running: list[Request]) -> bool:
+        """Add it to `running`, and queue it if it is new. False if it must wait for room."""
+        with self._guard.lock:  # or another thread could take the last place in between
+            is_new = not self._is_known(request)
+            if is_new:
+                self._require_prepared(request)
+                if not self.queue_room:
+                    return False
+            running.append(request)  # first, so that an interrupt cannot leave it queued with no owner
+            if is_new:
+                self.submit(request)
+            return True
 
     def _pieces(self, request: Request) -> Iterator[str]:
         shown = 0
