@@ -172,13 +172,15 @@ def _page_out_of_range(engine: Internals, victim: Request) -> None:
 def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, victim: Request) -> None:
     """Change the victim's last page in every layer, and leave its stamp as it is."""
     page = _holding(victim).leases[_tail(engine, victim)].page
-    for layer in engine.workers.decode.cache.layers:
+    cache = engine.workers.decode.cache
+    for layer in cache.layers:
         for name, pages in layer.items():
             edited = pages.orient(pages.encode(edit(pages.read(jnp.int32(page)))))
             arrays = jax.tree.map(
                 lambda held, new: jax.device_put(held.at[page].set(new), held.sharding), pages.arrays, edited
             )
             layer[name] = pages.replace(arrays=arrays)
+    engine.workers.decode.cache = cache
 
 
 _AT_REST: dict[str, Callable[[Internals, Request], None]] = {

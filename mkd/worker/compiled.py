@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -18,16 +18,40 @@ from mkd.phase.sharding import per_device
 from mkd.steps import StepOutput, choose_tokens, decode_step, prefill_step
 
 
+class FlatCache(NamedTuple):
+    """A cache as it goes from step to step. Rebuilding its pytree each time would slow a small model."""
+
+    pages: tuple[jax.Array, ...]
+    stamps: jax.Array
+
+    @classmethod
+    def of(cls, cache: Cache) -> "FlatCache":
+        return cls(tuple(jax.tree.leaves(cache.layers)), cache.stamps)
+
+    def unflatten(self, structure: Any) -> Cache:
+        """`structure` is that of the cache's layers."""
+        return Cache(structure.unflatten(self.pages), self.stamps)
+
+
 def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat."""
+
+    def on_flat_cache(
+        cache: FlatCache, structure: Any, integrity: str, others: dict[str, Any]
+    ) -> tuple[FlatCache, Any]:
+        changed, result = function(cache=cache.unflatten(structure), integrity=integrity, **others)
+        return FlatCache.of(changed), result
+
+    on_flat_cache.__name__ = function.__name__  # for profiles
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
     whole = NamedSharding(mesh, PartitionSpec())
-    cache = Cache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
+    cache = FlatCache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
     # On a nearly full GPU, which a pool makes on purpose, XLA would repeat matmuls to save a few megabytes.
     is_gpu = mesh.devices.flat[0].platform == "gpu"
     return jax.jit(
-        function,
+        on_flat_cache,
         donate_argnames="cache",
-        static_argnames="integrity",
+        static_argnames=("structure", "integrity"),
         out_shardings=(cache, whole),
         compiler_options={"xla_disable_hlo_passes": "rematerialization"} if is_gpu else None,
     )

@@ -1,13 +1,16 @@
 """One phase on its devices: its weights, its cache, and the calls that change that cache."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Packed
+from mkd.base import compilation_cache
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
 from mkd.cache.receipt import Receipt
@@ -18,6 +21,7 @@ from mkd.scheduler.allocator import Lease
 from mkd.scheduler.plans import Outcomes, Pending, Prediction, Row, Sizes
 from mkd.steps import StepOutput, new_cache
 from mkd.worker import batch, compiled
+from mkd.worker.compiled import FlatCache
 from mkd.worker.meter import Meter
 
 _SHORTEST_CHUNK = 16
@@ -36,13 +40,18 @@ class Worker:
         else:
             self._pages = sizes.decode_pages
             self._heights, self._chunks = batch.buckets(1, sizes.max_batch), [1]
-        self._cache: Cache | None = new_cache(weights, self._pages, sizes.page_size)
+        self._kinds_launched: set[tuple[int, int, bool]] = set()
+        empty = new_cache(weights, self._pages, sizes.page_size)
+        self._structure = _shared(jax.tree.structure(empty.layers))
+        self._cache: FlatCache | None = FlatCache.of(empty)
 
     @property
     def cache(self) -> Cache:
-        if self._cache is None:
-            self._cache = new_cache(self.weights, self._pages, self._sizes.page_size)
-        return self._cache
+        return self._flat_cache().unflatten(self._structure)
+
+    @cache.setter
+    def cache(self, cache: Cache) -> None:
+        self._cache = FlatCache.of(cache)
 
     def reset(self) -> None:
         """Drop the cache, which may have been donated and lost. The next use makes another."""
@@ -58,17 +67,20 @@ class Worker:
     def launch(self, rows: Sequence[Row]) -> Pending:
         height = batch.bucket_for(len(rows), self._heights)
         chunk = batch.bucket_for(max(len(row.tokens) for row in rows), self._chunks)
-        output = self.run(self._table(rows, height), batch.tokens(rows, height, chunk))
-        choices = output.tokens, output.logprobs, output.receipts
-        if any(row.draw or row.forced >= 0 for row in rows):
-            choices = self._choose_again(output, rows)
+        is_greedy = not any(row.draw or row.forced >= 0 for row in rows)
+        # Opening the compilation cache is too slow for every step, and only a new kind of call needs it.
+        kind = height, chunk, is_greedy
+        with contextlib.nullcontext() if kind in self._kinds_launched else compilation_cache.on_disk():
+            output = self.run(self._table(rows, height), batch.tokens(rows, height, chunk))
+            greedy = output.tokens, output.logprobs, output.receipts
+            choices = greedy if is_greedy else self._choose_again(output, rows)
+        self._kinds_launched.add(kind)
         return functools.partial(self._outcomes, rows, output, choices)
 
     def run(self, table: PageTable, tokens: np.ndarray) -> StepOutput:
         """One greedy step over `tokens` [rows, chunk]."""
         step = compiled.step(self._setup.phase, self._setup.mesh)
-        self._cache, output = step(self.packed, self.cache, table, tokens, integrity=self._integrity)
-        return output
+        return self._change_cache(step, weights=self.packed, table=table, tokens=tokens)
 
     def export_pages(
         self, source: Row | None, entries: range, destination: Weights
@@ -84,10 +96,18 @@ class Worker:
         arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), whole, whole))  # type: ignore[arg-type]
         pages = batch.padded([lease.page for lease in leases], size, np.int32)
         generations = batch.padded([lease.generation for lease in leases], size, np.uint32)
-        self._cache, faults = compiled.importer(mesh)(
-            self.cache, arrived, pages, generations, integrity=self._integrity
+        return self._change_cache(
+            compiled.importer(mesh), handoff=arrived, pages=pages, generations=generations
         )
-        return faults
+
+    def _flat_cache(self) -> FlatCache:
+        if self._cache is None:
+            self._cache = FlatCache.of(new_cache(self.weights, self._pages, self._sizes.page_size))
+        return self._cache
+
+    def _change_cache(self, function: Callable[..., Any], **others: Any) -> Any:
+        self._cache, result = function(self._flat_cache(), self._structure, self._integrity, others)
+        return result
 
     def _table(self, rows: Sequence[Row], height: int) -> PageTable:
         if self._integrity != "off":
@@ -116,6 +136,12 @@ class Worker:
                 logits = np.asarray(output.logits)[index] if row.wants_logits else None
                 outcomes.append(Prediction(tokens[index], logprobs[index], Receipt(*receipts[index]), logits))
         return outcomes
+
+
+@functools.cache
+def _shared(structure: Any) -> Any:
+    """Equal structures as one object, so that `jit` compares them by identity on every step."""
+    return structure
 
 
 def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fault | None:

@@ -29,7 +29,7 @@ class Workers:
         self.prefill.reset()
         self.decode.reset()
 
-    @jax_settings.standalone
+    @jax_settings.running
     def launch(self, plan: Plan) -> Pending:
         phase: Phase = "prefill"
         if isinstance(plan, HandoffPlan):
@@ -40,7 +40,7 @@ class Workers:
             phase = "decode"
             self.meter.decode_tokens += len(plan.rows)
             pending = self.meter.timed(phase, lambda: self.decode.launch(plan.rows))
-        return lambda: self.meter.timed(phase, jax_settings.reading(pending))
+        return lambda: self._finish(phase, pending)
 
     @jax_settings.standalone
     def warm_up(self) -> None:
@@ -58,6 +58,11 @@ class Workers:
     def decode_stamps(self) -> np.ndarray:
         return np.asarray(self.decode.cache.stamps).copy()  # a view would block donation
 
+    @jax_settings.reading
+    def _finish(self, phase: Phase, pending: Pending) -> Outcomes:
+        return self.meter.timed(phase, pending)
+
+    @jax_settings.standalone
     def _hand_off(self, plan: HandoffPlan) -> Pending:
         """A row that fails its export gives only padding, so no import need wait for that verdict."""
         checks, saturated = [], []
