@@ -43,6 +43,10 @@ def hardware(result: dict[str, Any]) -> str:
     return f"{result['machine']['threads']} cores of an {result['machine']['device']}"
 
 
+def origin(result: dict[str, Any]) -> tuple[str, str]:
+    return result["machine"]["device"], result["machine"]["commit"]
+
+
 def task_rows(recipe: str) -> list[dict[str, Any]]:
     rows = measured("tasks")["rows"]
     return [row for row in rows if row["recipe"] == recipe and row["metric"] == TASK_METRICS[row["task"]]]

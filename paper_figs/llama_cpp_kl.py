@@ -17,7 +17,7 @@ from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location
 from mkd.evaluate.windows import cut_windows
 
-FORMATS = ("Q4_0", "Q8_0")
+FORMATS = ("Q4_0", "Q5_K_M")
 HALF = 256  # llama-perplexity scores the second half of a window
 FIGURES = {"kl": r"Mean +KLD: +([\d.]+)", "same_top_percent": r"Same top p: +([\d.]+)"}
 

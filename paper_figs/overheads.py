@@ -52,7 +52,8 @@ def scheduling_seconds(llm: mkd.Engine) -> dict:
     """A step less its time in the worker, with four requests running and the rest queued."""
     engines = {}
     for queued in (400, 4000):
-        engine = engines[f"{queued} queued, {queued} pages"] = variant(llm, pages=queued, max_batch=4)
+        engine = variant(llm, pages=queued, max_batch=4)
+        engines[f"{queued:,} submitted, and a pool of as many pages"] = engine
         for token in range(queued):
             engine.submit([token], max_tokens=200, ignore_eos=True)
         engine.step()
@@ -91,7 +92,9 @@ def main() -> None:
         result["scheduling_s"] = scheduling_seconds(llm)
         large = mkd.Engine.load(folder, kv_memory="8GiB", max_context=131072)
         small = mkd.Engine.load(folder, kv_memory="64MiB", max_context=1024)
-        result["step_s"] = step_seconds({"64 MiB, 1,024": small, "8 GiB, 131,072": large})
+        result["step_s"] = step_seconds(
+            {"A 64 MiB pool, `max_context` 1,024": small, "An 8 GiB pool, `max_context` 131,072": large}
+        )
         del small, llm
         result["prefill_growth_bytes"] = prefill_growth(variant(large))
     print(json.dumps(result | {"machine": machine.describe()}))

@@ -7,9 +7,9 @@ model=ibm-granite/granite-3.1-1b-a400m-instruct
 prose=(--text data/wikitext2_test_raw.txt)
 plain_and_calibrated=(--no-floor --recipe fp8/int4,kv=fp8 --recipe calibrated)
 
-speed() {  # LLAMA names a folder with llama-batched-bench, Q4_0.gguf and Q8_0.gguf
-    mkd bench speed --json --llama-bench "$LLAMA/llama-batched-bench" \
-        --gguf "$LLAMA/Q4_0.gguf" --gguf "$LLAMA/Q8_0.gguf" \
+speed() {  # README.md here says what LLAMA and IK_LLAMA hold
+    mkd bench speed --json --llama-bench "$LLAMA/llama-batched-bench" --ik-bench "$IK_LLAMA/llama-batched-bench" \
+        --gguf "$LLAMA/Q4_0.gguf" --gguf "$LLAMA/Q5_K_M.gguf" \
         --prefill fp8 --decode int4,kv=fp8 --prefill int4,rest=int4 --decode int4,rest=int4,kv=fp8 \
         --load 1x32 --load 8x32 --load 32x32 --load 1x512 --load 1x4096
 }
@@ -21,6 +21,7 @@ weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --st
 integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
 serving() { mkd bench serve --json; }
 overheads() { python "$here/overheads.py"; }
+soak() { (cd "$here/.." && python -m tests.churn); }
 
 formats() {
     mkd eval $model --json "${prose[@]}" --windows 4 --stride 80000 --recipe bf16/bf16,kv=fp8 \
@@ -28,6 +29,7 @@ formats() {
         --recipe fp8/nvfp4,kv=fp8 --recipe fp8/int4,rest=int4,kv=fp8 --recipe int4,rest=int4,kv=fp8
 }
 llama_cpp_kl() { python "$here/llama_cpp_kl.py" "$LLAMA" data/wikitext2_test_raw.txt; }
+extending() { python "$here/extending.py" data/wikitext2_test_raw.txt; }
 position() {
     mkd eval $model --json "${prose[@]}" --no-floor --recipe bf16 --recipe bf16/bf16,kv=fp8 --windows 3 \
         --length 128 --position 256 --position 1024 --position 4096 --position 8064

@@ -7,7 +7,8 @@ from paper_figs import data
 from paper_figs.data import measured
 
 DEFAULTS, ALL_INT4 = "mkd fp8 / int4,kv=fp8", "mkd int4,rest=int4 / int4,rest=int4,kv=fp8"
-Q4, Q8 = "llama.cpp Q4_0", "llama.cpp Q8_0"
+PEERS, PEER_FORMATS = ("llama.cpp", "ik_llama.cpp"), ("Q5_K_M", "Q4_0")
+OURS = {DEFAULTS: "mkd, defaults", ALL_INT4: "mkd, all INT4"}
 KL_ROW = "KL from float32, in nats"
 WORKLOADS = {
     "Decode, 1 request": ("decode_tok_s", 1, 32),
@@ -35,32 +36,38 @@ def _speeds(figure: str, requests: int, context: int) -> dict[str, dict]:
 
 
 def _kls() -> dict[str, str]:
+    """By engine for ours, and by format for the peers'."""
+    if len({data.origin(measured(name)) for name in ("speed", "formats", "llama_cpp_kl")}) > 1:
+        raise ValueError("speed, formats and llama_cpp_kl share a table, so remake them together")
     ours = {row["recipe"]: row["kl"]["mean"] for row in measured("formats")["rows"]}
     theirs = {format: fmean(one["kl"]) for format, one in measured("llama_cpp_kl")["by_window"].items()}
-    kls = {DEFAULTS: ours["fp8/int4,kv=fp8"], ALL_INT4: ours["int4,rest=int4,kv=fp8"]}
-    return {engine: f"{kl:.3f}" for engine, kl in (kls | {Q4: theirs["Q4_0"], Q8: theirs["Q8_0"]}).items()}
+    kls = {DEFAULTS: ours["fp8/int4,kv=fp8"], ALL_INT4: ours["int4,rest=int4,kv=fp8"]} | theirs
+    return {name: f"{kl:.3f}" for name, kl in kls.items()}
 
 
 def headline() -> str:
-    rows = [
-        [name, *(f"{_speeds(*load)[engine]['median']:.0f}" for engine in (DEFAULTS, ALL_INT4, Q4))]
-        for name, load in WORKLOADS.items()
-    ]
-    rows.append([KL_ROW, *(_kls()[engine] for engine in (DEFAULTS, ALL_INT4, Q4))])
-    return table(["Tokens a second", "mkd, defaults", "mkd, all INT4", Q4], rows)
+    rows = []
+    for name, load in WORKLOADS.items():
+        medians = {engine: speed["median"] for engine, speed in _speeds(*load).items()}
+        fastest = (max(medians[f"{peer} {format}"] for peer in PEERS) for format in PEER_FORMATS)
+        rows.append([name, *(f"{speed:.0f}" for speed in (*map(medians.get, OURS), *fastest))])
+    rows.append([KL_ROW, *(_kls()[name] for name in (*OURS, *PEER_FORMATS))])
+    return table(["Tokens a second", *OURS.values(), *(f"Peers, {one}" for one in PEER_FORMATS)], rows)
 
 
 def speed() -> str:
-    rows = []
-    for name, load in WORKLOADS.items():
-        speeds, peer = _speeds(*load), Q8 if load[0] == "prefill_tok_s" else Q4
-        ratios = (speeds[a]["median"] / speeds[b]["median"] for a, b in ((DEFAULTS, peer), (ALL_INT4, Q4)))
-        cells = (_spread(speeds[engine]) for engine in (DEFAULTS, ALL_INT4, Q4, Q8))
-        rows.append([name, *cells, *(f"{ratio:.2f}" for ratio in ratios)])
-    rows.append([KL_ROW, *(_kls()[engine] for engine in (DEFAULTS, ALL_INT4, Q4, Q8)), "", ""])
-    return table(
-        ["Tokens a second", "Defaults", "All INT4", "Q4_0", "Q8_0", "Defaults ratio", "All INT4 ratio"], rows
-    )
+    kls = _kls()
+    peers = {f"{peer} {format}": format for format in PEER_FORMATS for peer in PEERS}
+    kls |= {name: kls[format] for name, format in peers.items() if name.startswith(PEERS[0])}
+    rows = [
+        [
+            OURS.get(engine, engine),
+            *(_spread(_speeds(*load)[engine]) for load in WORKLOADS.values()),
+            kls.get(engine, "not measured"),
+        ]
+        for engine in (*OURS, *peers)
+    ]
+    return table(["Tokens a second", *WORKLOADS, KL_ROW], rows)
 
 
 def backends() -> str:
@@ -112,8 +119,11 @@ def weights() -> str:
 def overheads() -> str:
     result = measured("overheads")
 
-    def series(figures: dict, scale: float, form: str, unit: str) -> list[str]:
-        return ["; ".join(figures), "; ".join(format(v * scale, form) for v in figures.values()) + unit]
+    def series(what: str, figures: dict, scale: float, form: str, at: str = "{}") -> list[list[str]]:
+        return [
+            ["" if index else what, at.format(case), form.format(value * scale)]
+            for index, (case, value) in enumerate(figures.items())
+        ]
 
     starts, host = result["first_token_s"], result["host"]
     rows = [
@@ -125,20 +135,23 @@ def overheads() -> str:
         ["", "Hub files", _spread(starts["hub"], ".1f") + " s"],
         *(
             [
-                "Host work and dispatch in a decode step",
+                "" if index else "Host work and dispatch in a decode step",
                 f"A batch of {one['requests']}",
                 f"{one['host_s'] * 1e3:.1f} ms, {one['host_s'] / one['step_s']:.0%} of the step",
             ]
-            for one in host
+            for index, one in enumerate(host)
         ),
-        ["A step's time outside the worker", *series(result["scheduling_s"], 1e3, ".2f", " ms")],
-        ["Decode step, by pool and `max_context`", *series(result["step_s"], 1e3, ".1f", " ms")],
-        [
-            "Resident memory gained, by tokens prefilled",
-            *series(result["prefill_growth_bytes"], 2**-20, "+.0f", " MiB"),
-        ],
+        *series("Scheduling a step of 4 requests", result["scheduling_s"], 1e3, "{:.2f} ms"),
+        *series("A decode step of 1 request", result["step_s"], 1e3, "{:.1f} ms"),
+        *series(
+            "Resident memory gained in prefill",
+            result["prefill_growth_bytes"],
+            2**-20,
+            "{:+.0f} MiB",
+            "After {} tokens",
+        ),
     ]
-    return table(["What", "At", "Measured"], rows)
+    return table(["What", "Case", "Measured"], rows)
 
 
 def serving() -> str:
@@ -175,6 +188,34 @@ def check_cost() -> str:
     return table(
         ["Requests", "Step", "Device + host", "Share", "Throughput change", "p95 latency change"], rows
     )
+
+
+def soak() -> str:
+    counts = {
+        "Requests": "requests",
+        "Tokens compared": "tokens",
+        "Pages reallocated": "reallocations",
+        "Faults injected": "injected",
+        "Faults reported": "caught",
+    }
+    rows = [
+        [f"`{policy}`", *(f"{tally[count]:,}" for count in counts.values())]
+        for policy, tally in measured("soak")["by_policy"].items()
+    ]
+    return table(["`on_fault`", *counts], rows)
+
+
+def extending() -> str:
+    rows = [
+        [
+            row["recipe"],
+            _interval(row["kl"], ".4f"),
+            f"{row['weight_bytes'] / 2**20:,.0f}" + " (nominal)" * row["weight_bytes_are_nominal"],
+            f"{row['kv_tokens_per_gib']:,}",
+        ]
+        for row in measured("extending")["rows"]
+    ]
+    return table(["In decode", "KL (95%)", "Weights, MiB", "KV tokens in a GiB"], rows)
 
 
 def formats() -> str:

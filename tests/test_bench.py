@@ -41,6 +41,18 @@ def test_speed_runs_beside_a_peer(bench, tmp_path):
     ] == "native" and "llama.cpp peer" in tables.throughput(result)
 
 
+def test_the_forks_table_is_read_by_column(bench, tmp_path):
+    peer = tmp_path / "peer"
+    peer.write_text(
+        "#!/bin/sh\n"
+        "echo '| PP | TG | B | N_KV | T_PP s | S_PP t/s | T_TG s | S_TG t/s | T s | S t/s |'\n"
+        "echo '| 9 | 3 | 2 | 24 | 0.100 | 180.00 | 0.200 | 30.00 | 0.30 | 80.00 |'"
+    )
+    peer.chmod(0o755)
+    _, theirs = bench("speed", "--load", "2x9", "--repeats", 1, "--ik-bench", peer, "--gguf", peer)["rows"]
+    assert (theirs["prefill_tok_s"]["median"], theirs["decode_tok_s"]["median"]) == (180, 30)
+
+
 @pytest.mark.slow
 def test_fp8_kv_serves_twice_the_requests_in_the_same_bytes(bench):
     result = bench("kv", "--bf16-requests", 1, "--context", 9, "--repeats", 1)
