@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from mkd import backends
 from mkd.backends import Backend, xla
 from mkd.backends.cases import AttentionCase, Case, MatrixCase, obstacle
+from mkd.base.interning import interned
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
 from mkd.formats import WeightFormat
@@ -49,13 +50,15 @@ class Setup:
         devices = devices_of(mesh)
         resolved = backends.resolve(backend, devices)
         precision = precision.simulated_in(resolved.wide_format)
-        return _shared(cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto"))
+        return interned(
+            cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto")
+        )
 
     def with_precision(self, precision: Precision) -> "Setup":
-        return _shared(dataclasses.replace(self, precision=precision.simulated_in(self.backend.wide_format)))
+        return interned(dataclasses.replace(self, precision=precision.simulated_in(self.backend.wide_format)))
 
     def distrusting(self, failures: dict[Case, str]) -> "Setup":
-        return _shared(
+        return interned(
             dataclasses.replace(self, distrusted=tuple((dict(self.distrusted) | failures).items()))
         )
 
@@ -116,9 +119,3 @@ class Setup:
         if backend is xla.BACKEND:
             return None
         return obstacle(case, backend) or dict(self.distrusted).get(case)
-
-
-@functools.cache
-def _shared(setup: Setup) -> Setup:
-    """Equal setups as one object, so that `jit` compares them by identity on every step."""
-    return setup

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Packed
 from mkd.base import compilation_cache
+from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
 from mkd.cache.receipt import Receipt
@@ -42,7 +43,7 @@ class Worker:
             self._heights, self._chunks = batch.buckets(1, sizes.max_batch), [1]
         self._kinds_launched: set[tuple[int, int, bool]] = set()
         empty = new_cache(weights, self._pages, sizes.page_size)
-        self._structure = _shared(jax.tree.structure(empty.layers))
+        self._structure = interned(jax.tree.structure(empty.layers))
         self._cache: FlatCache | None = FlatCache.of(empty)
 
     @property
@@ -136,12 +137,6 @@ class Worker:
                 logits = np.asarray(output.logits)[index] if row.wants_logits else None
                 outcomes.append(Prediction(tokens[index], logprobs[index], Receipt(*receipts[index]), logits))
         return outcomes
-
-
-@functools.cache
-def _shared(structure: Any) -> Any:
-    """Equal structures as one object, so that `jit` compares them by identity on every step."""
-    return structure
 
 
 def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fault | None:

@@ -5,7 +5,6 @@ step. Arrays kept in an arena are still ordinary arrays, but they share one buff
 Only the native kernels can read them from there: XLA would copy each slice.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from jax import Array
 from jax.sharding import Sharding
 
 from mkd.base.arithmetic import ceil_div
+from mkd.base.interning import interned
 
 LINE = 256  # bytes. Offsets count lines, so that 32 bits reach a terabyte.
 
@@ -84,11 +84,5 @@ class Arena:
         return Packed(
             jax.device_put(filled, sharding) if any(slots) else None,
             tuple(leaf for leaf, slot in zip(leaves, slots, strict=True) if not slot),
-            _shared(_Plan(structure, slots)),
+            interned(_Plan(structure, slots)),
         )
-
-
-@functools.cache
-def _shared(plan: _Plan) -> _Plan:
-    """Equal plans as one object, so that `jit` compares them by identity on every call."""
-    return plan
