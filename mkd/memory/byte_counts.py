@@ -4,6 +4,7 @@ A simulated format has two sizes. Plans and reports count its nominal bytes, and
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 from mkd.config import ModelConfig, Precision
@@ -46,7 +47,7 @@ def decode_step_bytes(
     """What each device must read in a decode step, if every expert is equally likely."""
     experts = config.experts
     share_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
-    weights = sum(
+    weights = math.fsum(  # plain `sum` rounds differently before Python 3.12
         _bytes(tensor.held_format(config, precision, devices), tensor.share(config, devices), nominal)
         * (share_used if tensor.name.startswith("expert_") else 1)
         for tensor in inventory(config)
