@@ -1,7 +1,9 @@
 """Published formats, the format that `mkd quantize` writes, and every way that files can be wrong."""
 
+import http.server
 import json
 import shutil
+import threading
 
 import jax
 import ml_dtypes
@@ -148,6 +150,20 @@ def test_no_network_is_named(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(mkd.CheckpointError, match="not cached and the Hugging Face hub cannot be reached"):
         mkd.Engine.load("example/never-downloaded")
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_hub_that_answers_with_an_error_is_not_called_unreachable(monkeypatch, status):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        with pytest.raises(mkd.CheckpointError, match=f"the hub answered HTTP {status}"):
+            mkd.Engine.load("example/never-downloaded")
+        hub.shutdown()
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path):

@@ -72,8 +72,11 @@ class Location:
             reason = "it is gated; accept its terms on the hub and set HF_TOKEN"
         except errors.RepositoryNotFoundError:
             reason = "there is no such folder, and the hub has no such public model"
-        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-            reason = "it is not cached and the Hugging Face hub cannot be reached; check the network"
+        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                reason = f"it is not cached and the hub answered HTTP {error.__cause__.response.status_code}"
+            else:
+                reason = "it is not cached and the Hugging Face hub cannot be reached; check the network"
         except Exception as error:  # the hub's HTTP client and its exception types change between versions
             reason = f"the download failed with {type(error).__name__}: {first_line(error)}"
         finally:
