@@ -12,7 +12,7 @@ import mkd
 REFERENCE = Path(__file__).with_name("reference")
 TINY = REFERENCE / "tiny"
 FAMILIES = sorted(path.name for path in TINY.iterdir())
-SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 F32 = mkd.Precision("f32", kv="f32")
 EXACT = {"prefill": F32, "decode": F32}

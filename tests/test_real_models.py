@@ -6,20 +6,35 @@ import numpy as np
 import pytest
 
 import mkd
-from tests.models import EXACT, REFERENCE, SMALL_REAL_MODEL
+from mkd.checkpoint.files import Location
+from tests.models import EXACT, GRANITE, REFERENCE
 
 CASES = json.loads((REFERENCE / "real.json").read_text())
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("model", [SMALL_REAL_MODEL, pytest.param(GRANITE, marks=pytest.mark.slowest)])
-def test_f32_gives_transformers_prompt_ids_and_greedy_tokens(model):
+def assert_f32_gives_transformers_prompt_ids_and_greedy_tokens(model):
     llm = mkd.Engine.load(model, **EXACT, max_context=512, max_batch=1, prefill_chunk=32)
     for case in CASES[model]:
         out = llm.generate(case["prompt"], max_tokens=len(case["token_ids"]), ignore_eos=True)
         assert out.prompt_token_ids == case["prompt_token_ids"]
         assert out.token_ids == case["token_ids"]
         np.testing.assert_allclose(out.logprobs, case["logprobs"], rtol=0, atol=2e-3)
+
+
+def test_smollm2_matches_transformers():
+    try:
+        Location(SMOLLM2)
+    except mkd.CheckpointError as error:
+        if "the hub answered HTTP" not in str(error):
+            raise
+        pytest.skip(str(error))  # a mirror of the hub may lack it; Granite's test never skips
+    assert_f32_gives_transformers_prompt_ids_and_greedy_tokens(SMOLLM2)
+
+
+@pytest.mark.slow
+def test_granite_matches_transformers():
+    assert_f32_gives_transformers_prompt_ids_and_greedy_tokens(GRANITE)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from mkd.checkpoint.files import Location
 from mkd.checkpoint.tokenizer import load_tokenizer
 from mkd.text.codecs import TokenizerJson
 from mkd.text.stream import TextStream
-from tests.models import ASSISTANT, END, SMALL_REAL_MODEL, USER, edit_json, tiny
+from tests.models import ASSISTANT, END, GRANITE, USER, edit_json, tiny
 
 POOL = 12
 seeded = settings(derandomize=True, deadline=None)
@@ -137,9 +137,9 @@ def test_truncation_saved_in_a_tokenizer_is_ignored(model_copy):
 
 
 def test_a_real_tokenizer_round_trips():
-    tokenizer, _ = load_tokenizer(Location(SMALL_REAL_MODEL).folder, {})
+    tokenizer, _ = load_tokenizer(Location(GRANITE).folder, {})
     text = "Ünïcode  한국어 🙂\n\tcode = [1, 2]"
-    assert tokenizer.decode(tokenizer.encode(f"<|im_start|>{text}")) == text
+    assert tokenizer.decode(tokenizer.encode(f"<|start_of_role|>{text}")) == text
 
 
 def test_sentencepiece_style_tokens_spell_spaces_and_bytes():
