@@ -63,10 +63,11 @@ class Fault:
 
     request_id: int
     kind: str
-    stage: str  # prefill, export, import or decode
+    stage: str  # prefill, export, import, decode, or transfer from a prefill process
     page: int | None = None
     expected: Stamp | None = None
     found: Stamp | None = None
+    detail: str = ""  # of a transfer: what went wrong with each process
 
     def __str__(self) -> str:
         text = f"request {self.request_id}: {self.kind} fault in {self.stage}"
@@ -74,7 +75,7 @@ class Fault:
             text += f" on page {self.page}"
         if self.found is not None:
             text += f" (expected {self.expected}, found {self.found})"
-        return text
+        return f"{text} ({self.detail})" if self.detail else text
 
 
 class PageFault(MkdError):

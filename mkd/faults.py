@@ -49,10 +49,10 @@ def inject(llm: Engine, request: Request, kind: str) -> None:
 
 
 def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
-    scheduler = engine.scheduler
+    scheduler, stages = engine.scheduler, engine.scheduler.stages
     if request.finish_reason:
         return "it has ended"
-    if scheduler.live.get(request.id) is not request:
+    if stages.live.get(request.id) is not request:
         return "it was not submitted to this engine"
     if (
         kind in _IN_FLIGHT
@@ -61,10 +61,10 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
     ):
         return "another injection is waiting for its next step or handoff"
     if kind in HANDOFF_KINDS:
-        if request.id in scheduler.decoding:
+        if request.id in stages.decoding:
             return "it has already been handed off"
         return "it ends in prefill, with no handoff" if request.settings.max_tokens == 1 else None
-    if request.id not in scheduler.decoding:
+    if request.id not in stages.decoding:
         return "it is not decoding yet; step first"
     pages = _tail(engine, request) + 1
     if kind == "swapped_pages" and pages < 2:
@@ -72,7 +72,7 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
     if kind == "stale_input" and len({*request.prompt_token_ids, *request.token_ids}) < 2:
         return "all its tokens are the same"
     ghost_pages = {"wrong_page": 1, "foreign_row": pages, "foreign_pages": pages}.get(kind, 0)
-    if ghost_pages > len(scheduler.decode_allocator.free):
+    if ghost_pages > len(stages.decode_allocator.free):
         return "the pool has no free page for the other party"
     return None
 
@@ -97,7 +97,7 @@ def _stamp_as_ghost(
     workers, page_size = engine.workers, engine.scheduler.sizes.page_size
     tokens = [workers.decode.weights.setup.config.vocab] * length  # which no real request can have
     digests = Ledger(tokens, [], (), None).page_digests(length, page_size)
-    blank, _, _ = workers.prefill.export_pages(None, range(1), workers.decode.weights)
+    blank, _, _ = workers.decode.unwrap(workers.decode.blank_parcel(1), 1)
     for entry, lease in enumerate(leases, start=first_entry):
         end = min((entry + 1) * page_size, length)
         handoff = blank.replace(
@@ -108,7 +108,7 @@ def _stamp_as_ghost(
 
 def _regrant(engine: Internals, page: int) -> Lease:
     """What an allocator does after it has lost track of a page's holder."""
-    allocator = engine.scheduler.decode_allocator
+    allocator = engine.scheduler.stages.decode_allocator
     allocator.free[page] = None
     allocator.free.move_to_end(page, last=False)
     return allocator.grant()
@@ -117,13 +117,13 @@ def _regrant(engine: Internals, page: int) -> Lease:
 def _reuse(engine: Internals, page: int) -> None:
     ghost = _regrant(engine, page)
     _stamp_as_ghost(engine, [ghost])
-    engine.scheduler.decode_allocator.release(ghost)
+    engine.scheduler.stages.decode_allocator.release(ghost)
 
 
 def _stale_page(engine: Internals, victim: Request) -> None:
     """The page is freed early and rewritten by its next owner, while the victim still maps it."""
     lease = _holding(victim).leases[_tail(engine, victim)]
-    engine.scheduler.decode_allocator.release(lease)
+    engine.scheduler.stages.decode_allocator.release(lease)
     _reuse(engine, lease.page)
 
 
@@ -132,7 +132,7 @@ def _double_allocation(engine: Internals, victim: Request) -> None:
     ghost = _regrant(engine, _holding(victim).leases[_tail(engine, victim)].page)
     pages, generations, digests = (np.array([word], np.uint32) for word in (*ghost, 0))
     engine.workers.decode.launch([Row(-1, pages, generations, digests, 0, (0,), None, -1, False)])
-    engine.scheduler.decode_allocator.release(ghost)
+    engine.scheduler.stages.decode_allocator.release(ghost)
 
 
 def _map_ghost_pages(engine: Internals, victim: Request, first: int) -> None:
@@ -148,7 +148,7 @@ def _map_ghost_pages(engine: Internals, victim: Request, first: int) -> None:
 
 def _foreign_pages(engine: Internals, victim: Request) -> None:
     """The victim swaps holdings with a ghost of the same length, whose leases and stamps all agree."""
-    ghost = Holding(engine.scheduler.decode_allocator)
+    ghost = Holding(engine.scheduler.stages.decode_allocator)
     ghost.grow(_tail(engine, victim) + 1)
     _stamp_as_ghost(engine, ghost.leases, 0, victim.computed)
     _holding(victim).release()
@@ -215,7 +215,7 @@ def _crossed_outputs(engine: Internals, victim: Request, plan: StepPlan, launch:
     pending, index = launch(plan), _index_of(victim, plan)
 
     def crossed() -> Outcomes:
-        outcomes = list(pending())
+        outcomes = list(pending.wait())
         own, other = outcomes[index], outcomes[index - 1]
         if isinstance(own, Prediction):
             if not isinstance(other, Prediction) or other.receipt == own.receipt:
@@ -224,7 +224,7 @@ def _crossed_outputs(engine: Internals, victim: Request, plan: StepPlan, launch:
             outcomes[index] = other._replace(logits=own.logits)
         return outcomes
 
-    return crossed
+    return pending._replace(wait=crossed)
 
 
 def _lost_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch: Launch) -> Pending:
@@ -234,7 +234,8 @@ def _lost_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch:
 @jax_settings.standalone
 def _late_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch: Launch) -> Pending:
     """The transfer is given up for lost and its last page reused. Then the data arrives after all."""
-    _reuse(engine, plan.leases[-1].page)
+    if plan.leases:  # a prefill process may have been asked for none before the injection
+        _reuse(engine, plan.leases[-1].page)
     return launch(plan)
 
 
@@ -264,7 +265,7 @@ class _Saboteur:
         return engine.scheduler.device
 
     def add(self, victim: Request, kind: str) -> None:
-        live = self._engine.scheduler.live
+        live = self._engine.scheduler.stages.live
         self.kinds = {id: waiting for id, waiting in self.kinds.items() if id in live} | {victim.id: kind}
         if kind in HANDOFF_KINDS:  # there must be a transfer to act on, even if the whole prompt is there
             victim.may_share_decode_pages = False
@@ -272,13 +273,19 @@ class _Saboteur:
     def reset(self) -> None:
         self._device.reset()
 
+    def export(self, source: Row, first_entry: int) -> Sequence[object]:
+        return self._device.export(source, first_entry)
+
     def launch(self, plan: Plan) -> Pending:
         is_handoff = isinstance(plan, HandoffPlan)
-        rows = [plan.source] if isinstance(plan, HandoffPlan) else plan.rows if plan.phase == "decode" else ()
+        if isinstance(plan, HandoffPlan):
+            ids = [plan.request_id]
+        else:
+            ids = [row.request_id for row in plan.rows if plan.phase == "decode"]
         launch: Launch = self._device.launch
-        for row in rows:
-            if row.request_id in self.kinds and (self.kinds[row.request_id] in HANDOFF_KINDS) == is_handoff:
-                victim = self._engine.scheduler.live[row.request_id]
+        for id in ids:
+            if id in self.kinds and (self.kinds[id] in HANDOFF_KINDS) == is_handoff:
+                victim = self._engine.scheduler.stages.live[id]
                 victim.may_share_decode_pages = True
                 tamper = _IN_FLIGHT[self.kinds.pop(victim.id)]
                 launch = functools.partial(tamper, self._engine, victim, launch=launch)

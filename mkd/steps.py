@@ -64,7 +64,7 @@ def decode_step(
     return _step(weights, cache, table, jnp.asarray(tokens, jnp.int32)[:, None], sampler, "decode", integrity)
 
 
-def choose_tokens(
+def _choose_tokens(
     logits: Array, receipts: Array, sampler: Sampler | None, backend: Backend
 ) -> tuple[Array, Array, Array]:
     """Each row's token and its log-probability, and the receipts sealed with them."""
@@ -116,7 +116,7 @@ def _step(
         verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
         layers, logits, saturated = forward(weights, cache.layers, verdict.table, tokens)
         receipts = unsealed_receipts(verdict, cache.page_size)
-        chosen, logprobs, receipts = choose_tokens(logits, receipts, sampler, setup.backend)
+        chosen, logprobs, receipts = _choose_tokens(logits, receipts, sampler, setup.backend)
         has_run, is_finite, codes = (
             verdict.table.rows.counts > 0,
             jnp.isfinite(logprobs),

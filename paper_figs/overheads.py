@@ -52,7 +52,7 @@ def scheduling_seconds(llm: mkd.Engine) -> dict:
     """A step less its time in the worker, with four requests running and the rest queued."""
     engines = {}
     for queued in (400, 4000):
-        engine = variant(llm, pages=queued, max_batch=4)
+        engine = variant(llm, pages=queued, max_batch=4, overlap=False)
         engines[f"{queued:,} submitted, and a pool of as many pages"] = engine
         for token in range(queued):
             engine.submit([token], max_tokens=200, ignore_eos=True)
@@ -90,8 +90,8 @@ def main() -> None:
         llm = mkd.Engine.load(folder)
         result["host"] = [host_share(llm, requests) for requests in (1, 64)]
         result["scheduling_s"] = scheduling_seconds(llm)
-        large = mkd.Engine.load(folder, kv_memory="8GiB", max_context=131072)
-        small = mkd.Engine.load(folder, kv_memory="64MiB", max_context=1024)
+        large = mkd.Engine.load(folder, kv_memory="8GiB", max_context=131072, overlap=False)
+        small = mkd.Engine.load(folder, kv_memory="64MiB", max_context=1024, overlap=False)
         result["step_s"] = step_seconds(
             {"A 64 MiB pool, `max_context` 1,024": small, "An 8 GiB pool, `max_context` 131,072": large}
         )

@@ -10,6 +10,7 @@ import collections
 import functools
 import json
 import random
+from unittest import mock
 
 import mkd
 from mkd.bench import machine
@@ -19,12 +20,13 @@ from tests.models import random_prompt, tiny
 POOL, MOST_TOKENS = 12, 24
 PROMPTS = [(random_prompt(n % 3, 16) + random_prompt(n, 30))[: 3 + 4 * n] for n in range(10)]
 SETTINGS = [{}, {"temperature": 1.0, "seed": 7}]
+GROUPS = [None, "one call", "one call"]
 ALL_KINDS = mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS
 
 
 @functools.cache
 def _idle_engine():
-    return tiny(pages=POOL, max_batch=1, prefix_cache=False)
+    return tiny(pages=POOL, max_batch=1, prefix_cache=False, overlap=False)
 
 
 @functools.cache
@@ -41,11 +43,12 @@ class Churn:
         self.excuses = collections.Counter()  # faults that each request may still report
         self.must_fault = {}  # request: the holding that was damaged
         self.will_lose = set()  # ids of the requests whose next handoff is dropped
+        self.lost = set()  # the leases of those handoffs
         self.tally = collections.Counter()
 
-    def submit(self, prompt, setting, max_tokens):
+    def submit(self, prompt, setting, max_tokens, group=None):
         request = self.llm.submit(
-            PROMPTS[prompt], max_tokens=max_tokens, ignore_eos=True, **SETTINGS[setting]
+            PROMPTS[prompt], max_tokens=max_tokens, ignore_eos=True, group=group, **SETTINGS[setting]
         )
         self.live[request] = solo(prompt, setting)
         self.tally["requests"] += 1
@@ -73,27 +76,30 @@ class Churn:
             self.must_fault[request] = request.holding
 
     def step(self):
-        scheduler, lost = self.llm._scheduler, set()
-        record = scheduler.record
+        recorder, launch = self.llm._scheduler.recorder, self.llm._scheduler._launch
 
-        def watched(plan, outcomes):
-            if isinstance(plan, HandoffPlan):
-                if plan.source.request_id in self.will_lose:
-                    self.will_lose.remove(plan.source.request_id)
-                    lost.update(plan.leases)
-                return record(plan, outcomes)
-            requests = [scheduler.live[row.request_id] for row in plan.rows if plan.phase == "decode"]
+        def watched_launch(plan):
+            if isinstance(plan, HandoffPlan) and plan.request_id in self.will_lose:
+                self.will_lose.remove(plan.request_id)
+                self.lost.update(plan.leases)
+            return launch(plan)
+
+        def watched_record(flight, record=recorder.record):
+            is_decode = not isinstance(flight.plan, HandoffPlan) and flight.plan.phase == "decode"
+            requests = [claim.request for claim in flight.claims if is_decode and claim.holds]
             # Pages that never landed affect whoever has been given them to share by now.
-            self.excuses.update(r for r in requests if lost & set(r.holding.leases))
+            self.excuses.update(r for r in requests if self.lost & set(r.holding.leases))
             damaged = {r: len(r.faults) for r in requests if r.holding is self.must_fault.get(r)}
-            record(plan, outcomes)
+            record(flight)
             assert all(len(r.faults) > before for r, before in damaged.items()), "a damaged row was accepted"
 
-        scheduler.record = watched
-        try:
+        with (
+            mock.patch.object(self.llm._scheduler, "_launch", watched_launch),
+            mock.patch.object(recorder, "record", watched_record),
+        ):
             self.llm.step()
-        finally:
-            del scheduler.record
+        self.tally["steps"] += 1
+        self.tally["overlapped"] += self.llm._scheduler.ahead is not None
         self.audit()
 
     def audit(self):
@@ -107,7 +113,7 @@ class Churn:
                 self.tally.update({request.finish_reason: 1, "tokens": count, "caught": len(request.faults)})
                 for record in (self.live, self.excuses, self.must_fault):
                     record.pop(request, None)
-        for pool in (self.llm._scheduler.prefill_allocator, self.llm._scheduler.decode_allocator):
+        for pool in (self.llm._stages.prefill_allocator, self.llm._stages.decode_allocator):
             leases = [
                 lease
                 for r in self.live
@@ -128,11 +134,19 @@ class Churn:
 
 
 def soak(on_fault, faults, reallocations, seed):
-    churn, dice = Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault)), random.Random(seed)
-    pool = churn.llm._scheduler.decode_allocator
+    churn, dice = (
+        Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault, prefill_chunk=32)),
+        random.Random(seed),
+    )
+    pool = churn.llm._stages.decode_allocator
     while churn.tally["caught"] < faults or pool.grants - POOL < reallocations:
         while len(churn.live) < 6:
-            churn.submit(dice.randrange(len(PROMPTS)), dice.randrange(2), dice.randint(1, MOST_TOKENS))
+            churn.submit(
+                dice.randrange(len(PROMPTS)),
+                dice.randrange(2),
+                dice.randint(1, MOST_TOKENS),
+                dice.choice(GROUPS),
+            )
         if dice.random() < 0.25:
             churn.inject(dice.randrange(6), dice.choice(ALL_KINDS))
         if dice.random() < 0.03:

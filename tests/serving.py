@@ -1,6 +1,7 @@
 """A real `mkd serve` process, whose engine breaks on request: a `cache_salt` names the fault to inject."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import openai
 
 import mkd
 from mkd import cli
+from mkd.server.prefill import Offers
 
 SETTINGS = "page_size = 8\nmax_context = 96\nmax_batch = 8\nprefill_chunk = 16\n"
 
@@ -24,17 +26,20 @@ class Server:
     def client(self, kind=openai.OpenAI, api_key="none"):
         return kind(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=120)
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, key=None):
         """The status and the text of a plain HTTP call."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.addheaders = [("Authorization", f"Bearer {key}")] if key else []
         try:
             with opener.open(self.url + path, body, timeout=120) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def metrics(self):
-        lines = (line.rsplit(" ", 1) for line in self.call("/metrics")[1].splitlines() if line[0] != "#")
+    def metrics(self, key=None):
+        lines = (
+            line.rsplit(" ", 1) for line in self.call("/metrics", key=key)[1].splitlines() if line[0] != "#"
+        )
         return {name: float(value) for name, value in lines}
 
 
@@ -47,9 +52,9 @@ def wait_until(condition, seconds=120):
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
-    log, config = model / "server.log", model / "server.toml"
-    config.write_text(SETTINGS)
+def serving(model, *flags, folder=None, settings=SETTINGS):
+    log, config = (folder or model) / "server.log", (folder or model) / "server.toml"
+    config.write_text(settings)
     command = [
         sys.executable,
         "-m",
@@ -68,16 +73,17 @@ def serving(model, *flags):
             cwd=Path(__file__).parents[1],
         )
     try:
-        wait_until(lambda: "/v1" in log.read_text() or process.poll() is not None)
+        listening = re.compile(r"^(?:serving|prefilling) \S+ at (http://[^/\s]+).*\n", re.MULTILINE)
+        wait_until(lambda: listening.search(log.read_text()) or process.poll() is not None, 600)
         assert process.poll() is None, log.read_text()
-        yield Server(process, re.search(r"at (\S+)/v1", log.read_text())[1], log)
+        yield Server(process, listening.search(log.read_text())[1], log)
     finally:
         process.kill()
         process.wait()
 
 
 def _step_with_sabotage(llm, step=mkd.Engine.step_events):
-    for request in list(llm._scheduler.decoding.values()):
+    for request in list(llm._stages.decoding.values()):
         order = request.settings.cache_salt
         if order == "slow":
             time.sleep(0.03)
@@ -89,6 +95,18 @@ def _step_with_sabotage(llm, step=mkd.Engine.step_events):
     return step(llm)
 
 
+def _offer_with_sabotage(offers, asked, offer=Offers._offer):
+    """One bit changes after the checksum was taken."""
+    if asked.request.settings.cache_salt.startswith(
+        ("damage everywhere", f"damage in process {os.getpid()} ")
+    ):
+        parts = asked.request.export.answer.parts
+        parcel, checksum = parts[0]
+        parts[0] = parcel.at[100].set(parcel[100] ^ 1), checksum
+    return offer(offers, asked)
+
+
 if __name__ == "__main__":
+    Offers._offer = _offer_with_sabotage
     mkd.Engine.step_events = _step_with_sabotage
     sys.exit(cli.main())

@@ -7,6 +7,7 @@ import numpy as np
 
 import mkd
 from mkd.backends.native.arena import LINE, Arena, Window
+from mkd.scheduler.plans import Row
 from mkd.worker import batch
 from tests.models import PAGE, tiny
 
@@ -33,7 +34,8 @@ def test_the_engine_passes_its_experts_as_windows_and_gets_the_same_bits():
     cache, tokens = mkd.new_cache(llm.decode_weights, 2, PAGE), np.int32([7])
     _, plain = jax.jit(mkd.decode_step)(llm.decode_weights, cache, table, tokens)
     assert plain.tokens[0] >= 0
-    np.testing.assert_array_equal(worker.run(table, tokens[:, None]).logits, plain.logits)
+    row = Row(0, table.pages[0, :1], table.generations[0, :1], [], 0, (7,), None, -1, True)
+    np.testing.assert_array_equal(worker.launch([row]).outcomes()[0].logits, plain.logits[0])
 
 
 def test_the_arena_lasts_as_long_as_a_weight_and_no_longer():

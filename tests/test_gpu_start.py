@@ -40,10 +40,16 @@ class Card:
         }
 
 
-def fit(shape, config="kimi-k2.6", card=None, is_loaded=False, **changes):
+def fit(*arguments, **changes):
+    sizes, *rest = sized(*arguments, **changes)
+    return sizes.decode_pages * sizes.page_size, *rest
+
+
+def sized(shape, config="kimi-k2.6", card=None, is_loaded=False, **changes):
     settings = read_toml(CONFIGS / f"{config}.toml") | changes
     del settings["model"]
     options, setups = Options.parse(settings), []
+    options = options.for_an_engine(options.role)
     for phase, ids in {"prefill": options.prefill_mesh, "decode": None}.items():
         cards = [Card(id, **card or {}) for id in ids or range(options.mesh or 1)]
         mesh = SimpleNamespace(
@@ -53,14 +59,16 @@ def fit(shape, config="kimi-k2.6", card=None, is_loaded=False, **changes):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         sizes, limit = sizing.fit(*setups, options, weights_are_loaded=is_loaded)
-    return sizes.decode_pages * sizes.page_size, limit, [str(warning.message) for warning in caught]
+    return sizes, limit, [str(warning.message) for warning in caught]
 
 
 def planned(shape):
     return mkd.plan(shape, gpus=8, weights="int4", rest="bf16", kv="fp8")
 
 
-@pytest.mark.parametrize(("shape", "config"), [(KIMI_K2_6, "kimi-k2.6"), (GLM_5_2, "glm-5.2")])
+@pytest.mark.parametrize(
+    ("shape", "config"), [(KIMI_K2_6, "kimi-k2.6"), (GLM_5_2, "glm-5.2"), (GLM_5_2, "glm-5.2-decode")]
+)
 def test_the_shipped_deployments_get_the_planned_pool(shape, config):
     assert fit(shape, config) == (planned(shape).kv_tokens, None, [])
 
@@ -102,9 +110,20 @@ def test_a_gpu_that_reports_no_memory_is_never_sized_from_the_hosts():
     assert fit(KIMI_K2_6, card={"share": None}, kv_memory=1000 * 64 * 35_136)[0] == 64_000
 
 
-def test_an_unknown_card_takes_what_is_free():
-    tokens, limit, _ = fit(GRANITE, "granite", card={"device_kind": "NVIDIA L4", "share": 0.1})
-    assert limit is None and 0.6 * 14 * GIB < tokens * mkd.plan(GRANITE).kv_bytes_per_token < 0.9 * 14 * GIB
+def test_an_unknown_card_takes_what_is_free_and_a_quarter_goes_to_prefixes():
+    sizes, limit, _ = sized(GRANITE, "granite", card={"device_kind": "NVIDIA L4", "share": 0.1})
+    page = 64 * mkd.plan(GRANITE).kv_bytes_per_token
+    prefill, decode = 2 * page * sizes.prefill_pages, page * sizes.decode_pages
+    assert limit is None and 0.6 * 14 * GIB < prefill + decode < 0.9 * 14 * GIB
+    assert prefill == pytest.approx(decode / 3, rel=0.01)
+
+
+@pytest.mark.parametrize("config", ["glm-5.2", "glm-5.2-prefill"])
+def test_a_prefill_pool_with_gpus_of_its_own_fills_them(config):
+    sizes, _, warned = sized(GLM_5_2, config)
+    plan = mkd.plan(GLM_5_2, gpus=8, weights="fp8", kv="bf16")
+    assert sizes.prefill_pages * 64 == plan.kv_tokens and not warned
+    assert (sizes.decode_pages == 0) == (config == "glm-5.2-prefill")
 
 
 @pytest.mark.parametrize("users", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])

@@ -6,8 +6,8 @@ import pytest
 import mkd
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.scheduler.allocator import Allocator, Lease
+from mkd.scheduler.recorder import Recorder
 from mkd.scheduler.request import Request
-from mkd.scheduler.scheduler import Scheduler
 from tests.models import PAGE, random_prompt, same_output, tiny
 
 POOL = 12
@@ -104,7 +104,7 @@ def test_an_abort_never_looks_like_a_normal_end(model_copy, monkeypatch):
 
     def step_then_break():
         ended = step()
-        for request in llm._scheduler.decoding.values():
+        for request in llm._stages.decoding.values():
             inject(llm, request, "stale_page")
         return ended
 
@@ -150,14 +150,14 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
 
 
 def free_early(monkeypatch):
-    advance = Scheduler._advance
+    advance = Recorder._advance
 
     def buggy(self, request, count, prediction):
         if len(request.token_ids) == 3:
             request.holding.allocator.release(request.holding.leases[0])
         advance(self, request, count, prediction)
 
-    monkeypatch.setattr(Scheduler, "_advance", buggy)
+    monkeypatch.setattr(Recorder, "_advance", buggy)
 
 
 def grant_twice(monkeypatch, same_lease):

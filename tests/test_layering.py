@@ -10,7 +10,18 @@ ROOT = Path(__file__).parents[1]
 WHAT_PEOPLE_RUN = ("cli", "bench", "server", "evaluate", "faults")
 LAYERS = (
     *WHAT_PEOPLE_RUN,
-    *("engine", "convert", "memory", "worker", "checkpoint", "steps", "scheduler", "model", "cache"),
+    *(
+        "engine",
+        "remote",
+        "convert",
+        "memory",
+        "worker",
+        "checkpoint",
+        "steps",
+        "scheduler",
+        "model",
+        "cache",
+    ),
     *("phase", "backends", "text", "config", "formats", "base", "errors"),
 )
 ABOVE_ALL = ("__init__", "__main__", "moved")
@@ -41,7 +52,7 @@ USERS = {path: notebook(path) for path in ROOT.glob("notebooks/*.ipynb")} | {
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in ("_replace", "_fields")
+    return name.startswith("_") and not name.endswith("__") and name not in ("_replace", "_fields", "_asdict")
 
 
 def test_every_module_imports_only_from_the_layers_below_it():

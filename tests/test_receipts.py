@@ -2,7 +2,8 @@
 
 import pytest
 
-from mkd.scheduler import scheduler
+from mkd.scheduler import planning
+from mkd.scheduler.plans import result_of_row
 from mkd.scheduler.request import Request
 from mkd.worker import batch
 from mkd.worker.worker import Worker
@@ -28,8 +29,8 @@ def reversing_rows(name):
 
 def changing_rows(change):
     def plant(patch, first, second):
-        right = scheduler.row_for
-        patch.setattr(scheduler, "row_for", lambda *asked: change(right(*asked)))
+        right = planning.row_for
+        patch.setattr(planning, "row_for", lambda *asked: change(right(*asked)))
 
     return plant
 
@@ -55,18 +56,26 @@ def swap_holdings(patch, first, second):
 
 
 def feed_the_previous_token(patch, first, second):
-    stale = property(lambda r: r.token_ids[r.computed - len(r.prompt_token_ids) - 1])
-    patch.setattr(Request, "next_input", stale)
+    right = Request.token_at
+    patch.setattr(Request, "token_at", lambda request, position: right(request, position - 1))
+    # A step ahead would otherwise take its tokens from the device.
+    patch.setattr(planning, "result_of_row", lambda row: (first, second)[row].token_ids[-1])
+
+
+def feed_back_another_rows_token(patch, first, second):
+    patch.setattr(planning, "result_of_row", lambda row: result_of_row(1 - row))
 
 
 def swap_whole_rows(patch, first, second):
-    right, other = scheduler.row_for, {first: second, second: first}
+    right, other = planning.row_for, {first: second, second: first}
 
-    def swapped(request, tokens, page_size):
+    def swapped(request, tokens, *rest):
         source = other[request] if other[request].holding else request
-        return right(source, [source.next_input], page_size)._replace(request_id=request.id)
+        if tokens[0] >= 0:
+            tokens = [source.token_at(source.computed)]
+        return right(source, tokens, *rest)._replace(request_id=request.id)
 
-    patch.setattr(scheduler, "row_for", swapped)
+    patch.setattr(planning, "row_for", swapped)
 
 
 def repeat_the_last_results(patch, first, second):
@@ -81,6 +90,7 @@ BUGS = {
     "holdings swapped": (swap_holdings, "strangers"),
     "input tokens reversed": (reversing_rows("tokens"), "strangers"),
     "stale input token": (feed_the_previous_token, "strangers"),
+    "another row's token fed back": (feed_back_another_rows_token, "strangers"),
     "whole rows swapped": (swap_whole_rows, "strangers"),
     "whole rows of twins swapped": (swap_whole_rows, "twins"),
     "results reversed": (changing_outcomes(lambda outcomes: outcomes[::-1]), "strangers"),

@@ -151,7 +151,7 @@ def test_cancelling_at_any_stage_frees_pages_and_leaves_no_trace(stage):
     request = llm.submit(prompt, max_tokens=12, ignore_eos=True)
     for _ in range({"waiting": 0, "prefilling": 1}.get(stage, 5)):
         llm.step()
-    assert len(request.token_ids) == {"awaiting room": 1, "decoding": 4}.get(stage, 0)
+    assert len(request.token_ids) == {"awaiting room": 1, "decoding": 3}.get(stage, 0)
     for target in (request, blocker, request):
         llm.cancel(target)
     assert llm.wait(request).finish_reason == "cancelled"

@@ -2,7 +2,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from tests.churn import ALL_KINDS, MOST_TOKENS, POOL, PROMPTS, Churn, soak
+from tests.churn import ALL_KINDS, GROUPS, MOST_TOKENS, POOL, PROMPTS, Churn, soak
 from tests.models import tiny
 
 some_request = st.integers(0, 7)
@@ -11,15 +11,18 @@ some_request = st.integers(0, 7)
 class SharedCache(RuleBasedStateMachine):
     churn = None
 
-    @initialize(on_fault=st.sampled_from(["abort", "replay"]), chunk=st.sampled_from([5, 16]))
+    @initialize(on_fault=st.sampled_from(["abort", "replay"]), chunk=st.sampled_from([5, 32]))
     def start(self, on_fault, chunk):
         self.churn = Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault, prefill_chunk=chunk))
 
     @rule(
-        prompt=st.integers(0, len(PROMPTS) - 1), setting=st.integers(0, 1), tokens=st.integers(1, MOST_TOKENS)
+        prompt=st.integers(0, len(PROMPTS) - 1),
+        setting=st.integers(0, 1),
+        tokens=st.integers(1, MOST_TOKENS),
+        group=st.sampled_from(GROUPS),
     )
-    def submit(self, prompt, setting, tokens):
-        self.churn.submit(prompt, setting, tokens)
+    def submit(self, prompt, setting, tokens, group):
+        self.churn.submit(prompt, setting, tokens, group)
 
     @rule(times=st.integers(1, 4))
     def step(self, times):
@@ -54,5 +57,6 @@ TestSharedCache.settings = settings(
 def test_a_short_soak_meets_every_way_of_ending():
     tally = soak("replay", faults=150, reallocations=1000, seed=0)
     assert all(
-        tally[name] > 0 for name in ("length", "aborted", "cancelled", "preemptions", "prefix_hit_tokens")
+        tally[name] > 0
+        for name in ("length", "aborted", "cancelled", "preemptions", "prefix_hit_tokens", "overlapped")
     )

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from mkd.base import jax_settings
+from mkd.base.arithmetic import buckets
 from mkd.cache.check import check
 from mkd.cache.receipt import Receipt, seal
 from mkd.scheduler.allocator import Allocator
 from mkd.scheduler.holding import Holding
+from mkd.scheduler.planning import row_for
 from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
-from mkd.scheduler.scheduler import row_for
 from mkd.scheduler.settings import Settings
 from mkd.steps import unsealed_receipts
 from mkd.worker import batch
@@ -30,7 +31,7 @@ def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, flo
     never off. It is repeated inside one call, as it has no dispatch of its own in a step. The host figure is
     advancing each request's digests, building the whole table, and reading and comparing the receipts.
     """
-    allocator, height = Allocator(sizes.decode_pages), batch.buckets(1, requests)[-1]
+    allocator, height = Allocator(sizes.decode_pages), buckets(1, requests)[-1]
     running = [Request(id, [1] * context, Settings(), 0) for id in range(requests)]
     for request in running:
         request.holding, request.computed = Holding(allocator), context

@@ -65,10 +65,13 @@ def _run(
 
 
 def cost(llm: Engine, load: Load, log: Log) -> dict[str, Any]:
-    """Two engines decode the same requests, taking turns step by step in alternating order."""
+    """Two engines decode the same requests, taking turns step by step in alternating order.
+
+    They do not overlap their steps, or one would be timed while the other's ran.
+    """
     log(f"timing the check at {load}")
     pages = max(pages_needed(llm, load), llm.sizes.decode_pages)
-    engines = [variant(llm, pages=pages, integrity=level) for level in ("off", "full")]
+    engines = [variant(llm, pages=pages, integrity=level, overlap=False) for level in ("off", "full")]
     for engine in engines:
         fill(engine, load, seed=0)
     seconds = np.zeros((load.steps, 2))

@@ -27,7 +27,7 @@ class Load:
 
     def new_tokens(self, prefill_chunk: int) -> int:
         """Enough that the first request is still running when the last has had its timed steps."""
-        return self.steps + (self.requests - 1) * ceil_div(self.context, prefill_chunk) + 4
+        return self.steps + (self.requests - 1) * ceil_div(self.context, prefill_chunk) + 5
 
 
 def variant(llm: Engine, *, kv: str | None = None, pages: int | None = None, **options: Any) -> Engine:
@@ -85,6 +85,7 @@ def measure(llm: Engine, load: Load, seed: int) -> dict[str, float]:
     gaps = [timed_step(llm) for _ in range(load.steps)]
     for request in requests:
         llm.cancel(request)
+    llm.step()  # waits for the step in flight, which would slow whatever is measured next
     if llm.stats().compilations > before.compilations:
         return measure(llm, load, seed)
     setup = llm.decode_weights.setup

@@ -1,5 +1,6 @@
 """Opening a model: everything cheap is read and checked first, and the weights last."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from mkd.checkpoint.files import Location, read_json
 from mkd.checkpoint.huggingface import HuggingFaceSource
 from mkd.checkpoint.quantization import parse_quantization
 from mkd.checkpoint.random import RandomSource
-from mkd.checkpoint.source import Source
+from mkd.checkpoint.source import Stored
 from mkd.checkpoint.tokenizer import end_tokens, load_tokenizer
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, ModelConfig, Precision
 from mkd.text.tokenizer import Tokenizer
@@ -25,8 +26,9 @@ ModelName = str | os.PathLike[str]
 class Checkpoint:
     name: str
     config: ModelConfig
+    config_text: str  # config.json, with its keys in order
     default_precisions: tuple[Precision, Precision]  # prefill's and decode's
-    open_source: Callable[[], Source]  # may download
+    open_source: Callable[[], Stored]  # may download
     open_tokenizer: Callable[[], tuple[Tokenizer | None, frozenset[int]]]  # with the end tokens
     lossless_format: str = "f32"  # the narrowest float that holds every stored weight exactly
 
@@ -35,7 +37,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     folder = location.folder
     raw = read_json(folder / "config.json")
     config = parse_config(raw)
-    open_source: Callable[[], Source]
+    open_source: Callable[[], Stored]
     lossless = "f32"
     if (folder / store.MANIFEST).exists():
         stored = store.StoredSource(folder, config)
@@ -48,7 +50,13 @@ def open_checkpoint(location: Location) -> Checkpoint:
         lossless = "f32" if quantization.format else config.stored_format
         open_source = lambda: HuggingFaceSource(location.weight_files(), config, quantization, mtp_layers)  # noqa: E731
     return Checkpoint(
-        location.name, config, precisions, open_source, lambda: load_tokenizer(folder, raw), lossless
+        location.name,
+        config,
+        _as_text(raw),
+        precisions,
+        open_source,
+        lambda: load_tokenizer(folder, raw),
+        lossless,
     )
 
 
@@ -59,8 +67,17 @@ def random_checkpoint(config: Mapping[str, Any] | ModelName, seed: int) -> Check
     defaults = DEFAULT_PREFILL, DEFAULT_DECODE
     name = f"random {parsed.family}"
     return Checkpoint(
-        name, parsed, defaults, lambda: RandomSource(parsed, seed), lambda: (None, end_tokens(raw))
+        name,
+        parsed,
+        _as_text(raw),
+        defaults,
+        lambda: RandomSource(parsed, seed),
+        lambda: (None, end_tokens(raw)),
     )
+
+
+def _as_text(raw: Mapping[str, Any]) -> str:
+    return json.dumps(dict(raw), sort_keys=True, default=str)
 
 
 def read_config(config: Mapping[str, Any] | ModelName) -> Mapping[str, Any]:

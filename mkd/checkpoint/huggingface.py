@@ -21,6 +21,8 @@ from mkd.model.inventory import Tensor, inventory
 
 Reader = Callable[[], Matrix]
 
+_FINGERPRINT_VALUES = 1024
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 _FLOATS = ("BF16", "F16", "F32")
 _PROJECTIONS = ("gate", "up", "down")
 _NAMES = {
@@ -75,6 +77,11 @@ class HuggingFaceSource:
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
         self.kv_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
+
+    def fingerprint(self) -> bytes:
+        """The start of each tensor, with the first expert standing for its layer's."""
+        names = sorted(name for name in self._used & self._entries.keys() if not _LATER_EXPERT.search(name))
+        return b"".join(self._entries[name].read().ravel()[:_FINGERPRINT_VALUES].tobytes() for name in names)
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         return [self._readers[tensor]()] * len(formats)

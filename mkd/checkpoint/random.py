@@ -17,6 +17,9 @@ class RandomSource:
         self.kv_scales: dict[str, float] = {}
         self._seed = seed
 
+    def fingerprint(self) -> bytes:
+        return str(self._seed).encode()
+
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         random = np.random.default_rng([self._seed, zlib.crc32(tensor.path.encode())])
         values = random.random(tensor.shape, np.float32)

@@ -29,6 +29,12 @@ class Source(Protocol):
         ...
 
 
+class Stored(Source, Protocol):
+    def fingerprint(self) -> bytes:
+        """Cheap to take, and the same wherever the same weights lie."""
+        ...
+
+
 def convert(tensor: Tensor, stored: Matrix, format: WeightFormat) -> Matrix:
     """`stored` in `format`. Codes that are already in it are kept as they are."""
     if tensor.role in ("router", "embedding") and stored.weight_format == F32:

@@ -115,6 +115,9 @@ class StoredSource:
         self._reader = ThreadPoolExecutor(1)
         self._parts: dict[int, Future[Part]] = {}
 
+    def fingerprint(self) -> bytes:
+        return json.dumps(self._records, sort_keys=True).encode()  # with every array's checksum
+
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         try:
             return [self._matrix(tensor, self._record(tensor, format)) for format in formats]

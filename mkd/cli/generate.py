@@ -23,7 +23,7 @@ from mkd.cli.common import (
     say,
 )
 from mkd.engine import Engine
-from mkd.engine.describe import phase_summary
+from mkd.engine.describe import phase_summaries
 from mkd.errors import PageFault, RequestError
 from mkd.scheduler.settings import Settings
 
@@ -112,8 +112,8 @@ def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -
 
 def _report(llm: Engine) -> None:
     described, stats = llm.describe(), llm.stats()
-    for phase in ("prefill", "decode"):
-        say(f"{phase + ':':8} {phase_summary(described[phase])}")
+    for phase, line in phase_summaries(described).items():
+        say(f"{phase + ':':8} {line}")
     if described["pool_limit"]:
         say(f"limit:   {described['pool_limit']}")
     speeds = [
@@ -122,7 +122,7 @@ def _report(llm: Engine) -> None:
             ("prefill", stats.prompt_tokens, stats.prefill_seconds),
             ("decode", stats.decode_tokens, stats.decode_seconds),
         )
-        if tokens
+        if tokens and not (phase == "prefill" and described["prefill_urls"])  # that time was spent elsewhere
     ]
     say(f"speed:   {', '.join(speeds) or 'nothing ran'}; {stats.compile_seconds:.1f} s of compiling left out")
     say(f"check:   {stats.pages_checked} pages checked ({described['integrity']}), {stats.faults} faults")

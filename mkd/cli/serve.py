@@ -30,6 +30,21 @@ def serve(
     max_context: MaxContext = None,
     max_batch: Annotated[int | None, typer.Option(help="The most requests in one decode step.")] = None,
     max_queue: Annotated[int | None, typer.Option(help="Requests that may wait. More get 429.")] = None,
+    role: Annotated[
+        str | None, typer.Option(help="prefill loads that phase alone, and serves decode processes.")
+    ] = None,
+    prefill_url: Annotated[
+        list[str] | None, typer.Option(help="A prefill process to use, not our own weights. May be repeated.")
+    ] = None,
+    prefill_timeout: Annotated[
+        float | None, typer.Option(help="Seconds of silence after which a prefill process has failed.")
+    ] = None,
+    transfer_host: Annotated[
+        str | None, typer.Option(help="This machine's address for KV transfers. [default: 127.0.0.1]")
+    ] = None,
+    prefill_budget: Annotated[
+        int | None, typer.Option(help="The most prompt tokens between two decode steps.")
+    ] = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint."""
     with needing_extra("serve"):
@@ -37,9 +52,19 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise OptionError("the API key is empty")
     sizes = {"kv_memory": kv_memory, "max_context": max_context, "max_batch": max_batch}
+    pools = {"role": role, "prefill_urls": prefill_url or None, "prefill_timeout": prefill_timeout}
+    pools |= {"transfer_host": transfer_host, "prefill_budget": prefill_budget}
     model, options = engine_settings(
-        config, model=model, prefill=prefill, decode=decode, backend=backend, max_queue=max_queue, **sizes
+        config,
+        model=model,
+        prefill=prefill,
+        decode=decode,
+        backend=backend,
+        max_queue=max_queue,
+        **sizes,
+        **pools,
     )
+    options.setdefault("prefill_api_key", api_key)
     body_limit = validate.byte_size("--max-body", max_body)
     with running.bind(host, port) as listener:
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -54,5 +79,8 @@ def serve(
             llm.warmup()
         running.drain_on_sigterm(server)
         listener.listen()
-        say(f"serving {name or model} at {running.url_of(listener)}/v1")
+        if llm.model.role == "prefill":
+            say(f"prefilling {name or model} at {running.url_of(listener)}")
+        else:
+            say(f"serving {name or model} at {running.url_of(listener)}/v1")
         server.run([listener])

@@ -8,6 +8,7 @@ from mkd.base import jax_settings
 from mkd.base.progress import tracker
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location, first_line
+from mkd.checkpoint.source import Source
 from mkd.checkpoint.store import write_store
 from mkd.config import Precision
 from mkd.errors import CheckpointError, OptionError
@@ -56,7 +57,8 @@ def quantize(
         if not tokenizer:
             raise OptionError(f"{model} has no tokenizer, so it cannot read calibration text")
         rows = sample_rows(read_documents(calibration.file), tokenizer, calibration.tokens)
-    source, report = checkpoint.open_source(), None
+    source: Source = checkpoint.open_source()
+    report = None
     if calibration:
         source = CalibratedSource(source, checkpoint.lossless_format, rows, precisions, calibration.steps)
         report = source.report

@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 
 from mkd.base import jax_start
 from mkd.base.validate import format_bytes
+from mkd.engine.options import phases_of
 from mkd.errors import CapacityError, OptionError
 from mkd.memory import byte_counts
 from mkd.memory.planner import GPUS, Gpu
@@ -33,15 +34,18 @@ def planned_gpu(setup: Setup) -> Gpu | None:
 class Budget:
     """Bytes on each device, as pairs for prefill and decode. A process's CPU devices share one memory."""
 
-    def __init__(self, prefill: Setup, decode: Setup, weights_are_loaded: bool) -> None:
+    def __init__(self, prefill: Setup, decode: Setup, role: str, weights_are_loaded: bool) -> None:
         self._setups = prefill, decode
         self._is_cpu = decode.platform == "cpu"
         self._shares_devices = bool(set(prefill.mesh.local_devices) & set(decode.mesh.local_devices))
         self._memory = [_memory(setup) for setup in self._setups]
         self._own_weights = [
-            byte_counts.weight_bytes(s.config, [s.precision], s.mesh.size) for s in self._setups
+            byte_counts.weight_bytes(s.config, [s.precision], s.mesh.size)
+            if s.phase in phases_of(role)
+            else 0
+            for s in self._setups
         ]
-        if prefill.mesh == decode.mesh:  # what both hold alike is counted as decode's
+        if role == "both" and prefill.mesh == decode.mesh:  # what both hold alike is counted as decode's
             both = byte_counts.weight_bytes(
                 decode.config, [prefill.precision, decode.precision], decode.mesh.size
             )
@@ -56,6 +60,11 @@ class Budget:
             raise OptionError(f"the {kind} does not report its free memory, so kv_memory must be set")
         sharers = len(self._setups[_DECODE].mesh.local_devices) if self._is_cpu else 1
         return (usable - self._needed(prefill_kv, 0)[_DECODE]) // sharers
+
+    def spare_for_prefill(self, decode_kv: int) -> int:
+        """Nothing, if its devices do not report their memory."""
+        sharers = len(self._setups[_PREFILL].mesh.local_devices) if self._is_cpu else 1
+        return ((self._usable(_PREFILL) or 0) - self._needed(0, decode_kv)[_PREFILL]) // sharers
 
     def require(self, prefill_kv: int, decode_kv: int) -> None:
         for phase, (need, weights) in enumerate(

@@ -39,13 +39,22 @@ def _in_words(asked: Format, held: Format) -> str:
     return f"{held} group {held.group}" if isinstance(held, Int4) else held.name
 
 
-def phase_summary(description: dict[str, Any]) -> str:
+def _phase_summary(description: dict[str, Any]) -> str:
     operations = ", ".join(f"{name} {how}" for name, how in description["operations"].items())
     return f"{operations}; on {description['devices']} x {description['device']}"
 
 
+def phase_summaries(described: dict[str, Any]) -> dict[str, str]:
+    lines = {phase: _phase_summary(described[phase]) for phase in ("prefill", "decode")}
+    if described["role"] == "prefill":
+        lines["decode"] = "in other processes"
+    elif described["role"] == "decode":
+        lines["prefill"] = f"at {', '.join(described['prefill_urls'])}"
+    return lines
+
+
 def summary(described: dict[str, Any], stats: Stats, max_context: int) -> dict[str, str]:
-    lines = {phase: phase_summary(described[phase]) for phase in ("prefill", "decode")}
+    lines = phase_summaries(described)
     lines["cache"] = (
         f"{stats.kv_tokens} tokens in {format_bytes(stats.kv_bytes)}, "
         f"max_context {max_context}, integrity {described['integrity']}"

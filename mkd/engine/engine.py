@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
@@ -18,6 +18,7 @@ from mkd.engine.intake import Intake
 from mkd.engine.model import Model, load_model, setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.page_map import PageMap, page_map
+from mkd.engine.pools import open_pools
 from mkd.engine.reports import Score, Stats, saturation_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
@@ -62,16 +63,19 @@ class Engine:
         """No weight is copied.
 
         The options are `kv_memory`, `prefill_kv_memory`, `max_context`, `max_batch`, `max_queue`,
-        `page_size`, `prefill_chunk`, `prefix_cache`, `integrity` and `on_fault`.
+        `page_size`, `prefill_chunk`, `prefill_budget`, `prefix_cache`, `overlap`, `integrity` and `on_fault`,
+        and for prefill in other processes `prefill_urls`, `prefill_timeout`, `prefill_api_key` and
+        `transfer_host`.
         """
         if not isinstance(model, Model):
             raise OptionError(f"from_model takes an mkd.Model, not {model!r}; Engine.load takes a name")
-        parsed = Options.parse(options, only=ENGINE_OPTIONS)
+        parsed = Options.parse(options, only=ENGINE_OPTIONS).for_an_engine(model.role)
         setups = model.prefill_weights.setup, model.decode_weights.setup
         return cls(model, parsed, sizing.fit(*setups, parsed, weights_are_loaded=True))
 
     @classmethod
     def _open(cls, checkpoint: Checkpoint, options: Options) -> "Engine":
+        options = options.for_an_engine(options.role)
         setups = setups_for(checkpoint, options)
         fit = sizing.fit(*setups, options, weights_are_loaded=False)
         return cls(load_model(checkpoint, setups, options), options, fit)
@@ -80,20 +84,8 @@ class Engine:
         self.name, self.tokenizer, self.max_context = model.name, model.tokenizer, fit.sizes.max_context
         self._model, self._options, self._fit = model, options, fit
         self._intake = Intake(model, fit.sizes)
-        self._workers = Workers(
-            model.prefill_weights,
-            model.decode_weights,
-            model.packed_decode_weights(),
-            fit.sizes,
-            options.integrity,
-        )
-        self._scheduler = Scheduler(
-            self._workers,
-            fit.sizes,
-            prefix_cache=options.prefix_cache,
-            replay_faults=options.on_fault == "replay",
-            check_receipts=options.integrity == "full",
-        )
+        self._workers, self._scheduler, self._client = open_pools(model, options, fit.sizes)
+        self._stages = self._scheduler.stages
         self._guard = Guard(self._scheduler)
         self._has_warned = False
 
@@ -114,7 +106,7 @@ class Engine:
     @property
     def options(self) -> dict[str, Any]:
         """What `from_model` takes, as it was given. None left the choice to mkd, and `sizes` has that."""
-        return {name: getattr(self._options, name) for name in ENGINE_OPTIONS}
+        return {name: getattr(self._options, name) for name in ENGINE_OPTIONS if name != "prefill_api_key"}
 
     @property
     def sizes(self) -> Sizes:
@@ -123,7 +115,7 @@ class Engine:
     @property
     def queue_room(self) -> int:
         """How many more requests `submit` would take now."""
-        return max(self.sizes.max_queue - len(self._scheduler.waiting), 0)
+        return max(self.sizes.max_queue - len(self._stages.waiting), 0)
 
     # Whole answers.
 
@@ -172,6 +164,7 @@ class Engine:
         forced: str | Sequence[int] | None = None,
         unspoken: int = 0,
         observe: Observer | None = None,
+        group: Hashable = None,
         **sampling: Any,
     ) -> Request:
         """A checked request that is not yet queued. This never waits for a step, on any thread.
@@ -180,8 +173,9 @@ class Engine:
             forced: its first tokens, which are taken instead of being chosen.
             unspoken: so many of those are left out of its text, and cannot end it.
             observe: called with each new token's index and logits. Its results are the `observations`.
+            group: requests with an equal group share one fair share of the engine.
         """
-        return self._intake.request(self.tokenize(prompt), sampling, forced, unspoken, observe)
+        return self._intake.request(self.tokenize(prompt), sampling, forced, unspoken, observe, group)
 
     def submit(self, prompt: Prompt | Request, **sampling: Any) -> Request:
         """Queue a prepared request, or a prompt with what `prepare` takes. Nothing runs until a step."""
@@ -196,7 +190,7 @@ class Engine:
                     f"the queue is full (max_queue is {self.sizes.max_queue}); step, or raise that"
                 )
             self._intake.unqueued.remove(request)
-            self._guard.change(lambda: self._scheduler.add(request))
+            self._guard.change(lambda: self._stages.add(request))
         return request
 
     def step(self) -> list[Request]:
@@ -233,25 +227,31 @@ class Engine:
         self._guard.change(self._workers.warm_up)
 
     def with_internals(self, action: Callable[[Internals], _Result]) -> _Result:
-        """The one way in for `mkd.faults`. The action runs between two steps."""
-        return self._guard.change(lambda: action(Internals(self._scheduler, self._workers)))
+        """The one way in for `mkd.faults`. The action runs between two steps, with no decode in flight."""
+
+        def settled() -> _Result:
+            if self._scheduler.ahead:
+                self._scheduler.ahead = None
+                self._workers.decode.undo_last_step()
+            return action(Internals(self._scheduler, self._workers))
+
+        return self._guard.change(settled)
 
     # Looking, which changes nothing.
 
     def stats(self) -> Stats:
-        guard = self._guard
-        return guard.look(lambda: stats(self._scheduler, self._workers, will_restart=guard.was_interrupted))
+        guard, failed = self._guard, self._client.failed_attempts if self._client else 0
+        return guard.look(lambda: stats(self._stages, self._workers, failed, guard.was_interrupted))
 
     def pages(self) -> PageMap:
         """Each decoding request's pages, with the stamps that it expects and those on the device."""
 
         def mapped() -> PageMap:
             self._guard.refuse_inside_a_step()
-            if self._guard.was_interrupted or not self._scheduler.decoding:
+            if self._guard.was_interrupted or not self._stages.decoding:
                 return PageMap()
-            return page_map(
-                self._scheduler.decoding.values(), self._workers.decode_stamps(), self.sizes.page_size
-            )
+            stamps = self._workers.decode_stamps(before_last_step=self._scheduler.ahead is not None)
+            return page_map(self._stages.decoding.values(), stamps, self.sizes.page_size)
 
         return self._guard.look(mapped)
 
@@ -263,6 +263,8 @@ class Engine:
             "prefill": describe_phase(self.prefill_weights, self.sizes.page_size),
             "decode": describe_phase(self.decode_weights, self.sizes.page_size),
             "pool_limit": self._fit.pool_limit,
+            "role": self._options.role,
+            "prefill_urls": list(self._options.prefill_urls),
         }
 
     def __repr__(self) -> str:
@@ -275,8 +277,8 @@ class Engine:
         return html_fields(self.name, summary(self.describe(), self.stats(), self.max_context))
 
     def _step(self) -> list[Request]:
-        changed = self._guard.change(self._scheduler.step)
-        if not self._has_warned and (message := saturation_warning(self._scheduler, self._workers)):
+        changed = self._guard.change(lambda: self._workers.meter.within_a_step(self._scheduler.step))
+        if not self._has_warned and (message := saturation_warning(self._stages.counts, self._workers)):
             self._has_warned = True
             warnings.warn(message, MkdWarning, stacklevel=3)
         return [request for request in changed if request.finish_reason != "cancelled"]
@@ -284,7 +286,7 @@ class Engine:
     def _is_known(self, request: Request) -> bool:
         with self._guard.lock:
             return isinstance(request, Request) and (
-                request.finish_reason is not None or self._scheduler.live.get(request.id) is request
+                request.finish_reason is not None or self._stages.live.get(request.id) is request
             )
 
     def _is_live(self, request: Request) -> bool:
@@ -310,11 +312,11 @@ class Engine:
 
     def _steps_for(self, requests: Iterable[Request]) -> Generator[list[Request], None, None]:
         """Step until all have ended, yielding between steps those that have. Others may step meanwhile."""
-        unqueued, running = iter(requests), list[Request]()
+        unqueued, running, group = iter(requests), list[Request](), object()
         try:
             upcoming = next(unqueued, None)
             while upcoming or running:
-                while upcoming and self._take(upcoming, running):
+                while upcoming and self._take(upcoming, running, group):
                     upcoming = next(unqueued, None)
                 if ended := [request for request in running if request.finish_reason]:
                     for request in ended:
@@ -325,7 +327,7 @@ class Engine:
         finally:
             self._guard.cancel(running, may_wait=False)
 
-    def _take(self, request: Request, running: list[Request]) -> bool:
+    def _take(self, request: Request, running: list[Request], group: Hashable) -> bool:
         """Add it to `running`, and queue it if it is new. False if it must wait for room."""
         with self._guard.lock:  # or another thread could take the last place in between
             is_new = not self._is_known(request)
@@ -335,6 +337,7 @@ class Engine:
                     return False
             running.append(request)  # first, so that an interrupt cannot leave it queued with no owner
             if is_new:
+                request.group = group if request.group is None else request.group
                 self.submit(request)
             return True
 

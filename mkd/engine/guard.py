@@ -79,6 +79,6 @@ class Guard:
     def _cancel_pending(self) -> None:
         while self._to_cancel:
             request = self._to_cancel[0]
-            if self._scheduler.live.get(request.id) is request:
+            if self._scheduler.stages.live.get(request.id) is request:
                 self._scheduler.cancel(request)
             self._to_cancel.popleft()  # last, so that an interrupt loses none

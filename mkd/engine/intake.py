@@ -4,7 +4,7 @@ import itertools
 import random
 import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Intake:
         forced: Any = None,
         unspoken: int = 0,
         observe: Observer | None = None,
+        group: Hashable = None,
     ) -> Request:
         is_unforced = forced is None or (isinstance(forced, list | tuple) and not forced)
         forced = [] if is_unforced else self.prompts.tokens(forced, "continuation")
@@ -46,6 +47,10 @@ class Intake:
         )
         if observe is not None and not callable(observe):
             raise RequestError(f"observe must be a function, not {observe!r}")
+        try:
+            hash(group)
+        except TypeError:
+            raise RequestError(f"group must be hashable, such as a string, not {group!r}") from None
         if settings.stop and not tokenizer:
             raise RequestError("stop strings need a tokenizer, and this model has none")
         seed = self._seeds.getrandbits(64) if settings.seed is None else settings.seed
@@ -61,6 +66,7 @@ class Intake:
             unspoken,
             observe,
         )
+        request.group = group
         self.unqueued.add(request)
         return request
 
@@ -70,9 +76,11 @@ class Intake:
             raise RequestError(
                 f"{asked} exceed max_context of {sizes.max_context}; lower max_tokens or raise that"
             )
-        if prompt + new > (room := sizes.decode_pages * sizes.page_size):
+        if not sizes.decode_pages and new > 1:
+            raise RequestError("this engine's role is prefill, so it gives a prompt only its first token")
+        if prompt + new > (room := sizes.decode_pages * sizes.page_size) > 0:
             raise RequestError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
-        if prompt > (room := sizes.prefill_pages * sizes.page_size):
+        if prompt > (room := sizes.prefill_pages * sizes.page_size) > 0:
             raise RequestError(
                 f"{prompt} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
             )

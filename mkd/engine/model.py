@@ -1,6 +1,7 @@
 """A model on its devices: both phases' weights, and a tokenizer. It has no pools and no requests."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +21,12 @@ from mkd.checkpoint.files import DEFAULT_MODEL, Location
 from mkd.checkpoint.loader import abstract_weights, arena_for, load_weights, matrix_uses
 from mkd.config import KvChoice, ModelConfig
 from mkd.engine import sizing
-from mkd.engine.options import MODEL_OPTIONS, Options
+from mkd.engine.options import MODEL_OPTIONS, Options, phases_of
 from mkd.errors import OptionError
 from mkd.model.weights import Weights
 from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
+from mkd.remote.terms import Terms, terms_of
 from mkd.text.tokenizer import Tokenizer
 
 
@@ -38,13 +40,15 @@ class Model:
     tokenizer: Tokenizer | None
     end_tokens: frozenset[int]
     _arena: Arena
+    role: str  # both, prefill or decode. The weights of a phase that runs elsewhere have shapes, and no data.
+    _fingerprint: str
 
     @classmethod
     def load(cls, model: ModelName = DEFAULT_MODEL, **options: Any) -> "Model":
         """From a hub name, a Hugging Face folder, or the output of `mkd quantize`.
 
-        The options are `prefill` and `decode` (each a `Precision`), `backend`, `mesh`, `prefill_mesh` and
-        `progress`.
+        The options are `prefill` and `decode` (each a `Precision`), `backend`, `mesh`, `prefill_mesh`,
+        `role` and `progress`.
         """
         parsed = Options.parse(options, only=MODEL_OPTIONS)
         return _load_alone(open_checkpoint(Location(model, parsed.progress)), parsed)
@@ -67,6 +71,7 @@ class Model:
 
     def with_weights(self, *, prefill: Weights | None = None, decode: Weights | None = None) -> "Model":
         """A model with these weights, such as the result of `Weights.with_tensors`. The rest is shared."""
+        fingerprint = "edited prefill weights" if prefill else self._fingerprint
         prefill, decode = prefill or self.prefill_weights, decode or self.decode_weights
         for phase, weights in {"prefill": prefill, "decode": decode}.items():
             if not isinstance(weights, Weights) or (weights.setup.config, weights.setup.phase) != (
@@ -74,7 +79,9 @@ class Model:
                 phase,
             ):
                 raise OptionError(f"{phase} must be {phase} weights of the same architecture as {self.name}")
-        return dataclasses.replace(self, prefill_weights=prefill, decode_weights=decode)
+        return dataclasses.replace(
+            self, prefill_weights=prefill, decode_weights=decode, _fingerprint=fingerprint
+        )
 
     @jax_settings.standalone
     def with_kv(self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None) -> "Model":
@@ -86,9 +93,16 @@ class Model:
             setup = weights.setup.with_precision(dataclasses.replace(weights.setup.precision, kv=kv))
             return weights.replace(setup=_after_self_check([setup])[0])
 
-        return self.with_weights(
-            prefill=changed(self.prefill_weights, prefill), decode=changed(self.decode_weights, decode)
+        return dataclasses.replace(
+            self,
+            prefill_weights=changed(self.prefill_weights, prefill),
+            decode_weights=changed(self.decode_weights, decode),
         )
+
+    @jax_settings.standalone
+    def terms(self, page_size: int, integrity: str) -> Terms:
+        """What a process that runs the other phase must have in common with this one."""
+        return terms_of(self._fingerprint, self.prefill_weights, self.decode_weights, page_size, integrity)
 
     @jax_settings.standalone
     def packed_decode_weights(self) -> Packed:
@@ -106,10 +120,13 @@ def setups_for(checkpoint: Checkpoint, options: Options) -> tuple[Setup, Setup]:
     """Prefill's and decode's."""
     config, (prefill, decode) = checkpoint.config, checkpoint.default_precisions
     prefill_mesh = options.mesh if options.prefill_mesh is None else options.prefill_mesh
-    devices.check_layout(devices.devices_of(options.mesh), devices.devices_of(prefill_mesh))
+    mesh = options.mesh
+    if options.role != "both":  # the other phase's devices are another process's
+        mesh = prefill_mesh = prefill_mesh if options.role == "prefill" else mesh
+    devices.check_layout(devices.devices_of(mesh), devices.devices_of(prefill_mesh))
     return (
         Setup.create(config, "prefill", options.prefill or prefill, prefill_mesh, options.backend),
-        Setup.create(config, "decode", options.decode or decode, options.mesh, options.backend),
+        Setup.create(config, "decode", options.decode or decode, mesh, options.backend),
     )
 
 
@@ -119,18 +136,30 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
     prefill, decode = _after_self_check(setups)
     for setup in (prefill, decode):
         abstract_cache(setup, 1, options.page_size, {})
-    abstract_weights(prefill)
-    arena = arena_for(abstract_weights(decode))
+    weights = {setup.phase: abstract_weights(setup) for setup in (prefill, decode)}
+    here = [setup for setup in (decode, prefill) if setup.phase in phases_of(options.role)]
+    arena = arena_for(weights["decode"]) if decode in here else Arena([])
     tokenizer, end_tokens = checkpoint.open_tokenizer()
-    decode_weights, prefill_weights = load_weights(
-        checkpoint.open_source(), [decode, prefill], arena, tracker("Loading", options.progress)
+    source = checkpoint.open_source()
+    loaded = load_weights(source, here, arena, tracker("Loading", options.progress))
+    weights = {phase: shapes.replace(kv_scales=loaded[0].kv_scales) for phase, shapes in weights.items()}
+    weights |= {one.setup.phase: one for one in loaded}
+    fingerprint = hashlib.sha256(checkpoint.config_text.encode() + source.fingerprint()).hexdigest()[:16]
+    return Model(
+        checkpoint.name,
+        weights["prefill"],
+        weights["decode"],
+        tokenizer,
+        end_tokens,
+        arena,
+        options.role,
+        fingerprint,
     )
-    return Model(checkpoint.name, prefill_weights, decode_weights, tokenizer, end_tokens, arena)
 
 
 def _load_alone(checkpoint: Checkpoint, options: Options) -> Model:
     setups = setups_for(checkpoint, options)
-    sizing.require_room_for_weights(*setups)
+    sizing.require_room_for_weights(*setups, options.role)
     return load_model(checkpoint, setups, options)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mkd.base.display import html_fields
 from mkd.memory import byte_counts
-from mkd.scheduler.scheduler import Scheduler
+from mkd.scheduler.stages import Counts, Stages
 from mkd.worker.workers import Workers
 
 # One outlying channel in one layer of a large model is about three times this share of its KV.
@@ -41,21 +41,22 @@ class Stats:
     decode_tokens: int  # rows of decode steps, replays included
     compilations: int  # executables built, or fetched from the cache on disk
     compile_seconds: float
+    failed_prefills: int = 0  # attempts on a prefill process, whether or not another then succeeded
 
     def _repr_html_(self) -> str:
         return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})
 
 
-def stats(scheduler: Scheduler, workers: Workers, will_restart: bool) -> Stats:
+def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: bool) -> Stats:
     """After an interrupt, the state is given as the restart will leave it."""
-    sizes, setup = scheduler.sizes, workers.decode.weights.setup
+    sizes, setup, meter = stages.sizes, workers.decode.weights.setup, workers.meter
     kv_tokens = sizes.decode_pages * sizes.page_size
     if will_restart:
         pages_in_use, running = 0, 0
-        waiting = sum(not request.finish_reason for request in scheduler.live.values())
+        waiting = sum(not request.finish_reason for request in stages.live.values())
     else:
-        pages_in_use = scheduler.prefill_allocator.in_use + scheduler.decode_allocator.in_use
-        waiting, running = len(scheduler.waiting), len(scheduler.live) - len(scheduler.waiting)
+        pages_in_use = stages.prefill_allocator.in_use + stages.decode_allocator.in_use
+        waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
     token_bytes = byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv_format, setup.mesh.size)
     return Stats(
         pages_in_use=pages_in_use,
@@ -63,16 +64,22 @@ def stats(scheduler: Scheduler, workers: Workers, will_restart: bool) -> Stats:
         waiting=waiting,
         running=running,
         kv_bytes=kv_tokens * token_bytes,
-        **vars(scheduler.counts),
-        **vars(workers.meter),
+        **vars(stages.counts),
+        pages_checked=meter.pages_checked,
+        saturated_values=meter.saturated_values,
+        prefill_seconds=meter.seconds["prefill"],
+        decode_seconds=meter.seconds["decode"],
+        compilations=meter.compilations,
+        compile_seconds=meter.compile_seconds,
+        failed_prefills=failed_prefills,
     )
 
 
-def saturation_warning(scheduler: Scheduler, workers: Workers) -> str | None:
+def saturation_warning(counts: Counts, workers: Workers) -> str | None:
     if not (saturated := workers.meter.saturated_values):
         return None
     setups = workers.decode.weights.setup, workers.prefill.weights.setup
-    config, tokens = setups[0].config, scheduler.counts.prompt_tokens + workers.meter.decode_tokens
+    config, tokens = setups[0].config, counts.prompt_tokens + counts.decode_tokens
     values = sum(heads * width for n in range(config.layers) for heads, width in config.cached(n).values())
     if saturated <= _SATURATION_THAT_MATTERS * tokens * values:
         return None

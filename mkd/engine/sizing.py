@@ -14,7 +14,9 @@ from mkd.phase.phase_setup import Setup
 from mkd.scheduler.plans import Sizes
 
 # A CPU shares its memory with everything else, so its defaults are modest.
-_CPU_KV_MEMORY = 1 << 30
+_CPU_KV_MEMORY, _CPU_PREFILL_KV_MEMORY = 1 << 30, 2 << 30
+# Of the free memory, what the decode pool leaves for the prefix cache, unless `mkd plan` has promised it.
+_PREFIX_SHARE = 0.25
 _DEFAULT_CONTEXT = {"cpu": 8192, "accelerator": 32768}
 _DEFAULT_CHUNK = {"cpu": 256, "accelerator": 2048}
 
@@ -25,8 +27,8 @@ class Fit(NamedTuple):
 
 
 @jax_settings.standalone
-def require_room_for_weights(prefill: Setup, decode: Setup) -> None:
-    Budget(prefill, decode, weights_are_loaded=False).require(0, 0)
+def require_room_for_weights(prefill: Setup, decode: Setup, role: str) -> None:
+    Budget(prefill, decode, role, weights_are_loaded=False).require(0, 0)
 
 
 @jax_settings.standalone
@@ -40,15 +42,22 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
     context = options.max_context or min(config.max_positions, _DEFAULT_CONTEXT[kind])
     context_pages = ceil_div(context, page_size)
 
-    budget, planned = Budget(prefill, decode, weights_are_loaded), _planned_pages(decode, page_size)
-    if options.kv_memory:
+    budget = Budget(prefill, decode, options.role, weights_are_loaded)
+    planned = None if options.role == "prefill" else _planned_pages(decode, page_size)
+    if options.role == "prefill":
+        decode_pages = 0
+    elif options.kv_memory:
         decode_pages = _pages_in("kv_memory", options.kv_memory, decode, page_size)
     else:
         decode_pages = _default_decode_pages(prefill, decode, options, budget, context_pages, planned)
-    if options.prefill_kv_memory:
+    if options.role == "decode":
+        prefill_pages = 0
+    elif options.prefill_kv_memory:
         prefill_pages = _pages_in("prefill_kv_memory", options.prefill_kv_memory, prefill, page_size)
+    elif options.role == "prefill" and options.kv_memory:  # it is this process's only pool
+        prefill_pages = _pages_in("kv_memory", options.kv_memory, prefill, page_size)
     else:
-        prefill_pages = min(context_pages, decode_pages)
+        prefill_pages = _default_prefill_pages(prefill, decode, options, budget, context_pages, decode_pages)
     prefill_kv = prefill_pages * _page_bytes(prefill, page_size)
     budget.require(prefill_kv, decode_pages * _page_bytes(decode, page_size))
 
@@ -64,10 +73,17 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
             limit = f"{shortfall}: {budget.obstacle(prefill_kv)}"
             warnings.warn(limit, MkdWarning, stacklevel=4)
 
-    context = options.max_context or min(context, decode_pages * page_size)
+    context = options.max_context or min(context, (decode_pages or prefill_pages) * page_size)
     chunk = min(options.prefill_chunk or _DEFAULT_CHUNK[kind], context)
     sizes = Sizes(
-        page_size, prefill_pages, decode_pages, context, options.max_batch, chunk, options.max_queue
+        page_size,
+        prefill_pages,
+        decode_pages,
+        context,
+        options.max_batch,
+        chunk,
+        options.max_queue,
+        options.prefill_budget,
     )
     return Fit(sizes, limit)
 
@@ -76,7 +92,12 @@ def _default_decode_pages(
     prefill: Setup, decode: Setup, options: Options, budget: Budget, context_pages: int, planned: int | None
 ) -> int:
     prefill_page, decode_page = (_page_bytes(setup, options.page_size) for setup in (prefill, decode))
-    spare = budget.spare(options.prefill_kv_memory or context_pages * prefill_page)
+    prefill_kv = options.prefill_kv_memory or context_pages * prefill_page
+    if options.role == "decode":
+        prefill_kv = prefill_page = 0
+    spare = budget.spare(prefill_kv)
+    if not planned and options.role == "both" and options.prefix_cache and not options.prefill_kv_memory:
+        spare = min(spare, budget.spare(int(budget.spare(0) * _PREFIX_SHARE)))
     if decode.platform == "cpu":
         spare = min(spare, _CPU_KV_MEMORY // decode.mesh.size)
     pages = min(spare // decode_page, options.max_batch * context_pages)
@@ -89,12 +110,27 @@ def _default_decode_pages(
     return max(pages, 1)
 
 
-def _planned_pages(decode: Setup, page_size: int) -> int | None:
+def _default_prefill_pages(
+    prefill: Setup, decode: Setup, options: Options, budget: Budget, context_pages: int, decode_pages: int
+) -> int:
+    """One longest prompt at least, and as memory allows, as many conversations as can decode at once."""
+    page = _page_bytes(prefill, options.page_size)
+    spare = budget.spare_for_prefill(decode_pages * _page_bytes(decode, options.page_size))
+    if prefill.platform == "cpu":
+        spare = min(spare // 2, _CPU_PREFILL_KV_MEMORY // prefill.mesh.size)
+    # With no prefix cache, the pool need only hold a short prompt beside a long one.
+    wanted = (options.max_batch if options.prefix_cache else 2) * context_pages
+    planned = _planned_pages(prefill, options.page_size) or wanted
+    pages = max(min(spare // page, wanted, planned), context_pages)
+    return min(pages, decode_pages) if decode_pages else pages
+
+
+def _planned_pages(setup: Setup, page_size: int) -> int | None:
     """What `mkd plan` promises for these devices, if it knows them."""
-    if not (gpu := planned_gpu(decode)):
+    if not (gpu := planned_gpu(setup)):
         return None
-    room = planner.planned_kv_bytes(decode.config, decode.precision, gpu, decode.mesh.size)
-    return room // _page_bytes(decode, page_size)
+    room = planner.planned_kv_bytes(setup.config, setup.precision, gpu, setup.mesh.size)
+    return room // _page_bytes(setup, page_size)
 
 
 def _page_bytes(setup: Setup, page_size: int) -> int:

@@ -1,17 +1,21 @@
 """What passes between the scheduler and the device. A plan is immutable, and refers to no live request."""
 
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mkd.base.arithmetic import ceil_div
+from mkd.base.arithmetic import bucket_for, buckets, ceil_div
 from mkd.cache.receipt import Receipt
 from mkd.config import Phase
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.settings import Settings
+
+_SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Sizes:
     max_batch: int
     prefill_chunk: int
     max_queue: int
+    prefill_budget: int | None = None
 
     @property
     def table_width(self) -> int:
@@ -35,6 +40,16 @@ class Sizes:
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_size)
+
+    @property
+    def prefill_widths(self) -> list[int]:
+        """The lengths to which the rows of a prefill step are padded."""
+        return buckets(_SHORTEST_CHUNK, self.prefill_chunk)
+
+    def prefill_rows(self, longest: int) -> int:
+        """How many prompts a prefill step holds, if the longest adds so many tokens."""
+        fitting = self.prefill_chunk // bucket_for(longest, self.prefill_widths)
+        return max(min(fitting, self.max_batch, _MOST_PREFILL_ROWS), 1)
 
 
 class Draw(NamedTuple):
@@ -61,10 +76,15 @@ class Row(NamedTuple):
     generations: np.ndarray
     digests: np.ndarray  # of the pages that hold cached tokens
     start: int  # tokens already cached
-    tokens: tuple[int, ...]  # that the step adds
+    tokens: tuple[int, ...]  # that the step adds; see `result_of_row`
     draw: Draw | None
     forced: int  # the token to take, or -1
     wants_logits: bool
+
+
+def result_of_row(row: int) -> int:
+    """Stands for the token that the previous decode step chooses in that row. It is negative, as no id is."""
+    return ~row
 
 
 class StepPlan(NamedTuple):
@@ -73,7 +93,8 @@ class StepPlan(NamedTuple):
 
 
 class HandoffPlan(NamedTuple):
-    source: Row  # in the prefill pool; it adds no tokens
+    request_id: int
+    source: Row | Sequence[object]  # a row of the prefill pool that adds no tokens, or an answer's parts
     first_entry: int  # earlier pages are already in the decode pool
     leases: tuple[Lease, ...]  # in the decode pool, for that entry and the rest of the prompt
 
@@ -87,7 +108,11 @@ class Prediction(NamedTuple):
 
 Plan = StepPlan | HandoffPlan
 Outcomes = Sequence[Prediction | Fault]  # of a step, one for each row; of a handoff, its faults
-Pending = Callable[[], Outcomes]  # waits for them
+
+
+class Pending(NamedTuple):
+    wait: Callable[[], Outcomes]
+    is_ready: Callable[[], bool]
 
 
 class Device(Protocol):
@@ -97,6 +122,33 @@ class Device(Protocol):
         """Start the work, and do not wait for it."""
         ...
 
+    def export(self, source: Row, first_entry: int) -> Sequence[object]:
+        """The row's pages from that entry on, as the parts of an answer. This does not wait either."""
+        ...
+
     def reset(self) -> None:
         """Forget what both pools hold."""
         ...
+
+
+class Ask(NamedTuple):
+    """What a request needs of a prefill process."""
+
+    request_id: int
+    prompt: Sequence[int]
+    prefix_keys: Sequence[bytes]
+    cache_salt: str
+    entries: range  # the pages to send
+    draw: Draw | None
+    forced: int
+    wants_logits: bool
+    is_abandoned: threading.Event
+
+
+class Answer(NamedTuple):
+    prediction: Prediction  # of the first token
+    cached_tokens: int
+    parts: Sequence[object]  # the pages, on a device
+
+
+Fetch = Callable[[Ask], Future[Answer | Fault]]

@@ -1,8 +1,9 @@
 """A request: what was asked, what has been generated, and where its KV is."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from mkd.base.display import html_fields
 from mkd.errors import Fault
 from mkd.scheduler.holding import Holding
 from mkd.scheduler.ledger import Ledger
-from mkd.scheduler.plans import Draw
+from mkd.scheduler.plans import Answer, Draw
 from mkd.scheduler.settings import Settings
 from mkd.text.stream import TextStream
 
@@ -27,6 +28,11 @@ class Completion:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     faults: list[Fault]  # also those that a replay repaired
+    # Seconds from submission to each token. Two completions are equal whatever their times.
+    token_times: list[float] = field(default_factory=list, compare=False, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"token_times": []} | state)  # an older pickle has none
 
     def _repr_html_(self) -> str:
         fields = {
@@ -50,11 +56,20 @@ class Event:
     finish_reason: FinishReason | None
 
 
+@dataclass
+class Export:
+    """Marks a request that is prefilled for another process, to which its pages go."""
+
+    first_entry: int
+    answer: Answer | None = None  # set before the request gets its token
+
+
 class Request:
     """The handle that `Engine.submit` returns.
 
-    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `text`, `observations`, `cached_tokens`, `faults`
-    and `finish_reason`, which is None until the request ends. The other attributes belong to the scheduler.
+    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `token_times`, `text`, `observations`,
+    `cached_tokens`, `faults` and `finish_reason`, which is None until the request ends. The other attributes
+    belong to the scheduler.
     """
 
     def __init__(
@@ -73,6 +88,7 @@ class Request:
         self.prompt_token_ids = prompt
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.token_times: list[float] = []
         self.observations: list[Any] = []
         self.cached_tokens = 0  # of the prompt, found in the prefix cache
         self.faults: list[Fault] = []
@@ -84,7 +100,11 @@ class Request:
         self.observe = observe
         self.ledger = Ledger(prompt, self.token_ids, forced, self.draw)
         self.stream = TextStream(settings.stop)
+        self.group: Hashable = None  # the engine is shared evenly among groups
+        self.export: Export | None = None
+        self.submitted_at = 0.0
         self.holding: Holding | None = None
+        self.evictions = 0  # times that it has left its stage, other than for the next
         self.computed = 0  # tokens, prompt first, whose KV is in the holding
         self.prefix_keys: list[bytes] = []
         self.may_share_decode_pages = True
@@ -110,14 +130,18 @@ class Request:
         """The last token is never fed back, so it needs no KV."""
         return len(self.prompt_token_ids) + self.settings.max_tokens - 1
 
-    @property
-    def next_input(self) -> int:
-        """The token that the next decode step takes: during a replay, an old one."""
-        return self.token_ids[self.computed - len(self.prompt_token_ids)]
+    def token_at(self, position: int) -> int:
+        """A generated token, by its position after the prompt's start."""
+        return self.token_ids[position - len(self.prompt_token_ids)]
 
-    @property
-    def next_forced(self) -> int:
-        return self.forced[len(self.token_ids)] if len(self.token_ids) < len(self.forced) else -1
+    def forced_after(self, cached: int) -> int:
+        """The token to take, or -1, in a step that leaves so many cached. A replay's choices are dropped."""
+        index = max(len(self.token_ids), cached - len(self.prompt_token_ids))
+        return self.forced[index] if index < len(self.forced) else -1
+
+    def note_cached(self, tokens: int) -> None:
+        if not self.token_ids:  # a replay finds its own pages
+            self.cached_tokens = tokens
 
     def compute_prefix_keys(self, page_size: int) -> None:
         """A chained 256-bit hash for each full page of the prompt."""
@@ -136,6 +160,7 @@ class Request:
                 self.end_early("cancelled")  # or it would fail again in every later step
                 raise
         self.logprobs.append(logprob)
+        self.token_times.append(time.perf_counter() - self.submitted_at)
         self.token_ids.append(token)  # last, since `repair` trusts only this list
         self._spell(token, len(self.token_ids))
 
@@ -154,7 +179,8 @@ class Request:
 
     def repair(self) -> None:
         """Rebuild everything that follows from the tokens, after an interrupt at any point of `record`."""
-        del self.logprobs[len(self.token_ids) :], self.observations[len(self.token_ids) :]
+        for by_token in (self.logprobs, self.token_times, self.observations):
+            del by_token[len(self.token_ids) :]
         self.stream = TextStream(self.settings.stop)
         for count, token in enumerate(self.token_ids, start=1):
             self._spell(token, count)
@@ -171,5 +197,11 @@ class Request:
         assert self.finish_reason
         tokens, prompt = list(self.token_ids), list(self.prompt_token_ids)
         return Completion(
-            self.text, tokens, list(self.logprobs), prompt, self.finish_reason, list(self.faults)
+            self.text,
+            tokens,
+            list(self.logprobs),
+            prompt,
+            self.finish_reason,
+            list(self.faults),
+            list(self.token_times),
         )

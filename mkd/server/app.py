@@ -17,10 +17,12 @@ from starlette.requests import ClientDisconnect
 
 from mkd.engine import Engine
 from mkd.errors import MkdError
+from mkd.remote import messages
 from mkd.scheduler.request import Request
 from mkd.server.calls import Call, parse_call
 from mkd.server.engine_thread import EngineThread, Job, Token, Update
 from mkd.server.errors import ApiError
+from mkd.server.prefill import Offers
 from mkd.server.replies import Reply
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -28,12 +30,15 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> FastAPI:
     engine = EngineThread(llm)
+    offers = Offers(llm, engine.metrics.registry) if llm.model.role == "prefill" else None
     watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mkd"}
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         engine.start()
+        if offers:
+            watchers.add(asyncio.create_task(offers.sweep_for_ever()))
         yield
         engine.stop()
 
@@ -58,6 +63,8 @@ def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> F
         return job
 
     async def answer(http: Http, is_chat: bool) -> Response:
+        if offers:
+            raise ApiError(404, "this is a prefill process; send completions to its decode process")
         call = await asyncio.to_thread(parse_call, llm, model, await _read_body(http, max_body), is_chat)
         echoes: list[Update] = []
         if call.choices[0].echo is not None:
@@ -90,6 +97,19 @@ def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> F
         if name != model:
             raise ApiError(404, f"this server has only the model {model!r}", "model_not_found", "model")
         return _json(card)
+
+    if offers:
+
+        @guarded.get(messages.ROUTE)
+        async def greeting() -> Response:
+            engine.require_alive()
+            return _json(offers.greeting)
+
+        @guarded.post(messages.ROUTE)
+        async def prefill(http: Http) -> Response:
+            asked = await asyncio.to_thread(offers.parse, await _read_body(http, max_body))
+            job = await start(http, {0: asked.request}, is_streamed=False)
+            return StreamingResponse(offers.lines(asked, job), media_type="application/x-ndjson")
 
     @guarded.get("/metrics")
     async def metrics() -> Response:

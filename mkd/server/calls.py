@@ -79,6 +79,7 @@ def parse_call(llm: Engine, model: str, body: bytes, is_chat: bool) -> Call:
         raise bad_field("prompt" if copies == 1 else "n", f"asks for more than {most} choices in one call")
 
     choices, observe = [], functools.partial(_likeliest, top) if top else None
+    group = object()  # however many choices a call has, it gets one call's share of the engine
     for prompt in prompts:
         tokens = llm.tokenize(prompt, template=template)
         count = max(llm.sizes.longest_request - len(tokens), 1) if limit is None else limit
@@ -86,21 +87,25 @@ def parse_call(llm: Engine, model: str, body: bytes, is_chat: bool) -> Call:
         for copy in range(copies):
             seed = None if sampling.seed is None else (sampling.seed + copy) % 2**64
             asked: dict[str, Any] = vars(sampling) | {"max_tokens": count, "seed": seed}
-            request = llm.prepare(tokens, observe=observe, **asked) if count else None
+            request = llm.prepare(tokens, observe=observe, group=group, **asked) if count else None
             is_scored = is_echoed and top is not None and len(tokens) > 1
-            scoring = _scoring(llm, tokens, sampling, observe) if is_scored else None
+            scoring = _scoring(llm, tokens, sampling, observe, group) if is_scored else None
             choices.append(Choice(tokens, request, echo, scoring))
     return Call(is_chat, choices, copies, top, is_streamed, streams_usage)
 
 
-def _fields(body: bytes, supported: set[str]) -> dict[str, Any]:
+def json_object(body: bytes) -> dict[str, Any]:
     try:
         given = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not valid JSON ({getattr(error, 'msg', error)})") from None
     if not isinstance(given, dict):
         raise ApiError(400, "the body must be a JSON object")
-    fields = {name: value for name, value in given.items() if value is not None}
+    return given
+
+
+def _fields(body: bytes, supported: set[str]) -> dict[str, Any]:
+    fields = {name: value for name, value in json_object(body).items() if value is not None}
     for name in sorted(fields.keys() - supported - _WITHOUT_EFFECT):
         if fields[name] not in _OFF.get(name, ()):
             raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
@@ -164,14 +169,16 @@ def _as_text(llm: Engine, prompt: str | list[int]) -> str:
     return prompt if isinstance(prompt, str) else llm.tokenizer.decode(prompt) if llm.tokenizer else ""
 
 
-def _scoring(llm: Engine, tokens: list[int], sampling: Settings, observe: Observer | None) -> Request:
+def _scoring(
+    llm: Engine, tokens: list[int], sampling: Settings, observe: Observer | None, group: object
+) -> Request:
     """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
     settings: dict[str, Any] = {
         "max_tokens": len(tokens) - 1,
         "ignore_eos": True,
         "cache_salt": sampling.cache_salt,
     }
-    return llm.prepare(tokens[:1], forced=tokens[1:], observe=observe, **settings)
+    return llm.prepare(tokens[:1], forced=tokens[1:], observe=observe, group=group, **settings)
 
 
 def _likeliest(count: int, index: int, logits: np.ndarray) -> list[tuple[int, float]]:

@@ -189,6 +189,9 @@ def _error_of(request: Request) -> ApiError | None:
     if request.finish_reason == "aborted":
         # Only the kind: the stamp that was found is a hash of someone else's tokens.
         fault = request.faults[-1]
+        if fault.stage == "transfer":  # its detail names hosts, which are none of a client's business
+            message = f"no prefill process could serve this request ({fault.kind}); see the server's log"
+            return ApiError(503, message, "prefill_failed")
         return ApiError(500, f"aborted by a {fault.kind} fault in {fault.stage}", "page_fault")
     return ApiError(499, "the client went away") if request.finish_reason == "cancelled" else None
 

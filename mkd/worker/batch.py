@@ -12,15 +12,6 @@ from mkd.model.sampler import Sampler
 from mkd.scheduler.plans import Row
 
 
-def buckets(smallest: int, largest: int) -> list[int]:
-    """Powers of two times `smallest`, up to the first that holds `largest`."""
-    return [smallest << power for power in range(((largest - 1) // smallest).bit_length() + 1)]
-
-
-def bucket_for(size: int, sizes: Sequence[int]) -> int:
-    return next(bucket for bucket in sizes if bucket >= size)
-
-
 def page_table(rows: Sequence[Row], height: int, width: int) -> PageTable:
     pages, generations, digests = np.zeros((3, height, width), np.uint32)
     starts, counts = np.zeros((2, height), np.int32)

@@ -5,17 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mkd.backends import Backend
-from mkd.backends.native.arena import Packed
+from mkd.cache import parcel
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache
-from mkd.cache.table import PageTable
 from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import per_device
-from mkd.steps import StepOutput, choose_tokens, decode_step, prefill_step
+from mkd.steps import decode_step, prefill_step
+from mkd.worker import crossing
 
 
 class FlatCache(NamedTuple):
@@ -33,13 +32,27 @@ class FlatCache(NamedTuple):
         return Cache(structure.unflatten(self.pages), self.stamps)
 
 
+class StepResult(NamedTuple):
+    report: jax.Array  # for the host
+    logits: jax.Array  # which stay on the device unless a request observes them
+    tokens: jax.Array  # for the next step; as long as `previous`, so that any height can follow any other
+
+
 def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat."""
+    """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat.
+
+    The stamps are small and are not donated, so those from before a step in flight can still be read.
+    """
 
     def on_flat_cache(
-        cache: FlatCache, structure: Any, integrity: str, others: dict[str, Any]
+        pages: tuple[jax.Array, ...],
+        stamps: jax.Array,
+        structure: Any,
+        integrity: str,
+        others: dict[str, Any],
     ) -> tuple[FlatCache, Any]:
-        changed, result = function(cache=cache.unflatten(structure), integrity=integrity, **others)
+        cache = FlatCache(pages, stamps).unflatten(structure)
+        changed, result = function(cache=cache, integrity=integrity, **others)
         return FlatCache.of(changed), result
 
     on_flat_cache.__name__ = function.__name__  # for profiles
@@ -50,7 +63,7 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     is_gpu = mesh.devices.flat[0].platform == "gpu"
     return jax.jit(
         on_flat_cache,
-        donate_argnames="cache",
+        donate_argnames="pages",
         static_argnames=("structure", "integrity"),
         out_shardings=(cache, whole),
         compiler_options={"xla_disable_hlo_passes": "rematerialization"} if is_gpu else None,
@@ -58,21 +71,27 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 
 @functools.cache
-def step(phase: Phase, mesh: Mesh) -> Callable[..., Any]:
-    return _donating(prefill_step if phase == "prefill" else _packed_decode_step, mesh)
+def step(phase: Phase, mesh: Mesh, table_width: int, samples: bool) -> Callable[..., Any]:
+    """Unless it `samples`, every row is greedy."""
 
+    def run(
+        weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str
+    ) -> tuple[Cache, StepResult]:
+        table, sampler, tokens = crossing.uploaded(words, table_width)
+        if phase == "prefill":
+            cache, output = prefill_step(
+                weights, cache, table, tokens, sampler if samples else None, integrity=integrity
+            )
+        else:
+            inputs = jnp.where(tokens[:, 0] < 0, previous[~tokens[:, 0]], tokens[:, 0])  # see `result_of_row`
+            cache, output = decode_step(
+                weights.unpack(), cache, table, inputs, sampler if samples else None, integrity=integrity
+            )
+        chosen = jnp.pad(output.tokens, (0, len(previous) - len(words)))
+        return cache, StepResult(crossing.report(output), output.logits, chosen)
 
-def _packed_decode_step(
-    weights: Packed, cache: Cache, table: PageTable, tokens: jax.Array, integrity: str
-) -> tuple[Cache, StepOutput]:
-    return decode_step(weights.unpack(), cache, table, tokens[:, 0], integrity=integrity)
-
-
-@functools.cache
-def chooser(backend: Backend, mesh: Mesh) -> Callable[..., Any]:
-    """Apart from the steps, which choose greedily: it would add a third to each one's compilation."""
-    choose = functools.partial(choose_tokens, backend=backend)
-    return jax.jit(per_device(choose, mesh, PartitionSpec(), PartitionSpec()))
+    run.__name__ = f"{phase}_step"
+    return _donating(run, mesh)
 
 
 @functools.cache
@@ -84,3 +103,19 @@ def importer(mesh: Mesh) -> Callable[..., Any]:
 def exporter(decode: Setup, page_size: int, kv_scales: tuple[tuple[str, float], ...]) -> Callable[..., Any]:
     destination = abstract_cache(decode, 1, page_size, dict(kv_scales))
     return jax.jit(functools.partial(export_pages, destination=destination), static_argnames="integrity")
+
+
+@functools.cache
+def wrapper(mesh: Mesh) -> Callable[..., Any]:
+    return jax.jit(parcel.wrap, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+@functools.cache
+def unwrapper(decode: Setup, page_size: int, pages: int) -> Callable[..., Any]:
+    abstract = parcel.abstract_export(abstract_cache(decode, 1, page_size, {}), pages)
+    return jax.jit(functools.partial(parcel.unwrap, abstract=abstract))
+
+
+@functools.cache
+def parcel_bytes(decode: Setup, page_size: int, pages: int) -> int:
+    return parcel.byte_count(parcel.abstract_export(abstract_cache(decode, 1, page_size, {}), pages))

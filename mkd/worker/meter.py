@@ -27,28 +27,63 @@ def _count(event: str, duration_secs: float, **details: Any) -> None:
 jax.monitoring.register_event_duration_secs_listener(_count)
 
 
-@dataclass
+@dataclass(eq=False)
+class Work:
+    phase: Phase  # whose seconds it counts towards
+    place: Phase  # whose devices it runs on
+    began: float
+    result: jax.Array
+
+
 class Meter:
-    """The fields are those of `Stats`."""
+    """Times work from its launch, or from the end of the work before it, to when it is seen to be done.
 
-    pages_checked: int = 0
-    saturated_values: int = 0
-    decode_tokens: int = 0
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-    compilations: int = 0
-    compile_seconds: float = 0.0
+    Its clock runs only within a step, and stops while anything compiles.
+    """
 
-    def timed(self, phase: Phase | None, action: Callable[[], _Result]) -> _Result:
-        """A call that compiled counts as compiling, and not towards its phase."""
+    def __init__(self, phases_are_apart: bool) -> None:
+        self.pages_checked = self.saturated_values = self.compilations = 0
+        self.compile_seconds = 0.0
+        self.seconds: dict[Phase, float] = {"prefill": 0.0, "decode": 0.0}
+        self._are_apart = phases_are_apart
+        self._unfinished: list[Work] = []
+        self._free_since: dict[Phase, float] = {"prefill": 0.0, "decode": 0.0}
+        self._stopped_for = self._stopped_at = 0.0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._stopped_for
+
+    def within_a_step(self, step: Callable[[], _Result]) -> _Result:
+        self._stopped_for = time.perf_counter() - self._stopped_at
+        try:
+            return step()
+        finally:
+            self._stopped_at = self.now()
+
+    def noting_compilations(self, action: Callable[[], _Result]) -> _Result:
+        """All of a call that compiled counts as compiling."""
         began, before = time.perf_counter(), _compilations()
         result = action()
-        seconds, compilations = time.perf_counter() - began, _compilations() - before
-        if compilations:
+        if compilations := _compilations() - before:
             self.compilations += compilations
+            seconds = time.perf_counter() - began
             self.compile_seconds += seconds
-        elif phase == "prefill":
-            self.prefill_seconds += seconds
-        elif phase == "decode":
-            self.decode_seconds += seconds
+            self._stopped_for += seconds
         return result
+
+    def add_work(self, phase: Phase, place: Phase, began: float, result: jax.Array) -> Work:
+        self._unfinished.append(Work(phase, place if self._are_apart else "decode", began, result))
+        return self._unfinished[-1]
+
+    def wait_for(self, wanted: Work) -> None:
+        """Work that was launched before it on the same devices ends first, and keeps its own seconds."""
+        while wanted in self._unfinished:
+            work = next(work for work in self._unfinished if work.place == wanted.place)
+            work.result.block_until_ready()
+            self._unfinished.remove(work)
+            now = self.now()
+            self.seconds[work.phase] += max(now - max(work.began, self._free_since[work.place]), 0)
+            self._free_since[work.place] = now
+
+    def forget_work(self) -> None:
+        self._unfinished.clear()

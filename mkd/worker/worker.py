@@ -3,48 +3,52 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Packed
 from mkd.base import compilation_cache
+from mkd.base.arithmetic import bucket_for, buckets
 from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
-from mkd.cache.receipt import Receipt
-from mkd.cache.table import FAULT_KINDS, NON_FINITE, NONE, RANGE, RECEIPT, PageTable, RowFaults
-from mkd.errors import Fault, Stamp
+from mkd.cache.parcel import Exported
+from mkd.cache.table import PageTable, RowFaults
 from mkd.model.weights import Weights
+from mkd.phase.sharding import place
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import Outcomes, Pending, Prediction, Row, Sizes
-from mkd.steps import StepOutput, new_cache
-from mkd.worker import batch, compiled
-from mkd.worker.compiled import FlatCache
+from mkd.scheduler.plans import Outcomes, Prediction, Row, Sizes
+from mkd.steps import new_cache
+from mkd.worker import batch, compiled, crossing
+from mkd.worker.compiled import FlatCache, StepResult
 from mkd.worker.meter import Meter
 
-_SHORTEST_CHUNK = 16
+
+class Launched(NamedTuple):
+    result: jax.Array  # ready when the work is done
+    outcomes: Callable[[], Outcomes]
 
 
 class Worker:
     def __init__(
         self, weights: Weights, packed: Weights | Packed, sizes: Sizes, integrity: str, meter: Meter
     ) -> None:
-        """`packed` is `weights` as the step takes them."""
+        """`packed` is `weights` as the step takes them. With no pages, nothing is allocated."""
         self.weights, self.packed = weights, packed
         self._setup, self._sizes, self._integrity, self._meter = weights.setup, sizes, integrity, meter
-        if self._setup.phase == "prefill":
-            self._pages = sizes.prefill_pages
-            self._heights, self._chunks = [1], batch.buckets(_SHORTEST_CHUNK, sizes.prefill_chunk)
-        else:
-            self._pages = sizes.decode_pages
-            self._heights, self._chunks = batch.buckets(1, sizes.max_batch), [1]
+        self._pages = sizes.prefill_pages if self._setup.phase == "prefill" else sizes.decode_pages
+        self._heights = buckets(1, sizes.max_batch)
+        # The sampler adds a third to a small step's compilation, so it is left out until it is first needed.
+        self._samples = False
         self._kinds_launched: set[tuple[int, int, bool]] = set()
-        empty = new_cache(weights, self._pages, sizes.page_size)
-        self._structure = interned(jax.tree.structure(empty.layers))
-        self._cache: FlatCache | None = FlatCache.of(empty)
+        self._last_tokens = place(np.zeros(self._heights[-1], np.int32), self._setup.mesh, PartitionSpec())
+        self._cache: FlatCache | None = None
+        self._structure: Any = None  # of the cache's layers
+        if self._pages:
+            self._flat_cache()
 
     @property
     def cache(self) -> Cache:
@@ -54,38 +58,46 @@ class Worker:
     def cache(self, cache: Cache) -> None:
         self._cache = FlatCache.of(cache)
 
+    @property
+    def stamps(self) -> jax.Array:
+        return self._flat_cache().stamps
+
     def reset(self) -> None:
         """Drop the cache, which may have been donated and lost. The next use makes another."""
         self._cache = None
 
+    def undo_last_step(self) -> None:
+        """With the old stamps, the slots that it wrote count as unwritten, and it can be run again."""
+        self._cache = self._flat_cache()._replace(stamps=self.stamps_before_last_step)
+
     def warm_up(self) -> None:
         """Run each shape once on nothing but padding, which changes no page."""
-        for height in self._heights:
-            for chunk in self._chunks:
-                output = self.run(self._table([], height), batch.tokens([], height, chunk))
-                self._choose_again(output, [])
+        self._samples = True
+        if self._setup.phase == "prefill":
+            widths = self._sizes.prefill_widths
+            shapes = {(height, width) for width in widths for height in (1, self._sizes.prefill_rows(width))}
+        else:
+            shapes = {(height, 1) for height in self._heights}
+        for shape in sorted(shapes):
+            self._run([], *shape)
 
-    def launch(self, rows: Sequence[Row]) -> Pending:
-        height = batch.bucket_for(len(rows), self._heights)
-        chunk = batch.bucket_for(max(len(row.tokens) for row in rows), self._chunks)
-        is_greedy = not any(row.draw or row.forced >= 0 for row in rows)
+    def launch(self, rows: Sequence[Row]) -> Launched:
+        if self._setup.phase == "prefill":
+            width = bucket_for(max(len(row.tokens) for row in rows), self._sizes.prefill_widths)
+            height = 1 if len(rows) == 1 else self._sizes.prefill_rows(width)
+        else:
+            height, width = bucket_for(len(rows), self._heights), 1
+        self._samples = self._samples or any(row.draw or row.forced >= 0 for row in rows)
         # Opening the compilation cache is too slow for every step, and only a new kind of call needs it.
-        kind = height, chunk, is_greedy
+        kind, before = (height, width, self._samples), self.stamps
         with contextlib.nullcontext() if kind in self._kinds_launched else compilation_cache.on_disk():
-            output = self.run(self._table(rows, height), batch.tokens(rows, height, chunk))
-            greedy = output.tokens, output.logprobs, output.receipts
-            choices = greedy if is_greedy else self._choose_again(output, rows)
+            result = self._run(rows, height, width)
         self._kinds_launched.add(kind)
-        return functools.partial(self._outcomes, rows, output, choices)
+        self.stamps_before_last_step, self._last_tokens = before, result.tokens
+        result.report.copy_to_host_async()
+        return Launched(result.report, functools.partial(self._outcomes, rows, result))
 
-    def run(self, table: PageTable, tokens: np.ndarray) -> StepOutput:
-        """One greedy step over `tokens` [rows, chunk]."""
-        step = compiled.step(self._setup.phase, self._setup.mesh)
-        return self._change_cache(step, weights=self.packed, table=table, tokens=tokens)
-
-    def export_pages(
-        self, source: Row | None, entries: range, destination: Weights
-    ) -> tuple[Handoff, RowFaults, jax.Array]:
+    def export_pages(self, source: Row | None, entries: range, destination: Weights) -> Exported:
         """Those entries of the row, in the KV format of `destination`. With no row, padding."""
         export = compiled.exporter(destination.setup, self._sizes.page_size, destination.kv_scales)
         table = self._table([source] if source else [], 1)
@@ -101,13 +113,36 @@ class Worker:
             compiled.importer(mesh), handoff=arrived, pages=pages, generations=generations
         )
 
+    def unwrap(self, parcel: jax.Array, pages: int) -> Exported:
+        """A parcel of so many pages, from one device."""
+        everywhere = jax.device_put(parcel, NamedSharding(self._setup.mesh, PartitionSpec()))
+        return compiled.unwrapper(self._setup, self._sizes.page_size, pages)(everywhere)
+
+    def parcel_shape(self, pages: int) -> jax.ShapeDtypeStruct:
+        size, mesh = compiled.parcel_bytes(self._setup, self._sizes.page_size, pages), self._setup.mesh
+        sharding = NamedSharding(Mesh(mesh.devices[:1, :1], mesh.axis_names), PartitionSpec())
+        return jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding)
+
+    def blank_parcel(self, pages: int) -> jax.Array:
+        shape = self.parcel_shape(pages)
+        return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
+
+    def _run(self, rows: Sequence[Row], height: int, width: int) -> StepResult:
+        words = crossing.upload(
+            self._table(rows, height), batch.sampler(rows, height), batch.tokens(rows, height, width)
+        )
+        step = compiled.step(self._setup.phase, self._setup.mesh, self._sizes.table_width, self._samples)
+        return self._change_cache(step, weights=self.packed, words=words, previous=self._last_tokens)
+
     def _flat_cache(self) -> FlatCache:
         if self._cache is None:
-            self._cache = FlatCache.of(new_cache(self.weights, self._pages, self._sizes.page_size))
+            empty = new_cache(self.weights, self._pages, self._sizes.page_size)
+            self._structure = interned(jax.tree.structure(empty.layers))
+            self._cache = FlatCache.of(empty)
         return self._cache
 
     def _change_cache(self, function: Callable[..., Any], **others: Any) -> Any:
-        self._cache, result = function(self._flat_cache(), self._structure, self._integrity, others)
+        self._cache, result = function(*self._flat_cache(), self._structure, self._integrity, others)
         return result
 
     def _table(self, rows: Sequence[Row], height: int) -> PageTable:
@@ -117,37 +152,11 @@ class Worker:
             )
         return batch.page_table(rows, height, self._sizes.table_width)
 
-    def _choose_again(
-        self, output: StepOutput, rows: Sequence[Row]
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        choose = compiled.chooser(self._setup.backend, self._setup.mesh)
-        return choose(output.logits, output.receipts, batch.sampler(rows, len(output.tokens)))
-
-    def _outcomes(self, rows: Sequence[Row], output: StepOutput, choices: Sequence[jax.Array]) -> Outcomes:
-        is_faulted = (np.asarray(output.tokens) < 0).tolist()
-        tokens, logprobs, receipts = (np.asarray(array).tolist() for array in choices)
-        self._meter.saturated_values += int(np.asarray(output.saturated))
-        outcomes: list[Prediction | Fault] = []
-        for index, row in enumerate(rows):
-            if is_faulted[index]:
-                fault = read_fault(output.faults, index, row.request_id, self._setup.phase)
-                # With no fault of its own, the device took the row for padding.
-                outcomes.append(fault or Fault(row.request_id, FAULT_KINDS[RECEIPT], self._setup.phase))
-            else:
-                logits = np.asarray(output.logits)[index] if row.wants_logits else None
-                outcomes.append(Prediction(tokens[index], logprobs[index], Receipt(*receipts[index]), logits))
+    def _outcomes(self, rows: Sequence[Row], result: StepResult) -> Outcomes:
+        ids = [row.request_id for row in rows]
+        outcomes, saturated = crossing.reported(np.asarray(result.report), ids, self._setup.phase)
+        self._meter.saturated_values += saturated
+        for index, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
+            if row.wants_logits and isinstance(outcome, Prediction):
+                outcomes[index] = outcome._replace(logits=np.asarray(result.logits)[index])
         return outcomes
-
-
-def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fault | None:
-    code = int(np.asarray(faults.codes)[index])
-    if code == NONE:
-        return None
-    if code == NON_FINITE:
-        return Fault(request_id, FAULT_KINDS[code], stage)
-    page, expected, found = (
-        np.asarray(field)[index].tolist() for field in (faults.pages, faults.expected, faults.found)
-    )
-    return Fault(
-        request_id, FAULT_KINDS[code], stage, page, Stamp(*expected), None if code == RANGE else Stamp(*found)
-    )

@@ -1,18 +1,21 @@
-"""The scheduler's device: a worker for each phase, and the handoff between them."""
+"""The scheduler's device: a worker for each phase that runs here, and the handoff between them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from mkd.backends.native.arena import Packed
 from mkd.base import jax_settings
+from mkd.cache import parcel
 from mkd.config import Phase
 from mkd.model.weights import Weights
-from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Sizes
-from mkd.worker import batch
+from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Row, Sizes
+from mkd.worker import compiled
+from mkd.worker.crossing import read_fault
 from mkd.worker.meter import Meter
-from mkd.worker.worker import Worker, read_fault
-
-_HANDOFF_BUCKETS = (1, 4, 16)  # pages
+from mkd.worker.worker import Launched, Worker
 
 
 class Workers:
@@ -20,7 +23,9 @@ class Workers:
     def __init__(
         self, prefill: Weights, decode: Weights, packed: Packed, sizes: Sizes, integrity: str
     ) -> None:
-        self.meter = Meter()
+        """A phase whose pool has no pages runs in another process."""
+        self.are_apart = set(prefill.setup.mesh.devices.flat).isdisjoint(decode.setup.mesh.devices.flat)
+        self.meter, self._sizes = Meter(self.are_apart), sizes
         # Prefill is too long a step for the cost of passing its arrays to matter.
         self.prefill = Worker(prefill, prefill, sizes, integrity, self.meter)
         self.decode = Worker(decode, packed, sizes, integrity, self.meter)
@@ -28,54 +33,83 @@ class Workers:
     def reset(self) -> None:
         self.prefill.reset()
         self.decode.reset()
+        self.meter.forget_work()
 
     @jax_settings.running
     def launch(self, plan: Plan) -> Pending:
-        phase: Phase = "prefill"
         if isinstance(plan, HandoffPlan):
-            pending = self.meter.timed(phase, lambda: self._hand_off(plan))
-        elif plan.phase == "prefill":
-            pending = self.meter.timed(phase, lambda: self.prefill.launch(plan.rows))
-        else:
-            phase = "decode"
-            self.meter.decode_tokens += len(plan.rows)
-            pending = self.meter.timed(phase, lambda: self.decode.launch(plan.rows))
-        return lambda: self._finish(phase, pending)
+            return self._timed("prefill", "decode", lambda: self._hand_off(plan))
+        worker = self.prefill if plan.phase == "prefill" else self.decode
+        return self._timed(plan.phase, plan.phase, lambda: worker.launch(plan.rows))
+
+    @jax_settings.standalone
+    def export(self, source: Row, first_entry: int) -> list[tuple[jax.Array, jax.Array]]:
+        """Each part as a parcel on one device, with its checksum."""
+        entries = range(first_entry, self._sizes.pages_for(source.start))
+        return self.meter.noting_compilations(
+            lambda: [self._parcel(source, part) for part in parcel.parts_of(entries)]
+        )
 
     @jax_settings.standalone
     def warm_up(self) -> None:
+        has_prefill, has_decode = bool(self._sizes.prefill_pages), bool(self._sizes.decode_pages)
+
         def every_shape() -> None:
-            self.prefill.warm_up()
-            self.decode.warm_up()
-            for pages in _HANDOFF_BUCKETS:
-                handoff, _, _ = self.prefill.export_pages(None, range(pages), self.decode.weights)
-                self.decode.import_pages(handoff, [])
-            jax.block_until_ready([self.prefill.cache, self.decode.cache])
+            workers = [self.prefill] * has_prefill + [self.decode] * has_decode
+            for worker in workers:
+                worker.warm_up()
+            for pages in parcel.PART_PAGES:
+                if has_prefill and has_decode:
+                    self.decode.import_pages(
+                        self.prefill.export_pages(None, range(pages), self.decode.weights)[0], []
+                    )
+                elif has_prefill:
+                    self._parcel(None, range(pages))
+                else:
+                    parcel.checksum(blank := self.decode.blank_parcel(pages))
+                    self.decode.import_pages(self.decode.unwrap(blank, pages)[0], [])
+            jax.block_until_ready([worker.cache for worker in workers])
 
-        self.meter.timed(None, every_shape)
+        self.meter.noting_compilations(every_shape)
 
     @jax_settings.reading
-    def decode_stamps(self) -> np.ndarray:
-        return np.asarray(self.decode.cache.stamps).copy()  # a view would block donation
+    def decode_stamps(self, before_last_step: bool) -> np.ndarray:
+        return np.asarray(self.decode.stamps_before_last_step if before_last_step else self.decode.stamps)
 
-    @jax_settings.reading
-    def _finish(self, phase: Phase, pending: Pending) -> Outcomes:
-        return self.meter.timed(phase, pending)
+    def _timed(self, phase: Phase, place: Phase, launch: Callable[[], Launched]) -> Pending:
+        began = self.meter.now()
+        launched = self.meter.noting_compilations(launch)
+        work = self.meter.add_work(phase, place, began, launched.result)
+
+        @jax_settings.reading
+        def wait() -> Outcomes:
+            self.meter.wait_for(work)
+            return launched.outcomes()
+
+        return Pending(wait, launched.result.is_ready)  # type: ignore[attr-defined]
+
+    def _parcel(self, source: Row | None, entries: range) -> tuple[jax.Array, jax.Array]:
+        exported = self.prefill.export_pages(source, entries, self.decode.weights)
+        wrapped = compiled.wrapper(self.prefill.weights.setup.mesh)(exported).addressable_data(0)
+        return wrapped, parcel.checksum(wrapped)
 
     @jax_settings.standalone
-    def _hand_off(self, plan: HandoffPlan) -> Pending:
+    def _hand_off(self, plan: HandoffPlan) -> Launched:
         """A row that fails its export gives only padding, so no import need wait for that verdict."""
-        checks, saturated = [], []
-        for offset in range(0, len(plan.leases), _HANDOFF_BUCKETS[-1]):
-            leases, first = plan.leases[offset : offset + _HANDOFF_BUCKETS[-1]], plan.first_entry + offset
-            entries = range(first, first + batch.bucket_for(len(leases), _HANDOFF_BUCKETS))
-            handoff, faults, count = self.prefill.export_pages(plan.source, entries, self.decode.weights)
+        checks, saturated, first = [], [], plan.first_entry
+        for index, entries in enumerate(parcel.parts_of(range(first, first + len(plan.leases)))):
+            if isinstance(plan.source, Row):
+                handoff, faults, count = self.prefill.export_pages(plan.source, entries, self.decode.weights)
+            else:
+                parts: Sequence[Any] = plan.source
+                handoff, faults, count = self.decode.unwrap(parts[index], len(entries))
+            leases = plan.leases[entries.start - first : entries.stop - first]
             checks += [("export", faults), ("import", self.decode.import_pages(handoff, leases))]
             saturated.append(count)
 
         def outcomes() -> Outcomes:
             self.meter.saturated_values += sum(int(np.asarray(count)) for count in saturated)
-            found = (read_fault(faults, 0, plan.source.request_id, stage) for stage, faults in checks)
+            found = (read_fault(faults, 0, plan.request_id, stage) for stage, faults in checks)
             return [fault for fault in found if fault]
 
-        return outcomes
+        return Launched(self.decode.stamps, outcomes)

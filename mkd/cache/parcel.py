@@ -1,0 +1,69 @@
+"""An export as one array of bytes, which can go to a process that has another mesh."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mkd.base.arithmetic import bucket_for
+from mkd.cache.digest import token_hash
+from mkd.cache.handoff import Handoff
+from mkd.cache.kv_cache import Cache
+from mkd.cache.table import RowFaults
+
+Exported = tuple[Handoff, RowFaults, Array]  # what `export_pages` returns
+# A handoff moves in parts that are padded to so many pages, which bounds compilation and memory.
+PART_PAGES = [1, 4, 16]
+
+
+def parts_of(entries: range) -> list[range]:
+    """The entries of each part, padding included."""
+    most = PART_PAGES[-1]
+    return [range(at, at + bucket_for(min(entries.stop - at, most), PART_PAGES)) for at in entries[::most]]
+
+
+def abstract_export(destination: Cache, pages: int) -> Exported:
+    def array(dtype: Any, *shape: int) -> Array:
+        return jax.ShapeDtypeStruct(shape, dtype)  # type: ignore[return-value]
+
+    layers = tuple(
+        {
+            name: jax.tree.map(lambda a: array(a.dtype, pages, *a.shape[1:]), held.arrays)
+            for name, held in layer.items()
+        }
+        for layer in destination.layers
+    )
+    faults = RowFaults(
+        array(jnp.int32, 1), array(jnp.int32, 1), array(jnp.uint32, 1, 3), array(jnp.uint32, 1, 3)
+    )
+    return Handoff(layers, array(jnp.uint32, pages), array(jnp.uint32, pages)), faults, array(jnp.int32)
+
+
+def byte_count(abstract: Exported) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract))
+
+
+def wrap(exported: Exported) -> Array:
+    return jnp.concatenate(
+        [lax.bitcast_convert_type(leaf, jnp.uint8).ravel() for leaf in jax.tree.leaves(exported)]
+    )
+
+
+def unwrap(parcel: Array, abstract: Exported) -> Exported:
+    leaves, structure = jax.tree.flatten(abstract)
+    arrays, start = [], 0
+    for leaf in leaves:
+        width = leaf.dtype.itemsize
+        end = start + math.prod(leaf.shape) * width
+        shaped = parcel[start:end].reshape((*leaf.shape, width) if width > 1 else leaf.shape)
+        arrays.append(lax.bitcast_convert_type(shaped, leaf.dtype))
+        start = end
+    return jax.tree.unflatten(structure, arrays)
+
+
+@jax.jit
+def checksum(parcel: Array) -> Array:
+    """A sum of a hash of each byte and its place. A change to any one byte is sure to change it."""
+    return token_hash(parcel.astype(jnp.uint32), jnp.arange(len(parcel), dtype=jnp.uint32), "prefill").sum()

@@ -1,0 +1,174 @@
+"""The decode process's side. Each ask has a thread, which does all the waiting so that no step does."""
+
+import contextlib
+import http.client
+import json
+import logging
+import secrets
+import threading
+import urllib.parse
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+
+import jax
+
+from mkd.base import jax_settings
+from mkd.cache import parcel
+from mkd.errors import Fault, MkdWarning, OptionError
+from mkd.remote import messages
+from mkd.remote.messages import Message
+from mkd.remote.peers import Peer, Peers
+from mkd.remote.terms import Terms, disagreement
+from mkd.remote.transfer import Transfer, resolve
+from mkd.scheduler.plans import Answer, Ask
+
+_log = logging.getLogger("mkd.remote")
+
+
+class _Failure(Exception):
+    """One process could not serve one ask. The message names the cause."""
+
+    kind = "unavailable"
+
+
+class _Refusal(_Failure):
+    """It answered, so waiting would not help."""
+
+
+class _Damage(_Failure):
+    kind = "checksum"
+
+
+class PrefillClient:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        terms: Terms,
+        transfer: Transfer,
+        parcel_shape: Callable[[int], jax.ShapeDtypeStruct],
+        api_key: str | None,
+        timeout: float,
+    ) -> None:
+        """A process that refuses us, or that differs, is an error. So is reaching none."""
+        self._terms, self._transfer, self._parcel_shape = terms, transfer, parcel_shape
+        self._headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+        self._timeout, self._name = timeout, secrets.token_hex(8)
+        self._peers = Peers(urls, int(terms["page size"]))
+        self.failed_attempts = 0
+        unreachable = []
+        for peer in self._peers.all:
+            try:
+                self._greet(peer)
+            except _Refusal as refusal:
+                raise OptionError(f"cannot use the prefill process at {peer.url}: {refusal}") from None
+            except _Failure as failure:
+                unreachable.append(f"cannot reach the prefill process at {peer.url}: {failure}")
+        if len(unreachable) == len(urls):
+            raise OptionError("; ".join(unreachable))
+        for message in unreachable:
+            warnings.warn(f"{message}; it will be used once it answers", MkdWarning, stacklevel=5)
+
+    def fetch(self, ask: Ask) -> Future[Answer | Fault]:
+        outcome: Future[Answer | Fault] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(self._try_each(ask))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="mkd-prefill").start()
+        for peer in self._peers.take_those_to_probe():
+            threading.Thread(target=self._probe, args=(peer,), name="mkd-probe", daemon=True).start()
+        return outcome
+
+    def _try_each(self, ask: Ask) -> Answer | Fault:
+        """Every process once if need be, and one more attempt, in case one has come back meanwhile."""
+        failures: dict[Peer, _Failure] = {}
+        kind = _Failure.kind
+        for _ in range(len(self._peers.all) + 1):
+            peer, load = self._peers.take(ask, failures)
+            try:
+                return self._attempt(peer, ask)
+            except _Failure as failure:
+                if ask.is_abandoned.is_set():
+                    break
+                failures[peer], kind = failure, failure.kind
+                self.failed_attempts += 1
+                self._peers.mark_down(peer)
+                _log.warning("request %d: prefill at %s failed: %s", ask.request_id, peer.url, failure)
+            finally:
+                self._peers.give_back(peer, load)
+        detail = "; ".join(f"{peer.url}: {failure}" for peer, failure in failures.items())
+        return Fault(ask.request_id, kind, "transfer", detail=detail)
+
+    @jax_settings.running
+    def _attempt(self, peer: Peer, ask: Ask) -> Answer:
+        with self._call(peer, messages.write_ask(ask, self._name, self._timeout)) as reply:
+            for line in reply:
+                message = json.loads(line)
+                if "offer" in message:  # even an abandoned one is pulled, since that frees it at once
+                    return self._pull(peer, ask, message["offer"])
+                if "error" in message:
+                    raise _Failure(message["error"]["message"])
+                if ask.is_abandoned.is_set():
+                    break
+                self._peers.note_others_load(peer, int(message["others_load"]))
+        raise _Failure("it hung up")
+
+    def _pull(self, peer: Peer, ask: Ask, offer: Message) -> Answer:
+        self._accept_terms(peer, offer)
+        shapes = [self._parcel_shape(len(entries)) for entries in parcel.parts_of(ask.entries)]
+        parts = self._transfer.pull(offer["address"], offer["id"], shapes, self._timeout)
+        if [int(parcel.checksum(part)) for part in parts] != offer["checksums"]:
+            raise _Damage("the pages that arrived fail their checksum")
+        return messages.read_answer(offer, parts)
+
+    def _probe(self, peer: Peer) -> None:
+        with contextlib.suppress(_Failure):
+            self._greet(peer)
+        peer.is_being_probed = False
+
+    def _greet(self, peer: Peer) -> None:
+        self._peers.mark_down(peer)
+        with self._call(peer, None) as reply:
+            self._accept_terms(peer, json.load(reply))
+
+    def _accept_terms(self, peer: Peer, message: Message) -> None:
+        if problem := disagreement(self._terms, message["terms"]):
+            raise _Refusal(f"{problem} (it serves {message['model']})")
+        self._peers.mark_up(peer, int(message["pool_pages"]))
+
+    @contextlib.contextmanager
+    def _call(self, peer: Peer, body: Message | None) -> Iterator[http.client.HTTPResponse]:
+        """Whatever goes wrong with the peer, here or in the caller's block, is raised as a failure.
+
+        No proxy or redirect is followed, so the key goes only where the user sent it.
+        """
+        url = urllib.parse.urlsplit(peer.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        try:
+            if self._transfer.is_loopback and not resolve(url.hostname or "").is_loopback:
+                raise _Refusal("it must connect back, so set transfer_host to an address that it can reach")
+            with contextlib.closing(kind(url.netloc, timeout=self._timeout)) as connection:
+                method, data = ("POST", json.dumps(body)) if body else ("GET", None)
+                connection.request(method, url.path + messages.ROUTE, data, self._headers)
+                with connection.getresponse() as reply:
+                    if reply.status != http.HTTPStatus.OK:
+                        raise _refusal(reply)
+                    yield reply
+        except TimeoutError:
+            raise _Failure(f"it was silent for {self._timeout:g} s (prefill_timeout)") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise _Failure(getattr(error, "strerror", None) or str(error)) from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise _Refusal(f"its reply is not that of a prefill process ({error!r})") from None
+
+
+def _refusal(reply: http.client.HTTPResponse) -> _Failure:
+    if reply.status == http.HTTPStatus.NOT_FOUND:
+        return _Refusal("it is not a prefill process; start it with mkd serve --role prefill")
+    if reply.status == http.HTTPStatus.UNAUTHORIZED:
+        return _Refusal("it refused the API key; set prefill_api_key or MKD_API_KEY")
+    return _Failure(f"status {reply.status}: {reply.read(400).decode(errors='replace')}")

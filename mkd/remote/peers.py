@@ -1,0 +1,88 @@
+"""Which prefill process gets a prompt: the one with the fewest tokens to compute before it could answer."""
+
+import itertools
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from mkd.scheduler.plans import Ask
+
+_PROBE_EVERY_SECONDS = 1.0
+_REPORTS_LAST_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Peer:
+    url: str
+    pool_pages: int = 0
+    prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # a guess at its prefix cache
+    own_load: int = 0  # tokens that this process has asked of it, and not yet had
+    others_load: int = 0  # the same for other decode processes, as it last reported
+    reported_at: float = 0.0
+    failed_at: float | None = None  # None while it is thought to be up
+    is_being_probed: bool = False
+
+
+class Peers:
+    """Any thread may call this."""
+
+    def __init__(self, urls: Sequence[str], page_size: int) -> None:
+        self.all = [Peer(url) for url in urls]
+        self._page_size, self._lock = page_size, threading.Lock()
+
+    def take(self, ask: Ask, tried: Collection[Peer]) -> tuple[Peer, int]:
+        """A peer, and the tokens added to its load. One that is down or has been tried is a last resort."""
+
+        def tokens_to_compute(peer: Peer) -> int:
+            cached = sum(1 for _ in itertools.takewhile(peer.prefixes.__contains__, ask.prefix_keys))
+            return len(ask.prompt) - cached * self._page_size
+
+        def cost(peer: Peer) -> tuple[bool, float, int, int]:
+            is_recent = time.monotonic() - peer.reported_at < _REPORTS_LAST_SECONDS
+            load = peer.own_load + peer.others_load * is_recent
+            # Among equals, the one that caches least, so that conversations spread over all the pools.
+            return peer in tried, peer.failed_at or 0, load + tokens_to_compute(peer), len(peer.prefixes)
+
+        with self._lock:
+            peer = min(self.all, key=cost)
+            tokens = tokens_to_compute(peer)
+            peer.own_load += tokens
+            for key in reversed(ask.prefix_keys):  # a prefix's tail is evicted before its head
+                peer.prefixes[key] = None
+                peer.prefixes.move_to_end(key)
+            while len(peer.prefixes) > peer.pool_pages:
+                peer.prefixes.popitem(last=False)
+            return peer, tokens
+
+    def give_back(self, peer: Peer, tokens: int) -> None:
+        with self._lock:
+            peer.own_load -= tokens
+
+    def note_others_load(self, peer: Peer, tokens: int) -> None:
+        with self._lock:
+            peer.others_load, peer.reported_at = tokens, time.monotonic()
+
+    def mark_up(self, peer: Peer, pool_pages: int) -> None:
+        with self._lock:
+            peer.failed_at, peer.pool_pages = None, pool_pages
+
+    def mark_down(self, peer: Peer) -> None:
+        with self._lock:
+            peer.failed_at = time.monotonic()
+            peer.prefixes.clear()  # it may come back with an empty pool
+
+    def take_those_to_probe(self) -> list[Peer]:
+        """The caller clears `is_being_probed`."""
+        with self._lock:
+            due = [
+                peer
+                for peer in self.all
+                if peer.failed_at
+                and not peer.is_being_probed
+                and time.monotonic() - peer.failed_at > _PROBE_EVERY_SECONDS
+            ]
+            for peer in due:
+                peer.is_being_probed = True
+            return due

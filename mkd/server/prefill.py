@@ -1,0 +1,109 @@
+"""The routes of a prefill process. `mkd.remote.messages` describes the conversation."""
+
+import asyncio
+import collections
+import json
+from collections.abc import AsyncIterator, Callable
+from typing import Any, NamedTuple
+
+import prometheus_client
+
+from mkd.base import jax_settings, validate
+from mkd.engine import Engine
+from mkd.errors import RequestError
+from mkd.remote import messages
+from mkd.remote.messages import Message
+from mkd.remote.transfer import Transfer
+from mkd.scheduler.request import Export, Request
+from mkd.server.calls import json_object
+from mkd.server.engine_thread import Job
+from mkd.server.errors import ApiError
+
+_FIELDS = {"asker", "seconds", "prompt", "first_entry", "forced", "wants_logits", "sampling"}
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt")
+_SWEEP_EVERY_SECONDS, _LONGEST_OFFER_SECONDS = 1, 3600
+
+
+class Asked(NamedTuple):
+    request: Request
+    asker: str
+    seconds: float  # for which its offer lasts
+
+
+class Offers:
+    """All but `parse` and `_offer` belong to the event loop."""
+
+    def __init__(self, llm: Engine, registry: prometheus_client.CollectorRegistry) -> None:
+        self._llm = llm
+        self._transfer = Transfer(
+            llm.options["transfer_host"], llm.prefill_weights.setup.mesh.devices.flat[0]
+        )
+        self._loads: collections.Counter[str] = collections.Counter()  # prompt tokens, by asker
+        self._open = prometheus_client.Gauge(
+            "mkd_open_handoffs", "Prompts asked for, and not yet pulled or given up.", registry=registry
+        )
+        self.greeting = {
+            "model": llm.name,
+            "terms": llm.model.terms(llm.sizes.page_size, llm.options["integrity"]),
+            "pool_pages": llm.sizes.prefill_pages,
+        }
+
+    def parse(self, body: bytes) -> Asked:
+        given = json_object(body)
+        if given.keys() != _FIELDS or not isinstance(given["sampling"], dict):
+            raise RequestError(f"an ask must have the fields {', '.join(sorted(_FIELDS))}")
+        validate.known_names("sampling option", given["sampling"], _SAMPLING, RequestError)
+        observe: Callable[..., Any] | None = (lambda *_: None) if given["wants_logits"] else None
+        request = self._llm.prepare(
+            given["prompt"], forced=given["forced"], observe=observe, max_tokens=1, **given["sampling"]
+        )
+        request.export = Export(validate.integer("first_entry", given["first_entry"], 0, error=RequestError))
+        seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
+        return Asked(request, str(given["asker"]), seconds)
+
+    async def lines(self, asked: Asked, job: Job) -> AsyncIterator[str]:
+        """The reply. It stays open until the asker hangs up, so that a drain waits for the transfer."""
+        load = collections.Counter({asked.asker: len(asked.request.prompt_token_ids)})
+        offering = asyncio.create_task(self._when_done(asked, job))
+        self._loads += load
+        self._open.inc()
+        try:
+            while not offering.done():
+                yield _line({"others_load": self._loads.total() - self._loads[asked.asker]})
+                await asyncio.wait([offering], timeout=messages.HEARTBEAT_SECONDS)
+            yield _line(offering.result())
+            await asyncio.sleep(asked.seconds)
+        finally:
+            offering.cancel()
+            self._loads -= load
+            self._open.dec()
+
+    async def sweep_for_ever(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_EVERY_SECONDS)
+            self._transfer.sweep()
+
+    async def _when_done(self, asked: Asked, job: Job) -> Message:
+        try:
+            async for _ in job.updates():
+                pass
+        except ApiError as error:
+            return error.body()
+        return {"offer": await asyncio.to_thread(self._offer, asked)}
+
+    @jax_settings.reading
+    def _offer(self, asked: Asked) -> Message:
+        export, asked.request.export = (
+            asked.request.export,
+            None,
+        )  # so that the transfer alone holds the pages
+        assert export and export.answer
+        parts: Any = export.answer.parts
+        checksums = [int(checksum) for _, checksum in parts]
+        id = self._transfer.offer([wrapped for wrapped, _ in parts], asked.seconds) if parts else 0
+        where = {"address": self._transfer.address, "id": id, "checksums": checksums}
+        return self.greeting | where | messages.write_answer(export.answer)
+
+
+def _line(message: Message) -> str:
+    return json.dumps(message) + "\n"

@@ -1,0 +1,217 @@
+"""Prefill in other processes."""
+
+import contextlib
+import gc
+import json
+import signal
+import socket
+import threading
+import weakref
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import mkd
+from mkd.cache import parcel
+from mkd.remote.peers import Peers
+from mkd.remote.transfer import Transfer
+from mkd.scheduler.plans import Ask
+from tests.cluster import KEY, TIMEOUT, TROUBLES, Cluster
+from tests.models import TINY, copy_with_tokenizer, edit_tensors, random_prompt, tiny
+from tests.serving import SETTINGS, serving, wait_until
+
+LONG = {"max_tokens": 6, "ignore_eos": True}
+
+
+def ask_for(prompt):
+    keys = [bytes(prompt[:end]) for end in range(2, len(prompt) + 1, 2)]
+    return Ask(0, prompt, keys, "", range(0), None, -1, False, threading.Event())
+
+
+def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down():
+    peers = Peers(["a", "b"], page_size=2)
+    a, b = peers.all
+    for peer in peers.all:
+        peers.mark_up(peer, pool_pages=6)
+
+    def chosen(prompt, tried=()):
+        peer, load = peers.take(ask_for(prompt), tried)
+        peers.give_back(peer, load)
+        return peer
+
+    assert [chosen([1] * 8), chosen([2] * 8), chosen([2] * 9), chosen([1] * 9)] == [a, b, b, a]
+    peers.note_others_load(a, 7)
+    assert chosen([1] * 9) is a
+    peers.note_others_load(a, 9)
+    assert chosen([1] * 9) is b and len(b.prefixes) == 6
+    peers.mark_down(b)
+    assert (chosen([2] * 9), chosen([2] * 9, tried=[a])) == (a, b)
+
+
+def test_a_checksum_sees_any_changed_bit_and_any_two_bytes_swapped():
+    data = np.random.default_rng(0).permutation(256).astype(np.uint8)
+    flipped = [data ^ (np.arange(256) == at).astype(np.uint8) << at % 8 for at in range(256)]
+    swapped = [np.r_[data[at], data[1:at], data[0], data[at + 1 :]] for at in range(1, 256)]
+    assert int(parcel.checksum(data)) not in {int(parcel.checksum(one)) for one in flipped + swapped}
+
+
+def test_an_offer_that_nobody_pulls_is_freed_once_it_runs_out():
+    transfer = Transfer("127.0.0.1", jax.devices()[0])
+    memory = np.zeros(1 << 16, np.uint8)
+    array, owner = jax.device_put(memory[-memory.ctypes.data % 256 :][:4096]), weakref.ref(memory)
+    transfer.offer([array], 1)
+    del memory, array
+
+    def is_freed():
+        transfer.sweep()
+        jax.device_put(0).block_until_ready()  # JAX lets go of host memory at its next call
+        gc.collect()
+        return owner() is None
+
+    assert not is_freed()
+    wait_until(is_freed, 20)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prefill_urls": ["127.0.0.1:8001"]}, "must look like http://"),
+        ({"prefill_urls": ["http://127.0.0.1:port"]}, "must look like http://"),
+        ({"prefill_urls": [7]}, "must look like http://"),
+        ({"role": "decode"}, "prefill_urls must be given"),
+        ({"role": "prefill", "prefill_urls": "http://127.0.0.1:1"}, "this one's role is prefill"),
+        ({"prefill_urls": "http://127.0.0.1:1", "transfer_host": "0.0.0.0"}, "must be one address"),
+        ({"prefill_timeout": 0}, "prefill_timeout must be"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(mkd.OptionError, match=message):
+        tiny(**options)
+
+
+def test_reaching_no_prefill_process_is_an_error():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(
+            mkd.OptionError, match=f"cannot reach the prefill process at {url}: Connection refused"
+        ):
+            tiny(prefill_urls=[url])
+
+
+@pytest.mark.parametrize(("role", "absent"), [("prefill", "decode"), ("decode", "prefill")])
+def test_a_process_loads_only_its_own_phase(role, absent):
+    model = mkd.Model.load(TINY / "granitemoe", role=role)
+    own, other = (jax.tree.leaves(getattr(model, f"{phase}_weights")) for phase in (role, absent))
+    assert all(isinstance(leaf, jax.Array) for leaf in own)
+    assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in other)
+
+
+@pytest.mark.slow
+def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_happens(model_copy, tmp_path):
+    """It is one test because starting the processes takes most of its time."""
+    folder = model_copy()
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(stack, folder, SETTINGS)
+        check_features(cluster)
+        check_refusals(cluster, folder, tmp_path)
+        check_a_decode_server(cluster, folder)
+        for trouble in TROUBLES:
+            cluster.run_until_both_serve()
+            failed = cluster.llm.stats().failed_prefills
+            getattr(cluster, trouble)()
+            assert cluster.llm.stats().failed_prefills > failed or trouble == "cancel_at_each_stage"
+            cluster.assert_no_leaks()
+        check_with_none_left(cluster)
+
+
+def check_features(cluster):
+    llm, prompt = cluster.llm, random_prompt(9, 30)
+    ours, theirs = (one.score(prompt, [1, 2, 3], logits=True) for one in (llm, cluster.alone))
+    assert ours.logprobs == theirs.logprobs and (ours.logits == theirs.logits).all()
+    assert llm.generate(prompt, max_tokens=1) == cluster.alone.generate(prompt, max_tokens=1)
+    again = llm.submit([*prompt, 5], **LONG)
+    assert llm.wait(again) == cluster.alone.generate([*prompt, 5], **LONG) and again.cached_tokens == 24
+    assert llm.sizes.prefill_pages == 0
+
+    # A pool so small that requests are preempted, and every kind of fault, with replay.
+    small = cluster.decode_engine(
+        kv_memory=llm.stats().kv_bytes // llm.sizes.decode_pages * 12, on_fault="replay"
+    )
+    prompts, longer = [random_prompt(n, 10 + n) for n in range(8)], {"max_tokens": 40, "ignore_eos": True}
+    assert small.generate(prompts, **longer) == cluster.alone.generate(prompts, **longer)
+    assert small.stats().preemptions
+    for kind in mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS:
+        request = small.submit(prompt, **LONG)
+        while kind in mkd.faults.KINDS and len(request.token_ids) < 2:
+            small.step()
+        mkd.faults.inject(small, request, kind)
+        out = small.wait(request)
+        assert (out.logprobs, len(out.faults)) == (cluster.alone.generate(prompt, **LONG).logprobs, 1)
+
+    sharded = cluster.decode_engine(mesh=2)
+    local = mkd.Engine.load(llm.name, **cluster.options, mesh=2, prefill_mesh=1)
+    assert sharded.generate(prompt, **LONG) == local.generate(prompt, **LONG)
+
+
+def check_refusals(cluster, folder, tmp_path):
+    for changes, message in (
+        ({"page_size": 16}, "another page size: 8, where this process has 16"),
+        ({"prefill": "bf16"}, "another prefill recipe: fp8, where this process has bf16"),
+        ({"decode": "int4,kv=bf16"}, "another decode recipe"),
+        ({"integrity": "tags"}, "another integrity level"),
+        ({"prefill_api_key": "wrong"}, "refused the API key"),
+    ):
+        with pytest.raises(mkd.OptionError, match=message):
+            cluster.decode_engine(**changes)
+    remote = cluster.options | {"prefill_urls": cluster.urls, "prefill_api_key": KEY}
+    copy = copy_with_tokenizer("granitemoe", tmp_path / "copy")
+    mkd.Engine.load(copy, **remote)
+    edit_tensors(copy, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].fill(1))
+    with pytest.raises(mkd.OptionError, match=f"another model.*it serves {folder}"):
+        mkd.Engine.load(copy, **remote)
+
+    server = cluster.servers[0]
+    assert server.call("/prefill")[0] == server.call("/prefill", b"{}")[0] == 401
+    ask = {
+        "asker": "",
+        "seconds": 1,
+        "prompt": [1],
+        "first_entry": 0,
+        "forced": [],
+        "wants_logits": False,
+    }
+    for sampling in (None, {"max_tokens": 9}, {"top_p": 7}):
+        assert server.call("/prefill", json.dumps(ask | {"sampling": sampling}).encode(), KEY)[0] == 400
+    assert "this is a prefill process" in server.call("/v1/completions", b"{}", KEY)[1]
+    for process in (psutil.Process(), psutil.Process(server.process.pid)):
+        assert {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def check_a_decode_server(cluster, folder):
+    with serving(folder, f"--api-key={KEY}", *(f"--prefill-url={url}" for url in cluster.urls)) as server:
+        client, prompt = server.client(api_key=KEY), random_prompt(3, 20)
+        reply = client.completions.create(
+            model="tiny", prompt=prompt, max_tokens=6, temperature=0, logprobs=0
+        )
+        assert (
+            reply.choices[0].logprobs.token_logprobs == cluster.alone.generate(prompt, max_tokens=6).logprobs
+        )
+        body = json.dumps({"prompt": random_prompt(4, 20), "cache_salt": "damage everywhere"}).encode()
+        status, text = server.call("/v1/completions", body, KEY)
+        assert status == 503 and "no prefill process could serve this request (checksum)" in text
+        with pytest.raises(mkd.OptionError, match="not a prefill process"):
+            cluster.decode_engine(prefill_urls=[server.url + "/v1"])
+
+
+def check_with_none_left(cluster):
+    cluster.servers[0].process.kill()
+    with pytest.warns(mkd.MkdWarning, match="it will be used once it answers"):
+        cluster.decode_engine()
+    cluster.servers[1].process.send_signal(signal.SIGSTOP)
+    (fault,) = cluster.llm.generate([1, 2, 3], **LONG).faults
+    assert (fault.kind, fault.stage) == ("unavailable", "transfer")
+    assert "Connection refused" in str(fault) and f"silent for {TIMEOUT} s" in str(fault)
+    assert cluster.llm.stats().pages_in_use == 0
