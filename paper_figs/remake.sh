@@ -4,6 +4,7 @@
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 model=ibm-granite/granite-3.1-1b-a400m-instruct
+small=HuggingFaceTB/SmolLM2-135M-Instruct
 prose=(--text data/wikitext2_test_raw.txt)
 plain_and_calibrated=(--no-floor --recipe fp8/int4,kv=fp8 --recipe calibrated)
 
@@ -21,6 +22,9 @@ weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --st
 integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
 serving() { mkd bench serve --json; }
 overheads() { python "$here/overheads.py"; }
+pools() { python "$here/pools.py" $small; }
+load() { python "$here/load.py" $small; }
+cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 soak() { (cd "$here/.." && python -m tests.churn); }
 
 formats() {

@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
+import scipy.stats
 
 import mkd
+from mkd.bench import arrivals, load
 from mkd.cli import main, tables
-from tests.models import TINY
+from tests.models import TINY, tiny
 
 
 @pytest.fixture
@@ -86,3 +89,45 @@ def test_the_detection_matrix_tells_the_levels_apart(bench):
         == {"silently wrong": 1}
     )
     assert "stale_page" in tables.integrity(result)
+
+
+def test_poisson_arrivals_have_exponential_gaps_at_the_rate_asked_for():
+    slow, fast = (arrivals.poisson(rate, 2000, 3, 2, vocab=50, seed=0) for rate in (1, 4))
+    gaps = np.diff([one.time for one in fast])
+    assert (
+        gaps.mean() == pytest.approx(0.25, rel=0.01) and scipy.stats.kstest(gaps * 4, "expon").pvalue > 0.01
+    )
+    assert [one.prompt for one in slow] == [one.prompt for one in fast]
+
+
+def test_a_summary_is_of_the_requests_that_succeeded_and_counts_the_rest():
+    due = [arrivals.Arrival(time, [1], 3) for time in (0, 1, 2)]
+    row = load.summary(due, [load.Served([1, 2, 4]), load.Served([3, 4, 5]), load.Served([9], "full")])
+    assert (row["rate"], row["errors"], row["output_tok_s"]) == (1, {"full": 1}, 1)
+    assert row["first_token_s"] == {"p50": 2, "p95": 2.9} and row["between_tokens_s"]["p50"] == 1
+
+
+def test_load_on_an_engine_times_every_token_and_reports_a_full_queue():
+    due = [arrivals.Arrival(0, [n], 4) for n in range(3)]
+    served = load.against_engine(tiny(pages=12, max_queue=2), due)
+    assert [(len(one.token_times), one.error) for one in served] == [
+        (4, None),
+        (4, None),
+        (0, "the queue was full"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no requests"),
+        ('{"time": 0, "prompt_tokens": 1, "output_tokens": 1}\n{"tim": 0}', "line 2: unknown field 'tim'"),
+        ('{"time": 0, "output_tokens": 1}', "exactly one of prompt and prompt_tokens"),
+        ('{"time": 0, "prompt": 7, "output_tokens": 1}', "prompt must be text or token ids"),
+        ('{"prompt": "a", "output_tokens": 1}', "time must be a number"),
+    ],
+)
+def test_a_bad_trace_is_refused_by_line_before_any_model_loads(text, message, tmp_path, capsys):
+    (trace := tmp_path / "trace.jsonl").write_text(text)
+    assert main(["bench", "load", "-m", str(tmp_path / "absent"), "--trace", str(trace)]) == 2
+    assert message in capsys.readouterr().err

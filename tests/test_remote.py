@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import re
 import signal
 import socket
 import threading
@@ -15,6 +16,7 @@ import pytest
 
 import mkd
 from mkd.cache import parcel
+from mkd.cli import main
 from mkd.remote.peers import Peers
 from mkd.remote.transfer import Transfer
 from mkd.scheduler.plans import Ask
@@ -110,14 +112,16 @@ def test_a_process_loads_only_its_own_phase(role, absent):
 
 
 @pytest.mark.slow
-def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_happens(model_copy, tmp_path):
+def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_happens(
+    model_copy, tmp_path, capsys
+):
     """It is one test because starting the processes takes most of its time."""
     folder = model_copy()
     with contextlib.ExitStack() as stack:
         cluster = Cluster(stack, folder, SETTINGS)
         check_features(cluster)
         check_refusals(cluster, folder, tmp_path)
-        check_a_decode_server(cluster, folder)
+        check_a_decode_server(cluster, folder, capsys)
         for trouble in TROUBLES:
             cluster.run_until_both_serve()
             failed = cluster.llm.stats().failed_prefills
@@ -190,7 +194,10 @@ def check_refusals(cluster, folder, tmp_path):
         assert {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"} == {"127.0.0.1"}
 
 
-def check_a_decode_server(cluster, folder):
+def check_a_decode_server(cluster, folder, capsys):
+    trace, picture = folder / "trace.jsonl", folder / "load.pdf"
+    rows = {"prompt": "Hi", "time": 5.1}, {"prompt_tokens": 20, "time": 5}, {"prompt_tokens": 999, "time": 5}
+    trace.write_text("\r\n".join(json.dumps(row | {"output_tokens": 4}) for row in rows), "utf-8-sig")
     with serving(folder, f"--api-key={KEY}", *(f"--prefill-url={url}" for url in cluster.urls)) as server:
         client, prompt = server.client(api_key=KEY), random_prompt(3, 20)
         reply = client.completions.create(
@@ -202,6 +209,9 @@ def check_a_decode_server(cluster, folder):
         body = json.dumps({"prompt": random_prompt(4, 20), "cache_salt": "damage everywhere"}).encode()
         status, text = server.call("/v1/completions", body, KEY)
         assert status == 503 and "no prefill process could serve this request (checksum)" in text
+        flags = f"--url={server.url}/v1", f"--api-key={KEY}", f"--trace={trace}", f"--plot={picture}"
+        assert main(["bench", "load", *flags]) == 0 and picture.read_bytes().startswith(b"%PDF")
+        assert re.search("2 of 3.*1 failed.*exceed max_context", capsys.readouterr().out, re.DOTALL)
         with pytest.raises(mkd.OptionError, match="not a prefill process"):
             cluster.decode_engine(prefill_urls=[server.url + "/v1"])
 

@@ -114,5 +114,7 @@ def run(llm: Engine, rows: list[Row], sampling: dict[str, Any], results: TextIO)
             row = running.pop(request)
             if request.finish_reason == "aborted":
                 row.error = str(PageFault(request.faults))
-            write(row, dataclasses.asdict(llm.wait(request)))
+            result = dataclasses.asdict(llm.wait(request))
+            del result["token_times"]  # so that two runs of a file can be compared
+            write(row, result)
     return sum(row.error is not None for row in rows)

@@ -11,9 +11,18 @@ import typer
 from mkd.bench import integrity as integrity_bench
 from mkd.bench import throughput
 from mkd.bench.workload import Load
-from mkd.cli import bench_kernels, tables
-from mkd.cli.common import AsJson, Backend, Config, Decode, Model, engine_settings, print_json, say
-from mkd.engine import Engine
+from mkd.cli import bench_kernels, bench_load, tables
+from mkd.cli.common import (
+    AsJson,
+    Backend,
+    Config,
+    Decode,
+    Model,
+    RandomWeights,
+    bench_engine,
+    print_json,
+    say,
+)
 from mkd.errors import OptionError, needing_extra
 
 app = typer.Typer(help="Measure speed, and what the page check catches and costs.", rich_markup_mode=None)
@@ -23,7 +32,6 @@ Loads = Annotated[
 ]
 Steps = Annotated[int, typer.Option(min=1, help="Timed decode steps in each run.")]
 Repeats = Annotated[int, typer.Option(min=1, help="Runs of each case, taken in turns.")]
-RandomWeights = Annotated[bool, typer.Option("--random", help="Random weights: only config.json is needed.")]
 
 
 def _loads(given: Sequence[str] | None, defaults: Sequence[str], steps: int) -> list[Load]:
@@ -33,11 +41,6 @@ def _loads(given: Sequence[str] | None, defaults: Sequence[str], steps: int) -> 
             raise OptionError(f"--load must be requests x prompt tokens, such as 8x128, not {text!r}")
         loads.append(Load(int(match[1]), int(match[2]), steps))
     return loads
-
-
-def _engine(config: Path | None, is_random: bool, **flags: Any) -> Engine:
-    name, options = engine_settings(config, **flags)
-    return Engine.random(name, **options) if is_random else Engine.load(name, **options)
 
 
 def _show(result: dict[str, Any], as_json: bool, render: Callable[[dict[str, Any]], str]) -> None:
@@ -82,7 +85,7 @@ def speed(
     if prefill and len(prefill) != len(decode or unset):
         raise OptionError("give --prefill once for each --decode, or not at all")
     engines = {
-        " ".join(filter(None, ["mkd", first and f"{first} /", second, name])): _engine(
+        " ".join(filter(None, ["mkd", first and f"{first} /", second, name])): bench_engine(
             config, random, model=model, prefill=first, decode=second, backend=name
         )
         for first, second in itertools.zip_longest(prefill or unset, decode or unset)
@@ -109,7 +112,9 @@ def kv(
     as_json: AsJson = False,
 ) -> None:
     """BF16 against FP8 KV in the same bytes, by concurrency, until each runs out of pages."""
-    llm = _engine(config, random, model=model, decode=decode, backend=backend, max_batch=4 * bf16_requests)
+    llm = bench_engine(
+        config, random, model=model, decode=decode, backend=backend, max_batch=4 * bf16_requests
+    )
     _show(throughput.kv(llm, bf16_requests, context, steps, repeats, say), as_json, tables.throughput)
 
 
@@ -128,7 +133,9 @@ def weights(
     loads = _loads(load, ["1x512", "32x64", "64x64"], steps)
     recipes = {"fp8": "fp8", "int4 experts": "int4", "all int4": "int4,rest=int4"}
     engines = {
-        name: _engine(config, random, model=model, backend=backend, prefill=recipe, decode=f"{recipe},kv=fp8")
+        name: bench_engine(
+            config, random, model=model, backend=backend, prefill=recipe, decode=f"{recipe},kv=fp8"
+        )
         for name, recipe in recipes.items()
     }
     _show(throughput.speed(engines, loads, repeats, say), as_json, tables.throughput)
@@ -147,7 +154,7 @@ def integrity(
 ) -> None:
     """Which faults each level of the page check catches, and what the full check costs."""
     loads = _loads(load, ["1x128", "32x128"], steps)
-    llm = _engine(config, random, model=model, backend=backend)
+    llm = bench_engine(config, random, model=model, backend=backend)
     _show(integrity_bench.integrity(llm, loads, trials, say), as_json, tables.integrity)
 
 
@@ -166,8 +173,9 @@ def serve(
     with needing_extra("serve"):
         from mkd.bench.serving import serving
     (clients,) = _loads([load], [], steps)
-    llm = _engine(config, random, model=model, backend=backend)
+    llm = bench_engine(config, random, model=model, backend=backend)
     _show(serving(llm, clients, repeats, say), as_json, tables.serving)
 
 
+app.command()(bench_load.load)
 app.command()(bench_kernels.kernels)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from mkd.checkpoint.files import DEFAULT_MODEL
+from mkd.engine import Engine
 from mkd.engine.options import read_toml
 
 Model = Annotated[
@@ -19,6 +20,7 @@ Decode = Annotated[str | None, typer.Option(help="Decode precision, such as int4
 Backend = Annotated[str | None, typer.Option(help="auto, pallas, interpret, native or xla.")]
 KvMemory = Annotated[str | None, typer.Option(help="Size of the decode pool, such as 2GiB.")]
 MaxContext = Annotated[int | None, typer.Option(help="The most tokens in one request.")]
+RandomWeights = Annotated[bool, typer.Option("--random", help="Random weights: only config.json is needed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -27,6 +29,11 @@ def engine_settings(config: Path | None, **flags: Any) -> tuple[str, dict[str, A
     settings = read_toml(config) if config else {}
     settings |= {name: value for name, value in flags.items() if value is not None}
     return settings.pop("model", DEFAULT_MODEL), settings
+
+
+def bench_engine(config: Path | None, is_random: bool, **flags: Any) -> Engine:
+    name, options = engine_settings(config, **flags)
+    return Engine.random(name, **options) if is_random else Engine.load(name, **options)
 
 
 def say(message: str) -> None:

@@ -59,6 +59,29 @@ def serving(result: dict[str, Any]) -> str:
     )
 
 
+def load(result: dict[str, Any]) -> str:
+    def both(figure: dict[str, float] | None, scale: float, form: str) -> str:
+        return " / ".join(format(seconds * scale, form) for seconds in figure.values()) if figure else ""
+
+    rows = [
+        [
+            f"{row['rate']:.3g}" if row["rate"] else "all at once",
+            f"{row['requests'] - sum(row['errors'].values())} of {row['requests']}",
+            f"{row['requests_s']:.2f}",
+            f"{row['output_tok_s']:.1f}",
+            both(row["first_token_s"], 1, ".2f"),
+            both(row["between_tokens_s"], 1000, ".1f"),
+        ]
+        for row in result["rows"]
+    ]
+    header = ["arrivals/s", "served", "requests/s", "output tok/s", "first token s", "between tokens ms"]
+    errors = [f"{count} failed: {error}" for row in result["rows"] for error, count in row["errors"].items()]
+    where = result.get("url") or _machine(result["machine"])
+    return "\n".join(
+        [table(header, rows), "", *errors, "Times are p50 / p95.", f"{result['model']}; {where}"]
+    )
+
+
 def integrity(result: dict[str, Any]) -> str:
     def outcomes(counts: dict[str, int]) -> str:
         return ", ".join(name if len(counts) == 1 else f"{name} {count}" for name, count in counts.items())

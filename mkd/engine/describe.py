@@ -5,14 +5,17 @@ from typing import Any
 
 from mkd.backends import native
 from mkd.base.validate import format_bytes
+from mkd.engine.options import phases_of
 from mkd.engine.reports import Stats
 from mkd.formats.interface import Format
 from mkd.formats.weights import Int4
 from mkd.model.weights import Weights
 
 
-def describe_phase(weights: Weights, page_size: int) -> dict[str, Any]:
+def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any]:
     setup = weights.setup
+    if setup.phase not in phases_of(role):  # its backend and devices are another process's
+        return {"precision": setup.precision.to_dict()}
     kinds: dict[str, set[str]] = defaultdict(set)
     for tensor, matrix in weights.matrices():
         if tensor.role in ("weights", "rest"):
@@ -45,12 +48,13 @@ def _phase_summary(description: dict[str, Any]) -> str:
 
 
 def phase_summaries(described: dict[str, Any]) -> dict[str, str]:
-    lines = {phase: _phase_summary(described[phase]) for phase in ("prefill", "decode")}
-    if described["role"] == "prefill":
-        lines["decode"] = "in other processes"
-    elif described["role"] == "decode":
-        lines["prefill"] = f"at {', '.join(described['prefill_urls'])}"
-    return lines
+    elsewhere = (
+        f"at {', '.join(described['prefill_urls'])}" if described["prefill_urls"] else "in other processes"
+    )
+    return {
+        phase: _phase_summary(described[phase]) if phase in phases_of(described["role"]) else elsewhere
+        for phase in ("prefill", "decode")
+    }
 
 
 def summary(described: dict[str, Any], stats: Stats, max_context: int) -> dict[str, str]:

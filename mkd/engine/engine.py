@@ -260,8 +260,8 @@ class Engine:
         return {
             "model": self.name,
             "integrity": self._options.integrity,
-            "prefill": describe_phase(self.prefill_weights, self.sizes.page_size),
-            "decode": describe_phase(self.decode_weights, self.sizes.page_size),
+            "prefill": describe_phase(self.prefill_weights, self.sizes.page_size, self._options.role),
+            "decode": describe_phase(self.decode_weights, self.sizes.page_size, self._options.role),
             "pool_limit": self._fit.pool_limit,
             "role": self._options.role,
             "prefill_urls": list(self._options.prefill_urls),

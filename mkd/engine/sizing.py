@@ -116,6 +116,8 @@ def _default_prefill_pages(
     """One longest prompt at least, and as memory allows, as many conversations as can decode at once."""
     page = _page_bytes(prefill, options.page_size)
     spare = budget.spare_for_prefill(decode_pages * _page_bytes(decode, options.page_size))
+    if planned_gpu(prefill) and options.role == "both" and options.prefill_mesh is None:
+        spare //= 2  # what the plan leaves over is also all that the user's other arrays have
     if prefill.platform == "cpu":
         spare = min(spare // 2, _CPU_PREFILL_KV_MEMORY // prefill.mesh.size)
     # With no prefix cache, the pool need only hold a short prompt beside a long one.

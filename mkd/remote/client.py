@@ -14,6 +14,7 @@ from concurrent.futures import Future
 import jax
 
 from mkd.base import jax_settings
+from mkd.base.http_call import http_call
 from mkd.cache import parcel
 from mkd.errors import Fault, MkdWarning, OptionError
 from mkd.remote import messages
@@ -52,8 +53,8 @@ class PrefillClient:
     ) -> None:
         """A process that refuses us, or that differs, is an error. So is reaching none."""
         self._terms, self._transfer, self._parcel_shape = terms, transfer, parcel_shape
-        self._headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
-        self._timeout, self._name = timeout, secrets.token_hex(8)
+        self._api_key, self._timeout = api_key, timeout
+        self._name = secrets.token_hex(8)  # so that a prefill process can tell our load from others'
         self._peers = Peers(urls, int(terms["page size"]))
         self.failed_attempts = 0
         unreachable = []
@@ -138,32 +139,30 @@ class PrefillClient:
     def _accept_terms(self, peer: Peer, message: Message) -> None:
         if problem := disagreement(self._terms, message["terms"]):
             raise _Refusal(f"{problem} (it serves {message['model']})")
+        if _is_loopback(f"//{message['address']}") and not _is_loopback(peer.url):
+            raise _Refusal("it offers pages only on its own loopback; start it with --transfer-host")
         self._peers.mark_up(peer, int(message["pool_pages"]))
 
     @contextlib.contextmanager
     def _call(self, peer: Peer, body: Message | None) -> Iterator[http.client.HTTPResponse]:
-        """Whatever goes wrong with the peer, here or in the caller's block, is raised as a failure.
-
-        No proxy or redirect is followed, so the key goes only where the user sent it.
-        """
-        url = urllib.parse.urlsplit(peer.url)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        """Whatever goes wrong with the peer, here or in the caller's block, is raised as a failure."""
         try:
-            if self._transfer.is_loopback and not resolve(url.hostname or "").is_loopback:
+            if self._transfer.is_loopback and not _is_loopback(peer.url):
                 raise _Refusal("it must connect back, so set transfer_host to an address that it can reach")
-            with contextlib.closing(kind(url.netloc, timeout=self._timeout)) as connection:
-                method, data = ("POST", json.dumps(body)) if body else ("GET", None)
-                connection.request(method, url.path + messages.ROUTE, data, self._headers)
-                with connection.getresponse() as reply:
-                    if reply.status != http.HTTPStatus.OK:
-                        raise _refusal(reply)
-                    yield reply
+            with http_call(peer.url + messages.ROUTE, body, self._api_key, self._timeout) as reply:
+                if reply.status != http.HTTPStatus.OK:
+                    raise _refusal(reply)
+                yield reply
         except TimeoutError:
             raise _Failure(f"it was silent for {self._timeout:g} s (prefill_timeout)") from None
         except (OSError, http.client.HTTPException) as error:
             raise _Failure(getattr(error, "strerror", None) or str(error)) from None
         except (ValueError, KeyError, TypeError) as error:
             raise _Refusal(f"its reply is not that of a prefill process ({error!r})") from None
+
+
+def _is_loopback(url: str) -> bool:
+    return resolve(urllib.parse.urlsplit(url).hostname or "").is_loopback
 
 
 def _refusal(reply: http.client.HTTPResponse) -> _Failure:

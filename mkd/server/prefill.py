@@ -45,6 +45,7 @@ class Offers:
         self.greeting = {
             "model": llm.name,
             "terms": llm.model.terms(llm.sizes.page_size, llm.options["integrity"]),
+            "address": self._transfer.address,
             "pool_pages": llm.sizes.prefill_pages,
         }
 
@@ -101,8 +102,7 @@ class Offers:
         parts: Any = export.answer.parts
         checksums = [int(checksum) for _, checksum in parts]
         id = self._transfer.offer([wrapped for wrapped, _ in parts], asked.seconds) if parts else 0
-        where = {"address": self._transfer.address, "id": id, "checksums": checksums}
-        return self.greeting | where | messages.write_answer(export.answer)
+        return self.greeting | {"id": id, "checksums": checksums} | messages.write_answer(export.answer)
 
 
 def _line(message: Message) -> str:

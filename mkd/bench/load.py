@@ -1,0 +1,128 @@
+"""Latency under load. Requests arrive by the clock, however far behind the engine or the server is."""
+
+import contextlib
+import http.client
+import json
+import secrets
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mkd.base.http_call import http_call
+from mkd.bench.arrivals import Arrival
+from mkd.engine import Engine
+from mkd.errors import CapacityError, MkdError, PageFault
+from mkd.scheduler.request import Request
+
+_SILENCE_SECONDS = 600
+
+
+class Served(NamedTuple):
+    token_times: list[float]  # seconds since it was due to arrive
+    error: str | None = None
+
+
+def against_engine(llm: Engine, arrivals: Sequence[Arrival]) -> list[Served]:
+    settings: dict[str, Any] = {
+        "ignore_eos": True,
+        "cache_salt": secrets.token_hex(),
+    }  # no hits from other runs
+    requests = [llm.prepare(one.prompt, max_tokens=one.output_tokens, **settings) for one in arrivals]
+    due, running = deque(zip(arrivals, requests, strict=True)), set[Request]()
+    lateness: dict[Request, float] = {}  # a request that is due in the middle of a step waits for its end
+    began = time.perf_counter()
+    while due or running:
+        if not running:
+            time.sleep(max(began + due[0][0].time - time.perf_counter(), 0))
+        while due and (late := time.perf_counter() - began - due[0][0].time) >= 0:
+            with contextlib.suppress(CapacityError):
+                running.add(request := llm.submit(due.popleft()[1]))
+                lateness[request] = late
+        running.difference_update(llm.step())
+
+    def served(request: Request) -> Served:
+        if request not in lateness:
+            return Served([], "the queue was full")
+        error = str(PageFault(request.faults)) if request.finish_reason == "aborted" else None
+        return Served([lateness[request] + seconds for seconds in request.token_times], error)
+
+    return list(map(served, requests))
+
+
+class Endpoint:
+    """A server with OpenAI's completions route, which also takes `ignore_eos` and `cache_salt`."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url, self._api_key = url, api_key
+        with self._call("/v1/models") as reply:
+            self.model: str = json.load(reply)["data"][0]["id"]
+
+    def run(self, arrivals: Sequence[Arrival]) -> list[Served]:
+        salt, replies, began = secrets.token_hex(), [], time.perf_counter()
+        with ThreadPoolExecutor(len(arrivals)) as clients:
+            for arrival in arrivals:
+                time.sleep(max(began + arrival.time - time.perf_counter(), 0))
+                replies.append(clients.submit(self._stream, arrival, began + arrival.time, salt))
+        return [reply.result() for reply in replies]
+
+    def _stream(self, arrival: Arrival, due: float, salt: str) -> Served:
+        body = {"model": self.model, "prompt": arrival.prompt, "max_tokens": arrival.output_tokens}
+        # Log-probabilities list a chunk's tokens, which its text would not let us count.
+        body |= {"temperature": 0, "ignore_eos": True, "cache_salt": salt, "stream": True, "logprobs": 0}
+        times: list[float] = []
+        try:
+            with self._call("/v1/completions", body) as reply:
+                for data in (line[5:].strip() for line in reply if line.startswith(b"data:")):
+                    if data == b"[DONE]":
+                        return Served(times)
+                    now, event = time.perf_counter(), json.loads(data)
+                    if "error" in event:
+                        return Served(times, event["error"]["message"])
+                    for choice in event["choices"]:
+                        times += [now - due] * len(choice["logprobs"]["tokens"])
+        except MkdError as error:
+            return Served(times, str(error))
+        return Served(times, "the stream was cut short")
+
+    @contextlib.contextmanager
+    def _call(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+        try:
+            with http_call(self.url + path, body, self._api_key, _SILENCE_SECONDS) as reply:
+                if reply.status != http.HTTPStatus.OK:
+                    words = reply.read(300).decode(errors="replace")
+                    raise MkdError(f"{self.url} answered {reply.status}: {words}")
+                yield reply
+        except (OSError, http.client.HTTPException) as error:
+            raise MkdError(f"cannot call {self.url}: {getattr(error, 'strerror', None) or error}") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise MkdError(f"{self.url} does not answer as OpenAI's API does ({error!r})") from None
+
+
+def summary(
+    arrivals: Sequence[Arrival], served: Sequence[Served], rate: float | None = None
+) -> dict[str, Any]:
+    """Of the requests that succeeded. The others are counted by their error. A trace has its mean rate."""
+    errors = Counter(one.error for one in served if one.error)
+    whole = [
+        (arrival, one.token_times) for arrival, one in zip(arrivals, served, strict=True) if not one.error
+    ]
+    if not whole:
+        raise MkdError(f"every request failed: {errors.most_common(1)[0][0]}")
+    seconds, span = max(arrival.time + times[-1] for arrival, times in whole), arrivals[-1].time
+    return {
+        "rate": rate or ((len(arrivals) - 1) / span if span else None),
+        "requests": len(arrivals),
+        "errors": dict(errors),
+        "requests_s": len(whole) / seconds,
+        "output_tok_s": sum(len(times) for _, times in whole) / seconds,
+        "first_token_s": _percentiles([times[0] for _, times in whole]),
+        "between_tokens_s": _percentiles([gap for _, times in whole for gap in np.diff(times)]),
+    }
+
+
+def _percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
+    return {f"p{share}": float(np.percentile(seconds, share)) for share in (50, 95)} if seconds else None
