@@ -75,9 +75,10 @@ def _choose_tokens(
     )
     draw, forced = jnp.uint32(0), jnp.uint32(NOT_FORCED)
     if sampler is not None:
-        settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
-        draw = jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
         forced = _bits(sampler.forced)
+        if sampler.draws:
+            settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
+            draw = jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
     sealed = receipt._replace(
         seal=seal(receipt.page, receipt.digest, draw, forced, _bits(tokens), _bits(logprobs))
     )

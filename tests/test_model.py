@@ -94,9 +94,16 @@ def test_another_kv_format_needs_no_reload(model, folder):
 
 
 def test_a_benchmarks_variant_takes_every_size(model):
-    sizes = {"max_batch": 3, "max_context": 40, "page_size": 4, "prefill_chunk": 8, "max_queue": 5}
+    sizes = {
+        "max_batch": 3,
+        "max_context": 40,
+        "page_size": 4,
+        "prefill_chunk": 8,
+        "max_queue": 5,
+        "prefill_budget": 6,
+    }
     other = variant(engine(model), pages=11, **sizes)
-    assert vars(other.sizes) == sizes | {"decode_pages": 11, "prefill_pages": 10}
+    assert vars(other.sizes) == sizes | {"decode_pages": 11, "prefill_pages": 11}
     assert variant(other).sizes == other.sizes
 
 
@@ -138,7 +145,8 @@ def test_results_come_as_they_finish_from_a_lazy_source_and_leaving_cancels_the_
             yield made[-1]
 
     finished = llm.as_finished(endless())
-    assert [next(finished), next(finished)] == made[1:3] and len(made) < 9
+    assert [next(finished), next(finished)] == made[1:3]
+    assert sum(not one.finish_reason for one in made) <= llm.stats().running + llm.sizes.max_queue + 1
     finished.close()
     assert made[0].finish_reason == "cancelled" and llm.stats().pages_in_use == llm.stats().waiting == 0
     submitted = llm.submit([1], max_tokens=2)

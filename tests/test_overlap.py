@@ -26,7 +26,11 @@ def mixed_jobs(llm):
     return [(llm.wait(request), request.observations) for request in requests]
 
 
-@pytest.mark.parametrize("options", [{}, {"prefill_budget": 5}, {"prefill_mesh": [1]}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefill_budget": 5}, pytest.param({"prefill_mesh": [1]}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_output_is_the_same_overlapped_and_batched_as_alone(model_copy, options):
     folder = model_copy()
     alone = mixed_jobs(tiny(folder, pages=12, overlap=False, max_batch=1))
@@ -65,8 +69,8 @@ def test_a_step_is_launched_before_the_last_is_read_with_one_upload_and_one_down
 def test_what_goes_up_arrives_field_for_field():
     dice = np.random.default_rng(0)
     table = mkd.PageTable(*dice.integers(-9, 9, (3, 2, 5)), *dice.integers(9, size=(2, 2))).in_own_dtypes()
-    sampler = mkd.Sampler(*dice.random((2, 2)), [3, 4], [[5, 2**32 - 1], [7, 8]], [-1, 9])
-    sampler = mkd.Sampler(*map(np.asarray, vars(sampler).values())).in_own_dtypes()
+    seeds = np.uint32([[5, 2**32 - 1], [7, 8]])
+    sampler = mkd.Sampler(*dice.random((2, 2)), np.array([3, 4]), seeds, np.array([-1, 9])).in_own_dtypes()
     sent = jax.device_get(crossing.Inputs(table, sampler, dice.integers(-9, 9, (2, 3), np.int32)))
     arrived = crossing.uploaded(crossing.upload(*sent), 5)
     jax.tree.map(

@@ -14,7 +14,9 @@ from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 
 POOL = 12
 SETTINGS = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.2, "top_p": 0.8, "top_k": 20, "seed": 1}]
-both_precisions = pytest.mark.parametrize("precision", [EXACT, {}], ids=["f32", "defaults"])
+both_precisions = pytest.mark.parametrize(
+    "precision", [pytest.param(EXACT, marks=pytest.mark.slow), {}], ids=["f32", "defaults"]
+)
 
 
 def run_long(llm, prompt, **sampling):
@@ -220,6 +222,7 @@ def test_an_interrupted_generate_takes_its_requests_with_it():
     assert_idle(llm)
 
 
+@pytest.mark.slow
 def test_after_warmup_mixed_requests_compile_nothing():
     # A pool size of its own, so that no other test has compiled for it.
     llm, random = tiny(pages=POOL + 1, max_batch=3, prefill_chunk=24), np.random.default_rng(0)

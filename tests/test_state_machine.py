@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -44,7 +45,7 @@ class SharedCache(RuleBasedStateMachine):
             self.churn.drain()
 
 
-TestSharedCache = SharedCache.TestCase
+TestSharedCache = pytest.mark.slow(SharedCache.TestCase)
 TestSharedCache.settings = settings(
     max_examples=20,
     stateful_step_count=60,

@@ -23,6 +23,8 @@ class Sampler(struct.PyTreeNode):
     top_k: Array  # int32 [rows]: 0 keeps everything
     seed: Array  # uint32 [rows, 2]
     forced: Array  # int32 [rows]: the token to take, as in scoring and replay, or -1
+    # False promises that every temperature is 0, and leaves out the part that is slow to compile.
+    draws: bool = struct.field(pytree_node=False, default=True)
 
     @classmethod
     def greedy(cls, rows: int) -> "Sampler":
@@ -33,7 +35,8 @@ class Sampler(struct.PyTreeNode):
 
     def in_own_dtypes(self) -> "Sampler":
         """Whatever numbers it was built from: under `jax_enable_x64` they are wider by default."""
-        return jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), self, Sampler.greedy(0))
+        dtypes = Sampler.greedy(0).replace(draws=self.draws)
+        return jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), self, dtypes)
 
 
 def sample(
@@ -43,10 +46,12 @@ def sample(
     peak = logits.max(-1, keepdims=True)
     shifted = logits - peak
     tokens = greedy = _first_where(logits == peak)
-    if sampler is not None:
+    if sampler is not None and sampler.draws:
         is_random = sampler.temperature > 0
         drawn = lax.cond(is_random.any(), lambda: _draw(shifted, sampler, positions, row_sum), lambda: greedy)
-        tokens = jnp.where(sampler.forced >= 0, sampler.forced, jnp.where(is_random, drawn, greedy))
+        tokens = jnp.where(is_random, drawn, greedy)
+    if sampler is not None:
+        tokens = jnp.where(sampler.forced >= 0, sampler.forced, tokens)
     chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
     return tokens, (chosen - jnp.log(row_sum(jnp.exp(shifted))))[:, 0]
 

@@ -71,22 +71,19 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 
 @functools.cache
-def step(phase: Phase, mesh: Mesh, table_width: int, samples: bool) -> Callable[..., Any]:
-    """Unless it `samples`, every row is greedy."""
+def step(phase: Phase, mesh: Mesh, table_width: int, draws: bool) -> Callable[..., Any]:
+    """Unless it `draws`, every row is greedy or forced."""
 
     def run(
         weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str
     ) -> tuple[Cache, StepResult]:
         table, sampler, tokens = crossing.uploaded(words, table_width)
+        sampler = sampler.replace(draws=draws)
         if phase == "prefill":
-            cache, output = prefill_step(
-                weights, cache, table, tokens, sampler if samples else None, integrity=integrity
-            )
+            cache, output = prefill_step(weights, cache, table, tokens, sampler, integrity=integrity)
         else:
             inputs = jnp.where(tokens[:, 0] < 0, previous[~tokens[:, 0]], tokens[:, 0])  # see `result_of_row`
-            cache, output = decode_step(
-                weights.unpack(), cache, table, inputs, sampler if samples else None, integrity=integrity
-            )
+            cache, output = decode_step(weights.unpack(), cache, table, inputs, sampler, integrity=integrity)
         chosen = jnp.pad(output.tokens, (0, len(previous) - len(words)))
         return cache, StepResult(crossing.report(output), output.logits, chosen)
 

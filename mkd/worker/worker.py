@@ -41,8 +41,8 @@ class Worker:
         self._setup, self._sizes, self._integrity, self._meter = weights.setup, sizes, integrity, meter
         self._pages = sizes.prefill_pages if self._setup.phase == "prefill" else sizes.decode_pages
         self._heights = buckets(1, sizes.max_batch)
-        # The sampler adds a third to a small step's compilation, so it is left out until it is first needed.
-        self._samples = False
+        # Random draws nearly double a tiny step's compilation, so they are left out until first needed.
+        self._draws = False
         self._kinds_launched: set[tuple[int, int, bool]] = set()
         self._last_tokens = place(np.zeros(self._heights[-1], np.int32), self._setup.mesh, PartitionSpec())
         self._cache: FlatCache | None = None
@@ -72,7 +72,7 @@ class Worker:
 
     def warm_up(self) -> None:
         """Run each shape once on nothing but padding, which changes no page."""
-        self._samples = True
+        self._draws = True
         if self._setup.phase == "prefill":
             widths = self._sizes.prefill_widths
             shapes = {(height, width) for width in widths for height in (1, self._sizes.prefill_rows(width))}
@@ -87,9 +87,9 @@ class Worker:
             height = 1 if len(rows) == 1 else self._sizes.prefill_rows(width)
         else:
             height, width = bucket_for(len(rows), self._heights), 1
-        self._samples = self._samples or any(row.draw or row.forced >= 0 for row in rows)
+        self._draws = self._draws or any(row.draw for row in rows)
         # Opening the compilation cache is too slow for every step, and only a new kind of call needs it.
-        kind, before = (height, width, self._samples), self.stamps
+        kind, before = (height, width, self._draws), self.stamps
         with contextlib.nullcontext() if kind in self._kinds_launched else compilation_cache.on_disk():
             result = self._run(rows, height, width)
         self._kinds_launched.add(kind)
@@ -131,7 +131,7 @@ class Worker:
         words = crossing.upload(
             self._table(rows, height), batch.sampler(rows, height), batch.tokens(rows, height, width)
         )
-        step = compiled.step(self._setup.phase, self._setup.mesh, self._sizes.table_width, self._samples)
+        step = compiled.step(self._setup.phase, self._setup.mesh, self._sizes.table_width, self._draws)
         return self._change_cache(step, weights=self.packed, words=words, previous=self._last_tokens)
 
     def _flat_cache(self) -> FlatCache:
