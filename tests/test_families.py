@@ -51,7 +51,7 @@ def test_the_sparse_fixture_notices_a_dense_attention():
 
 @pytest.mark.parametrize("family", ["kimi_k25", pytest.param("glm_moe_dsa", marks=pytest.mark.slow)])
 def test_latent_caches_share_prefixes_batch_exactly_and_catch_faults(family):
-    llm = tiny(family, max_batch=4)
+    llm = tiny(family, max_batch=4, prefill_chunk=32)
     prompts = [random_prompt(0, 20) + random_prompt(n, n) for n in range(1, 5)]
     solo = [llm.generate(p, max_tokens=12, ignore_eos=True, cache_salt=str(p)) for p in prompts]
     assert llm.stats().prefix_hit_tokens == 0

@@ -205,6 +205,14 @@ def test_thirty_two_prompts_of_thirty_two_tokens_take_four_prefill_calls():
     assert all(request.token_ids == doubling_sums(request) for request in requests)
 
 
+@pytest.mark.parametrize(("prompts", "rows"), [(3, [1, 1, 1]), (4, [4]), (10, [8, 1, 1])])
+def test_prompts_that_would_leave_a_step_mostly_padding_run_apart(prompts, rows):
+    scheduler, _ = scheduler_with(
+        *([n] * 30 for n in range(prompts)), pages=999, batch=64, chunk=256, prefill_pages=999
+    )
+    assert list(map(len, prefills(steps(scheduler)))) == rows
+
+
 def test_short_and_long_prompts_take_turns():
     scheduler, _ = scheduler_with([1] * 16, [2] * 12, [3] * 4, [4] * 4, new=1)
     assert [id for rows in prefills(steps(scheduler)) for id in rows] == [0, 2, 0, 3, 0, 0, 1, 1, 1]

@@ -50,6 +50,8 @@ def plan_prefill(stages: Stages, room: int, shortest_first: bool) -> StepPlan | 
         for request, length in pieces.items()
         if request.holding  # or a later one has displaced it
     )
+    while len(rows) > 1 and not sizes.is_worth_batching([len(row.tokens) for row in rows]):
+        rows = rows[:-1]
     return StepPlan("prefill", rows) if rows else None
 
 

@@ -51,6 +51,11 @@ class Sizes:
         fitting = self.prefill_chunk // bucket_for(longest, self.prefill_widths)
         return max(min(fitting, self.max_batch, _MOST_PREFILL_ROWS), 1)
 
+    def is_worth_batching(self, lengths: Sequence[int]) -> bool:
+        """Several prompts are padded to a full step. Under half full, it is slower than a step for each."""
+        apart = [bucket_for(length, self.prefill_widths) for length in lengths]
+        return 2 * sum(apart) >= max(apart) * self.prefill_rows(max(lengths))
+
 
 class Draw(NamedTuple):
     """How a row's token is drawn at random."""
