@@ -112,6 +112,7 @@ def test_a_process_loads_only_its_own_phase(role, absent):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's word for /v1/completions
 def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_happens(
     model_copy, tmp_path, capsys
 ):

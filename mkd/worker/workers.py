@@ -60,9 +60,8 @@ class Workers:
                 worker.warm_up()
             for pages in parcel.PART_PAGES:
                 if has_prefill and has_decode:
-                    self.decode.import_pages(
-                        self.prefill.export_pages(None, range(pages), self.decode.weights)[0], []
-                    )
+                    handoff, _, _ = self.prefill.export_pages(None, range(pages), self.decode.weights)
+                    self.decode.import_pages(handoff, [])
                 elif has_prefill:
                     self._parcel(None, range(pages))
                 else:
