@@ -50,7 +50,7 @@ class Cluster:
         ]
         self._wanted = [self.alone.wait(self.alone.submit(prompt, **asked)) for prompt, asked in self.jobs]
         self._dice, self._live = random.Random(0), {}
-        self.tally, self.slowest = collections.Counter(), 0.0
+        self.tally = collections.Counter()
 
     def decode_engine(self, **changes):
         remote = {"prefill_urls": self.urls, "prefill_timeout": TIMEOUT, "prefill_api_key": KEY}
@@ -85,7 +85,6 @@ class Cluster:
             )
             assert (request.finish_reason == "length") == (count == len(wanted.token_ids))
             self.tally[request.finish_reason] += 1
-            self.slowest = max(self.slowest, time.perf_counter() - request.submitted_at)
 
     def run(self, requests, until=lambda: True, cancel_share=0.0):
         """At least so many, with the engine kept busy, and then all are let finish. None may fail."""
@@ -195,16 +194,12 @@ def main(model, requests):
         cluster, troubles = Cluster(stack, model, settings), {}
         for trouble in TROUBLES:
             cluster.run_until_both_serve()
-            cluster.tally, cluster.slowest = collections.Counter(), 0.0
+            cluster.tally = collections.Counter()
             failed = cluster.llm.stats().failed_prefills
             getattr(cluster, trouble)()
             cluster.assert_no_leaks()
             failed = cluster.llm.stats().failed_prefills - failed
-            troubles[trouble] = {
-                "ended": cluster.tally,
-                "failed_attempts": failed,
-                "slowest_s": cluster.slowest,
-            }
+            troubles[trouble] = {"ended": cluster.tally, "failed_attempts": failed}
         cluster.run_until_both_serve()
         cluster.tally, memory = collections.Counter(), {}
         for _ in range(10):

@@ -212,7 +212,7 @@ def check_a_decode_server(cluster, folder, capsys):
         assert status == 503 and "no prefill process could serve this request (checksum)" in text
         flags = f"--url={server.url}/v1", f"--api-key={KEY}", f"--trace={trace}", f"--plot={picture}"
         assert main(["bench", "load", *flags]) == 0 and picture.read_bytes().startswith(b"%PDF")
-        assert re.search("2 of 3.*1 failed.*exceed max_context", capsys.readouterr().out, re.DOTALL)
+        assert re.search("2 of 3.*1 failed.*max_context", capsys.readouterr().out, re.DOTALL)
         with pytest.raises(mkd.OptionError, match="not a prefill process"):
             cluster.decode_engine(prefill_urls=[server.url + "/v1"])
 

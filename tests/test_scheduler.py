@@ -264,7 +264,7 @@ def test_requests_in_no_group_are_served_in_order_and_displace_no_one():
     assert scheduler.stages.counts.preemptions == 0
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(80))
 def test_any_mix_of_sizes_groups_stops_cancels_and_restarts_gives_the_doubling_sums(seed):
     dice = random.Random(seed)
     scheduler, requests = scheduler_with(

@@ -17,6 +17,7 @@ from mkd.config import Phase, Precision
 from mkd.errors import OptionError
 from mkd.formats import Simulated, WeightFormat
 from mkd.phase.devices import MeshLike
+from mkd.scheduler.plans import LARGEST_BATCH
 
 MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "progress")
 ROLES = ("both", "prefill", "decode")
@@ -29,7 +30,7 @@ _CHOICES = {
 }
 _LARGEST = {
     "max_context": 2**24,
-    "max_batch": 4096,
+    "max_batch": LARGEST_BATCH,
     "max_queue": 2**24,
     "page_size": 1024,
     "prefill_chunk": 16384,

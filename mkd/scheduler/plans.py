@@ -15,6 +15,7 @@ from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.settings import Settings
 
+LARGEST_BATCH = 4096
 _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
 
 

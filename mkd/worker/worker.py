@@ -20,7 +20,7 @@ from mkd.cache.table import PageTable, RowFaults
 from mkd.model.weights import Weights
 from mkd.phase.sharding import place
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import Outcomes, Prediction, Row, Sizes
+from mkd.scheduler.plans import LARGEST_BATCH, Outcomes, Prediction, Row, Sizes
 from mkd.steps import new_cache
 from mkd.worker import batch, compiled, crossing
 from mkd.worker.compiled import FlatCache, StepResult
@@ -44,7 +44,8 @@ class Worker:
         # Random draws nearly double a tiny step's compilation, so they are left out until first needed.
         self._draws = False
         self._kinds_launched: set[tuple[int, int, bool]] = set()
-        self._last_tokens = place(np.zeros(self._heights[-1], np.int32), self._setup.mesh, PartitionSpec())
+        # Of one length in every engine, so that those that differ in `max_batch` share their compilations.
+        self._last_tokens = place(np.zeros(LARGEST_BATCH, np.int32), self._setup.mesh, PartitionSpec())
         self._cache: FlatCache | None = None
         self._structure: Any = None  # of the cache's layers
         if self._pages:
