@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from mkd.bench.load_figure import draw_load
 from paper_figs import data
 from paper_figs.data import hardware, measured
 
@@ -157,4 +158,10 @@ def integrity() -> Figure:
     return figure
 
 
-ALL = (capacity, kv_throughput, weights, accuracy, quality, integrity)
+def load() -> Figure:
+    result = measured("load")
+    lengths = f"{result['prompt_tokens']} tokens in and {result['output_tokens']} out"
+    return draw_load(result["series"], f"Measured: SmolLM2-135M through HTTP, {lengths}, {hardware(result)}")
+
+
+ALL = (capacity, kv_throughput, weights, accuracy, quality, integrity, load)
