@@ -130,7 +130,7 @@ def _stale_page(engine: Internals, victim: Request) -> None:
 def _double_allocation(engine: Internals, victim: Request) -> None:
     """The page is granted again while held, and its second owner decodes into it."""
     ghost = _regrant(engine, _holding(victim).leases[_tail(engine, victim)].page)
-    pages, generations, digests = (np.array([word], np.uint32) for word in (*ghost, 0))
+    pages, generations, digests = (np.array([word], np.uint32).data for word in (*ghost, 0))
     engine.workers.decode.launch([Row(-1, pages, generations, digests, 0, (0,), None, -1, False)])
     engine.scheduler.stages.decode_allocator.release(ghost)
 

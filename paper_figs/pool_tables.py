@@ -36,15 +36,20 @@ def long_prompt() -> str:
     )
 
 
+def idle() -> str:
+    rows = [
+        [requests, *(_spread(share, ".1%") for share in modes.values())]
+        for requests, modes in measured("idle")["idle"].items()
+    ]
+    return table(["Requests", "Idle with `overlap=False`", "Idle with overlap"], rows)
+
+
 def overlap() -> str:
-    result, rows = measured("pools"), []
-    for name, part, figure, form in (
-        ("Idle share of a fake device", "fake_device", "idle", ".1%"),
-        ("Decode, tokens a second", "decode", "decode_tok_s", ".0f"),
-    ):
-        for requests, modes in result[part].items():
-            rows.append([name, requests, *(_spread(mode[figure], form) for mode in modes.values())])
-    return table(["", "Requests", "`overlap=False`", "`overlap=True`"], rows)
+    rows = [
+        [requests, *(_spread(mode["decode_tok_s"], ".0f") for mode in modes.values())]
+        for requests, modes in measured("pools")["decode"].items()
+    ]
+    return table(["Requests", "Tokens a second with `overlap=False`", "With overlap"], rows)
 
 
 def short_prompts() -> str:

@@ -23,6 +23,7 @@ integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
 serving() { mkd bench serve --json; }
 overheads() { python "$here/overheads.py"; }
 pools() { python "$here/pools.py" $small; }
+idle() { python "$here/idle.py"; }
 load() { python "$here/load.py" $small; }
 cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 soak() { (cd "$here/.." && python -m tests.churn); }

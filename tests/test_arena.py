@@ -34,7 +34,7 @@ def test_the_engine_passes_its_experts_as_windows_and_gets_the_same_bits():
     cache, tokens = mkd.new_cache(llm.decode_weights, 2, PAGE), np.int32([7])
     _, plain = jax.jit(mkd.decode_step)(llm.decode_weights, cache, table, tokens)
     assert plain.tokens[0] >= 0
-    row = Row(0, table.pages[0, :1], table.generations[0, :1], [], 0, (7,), None, -1, True)
+    row = Row(0, table.pages[0, :1], table.generations[0, :1], table.digests[0, :0], 0, (7,), None, -1, True)
     np.testing.assert_array_equal(worker.launch([row]).outcomes()[0].logits, plain.logits[0])
 
 

@@ -165,7 +165,7 @@ def test_a_plan_does_not_change_with_its_request_and_planning_launches_nothing()
     assert scheduler.device.log == [] and request.token_ids == [1, 2]
     steps(scheduler)
     assert (row.pages.tolist(), row.digests.tolist(), row.start, row.tokens) == before
-    assert not row.pages.flags.writeable and request.token_ids == [1, 2, 4, 8, 16, 32]
+    assert row.pages.readonly and request.token_ids == [1, 2, 4, 8, 16, 32]
 
 
 @pytest.mark.parametrize("requests", [1, 64])

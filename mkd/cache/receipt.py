@@ -4,6 +4,7 @@ The table's check proves that a row's pages hold the tokens that the table names
 the row is this request's, and that it took this request's input and settings.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 from mkd.cache.digest import WORD
@@ -33,5 +34,5 @@ def seal(page: Any, digest: Any, draw: Any, forced: Any, token: Any, logprob_bit
 
 
 def _weighted_sum(*words: Any) -> Any:
-    total = sum(word * weight for word, weight in zip(words, _WEIGHTS, strict=False))
+    total = sum(map(operator.mul, words, _WEIGHTS))
     return total & WORD if isinstance(total, int) else total

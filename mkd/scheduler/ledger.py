@@ -29,26 +29,31 @@ class Ledger:
 
     def page_digests(self, length: int, page_size: int) -> array:
         """For each page, when `length` tokens are cached."""
-        self._catch_up()
+        if length >= len(self._digests):
+            self._catch_up()
         return self._digests[page_size:length:page_size] + self._digests[length : length + 1]
 
     def receipt(self, length: int, lease: Lease, token: int, logprob: float) -> Receipt:
         """The one that must come with `token`, from a step that left `length` tokens cached."""
-        self._catch_up()
-        digest, index = self._digests[min(length, len(self._digests) - 1)], len(self._generated)
+        digests, index = self._digests, len(self._generated)
+        if length >= len(digests):
+            self._catch_up()
+        digest = digests[length] if length < len(digests) else digests[-1]
         forced = self._forced[index] if index < len(self._forced) else NOT_FORCED
         sealed = seal(lease.page, digest, self._draw, forced, token, _bits(logprob))
         return Receipt(lease.page, lease.generation, digest, length, sealed)
 
     def _catch_up(self) -> None:
-        digests = self._digests
+        digests, prompt = self._digests, len(self._prompt)
         if len(digests) == 1:
-            positions = np.arange(len(self._prompt), dtype=np.uint32)
-            hashes = token_hash(np.array(self._prompt, np.uint32), positions, "prefill")
+            hashes = token_hash(
+                np.array(self._prompt, np.uint32), np.arange(prompt, dtype=np.uint32), "prefill"
+            )
             digests.frombytes(np.cumsum(hashes, dtype=np.uint32).tobytes())
-        for position in range(len(digests) - 1, len(self._prompt) + len(self._generated)):
-            token = self._generated[position - len(self._prompt)]
+        position = len(digests) - 1
+        for token in self._generated[position - prompt :]:
             digests.append((digests[-1] + token_hash(token, position, "decode")) & WORD)
+            position += 1
 
 
 def _bits(value: float) -> int:

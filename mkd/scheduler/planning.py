@@ -4,8 +4,6 @@ from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from mkd.scheduler.plans import HandoffPlan, Row, StepPlan, result_of_row
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
@@ -128,18 +126,16 @@ def plan_decode_ahead(stages: Stages, in_flight: Mapping[int, int]) -> StepPlan 
 def row_for(request: Request, tokens: Sequence[int], page_size: int, tokens_in_flight: int = 0) -> Row:
     assert request.holding
     start = request.computed + tokens_in_flight
+    pages, generations = _frozen(request.holding.pages), _frozen(request.holding.generations)
+    digests, forced = (
+        _frozen(request.ledger.page_digests(start, page_size)),
+        request.forced_after(start + len(tokens)),
+    )
+    wants_logits = request.observe is not None
     return Row(
-        request_id=request.id,
-        pages=_frozen(request.holding.pages),
-        generations=_frozen(request.holding.generations),
-        digests=_frozen(request.ledger.page_digests(start, page_size)),
-        start=start,
-        tokens=tuple(tokens),
-        draw=request.draw,
-        forced=request.forced_after(start + len(tokens)),
-        wants_logits=request.observe is not None,
+        request.id, pages, generations, digests, start, tuple(tokens), request.draw, forced, wants_logits
     )
 
 
-def _frozen(words: array) -> np.ndarray:
-    return np.frombuffer(words.tobytes(), np.uint32)
+def _frozen(words: array) -> memoryview:
+    return memoryview(words.tobytes()).cast("I")

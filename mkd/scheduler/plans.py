@@ -78,9 +78,9 @@ class Row(NamedTuple):
     """One request's part in one step."""
 
     request_id: int
-    pages: np.ndarray  # uint32, read-only, as are the next two
-    generations: np.ndarray
-    digests: np.ndarray  # of the pages that hold cached tokens
+    pages: memoryview  # uint32, read-only, as are the next two. NumPy would cost microseconds a row.
+    generations: memoryview
+    digests: memoryview  # of the pages that hold cached tokens
     start: int  # tokens already cached
     tokens: tuple[int, ...]  # that the step adds; see `result_of_row`
     draw: Draw | None

@@ -136,6 +136,8 @@ class Request:
 
     def forced_after(self, cached: int) -> int:
         """The token to take, or -1, in a step that leaves so many cached. A replay's choices are dropped."""
+        if not self.forced:
+            return -1
         index = max(len(self.token_ids), cached - len(self.prompt_token_ids))
         return self.forced[index] if index < len(self.forced) else -1
 

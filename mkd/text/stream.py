@@ -16,6 +16,9 @@ class TextStream:
         if self.has_stopped:
             return
         text = self._held + self._decoder.decode(data, final=is_last)
+        if not self._stops:  # the usual case, and this runs for every token
+            self.pieces += [text] if text else []
+            return
         # The stop string that is complete first wins, so that the cut does not depend on token borders.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:

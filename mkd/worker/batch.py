@@ -13,13 +13,15 @@ from mkd.scheduler.plans import Row
 
 
 def page_table(rows: Sequence[Row], height: int, width: int) -> PageTable:
-    pages, generations, digests = np.zeros((3, height, width), np.uint32)
-    starts, counts = np.zeros((2, height), np.int32)
-    for index, row in enumerate(rows):
-        pages[index, : len(row.pages)] = row.pages
-        generations[index, : len(row.generations)] = row.generations
-        digests[index, : len(row.digests)] = row.digests
-        starts[index], counts[index] = row.start, len(row.tokens)
+    def stacked(lines: list[memoryview]) -> np.ndarray:
+        words = bytearray().join(line.tobytes().ljust(4 * width, b"\0") for line in lines)
+        return np.frombuffer(words.ljust(4 * width * height, b"\0"), np.uint32).reshape(height, width)
+
+    pages = stacked([row.pages for row in rows])
+    generations = stacked([row.generations for row in rows])
+    digests = stacked([row.digests for row in rows])
+    starts = padded([row.start for row in rows], height, np.int32)
+    counts = padded([len(row.tokens) for row in rows], height, np.int32)
     return PageTable(pages.view(np.int32), generations, digests, starts, counts)  # type: ignore[arg-type]
 
 

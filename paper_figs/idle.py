@@ -1,0 +1,72 @@
+"""How much of its time a fake device waits for the scheduler: python idle.py."""
+
+import json
+import time
+
+import numpy as np
+
+from mkd.bench import machine
+from mkd.cache.receipt import Receipt
+from mkd.scheduler.allocator import Lease
+from mkd.scheduler.plans import HandoffPlan, Pending, Plan, Prediction, Row, Sizes
+from mkd.scheduler.request import Request
+from mkd.scheduler.scheduler import Scheduler
+from mkd.scheduler.settings import Settings
+
+REPEATS, FAKE_STEP_SECONDS = 7, 0.005
+
+
+class Clockwork:
+    """A device on which every step takes the same time. It costs the host nothing, and computes nothing."""
+
+    def __init__(self) -> None:
+        self.free_at = self.busy_seconds = 0.0
+
+    def launch(self, plan: Plan) -> Pending:
+        if isinstance(plan, HandoffPlan):
+            return Pending(list, lambda: True)
+        self.free_at = done_at = max(self.free_at, time.perf_counter()) + FAKE_STEP_SECONDS
+        self.busy_seconds += FAKE_STEP_SECONDS
+
+        def wait() -> list[Prediction]:
+            time.sleep(max(done_at - time.perf_counter(), 0))
+            return [Prediction(1, 0.0, Receipt(0, 0, 0, 0, 0))] * len(plan.rows)
+
+        return Pending(wait, lambda: time.perf_counter() >= done_at)
+
+    def export(self, source: Row, first_entry: int) -> list:
+        return []
+
+    def reset(self) -> None:
+        pass
+
+
+def idle_share(requests: int, overlap: bool) -> float:
+    """Over whole requests of 32 tokens in and 400 out. Each receipt is worked out, and then let pass."""
+    device, sizes = Clockwork(), Sizes(64, 1024, 1024, 8192, 64, 256, 64)
+    modes = {"prefix_cache": True, "replay_faults": False, "check_receipts": False, "overlap": overlap}
+    scheduler = Scheduler(device, sizes, **modes)
+    for id in range(requests):
+        scheduler.stages.add(Request(id, [id] * 32, Settings(400), 0))
+    began = time.perf_counter()
+    while scheduler.stages.live:
+        for request in scheduler.step():
+            request.ledger.receipt(request.computed, Lease(0, 0), 1, 0.0)
+    return 1 - device.busy_seconds / (time.perf_counter() - began)
+
+
+def main() -> None:
+    shares = {}
+    for requests in (1, 64):
+        runs = np.array(
+            [[idle_share(requests, overlap) for overlap in (False, True)] for _ in range(REPEATS)]
+        )
+        shares[requests] = {
+            mode: {"median": np.median(column), "min": column.min(), "max": column.max()}
+            for mode, column in zip(("plain", "overlapped"), runs.T, strict=True)
+        }
+    print(json.dumps({"repeats": REPEATS, "idle": shares, "machine": machine.describe()}))
+
+
+if __name__ == "__main__":
+    main()
