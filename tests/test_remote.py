@@ -24,6 +24,8 @@ from tests.cluster import KEY, TIMEOUT, TROUBLES, Cluster
 from tests.models import TINY, copy_with_tokenizer, edit_tensors, random_prompt, tiny
 from tests.serving import SETTINGS, serving, wait_until
 
+pytest.importorskip("jax", minversion="0.11.2")
+
 LONG = {"max_tokens": 6, "ignore_eos": True}
 
 
