@@ -41,6 +41,7 @@ def test_sharded_logits_match_transformers(family, layout):
     np.testing.assert_allclose(scored.logits, logits[20:-1], rtol=0, atol=1e-4)
 
 
+@slow
 def test_a_quantised_checkpoint_restores_onto_a_mesh_with_each_device_holding_its_share(tmp_path):
     quantizer.quantize(TINY / "granitemoe", tmp_path / "out", None, None)
     llm, prompt = tiny(tmp_path / "out", mesh=8), random_prompt(0, 12)

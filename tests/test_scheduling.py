@@ -198,6 +198,7 @@ def interrupted(action, line):
     return False
 
 
+@pytest.mark.slow
 def test_an_interrupt_anywhere_in_a_step_loses_nothing(model_copy):
     llm = tiny(model_copy(), pages=POOL)
     prompts, sampling = (
