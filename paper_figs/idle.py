@@ -3,9 +3,8 @@
 import json
 import time
 
-import numpy as np
-
 from mkd.bench import machine
+from mkd.bench.workload import medians_and_ranges
 from mkd.cache.receipt import Receipt
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.plans import HandoffPlan, Pending, Plan, Prediction, Row, Sizes
@@ -56,15 +55,15 @@ def idle_share(requests: int, overlap: bool) -> float:
 
 
 def main() -> None:
-    shares = {}
-    for requests in (1, 64):
-        runs = np.array(
-            [[idle_share(requests, overlap) for overlap in (False, True)] for _ in range(REPEATS)]
+    shares = {
+        requests: medians_and_ranges(
+            [
+                {"plain": idle_share(requests, False), "overlapped": idle_share(requests, True)}
+                for _ in range(REPEATS)
+            ]
         )
-        shares[requests] = {
-            mode: {"median": np.median(column), "min": column.min(), "max": column.max()}
-            for mode, column in zip(("plain", "overlapped"), runs.T, strict=True)
-        }
+        for requests in (1, 64)
+    }
     print(json.dumps({"repeats": REPEATS, "idle": shares, "machine": machine.describe()}))
 
 

@@ -5,6 +5,7 @@ from scipy import stats
 
 from mkd.base.display import table
 from paper_figs.data import measured
+from paper_figs.tables import spread
 
 TROUBLES = {
     "kill_in_mid_transfer": "`kill -9` of one in mid-transfer, then a restart",
@@ -14,20 +15,15 @@ TROUBLES = {
 }
 
 
-def _spread(figure: dict, form: str, scale: float = 1) -> str:
-    middle, low, high = (format(figure[name] * scale, form) for name in ("median", "min", "max"))
-    return f"{middle} ({low}-{high})"
-
-
 def long_prompt() -> str:
     names = {"shared": "One device", "budget": "One device, `prefill_budget=32`", "apart": "Two devices"}
     rows = [
         [
             names[name],
-            _spread(row["tokens"], ".0f"),
-            _spread(row["p95_s"], ".0f", 1000),
-            _spread(row["p95_over_quiet"], ".1f"),
-            _spread(row["prefill_s"], ".1f"),
+            spread(row["tokens"], ".0f"),
+            spread(row["p95_s"], ".0f", 1000),
+            spread(row["p95_over_quiet"], ".1f"),
+            spread(row["prefill_s"], ".1f"),
         ]
         for name, row in measured("pools")["long_prompt"].items()
     ]
@@ -38,7 +34,7 @@ def long_prompt() -> str:
 
 def idle() -> str:
     rows = [
-        [requests, *(_spread(share, ".1%") for share in modes.values())]
+        [requests, *(spread(share, ".1%") for share in modes.values())]
         for requests, modes in measured("idle")["idle"].items()
     ]
     return table(["Requests", "Idle with `overlap=False`", "Idle with overlap"], rows)
@@ -46,7 +42,7 @@ def idle() -> str:
 
 def overlap() -> str:
     rows = [
-        [requests, *(_spread(mode["decode_tok_s"], ".0f") for mode in modes.values())]
+        [requests, *(spread(mode["decode_tok_s"], ".0f") for mode in modes.values())]
         for requests, modes in measured("pools")["decode"].items()
     ]
     return table(["Requests", "Tokens a second with `overlap=False`", "With overlap"], rows)
@@ -54,7 +50,7 @@ def overlap() -> str:
 
 def short_prompts() -> str:
     rows = [
-        [name.capitalize(), _spread(row["seconds"], ".2f")]
+        [name.capitalize(), spread(row["seconds"], ".2f")]
         for name, row in measured("pools")["short_prompts"].items()
     ]
     return table(["32 prompts of 32 tokens", "Seconds"], rows)

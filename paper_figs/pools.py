@@ -10,20 +10,15 @@ import numpy as np
 
 import mkd
 from mkd.bench import machine
-from mkd.bench.workload import Load, measure, random_prompts, variant
+from mkd.bench.workload import Load, measure, medians_and_ranges, random_prompts, variant
 
 REPEATS, QUIET_TOKENS = 5, 100
-
-
-def medians(runs: list[dict]) -> dict:
-    columns = {name: [run[name] for run in runs] for name in runs[0]}
-    return {name: {"median": np.median(v), "min": min(v), "max": max(v)} for name, v in columns.items()}
 
 
 def in_turns(runners: dict) -> dict:
     """The first round compiles, and is left out."""
     rounds = [{name: run(seed) for name, run in runners.items()} for seed in range(REPEATS + 1)][1:]
-    return {name: medians([one[name] for one in rounds]) for name in runners}
+    return {name: medians_and_ranges([one[name] for one in rounds]) for name in runners}
 
 
 def beside_a_long_prompt(llm: mkd.Engine, seed: int) -> dict:

@@ -19,8 +19,9 @@ WORKLOADS = {
 }
 
 
-def _spread(figure: dict, form: str = ".0f") -> str:
-    return f"{figure['median']:{form}} ({figure['min']:{form}}-{figure['max']:{form}})"
+def spread(figure: dict, form: str = ".0f", scale: float = 1) -> str:
+    middle, low, high = (format(figure[name] * scale, form) for name in ("median", "min", "max"))
+    return f"{middle} ({low}-{high})"
 
 
 def _interval(figure: dict, form: str, key: str = "mean", scale: float = 1) -> str:
@@ -62,7 +63,7 @@ def speed() -> str:
     rows = [
         [
             OURS.get(engine, engine),
-            *(_spread(_speeds(*load)[engine]) for load in WORKLOADS.values()),
+            *(spread(_speeds(*load)[engine]) for load in WORKLOADS.values()),
             kls.get(engine, "not measured"),
         ]
         for engine in (*OURS, *peers)
@@ -72,7 +73,7 @@ def speed() -> str:
 
 def backends() -> str:
     rows = [
-        [row["name"], _spread(row["prefill_tok_s"]), _spread(row["decode_tok_s"], ".1f")]
+        [row["name"], spread(row["prefill_tok_s"]), spread(row["decode_tok_s"], ".1f")]
         for row in measured("backends")["rows"]
     ]
     return table(["Backend", "Prefill of 32, tok/s", "Decode, tok/s"], rows)
@@ -87,7 +88,7 @@ def kv() -> str:
     rows = []
     for name, limit in (("kv_32", 32), ("kv_4", 4)):
         result = measured(name)
-        peaks = (_spread(_peak(result, format)) for format in ("bf16", "fp8"))
+        peaks = (spread(_peak(result, format)) for format in ("bf16", "fp8"))
         rows.append(
             [
                 f"Peak, where BF16 stops at {limit} requests",
@@ -99,8 +100,8 @@ def kv() -> str:
     rows.append(
         [
             "One request at 4k context",
-            _spread(wide),
-            _spread(narrow),
+            spread(wide),
+            spread(narrow),
             f"{wide['median'] / narrow['median']:.2f}",
         ]
     )
@@ -110,7 +111,7 @@ def kv() -> str:
 def weights() -> str:
     result = measured("weights")
     rows = [
-        [name, f"{engine['weight_bytes'] / 2**20:,.0f}", *map(_spread, data.weight_speeds(name))]
+        [name, f"{engine['weight_bytes'] / 2**20:,.0f}", *map(spread, data.weight_speeds(name))]
         for name, engine in result["engines"].items()
     ]
     return table(["Weights", "MiB", *(f"{load}, tok/s" for load in data.WEIGHT_LOADS)], rows)
@@ -130,9 +131,9 @@ def overheads() -> str:
         [
             "First token from process start",
             "`mkd quantize` output",
-            _spread(starts["quantised"], ".1f") + " s",
+            spread(starts["quantised"], ".1f") + " s",
         ],
-        ["", "Hub files", _spread(starts["hub"], ".1f") + " s"],
+        ["", "Hub files", spread(starts["hub"], ".1f") + " s"],
         *(
             [
                 "" if index else "Host work and dispatch in a decode step",
@@ -155,7 +156,7 @@ def overheads() -> str:
 
 
 def serving() -> str:
-    rows = [[row["name"], _spread(row["decode_tok_s"])] for row in measured("serving")["rows"]]
+    rows = [[row["name"], spread(row["decode_tok_s"])] for row in measured("serving")["rows"]]
     return table(["Through", "Tokens a second, prefill included: median (range)"], rows)
 
 

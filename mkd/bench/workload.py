@@ -111,10 +111,10 @@ def interleave(
         for name, run in runners.items():
             runs[name].append(run(load, repeat))
             log(f"{name}, {load}: {runs[name][-1]['decode_tok_s']:.1f} tok/s")
-    return [{"name": name, **vars(load), **_spread(runs[name])} for name in runners]
+    return [{"name": name, **vars(load), **medians_and_ranges(runs[name])} for name in runners]
 
 
-def _spread(runs: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:
+def medians_and_ranges(runs: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:
     columns = {figure: [run[figure] for run in runs] for figure in runs[0]}
     return {
         figure: {"median": float(np.median(v)), "min": min(v), "max": max(v)} for figure, v in columns.items()

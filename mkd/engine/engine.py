@@ -337,7 +337,8 @@ class Engine:
                     return False
             running.append(request)  # first, so that an interrupt cannot leave it queued with no owner
             if is_new:
-                request.group = group if request.group is None else request.group
+                if request.group is None:
+                    request.group = group
                 self.submit(request)
             return True
 

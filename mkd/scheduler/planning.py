@@ -127,10 +127,8 @@ def row_for(request: Request, tokens: Sequence[int], page_size: int, tokens_in_f
     assert request.holding
     start = request.computed + tokens_in_flight
     pages, generations = _frozen(request.holding.pages), _frozen(request.holding.generations)
-    digests, forced = (
-        _frozen(request.ledger.page_digests(start, page_size)),
-        request.forced_after(start + len(tokens)),
-    )
+    digests = _frozen(request.ledger.page_digests(start, page_size))
+    forced = request.forced_after(start + len(tokens))
     wants_logits = request.observe is not None
     return Row(
         request.id, pages, generations, digests, start, tuple(tokens), request.draw, forced, wants_logits
