@@ -3,6 +3,9 @@
 They can go inside your own `jax.jit`. Donate the cache, or each step copies it.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -131,7 +134,15 @@ def _step(
             chosen, logprobs, logits, faults, saturated, receipts
         )
 
+    def on_device_padded(weights: Weights, cache: Cache, *by_row: Any) -> tuple[Cache, StepOutput]:
+        rows = len(tokens)
+        padding = (0, setup.backend.fewest_rows - rows)
+        padded = jax.tree.map(lambda array: jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)), by_row)
+        cache, output = on_device(weights, cache, *padded)
+        return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output)
+
     cache_specs = Cache(PAGES_SPEC, whole)  # type: ignore[arg-type]
     in_specs = (weights.partition_specs(), cache_specs, whole, whole, whole)
-    run = per_device(on_device, setup.mesh, in_specs, (cache_specs, whole))
+    is_short = phase == "decode" and len(tokens) < setup.backend.fewest_rows
+    run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (cache_specs, whole))
     return run(weights, cache, table.in_own_dtypes(), tokens, sampler and sampler.in_own_dtypes())

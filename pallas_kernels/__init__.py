@@ -5,9 +5,9 @@ function's docstring, and in docs/kernels.md.
 """
 
 from pallas_kernels.attention_decode import paged_attention
-from pallas_kernels.attention_latent import latent_attention, latent_prefill_attention
+from pallas_kernels.attention_latent import latent_prefill_attention
+from pallas_kernels.attention_latent_decode import latent_attention, selected_attention
 from pallas_kernels.attention_prefill import prefill_attention
-from pallas_kernels.attention_selected import selected_attention
 from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul
 from pallas_kernels.matmul_operands import arrange_scales
 from pallas_kernels.matmul_weight_only import grouped_matmul, matmul

@@ -21,7 +21,7 @@ from pallas_kernels import attention_tiles as tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS, PageRing
 from pallas_kernels.attention_tiles import WGMMA
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
+from pallas_kernels.launch import LANE_PARAMS, MULTIPROCESSORS, Ref, interpret_params
 
 # The queries that one warpgroup multiplies at once.
 TILE_QUERIES = 64
@@ -145,7 +145,7 @@ def attend_in_blocks(
         thread_name="warpgroup",
         kernel_name=name,
         # No reduction here crosses warps, and the latent kernel needs the memory.
-        compiler_params=tiles.COMPILER_PARAMS.replace(reduction_scratch_bytes=0),
+        compiler_params=LANE_PARAMS.replace(reduction_scratch_bytes=0),
         interpret=interpret_params(interpret),
     )(queries, factors, pools, table, starts, counts)
     merged = operands.merge_splits(outputs[:, :, :, : tokens * group], log_totals[..., : tokens * group])

@@ -1,4 +1,4 @@
-"""Absorbed multi-head latent attention (MLA), for decode and prefill, over FP8 or BF16 pages.
+"""Absorbed multi-head latent attention (MLA), for prefill and for decode with many heads, over FP8 or BF16 pages.
 
 Every head reads the same cached row, whose first `value_width` columns are also its value. An output of
 64 x 512 floats is more than one warpgroup's registers hold, so each of a block's two consumers sums half of
@@ -25,54 +25,13 @@ from pallas_kernels.attention_causal import (
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS
 from pallas_kernels.attention_tiles import WGMMA
-from pallas_kernels.launch import Ref, store_uncoalesced
+from pallas_kernels.launch import Ref, RefUnion, store_uncoalesced
 
 # At width 576, two pages and the queries take 216 of a multiprocessor's 227 KiB.
 _STAGES = 2
 
 # Output columns that a consumer writes at once: both consumers' strips fit where the queries were.
 _STRIP = 128
-
-
-def latent_attention(
-    q: jax.Array,
-    pages: jax.Array,
-    table: jax.Array,
-    lengths: jax.Array,
-    *,
-    scale: float,
-    value_width: int = 512,
-    splits: int | None = None,
-    interpret: bool = False,
-) -> jax.Array:
-    """Attend from one token per row to the first `lengths[row]` tokens of the row's pages.
-
-    Args:
-        q: `[rows, heads, width]`, float32 or bfloat16. `width` is a multiple of 64 from 128 to 576.
-        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
-        table: `[rows, table_width]` int32 page ids. Entries past a row's length are not read.
-        lengths: `[rows]` int32. Slots past a row's length may hold anything. An empty row gives zeros.
-        scale: Multiplies the scores before the softmax.
-        value_width: 64, 128, 256 or 512.
-        splits: How many blocks share a row's pages. By default, enough to fill the GPU.
-        interpret: Run in the race-detecting interpreter.
-
-    Returns:
-        `[rows, heads, value_width]` float32.
-    """
-    operands.check_queries(q, "rows, heads, width")
-    operands.check_indices(len(q), ndim=1, lengths=lengths)
-    return latent_prefill_attention(
-        q[:, None],
-        pages,
-        table,
-        starts=lengths - 1,
-        counts=jnp.ones_like(lengths),
-        scale=scale,
-        value_width=value_width,
-        splits=splits,
-        interpret=interpret,
-    )[:, 0]
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "value_width", "splits", "interpret"))
@@ -101,7 +60,7 @@ def latent_prefill_attention(
     half = max(64, value_width // CONSUMERS)
     scratch_types = (
         # Outputs leave through the memory that held the queries.
-        plgpu.RefUnion(
+        RefUnion(
             tiles.swizzled((1, TILE_QUERIES, width), dtype),
             tiles.swizzled((CONSUMERS, TILE_QUERIES, min(half, _STRIP)), jnp.float32),
         ),

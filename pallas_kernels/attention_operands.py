@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 PAGE_TOKENS = 64
+LOG2_E = math.log2(math.e)  # logits are in base 2
 
 # CUDA's limit, which only a launch would report.
 _MAX_GRID_SIDE = 65535
@@ -55,6 +57,17 @@ def check_latent_pages(q: jax.Array, pages: jax.Array, value_width: int) -> None
         raise ValueError(f"latent pages must have one key/value head, got {pages.shape[1]}")
 
 
+def check_index_keys(q: jax.Array, keys: jax.Array) -> None:
+    heads, width = q.shape[-2:]
+    if heads not in range(8, 65, 8) or width not in (64, 128):
+        raise ValueError(
+            f"an indexer needs 8 to 64 heads in eights, of width 64 or 128, got {heads} of {width}"
+        )
+    _check_pages("keys", keys, width)
+    if keys.shape[1] != 1:
+        raise ValueError(f"an indexer's keys must have one head, got {keys.shape[1]}")
+
+
 def _check_pages(name: str, pages: jax.Array, width: int) -> None:
     if pages.shape[2:] != (PAGE_TOKENS, width) or 0 in pages.shape:
         raise ValueError(f"{name} must have shape [pages, heads, {PAGE_TOKENS}, {width}], got {pages.shape}")
@@ -73,14 +86,18 @@ def prepare_queries(q: jax.Array, dtype: Any, scale: float, multiple: int) -> tu
     `n` is padded with zero queries to a multiple of `multiple`.
     """
     q = jnp.pad(q, [(0, 0)] * (q.ndim - 2) + [(0, -q.shape[-2] % multiple), (0, 0)])
-    factors = jnp.full(q.shape[:-1], scale * math.log2(math.e), jnp.float32)
+    factors = jnp.full(q.shape[:-1], scale * LOG2_E, jnp.float32)
     if dtype == jnp.bfloat16:
         return q.astype(dtype), factors
-    # Dividing each query by a power of two near its largest element is exact, and fits float16's range.
     q = q.astype(jnp.float32)
-    largest = jnp.clip(jnp.abs(q).max(axis=-1), 2.0**-100, 2.0**100)
-    power_of_two = (largest.view(jnp.int32) & 0x7F800000).view(jnp.float32)
+    power_of_two = power_of_two_below(jnp.abs(q).max(axis=-1))
     return (q / power_of_two[..., None]).astype(dtype), factors * power_of_two
+
+
+def power_of_two_below(largest: jax.Array) -> jax.Array:
+    """Dividing a query by this, for its largest element, is exact and fits it into float16's range."""
+    bits = lax.bitcast_convert_type(jnp.clip(largest, 2.0**-100, 2.0**100), jnp.int32)
+    return lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
 
 
 def choose_splits(splits: int | None, *, rows: int, row_blocks: int, wave: int, table_width: int) -> int:
@@ -95,9 +112,13 @@ def choose_splits(splits: int | None, *, rows: int, row_blocks: int, wave: int, 
         while blocks < wave and blocks * splits < 0.7 * wave * math.ceil(blocks * splits / wave):
             splits += 1
         splits = min(splits, table_width)
+    check_splits(rows, splits)
+    return splits
+
+
+def check_splits(rows: int, splits: int) -> None:
     if not 1 <= rows * splits <= _MAX_GRID_SIDE:
         raise ValueError(f"rows x splits must be from 1 to {_MAX_GRID_SIDE}, got {rows} x {splits}")
-    return splits
 
 
 def merge_splits(outputs: jax.Array, log_totals: jax.Array) -> jax.Array:

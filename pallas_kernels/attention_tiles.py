@@ -1,6 +1,5 @@
 """What the attention kernels share inside the kernel: page ranges, tiles, masks and the online softmax."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,13 +8,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels import launch
+from pallas_kernels.attention_operands import LOG2_E, PAGE_TOKENS, power_of_two_below
 from pallas_kernels.launch import Ref
 
 WGMMA = plgpu.Layout.WGMMA
-
-# Lane semantics take every layout from the source instead of inferring it, which keeps register use fixed.
-COMPILER_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 # Finite, so that a query that has seen only masked logits gets weights of 0 and not exp2(-inf + inf).
 NO_LOGIT = -1e30
@@ -26,10 +23,7 @@ _WEIGHT_EXPONENT = 14.0
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory that TMA can fill and that wgmma and register loads read with no bank conflicts."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * itemsize)
-    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=launch.swizzled(dtype, shape[-1]))
 
 
 def divide_up(count: jax.Array, divisor: int) -> jax.Array:
@@ -59,6 +53,40 @@ def keep_first(tile: jax.Array, live: jax.Array, axis: int, fill: float, layout:
     return jnp.where(slots < live, tile, jnp.asarray(fill, tile.dtype))
 
 
+def for_transposing(tile: jax.Array) -> jax.Array:
+    """In the layout that can be stored through a transposed reference."""
+    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+
+
+def load_transposed(source: Ref) -> jax.Array:
+    """From global memory, in the layout of `for_transposing`."""
+    return plgpu.load(source.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
+
+
+def load_converted(tile: Ref, dtype: Any, optimized: bool = True) -> jax.Array:
+    """A page in shared memory, or some of its columns, as wgmma's left operand."""
+    if tile.dtype == dtype:
+        return plgpu.load(tile, layout=WGMMA, optimized=optimized)
+    packed = plgpu.load(tile, layout=plgpu.Layout.WGMMA_UPCAST_2X, optimized=optimized)
+    return plgpu.layout_cast(packed, WGMMA).astype(dtype)
+
+
+def stage_queries(queries: Ref, query_tile: Ref) -> jax.Array:
+    """Round float32 `[columns, width]` queries into shared memory, as `prepare_queries` does outside.
+
+    Returns the `[columns]` factors by which their scores must be multiplied.
+    """
+    loaded = load_transposed(queries)
+    factor = filled((query_tile.shape[0],), 1, WGMMA.reduce(0))
+    if query_tile.dtype == jnp.float16:
+        q = plgpu.layout_cast(loaded, WGMMA)
+        power_of_two = power_of_two_below(jnp.abs(q).max(axis=0))
+        loaded, factor = for_transposing(q * spread(1.0 / power_of_two, q, 1)), power_of_two
+    query_tile.transpose((1, 0))[...] = loaded.astype(query_tile.dtype)
+    plgpu.commit_smem()
+    return factor
+
+
 def softmax_step(logits: jax.Array, peak: jax.Array, query_axis: int) -> tuple[jax.Array, ...]:
     """Return a page's unnormalised weights, the factor that rescales all earlier ones, and the new peak."""
     new_peak = jnp.maximum(peak, logits.max(axis=1 - query_axis))
@@ -70,7 +98,7 @@ def softmax_finish(total: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Ar
     """Return what normalises each query's output, and the base-2 log of its total, less a constant."""
     # Only a query that saw no token has a total under 1. Its output is 0 already and its peak NO_LOGIT.
     total = jnp.maximum(total, 1.0)
-    return 1.0 / total, peak + jnp.log(total) * math.log2(math.e)
+    return 1.0 / total, peak + jnp.log(total) * LOG2_E
 
 
 def product(left: Ref, right: Ref, *, onto: jax.Array | None = None, interpret: bool = False) -> jax.Array:

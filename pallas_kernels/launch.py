@@ -1,4 +1,4 @@
-"""What every kernel needs to launch: the interpreter switch and the differences between JAX versions."""
+"""What every kernel needs to launch: the interpreter switch, layouts, and the differences between JAX versions."""
 
 from typing import Any
 
@@ -8,6 +8,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 # A Pallas reference. JAX exports no one type that covers both plain and sliced references.
 Ref = Any
+
+# JAX 0.12.2 moved this, and warns at the old place.
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion
+
+# Lane semantics take every layout from the source instead of inferring it, which keeps register use fixed.
+LANE_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+# Shared memory holds a wgmma operand in strips of 8 rows, so a tile can only start at a multiple of 8.
+STRIP_ROWS = 8
 
 # Multiprocessors on an H100 SXM or an H200. A grid with fewer blocks leaves bandwidth unused.
 MULTIPROCESSORS = 132
@@ -40,3 +49,15 @@ def store_uncoalesced(destination: Ref, value: jax.Array) -> None:
         plgpu.store(destination, value, optimized=False)
     else:
         destination[...] = value
+
+
+def swizzled(dtype: Any, *widths: int) -> tuple[Any, Any]:
+    """Return the shared-memory transforms with the widest swizzle that divides every one of `widths`.
+
+    TMA fills whole swizzle tiles past an array's edge with zeros but cannot fetch part of one, so
+    `widths` holds the width in elements of both the array and the block that is copied.
+    """
+    bits = jax.dtypes.itemsize_bits(dtype)
+    swizzle_bytes = next(size for size in (128, 64, 32) if all(w * bits % (8 * size) == 0 for w in widths))
+    tiling = plgpu.TilingTransform((STRIP_ROWS, 8 * swizzle_bytes // bits))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(swizzle_bytes)  # type: ignore[abstract]

@@ -21,8 +21,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
-from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands, swizzled
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params, swizzled
+from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 
 _FP8_MAX = 448.0

@@ -7,14 +7,9 @@ Weights are [N out, K in], or [E, N, K] for a stack of experts, and their dtype 
     bfloat16       no scales
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-
-from pallas_kernels.row_tiles import STRIP_ROWS
 
 FP8_BLOCK_COLUMNS = 128
 INT4_GROUPS = (32, 64, 128)
@@ -68,18 +63,6 @@ def _check_scales(weights: jax.Array, scales: jax.Array | None, block_rows: int)
         raise ValueError(f"weights must be int4, float8_e4m3fn or bfloat16, got {weights.dtype}")
     elif scales is not None:
         raise ValueError(f"bfloat16 weights take scales=None, got {_describe(scales)}")
-
-
-def swizzled(dtype: Any, *widths: int) -> tuple[Any, Any]:
-    """Return the shared-memory transforms with the widest swizzle that divides every one of `widths`.
-
-    TMA fills whole swizzle tiles past an array's edge with zeros but cannot fetch part of one, so
-    `widths` holds the width in elements of both the array and the block that is copied.
-    """
-    bits = jax.dtypes.itemsize_bits(dtype)
-    swizzle_bytes = next(size for size in (128, 64, 32) if all(w * bits % (8 * size) == 0 for w in widths))
-    tiling = plgpu.TilingTransform((STRIP_ROWS, 8 * swizzle_bytes // bits))  # type: ignore[abstract]
-    return tiling, plgpu.SwizzleTransform(swizzle_bytes)  # type: ignore[abstract]
 
 
 def _describe(array: jax.Array | None) -> str:

@@ -1,16 +1,12 @@
 """Weight-only matmuls, `x @ weights.T`: INT4, FP8 or bfloat16 weights, dense or one expert per row.
 
-Built for decode, where reading the weights is the whole cost. wgmma's left operand has at least 64 rows
-and may sit in registers, while its right operand can be as narrow as 8. So the kernel computes the
-transpose, `weights @ x.T`: the weights are dequantised to bfloat16 in registers, and one token is padded
-to 8 rather than 64. A block is one warpgroup; several share a multiprocessor and hide each other's waits.
+Built for decode, where reading the weights is the whole cost. A block is one warpgroup; several share a
+multiprocessor and hide each other's waits.
 
 See `matmul_operands` for the layouts.
 """
 
 import functools
-from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,33 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params, wgmma_from_registers
-from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands, swizzled
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
+from pallas_kernels.matmul_operands import check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
+from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
 
 # A block's fixed cost, in pipeline steps. An estimate, not a measurement.
 _STEPS_TO_START_AND_STORE = 3
-
-
-@dataclass(frozen=True)
-class WeightOnlyTiling:
-    """How a matmul is cut into blocks. The default is `choose_tiling`'s; a benchmark can pass others."""
-
-    tile_m: int  # rows of x per block
-    tile_n: int  # rows of the weights per block
-    tile_k: int  # columns per pipeline step
-    stages: int  # steps in flight
-    splits: int  # the most blocks that K is shared between; their results are summed afterwards
-
-    def __post_init__(self) -> None:
-        sizes_fit = (
-            self.tile_m in range(8, 129, 8) and self.tile_n in (64, 128) and self.tile_k in (64, 128, 256)
-        )
-        if not sizes_fit or self.stages < 1 or self.splits < 1:
-            raise ValueError(
-                "tile_m must be a multiple of 8 up to 128, tile_n 64 or 128, tile_k 64, 128 or 256,"
-                f" and stages and splits positive, got {self}"
-            )
 
 
 @functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
@@ -143,13 +119,14 @@ def _multiply(
         @pl.when(tile < tiles.count_in_use(tables))
         def _() -> None:
             expert, first_row = tiles.locate(tables, tile)
-            place = _Place(expert, first_row, n_tile, split * steps_per_split, steps_per_split)
-            accumulate = functools.partial(
-                _accumulate, x, weights, scales, place, tiling, block_rows, interpret
+            loop = TileLoop(
+                x.at[pl.ds(first_row, tiling.tile_m)], weights, scales, tiling, block_rows, interpret
             )
-            product = pl.run_scoped(accumulate, plgpu.ACC((tiling.tile_n, tiling.tile_m), jnp.float32))
+            (product,) = loop.products(
+                (n_tile,), steps_per_split, lambda step: Step(0, expert, split * steps_per_split + step)
+            )
             rows = pl.ds(tile * tiling.tile_m, tiling.tile_m)
-            _store_transposed(partials.at[split, rows, pl.ds(n_tile * tiling.tile_n, tiling.tile_n)], product)
+            store_transposed(partials.at[split, rows, pl.ds(n_tile * tiling.tile_n, tiling.tile_n)], product)
 
     partials = plgpu.kernel(
         weight_only_matmul,
@@ -159,123 +136,4 @@ def _multiply(
         interpret=interpret_params(interpret),
     )(tiles.arrange(x.astype(jnp.bfloat16)), weights, scales, tiles.tables)
     # Restoring before the sum touches only the rows that were asked for.
-    return jax.vmap(tiles.restore)(partials).sum(axis=0)
-
-
-@dataclass(frozen=True)
-class _Place:
-    """The part of the matmul that one block computes."""
-
-    expert: jax.Array | int
-    first_row: jax.Array
-    n_tile: jax.Array
-    first_step: jax.Array
-    steps: int
-
-
-def _accumulate(
-    x: Ref,
-    weights: Ref,
-    scales: Ref,
-    place: _Place,
-    tiling: WeightOnlyTiling,
-    block_rows: int,
-    interpret: bool,
-    accumulator: Ref,
-) -> jax.Array:
-    """Return the block's share of `weights @ x.T`, [tile_n, tile_m]. TMA reads zeros past any edge."""
-    tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.tile_k
-    k = weights.shape[-1]
-    sources = [x.at[pl.ds(place.first_row, tile_m)], weights.at[place.expert]]
-    specs = [
-        plgpu.BlockSpec(
-            (tile_m, tile_k),
-            lambda step: (0, place.first_step + step),
-            transforms=swizzled(x.dtype, k, tile_k),
-        ),
-        plgpu.BlockSpec(
-            (tile_n, tile_k),
-            lambda step: (place.n_tile, place.first_step + step),
-            transforms=swizzled(weights.dtype, k, tile_k),
-        ),
-    ]
-    if weights.dtype == jnp.int4:
-        group = k // scales.shape[1]
-        steps_per_group = pl.cdiv(group, tile_k)
-        sources.append(scales.at[place.expert])
-        specs.append(
-            plgpu.BlockSpec(
-                (pl.cdiv(tile_k, group), tile_n),
-                lambda step: (lax.div(place.first_step + step, steps_per_group), place.n_tile),
-            )
-        )
-
-    def multiply_step(indices: tuple[jax.Array], x_tile: Ref, weight_tile: Ref, *scale_tile: Ref) -> None:
-        if weights.dtype == jnp.int4:
-            left = _dequantize_int4(weight_tile, *scale_tile)
-        elif weights.dtype == jnp.float8_e4m3fn:
-            corner = (place.n_tile * tile_n, (place.first_step + indices[0]) * tile_k)
-            left = _dequantize_fp8(weight_tile, scales.at[place.expert], corner, block_rows)
-        else:
-            left = plgpu.load(weight_tile, layout=plgpu.Layout.WGMMA)
-        wgmma_from_registers(accumulator, left, x_tile.transpose((1, 0)), interpret=interpret)
-        # The pipeline refills this stage next, and waits for neither the register loads nor the wgmma.
-        plgpu.wgmma_wait(0)
-        plgpu.commit_smem()
-
-    plgpu.emit_pipeline(
-        multiply_step, grid=(place.steps,), in_specs=specs, max_concurrent_steps=tiling.stages
-    )(*sources)
-    return accumulator[...]
-
-
-def _dequantize_int4(weight_tile: Ref, scale_tile: Ref) -> jax.Array:
-    values = _load_for_wgmma(weight_tile, plgpu.Layout.WGMMA_UPCAST_4X).astype(jnp.bfloat16)
-    groups, rows = scale_tile.shape
-    row_layout = plgpu.Layout.WGMMA.reduce(1)
-    group_scales = [plgpu.load(scale_tile.at[g], layout=row_layout, optimized=False) for g in range(groups)]
-    group_shape = (rows, values.shape[1] // groups)
-    return values * jnp.concatenate(
-        [lax.broadcast_in_dim(s, group_shape, (0,)) for s in group_scales], axis=1
-    )
-
-
-def _dequantize_fp8(
-    weight_tile: Ref, scales: Ref, corner: tuple[jax.Array, jax.Array], block_rows: int
-) -> jax.Array:
-    """`scales` is the whole matrix's, in global memory, and `corner` the tile's first row and column."""
-    # Hopper has no conversion from FP8 to bfloat16, so the scale may as well be applied in float32.
-    values = _load_for_wgmma(weight_tile, plgpu.Layout.WGMMA_UPCAST_2X).astype(jnp.float32)
-    rows, columns = values.shape
-
-    def scaled_block(row: int, column: int) -> jax.Array:
-        # Past the edge the weights are zero, so any scale will do.
-        scale = scales[
-            jnp.minimum(lax.div(corner[0] + row, block_rows), scales.shape[0] - 1),
-            jnp.minimum(lax.div(corner[1] + column, FP8_BLOCK_COLUMNS), scales.shape[1] - 1),
-        ]
-        return values[row : row + block_rows, column : column + FP8_BLOCK_COLUMNS] * scale
-
-    blocks = [
-        [scaled_block(row, column) for column in range(0, columns, FP8_BLOCK_COLUMNS)]
-        for row in range(0, rows, block_rows)
-    ]
-    return jnp.block(blocks).astype(jnp.bfloat16)
-
-
-def _load_for_wgmma(tile: Ref, packed_layout: Any) -> jax.Array:
-    """Load 32 bits per lane, then shuffle into wgmma's layout while the values are still narrow."""
-    return plgpu.layout_cast(plgpu.load(tile, layout=packed_layout), plgpu.Layout.WGMMA)
-
-
-def _store_transposed(destination: Ref, value: jax.Array) -> None:
-    """Store `value.T` through shared memory, so that TMA drops whatever lies past the array's edge."""
-
-    def through_shared_memory(staged: Ref) -> None:
-        staged.transpose((1, 0))[...] = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged, destination)
-        plgpu.wait_smem_to_gmem(0)
-
-    transforms = swizzled(value.dtype, destination.shape[1])
-    pl.run_scoped(through_shared_memory, plgpu.SMEM(destination.shape, value.dtype, transforms=transforms))
+    return add_splits(jax.vmap(tiles.restore)(partials))

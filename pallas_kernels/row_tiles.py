@@ -11,10 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Ref
-
-# Shared memory holds a wgmma operand in strips of 8 rows, so a tile can only start at a multiple of 8.
-STRIP_ROWS = 8
+from pallas_kernels.launch import STRIP_ROWS, Ref
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ __all__ = ["Backend", "Declined", "get"]
 NAMES = ("pallas", "interpret", "native", "xla")
 _WITHOUT_PALLAS = {"native": native.BACKEND, "xla": xla.BACKEND}
 _OLDEST_JAX_FOR_PALLAS = (0, 11, 2)
+_ONE_BACKEND = "a layer's expert_gate, expert_up and expert_down must have one backend"
 
 
 def get(name: str | Backend) -> Backend:
@@ -56,10 +57,26 @@ def matmul(x: Array, matrix: Matrix) -> Array:
     return get(matrix.backend).matmul(x, matrix)
 
 
+def matmul_in_parts(x: Array, matrix: Matrix) -> Array:
+    """[parts, M, N], which add up to the product."""
+    in_parts = get(matrix.backend).matmul_in_parts
+    return in_parts(x, matrix) if in_parts else matmul(x, matrix)[None]
+
+
 def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
     if not gate.backend == up.backend == down.backend:
-        raise OptionError("a layer's expert_gate, expert_up and expert_down must have one backend")
+        raise OptionError(_ONE_BACKEND)
     return get(gate.backend).experts(x, gate, up, down, chosen, shares)
+
+
+def joined_experts(
+    x: Array, gate_up: Matrix, down: Matrix, chosen: Array, shares: Array, count: int
+) -> Array:
+    """`count` is the number of experts on all devices, from which a backend can tell how many rows are its own."""
+    multiply = get(gate_up.backend).joined_experts
+    if not multiply or gate_up.backend != down.backend:
+        raise OptionError(_ONE_BACKEND)
+    return multiply(x, gate_up, down, chosen, shares, count)
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
@@ -74,3 +91,9 @@ def attend_selected(
     q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
 ) -> Array:
     return get(latents.backend).attend_selected(q, latents, value_width, slots, counts, scale)
+
+
+def select(
+    q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int
+) -> tuple[Array, Array]:
+    return get(keys.backend).select(q, head_shares, keys, table, visible, top_k)

@@ -9,6 +9,8 @@ from typing import Any
 from jax import Array
 
 from mkd.backends import composed
+from mkd.backends.routing import route_by_sorting
+from mkd.backends.selection import select_by_blocks
 from mkd.base import validate
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, WeightFormat
@@ -39,6 +41,8 @@ class Backend:
     write: Callable[..., tuple[Pages, Array]]
     attend: Callable[..., Array]
     attend_selected: Callable[..., Array]
+    route: Callable[..., tuple[Array, Array]]
+    select: Callable[..., tuple[Array, Array]]
     rms_norm: Callable[[Array, Array, float], Array]
     rotate: Callable[[Array, Array, Array, bool], Array]
     exp: Callable[[Array], Array]
@@ -48,6 +52,12 @@ class Backend:
     page_layout: Callable[[str, KvFormat], tuple[Any, bool]]
     empty: Callable[[tuple[int, ...], Any], Array]
     arrange: Callable[[Matrix], Matrix] = keep_plain
+    # With this, matrices that share an input are joined at load. It is `experts` for a joined gate and up.
+    joined_experts: Callable[..., Array] | None = None
+    # `matmul`, but with a leading axis of parts that it has yet to add up, which `route` can do for free.
+    matmul_in_parts: Callable[[Array, Matrix], Array] | None = None
+    rounds_all_reduces: bool = True  # to bfloat16, where it rounds activations as far
+    fewest_rows: int = 1  # to which a decode step is padded
     wide_format: str = "f32"  # in which it stores simulated formats
     reads_arena: bool = False
     # Where it can run.
@@ -74,7 +84,18 @@ class Backend:
         if "attend" in changes:
             implied["attend_selected"] = functools.partial(composed.attend_gathered, changes["attend"])
         if changes.keys() & {"matmul", "experts"}:
-            implied |= {"arrange": keep_plain, "reads_arena": False}
+            implied |= {
+                "arrange": keep_plain,
+                "reads_arena": False,
+                "joined_experts": None,
+                "matmul_in_parts": None,
+            }
+        exp, row_sum = changes.get("exp", self.exp), changes.get("row_sum", self.row_sum)
+        if changes.keys() & {"exp", "row_sum"}:
+            implied["route"] = functools.partial(route_by_sorting, exp, row_sum)
+        if changes.keys() & {"page_layout", "row_sum"}:
+            # Cached keys are no weights, so a user's own matmul is not asked to take them.
+            implied["select"] = functools.partial(select_by_blocks, self.root.matmul, row_sum)
         return dataclasses.replace(self, **implied | changes, base=self, changed=frozenset(changes))
 
     @property

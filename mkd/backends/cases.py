@@ -10,7 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd.backends.backend import Backend, Declined
+from mkd.backends.joining import can_join, join
+from mkd.backends.routing import Bias
 from mkd.base.arithmetic import ceil_div
+from mkd.config import Experts, Indexer
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat, quantize
 
@@ -20,7 +23,9 @@ Random = Callable[..., Array]  # from a shape
 _SAMPLE_SIDE, _SAMPLE_EXPERTS = 256, 4
 _SAMPLE_TOKENS = {False: (5, 16, 32, 64, 256), True: (5, 20, 40, 80, 256)}  # by whether they are experts
 _WIDE_SAMPLES = {False: ((64, 65536), (2048, 4096)), True: ((64, 16384), (1024, 4096))}  # tokens and N
+_SPLIT_COLUMNS = 2048  # enough for blocks to share the sum
 _LONG_PREFILL = 256
+_SAMPLE_TOP_K, _SAMPLE_INDEXED = 100, 4200  # tokens; the second is more than the kernel ranks at once
 
 
 def _zeros(*shape: int) -> Array:
@@ -47,10 +52,11 @@ class MatrixCase:
         """Small cases of this kind, for the tilings of decode and of prefill."""
         sizes = [(tokens, _SAMPLE_SIDE) for tokens in _SAMPLE_TOKENS[self.is_experts]]
         stack = (_SAMPLE_EXPERTS,) * (len(self.shape) - 2)
-        return tuple(
+        shallow = [
             dataclasses.replace(self, shape=(*stack, rows, _SAMPLE_SIDE), tokens=tokens)
             for tokens, rows in (*sizes, *_WIDE_SAMPLES[self.is_experts])
-        )
+        ]
+        return *shallow, dataclasses.replace(self, shape=(*stack, _SAMPLE_SIDE, _SPLIT_COLUMNS), tokens=2)
 
     def run(self, backend: Backend, random: Random | None) -> Array:
         """With no `random`, on zeros, for tracing."""
@@ -67,8 +73,11 @@ class MatrixCase:
         if not self.is_experts:
             return backend.matmul(draw(*stack, self.tokens, columns), matrix(*self.shape))
         chosen = jnp.arange(2 * self.tokens, dtype=jnp.int32).reshape(-1, 2) % (stack[0] + 1) - 1
-        matrices = matrix(*self.shape), matrix(*self.shape), matrix(*stack, columns, rows)
-        return backend.experts(draw(self.tokens, columns), *matrices, chosen, draw(self.tokens, 2))
+        gate, up, down = matrix(*self.shape), matrix(*self.shape), matrix(*stack, columns, rows)
+        x, shares = draw(self.tokens, columns), draw(self.tokens, 2)
+        if backend.joined_experts and can_join((gate, up), (rows, rows), backend):
+            return backend.joined_experts(x, join((gate, up), backend), down, chosen, shares, stack[0])
+        return backend.experts(x, gate, up, down, chosen, shares)
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,7 @@ class AttentionCase:
     page_size: int
     queries: int
     is_selected: bool
+    indexer: Indexer | None = None  # which chooses the selected tokens
 
     def __str__(self) -> str:
         kind = "selected" if self.is_selected else "latent" if self.latent_value_width else "grouped"
@@ -91,8 +101,11 @@ class AttentionCase:
         queries = () if self.is_selected else (self.queries,)
         return (2, *queries, self.heads, self.latent_value_width or self.width)
 
-    def samples(self) -> tuple["AttentionCase", ...]:
+    def samples(self) -> tuple["Case", ...]:
         """In prefill also a long chunk, which has several tiles of queries and unmasked pages."""
+        if self.indexer:
+            shape = self.indexer.heads, self.indexer.head_dim
+            return dataclasses.replace(self, indexer=None), SelectionCase(self.format, *shape, self.page_size)
         if self.queries == 1 or self.is_selected:
             return (self,)
         return self, dataclasses.replace(self, queries=_LONG_PREFILL)
@@ -101,19 +114,14 @@ class AttentionCase:
         """Two rows: one with a page before its queries, and one of three tokens."""
         draw, table_width = random or _zeros, 1 + ceil_div(self.queries, self.page_size)
         page_count = 2 * table_width
-        slots = jnp.arange(page_count * self.page_size, dtype=jnp.int32)
 
         def written(name: str) -> Pages:
-            shape = (page_count, self.kv_heads, self.page_size, self.width)
-            pages = abstract_pages(name, self.format, shape, 0.5, backend)
-            values = draw(len(slots), self.kv_heads, self.width)
-            return backend.write(jax.tree.map(jnp.zeros_like, pages), *divmod(slots, self.page_size), values)[
-                0
-            ]
+            values = draw(page_count * self.page_size, self.kv_heads, self.width)
+            return _pages_holding(values, name, self.format, self.page_size, backend)
 
         q, scale = draw(2, self.queries, self.heads, self.width), self.width**-0.5
         if self.is_selected:
-            chosen = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % len(slots)
+            chosen = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % (page_count * self.page_size)
             return backend.attend_selected(
                 q[:, 0], written("latents"), self.latent_value_width, chosen, jnp.int32([16, 3]), scale
             )
@@ -124,7 +132,70 @@ class AttentionCase:
         return backend.attend(q, written("keys"), written("values"), rows, scale)
 
 
-Case = MatrixCase | AttentionCase
+@dataclass(frozen=True)
+class SelectionCase:
+    format: KvFormat
+    heads: int
+    width: int
+    page_size: int
+
+    def __str__(self) -> str:
+        return f"{self.format} selection of tokens"
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return 1, 2, _SAMPLE_TOP_K
+
+    def samples(self) -> tuple["SelectionCase"]:
+        return (self,)
+
+    def run(self, backend: Backend, random: Random | None) -> Array:
+        """On small whole numbers, whose scores are exact, so that two backends must choose alike."""
+
+        def draw(*shape: int) -> Array:
+            return jnp.round((random or _zeros)(*shape))
+
+        table = jnp.arange(ceil_div(_SAMPLE_INDEXED, self.page_size), dtype=jnp.int32)[None, ::-1]
+        values = draw(table.size * self.page_size, 1, self.width)
+        keys = _pages_holding(values, "index_keys", self.format, self.page_size, backend)
+        q, head_shares = draw(1, 2, self.heads, self.width), draw(1, 2, self.heads)
+        visible = jnp.int32([[_SAMPLE_INDEXED, 3]])
+        slots, is_damaged = backend.select(q, head_shares, keys, table, visible, _SAMPLE_TOP_K)
+        # Scattered, so that a neighbouring slot gives quite another value.
+        return jnp.sin(jnp.sort(slots).astype(jnp.float32)) + is_damaged[..., None]
+
+
+@dataclass(frozen=True)
+class RoutingCase:
+    shape: Experts
+
+    def __str__(self) -> str:
+        return f"{self.shape.scoring} routing"
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return 5, self.shape.count
+
+    def samples(self) -> tuple["RoutingCase"]:
+        return (self,)
+
+    def run(self, backend: Backend, random: Random | None) -> Array:
+        """Each token's share of every expert."""
+        draw, (tokens, count) = random or _zeros, self.result_shape
+        logits = draw(2, tokens, count)
+        bias = Bias(draw(2, count) / 8, jnp.int32([1])) if self.shape.scoring == "sigmoid" else None
+        chosen, shares = backend.route(logits, bias, self.shape, jnp.arange(tokens, dtype=jnp.int32), count)
+        return (jax.nn.one_hot(chosen, count, dtype=jnp.float32) * shares[..., None]).sum(1)
+
+
+Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase
+
+
+def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:
+    tokens, heads, width = values.shape
+    pages = abstract_pages(name, format, (tokens // page_size, heads, page_size, width), 0.5, backend)
+    places = divmod(jnp.arange(tokens, dtype=jnp.int32), page_size)
+    return backend.write(jax.tree.map(jnp.zeros_like, pages), *places, values)[0]
 
 
 def abstract_pages(

@@ -15,13 +15,23 @@ from jax import Array, lax
 import pallas_kernels as kernels
 from mkd.backends import xla
 from mkd.backends.backend import Backend, Declined
-from mkd.errors import OptionError
+from mkd.backends.routing import Bias
+from mkd.base.arithmetic import ceil_div
+from mkd.config import Experts
+from mkd.errors import OptionError, warn_once
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.codes import pack_nibbles, unpack_int4
 from mkd.formats.kv import BF16_KV, FP8_KV
 from mkd.formats.weights import BF16, F32, FP8_BLOCK, Float, Fp8, Int4
+from pallas_kernels import matmul_few_rows, routing
+from pallas_kernels.experts_decode import MOST_TOKENS, decode_experts
+from pallas_kernels.indexer import select_tokens
+from pallas_kernels.matmul_fp8 import choose_fp8_tiling
+from pallas_kernels.matmul_weight_only import choose_tiling
+from pallas_kernels.weight_tiles import add_splits
 
 _LAYOUT = "hopper"
+_SMALL_MATMUL = 2**23  # products: a few microseconds' work without tensor cores, which XLA fuses
 
 
 def require(devices: Sequence[Any], *, interpret: bool) -> None:
@@ -76,24 +86,82 @@ def page_layout(name: str, format: KvFormat) -> tuple[Any, bool]:
 
 
 def matmul(x: Array, matrix: Matrix, *, interpret: bool) -> Array:
+    return add_splits(matmul_in_parts(x, matrix, interpret=interpret))
+
+
+def matmul_in_parts(x: Array, matrix: Matrix, *, interpret: bool) -> Array:
     if matrix.weight_format == F32:
-        return xla.matmul(x, matrix)
+        return xla.matmul(x, matrix)[None]
     if matrix.weight_format == BF16:
-        return _bf16_matmul(x, matrix)
+        return _bf16_matmul_in_parts(x, matrix, interpret)
     kernel: Any = kernels.fp8_matmul if _on_fp8_cores(matrix) else kernels.matmul
-    return _multiply(kernel, x, matrix, interpret=interpret)
+    return _multiply(kernel, x, matrix, interpret=interpret)[None]
 
 
 def experts(
     x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array, *, interpret: bool
 ) -> Array:
+    return _sorted_experts(x, (gate, up), down, chosen, shares, chosen.size, interpret)
+
+
+def joined_experts(
+    x: Array, gate_up: Matrix, down: Matrix, chosen: Array, shares: Array, count: int, *, interpret: bool
+) -> Array:
+    if len(x) > MOST_TOKENS or _on_fp8_cores(gate_up) or _on_fp8_cores(down):
+        local_rows = ceil_div(chosen.size * down.shape[0], count)
+        return _sorted_experts(x, (gate_up,), down, chosen, shares, local_rows, interpret)
+    matrices = arrange(gate_up), arrange(down)
+    stacks = [(matrix.codes, matrix.scales) for matrix in matrices]
+    block_rows = tuple(map(_block_rows, matrices))
+    return _launch(decode_experts, x, *stacks, chosen, shares, block_rows=block_rows, interpret=interpret)
+
+
+def _sorted_experts(
+    x: Array,
+    gate_and_up: Sequence[Matrix],
+    down: Matrix,
+    chosen: Array,
+    shares: Array,
+    local_rows: int,
+    interpret: bool,
+) -> Array:
+    """Tiles are chosen for `local_rows`, the pairs of token and expert that this device can expect."""
+
     def multiply(rows: Array, stack: Matrix) -> Array:
-        kernel: Any = kernels.grouped_fp8_matmul if _on_fp8_cores(stack) else kernels.grouped_matmul
-        return _multiply(kernel, rows, stack, chosen.ravel(), interpret=interpret)
+        stack, is_fp8 = arrange(stack), _on_fp8_cores(stack)
+        kernel: Any = kernels.grouped_fp8_matmul if is_fp8 else kernels.grouped_matmul
+        tiling = (choose_fp8_tiling if is_fp8 else choose_tiling)(local_rows, stack.codes)
+        return _multiply(
+            functools.partial(kernel, tiling=tiling), rows, stack, chosen.ravel(), interpret=interpret
+        )
 
     rows = jnp.repeat(x, chosen.shape[1], axis=0)
-    outputs = multiply(jax.nn.silu(multiply(rows, gate)) * multiply(rows, up), down)
+    products = [multiply(rows, stack) for stack in gate_and_up]
+    gate, up = products if len(products) == 2 else jnp.split(products[0], 2, axis=1)
+    outputs = multiply(jax.nn.silu(gate) * up, down)
     return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(1)
+
+
+def route(
+    logits: Array, bias: Bias | None, shape: Experts, first: Array, count: int, *, interpret: bool
+) -> tuple[Array, Array]:
+    how = routing.Routing(shape.top_k, shape.normalise, shape.scale, shape.groups, shape.top_groups)
+    try:
+        return routing.route(logits, bias, how, first, count, interpret=interpret)
+    except ValueError as error:
+        warn_once(f"routing in plain JAX, which is slower, because {error}")
+        return xla.route(logits, bias, shape, first, count)
+
+
+def select(
+    q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int, *, interpret: bool
+) -> tuple[Array, Array]:
+    # The keys' scale is positive, so it does not change which tokens score best.
+    try:
+        return select_tokens(q, head_shares, _codes(keys), table, visible, top_k=top_k, interpret=interpret)
+    except ValueError as error:
+        warn_once(f"selecting tokens in plain JAX, which is much slower, because {error}")
+        return xla.select(q, head_shares, keys, table, visible, top_k)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool) -> Array:
@@ -128,8 +196,13 @@ def _launch(kernel: Callable[..., Array], *operands: Any, **options: Any) -> Arr
 
 def _multiply(kernel: Callable[..., Array], x: Array, matrix: Matrix, *more: Array, interpret: bool) -> Array:
     matrix = arrange(matrix)
-    block_rows = matrix.block[0] if isinstance(matrix.weight_format, Fp8) else FP8_BLOCK
-    return _launch(kernel, x, matrix.codes, matrix.scales, *more, block_rows=block_rows, interpret=interpret)
+    return _launch(
+        kernel, x, matrix.codes, matrix.scales, *more, block_rows=_block_rows(matrix), interpret=interpret
+    )
+
+
+def _block_rows(matrix: Matrix) -> int:
+    return matrix.block[0] if isinstance(matrix.weight_format, Fp8) else FP8_BLOCK
 
 
 def _codes(pages: Pages) -> Array:
@@ -146,17 +219,23 @@ def _on_fp8_cores(matrix: Matrix) -> bool:
     return False
 
 
-def _bf16_matmul(x: Array, matrix: Matrix) -> Array:
+def _bf16_matmul_in_parts(x: Array, matrix: Matrix, interpret: bool) -> Array:
     """Float32 input is cut into three bfloat16 terms, which is exact and never widens the weights."""
     if matrix.activations not in ("bf16", "f32"):
         raise Declined(f"no kernel multiplies bf16 weights by {matrix.activations} activations")
+    weights, exact = matrix.codes, matrix.activations == "f32"
+    if exact and x.size * matrix.shape[-2] <= _SMALL_MATMUL:
+        return (x[..., None, :] * weights[..., None, :, :].astype(jnp.float32)).sum(-1)[None]
+    by_row, stack = (x[:, None], weights[None]) if x.ndim == 2 else (x.swapaxes(0, 1), weights)
+    if matmul_few_rows.suits(by_row, stack, exact):
+        parts = matmul_few_rows.few_rows_matmul(by_row, stack, exact=exact, interpret=interpret)
+        return parts[:, :, 0] if x.ndim == 2 else parts.swapaxes(1, 2)
     terms = []
-    for _ in range(3 if matrix.activations == "f32" else 1):
+    for _ in range(3 if exact else 1):
         terms.append(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
         x = x - terms[-1]
     stacked = jnp.stack(terms).astype(jnp.bfloat16)
-    products = jnp.einsum("t...mk,...nk->t...mn", stacked, matrix.codes, preferred_element_type=jnp.float32)
-    return products.sum(0)
+    return jnp.einsum("t...mk,...nk->t...mn", stacked, weights, preferred_element_type=jnp.float32)
 
 
 def _backend(name: str, interpret: bool) -> Backend:
@@ -164,12 +243,17 @@ def _backend(name: str, interpret: bool) -> Backend:
         xla.BACKEND,
         name=name,
         matmul=functools.partial(matmul, interpret=interpret),
+        matmul_in_parts=functools.partial(matmul_in_parts, interpret=interpret),
         experts=functools.partial(experts, interpret=interpret),
+        joined_experts=functools.partial(joined_experts, interpret=interpret),
+        route=functools.partial(route, interpret=interpret),
+        select=functools.partial(select, interpret=interpret),
         attend=functools.partial(attend, interpret=interpret),
         attend_selected=functools.partial(attend_selected, interpret=interpret),
         fastest_activations=fastest_activations,
         page_layout=page_layout,
         arrange=arrange,
+        fewest_rows=2,  # XLA takes two launches for each norm of a single row, and one for more rows
         wide_format=BF16.name,
         require=functools.partial(require, interpret=interpret),
         needs_self_check=True,

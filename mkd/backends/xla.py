@@ -10,12 +10,16 @@ from jax import Array, lax
 
 from mkd.backends.backend import Backend
 from mkd.backends.composed import attend_gathered, experts_by_tiles
+from mkd.backends.routing import Bias, route_by_sorting
+from mkd.backends.selection import select_by_blocks
 from mkd.base.arithmetic import ceil_div
+from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.activations import round_activations
 from mkd.formats.weights import F32
 
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time
+_FEW_TOKENS = 64
 
 
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
@@ -54,7 +58,10 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
-    """Cache [tokens, heads, width], and count values that saturate. A page id past the pool is dropped."""
+    """Cache [tokens, heads, width], and count values that saturate. A page id past the pool is dropped.
+
+    The count may be left as an array of any shape, to be added up.
+    """
     page, slot = page_ids[:, None, None], slots[:, None, None]
     head = jnp.arange(x.shape[1])[:, None]
 
@@ -65,7 +72,10 @@ def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages,
         return held.at[page[..., 0], head[:, 0], slot[..., 0]].set(new, mode="drop")
 
     arrays = {name: stored(pages.arrays[name], new) for name, new in pages.encode(x).items()}
-    return pages.replace(arrays=arrays), pages.count_saturated(jnp.where(page < len(pages.data), x, 0))
+    kept = jnp.where(page < len(pages.data), x, 0)
+    # A sum takes launches of its own, so a decode step makes one for all its layers.
+    count = pages.saturated(kept) if len(x) <= _FEW_TOKENS else pages.count_saturated(kept)
+    return pages.replace(arrays=arrays), count
 
 
 def matmul(x: Array, matrix: Matrix) -> Array:
@@ -130,6 +140,25 @@ def attend_selected(
     return attend_gathered(attend, q, latents, value_width, slots, counts, scale)
 
 
+def route(logits: Array, bias: Bias | None, shape: Experts, first: Array, count: int) -> tuple[Array, Array]:
+    """Each token's experts and their shares, both [tokens, top_k]. Only a sigmoid router has a bias.
+
+    `logits` is [parts, tokens, experts], to be added up. A token's experts are numbered from `first[token]`, and those that fall outside [0, count) become -1.
+    """
+    return route_by_sorting(exp, row_sum, logits, bias, shape, first, count)
+
+
+def select(
+    q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int
+) -> tuple[Array, Array]:
+    """Of its row's first `visible` tokens, those with the best sum over heads of a share times relu(q . key).
+
+    `q` is [rows, tokens, heads, width]. Returns their slots in any order, [rows, tokens, top_k] with zeros
+    after the last, and for each query whether some score was not a number.
+    """
+    return select_by_blocks(matmul, row_sum, q, head_shares, keys, table, visible, top_k)
+
+
 BACKEND = Backend(
     name="xla",
     matmul=matmul,
@@ -137,6 +166,8 @@ BACKEND = Backend(
     write=write,
     attend=attend,
     attend_selected=attend_selected,
+    route=route,
+    select=select,
     rms_norm=rms_norm,
     rotate=rotate,
     exp=exp,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from mkd import backends
 from mkd.backends import Backend
 from mkd.backends.backend import keep_plain
 from mkd.backends.native.arena import Arena
+from mkd.checkpoint.joining import Made, joined_layer
 from mkd.checkpoint.shares import abstract_with_own_shares, with_own_shares
 from mkd.checkpoint.source import Source, convert
 from mkd.formats import Matrix, WeightFormat
@@ -21,7 +23,7 @@ from mkd.formats.weights import BuiltIn
 from mkd.model.inventory import Tensor, check_divisible, inventory
 from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
-from mkd.phase.sharding import partition, per_device, place
+from mkd.phase.sharding import per_device, place, undone_by_share
 
 
 def load_weights(
@@ -31,11 +33,13 @@ def load_weights(
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]],
 ) -> list[Weights]:
     """Weights for each setup, the first's in `arena`. A tensor that two of them hold alike is one buffer."""
-    values = {t: load_tensor(source, t, setups, arena) for t in track(inventory(source.config))}
-    return [
-        assemble({tensor: held[index] for tensor, held in values.items()}, setup, source.kv_scales)
-        for index, setup in enumerate(setups)
-    ]
+    layers: list[dict[int | None, dict[str, Any]]] = [{} for _ in setups]
+    for index, tensors in itertools.groupby(track(inventory(source.config)), lambda tensor: tensor.layer):
+        values = {tensor: load_tensor(source, tensor, setups, arena) for tensor in tensors}
+        made: Made = {}
+        for which, setup in enumerate(setups):
+            layers[which][index] = joined_layer({t: held[which] for t, held in values.items()}, setup, made)
+    return [assemble(held, setup, source.kv_scales) for held, setup in zip(layers, setups, strict=True)]
 
 
 def load_tensor(
@@ -49,7 +53,7 @@ def load_tensor(
         backend = _backend_of(tensor, setup)
         key = (_held_format(tensor, setup), setup.mesh, backend and backend.arrange)
         if key not in placed:
-            put = functools.partial(place, mesh=setup.mesh, spec=partition(tensor.split))
+            put = functools.partial(place, mesh=setup.mesh, spec=tensor.partition(*setup.placement))
             matrix = jax.tree.map(put, _cut(tensor, convert(tensor, stored, format), setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
@@ -81,7 +85,12 @@ def matrix_uses(setup: Setup) -> list[MatrixUse]:
 def abstract_weights(setup: Setup) -> Weights:
     """The weights with a sharded `jax.ShapeDtypeStruct` for each array, for compiling without data."""
     by_kind = {kind: _abstract(tensor, setup) for kind, tensor in _one_of_each_kind(setup).items()}
-    return assemble({t: by_kind[t.name, t.shape] for t in inventory(setup.config)}, setup, {})
+    made: Made = {}
+    layers = {
+        index: joined_layer({tensor: by_kind[tensor.name, tensor.shape] for tensor in tensors}, setup, made)
+        for index, tensors in itertools.groupby(inventory(setup.config), lambda tensor: tensor.layer)
+    }
+    return assemble(layers, setup, {})
 
 
 def _one_of_each_kind(setup: Setup) -> dict[tuple[str, tuple[int, ...]], Tensor]:
@@ -103,7 +112,7 @@ def _abstract(tensor: Tensor, setup: Setup) -> Any:
         blank = Matrix.of(format.stored_as, {name: jnp.zeros(*array) for name, array in arrays.items()})
         return _arranged(tensor, blank, setup, backend)
 
-    sharding = NamedSharding(setup.mesh, partition(tensor.split))
+    sharding = NamedSharding(setup.mesh, tensor.partition(*setup.placement))
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), jax.eval_shape(build)
     )
@@ -111,11 +120,11 @@ def _abstract(tensor: Tensor, setup: Setup) -> Any:
 
 
 def _held_format(tensor: Tensor, setup: Setup) -> WeightFormat:
-    return tensor.held_format(setup.config, setup.precision, setup.mesh.size)
+    return tensor.held_format(*setup.placement)
 
 
 def _whole_and_share(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tensor.held_shape(setup.mesh.size), tensor.share(setup.config, setup.mesh.size)
+    return tensor.held_shape(setup.mesh.size), tensor.share(*setup.placement)
 
 
 def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
@@ -130,7 +139,7 @@ def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
 def _use(tensor: Tensor, setup: Setup) -> MatrixUse:
     # A layer's three stacks of experts are one operation, so all go by the gate.
     is_experts = tensor.name.startswith("expert_")
-    share = tensor.share(setup.config, setup.mesh.size)
+    share = tensor.share(*setup.placement)
     if tensor.name == "expert_down":
         share = share[0], share[2], share[1]
     return MatrixUse(_held_format(tensor, setup).stored_as, share, is_experts, tensor.role == "router")
@@ -143,7 +152,7 @@ def _backend_of(tensor: Tensor, setup: Setup) -> Backend | None:
 def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | None) -> Matrix:
     if not backend or backend.arrange is keep_plain:
         return matrix
-    return _arranger(backend, setup.mesh, partition(tensor.split))(matrix)
+    return _arranger(backend, setup.mesh, tensor.partition(*setup.placement))(matrix)
 
 
 @functools.cache
@@ -156,6 +165,6 @@ def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | N
     if not backend:
         return matrix.codes
     use = dataclasses.replace(_use(tensor, setup), format=matrix.weight_format)
-    return matrix.replace(
+    return undone_by_share(matrix, setup.mesh, tensor.partition(*setup.placement)).replace(
         backend=backends.label(backend), activations=setup.matrix_case(use, backend).activations
     )

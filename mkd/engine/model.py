@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends import self_check
-from mkd.backends.cases import Case, obstacle
+from mkd.backends.cases import Case, RoutingCase, obstacle
 from mkd.backends.native.arena import Arena, Packed
 from mkd.base import jax_settings, validate
 from mkd.base.progress import tracker
@@ -28,6 +28,7 @@ from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
 from mkd.remote.terms import Terms, terms_of
 from mkd.text.tokenizer import Tokenizer
+from mkd.worker.stacking import Stacked
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,8 +106,10 @@ class Model:
         return terms_of(self._fingerprint, self.prefill_weights, self.decode_weights, page_size, integrity)
 
     @jax_settings.standalone
-    def packed_decode_weights(self) -> Packed:
+    def packed_decode_weights(self) -> Packed | Stacked:
         """As the engine's decode step takes them."""
+        if self.decode_weights.setup.platform != "cpu":
+            return Stacked.of(self.decode_weights)
         return self._arena.pack(
             self.decode_weights, NamedSharding(self.decode_weights.setup.mesh, PartitionSpec())
         )
@@ -184,4 +187,9 @@ def _after_self_check(setups: Sequence[Setup]) -> list[Setup]:
 
 def _cases(setup: Setup) -> list[Case]:
     matrices = [setup.matrix_case(use, setup.backend) for use in matrix_uses(setup)]
-    return [*matrices, setup.attention_case(Options.page_size)]  # the Hopper kernels take no other size
+    routing = [RoutingCase(setup.config.experts)] if setup.config.experts else []
+    return [
+        *matrices,
+        *routing,
+        setup.attention_case(Options.page_size),
+    ]  # the Hopper kernels take no other size

@@ -50,10 +50,14 @@ class Pages(struct.PyTreeNode):
         values = self.format.decode({name: _as_bits(held[name], declared[name].dtype) for name in held})
         return values if self.scale == 1 else values * self.scale
 
-    def count_saturated(self, values: Array) -> Array:
+    def saturated(self, values: Array) -> Array:
+        """1 for each value that `encode` would clip, or a single 0 if it never does."""
         if self.format.largest == math.inf:
             return jnp.int32(0)
-        return jnp.sum(jnp.abs(values) > self.format.largest * self.scale, dtype=jnp.int32)
+        return (jnp.abs(values) > self.format.largest * self.scale).astype(jnp.int32)
+
+    def count_saturated(self, values: Array) -> Array:
+        return self.saturated(values).sum()
 
     def orient(self, whole_pages: Arrays) -> Arrays:
         """Convert between [..., slots, columns] and these pages' order, in either direction."""

@@ -24,9 +24,11 @@ def weight_bytes(
     """On each device, for phases that share those devices. A tensor that they hold alike counts once."""
     check_divisible(config, devices)
     return sum(
-        _bytes(format, tensor.share(config, devices), nominal)
+        _bytes(format, share, nominal)
         for tensor in inventory(config)
-        for format in {tensor.held_format(config, precision, devices) for precision in precisions}
+        for format, share in {
+            (tensor.held_format(config, p, devices), tensor.share(config, p, devices)) for p in precisions
+        }
     )
 
 
@@ -48,7 +50,9 @@ def decode_step_bytes(
     experts = config.experts
     share_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
     weights = math.fsum(  # plain `sum` rounds differently before Python 3.12
-        _bytes(tensor.held_format(config, precision, devices), tensor.share(config, devices), nominal)
+        _bytes(
+            tensor.held_format(config, precision, devices), tensor.share(config, precision, devices), nominal
+        )
         * (share_used if tensor.name.startswith("expert_") else 1)
         for tensor in inventory(config)
         if tensor.role != "embedding"

@@ -10,8 +10,9 @@ from mkd import backends
 from mkd.config import GroupedAttention, LatentAttention
 from mkd.formats import Pages
 from mkd.model import indexer
-from mkd.model.context import Context
+from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
+from mkd.model.joined import project
 from mkd.model.weights import Layer
 
 # transformers fixes this whatever `rms_norm_eps` says, and mkd follows it.
@@ -20,16 +21,18 @@ _LATENT_NORM_EPS = 1e-6
 
 def grouped(
     x: Array, layer: Layer, cached: dict[str, Pages], context: Context, shape: GroupedAttention
-) -> tuple[Array, dict[str, Pages], Array]:
-    def project(name: str) -> Array:
-        projected = backends.matmul(x, layer[name])
-        if shape.qkv_bias:
-            projected += layer[f"{name}_bias"]
-        heads = projected.reshape(len(x), -1, shape.head_dim)
+) -> tuple[Array, dict[str, Pages], Saturated]:
+    projected = project(x, layer, "q", "k", "v")
+
+    def in_heads(name: str) -> Array:
+        flat = projected[name] + layer[f"{name}_bias"] if shape.qkv_bias else projected[name]
+        heads = flat.reshape(len(x), -1, shape.head_dim)
         return context.rms_norm(heads, layer[f"{name}_norm"]) if f"{name}_norm" in layer else heads
 
-    q = context.by_row(context.rotate(project("q")))
-    cached, saturated = context.write(cached, {"keys": context.rotate(project("k")), "values": project("v")})
+    q = context.by_row(context.rotate(in_heads("q")))
+    cached, saturated = context.write(
+        cached, {"keys": context.rotate(in_heads("k")), "values": in_heads("v")}
+    )
     mixed = backends.attend(
         q, cached["keys"], cached["values"], context.table.rows, context.setup.config.softmax_scale
     )
@@ -43,37 +46,37 @@ def latent(
     selection: Selection | None,
     context: Context,
     shape: LatentAttention,
-) -> tuple[Array, dict[str, Pages], Array, Selection | None]:
+) -> tuple[Array, dict[str, Pages], Saturated, Selection | None]:
     """Absorbed MLA: queries move into the latent space, so keys and values are never expanded."""
 
     def per_head(heads: Array, name: str) -> Array:
         return backends.matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
 
     rank, scale = shape.kv_rank, context.setup.config.softmax_scale
-    q_input = x
+    projected = project(x, layer, "q", "q_down", "kv_down", "index_k")
     if shape.q_rank:
-        q_input = context.rms_norm(
-            backends.matmul(x, layer["q_down"]), layer["q_down_norm"], _LATENT_NORM_EPS
-        )
-    q = backends.matmul(q_input, layer["q_up" if shape.q_rank else "q"])
-    q = q.reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
+        q_latent = context.rms_norm(projected["q_down"], layer["q_down_norm"], _LATENT_NORM_EPS)
+        projected |= project(q_latent, layer, "q_up", "index_q")
+    q = projected["q_up" if shape.q_rank else "q"].reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
     q = jnp.concatenate(
         [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
     )
 
-    down = backends.matmul(x, layer["kv_down"])[:, None]
+    down = projected["kv_down"][:, None]
     compressed = context.rms_norm(down[..., :rank], layer["kv_down_norm"], _LATENT_NORM_EPS)
     new = {"latents": jnp.concatenate([compressed, context.rotate(down[..., rank:])], axis=-1)}
     if "index_keys" in cached:
-        new["index_keys"] = indexer.keys(x, layer, context)
+        new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context)
     cached, saturated = context.write(cached, new)
 
     if shape.indexer and "index_keys" in cached:
-        selection = indexer.select(x, q_input, layer, cached["index_keys"], context, shape.indexer)
+        selection = indexer.select(
+            x, projected["index_q"], layer, cached["index_keys"], context, shape.indexer
+        )
     if selection is None:
         mixed = backends.attend(context.by_row(q), cached["latents"], rank, context.table.rows, scale)
     else:
+        q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
         mixed = backends.attend_selected(q, cached["latents"], rank, selection.slots, selection.counts, scale)
-        mixed = jnp.where(selection.is_damaged[:, None, None], jnp.nan, mixed)
     values = per_head(mixed.reshape(len(x), -1, rank), "v_up")
     return backends.matmul(values.reshape(len(x), -1), layer["o"]), cached, saturated, selection

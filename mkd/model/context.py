@@ -6,8 +6,11 @@ from jax import Array
 
 from mkd import backends
 from mkd.cache.table import CheckedTable
-from mkd.formats import Pages
+from mkd.formats import Matrix, Pages
 from mkd.phase.phase_setup import Setup
+from mkd.phase.sharding import total
+
+Saturated = dict[str, Array]  # by what is cached: counts of clipped values, yet to be added up
 
 
 class Context(struct.PyTreeNode):
@@ -26,9 +29,6 @@ class Context(struct.PyTreeNode):
         eps = self.setup.config.norm_eps if eps is None else eps
         return self.setup.backend.rms_norm(x, gain, eps)
 
-    def exp(self, x: Array) -> Array:
-        return self.setup.backend.exp(x)
-
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
@@ -36,16 +36,26 @@ class Context(struct.PyTreeNode):
         interleaved = self.setup.config.rope.interleaved
         return self.setup.backend.rotate(x, self.cos, self.sin, interleaved)
 
+    def total(self, x: Array, product_of: Matrix) -> Array:
+        """Each device's part of a product, added up: in bfloat16 if the product's input was rounded as far."""
+        mesh = self.setup.mesh
+        if (
+            mesh.size > 1
+            and self.setup.backend.rounds_all_reduces
+            and product_of.activations in ("bf16", "fp8")
+        ):
+            return total(x.astype(jnp.bfloat16), mesh).astype(jnp.float32)
+        return total(x, mesh)
+
     def by_row(self, x: Array) -> Array:
         """[tokens, ...] as [rows, tokens of a row, ...]."""
         return x.reshape(len(self.table.rows.starts), -1, *x.shape[1:])
 
-    def write(self, cached: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Array]:
-        """Cache this step's [tokens, heads, width] arrays. Also returns how many values saturated."""
-        written, saturated = {}, jnp.int32(0)
+    def write(self, cached: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Saturated]:
+        """Cache this step's [tokens, heads, width] arrays."""
+        written, saturated = {}, {}
         for name, x in new.items():
-            written[name], count = backends.write(
+            written[name], saturated[name] = backends.write(
                 cached[name], self.table.write_pages, self.table.write_slots, x
             )
-            saturated += count
         return written, saturated

@@ -9,7 +9,7 @@ from mkd.cache.table import CheckedTable
 from mkd.config import GroupedAttention
 from mkd.formats import Pages
 from mkd.model import attention, moe
-from mkd.model.context import Context
+from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.weights import Layer, Weights
 from mkd.phase.sharding import KV_AXIS, device_index, join_columns, total
@@ -24,16 +24,21 @@ def forward(
     config, mesh = weights.setup.config, weights.setup.mesh
     context = Context.create(table, weights.setup)
     x = embed(weights.outer["embedding"], tokens.ravel(), context)
-    selection, written, saturated = None, [], jnp.int32(0)
+    selection, written = None, []
+    saturated: Saturated = {}
     for layer, cached in zip(weights.layers, cache, strict=True):
-        x, cached, count, selection = _layer(x, layer, cached, selection, context)
+        x, cached, counts, selection = _layer(x, layer, cached, selection, context)
         written.append(cached)
-        saturated += count
+        saturated |= {name: saturated.get(name, 0) + count for name, count in counts.items()}
     last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
     # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
     last = context.rms_norm(last, weights.outer["norm"] * config.logit_scale)
     logits = join_columns(backends.matmul(last, weights.outer["head"]), mesh)[:, : config.vocab]
-    return tuple(written), logits, total(saturated, mesh, KV_AXIS)
+    return (
+        tuple(written),
+        logits,
+        total(jnp.sum(jnp.stack([count.sum() for count in saturated.values()])), mesh, KV_AXIS),
+    )
 
 
 def embed(embedding: Array, tokens: Array, context: Context) -> Array:
@@ -50,14 +55,14 @@ def embed(embedding: Array, tokens: Array, context: Context) -> Array:
 @jax.jit
 def _layer(
     x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
-) -> tuple[Array, LayerCache, Array, Selection | None]:
+) -> tuple[Array, LayerCache, Saturated, Selection | None]:
     x, cached, saturated, selection = add_attention(x, layer, cached, selection, context)
     return add_feed_forward(x, layer, context), cached, saturated, selection
 
 
 def add_attention(
     x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
-) -> tuple[Array, LayerCache, Array, Selection | None]:
+) -> tuple[Array, LayerCache, Saturated, Selection | None]:
     config = context.setup.config
     normed = context.rms_norm(x, layer["attention_norm"])
     if isinstance(config.attention, GroupedAttention):
@@ -66,7 +71,7 @@ def add_attention(
         update, cached, saturated, selection = attention.latent(
             normed, layer, cached, selection, context, config.attention
         )
-    update = total(update, context.setup.mesh)
+    update = context.total(update, layer["o"])
     x += (update + layer["o_bias"] if "o_bias" in layer else update) * config.residual_scale
     return x, cached, saturated, selection
 
@@ -75,7 +80,7 @@ def add_feed_forward(x: Array, layer: Layer, context: Context) -> Array:
     config = context.setup.config
     normed = context.rms_norm(x, layer["mlp_norm"])
     if config.experts and "router" in layer:
-        update = moe.mixture(normed, layer, context, config.experts)
+        update = context.total(moe.mixture(normed, layer, context, config.experts), layer["expert_down"])
     else:
-        update = moe.mlp(normed, layer)
-    return x + total(update, context.setup.mesh) * config.residual_scale
+        update = context.total(moe.mlp(normed, layer), layer["down"])
+    return x + update * config.residual_scale

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from jax.sharding import PartitionSpec
+
 from mkd.base.arithmetic import round_up
 from mkd.config import GroupedAttention, ModelConfig, Precision
 from mkd.errors import OptionError
 from mkd.formats import WeightFormat, weight_format
 from mkd.formats.weights import F32, FP8_BLOCK, Float
-from mkd.phase.sharding import Split
+from mkd.phase.sharding import Split, partition
 
 # "weights" and "rest" follow the fields of Precision. The other roles are never quantised.
 Role = Literal["weights", "rest", "absorbed", "router", "embedding", "vector"]
@@ -47,20 +49,38 @@ class Tensor:
             return self.shape
         return (round_up(self.shape[0], FP8_BLOCK * devices), self.shape[1])
 
-    def share(self, config: ModelConfig, devices: int) -> tuple[int, ...]:
+    def held_split(self, config: ModelConfig, precision: Precision, devices: int) -> Split | None:
+        """Experts are split by width, which loads every device alike, or else are dealt out whole."""
+        if self.name.startswith("expert_") and not _splits_experts_by_width(config, precision, devices):
+            return _ROWS
+        return self.split
+
+    def partition(self, config: ModelConfig, precision: Precision, devices: int) -> PartitionSpec:
+        return partition(self.held_split(config, precision, devices))
+
+    def share(self, config: ModelConfig, precision: Precision, devices: int) -> tuple[int, ...]:
         """The shape on one device."""
         shape = list(self.held_shape(devices))
-        if self.split:
-            ways = self.split.ways(config, devices)
-            if shape[self.split.axis] % ways:
+        if split := self.held_split(config, precision, devices):
+            ways = split.ways(config, devices)
+            if shape[split.axis] % ways:
                 raise OptionError(f"{self.path} of shape {self.shape} cannot be split over {ways} devices")
-            shape[self.split.axis] //= ways
+            shape[split.axis] //= ways
         return tuple(shape)
 
     def held_format(self, config: ModelConfig, precision: Precision, devices: int) -> WeightFormat:
         """The format of one device's share, whose blocks may be finer. Raises if none suits the shape."""
-        whole, share = self.held_shape(devices), self.share(config, devices)
+        whole, share = self.held_shape(devices), self.share(config, precision, devices)
         return self.format(config, precision).for_share(self.path, whole, share)
+
+
+def _splits_experts_by_width(config: ModelConfig, precision: Precision, devices: int) -> bool:
+    """Each share must be whole blocks of the format, and whole tiles of the kernels."""
+    assert config.experts
+    blocks = [
+        side for stored in precision.weight_format.arrays.values() for side in (stored.rows, stored.columns)
+    ]
+    return all(block and config.experts.width % (block * devices) == 0 for block in (FP8_BLOCK, *blocks))
 
 
 @functools.lru_cache(maxsize=16)
@@ -138,6 +158,7 @@ def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     if experts.scoring == "sigmoid":
         yield Tensor("router_bias", layer, (experts.count,), "vector")
     for one in mlp("expert_", experts.width, "weights"):
-        yield Tensor(one.name, layer, (experts.count, *one.shape), "weights", _ROWS)
+        by_width = Split(2 if one.name == "expert_down" else 1)
+        yield Tensor(one.name, layer, (experts.count, *one.shape), "weights", by_width)
     if experts.shared_width:
         yield from mlp("shared_", experts.shared_width, "rest")

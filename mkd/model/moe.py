@@ -2,51 +2,39 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from mkd import backends
+from mkd.backends.routing import Bias
 from mkd.config import Experts
 from mkd.model.context import Context
+from mkd.model.joined import holder, project
 from mkd.model.weights import Layer
 from mkd.phase.sharding import device_index
 
 
 def mlp(x: Array, layer: Layer, prefix: str = "") -> Array:
-    hidden = jax.nn.silu(backends.matmul(x, layer[f"{prefix}gate"])) * backends.matmul(
-        x, layer[f"{prefix}up"]
-    )
+    projected = project(x, layer, f"{prefix}gate", f"{prefix}up")
+    hidden = jax.nn.silu(projected[f"{prefix}gate"]) * projected[f"{prefix}up"]
     return backends.matmul(hidden, layer[f"{prefix}down"])
 
 
 def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
     chosen, shares = route(x, layer, context, shape)
-    local_experts = layer["expert_gate"].shape[0]
-    chosen -= device_index(context.setup.mesh) * local_experts
-    is_here = (chosen >= 0) & (chosen < local_experts) & context.table.is_live[:, None]
-    matrices = layer["expert_gate"], layer["expert_up"], layer["expert_down"]
-    routed = backends.experts(x, *matrices, jnp.where(is_here, chosen, -1), shares)
+    down, gate_up = layer["expert_down"], holder(layer, "expert_gate")
+    if gate_up and layer.keys().isdisjoint(gate_up.names):
+        routed = backends.joined_experts(x, gate_up.matrix, down, chosen, shares, shape.count)
+    else:
+        layer = Layer(layer)
+        routed = backends.experts(x, layer["expert_gate"], layer["expert_up"], down, chosen, shares)
     return routed + mlp(x, layer, "shared_") if shape.shared_width else routed
 
 
 def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Array, Array]:
-    """Each token's experts and their shares, both [tokens, top_k]."""
-    logits = backends.matmul(x, layer["router"])
-    if shape.scoring == "softmax":
-        top_logits, chosen = lax.top_k(logits, shape.top_k)
-        shares = context.exp(top_logits - top_logits[:, :1])
-        mass = context.row_sum(shares if shape.normalise else context.exp(logits - top_logits[:, :1]))
-        return chosen, shares / mass
-
-    scores = 1 / (1 + context.exp(-logits))
-    ranking = scores + layer["router_bias"]  # the bias picks experts, but does not weigh them
-    if shape.groups > 1:
-        grouped = ranking.reshape(len(x), shape.groups, -1)
-        best_two = lax.top_k(grouped, 2)[0]
-        _, best_groups = lax.top_k(best_two[..., 0] + best_two[..., 1], shape.top_groups)
-        is_open = (best_groups[..., None] == jnp.arange(shape.groups)).any(1)
-        ranking = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(ranking.shape)
-    _, chosen = lax.top_k(ranking, shape.top_k)
-    shares = jnp.take_along_axis(scores, chosen, axis=1)
-    if shape.normalise:
-        shares /= context.row_sum(shares) + 1e-20
-    return chosen, shares * shape.scale
+    """Each token's experts and their shares, both [tokens, top_k]. Those that do not run here are -1."""
+    held = layer["expert_down"].shape[0]  # a part of every expert, or a run of whole ones
+    first = device_index(context.setup.mesh) * held if held < shape.count else 0
+    first = jnp.where(context.table.is_live, first, shape.count)
+    logits = backends.matmul_in_parts(x, layer["router"])
+    bias = Bias.of(layer["router_bias"]) if "router_bias" in layer else None
+    return context.setup.routing_backend().route(logits, bias, shape, first, held)

@@ -79,14 +79,10 @@ def _truncate(scaled: Array, sampler: Sampler, row_sum: Callable[[Array], Array]
     distances = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
 
     def nearest_holding(amounts: Array, wanted: Array) -> Array:
-        """Bisection for the least distance within which `amounts` reach `wanted`: no sort is needed."""
-
-        def halve(bit: Array, limit: Array) -> Array:
-            trial = limit | 1 << (30 - bit)
-            held = jnp.where(distances < trial[:, None], amounts, 0).sum(-1)
-            return jnp.where(held < wanted, trial, limit)
-
-        return distances <= lax.fori_loop(0, 31, halve, jnp.zeros(len(scaled), jnp.int32))[:, None]
+        limit = lax.platform_dependent(
+            distances, amounts, wanted, cpu=least_limit_by_halves, default=least_limit_by_digits
+        )
+        return distances <= limit[:, None]
 
     is_kept = lax.cond(
         (sampler.top_k > 0).any(),
@@ -98,3 +94,26 @@ def _truncate(scaled: Array, sampler: Sampler, row_sum: Callable[[Array], Array]
     wanted = jnp.ceil(sampler.top_p * masses.sum(-1)).astype(jnp.int32)
     is_kept &= nearest_holding(masses, wanted) | (sampler.top_p >= 1)[:, None]
     return jnp.where(is_kept, scaled, -jnp.inf)
+
+
+def least_limit_by_halves(distances: Array, amounts: Array, wanted: Array) -> Array:
+    """For each row, the least distance within which `amounts` reach `wanted`. No sort is needed."""
+
+    def halve(bit: Array, limit: Array) -> Array:
+        trial = limit | 1 << (30 - bit)
+        held = jnp.where(distances < trial[:, None], amounts, 0).sum(-1)
+        return jnp.where(held < wanted, trial, limit)
+
+    return lax.fori_loop(0, 31, halve, jnp.zeros(len(distances), jnp.int32))
+
+
+def least_limit_by_digits(distances: Array, amounts: Array, wanted: Array) -> Array:
+    """The same with no loop, four bits at a time: on an accelerator, launches cost more than arithmetic."""
+    limit = jnp.zeros(len(distances), jnp.int32)
+    for shift in range(28, -1, -4):
+        trials = limit[:, None] + (jnp.arange(1, min(16, 2 ** (31 - shift)), dtype=jnp.int32) << shift)
+        held = jnp.where(
+            distances[:, None] < trials[..., None], jnp.broadcast_to(amounts, distances.shape)[:, None], 0
+        ).sum(-1)
+        limit += jnp.sum(held < wanted[:, None], axis=1, dtype=jnp.int32) << shift
+    return limit

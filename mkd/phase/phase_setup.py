@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from mkd import backends
 from mkd.backends import Backend, xla
-from mkd.backends.cases import AttentionCase, Case, MatrixCase, obstacle
+from mkd.backends.cases import AttentionCase, Case, MatrixCase, RoutingCase, obstacle
 from mkd.base.interning import interned
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
@@ -20,7 +20,8 @@ from mkd.phase.sharding import KV_AXIS, fold_mesh
 # The parts of a backend that each kind of operation uses.
 _MATMUL_PARTS = frozenset({"matmul", "arrange", "fastest_activations"})
 _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
-_ATTENTION_PARTS = frozenset({"write", "attend", "attend_selected", "page_layout", "empty"})
+_ATTENTION_PARTS = frozenset({"write", "attend", "attend_selected", "select", "page_layout", "empty"})
+_ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class Setup:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
+    @property
+    def placement(self) -> tuple[ModelConfig, Precision, int]:
+        """What decides how a tensor lies on the devices."""
+        return self.config, self.precision, self.mesh.size
+
     def matrix_case(self, use: MatrixUse, backend: Backend) -> MatrixCase:
         activations = self.precision.activations
         if use.is_router:  # a small error in its input changes which experts run
@@ -86,6 +92,7 @@ class Setup:
             page_size=page_size,
             queries=1 if self.phase == "decode" else 16,
             is_selected=config.indexer is not None,
+            indexer=config.indexer,
         )
 
     def matrix_backend(self, use: MatrixUse, name: str) -> Backend:
@@ -94,6 +101,11 @@ class Setup:
 
     def attention_backend(self, page_size: int) -> Backend:
         return self._first_willing(_ATTENTION_PARTS, lambda _: self.attention_case(page_size), "this model")
+
+    def routing_backend(self) -> Backend:
+        assert self.config.experts
+        case = RoutingCase(self.config.experts)
+        return self._first_willing(_ROUTING_PARTS, lambda _: case, "this model")
 
     def _first_willing(
         self, parts: frozenset[str], case_on: Callable[[Backend], Case], subject: str

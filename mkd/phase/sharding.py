@@ -1,4 +1,4 @@
-"""How a phase spreads over devices: heads, MLP widths and the vocabulary are split, experts are dealt out.
+"""How a phase spreads over devices: heads, MLP widths, experts and the vocabulary are split.
 
 Any mesh is refolded into two axes, so that KV heads split as far as they divide and repeat beyond that.
 """
@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.config import ModelConfig
+from mkd.formats import Matrix
 
 KV_AXIS = "kv"
 ALL_AXES = (KV_AXIS, "repeat")
@@ -63,6 +64,34 @@ def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_spec
     if mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def on_shares(
+    function: Callable[[Any], Any], mesh: Mesh, spec: PartitionSpec, out_spec: PartitionSpec
+) -> Callable[[Any], Any]:
+    """Like `per_device`, for a function that is also called from within one."""
+    is_within = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return function if is_within else per_device(function, mesh, (spec,), out_spec)
+
+
+@dataclass(frozen=True)
+class _UndoByShare:
+    undo: Callable[[Matrix], Matrix]
+    mesh: Mesh
+    spec: PartitionSpec
+
+    def __call__(self, matrix: Matrix) -> Matrix:
+        return on_shares(self.undo, self.mesh, self.spec, self.spec)(matrix)
+
+
+def undone_by_share(matrix: Matrix, mesh: Mesh, spec: PartitionSpec) -> Matrix:
+    """Each device's share was laid out alone, so that is how the layout must be undone."""
+    undo = matrix.undo_layout
+    if undo is None or mesh.size == 1:
+        return matrix
+    return matrix.replace(
+        undo_layout=_UndoByShare(undo.undo if isinstance(undo, _UndoByShare) else undo, mesh, spec)
+    )
 
 
 def total(x: Array, mesh: Mesh, axes: str | tuple[str, ...] = ALL_AXES) -> Array:

@@ -1,6 +1,7 @@
 """The engine's jitted functions. Engines with the same setup share them, and so share their compilations."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,18 @@ from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
 from mkd.steps import decode_step, prefill_step
 from mkd.worker import crossing
+
+# What XLA puts in CUDA graphs by default, and loops: outside a graph, one waits for the host on every turn.
+_IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+
+
+def gpu_compiler_options() -> dict[str, Any]:
+    # On a nearly full GPU, which a pool makes on purpose, XLA would repeat matmuls to save a few megabytes.
+    options = {"xla_disable_hlo_passes": "rematerialization"}
+    if "xla_gpu_enable_command_buffer" not in os.environ.get("XLA_FLAGS", ""):
+        newer = ",COLLECTIVES_KERNEL" if jax.__version_info__ >= (0, 12, 1) else ""
+        options["xla_gpu_enable_command_buffer"] = _IN_GRAPHS + newer
+    return options
 
 
 class FlatCache(NamedTuple):
@@ -59,14 +72,13 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
     whole = NamedSharding(mesh, PartitionSpec())
     cache = FlatCache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
-    # On a nearly full GPU, which a pool makes on purpose, XLA would repeat matmuls to save a few megabytes.
     is_gpu = mesh.devices.flat[0].platform == "gpu"
     return jax.jit(
         on_flat_cache,
         donate_argnames="pages",
         static_argnames=("structure", "integrity"),
         out_shardings=(cache, whole),
-        compiler_options={"xla_disable_hlo_passes": "rematerialization"} if is_gpu else None,
+        compiler_options=gpu_compiler_options() if is_gpu else None,
     )
 
 

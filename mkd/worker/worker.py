@@ -25,6 +25,7 @@ from mkd.steps import new_cache
 from mkd.worker import batch, compiled, crossing
 from mkd.worker.compiled import FlatCache, StepResult
 from mkd.worker.meter import Meter
+from mkd.worker.stacking import Stacked
 
 
 class Launched(NamedTuple):
@@ -34,7 +35,7 @@ class Launched(NamedTuple):
 
 class Worker:
     def __init__(
-        self, weights: Weights, packed: Weights | Packed, sizes: Sizes, integrity: str, meter: Meter
+        self, weights: Weights, packed: Weights | Packed | Stacked, sizes: Sizes, integrity: str, meter: Meter
     ) -> None:
         """`packed` is `weights` as the step takes them. With no pages, nothing is allocated."""
         self.weights, self.packed = weights, packed

@@ -15,13 +15,14 @@ from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Row, Sizes
 from mkd.worker import compiled
 from mkd.worker.crossing import read_fault
 from mkd.worker.meter import Meter
+from mkd.worker.stacking import Stacked
 from mkd.worker.worker import Launched, Worker
 
 
 class Workers:
     @jax_settings.standalone
     def __init__(
-        self, prefill: Weights, decode: Weights, packed: Packed, sizes: Sizes, integrity: str
+        self, prefill: Weights, decode: Weights, packed: Packed | Stacked, sizes: Sizes, integrity: str
     ) -> None:
         """A phase whose pool has no pages runs in another process."""
         self.are_apart = set(prefill.setup.mesh.devices.flat).isdisjoint(decode.setup.mesh.devices.flat)

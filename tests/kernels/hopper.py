@@ -19,8 +19,9 @@ from unittest import mock
 
 import jax
 import pytest
-from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic_core
+
+from mkd.bench.launches.target import hopper_devices
 
 _CUDA_BIN = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
 
@@ -40,20 +41,7 @@ def h100_devices(count, memory_bytes=None):
     tools_present = all((_CUDA_BIN / tool).exists() for tool in ("ptxas", "nvdisasm"))
     if not (tools_present and importlib.util.find_spec("jax_cuda13_plugin")):
         pytest.skip("needs the `hopper` extra")
-    target = Path(__file__).with_name("h100.txtpb").read_text()
-    if memory_bytes is not None:
-        target = re.sub(r"device_memory_size: \d+", f"device_memory_size: {memory_bytes}", target)
-    describe = functools.partial(
-        topologies.get_topology_desc, platform="cuda", topology=f"1x1x{count}", target_config=target
-    )
-    jax.devices()  # JAX registers its plugins when it first looks for devices.
-    try:
-        return describe().devices
-    except NotImplementedError:
-        # Unless JAX_PLATFORMS=cpu, the plugin declined to register: it wants cuDNN, which compiling does not.
-        with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
-            importlib.import_module("jax_plugins.xla_cuda13").initialize()
-        return describe().devices
+    return hopper_devices(count, memory_bytes)
 
 
 def compile_for_h100(function, *args, with_shared_bytes=True, **jit_options):

@@ -9,11 +9,14 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 import jax.numpy as jnp  # noqa: E402
 
+from pallas_kernels import (  # noqa: E402
+    latent_attention,
+    latent_prefill_attention,
+    selected_attention,  # noqa: E402
+)
 from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
-from pallas_kernels.attention_latent import latent_attention, latent_prefill_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
-from pallas_kernels.attention_selected import selected_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
 from tests.kernels.hopper import compile_for_h100  # noqa: E402
 

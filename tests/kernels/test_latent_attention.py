@@ -3,8 +3,7 @@ import pytest
 
 pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels.attention_latent import latent_attention, latent_prefill_attention
-from pallas_kernels.attention_selected import selected_attention
+from pallas_kernels import latent_attention, latent_prefill_attention, selected_attention
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
 from tests.kernels.harness import interpreted_and_on_gpu
 

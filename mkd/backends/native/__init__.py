@@ -3,6 +3,7 @@
 Every sum here has one order, so a row's result does not depend on its batch or on chunking.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from mkd.backends.composed import attend_gathered
 from mkd.backends.native import build
 from mkd.backends.native.arena import Window
 from mkd.backends.native.panels import in_panels
+from mkd.backends.routing import route_by_sorting
+from mkd.backends.selection import select_by_blocks
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV
@@ -178,6 +181,8 @@ BACKEND = Backend(
     write=write,
     attend=attend,
     attend_selected=attend_selected,
+    route=functools.partial(route_by_sorting, exp, row_sum),
+    select=functools.partial(select_by_blocks, matmul, row_sum),
     rms_norm=rms_norm,
     rotate=rotate,
     exp=exp,
@@ -186,6 +191,7 @@ BACKEND = Backend(
     page_layout=page_layout,
     empty=empty,
     arrange=arrange,
+    rounds_all_reduces=False,
     reads_arena=True,
     require=require,
 )

@@ -1,0 +1,57 @@
+"""Routing in plain JAX: from a router's logits to each token's experts and their shares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mkd.config import Experts
+
+
+class Bias(NamedTuple):
+    """A router's bias, as one row of a stack. Slicing it out for a kernel would take a launch."""
+
+    stack: Array  # float32 [vectors, experts]
+    row: Any  # int32 [1]
+
+    @classmethod
+    def of(cls, bias: "Array | Bias") -> "Bias":
+        return bias if isinstance(bias, Bias) else cls(bias[None], np.zeros(1, np.int32))
+
+
+def route_by_sorting(
+    exp: Callable[[Array], Array],
+    row_sum: Callable[[Array], Array],
+    logits: Array,
+    bias: Bias | None,
+    shape: Experts,
+    first: Array,
+    count: int,
+) -> tuple[Array, Array]:
+    logits = logits.sum(0)
+    if bias is None:
+        top_logits, chosen = lax.top_k(logits, shape.top_k)
+        shares = exp(top_logits - top_logits[:, :1])
+        shares /= row_sum(shares if shape.normalise else exp(logits - top_logits[:, :1]))
+    else:
+        scores = 1 / (1 + exp(-logits))
+        # The bias picks experts, but does not weigh them.
+        _, chosen = lax.top_k(_within_best_groups(scores + bias.stack[bias.row[0]], shape), shape.top_k)
+        shares = jnp.take_along_axis(scores, chosen, axis=1)
+        if shape.normalise:
+            shares /= row_sum(shares) + 1e-20
+        shares *= shape.scale
+    chosen -= first[:, None]
+    return jnp.where((chosen >= 0) & (chosen < count), chosen, -1), shares
+
+
+def _within_best_groups(ranking: Array, shape: Experts) -> Array:
+    if shape.groups == 1:
+        return ranking
+    grouped = ranking.reshape(len(ranking), shape.groups, -1)
+    best_two = lax.top_k(grouped, 2)[0]
+    _, best_groups = lax.top_k(best_two[..., 0] + best_two[..., 1], shape.top_groups)
+    is_open = (best_groups[..., None] == jnp.arange(shape.groups)).any(1)
+    return jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(ranking.shape)

@@ -1,0 +1,81 @@
+"""Projections that share an input. A backend may hold them as one matrix, and multiply by that once."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from mkd import backends
+from mkd.backends.joining import part_of
+from mkd.formats import Matrix
+from mkd.phase.sharding import on_shares, undone_by_share
+
+# Of each, those that a layer has. `kv_down` is last because its rows may end inside a block of scales.
+GROUPS = (
+    ("q", "k", "v", "q_down", "index_k", "kv_down"),
+    ("q_up", "index_q"),
+    *((f"{prefix}gate", f"{prefix}up") for prefix in ("", "shared_", "expert_")),
+)
+
+
+class Part(NamedTuple):
+    name: str
+    rows: int  # on one device
+    spec: PartitionSpec  # of the part by itself
+
+
+class Joined(struct.PyTreeNode):
+    """On each device, `matrix` is that device's share of each part in turn."""
+
+    matrix: Matrix
+    parts: tuple[Part, ...] = struct.field(pytree_node=False)
+    spec: PartitionSpec = struct.field(pytree_node=False)
+    mesh: Mesh = struct.field(pytree_node=False)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(part.name for part in self.parts)
+
+    @property
+    def key(self) -> str:
+        """Its name in a layer."""
+        return "+".join(self.names)
+
+    @property
+    def borders(self) -> list[int]:
+        return [0, *itertools.accumulate(part.rows for part in self.parts)]
+
+    def part(self, name: str) -> Matrix:
+        """A copy."""
+        index = self.names.index(name)
+        first, (_, rows, spec), backend = (
+            self.borders[index],
+            self.parts[index],
+            backends.get(self.matrix.backend),
+        )
+        cut = on_shares(lambda whole: part_of(whole, first, rows, backend), self.mesh, self.spec, spec)
+        return undone_by_share(jax.jit(cut)(self.matrix), self.mesh, spec)
+
+
+def holder(layer: Mapping[str, Any], name: str) -> Joined | None:
+    return next((held for held in layer.values() if isinstance(held, Joined) and name in held.names), None)
+
+
+def project(x: Array, layer: Mapping[str, Any], *names: str) -> dict[str, Array]:
+    """`x` times each of these matrices that the layer has."""
+    products: dict[str, Array] = {}
+    for name in names:
+        if name in layer.keys():  # noqa: SIM118 (a Layer also contains the parts of what is joined)
+            products[name] = backends.matmul(x, layer[name])
+        elif name not in products and (joined := holder(layer, name)):
+            # Cut before it is added up, so that XLA folds each sum into the kernel that reads it.
+            pieces = jnp.split(backends.matmul_in_parts(x, joined.matrix), joined.borders[1:-1], axis=-1)
+            sums = (functools.reduce(jnp.add, piece) for piece in pieces)
+            products = dict(zip(joined.names, sums, strict=True)) | products
+    return products

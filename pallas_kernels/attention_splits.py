@@ -1,0 +1,193 @@
+"""The frame of the decode kernels: rows are cut into splits by their true lengths, and merged again.
+
+A decode step has few queries for each key/value head, and wgmma wants 64 rows on the left. So a page is the
+left operand and the queries are 8 or 16 columns: every tile here is the transpose of the textbook one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import attention_tiles as tiles
+from pallas_kernels.attention_operands import PAGE_TOKENS, check_splits
+from pallas_kernels.attention_tiles import WGMMA
+from pallas_kernels.launch import LANE_PARAMS, Ref, interpret_params, store_uncoalesced
+
+MOST_COLUMNS = 16
+
+_FEWEST_PAGES = 2  # in a split, unless the row has only one
+_MERGED_AT_ONCE = 8  # so that their loads are in flight together
+_MERGED_WIDTH = 64
+
+
+class Plan(NamedTuple):
+    """Which block does what. It depends on the lengths alone, so XLA works it out once for all layers."""
+
+    block_rows: Any  # int32 [blocks]: the number of rows for a block with nothing to do
+    first_blocks: Any  # int32 [rows]
+    block_counts: Any  # int32 [rows]
+    lengths: Any  # int32 [rows]
+
+
+class Split(NamedTuple):
+    """One block's work: `steps` pages of a row, from table entry `first` on. There is at least one."""
+
+    row: jax.Array
+    group: jax.Array  # of query heads
+    first: jax.Array
+    steps: jax.Array
+    length: jax.Array  # of the whole row, in tokens
+
+    def live_tokens(self, step: jax.Array) -> jax.Array:
+        """At least 64 for a whole page."""
+        return self.length - (self.first + step) * PAGE_TOKENS
+
+
+class Softmax(NamedTuple):
+    """The online softmax's state. Summing over tokens crosses warps, so that waits until the end."""
+
+    totals: jax.Array  # [64, columns]
+    peak: jax.Array  # [columns]
+
+    @classmethod
+    def empty(cls, columns: int) -> "Softmax":
+        return cls(
+            tiles.filled((PAGE_TOKENS, columns), 0), tiles.filled((columns,), tiles.NO_LOGIT, WGMMA.reduce(0))
+        )
+
+    def add_page(
+        self, scores: jax.Array, factor: jax.Array, live: jax.Array, weight_tile: Ref
+    ) -> tuple["Softmax", jax.Array]:
+        """Store the page's weights, [columns, 64]. Returns the new state, and what rescales the output."""
+        logits = tiles.keep_first(scores * tiles.spread(factor, scores, 1), live, 0, -jnp.inf)
+        weights, rescale, peak = tiles.softmax_step(logits, self.peak, query_axis=1)
+        weight_tile.transpose((1, 0))[...] = tiles.for_transposing(weights.astype(weight_tile.dtype))
+        return Softmax(self.totals * tiles.spread(rescale, weights, 1) + weights, peak), rescale
+
+
+def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | None) -> Plan:
+    """Blocks of about equal work, or `splits` for each row. The GPU holds `wave` blocks at once."""
+    rows = len(lengths)
+    lengths = jnp.clip(lengths, 0, table_width * PAGE_TOKENS)
+    pages = pl.cdiv(lengths, PAGE_TOKENS)
+    if splits is None and rows >= 2 * wave:
+        splits = 1
+    if splits is None:
+        # Rounding up costs each row a block at most, so take enough whole waves for that to be a small part.
+        blocks = wave * pl.cdiv(4 * rows, wave)
+        share = jnp.maximum(pl.cdiv(pages.sum(), blocks - rows), _FEWEST_PAGES)
+        counts, blocks = pl.cdiv(pages, share), min(blocks, rows * pl.cdiv(table_width, _FEWEST_PAGES))
+    else:
+        check_splits(rows, splits)
+        counts, blocks = jnp.minimum(pages, splits), rows * splits
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
+    block_rows = jnp.sum(jnp.arange(blocks)[:, None] >= ends, axis=1, dtype=jnp.int32)
+    return Plan(block_rows, ends - counts, counts, lengths)
+
+
+def for_own_split(plan: Plan, block: jax.Array, group: jax.Array, run: Callable[[Split], None]) -> None:
+    """Inside a kernel, call `run` if the plan gives this block any work."""
+    row = plan.block_rows[block]
+
+    @pl.when(row < plan.lengths.shape[0])
+    def _() -> None:
+        length, index, count = plan.lengths[row], block - plan.first_blocks[row], plan.block_counts[row]
+        pages = tiles.divide_up(length, PAGE_TOKENS)
+        first, end = lax.div(index * pages, count), lax.div((index + 1) * pages, count)
+        run(Split(row, group, first, end - first, length))
+
+
+def attend_in_splits(
+    attend: Callable[..., tuple[jax.Array, Softmax]],
+    scratch_types: Sequence[Any],
+    q: jax.Array,
+    operands: tuple[jax.Array, ...],
+    plan: Plan,
+    *,
+    value_width: int,
+    name: str,
+    interpret: bool,
+) -> jax.Array:
+    """Map `q`, `[rows, groups, heads of a group, width]`, to the same with `value_width` for `width`.
+
+    `attend(split, queries, *operands, *scratch)` returns an unnormalised output, `[value_width, columns]`.
+    """
+    rows, groups, heads, _ = q.shape
+    queries = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % 8), (0, 0)))
+    blocks, columns = len(plan.block_rows), queries.shape[2]
+    partials = plgpu.kernel(
+        functools.partial(_run_block, attend),
+        out_type=(
+            jax.ShapeDtypeStruct((blocks, groups, value_width, columns), jnp.float32),
+            jax.ShapeDtypeStruct((blocks, groups, columns), jnp.float32),
+        ),
+        scratch_types=(scratch_types,),
+        grid=(blocks, groups),
+        grid_names=("split", "head_group"),
+        kernel_name=name,
+        compiler_params=LANE_PARAMS,
+        interpret=interpret_params(interpret),
+    )(queries, operands, plan)
+    merged = plgpu.kernel(
+        _merge,
+        out_type=jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
+        grid=(value_width // _MERGED_WIDTH, groups, rows),
+        grid_names=("value_piece", "head_group", "merged_row"),
+        kernel_name="merge_splits",
+        compiler_params=LANE_PARAMS,
+        interpret=interpret_params(interpret),
+    )(*partials, plan.first_blocks, plan.block_counts)
+    return merged[:, :, :heads]
+
+
+def _run_block(
+    attend: Callable[..., tuple[jax.Array, Softmax]],
+    queries: Ref,
+    operands: tuple[Ref, ...],
+    plan: Plan,
+    outputs: Ref,
+    log_totals: Ref,
+    scratch: Sequence[Ref],
+) -> None:
+    block, group = lax.axis_index("split"), lax.axis_index("head_group")
+
+    def run(split: Split) -> None:
+        output, softmax = attend(split, queries.at[split.row, group], *operands, *scratch)
+        normaliser, log_total = tiles.softmax_finish(softmax.totals.sum(axis=0), softmax.peak)
+        store_uncoalesced(outputs.at[block, group], output * tiles.spread(normaliser, output, 1))
+        store_uncoalesced(log_totals.at[block, group], log_total)
+
+    for_own_split(plan, block, group, run)
+
+
+def _merge(outputs: Ref, log_totals: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref) -> None:
+    piece, group, row = (lax.axis_index(name) for name in ("value_piece", "head_group", "merged_row"))
+    values, columns = pl.ds(piece * _MERGED_WIDTH, _MERGED_WIDTH), outputs.shape[3]
+    first, count = first_blocks[row], block_counts[row]
+    at_once = min(_MERGED_AT_ONCE, outputs.shape[0])
+
+    def add_splits(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        output, total, peak = carry
+        for offset in range(at_once):
+            index = turn * at_once + offset
+            block = first + jnp.minimum(index, count - 1)
+            part = plgpu.load(outputs.at[block, group, values], layout=WGMMA, optimized=False)
+            log_total = plgpu.load(log_totals.at[block, group], layout=WGMMA.reduce(0), optimized=False)
+            new_peak = jnp.maximum(peak, log_total)
+            rescale = jnp.exp2(peak - new_peak)
+            share = jnp.exp2(log_total - new_peak) * jnp.where(index < count, 1.0, 0.0)
+            output = output * tiles.spread(rescale, output, 1) + part * tiles.spread(share, output, 1)
+            total, peak = total * rescale + share, new_peak
+        return output, total, peak
+
+    total, peak = (tiles.filled((columns,), value, WGMMA.reduce(0)) for value in (0, tiles.NO_LOGIT))
+    start = tiles.filled((_MERGED_WIDTH, columns), 0), total, peak
+    output, total, _ = lax.fori_loop(0, tiles.divide_up(count, at_once), add_splits, start)
+    output *= tiles.spread(1.0 / jnp.maximum(total, 1.0), output, 1)  # only an empty row's total is under 1
+    store_uncoalesced(merged.at[row, group, :, values].transpose((1, 0)), tiles.for_transposing(output))

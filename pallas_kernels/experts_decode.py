@@ -1,0 +1,255 @@
+"""A layer's routed experts for a few tokens, with no sort, no gather and no repeated row.
+
+Reading an expert's weights is the whole cost, so each expert in use multiplies all the tokens, and a token
+that did not choose it gets a share of 0. One kernel lists the experts in use. The next applies gate, up
+and the shares. The last sums over the experts and their width together, as one long matmul.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import vectors
+from pallas_kernels.launch import (
+    LANE_PARAMS,
+    MULTIPROCESSORS,
+    STRIP_ROWS,
+    Ref,
+    interpret_params,
+    store_uncoalesced,
+)
+from pallas_kernels.matmul_operands import check_operands
+from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
+
+MOST_TOKENS = 64
+
+_WGMMA = plgpu.Layout.WGMMA
+_TILE_N = 64
+_FEWEST_STEPS = 4  # for which a split of K is worth the launch that adds it up
+_MOST_SPLITS = 16
+_SHARED_BYTES = 100 * 1024  # so that two blocks or more share a multiprocessor
+
+
+@functools.partial(jax.jit, static_argnames=("block_rows", "splits", "interpret"))
+def decode_experts(
+    x: jax.Array,
+    gate_up: tuple[jax.Array, jax.Array | None],
+    down: tuple[jax.Array, jax.Array | None],
+    chosen: jax.Array,
+    shares: jax.Array,
+    *,
+    block_rows: tuple[int, int] = (128, 128),
+    splits: int | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """Return the sum over j of `shares[m, j]` times expert `chosen[m, j]` applied to `x[m]`, as float32.
+
+    Args:
+        x: `[M, H]`, float32 or bfloat16, with at most 64 rows.
+        gate_up: Weights `[E, 2 W, H]`, an expert's gate and then its up, and their scales, as for `matmul`.
+        down: Weights `[E, H, W]` and their scales.
+        chosen: `[M, top_k]` int32. An id outside [0, E), such as -1, adds nothing.
+        shares: `[M, top_k]` float32.
+        block_rows: The height of an FP8 scale block, in `gate_up` and in `down`.
+        splits: How many blocks share each sum. By default, enough to fill the GPU.
+        interpret: Run in the race-detecting interpreter.
+    """
+    _check(x, gate_up, down, chosen, shares, block_rows)
+    rounded, experts, mix, count = _prepare(x, chosen, shares, len(down[0]), interpret)
+    hidden = _gate_and_up(rounded, *gate_up, experts, mix, count, block_rows[0], splits, interpret)
+    return add_splits(_down(hidden, *down, experts, count, block_rows[1], splits, interpret)[:, : len(x)])
+
+
+def _check(
+    x: jax.Array,
+    gate_up: tuple,
+    down: tuple,
+    chosen: jax.Array,
+    shares: jax.Array,
+    block_rows: tuple[int, int],
+) -> None:
+    if (
+        chosen.ndim != 2
+        or chosen.shape != shares.shape
+        or len(chosen) != len(x)
+        or shares.dtype != jnp.float32
+    ):
+        raise ValueError(
+            f"chosen and float32 shares must be [{len(x)}, top_k], got {chosen.shape} and {shares.shape}"
+        )
+    check_operands(x, *gate_up, chosen[:, 0], block_rows[0])
+    count, both, hidden = gate_up[0].shape
+    if down[0].shape != (count, hidden, both // 2) or both % 2:
+        raise ValueError(
+            f"down must be [E, H, W] for gate_up [E, 2 W, H], got {down[0].shape} for {gate_up[0].shape}"
+        )
+    check_operands(jnp.zeros((len(x), both // 2), x.dtype), *down, chosen[:, 0], block_rows[1])
+    if len(x) > MOST_TOKENS:
+        raise ValueError(f"at most {MOST_TOKENS} tokens are multiplied by every expert in use, got {len(x)}")
+
+
+def _prepare(
+    x: jax.Array, chosen: jax.Array, shares: jax.Array, expert_count: int, interpret: bool
+) -> tuple[jax.Array, ...]:
+    """`x` in whole strips of bfloat16, the experts in use, each one's share of every token, and their count."""
+    tokens, top_k = chosen.shape
+    places, rows = min(chosen.size, expert_count), pl.cdiv(tokens, STRIP_ROWS) * STRIP_ROWS
+
+    def list_experts(
+        x: Ref, chosen: Ref, shares: Ref, rounded: Ref, experts: Ref, mix: Ref, count: Ref
+    ) -> None:
+        place, ids = lax.axis_index("place"), vectors.indices(expert_count)
+        # A row of padding repeats the last token, with no share of any expert.
+        pl.loop(place, rows, step=places)(
+            lambda row: _copy_row(x.at[jnp.minimum(row, tokens - 1)], rounded.at[row])
+        )
+
+        def mark(token: jax.Array, used: jax.Array) -> jax.Array:
+            for choice in range(top_k):
+                used = jnp.where(ids != chosen[token, choice], used, 1)
+            return used
+
+        used = lax.fori_loop(0, tokens, mark, vectors.filled(expert_count, 0, jnp.int32))
+        # Bisect for the last id with no more than `place` used ids below it.
+        expert = jnp.int32(0)
+        for bit in reversed(range(expert_count.bit_length())):
+            trial = expert + (1 << bit)
+            expert = jnp.where(jnp.where(ids < trial, used, 0).sum() <= place, trial, expert)
+
+        def add_share(token: jax.Array, found: jax.Array) -> jax.Array:
+            share = sum(jnp.where(chosen[token, c] == expert, shares[token, c], 0.0) for c in range(top_k))
+            return jnp.where(vectors.indices(rows) == token, share, found)
+
+        store_uncoalesced(
+            mix.at[place], lax.fori_loop(0, tokens, add_share, vectors.filled(rows, 0, jnp.float32))
+        )
+        experts[place] = expert
+        total = used.sum()
+
+        @pl.when(place == 0)
+        def _() -> None:
+            count[0] = total
+
+    return plgpu.kernel(
+        list_experts,
+        out_type=(
+            jax.ShapeDtypeStruct((rows, x.shape[1]), jnp.bfloat16),
+            jax.ShapeDtypeStruct((places,), jnp.int32),
+            jax.ShapeDtypeStruct((places, rows), jnp.float32),
+            jax.ShapeDtypeStruct((1,), jnp.int32),
+        ),
+        grid=(places,),
+        grid_names=("place",),
+        compiler_params=LANE_PARAMS,
+        interpret=interpret_params(interpret),
+    )(x, chosen, shares)
+
+
+def _copy_row(source: Ref, destination: Ref) -> None:
+    # Over all the threads if there is enough for each.
+    values = source[...] if source.shape[0] % 128 == 0 else vectors.load(source)
+    store_uncoalesced(destination, values.astype(destination.dtype))
+
+
+def _tiling(rows: int, weights: jax.Array, matrices: int) -> WeightOnlyTiling:
+    """For steps that each take a tile of so many matrices."""
+    bits = jax.dtypes.itemsize_bits(weights.dtype)
+    tile_k = min(1024 // bits, 256 if rows <= 16 else 128, pl.next_power_of_2(weights.shape[2]))
+    stage_bytes = tile_k * (matrices * _TILE_N * bits // 8 + rows * 2)
+    return WeightOnlyTiling(rows, _TILE_N, tile_k, stages=min(_SHARED_BYTES // stage_bytes, 4), splits=1)
+
+
+def _activate(gate: jax.Array, up: jax.Array, mix: jax.Array) -> jax.Array:
+    # A select, since an expert may overflow on a token that did not choose it.
+    return jnp.where(mix == 0, 0.0, gate / (1 + jnp.exp(-gate)) * up * mix).astype(jnp.bfloat16)
+
+
+def _gate_and_up(
+    x: jax.Array,
+    weights: jax.Array,
+    scales: jax.Array | None,
+    experts: jax.Array,
+    mix: jax.Array,
+    count: jax.Array,
+    block_rows: int,
+    splits: int | None,
+    interpret: bool,
+) -> jax.Array:
+    """Return bfloat16 `[places, rows, W]`. Places past `count` are left as they were found."""
+    (places, rows), width = mix.shape, weights.shape[1] // 2
+    tiling, n_tiles = _tiling(rows, weights, 2), width // _TILE_N
+    k_tiles = pl.cdiv(x.shape[1], tiling.tile_k)
+    wanted = splits or min(2 * MULTIPROCESSORS // (places * n_tiles), k_tiles // _FEWEST_STEPS, _MOST_SPLITS)
+    steps = pl.cdiv(k_tiles, max(wanted, 1))
+    splits = pl.cdiv(k_tiles, steps)
+
+    def gate_and_up(
+        x: Ref, weights: Ref, scales: Ref, experts: Ref, mix: Ref, count: Ref, result: Ref
+    ) -> None:
+        place, split, n_tile = map(lax.axis_index, ("place", "split", "n_tile"))
+
+        @pl.when(place < count[0])
+        def _() -> None:
+            expert, columns = experts[place], pl.ds(n_tile * _TILE_N, _TILE_N)
+            gate, up = TileLoop(x, weights, scales, tiling, block_rows, interpret).products(
+                (n_tile, n_tiles + n_tile), steps, lambda step: Step(0, expert, split * steps + step)
+            )
+            if splits > 1:
+                store_transposed(result.at[split, 0, place, :, columns], gate)
+                store_transposed(result.at[split, 1, place, :, columns], up)
+            else:
+                shares = plgpu.load(mix.at[place], layout=_WGMMA.reduce(0), optimized=False)
+                spread = plgpu.layout_cast(lax.broadcast_in_dim(shares, gate.shape, [1]), _WGMMA)
+                store_transposed(result.at[place, :, columns], _activate(gate, up, spread))
+
+    hidden = jax.ShapeDtypeStruct((places, rows, width), jnp.bfloat16)
+    result = plgpu.kernel(
+        gate_and_up,
+        out_type=jax.ShapeDtypeStruct((splits, 2, *hidden.shape), jnp.float32) if splits > 1 else hidden,
+        grid=(places, splits, n_tiles),
+        grid_names=("place", "split", "n_tile"),
+        interpret=interpret_params(interpret),
+    )(x, weights, scales, experts, mix, count)
+    return _activate(*add_splits(result), mix[..., None]) if splits > 1 else result  # type: ignore[call-arg]
+
+
+def _down(
+    hidden: jax.Array,
+    weights: jax.Array,
+    scales: jax.Array | None,
+    experts: jax.Array,
+    count: jax.Array,
+    block_rows: int,
+    splits: int | None,
+    interpret: bool,
+) -> jax.Array:
+    """Return float32 `[splits, rows, H]`."""
+    (places, rows, width), n_tiles = hidden.shape, weights.shape[1] // _TILE_N
+    tiling = _tiling(rows, weights, 1)
+    k_tiles = pl.cdiv(width, tiling.tile_k)
+    splits = splits or max(min(4 * MULTIPROCESSORS // n_tiles, places * k_tiles // 2, _MOST_SPLITS), 1)
+
+    def down(hidden: Ref, weights: Ref, scales: Ref, experts: Ref, count: Ref, partials: Ref) -> None:
+        split, n_tile = lax.axis_index("split"), lax.axis_index("n_tile")
+        first, end = (lax.div(border * count[0] * k_tiles, splits) for border in (split, split + 1))
+
+        def locate(step: jax.Array) -> Step:
+            # The pipeline works out places for steps that it will not run.
+            place = jnp.minimum(lax.div(first + step, k_tiles), places - 1)
+            return Step(place, experts[place], lax.rem(first + step, k_tiles))
+
+        loop = TileLoop(hidden, weights, scales, tiling, block_rows, interpret)
+        (product,) = loop.products((n_tile,), end - first, locate)
+        store_transposed(partials.at[split, :, pl.ds(n_tile * _TILE_N, _TILE_N)], product)
+
+    return plgpu.kernel(
+        down,
+        out_type=jax.ShapeDtypeStruct((splits, rows, weights.shape[1]), jnp.float32),
+        grid=(splits, n_tiles),
+        grid_names=("split", "n_tile"),
+        interpret=interpret_params(interpret),
+    )(hidden.reshape(-1, width), weights, scales, experts, count)

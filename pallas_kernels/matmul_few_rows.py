@@ -1,0 +1,116 @@
+"""bfloat16 weights times a few float32 rows, with nothing to launch before or after.
+
+A layer's dense matrices are small enough for all their tiles to be in flight at once. So a block takes one
+tile with no pipeline, and rounds its own columns of `x` while that tile arrives.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import attention_tiles as tiles
+from pallas_kernels.attention_tiles import WGMMA
+from pallas_kernels.launch import LANE_PARAMS, STRIP_ROWS, Ref, interpret_params, store_uncoalesced
+
+_TILE_N = 64
+_MOST_ROWS, _MOST_SPLITS = 32, 32
+_MOST_WEIGHTS = 2**25  # beyond which rereading x for every tile costs more than the launches saved
+
+
+def _tile_k(k: int, exact: bool) -> int:
+    return next((size for size in range(256 if exact else 512, 0, -64) if k % size == 0), 0)
+
+
+def suits(x: jax.Array, weights: jax.Array, exact: bool) -> bool:
+    (n, k), tile_k = weights.shape[-2:], _tile_k(weights.shape[-1], exact)
+    is_small = len(x) <= _MOST_ROWS and weights.size <= _MOST_WEIGHTS
+    return is_small and n % _TILE_N == 0 and 0 < k <= tile_k * _MOST_SPLITS
+
+
+@functools.partial(jax.jit, static_argnames=("exact", "interpret"))
+def few_rows_matmul(
+    x: jax.Array, weights: jax.Array, *, exact: bool = False, interpret: bool = False
+) -> jax.Array:
+    """From float32 `[M, B, K]` and bfloat16 `[B, N, K]`, float32 `[splits, M, B, N]`, to be added up.
+
+    `x` is rounded to bfloat16. If `exact`, it is instead cut into three bfloat16 terms that add up to it.
+    """
+    rows, stack, k = x.shape
+    if (
+        x.dtype != jnp.float32
+        or weights.dtype != jnp.bfloat16
+        or weights.shape[::2] != (stack, k)
+        or not suits(x, weights, exact)
+    ):
+        raise ValueError(
+            f"few_rows_matmul cannot take {x.dtype}{list(x.shape)} and {weights.dtype}{list(weights.shape)}"
+        )
+    tile_k, n = _tile_k(k, exact), weights.shape[1]
+    x_tile = tiles.swizzled((pl.cdiv(rows, STRIP_ROWS) * STRIP_ROWS, tile_k), jnp.bfloat16)
+    return plgpu.kernel(
+        _multiply_tile,
+        out_type=jax.ShapeDtypeStruct((k // tile_k, rows, stack, n), jnp.float32),
+        scratch_types=(
+            [x_tile] * (3 if exact else 1),
+            tiles.swizzled((_TILE_N, tile_k), jnp.bfloat16),
+            plgpu.Barrier(),
+        ),
+        grid=(stack, k // tile_k, n // _TILE_N),
+        grid_names=("matrix", "split", "n_tile"),
+        kernel_name="few_rows_matmul",
+        compiler_params=LANE_PARAMS,
+        interpret=interpret_params(interpret),
+    )(x, weights)
+
+
+def _multiply_tile(
+    x: Ref, weights: Ref, partials: Ref, term_tiles: list[Ref], weight_tile: Ref, loaded: Ref
+) -> None:
+    matrix, split, n_tile = map(lax.axis_index, ("matrix", "split", "n_tile"))
+    rows, tile_k = x.shape[0], weight_tile.shape[1]
+    columns, outputs = pl.ds(split * tile_k, tile_k), pl.ds(n_tile * _TILE_N, _TILE_N)
+    strips = [(top, min(STRIP_ROWS, rows - top)) for top in range(0, rows, STRIP_ROWS)]
+
+    plgpu.copy_gmem_to_smem(weights.at[matrix, outputs, columns], weight_tile, loaded)
+    for top, height in strips:
+        rest = _load_strip(x.at[pl.ds(top, height), matrix, columns])
+        for term_tile in term_tiles:
+            term = rest.astype(jnp.bfloat16)
+            term_tile.at[pl.ds(top, STRIP_ROWS)].transpose((1, 0))[...] = term
+            rest -= term.astype(jnp.float32)
+    plgpu.commit_smem()
+    plgpu.barrier_wait(loaded)
+    first, *others = (tiles.product(weight_tile, tile.transpose((1, 0))) for tile in term_tiles)
+    product = sum(others, start=first)
+    for top, height in strips:
+        _store_strip(
+            partials.at[split, pl.ds(top, height), matrix, outputs], product[:, top : top + STRIP_ROWS]
+        )
+
+
+def _load_strip(strip: Ref) -> jax.Array:
+    """Up to 8 rows, transposed and padded with zeros."""
+    height, width = strip.shape
+    if height == STRIP_ROWS:
+        return tiles.load_transposed(strip)
+    tile = tiles.filled((width, STRIP_ROWS), 0)
+    for row in range(height):
+        values = plgpu.load(strip.at[row], layout=WGMMA.reduce(1), optimized=False)
+        tile = jnp.where(_columns_of(tile) == row, tiles.spread(values, tile, 0), tile)
+    return tiles.for_transposing(tile)
+
+
+def _store_strip(strip: Ref, tile: jax.Array) -> None:
+    if strip.shape[0] == STRIP_ROWS:
+        store_uncoalesced(strip.transpose((1, 0)), tiles.for_transposing(tile))
+        return
+    for row in range(strip.shape[0]):
+        store_uncoalesced(strip.at[row], jnp.where(_columns_of(tile) == row, tile, 0).sum(axis=1))
+
+
+def _columns_of(tile: jax.Array) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=WGMMA)

@@ -1,0 +1,40 @@
+"""Short vectors that every warp holds whole, so that reducing one takes only shuffles.
+
+Compiled, and not in the interpreter, `jnp.where(vector, scalar, other)` gives unsigned integers. So wherever a
+sign matters, in any kernel, the vector is the first case.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.launch import Ref
+
+_LANES, _WARPS = 32, 4
+
+
+def layout(length: int) -> Any:
+    lanes = math.gcd(length, _LANES)
+    repeats = (plgpu.Replicated(_LANES // lanes),) if lanes < _LANES else ()
+    tiling, spread = (((lanes,), (1,)), (-2,)) if lanes > 1 else (((1,),), ())
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(tiling),
+        warp_dims=(plgpu.Replicated(_WARPS),),
+        lane_dims=(*repeats, *spread),
+        vector_dim=-1,
+    )
+
+
+def load(vector: Ref) -> jax.Array:
+    return plgpu.load(vector, layout=layout(vector.shape[0]), optimized=False)
+
+
+def indices(length: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=layout(length))
+
+
+def filled(length: int, value: float, dtype: Any) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(length, value, dtype), layout(length))

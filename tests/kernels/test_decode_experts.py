@@ -1,0 +1,94 @@
+from tests.kernels.harness import interpreted_and_on_gpu  # isort: skip
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.experts_decode import decode_experts
+from tests.kernels.hopper import compile_for_h100
+from tests.kernels.matmul_cases import abstract_operands, assert_weights_are_not_copied, random_weights, slow
+
+# The reference rounds x and the weights as the kernels do. That leaves one rounding, of the hidden values.
+TOLERANCE = 2.0**-8
+
+
+def rounded(values):
+    return values.astype(np.float32).astype(jnp.bfloat16).astype(float)
+
+
+@interpreted_and_on_gpu
+@pytest.mark.parametrize(
+    ("weight_format", "hidden", "width", "chosen", "splits"),
+    [
+        pytest.param(
+            "int4-32", 128, 64, [[3, 0], [-1, 3], [4, 2]], None, id="shared-absent-and-out-of-range"
+        ),
+        slow("int4-64", 576, 64, [[2, 0]], 2),  # an uneven split, and a short last tile
+        slow("fp8-128", 128, 256, [[0, 3]] * 9, 1),
+        slow("bf16", 64, 128, [[2, 2]], 3),  # one expert twice, and a split with nothing to add
+        slow("int4-32", 64, 64, [[-1, -1]], None),
+    ],
+)
+def test_matches_float64_with_nan_in_an_unused_expert(run, weight_format, hidden, width, chosen, splits):
+    rng, chosen = np.random.default_rng(0), np.array(chosen, np.int32)
+    stacks, exact = [], []
+    for shape in (4, 2 * width, hidden), (4, hidden, width):
+        weights, scales, values = random_weights(rng, weight_format, shape)
+        if scales is None:
+            weights[1] = np.nan
+        stacks.append((weights, None if scales is None else jnp.asarray(scales).at[1].set(np.nan)))
+        exact.append(rounded(values))
+    x = rng.normal(0, 1 / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
+    shares = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
+
+    expected, magnitude = np.zeros((2, *x.shape))
+    for (token, choice), expert in np.ndenumerate(chosen):
+        if 0 <= expert < 4:
+            gate, up = np.split(exact[0][expert] @ rounded(x[token]), 2)
+            terms = exact[1][expert] * (gate / (1 + np.exp(-gate)) * up * shares[token, choice])
+            expected[token] += terms.sum(1)
+            magnitude[token] += np.abs(terms).sum(1)
+    actual = np.asarray(run(decode_experts, x, *stacks, chosen, shares, splits=splits))
+    assert actual.dtype == np.float32 and (np.abs(actual - expected) <= TOLERANCE * magnitude).all()
+
+
+@pytest.mark.slow
+@interpreted_and_on_gpu
+def test_a_token_that_is_nan_leaves_the_others_as_they_were(run):
+    rng = np.random.default_rng(0)
+    stacks = [random_weights(rng, "int4-32", shape)[:2] for shape in ((2, 128, 64), (2, 64, 64))]
+    x, chosen, shares = (
+        rng.normal(size=(2, 64)).astype(np.float32),
+        np.int32([[0], [1]]),
+        np.float32([[1], [1]]),
+    )
+    before = run(decode_experts, x, *stacks, chosen, shares)
+    x[1] = np.nan
+    after = run(decode_experts, x, *stacks, chosen, shares)
+    assert (after[0] == before[0]).all() and np.isnan(after[1]).all()
+
+
+def operands(weight_format, tokens, experts, width, hidden):
+    x, *gate_up, _ = abstract_operands(weight_format, tokens, (experts, 2 * width, hidden))
+    down = abstract_operands(weight_format, tokens, (experts, hidden, width))[1:3]
+    return x, tuple(gate_up), down, *(jax.ShapeDtypeStruct((tokens, 8), t) for t in (np.int32, np.float32))
+
+
+def test_too_many_tokens_are_refused():
+    with pytest.raises(ValueError, match="at most 64 tokens"):
+        jax.eval_shape(decode_experts, *operands("int4-32", 65, 8, 64, 64))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "case",
+    [("int4-32", 1, 384, 2048, 7168), ("int4-32", 64, 384, 256, 7168), ("fp8-128", 32, 128, 768, 2048)],
+    ids=str,
+)
+def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(case):
+    arguments = operands(*case)
+    compiled, reports = compile_for_h100(decode_experts, *arguments, with_shared_bytes=False)
+    assert len(reports) == 3 and not any(report.spill_bytes or report.wgmma_serialized for report in reports)
+    for weights, _ in arguments[1:3]:
+        assert_weights_are_not_copied(compiled, weights)
