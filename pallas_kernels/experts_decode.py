@@ -150,9 +150,7 @@ def _prepare(
 
 
 def _copy_row(source: Ref, destination: Ref) -> None:
-    # Over all the threads if there is enough for each.
-    values = source[...] if source.shape[0] % 128 == 0 else vectors.load(source)
-    store_uncoalesced(destination, values.astype(destination.dtype))
+    store_uncoalesced(destination, vectors.load_wide(source).astype(destination.dtype))
 
 
 def _tiling(rows: int, weights: jax.Array, matrices: int) -> WeightOnlyTiling:

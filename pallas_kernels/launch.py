@@ -15,6 +15,8 @@ RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion
 # Lane semantics take every layout from the source instead of inferring it, which keeps register use fixed.
 LANE_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 
+EXACT_PARAMS = LANE_PARAMS.replace(approx_math=False)
+
 # Shared memory holds a wgmma operand in strips of 8 rows, so a tile can only start at a multiple of 8.
 STRIP_ROWS = 8
 

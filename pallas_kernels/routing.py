@@ -9,12 +9,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import vectors
-from pallas_kernels.launch import Ref, interpret_params, store_uncoalesced
+from pallas_kernels.launch import EXACT_PARAMS, Ref, interpret_params, store_uncoalesced
 
-MOST_EXPERTS = 1024  # a token's scores stay in registers
-
-# Exact exponentials: a small error can change which experts run.
-_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+MOST_EXPERTS = vectors.LONGEST
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ def route(
         grid=(logits.shape[1],),
         grid_names=("token",),
         kernel_name="route",
-        compiler_params=_PARAMS,
+        compiler_params=EXACT_PARAMS,  # a small error can change which experts run
         interpret=interpret_params(interpret),
     )(logits, bias, first)
 

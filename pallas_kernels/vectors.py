@@ -14,6 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.launch import Ref
 
 _LANES, _WARPS = 32, 4
+THREADS = _LANES * _WARPS
+LONGEST = 1024  # 32 registers
 
 
 def layout(length: int) -> Any:
@@ -30,6 +32,15 @@ def layout(length: int) -> Any:
 
 def load(vector: Ref) -> jax.Array:
     return plgpu.load(vector, layout=layout(vector.shape[0]), optimized=False)
+
+
+def load_wide(vector: Ref) -> jax.Array:
+    """Spread over all the threads instead, if there is enough for each."""
+    length = vector.shape[0]
+    if length % THREADS:
+        return load(vector)
+    strided = plgpu.Layout.WG_STRIDED((length,), vec_size=math.gcd(length // THREADS, 4))
+    return plgpu.load(vector, layout=strided, optimized=False)
 
 
 def indices(length: int) -> jax.Array:

@@ -44,6 +44,7 @@ class Backend:
     route: Callable[..., tuple[Array, Array]]
     select: Callable[..., tuple[Array, Array]]
     rms_norm: Callable[[Array, Array, float], Array]
+    add_norm: Callable[..., tuple[Array, Array]]
     rotate: Callable[[Array, Array, Array, bool], Array]
     exp: Callable[[Array], Array]
     row_sum: Callable[[Array], Array]
@@ -57,6 +58,7 @@ class Backend:
     # `matmul`, but with a leading axis of parts that it has yet to add up, which `route` can do for free.
     matmul_in_parts: Callable[[Array, Matrix], Array] | None = None
     rounds_all_reduces: bool = True  # to bfloat16, where it rounds activations as far
+    reads_stacked_vectors: bool = False  # so a decode step is given them as a few arrays
     fewest_rows: int = 1  # to which a decode step is padded
     wide_format: str = "f32"  # in which it stores simulated formats
     reads_arena: bool = False
@@ -81,6 +83,8 @@ class Backend:
         implied: dict[str, Any] = {"name": f"modified {self.name}"}
         if "matmul" in changes:
             implied["experts"] = functools.partial(composed.experts_by_tiles, changes["matmul"])
+        if "rms_norm" in changes:
+            implied["add_norm"] = functools.partial(composed.add_then_norm, changes["rms_norm"])
         if "attend" in changes:
             implied["attend_selected"] = functools.partial(composed.attend_gathered, changes["attend"])
         if changes.keys() & {"matmul", "experts"}:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd.backends.backend import Backend, Declined
+from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.joining import can_join, join
-from mkd.backends.routing import Bias
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts, Indexer
 from mkd.errors import OptionError
@@ -183,12 +183,33 @@ class RoutingCase:
         """Each token's share of every expert."""
         draw, (tokens, count) = random or _zeros, self.result_shape
         logits = draw(2, tokens, count)
-        bias = Bias(draw(2, count) / 8, jnp.int32([1])) if self.shape.scoring == "sigmoid" else None
+        bias = StackedVector(draw(2, count) / 8, jnp.int32([1])) if self.shape.scoring == "sigmoid" else None
         chosen, shares = backend.route(logits, bias, self.shape, jnp.arange(tokens, dtype=jnp.int32), count)
         return (jax.nn.one_hot(chosen, count, dtype=jnp.float32) * shares[..., None]).sum(1)
 
 
-Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase
+@dataclass(frozen=True)
+class NormCase:
+    width: int
+
+    def __str__(self) -> str:
+        return "norm"
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return 2, 5, self.width
+
+    def samples(self) -> tuple["NormCase"]:
+        return (self,)
+
+    def run(self, backend: Backend, random: Random | None) -> Array:
+        draw = random or _zeros
+        update = Sum.of(draw(2, 5, 64 + self.width)).cut(64)
+        gain = StackedVector(draw(2, self.width), jnp.int32([1]))
+        return jnp.stack(backend.add_norm(draw(5, self.width), update, 0.5, gain, 0.1))
+
+
+Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase | NormCase
 
 
 def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:

@@ -1,4 +1,4 @@
-"""Operations that follow from simpler ones: experts from a matmul, and sparse attention from attention."""
+"""Operations that follow from simpler ones, such as experts from a matmul."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.backends.deferred import StackedVector, Sum
 from mkd.formats import Matrix, Pages, Rows
 
 _EXPERT_TILE = 64  # rows multiplied by one expert at a time
 _TOKEN_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each token
+
+
+def add_then_norm(
+    rms_norm: Callable[[Array, Array, float], Array],
+    residual: Array | None,
+    update: Sum,
+    scale: float,
+    gain: StackedVector,
+    eps: float,
+) -> tuple[Array, Array]:
+    x = update.value() if residual is None else residual + update.value() * scale
+    return x, rms_norm(x, gain.value(), eps)
 
 
 def experts_by_tiles(

@@ -1,6 +1,6 @@
 """The Hopper backend: `pallas_kernels` behind the signatures of `mkd.backends.xla`.
 
-Unquantised dense matrices go to cuBLAS through XLA, and the light elementwise operations stay in XLA.
+Large unquantised products go to XLA's matmuls, and the light elementwise operations stay in XLA.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from jax import Array, lax
 import pallas_kernels as kernels
 from mkd.backends import xla
 from mkd.backends.backend import Backend, Declined
-from mkd.backends.routing import Bias
+from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
 from mkd.errors import OptionError, warn_once
@@ -23,7 +23,7 @@ from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.codes import pack_nibbles, unpack_int4
 from mkd.formats.kv import BF16_KV, FP8_KV
 from mkd.formats.weights import BF16, F32, FP8_BLOCK, Float, Fp8, Int4
-from pallas_kernels import matmul_few_rows, routing
+from pallas_kernels import matmul_few_rows, norm, routing
 from pallas_kernels.experts_decode import MOST_TOKENS, decode_experts
 from pallas_kernels.indexer import select_tokens
 from pallas_kernels.matmul_fp8 import choose_fp8_tiling
@@ -142,8 +142,19 @@ def _sorted_experts(
     return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(1)
 
 
+def add_norm(
+    residual: Array | None, update: Sum, scale: float, gain: StackedVector, eps: float, *, interpret: bool
+) -> tuple[Array, Array]:
+    parts, columns = update
+    if not norm.suits(parts.shape[1], columns.start, len(columns), parts.shape[2]):
+        return xla.add_norm(residual, update, scale, gain, eps)
+    return norm.add_norm(
+        residual, parts, gain, first_column=columns.start, scale=scale, eps=eps, interpret=interpret
+    )
+
+
 def route(
-    logits: Array, bias: Bias | None, shape: Experts, first: Array, count: int, *, interpret: bool
+    logits: Array, bias: StackedVector | None, shape: Experts, first: Array, count: int, *, interpret: bool
 ) -> tuple[Array, Array]:
     how = routing.Routing(shape.top_k, shape.normalise, shape.scale, shape.groups, shape.top_groups)
     try:
@@ -246,6 +257,7 @@ def _backend(name: str, interpret: bool) -> Backend:
         matmul_in_parts=functools.partial(matmul_in_parts, interpret=interpret),
         experts=functools.partial(experts, interpret=interpret),
         joined_experts=functools.partial(joined_experts, interpret=interpret),
+        add_norm=functools.partial(add_norm, interpret=interpret),
         route=functools.partial(route, interpret=interpret),
         select=functools.partial(select, interpret=interpret),
         attend=functools.partial(attend, interpret=interpret),
@@ -253,7 +265,8 @@ def _backend(name: str, interpret: bool) -> Backend:
         fastest_activations=fastest_activations,
         page_layout=page_layout,
         arrange=arrange,
-        fewest_rows=2,  # XLA takes two launches for each norm of a single row, and one for more rows
+        reads_stacked_vectors=True,
+        fewest_rows=2,  # XLA fuses less around a single row
         wide_format=BF16.name,
         require=functools.partial(require, interpret=interpret),
         needs_self_check=True,

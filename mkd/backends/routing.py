@@ -1,31 +1,19 @@
 """Routing in plain JAX: from a router's logits to each token's experts and their shares."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from mkd.backends.deferred import StackedVector
 from mkd.config import Experts
-
-
-class Bias(NamedTuple):
-    """A router's bias, as one row of a stack. Slicing it out for a kernel would take a launch."""
-
-    stack: Array  # float32 [vectors, experts]
-    row: Any  # int32 [1]
-
-    @classmethod
-    def of(cls, bias: "Array | Bias") -> "Bias":
-        return bias if isinstance(bias, Bias) else cls(bias[None], np.zeros(1, np.int32))
 
 
 def route_by_sorting(
     exp: Callable[[Array], Array],
     row_sum: Callable[[Array], Array],
     logits: Array,
-    bias: Bias | None,
+    bias: StackedVector | None,
     shape: Experts,
     first: Array,
     count: int,
@@ -38,7 +26,7 @@ def route_by_sorting(
     else:
         scores = 1 / (1 + exp(-logits))
         # The bias picks experts, but does not weigh them.
-        _, chosen = lax.top_k(_within_best_groups(scores + bias.stack[bias.row[0]], shape), shape.top_k)
+        _, chosen = lax.top_k(_within_best_groups(scores + bias.value(), shape), shape.top_k)
         shares = jnp.take_along_axis(scores, chosen, axis=1)
         if shape.normalise:
             shares /= row_sum(shares) + 1e-20

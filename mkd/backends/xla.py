@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends.backend import Backend
-from mkd.backends.composed import attend_gathered, experts_by_tiles
-from mkd.backends.routing import Bias, route_by_sorting
+from mkd.backends.composed import add_then_norm, attend_gathered, experts_by_tiles
+from mkd.backends.deferred import StackedVector, Sum
+from mkd.backends.routing import route_by_sorting
 from mkd.backends.selection import select_by_blocks
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
@@ -42,6 +43,13 @@ def row_sum(x: Array) -> Array:
 
 def rms_norm(x: Array, gain: Array, eps: float) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
+
+
+def add_norm(
+    residual: Array | None, update: Sum, scale: float, gain: StackedVector, eps: float
+) -> tuple[Array, Array]:
+    """`residual + scale * update`, and its norm. Without a residual, the first is the update."""
+    return add_then_norm(rms_norm, residual, update, scale, gain, eps)
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
@@ -140,7 +148,9 @@ def attend_selected(
     return attend_gathered(attend, q, latents, value_width, slots, counts, scale)
 
 
-def route(logits: Array, bias: Bias | None, shape: Experts, first: Array, count: int) -> tuple[Array, Array]:
+def route(
+    logits: Array, bias: StackedVector | None, shape: Experts, first: Array, count: int
+) -> tuple[Array, Array]:
     """Each token's experts and their shares, both [tokens, top_k]. Only a sigmoid router has a bias.
 
     `logits` is [parts, tokens, experts], to be added up. A token's experts are numbered from `first[token]`, and those that fall outside [0, count) become -1.
@@ -169,6 +179,7 @@ BACKEND = Backend(
     route=route,
     select=select,
     rms_norm=rms_norm,
+    add_norm=add_norm,
     rotate=rotate,
     exp=exp,
     row_sum=row_sum,

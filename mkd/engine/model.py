@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends import self_check
-from mkd.backends.cases import Case, RoutingCase, obstacle
+from mkd.backends.cases import Case, NormCase, RoutingCase, obstacle
 from mkd.backends.native.arena import Arena, Packed
 from mkd.base import jax_settings, validate
 from mkd.base.progress import tracker
@@ -108,7 +108,7 @@ class Model:
     @jax_settings.standalone
     def packed_decode_weights(self) -> Packed | Stacked:
         """As the engine's decode step takes them."""
-        if self.decode_weights.setup.platform != "cpu":
+        if self.decode_weights.setup.backend.reads_stacked_vectors:
             return Stacked.of(self.decode_weights)
         return self._arena.pack(
             self.decode_weights, NamedSharding(self.decode_weights.setup.mesh, PartitionSpec())
@@ -191,5 +191,6 @@ def _cases(setup: Setup) -> list[Case]:
     return [
         *matrices,
         *routing,
-        setup.attention_case(Options.page_size),
-    ]  # the Hopper kernels take no other size
+        NormCase(setup.config.hidden),
+        setup.attention_case(Options.page_size),  # the Hopper kernels take no other size
+    ]

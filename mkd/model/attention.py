@@ -25,7 +25,9 @@ def grouped(
     projected = project(x, layer, "q", "k", "v")
 
     def in_heads(name: str) -> Array:
-        flat = projected[name] + layer[f"{name}_bias"] if shape.qkv_bias else projected[name]
+        flat = projected[name].value()
+        if shape.qkv_bias:
+            flat += layer[f"{name}_bias"]
         heads = flat.reshape(len(x), -1, shape.head_dim)
         return context.rms_norm(heads, layer[f"{name}_norm"]) if f"{name}_norm" in layer else heads
 
@@ -55,23 +57,27 @@ def latent(
     rank, scale = shape.kv_rank, context.setup.config.softmax_scale
     projected = project(x, layer, "q", "q_down", "kv_down", "index_k")
     if shape.q_rank:
-        q_latent = context.rms_norm(projected["q_down"], layer["q_down_norm"], _LATENT_NORM_EPS)
+        q_latent = context.norm_of(projected["q_down"], layer["q_down_norm"], _LATENT_NORM_EPS)
         projected |= project(q_latent, layer, "q_up", "index_q")
-    q = projected["q_up" if shape.q_rank else "q"].reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
+    q = (
+        projected["q_up" if shape.q_rank else "q"]
+        .value()
+        .reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
+    )
     q = jnp.concatenate(
         [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
     )
 
-    down = projected["kv_down"][:, None]
-    compressed = context.rms_norm(down[..., :rank], layer["kv_down_norm"], _LATENT_NORM_EPS)
-    new = {"latents": jnp.concatenate([compressed, context.rotate(down[..., rank:])], axis=-1)}
+    compressed = context.norm_of(projected["kv_down"].cut(0, rank), layer["kv_down_norm"], _LATENT_NORM_EPS)
+    rotated = context.rotate(projected["kv_down"].cut(rank).value()[:, None])
+    new = {"latents": jnp.concatenate([compressed[:, None], rotated], axis=-1)}
     if "index_keys" in cached:
-        new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context)
+        new["index_keys"] = indexer.keys(projected["index_k"].value()[:, None], layer, context)
     cached, saturated = context.write(cached, new)
 
     if shape.indexer and "index_keys" in cached:
         selection = indexer.select(
-            x, projected["index_q"], layer, cached["index_keys"], context, shape.indexer
+            x, projected["index_q"].value(), layer, cached["index_keys"], context, shape.indexer
         )
     if selection is None:
         mixed = backends.attend(context.by_row(q), cached["latents"], rank, context.table.rows, scale)

@@ -5,6 +5,7 @@ from flax import struct
 from jax import Array
 
 from mkd import backends
+from mkd.backends.deferred import StackedVector, Sum
 from mkd.cache.table import CheckedTable
 from mkd.formats import Matrix, Pages
 from mkd.phase.phase_setup import Setup
@@ -29,6 +30,16 @@ class Context(struct.PyTreeNode):
         eps = self.setup.config.norm_eps if eps is None else eps
         return self.setup.backend.rms_norm(x, gain, eps)
 
+    def norm_of(self, product: Sum, gain: Array | StackedVector, eps: float) -> Array:
+        return self.setup.norm_backend().add_norm(None, product, 1.0, StackedVector.of(gain), eps)[1]
+
+    def add_and_norm(self, x: Array, update: Array, gain: Array | StackedVector) -> tuple[Array, Array]:
+        """The residual stream with the update added, and its norm."""
+        config, add_norm = self.setup.config, self.setup.norm_backend().add_norm
+        return add_norm(
+            x, Sum.of(update[None]), config.residual_scale, StackedVector.of(gain), config.norm_eps
+        )
+
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
@@ -44,7 +55,7 @@ class Context(struct.PyTreeNode):
             and self.setup.backend.rounds_all_reduces
             and product_of.activations in ("bf16", "fp8")
         ):
-            return total(x.astype(jnp.bfloat16), mesh).astype(jnp.float32)
+            return total(x.astype(jnp.bfloat16), mesh)
         return total(x, mesh)
 
     def by_row(self, x: Array) -> Array:

@@ -24,12 +24,13 @@ def forward(
     config, mesh = weights.setup.config, weights.setup.mesh
     context = Context.create(table, weights.setup)
     x = embed(weights.outer["embedding"], tokens.ravel(), context)
-    selection, written = None, []
+    update, selection, written = jnp.zeros_like(x), None, []
     saturated: Saturated = {}
     for layer, cached in zip(weights.layers, cache, strict=True):
-        x, cached, counts, selection = _layer(x, layer, cached, selection, context)
+        x, update, cached, counts, selection = _layer(x, update, layer, cached, selection, context)
         written.append(cached)
         saturated |= {name: saturated.get(name, 0) + count for name, count in counts.items()}
+    x += update.astype(jnp.float32) * config.residual_scale
     last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
     # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
     last = context.rms_norm(last, weights.outer["norm"] * config.logit_scale)
@@ -54,33 +55,28 @@ def embed(embedding: Array, tokens: Array, context: Context) -> Array:
 # Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
 @jax.jit
 def _layer(
-    x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
-) -> tuple[Array, LayerCache, Saturated, Selection | None]:
-    x, cached, saturated, selection = add_attention(x, layer, cached, selection, context)
-    return add_feed_forward(x, layer, context), cached, saturated, selection
+    x: Array, update: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
+) -> tuple[Array, Array, LayerCache, Saturated, Selection | None]:
+    """Each half's update is added to `x` along with the norm that follows, so the last is returned."""
+    x, normed = context.add_and_norm(x, update, layer["attention_norm"])
+    update, cached, saturated, selection = attend(normed, layer, cached, selection, context)
+    x, normed = context.add_and_norm(x, update, layer["mlp_norm"])
+    return x, feed_forward(normed, layer, context), cached, saturated, selection
 
 
-def add_attention(
+def attend(
     x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
 ) -> tuple[Array, LayerCache, Saturated, Selection | None]:
-    config = context.setup.config
-    normed = context.rms_norm(x, layer["attention_norm"])
-    if isinstance(config.attention, GroupedAttention):
-        update, cached, saturated = attention.grouped(normed, layer, cached, context, config.attention)
+    shape = context.setup.config.attention
+    if isinstance(shape, GroupedAttention):
+        update, cached, saturated = attention.grouped(x, layer, cached, context, shape)
     else:
-        update, cached, saturated, selection = attention.latent(
-            normed, layer, cached, selection, context, config.attention
-        )
+        update, cached, saturated, selection = attention.latent(x, layer, cached, selection, context, shape)
     update = context.total(update, layer["o"])
-    x += (update + layer["o_bias"] if "o_bias" in layer else update) * config.residual_scale
-    return x, cached, saturated, selection
+    return update + layer["o_bias"] if "o_bias" in layer else update, cached, saturated, selection
 
 
-def add_feed_forward(x: Array, layer: Layer, context: Context) -> Array:
-    config = context.setup.config
-    normed = context.rms_norm(x, layer["mlp_norm"])
-    if config.experts and "router" in layer:
-        update = context.total(moe.mixture(normed, layer, context, config.experts), layer["expert_down"])
-    else:
-        update = context.total(moe.mlp(normed, layer), layer["down"])
-    return x + update * config.residual_scale
+def feed_forward(x: Array, layer: Layer, context: Context) -> Array:
+    if (experts := context.setup.config.experts) and "router" in layer:
+        return context.total(moe.mixture(x, layer, context, experts), layer["expert_down"])
+    return context.total(moe.mlp(x, layer), layer["down"])

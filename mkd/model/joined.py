@@ -1,17 +1,16 @@
 """Projections that share an input. A backend may hold them as one matrix, and multiply by that once."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from mkd import backends
+from mkd.backends.deferred import Sum
 from mkd.backends.joining import part_of
 from mkd.formats import Matrix
 from mkd.phase.sharding import on_shares, undone_by_share
@@ -67,15 +66,14 @@ def holder(layer: Mapping[str, Any], name: str) -> Joined | None:
     return next((held for held in layer.values() if isinstance(held, Joined) and name in held.names), None)
 
 
-def project(x: Array, layer: Mapping[str, Any], *names: str) -> dict[str, Array]:
+def project(x: Array, layer: Mapping[str, Any], *names: str) -> dict[str, Sum]:
     """`x` times each of these matrices that the layer has."""
-    products: dict[str, Array] = {}
+    products: dict[str, Sum] = {}
     for name in names:
         if name in layer.keys():  # noqa: SIM118 (a Layer also contains the parts of what is joined)
-            products[name] = backends.matmul(x, layer[name])
+            products[name] = Sum.of(backends.matmul_in_parts(x, layer[name]))
         elif name not in products and (joined := holder(layer, name)):
-            # Cut before it is added up, so that XLA folds each sum into the kernel that reads it.
-            pieces = jnp.split(backends.matmul_in_parts(x, joined.matrix), joined.borders[1:-1], axis=-1)
-            sums = (functools.reduce(jnp.add, piece) for piece in pieces)
-            products = dict(zip(joined.names, sums, strict=True)) | products
+            whole = Sum.of(backends.matmul_in_parts(x, joined.matrix))
+            pieces = itertools.starmap(whole.cut, itertools.pairwise(joined.borders))
+            products = dict(zip(joined.names, pieces, strict=True)) | products
     return products

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd import backends
-from mkd.backends.routing import Bias
+from mkd.backends.deferred import StackedVector
 from mkd.config import Experts
 from mkd.model.context import Context
 from mkd.model.joined import holder, project
@@ -15,7 +15,7 @@ from mkd.phase.sharding import device_index
 
 def mlp(x: Array, layer: Layer, prefix: str = "") -> Array:
     projected = project(x, layer, f"{prefix}gate", f"{prefix}up")
-    hidden = jax.nn.silu(projected[f"{prefix}gate"]) * projected[f"{prefix}up"]
+    hidden = jax.nn.silu(projected[f"{prefix}gate"].value()) * projected[f"{prefix}up"].value()
     return backends.matmul(hidden, layer[f"{prefix}down"])
 
 
@@ -36,5 +36,5 @@ def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Arr
     first = device_index(context.setup.mesh) * held if held < shape.count else 0
     first = jnp.where(context.table.is_live, first, shape.count)
     logits = backends.matmul_in_parts(x, layer["router"])
-    bias = Bias.of(layer["router_bias"]) if "router_bias" in layer else None
+    bias = StackedVector.of(layer["router_bias"]) if "router_bias" in layer else None
     return context.setup.routing_backend().route(logits, bias, shape, first, held)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from mkd import backends
 from mkd.backends import Backend, xla
-from mkd.backends.cases import AttentionCase, Case, MatrixCase, RoutingCase, obstacle
+from mkd.backends.cases import AttentionCase, Case, MatrixCase, NormCase, RoutingCase, obstacle
 from mkd.base.interning import interned
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
@@ -21,6 +21,7 @@ from mkd.phase.sharding import KV_AXIS, fold_mesh
 _MATMUL_PARTS = frozenset({"matmul", "arrange", "fastest_activations"})
 _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
 _ATTENTION_PARTS = frozenset({"write", "attend", "attend_selected", "select", "page_layout", "empty"})
+_NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
 
 
@@ -101,6 +102,9 @@ class Setup:
 
     def attention_backend(self, page_size: int) -> Backend:
         return self._first_willing(_ATTENTION_PARTS, lambda _: self.attention_case(page_size), "this model")
+
+    def norm_backend(self) -> Backend:
+        return self._first_willing(_NORM_PARTS, lambda _: NormCase(self.config.hidden), "this model")
 
     def routing_backend(self) -> Backend:
         assert self.config.experts

@@ -1,7 +1,6 @@
 """Passing a model's many small vectors to a jitted function as a few arrays.
 
-A call costs the host time for each array on each device. On an accelerator, XLA folds the slices that take
-the stacks apart again into the kernels that read them.
+A call costs the host time for each array on each device.
 """
 
 from typing import Any
@@ -12,26 +11,29 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from mkd.backends.routing import Bias
+from mkd.backends.deferred import StackedVector
 from mkd.base.interning import interned
+
+# Those that the decoder hands to a kernel as they are. XLA would compile a slice of any other once a layer.
+_STACKED = ("attention_norm", "mlp_norm", "q_down_norm", "kv_down_norm", "router_bias")
 
 
 class Stacked(struct.PyTreeNode):
-    stacks: dict[int, Array]  # by length: the float32 vectors that every device holds whole
+    stacks: dict[int, Array]  # by the length of their vectors
     others: tuple[Array, ...]
-    # The tree's structure, and for each leaf that is stacked: its length, its row, and whether it is a `Bias`.
-    plan: tuple[Any, tuple[tuple[int, int, bool] | None, ...]] = struct.field(pytree_node=False)
+    # The tree's structure, and each stacked leaf's length and row.
+    plan: tuple[Any, tuple[tuple[int, int] | None, ...]] = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, tree: Any) -> "Stacked":
         """Its leaves may be shapes with no data."""
         named, structure = jax.tree.flatten_with_path(tree)
         vectors: dict[int, list[Any]] = {}
-        others, places = [], list[tuple[int, int, bool] | None]()
+        others, places = [], list[tuple[int, int] | None]()
         for path, leaf in named:
-            if leaf.ndim == 1 and leaf.dtype == jnp.float32 and leaf.sharding.is_fully_replicated:
+            if getattr(path[-1], "key", None) in _STACKED:
                 alike = vectors.setdefault(leaf.size, [])
-                places.append((leaf.size, len(alike), path[-1] == jax.tree_util.DictKey("router_bias")))
+                places.append((leaf.size, len(alike)))
                 alike.append(leaf)
             else:
                 places.append(None)
@@ -40,15 +42,13 @@ class Stacked(struct.PyTreeNode):
         return cls(stacks, tuple(others), interned((structure, tuple(places))))
 
     def unpack(self) -> Any:
-        def vector(length: int, row: int, is_bias: bool) -> Any:
-            return Bias(self.stacks[length], np.int32([row])) if is_bias else self.stacks[length][row]
-
         (structure, places), others = self.plan, iter(self.others)
-        return structure.unflatten(vector(*place) if place else next(others) for place in places)
+        return structure.unflatten(
+            StackedVector(self.stacks[place[0]], np.int32([place[1]])) if place else next(others)
+            for place in places
+        )
 
 
 def _stack(vectors: list[Any]) -> Any:
-    first = vectors[0]
-    if isinstance(first, jax.ShapeDtypeStruct):
-        return first.update(shape=(len(vectors), first.size))
-    return jnp.stack(vectors)
+    abstract = [vector for vector in vectors if isinstance(vector, jax.ShapeDtypeStruct)]
+    return abstract[0].update(shape=(len(vectors), vectors[0].size)) if abstract else jnp.stack(vectors)

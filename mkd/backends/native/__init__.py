@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from mkd.backends.backend import Backend, Declined
-from mkd.backends.composed import attend_gathered
+from mkd.backends.composed import add_then_norm, attend_gathered
 from mkd.backends.native import build
 from mkd.backends.native.arena import Window
 from mkd.backends.native.panels import in_panels
@@ -184,6 +184,7 @@ BACKEND = Backend(
     route=functools.partial(route_by_sorting, exp, row_sum),
     select=functools.partial(select_by_blocks, matmul, row_sum),
     rms_norm=rms_norm,
+    add_norm=functools.partial(add_then_norm, rms_norm),
     rotate=rotate,
     exp=exp,
     row_sum=row_sum,

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd import backends
+from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings
 from mkd.base.arithmetic import ceil_div
 from mkd.bench.launches.target import hopper_devices
@@ -49,8 +50,9 @@ def arguments(deployment: Deployment, rows: int, tokens: int = 1) -> tuple:
     weights, cache = abstract_weights(setup), abstract_cache(setup, deployment.pages, _PAGE_SIZE, {})
     table = batch.page_table([], rows, ceil_div(deployment.context, _PAGE_SIZE))
     words = crossing.upload(table, batch.sampler([], rows), batch.tokens([], rows, tokens))
+    packed = Stacked.of(weights) if setup.backend.reads_stacked_vectors else Arena([]).pack(weights, whole)
     others = {
-        "weights": Stacked.of(weights) if setup.phase == "decode" else weights,
+        "weights": packed if setup.phase == "decode" else weights,
         "words": jax.ShapeDtypeStruct(words.shape, words.dtype, sharding=whole),
         "previous": jax.ShapeDtypeStruct((LARGEST_BATCH,), np.int32, sharding=whole),
     }

@@ -98,12 +98,13 @@ class ExactRun:
 def _observe(
     x: Array, layer: Layer, cached: decoder.LayerCache, selection: Selection | None, context: Context
 ) -> tuple[Array, Selection | None, Observed]:
-    x, cached, _, selection = decoder.add_attention(x, layer, cached, selection, context)
-    inputs = context.rms_norm(x, layer["mlp_norm"])
+    normed = context.rms_norm(x, layer["attention_norm"])
+    update, cached, _, selection = decoder.attend(normed, layer, cached, selection, context)
+    x, inputs = context.add_and_norm(x, update, layer["mlp_norm"])
     experts, shares = jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1))
     if "router" in layer and (shape := context.setup.config.experts):
         experts, shares = moe.route(inputs, layer, context, shape)
-    x = decoder.add_feed_forward(x, layer, context)
+    x += decoder.feed_forward(inputs, layer, context) * context.setup.config.residual_scale
     peaks = {}
     for name, pages in cached.items():
         by_slot = jnp.abs(pages.read(jnp.arange(len(pages.data)))).max((1, 3))
