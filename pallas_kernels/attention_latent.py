@@ -1,4 +1,4 @@
-"""Absorbed multi-head latent attention (MLA), for prefill and for decode with many heads, over FP8 or BF16 pages.
+"""Absorbed multi-head latent attention (MLA) over FP8 or BF16 pages: prefill, and decode with many heads.
 
 Every head reads the same cached row, whose first `value_width` columns are also its value. An output of
 64 x 512 floats is more than one warpgroup's registers hold, so each of a block's two consumers sums half of

@@ -27,6 +27,8 @@ from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_sp
 
 MOST_TOKENS = 64
 
+Stack = tuple[jax.Array, jax.Array | None]  # weights and their scales
+
 _WGMMA = plgpu.Layout.WGMMA
 _TILE_N = 64
 _FEWEST_STEPS = 4  # for which a split of K is worth the launch that adds it up
@@ -37,8 +39,8 @@ _SHARED_BYTES = 100 * 1024  # so that two blocks or more share a multiprocessor
 @functools.partial(jax.jit, static_argnames=("block_rows", "splits", "interpret"))
 def decode_experts(
     x: jax.Array,
-    gate_up: tuple[jax.Array, jax.Array | None],
-    down: tuple[jax.Array, jax.Array | None],
+    gate_up: Stack,
+    down: Stack,
     chosen: jax.Array,
     shares: jax.Array,
     *,
@@ -66,8 +68,8 @@ def decode_experts(
 
 def _check(
     x: jax.Array,
-    gate_up: tuple,
-    down: tuple,
+    gate_up: Stack,
+    down: Stack,
     chosen: jax.Array,
     shares: jax.Array,
     block_rows: tuple[int, int],
@@ -95,7 +97,7 @@ def _check(
 def _prepare(
     x: jax.Array, chosen: jax.Array, shares: jax.Array, expert_count: int, interpret: bool
 ) -> tuple[jax.Array, ...]:
-    """`x` in whole strips of bfloat16, the experts in use, each one's share of every token, and their count."""
+    """`x` in whole strips of bfloat16, the experts in use, their shares of each token, and their count."""
     tokens, top_k = chosen.shape
     places, rows = min(chosen.size, expert_count), pl.cdiv(tokens, STRIP_ROWS) * STRIP_ROWS
 

@@ -76,9 +76,8 @@ def select_tokens(
         padding = -queries % batches
         padded = [jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1)) for a in arrays]
         slots, damaged = lax.map(select, tuple(a.reshape(batches, -1, *a.shape[1:]) for a in padded))
-    return slots.reshape(-1, top_k)[:queries].reshape(rows, tokens, top_k), damaged.ravel()[:queries].reshape(
-        rows, tokens
-    ) > 0
+        slots, damaged = slots.reshape(-1, top_k)[:queries], damaged.ravel()[:queries]
+    return slots.reshape(rows, tokens, top_k), damaged.reshape(rows, tokens) > 0
 
 
 def _score(

@@ -1,4 +1,4 @@
-"""What every kernel needs to launch: the interpreter switch, layouts, and the differences between JAX versions."""
+"""What every kernel needs to launch: the interpreter switch, layouts, and JAX versions' differences."""
 
 from typing import Any
 

@@ -35,11 +35,12 @@ def route(
 ) -> tuple[jax.Array, jax.Array]:
     """Return int32 experts and float32 shares, both `[tokens, top_k]` and best first.
 
-    `logits` is float32 `[parts, tokens, experts]`, and is added up over its parts. With no `bias`, shares are their softmax. With one,
-    shares are their sigmoid, and the bias is added for choosing alone. It is given as a float32 stack,
-    `[n, experts]`, and its row in that, int32 `[1]`. Of equals, the first expert wins.
-    A NaN counts as the best, so that it shows in the shares. A token's experts are numbered from
-    `first[token]`, and those that then fall outside [0, `count`) become -1.
+    `logits` is float32 `[parts, tokens, experts]`, and is added up over its parts. With no `bias`, shares are
+    their softmax. With one, shares are their sigmoid, and the bias is added for choosing alone. It is given
+    as a float32 stack, `[n, experts]`, and its row in that, int32 `[1]`.
+
+    Of equals, the first expert wins. A NaN counts as the best, so that it shows in the shares. A token's
+    experts are numbered from `first[token]`, and those that then fall outside [0, `count`) become -1.
     """
     if (
         logits.ndim != 3
@@ -47,8 +48,8 @@ def route(
         or not routing.top_k <= logits.shape[2] <= MOST_EXPERTS
     ):
         raise ValueError(
-            f"logits must be float32 [parts, tokens, experts], with {routing.top_k} to {MOST_EXPERTS} experts, "
-            f"got {logits.dtype}{list(logits.shape)}"
+            f"logits must be float32 [parts, tokens, experts], with {routing.top_k} to {MOST_EXPERTS} "
+            f"experts, got {logits.dtype}{list(logits.shape)}"
         )
     if bias is not None and (bias[0].shape[1:], bias[0].dtype) != (logits.shape[2:], jnp.float32):
         raise ValueError(

@@ -13,6 +13,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import STRIP_ROWS, Ref
 
+_RUN = 128  # rows compared with one another
+
 
 @dataclass(frozen=True)
 class DenseTiles:
@@ -46,7 +48,7 @@ class DenseTiles:
 
 @dataclass(frozen=True)
 class ExpertTiles:
-    """Rows sorted by expert. There are `count` tiles, enough for any routing; those in use come first."""
+    """Rows grouped by expert. There are `count` tiles, enough for any routing; those in use come first."""
 
     tile_rows: int
     count: int
@@ -98,20 +100,15 @@ def tiles_by_expert(experts: jax.Array, expert_count: int, tile_rows: int) -> Ex
     tile_count = most_pieces(tile_rows)
     arranged_rows = most_pieces(STRIP_ROWS) * STRIP_ROWS
 
-    # Rows with no expert sort last, as one more expert that is given no room.
-    experts = jnp.where((experts >= 0) & (experts < expert_count), experts, expert_count)
-    row_numbers = jnp.arange(rows, dtype=jnp.int32)
-    sorted_experts, order = jax.lax.sort_key_val(experts, row_numbers)
-    has_expert = sorted_experts < expert_count
+    # Rows with no expert belong to one more, which is given no room.
+    has_expert = (experts >= 0) & (experts < expert_count)
+    experts = jnp.where(has_expert, experts, expert_count)
+    ranks, loads = _ranks_and_loads(experts, expert_count + 1)
 
-    # Each expert's share, and where the share starts, counted in rows, strips and tiles.
-    loads = jnp.sum(experts == jnp.arange(expert_count + 1)[:, None], axis=1, dtype=jnp.int32)
-    shares = jnp.stack([loads, pl.cdiv(loads, STRIP_ROWS), pl.cdiv(loads, tile_rows)])
-    first_row, first_strip, first_tile = jnp.cumsum(shares, axis=1) - shares
-
-    rank = row_numbers - first_row[sorted_experts]
-    arranged = jnp.where(has_expert, first_strip[sorted_experts] * STRIP_ROWS + rank, arranged_rows)
-    in_result = jnp.where(has_expert, first_tile[sorted_experts] * tile_rows + rank, tile_count * tile_rows)
+    # Where each expert's share starts, counted in strips and in tiles.
+    shares = jnp.stack([pl.cdiv(loads, STRIP_ROWS), pl.cdiv(loads, tile_rows)])
+    first_strip, first_tile = jnp.cumsum(shares, axis=1) - shares
+    arranged = jnp.where(has_expert, first_strip[experts] * STRIP_ROWS + ranks, arranged_rows)
 
     tiles = jnp.arange(tile_count, dtype=jnp.int32)
     tile_experts = jnp.sum(tiles[:, None] >= first_tile[1:], axis=1, dtype=jnp.int32)
@@ -120,9 +117,25 @@ def tiles_by_expert(experts: jax.Array, expert_count: int, tile_rows: int) -> Ex
         tile_rows=tile_rows,
         count=tile_count,
         tables=(first_tile[expert_count:], tile_experts, first_strips),
-        sources=jnp.zeros(arranged_rows, jnp.int32).at[arranged].set(order, mode="drop"),
-        destinations=jnp.zeros(rows, jnp.int32).at[order].set(in_result, unique_indices=True),
+        sources=jnp.zeros(arranged_rows, jnp.int32)
+        .at[arranged]
+        .set(jnp.arange(rows, dtype=jnp.int32), mode="drop"),
+        destinations=jnp.where(has_expert, first_tile[experts] * tile_rows + ranks, tile_count * tile_rows),
     )
+
+
+def _ranks_and_loads(experts: jax.Array, expert_count: int) -> tuple[jax.Array, jax.Array]:
+    """How many earlier rows have each row's expert, and how many rows each expert has.
+
+    Counting in runs takes less than a sort, which XLA also compiles anew for every layer.
+    """
+    runs = jnp.pad(experts, (0, -len(experts) % _RUN), constant_values=expert_count - 1).reshape(-1, _RUN)
+    is_earlier = jnp.arange(_RUN) < jnp.arange(_RUN)[:, None]
+    in_own_run = jnp.sum((runs[..., None] == runs[:, None]) & is_earlier, axis=2, dtype=jnp.int32)
+    loads = jnp.sum(runs[:, None] == jnp.arange(expert_count)[:, None], axis=2, dtype=jnp.int32)
+    so_far = jnp.cumsum(loads, axis=0)
+    ranks = in_own_run + jnp.take_along_axis(so_far - loads, runs, axis=1, mode="promise_in_bounds")
+    return ranks.ravel()[: len(experts)], so_far[-1]
 
 
 def _whole_strips(rows: int) -> int:

@@ -28,7 +28,7 @@ _TIED_BITS = 13  # one sum counts both: tokens above the threshold below this bi
 
 
 def sortable(scores: jax.Array) -> jax.Array:
-    """Integers that sort as the floats do. Both zeros give 0, so that they tie, and a NaN gives the largest."""
+    """Integers that sort as the floats do. Both zeros give 0, so that they tie, and a NaN ranks first."""
     bits = lax.bitcast_convert_type(scores, jnp.int32)
     return jnp.where(scores == scores, jnp.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _DAMAGED)
 
@@ -149,7 +149,7 @@ def _look_up(
     page_ids: Ref,
     interpret: bool,
 ) -> None:
-    """Fill in the slots that this tile's pages hold: page p has numbers `borders[0, p]` to `borders[1, p]`."""
+    """Fill in the slots on this tile's pages. Page p has numbers `borders[0, p]` to `borders[1, p]`."""
     down = plgpu.broadcasted_iota(jnp.int32, _SQUARE, 0, layout=WGMMA)
     starts, ends, ids = (
         tiles.spread(plgpu.load(vector, layout=WGMMA.reduce(0), optimized=False), down, 1)

@@ -1,7 +1,7 @@
 """Short vectors that every warp holds whole, so that reducing one takes only shuffles.
 
-Compiled, and not in the interpreter, `jnp.where(vector, scalar, other)` gives unsigned integers. So wherever a
-sign matters, in any kernel, the vector is the first case.
+Compiled, and not in the interpreter, `jnp.where(vector, scalar, other)` gives unsigned integers. So wherever
+a sign matters, in any kernel, the vector is the first case.
 """
 
 import math

@@ -72,7 +72,7 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
 def joined_experts(
     x: Array, gate_up: Matrix, down: Matrix, chosen: Array, shares: Array, count: int
 ) -> Array:
-    """`count` is the number of experts on all devices, from which a backend can tell how many rows are its own."""
+    """`count` is the number of experts on all devices, which tells a backend what share of rows to expect."""
     multiply = get(gate_up.backend).joined_experts
     if not multiply or gate_up.backend != down.backend:
         raise OptionError(_ONE_BACKEND)

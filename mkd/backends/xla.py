@@ -153,7 +153,8 @@ def route(
 ) -> tuple[Array, Array]:
     """Each token's experts and their shares, both [tokens, top_k]. Only a sigmoid router has a bias.
 
-    `logits` is [parts, tokens, experts], to be added up. A token's experts are numbered from `first[token]`, and those that fall outside [0, count) become -1.
+    `logits` is [parts, tokens, experts], to be added up. A token's experts are numbered from `first[token]`,
+    and those that fall outside [0, count) become -1.
     """
     return route_by_sorting(exp, row_sum, logits, bias, shape, first, count)
 

@@ -5,6 +5,8 @@ Only what changes a shape or a kernel is here, so these do not reproduce a model
 
 from typing import Any
 
+from mkd.config import Precision
+
 Shape = dict[str, Any]
 
 GRANITE: Shape = {  # Granite 3.1 1B-A400M
@@ -82,6 +84,9 @@ GLM_5_2: Shape = _LATENT_MOE | {
 }
 
 MODELS = {"granite": GRANITE, "qwen3-30b": QWEN3_30B, "kimi-k2.6": KIMI_K2_6, "glm-5.2": GLM_5_2}
+
+# GPUs and decode precision of those that need more than one, as in configs/.
+SERVED_ON = dict.fromkeys(("kimi-k2.6", "glm-5.2"), (8, Precision("int4", kv="fp8", rest="bf16")))
 
 # One layer of each attention kind, at about the smallest sizes that the Hopper kernels take.
 _TINY: Shape = {

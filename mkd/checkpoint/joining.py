@@ -53,7 +53,7 @@ def _joined(matrices: list[Matrix], parts: tuple[Part, ...], mesh: Mesh, made: M
             ]
         else:
             made[key] = jax.tree.leaves(jax.block_until_ready(joiner(*matrices)))
-    matrix = jax.tree.structure(matrices[0]).unflatten(made[key])
+    matrix = jax.tree.unflatten(jax.tree.structure(matrices[0]), made[key])
     return Joined(undone_by_share(matrix, mesh, spec), parts, spec, mesh)
 
 

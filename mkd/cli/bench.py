@@ -11,7 +11,7 @@ import typer
 from mkd.bench import integrity as integrity_bench
 from mkd.bench import throughput
 from mkd.bench.workload import Load
-from mkd.cli import bench_kernels, bench_load, tables
+from mkd.cli import bench_kernels, bench_launches, bench_load, tables
 from mkd.cli.common import (
     AsJson,
     Backend,
@@ -179,3 +179,4 @@ def serve(
 
 app.command()(bench_load.load)
 app.command()(bench_kernels.kernels)
+app.command()(bench_launches.launches)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends import self_check
 from mkd.backends.cases import Case, NormCase, RoutingCase, obstacle
@@ -28,7 +27,7 @@ from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
 from mkd.remote.terms import Terms, terms_of
 from mkd.text.tokenizer import Tokenizer
-from mkd.worker.stacking import Stacked
+from mkd.worker.stacking import Stacked, packed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,11 +107,7 @@ class Model:
     @jax_settings.standalone
     def packed_decode_weights(self) -> Packed | Stacked:
         """As the engine's decode step takes them."""
-        if self.decode_weights.setup.backend.reads_stacked_vectors:
-            return Stacked.of(self.decode_weights)
-        return self._arena.pack(
-            self.decode_weights, NamedSharding(self.decode_weights.setup.mesh, PartitionSpec())
-        )
+        return packed(self.decode_weights, self._arena)
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.recipe}>"

@@ -26,6 +26,7 @@ _CHOICES = {
     "integrity": INTEGRITY_LEVELS,
     "on_fault": ("abort", "replay"),
     "role": ROLES,
+    "step_shapes": ("auto", "few", "many"),
     "backend": ("auto", *backends.NAMES),
 }
 _LARGEST = {
@@ -52,6 +53,7 @@ class Options:
     page_size: int = 64
     prefill_chunk: int | None = None
     prefill_budget: int | None = None
+    step_shapes: str = "auto"
     prefix_cache: bool = True
     overlap: bool = True
     integrity: str = "full"

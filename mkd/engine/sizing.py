@@ -18,7 +18,7 @@ _CPU_KV_MEMORY, _CPU_PREFILL_KV_MEMORY = 1 << 30, 2 << 30
 # Of the free memory, what the decode pool leaves for the prefix cache, unless `mkd plan` has promised it.
 _PREFIX_SHARE = 0.25
 _DEFAULT_CONTEXT = {"cpu": 8192, "accelerator": 32768}
-_DEFAULT_CHUNK = {"cpu": 256, "accelerator": 2048}
+DEFAULT_CHUNK = {"cpu": 256, "accelerator": 2048}
 
 
 class Fit(NamedTuple):
@@ -74,7 +74,7 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
             warnings.warn(limit, MkdWarning, stacklevel=4)
 
     context = options.max_context or min(context, (decode_pages or prefill_pages) * page_size)
-    chunk = min(options.prefill_chunk or _DEFAULT_CHUNK[kind], context)
+    chunk = min(options.prefill_chunk or DEFAULT_CHUNK[kind], context)
     sizes = Sizes(
         page_size,
         prefill_pages,
@@ -84,6 +84,7 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
         chunk,
         options.max_queue,
         options.prefill_budget,
+        has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
     )
     return Fit(sizes, limit)
 

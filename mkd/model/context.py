@@ -48,7 +48,7 @@ class Context(struct.PyTreeNode):
         return self.setup.backend.rotate(x, self.cos, self.sin, interleaved)
 
     def total(self, x: Array, product_of: Matrix) -> Array:
-        """Each device's part of a product, added up: in bfloat16 if the product's input was rounded as far."""
+        """A product summed over devices, in bfloat16 if its input was rounded at least as far."""
         mesh = self.setup.mesh
         if (
             mesh.size > 1

@@ -31,9 +31,8 @@ def select(
     """Each token's best `top_k` earlier tokens, by the sum over heads of a share times relu(q . key)."""
     table = context.table
     q = context.by_row(context.rotate(q.reshape(len(x), shape.heads, shape.head_dim)))
-    head_shares = context.by_row(
-        backends.matmul(x, layer["index_heads"]) * (shape.heads * shape.head_dim) ** -0.5
-    )
+    # The published model also scales these by a positive constant, which cannot change the order.
+    head_shares = context.by_row(backends.matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
     slots, is_damaged = backends.select(q, head_shares, index_keys, table.rows.pages, visible, shape.top_k)
     return Selection(slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel(), is_damaged.ravel())

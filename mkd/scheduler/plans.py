@@ -1,5 +1,6 @@
 """What passes between the scheduler and the device. A plan is immutable, and refers to no live request."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -29,6 +30,7 @@ class Sizes:
     prefill_chunk: int
     max_queue: int
     prefill_budget: int | None = None
+    has_few_shapes: bool = False  # steps are padded further, so that there are fewer to compile
 
     @property
     def table_width(self) -> int:
@@ -45,7 +47,26 @@ class Sizes:
     @property
     def prefill_widths(self) -> list[int]:
         """The lengths to which the rows of a prefill step are padded."""
-        return buckets(_SHORTEST_CHUNK, self.prefill_chunk)
+        widths = buckets(_SHORTEST_CHUNK, self.prefill_chunk)
+        return sorted({max(widths[-1] // 8, _SHORTEST_CHUNK), widths[-1]}) if self.has_few_shapes else widths
+
+    @property
+    def decode_heights(self) -> list[int]:
+        """The numbers of rows to which a decode step is padded."""
+        heights = buckets(1, self.max_batch)
+        # Rows of padding read no KV and no expert, so up to 32 they should cost a GPU little.
+        is_kept = (
+            height in (2, heights[-1]) or height >= 32 or not self.has_few_shapes for height in heights
+        )
+        return list(itertools.compress(heights, is_kept))
+
+    def step_shapes(self, phase: Phase) -> list[tuple[int, int]]:
+        """The rows, and tokens a row, of every step that the phase can run."""
+        if phase == "decode":
+            return [(height, 1) for height in self.decode_heights]
+        return sorted(
+            {(rows, width) for width in self.prefill_widths for rows in (1, self.prefill_rows(width))}
+        )
 
     def prefill_rows(self, longest: int) -> int:
         """How many prompts a prefill step holds, if the longest adds so many tokens."""

@@ -51,7 +51,7 @@ class StepResult(NamedTuple):
     tokens: jax.Array  # for the next step; as long as `previous`, so that any height can follow any other
 
 
-def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+def _donating(function: Callable[..., Any], mesh: Mesh) -> jax.stages.Wrapped:
     """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat.
 
     The stamps are small and are not donated, so those from before a step in flight can still be read.
@@ -83,7 +83,7 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 
 @functools.cache
-def step(phase: Phase, mesh: Mesh, table_width: int, draws: bool) -> Callable[..., Any]:
+def step(phase: Phase, mesh: Mesh, table_width: int, draws: bool) -> jax.stages.Wrapped:
     """Unless it `draws`, every row is greedy or forced."""
 
     def run(

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.deferred import StackedVector
+from mkd.backends.native.arena import Arena, Packed
 from mkd.base.interning import interned
+from mkd.model.weights import Weights
 
 # Those that the decoder hands to a kernel as they are. XLA would compile a slice of any other once a layer.
 _STACKED = ("attention_norm", "mlp_norm", "q_down_norm", "kv_down_norm", "router_bias")
@@ -44,9 +47,16 @@ class Stacked(struct.PyTreeNode):
     def unpack(self) -> Any:
         (structure, places), others = self.plan, iter(self.others)
         return structure.unflatten(
-            StackedVector(self.stacks[place[0]], np.int32([place[1]])) if place else next(others)
+            StackedVector(self.stacks[place[0]], np.array([place[1]], np.int32)) if place else next(others)
             for place in places
         )
+
+
+def packed(weights: Weights, arena: Arena) -> Packed | Stacked:
+    """As few arrays as the backend can take them in."""
+    if weights.setup.backend.reads_stacked_vectors:
+        return Stacked.of(weights)
+    return arena.pack(weights, NamedSharding(weights.setup.mesh, PartitionSpec()))
 
 
 def _stack(vectors: list[Any]) -> Any:

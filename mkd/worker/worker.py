@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Packed
 from mkd.base import compilation_cache
-from mkd.base.arithmetic import bucket_for, buckets
+from mkd.base.arithmetic import bucket_for
 from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
@@ -41,7 +41,7 @@ class Worker:
         self.weights, self.packed = weights, packed
         self._setup, self._sizes, self._integrity, self._meter = weights.setup, sizes, integrity, meter
         self._pages = sizes.prefill_pages if self._setup.phase == "prefill" else sizes.decode_pages
-        self._heights = buckets(1, sizes.max_batch)
+        self._heights = sizes.decode_heights
         # Random draws nearly double a tiny step's compilation, so they are left out until first needed.
         self._draws = False
         self._kinds_launched: set[tuple[int, int, bool]] = set()
@@ -75,12 +75,7 @@ class Worker:
     def warm_up(self) -> None:
         """Run each shape once on nothing but padding, which changes no page."""
         self._draws = True
-        if self._setup.phase == "prefill":
-            widths = self._sizes.prefill_widths
-            shapes = {(height, width) for width in widths for height in (1, self._sizes.prefill_rows(width))}
-        else:
-            shapes = {(height, 1) for height in self._heights}
-        for shape in sorted(shapes):
+        for shape in self._sizes.step_shapes(self._setup.phase):
             self._run([], *shape)
 
     def launch(self, rows: Sequence[Row]) -> Launched:

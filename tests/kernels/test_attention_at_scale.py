@@ -7,10 +7,7 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 import jax.numpy as jnp  # noqa: E402
 
-from pallas_kernels import (
-    latent_attention,  # noqa: E402
-    selected_attention,  # noqa: E402
-)
+from pallas_kernels import latent_attention, selected_attention  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402

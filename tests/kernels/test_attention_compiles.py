@@ -9,11 +9,7 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 import jax.numpy as jnp  # noqa: E402
 
-from pallas_kernels import (  # noqa: E402
-    latent_attention,
-    latent_prefill_attention,
-    selected_attention,  # noqa: E402
-)
+from pallas_kernels import latent_attention, latent_prefill_attention, selected_attention  # noqa: E402
 from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402

@@ -5,11 +5,7 @@ import pytest
 
 jax = pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels import (  # noqa: E402
-    latent_attention,
-    latent_prefill_attention,
-    selected_attention,  # noqa: E402
-)
+from pallas_kernels import latent_attention, latent_prefill_attention, selected_attention  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_operands import choose_splits  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402

@@ -19,11 +19,12 @@ _NOT_LAUNCHES = (
     "kDynamicSliceFusion",
 )
 
-LAUNCHES, GRAPHS = "launches", "CUDA graphs"
-OUTSIDE, STEERED, IN_LOOPS = (
+LAUNCHES, GRAPHS, OUTSIDE, IN_LOOPS, STEERED = TOTALS = (
+    "launches",
+    "CUDA graphs",
     "launches outside any graph",
+    "launches in loops, counted once",
     "host-steered loops and branches",
-    "launches in loops",
 )
 SORT, MOSAIC = "sort or top-k", "Mosaic kernel"
 
@@ -36,14 +37,11 @@ class Launch(NamedTuple):
 
 class Program(NamedTuple):
     launches: list[Launch]  # in order; a loop's body is listed once
-    totals: Counter[str]
-
-    @property
-    def kinds(self) -> Counter[str]:
-        return Counter(launch.kind for launch in self.launches)
+    counts: Counter[str]  # TOTALS, and the launches of each kind
+    temporary_bytes: int
 
 
-def read_program(folder: Path) -> Program:
+def read_program(folder: Path, temporary_bytes: int) -> Program:
     """From the folder that was given as `xla_dump_to`."""
 
     def dumped(pattern: str) -> str:
@@ -72,7 +70,7 @@ def read_program(folder: Path) -> Program:
             totals.update({LAUNCHES: 1, OUTSIDE: not is_in_graph, IN_LOOPS: is_in_loop})
     if not launches:
         raise MkdError("this version of XLA lists its thunks in a form that mkd cannot read")
-    return Program(launches, totals)
+    return Program(launches, totals + Counter(launch.kind for launch in launches), temporary_bytes)
 
 
 def _describe(thunk: str, name: str, instruction: str) -> Launch:

@@ -1,0 +1,131 @@
+"""A decode step's launches, for each layer and in all, from compiling a few layers at two depths."""
+
+import dataclasses
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mkd import backends
+from mkd.bench import machine
+from mkd.bench.launches.target import hopper_devices
+from mkd.bench.launches.thunks import Program, read_program
+from mkd.config import LatentAttention, ModelConfig, Phase, Precision
+from mkd.engine.lowering import StepsWithoutData
+from mkd.memory import byte_counts
+from mkd.memory.planner import GPUS
+from mkd.model.inventory import inventory
+from mkd.phase.phase_setup import Setup
+from mkd.phase.sharding import fold_mesh
+
+_FEW, _MORE = 2, 6  # layers. XLA shares a few launches between layers, which one more layer would not show.
+_ROUTINGS = 2000  # drawn to find the busiest GPU
+
+
+@dataclass(frozen=True)
+class Deployment:
+    config: ModelConfig
+    precision: Precision
+    gpus: int
+    backend: str = "pallas"
+    context: int = 8192
+
+    def steps(self, phase: Phase = "decode") -> StepsWithoutData:
+        mesh = fold_mesh(hopper_devices(self.gpus, GPUS["h200"].memory), self.config)
+        return StepsWithoutData(
+            Setup(self.config, phase, self.precision, mesh, backends.get(self.backend)), self.context
+        )
+
+    def cut(self, layers: int, indexers: int = 1) -> "Deployment":
+        """So many layers, all with experts if the model has any, of which the first few have an indexer."""
+        config, attention = self.config, self.config.attention
+        experts = config.experts and dataclasses.replace(config.experts, layers=tuple(range(layers)))
+        if isinstance(attention, LatentAttention) and attention.indexer:
+            indexer = dataclasses.replace(attention.indexer, layers=tuple(range(indexers)))
+            attention = dataclasses.replace(attention, indexer=indexer)
+        return dataclasses.replace(
+            self, config=dataclasses.replace(config, layers=layers, experts=experts, attention=attention)
+        )
+
+    def program(self, rows: int) -> Program:
+        with tempfile.TemporaryDirectory() as folder:
+            # A new folder also keeps a cached compilation, which would dump nothing, from being used.
+            options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": "decode_step"}
+            memory: Any = self.steps().lower(rows).compile(options).memory_analysis()
+            return read_program(Path(folder), memory.temp_size_in_bytes)
+
+
+def launches(
+    deployment: Deployment, rows: Sequence[int], whole: bool, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Unless `whole`, a step's counts are extrapolated, with any dense layer counted as one with experts."""
+    return {
+        "precision": deployment.precision.as_text(),
+        "gpus": deployment.gpus,
+        "backend": deployment.backend,
+        "context": deployment.context,
+        "layers": deployment.config.layers,
+        "is_step_extrapolated": not whole,
+        "arrays_passed": deployment.steps().arrays_passed,
+        "rows": [_at_height(deployment, height, whole, say) for height in rows],
+        "machine": machine.describe(),
+    }
+
+
+def _at_height(deployment: Deployment, rows: int, whole: bool, say: Callable[[str], None]) -> dict[str, Any]:
+    def program(of: Deployment) -> Program:
+        say(f"compiling {of.config.layers} layers for {rows} rows")
+        return of.program(rows)
+
+    def each(more: Counter[str], fewer: Counter[str]) -> dict[str, float]:
+        return {name: (more[name] - fewer[name]) / (_MORE - _FEW) for name in {**more, **fewer}}
+
+    config, shallow, deep = deployment.config, program(deployment.cut(_FEW)), program(deployment.cut(_MORE))
+    layer, indexer, more_indexers = each(deep.counts, shallow.counts), None, 0
+    if config.indexer:
+        indexer = each(program(deployment.cut(_MORE, 1 + _MORE - _FEW)).counts, deep.counts)
+        more_indexers = len(config.indexer.layers) - 1
+    step: dict[str, int] = (
+        program(deployment).counts
+        if whole
+        else {
+            name: round(
+                shallow.counts[name]
+                + layer[name] * (config.layers - _FEW)
+                + (indexer or {}).get(name, 0) * more_indexers
+            )
+            for name in layer
+        }
+    )
+    return {
+        "rows": rows,
+        "layer": layer,
+        "indexer": indexer,
+        "step": dict(step),
+        "slowest_gpu_bytes": slowest_gpu_bytes(deployment, rows),
+        "temporary_bytes": shallow.temporary_bytes,
+        "listing": [launch._asdict() for launch in shallow.launches],
+    }
+
+
+def slowest_gpu_bytes(deployment: Deployment, rows: int) -> int:
+    """Weights and KV that a step waits for, with full contexts and every expert equally likely.
+
+    Where whole experts are dealt out, each layer waits for the GPU that has the most of them in use.
+    """
+    config, precision, gpus = placement = deployment.config, deployment.precision, deployment.gpus
+    mean = byte_counts.decode_step_bytes(config, precision, gpus, rows, deployment.context)
+    stacks = [tensor for tensor in inventory(config) if tensor.name.startswith("expert_")]
+    if not config.experts or not stacks or (held := stacks[0].share(*placement)[0]) == config.experts.count:
+        return round(mean)
+    random, count, top_k = np.random.default_rng(0), config.experts.count, config.experts.top_k
+    used = np.zeros((_ROUTINGS, count), bool)
+    for _ in range(rows):
+        used |= random.permuted(np.broadcast_to(np.arange(count) < top_k, used.shape), axis=1)
+    loads = used.reshape(_ROUTINGS, gpus, held).sum(-1)
+    all_held = sum(tensor.held_format(*placement).stored_bytes(tensor.share(*placement)) for tensor in stacks)
+    return round(mean + (loads.max(1).mean() - loads.mean()) * all_held / held)

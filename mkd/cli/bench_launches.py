@@ -1,0 +1,93 @@
+"""`mkd bench launches`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from mkd.base import validate
+from mkd.base.display import table
+from mkd.base.validate import format_bytes
+from mkd.bench import shapes
+from mkd.bench.launches import count, thunks
+from mkd.checkpoint import read_config
+from mkd.checkpoint.families import parse_config
+from mkd.cli.common import AsJson, Decode, print_json, say
+from mkd.config import DEFAULT_DECODE
+from mkd.engine.options import Options
+
+
+def launches(
+    model: Annotated[
+        str, typer.Argument(help=f"{', '.join(shapes.MODELS)}; or a hub name, folder or config.json.")
+    ],
+    rows: Annotated[
+        list[int] | None, typer.Option(help="Requests in the step. May be repeated. The default is 1 and 32.")
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=64, help="The default is 8 for kimi-k2.6 and glm-5.2, and otherwise 1."),
+    ] = None,
+    decode: Decode = None,
+    backend: Annotated[str, typer.Option(help="pallas, or xla for plain JAX.")] = "pallas",
+    context: Annotated[int | None, typer.Option(help="Tokens in each request. The default is 8192.")] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Also compile every layer, instead of extrapolating.")
+    ] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Also show each launch of two layers.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Count what a decode step launches on Hopper GPUs. It needs the hopper extra, but no GPU or weights."""
+    config = parse_config(shapes.MODELS.get(model) or read_config(model))
+    usual_gpus, usual_precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
+    deployment = count.Deployment(
+        config,
+        Options.parse({"decode": decode}).decode or usual_precision,
+        gpus or usual_gpus,
+        validate.choice("--backend", backend, ("pallas", "xla")),
+        validate.integer(
+            "--context",
+            min(8192, config.max_positions) if context is None else context,
+            1,
+            config.max_positions,
+        ),
+    )
+    heights = [validate.integer("--rows", height, 1, 4096) for height in rows or (1, 32)]
+    result: dict[str, Any] = {"model": model} | count.launches(deployment, heights, whole, say)
+    if not listing:
+        for height in result["rows"]:
+            del height["listing"]
+    if as_json:
+        print_json(result)
+    else:
+        print(_as_text(result))
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    step = f"{result['layers']} layers" + (", extrapolated" if result["is_step_extrapolated"] else "")
+    lines = [
+        f"{result['model']}: {result['precision']} on {result['gpus']} x H200, {result['backend']} backend, "
+        f"JAX {result['machine']['versions']['jax']}. Compiled, not run.",
+        f"Arrays passed to a step: {result['arrays_passed']:,}",
+    ]
+    for height in result["rows"]:
+        columns = {"a layer": height["layer"], "an indexer": height["indexer"], step: height["step"]}
+        columns = {title: counts for title, counts in columns.items() if counts}
+        kinds = sorted({name for counts in columns.values() for name in counts} - set(thunks.TOTALS))
+        names = (
+            {name: name for name in thunks.TOTALS[:1]}
+            | {f"- {kind}": kind for kind in kinds}
+            | {name: name for name in thunks.TOTALS[1:]}
+        )
+        cells = [
+            [shown, *(f"{counts.get(name, 0):,g}" for counts in columns.values())]
+            for shown, name in names.items()
+        ]
+        lines += ["", table([f"{height['rows']} x {result['context']:,} tokens", *columns], cells), ""]
+        read = format_bytes(height["slowest_gpu_bytes"])
+        lines.append(f"The slowest GPU reads {read}, calculated for uniform routing.")
+        if "listing" in height:
+            lines += [
+                "",
+                table(["kind", "result", "source"], [list(launch.values()) for launch in height["listing"]]),
+            ]
+    return "\n".join(lines)
