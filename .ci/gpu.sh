@@ -4,7 +4,7 @@
 #   .ci/gpu.sh [--rehearse] FOLDER [PART ...]   writes FOLDER/PART.json; each part ends within 8 minutes
 #   .ci/gpu.sh --gather PACKAGE ...             beforehand, with a network: fetch wheels that the runner lacks
 #
-# The parts are tests, decode-attention, decode-matmul, prefill, steps and large-steps, or any one case.
+# The parts are tests, decode-attention, decode-matmul, decode-fused, prefill, steps, large-steps, or one case.
 # --rehearse runs tiny cases in the interpreter instead. PYTHON names the Python to use.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -21,7 +21,7 @@ if [[ $# == 0 || $1 == -* ]]; then sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; fi
 mkdir -p "$1" && out=$(cd "$1" && pwd) && scratch=$(mktemp -d) && cd "$root" || exit 2
 trap 'rm -rf "$scratch"' EXIT
 shift
-[[ $# -gt 0 ]] || set -- tests decode-attention decode-matmul prefill steps large-steps
+[[ $# -gt 0 ]] || set -- tests decode-attention decode-matmul decode-fused prefill steps large-steps
 
 for wheel in .wheels/*.whl; do
     if [[ -f $wheel ]]; then "$python" -m zipfile -e "$wheel" "$scratch/site" || exit 2; fi

@@ -1,6 +1,7 @@
 """Sharded engines on virtual CPU devices, against transformers and against one device."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -10,8 +11,12 @@ import numpy as np
 import pytest
 
 import mkd
+from mkd.bench import shapes
+from mkd.checkpoint.families import parse_config
 from mkd.convert import quantize as quantizer
+from mkd.engine.lowering import StepsWithoutData
 from mkd.memory import byte_counts
+from mkd.phase.phase_setup import Setup
 from tests.models import EXACT, TINY, expected, random_prompt, tiny
 
 DEVICES = jax.devices("cpu")
@@ -94,6 +99,30 @@ def test_a_width_that_splits_inside_a_scale_block_matches_one_device(width, grou
     np.testing.assert_allclose(sharded, whole, atol=1e-4)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(engines[1].decode_weights))
     assert held == byte_counts.weight_bytes(engines[1].decode_weights.setup.config, [int4], 2)
+
+
+@slow
+def test_experts_split_by_width_match_one_device_and_can_be_read_back():
+    shape = shapes.TINY["grouped"] | {"intermediate_size": 256, "num_key_value_heads": 2}
+    fp8, int4 = (mkd.Precision(name, "f32", activations="f32") for name in ("fp8", "int4"))
+    engines = [mkd.Engine.random(shape, prefill=fp8, decode=int4, mesh=n) for n in (1, 2)]
+    whole, sharded = (llm.score([1, 2, 3], [4, 5], logits=True).logits for llm in engines)
+    np.testing.assert_allclose(sharded, whole, atol=1e-4)
+    one, two = (llm.decode_weights.layers[0] for llm in engines)
+    assert two["expert_down"].codes.addressable_shards[0].data.shape[0] == shape["num_local_experts"]
+    for name in ("expert_up", "expert_down", "o"):
+        np.testing.assert_array_equal(two[name].dequantize(), one[name].dequantize())
+
+
+@pytest.mark.parametrize(
+    ("backend", "activations", "rounded"), [("xla", "bf16", 2), ("xla", "f32", 0), ("native", "bf16", 0)]
+)
+def test_all_reduces_are_rounded_only_where_activations_are(backend, activations, rounded):
+    precision = mkd.Precision("bf16", activations=activations)
+    setup = Setup.create(parse_config(shapes.TINY["grouped"]), "decode", precision, 2, backend)
+    program = StepsWithoutData(setup, 64, pages=2).lower(1).as_text()
+    results = re.findall(r"(?s)stablehlo.all_reduce.*?\}\) : \(tensor<1x64x(\w+)>", program)
+    assert len(results) >= 3 and results.count("bf16") == rounded
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import mkd
 from mkd import backends
 from mkd.cache.check import check
 from mkd.cache.kv_cache import abstract_cache
-from mkd.model.sampler import sample
+from mkd.model.sampler import least_limit_by_digits, sample
 from mkd.worker import batch
 from tests.models import EXACT, PAGE, expected, tiny
 
@@ -170,3 +170,17 @@ def test_sampling_follows_the_truncated_distribution(temperature, top_p, top_k, 
     if len(kept) > 1:
         shares = np.exp(LOGITS[kept].astype(float) / temperature)
         assert scipy.stats.chisquare(np.bincount(tokens)[kept], DRAWS * shares / shares.sum()).pvalue > 1e-3
+
+
+def test_the_accelerators_search_for_a_cutoff_finds_what_sorting_does():
+    random = np.random.default_rng(0)
+    distances = np.abs(random.normal(size=(50, 40)) * 10.0 ** random.integers(-30, 30, (50, 1)))
+    distances = distances.astype(np.float32).view(np.int32)
+    distances[:, :3] = 0, distances[0, 5], np.float32(np.inf).view(np.int32)
+    amounts = random.integers(0, 9, distances.shape, np.int32)
+    wanted = random.integers(1, amounts.sum(1) + 1).astype(np.int32)
+    wanted[0] = amounts[0].sum()
+    order = np.argsort(distances)
+    reached = np.take_along_axis(amounts, order, 1).cumsum(1) >= wanted[:, None]
+    expected = np.sort(distances)[np.arange(50), reached.argmax(1)]
+    np.testing.assert_array_equal(jax.jit(least_limit_by_digits)(distances, amounts, wanted), expected)

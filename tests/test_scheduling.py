@@ -10,6 +10,7 @@ import pytest
 
 import mkd
 from mkd.scheduler.allocator import LAST_GENERATION, Allocator
+from mkd.scheduler.plans import Sizes
 from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 
 POOL = 12
@@ -224,9 +225,29 @@ def test_an_interrupted_generate_takes_its_requests_with_it():
 
 
 @pytest.mark.slow
-def test_after_warmup_mixed_requests_compile_nothing():
+def test_few_step_shapes_give_the_same_output():
+    prompts = [random_prompt(seed, length) for seed, length in enumerate((3, 40, 17))]
+    few, many = (
+        tiny(pages=POOL, step_shapes=shapes).generate(prompts, max_tokens=4, ignore_eos=True)
+        for shapes in ("few", "many")
+    )
+    assert all(map(same_output, few, many))
+
+
+@pytest.mark.parametrize(("has_few", "shapes"), [(True, 6), (False, 22)])
+def test_an_accelerators_default_sizes_have_few_step_shapes(has_few, shapes):
+    sizes = Sizes(64, 512, 512, 32768, 64, 2048, 1, has_few_shapes=has_few)
+    assert len(sizes.step_shapes("prefill") + sizes.step_shapes("decode")) == shapes
+    assert sizes.decode_heights[-1] == 64 and sizes.prefill_widths[-1] == 2048
+
+
+@pytest.mark.parametrize(
+    "shapes", [pytest.param("many", marks=pytest.mark.slow), pytest.param("few", marks=pytest.mark.slowest)]
+)
+def test_after_warmup_mixed_requests_compile_nothing(shapes):
     # A pool size of its own, so that no other test has compiled for it.
-    llm, random = tiny(pages=POOL + 1, max_batch=3, prefill_chunk=24), np.random.default_rng(0)
+    llm = tiny(pages=POOL + 1 + (shapes == "few"), max_batch=3, prefill_chunk=24, step_shapes=shapes)
+    random = np.random.default_rng(0)
     llm.warmup()
     compiled = llm.stats().compilations
     assert compiled > 0

@@ -32,16 +32,22 @@ def pool(dtype, *page_shape):
 
 def compile_cleanly(kernel, q_shape, *args):
     q = jax.ShapeDtypeStruct(q_shape, jnp.bfloat16)
-    compiled, [report] = compile_for_h100(functools.partial(kernel, scale=0.1), q, *args)
+    compiled, reports = compile_for_h100(functools.partial(kernel, scale=0.1), q, *args)
+    [report] = [report for report in reports if report.opcodes["HGMMA"]]  # the other merges splits
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     print(
         f"\n{kernel.__name__} {q_shape} {args[0].dtype}: {report.registers} registers,",
         f"{report.shared_bytes / 1024:.0f} KiB shared, {temporaries / MIB:.1f} MiB of temporaries",
     )
-    assert report.spill_bytes == 0
-    assert report.opcodes["HGMMA"] and not report.wgmma_serialized
+    assert not any(report.spill_bytes or report.wgmma_serialized for report in reports)
     assert temporaries < 256 * MIB
     return report
+
+
+def assert_blocks_share_a_multiprocessor(report, blocks):
+    """As the choice of splits assumes. CUDA reserves 1 KiB for each."""
+    assert blocks * 128 * report.registers <= 65536
+    assert blocks * (report.shared_bytes + 2048) <= 228 * 1024
 
 
 def assert_registers_can_be_traded(report):
@@ -64,9 +70,7 @@ def test_decode(dtype, q_shape, kv_heads):
     rows, _, head_dim = q_shape
     pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
     report = compile_cleanly(paged_attention, q_shape, *pools, ints(rows, 2048), ints(rows))
-    # Three blocks fit on a multiprocessor, as the choice of splits assumes. CUDA reserves 1 KiB for each.
-    assert 3 * 128 * report.registers <= 65536
-    assert 3 * (report.shared_bytes + 2048) <= 228 * 1024
+    assert_blocks_share_a_multiprocessor(report, 3)
 
 
 @pytest.mark.parametrize(
@@ -83,10 +87,10 @@ def test_prefill(dtype, q_shape, kv_heads):
     assert_registers_can_be_traded(report)
 
 
-@pytest.mark.parametrize("heads", [8, 64])
-def test_latent_decode(heads):
+def test_latent_decode():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
-    assert_registers_can_be_traded(compile_cleanly(latent_attention, (32, heads, 576), *args))
+    assert_blocks_share_a_multiprocessor(compile_cleanly(latent_attention, (32, 8, 576), *args), 2)
+    assert_registers_can_be_traded(compile_cleanly(latent_attention, (32, 64, 576), *args))
 
 
 def test_latent_prefill():
@@ -97,4 +101,5 @@ def test_latent_prefill():
 @pytest.mark.parametrize(("dtype", "queries"), [(FP8, 32), (BF16, 2048)], ids=["decode-fp8", "prefill-bf16"])
 def test_selected(dtype, queries):
     args = pool(dtype, 1, 64, 576), ints(queries, 2048), ints(queries)
-    assert_registers_can_be_traded(compile_cleanly(selected_attention, (queries, 8, 576), *args))
+    report = compile_cleanly(selected_attention, (queries, 8, 576), *args)
+    assert_blocks_share_a_multiprocessor(report, 2 if dtype == FP8 else 1)

@@ -9,6 +9,7 @@ from pallas_kernels import latent_attention, latent_prefill_attention, selected_
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_operands import choose_splits  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
+from pallas_kernels.attention_splits import plan_splits  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
 
 
@@ -67,3 +68,14 @@ def test_default_splits_keep_most_of_the_gpu_busy():
         blocks = rows * choose_splits(None, rows=rows, row_blocks=1, wave=132, table_width=2048)
         assert blocks / (132 * -(-blocks // 132)) >= 0.7
         assert blocks <= 3 * 132
+
+
+@pytest.mark.parametrize("lengths", [[131072] + [100] * 31, [4096] * 32, [0] * 31 + [1], [64, 0] * 16])
+def test_rows_are_split_by_their_true_lengths(lengths):
+    block_rows, first_blocks, counts, _ = map(np.asarray, plan_splits(np.int32(lengths), 2048, 264, None))
+    pages = np.ceil(np.array(lengths) / 64)
+    assert block_rows[block_rows < 32].tolist() == np.repeat(np.arange(32), counts).tolist()
+    assert (first_blocks == counts.cumsum() - counts).all() and len(block_rows) <= 264
+    assert ((counts > 0) == (pages > 0)).all() and (counts <= pages).all()
+    # No block has more than an even share, once each row has had a block for its remainder.
+    assert (pages / np.maximum(counts, 1)).max() <= max(np.ceil(pages.sum() / (264 - 32)), 2)

@@ -50,7 +50,7 @@ def test_full_size_cases_are_shapes_that_the_kernels_take(name):
     case = KERNEL_CASES[name]
 
     def both():
-        work = (workloads.matmul if isinstance(case, cases.Matmul) else workloads.attention)(case, False)
+        work = workloads.of(case, False)
         return work.kernel(*work.operands), work.expected
 
     result, expected = jax.eval_shape(both)

@@ -14,7 +14,9 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "heads", "width", "value_width", "lengths", "splits"),
     [
-        pytest.param(FP8, 20, 576, 512, (0, 129), 1, id="fp8-full-width"),
+        pytest.param(FP8, 8, 576, 512, (0, 129), 1, id="fp8-a-stage-is-refilled"),
+        pytest.param(FP8, 9, 128, 64, (300, 1), None, id="fp8-splits-by-length", marks=slow),
+        pytest.param(FP8, 20, 576, 512, (0, 129), 1, id="fp8-many-heads", marks=slow),
         pytest.param(BF16, 4, 128, 64, (63, 64, 65), 2, id="bf16-page-edges", marks=slow),
         pytest.param(BF16, 64, 576, 512, (1, 200), 1, id="bf16-full-width", marks=slow),
         pytest.param(FP8, 72, 320, 256, (70,), 1, id="fp8-two-blocks-of-heads", marks=slow),
@@ -47,22 +49,22 @@ def test_prefill_matches_float64(run, dtype, shape, value_width, starts, counts,
 
 @interpreted_and_on_gpu
 @pytest.mark.parametrize(
-    ("dtype", "selected", "counts", "batch"),
+    ("dtype", "width", "selected", "counts"),
     [
-        pytest.param(FP8, 8, (8, 0, 3), 2, id="fp8-uneven-batches"),
-        pytest.param(BF16, 128, (128, 65), 64, id="bf16-two-pages", marks=slow),
+        pytest.param(FP8, 192, 8, (8, 0, 3), id="fp8-with-margins"),
+        pytest.param(FP8, 128, 8, (5,), id="fp8-without-margins", marks=slow),
+        pytest.param(BF16, 128, 128, (128, 65), id="bf16-two-pages", marks=slow),
     ],
 )
-def test_selected_matches_float64(run, dtype, selected, counts, batch):
-    cache = random_cache([200], dtype, width=128, value_width=64)
+def test_selected_matches_float64(run, dtype, width, selected, counts):
+    cache = random_cache([256], dtype, width=width, value_width=64)
     rng = np.random.default_rng(2)
     slots = np.zeros((len(counts), selected), np.int32)
     for query, count in enumerate(counts):
-        slots[query, :count] = rng.choice(cache.slots(0, 200), count, replace=False)
-    q = random_queries(len(counts), 4, 128)
-    actual = run(
-        selected_attention, q, cache.keys, slots, indices(*counts), scale=0.1, value_width=64, batch=batch
-    )
+        slots[query, :count] = rng.choice(cache.slots(0, 256), count, replace=False)
+    slots[0, :2] = 64, 64 * len(cache.keys) - 1  # beside the page of NaN, and at the pool's very end
+    q = random_queries(len(counts), 4, width)
+    actual = run(selected_attention, q, cache.keys, slots, indices(*counts), scale=0.1, value_width=64)
     expected = np.array([cache.attend(q[n], slots[n, :count], 0.1) for n, count in enumerate(counts)])
     assert_matches(actual, expected, dtype)
 

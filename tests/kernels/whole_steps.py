@@ -19,6 +19,7 @@ from mkd.memory.planner import GPUS
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh
+from mkd.worker.compiled import gpu_compiler_options
 from tests.kernels.hopper import KernelReport, compile_for_h100, h100_devices
 
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
@@ -72,8 +73,7 @@ def compile_step(model, phase, layers=None):
     table = mkd.PageTable(entries.astype(jnp.int32), entries, entries, lengths, lengths)
     step = mkd.prefill_step if phase == "prefill" else mkd.decode_step
     tokens = jax.ShapeDtypeStruct(token_shape, jnp.int32)
-    # Once arguments pass 80% of the device, XLA saves memory by repeating work, which flatters the figure.
-    options = {"donate_argnums": 1, "compiler_options": {"xla_disable_hlo_passes": "rematerialization"}}
+    options = {"donate_argnums": 1, "compiler_options": gpu_compiler_options()}
     compiled, kernels = compile_for_h100(
         step, weights, cache, table, tokens, with_shared_bytes=False, **options
     )

@@ -40,6 +40,25 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A decode step's routed experts: gate, up and down."""
+
+    format: str
+    rows: int
+    shape: tuple[int, int, int]  # [E, width, hidden]
+    top_k: int = 8
+
+
+@dataclass(frozen=True)
+class Indexer:
+    rows: int
+    context: int
+    top_k: int = 2048
+    heads: int = 32
+    width: int = 128
+
+
+@dataclass(frozen=True)
 class Steps:
     shape: shapes.Shape
     use_kernels: bool = True
@@ -48,12 +67,13 @@ class Steps:
     steps: int = 64  # timed
 
 
-Case = Card | Matmul | Attention | Steps
+Kernel = Matmul | Attention | Experts | Indexer
+Case = Card | Kernel | Steps
 
 
 def _one_of_eight(shape: shapes.Shape) -> shapes.Shape:
-    split = ("num_attention_heads", "n_routed_experts", "vocab_size", "intermediate_size")
-    return shapes.cut(shape, 2) | {name: shape[name] // 8 for name in split} | {"num_experts_per_tok": 1}
+    split = ("num_attention_heads", "moe_intermediate_size", "vocab_size", "intermediate_size")
+    return shapes.cut(shape, 2) | {name: shape[name] // 8 for name in split}
 
 
 PARTS: dict[str, dict[str, Case]] = {
@@ -78,12 +98,21 @@ PARTS: dict[str, dict[str, Case]] = {
         "kimi-experts-int4-32": Matmul("int4", 32, (48, 2048, 7168)),
         "glm-experts-fp8-32": Matmul("fp8", 32, (32, 2048, 6144)),
     },
+    "decode-fused": {
+        "granite-moe-1": Experts("int4", 1, (32, 512, 1024)),
+        "qwen3-moe-int4-32": Experts("int4", 32, (128, 768, 2048)),
+        "qwen3-moe-fp8-32": Experts("fp8", 32, (128, 768, 2048)),
+        "kimi-moe-1": Experts("int4", 1, (384, 256, 7168)),
+        "kimi-moe-32": Experts("int4", 32, (384, 256, 7168)),
+        "glm-indexer-32x8k": Indexer(32, 8192),
+        "glm-indexer-1x128k": Indexer(1, 131072),
+    },
     "prefill": {
         "dense-fp8-4096": Matmul("fp8", 4096, (12288, 6144), "fp8"),
         "dense-int4-4096": Matmul("int4", 4096, (18432, 7168)),
         "qwen3-experts-fp8-16384": Matmul("fp8", 16384, (128, 768, 2048), "fp8"),
-        "glm-experts-fp8-2048": Matmul("fp8", 2048, (32, 2048, 6144), "fp8"),
-        "kimi-experts-int4-2048": Matmul("int4", 2048, (48, 2048, 7168)),
+        "glm-experts-fp8-16384": Matmul("fp8", 16384, (256, 512, 6144), "fp8"),
+        "kimi-experts-int4-16384": Matmul("int4", 16384, (384, 512, 7168)),
         "granite-attention-2k": Attention("grouped", "bf16", 1, 2048, 16, 8, 64, is_prefill=True),
         "qwen3-attention-4k": Attention("grouped", "bf16", 1, 4096, 32, 4, 128, is_prefill=True),
         "kimi-attention-2k": Attention("latent", "bf16", 1, 2048, 8, is_prefill=True),
@@ -109,6 +138,10 @@ REHEARSAL: dict[str, dict[str, Case]] = {
     "decode-matmul": {
         "tiny-dense-int4": Matmul("int4", 2, (64, 128)),
         "tiny-experts-fp8": Matmul("fp8", 3, (2, 64, 128)),
+    },
+    "decode-fused": {
+        "tiny-moe": Experts("int4", 2, (3, 64, 64), top_k=2),
+        "tiny-indexer": Indexer(1, 128, top_k=16, heads=8, width=64),
     },
     "prefill": {
         "tiny-dense-fp8": Matmul("fp8", 16, (128, 128), "fp8"),

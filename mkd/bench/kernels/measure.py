@@ -37,17 +37,15 @@ def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
         yield {f"{name}_flops_per_second": 2 * case.matmul_side**3 / seconds}
 
 
-def kernel(case: cases.Matmul | cases.Attention, timer: Timer) -> Iterator[Figures]:
-    if isinstance(case, cases.Matmul):
-        work, cores = workloads.matmul(case, timer.rehearse), case.activations
-    else:
-        work, cores = workloads.attention(case, timer.rehearse), "bf16"
-    yield {"bytes": work.bytes_read + work.expected.nbytes, "flops": work.flops, "cores": cores}
+def kernel(case: cases.Kernel, timer: Timer) -> Iterator[Figures]:
+    work = workloads.of(case, timer.rehearse)
+    tolerance = _TOLERANCE if work.expected.dtype == jnp.float32 else 0
+    yield {"bytes": work.bytes_read + work.expected.nbytes, "flops": work.flops, "cores": work.cores}
 
     def checked(options: dict[str, Any]) -> Figures:
         function = functools.partial(work.kernel, **options)
         error = float(jnp.abs(function(*work.operands) - work.expected).max() / jnp.abs(work.expected).max())
-        if not error <= _TOLERANCE:
+        if not error <= tolerance:
             return {"failure": f"it differs from float32 arithmetic by {error:.2g} of the largest value"}
         return {"error": error, "seconds": timer.rotated(function, work.operands, work.bytes_read)}
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mkd.bench.kernels.cases import Attention, Matmul
+from mkd.bench.kernels.cases import Attention, Kernel, Matmul
 from mkd.bench.kernels.timing import Timer
 from mkd.bench.kernels.workloads import PAGE_TOKENS, page_table, routing
 
@@ -20,10 +20,12 @@ from mkd.bench.kernels.workloads import PAGE_TOKENS, page_table, routing
 TorchPeer = Callable[[Any, Any, str], Callable[[], Any]]
 
 
-def present(case: Matmul | Attention, timer: Timer, bytes_read: int) -> dict[str, Callable[[], float]]:
+def present(case: Kernel, timer: Timer, bytes_read: int) -> dict[str, Callable[[], float]]:
     """A function for each peer that returns its seconds."""
     peers: dict[str, Callable[[], float]] = {}
     in_torch: dict[str, TorchPeer] = {}
+    if not isinstance(case, Matmul | Attention):
+        return peers
     if isinstance(case, Attention):
         in_torch["torch SDPA, BF16, not paged"] = _attention
         if case.kind == "grouped" and not case.is_prefill:

@@ -13,10 +13,12 @@ from jax import Array, lax
 
 import pallas_kernels as kernels
 from mkd.backends import hopper, xla
-from mkd.bench.kernels.cases import Attention, Matmul
+from mkd.bench.kernels.cases import Attention, Experts, Indexer, Kernel, Matmul
 from mkd.formats import Matrix, Pages, Rows, kv_format, quantize
 from mkd.formats.activations import round_activations
 from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.experts_decode import decode_experts
+from pallas_kernels.indexer import select_tokens
 from pallas_kernels.matmul_fp8 import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
 
@@ -31,6 +33,12 @@ class Workload:
     expected: Array  # in float32 arithmetic, from the same stored values
     bytes_read: int
     flops: int
+    cores: str = "bf16"
+
+
+def of(case: Kernel, interpret: bool) -> Workload:
+    makers: dict[type, Any] = {Matmul: _matmul, Attention: _attention, Experts: _experts, Indexer: _indexer}
+    return makers[type(case)](case, interpret)
 
 
 def _normal(seed: int, *shape: int) -> Array:
@@ -42,7 +50,7 @@ def routing(case: Matmul) -> np.ndarray:
     return np.random.default_rng(0).permutation(case.rows).astype(np.int32) % case.shape[0]
 
 
-def matmul(case: Matmul, interpret: bool) -> Workload:
+def _matmul(case: Matmul, interpret: bool) -> Workload:
     *stack, n, k = case.shape
     x = _normal(0, case.rows, k).astype(jnp.bfloat16)
     matrix = quantize(_normal(1, *case.shape), case.format)
@@ -89,15 +97,69 @@ def matmul(case: Matmul, interpret: bool) -> Workload:
         expected=jax.jit(plain)(rounded, matrix, *experts),
         bytes_read=x.nbytes + (stored * min(case.rows, stack[0]) // stack[0] if stack else stored),
         flops=2 * case.rows * n * k,
+        cores=case.activations,
     )
 
 
-def page_table(case: Attention) -> Array:
+def _experts(case: Experts, interpret: bool) -> Workload:
+    (count, width, hidden), random = case.shape, np.random.default_rng(0)
+    chosen = np.array([random.permutation(count)[: case.top_k] for _ in range(case.rows)], np.int32)
+    x, routed = _normal(0, case.rows, hidden), (jnp.asarray(chosen), jnp.full(chosen.shape, 1 / case.top_k))
+    gate, up, down = matrices = [
+        quantize(_normal(seed, count, n, k) * k**-0.5, case.format)
+        for seed, (n, k) in enumerate([(width, hidden), (width, hidden), (hidden, width)], start=1)
+    ]
+    gate_up = jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=1), gate, up)
+    stacks = [(stack.codes, stack.scales) for stack in map(jax.jit(hopper.arrange), (gate_up, down))]
+    stored = sum(leaf.nbytes for leaf in jax.tree.leaves(matrices))
+    return Workload(
+        kernel=functools.partial(decode_experts, interpret=interpret),
+        operands=(x, *stacks, *routed),
+        sweep=[{"splits": splits} for splits in (1, 2, 4, 8)],
+        plain=xla.experts,
+        plain_operands=(x, *matrices, *routed),
+        expected=jax.jit(xla.experts)(x, *matrices, *routed),
+        bytes_read=x.nbytes + stored * len(np.unique(chosen)) // count,
+        flops=6 * chosen.size * width * hidden,
+    )
+
+
+def _indexer(case: Indexer, interpret: bool) -> Workload:
+    """Small whole numbers make every score exact, so that both ways must choose the very same tokens."""
+    table, visible = page_table(case), jnp.full((case.rows, 1), case.context, jnp.int32)
+    q, shares = (
+        _normal(0, case.rows, 1, case.heads, case.width).round(),
+        _normal(1, case.rows, 1, case.heads).round(),
+    )
+    codes = _normal(2, table.size, 1, PAGE_TOKENS, case.width).round().astype(jnp.float8_e4m3fn)
+    keys = Pages({"codes": codes}, kv_format("fp8"), 1, False)
+
+    def kernel(*operands: Array) -> Array:
+        return select_tokens(*operands, top_k=case.top_k, interpret=interpret)[0]
+
+    def plain(q: Array, shares: Array, keys: Pages, table: Array, visible: Array) -> Array:
+        return xla.select(q, shares, keys, table, visible, case.top_k)[0]
+
+    best = jax.jit(plain)(q, shares, keys, table, visible)[:, 0]
+    positions = jnp.argsort(table.ravel())[best // PAGE_TOKENS] * PAGE_TOKENS + best % PAGE_TOKENS
+    return Workload(
+        kernel=kernel,
+        operands=(q, shares, codes, table, visible),
+        sweep=[],
+        plain=plain,
+        plain_operands=(q, shares, keys, table, visible),
+        expected=jnp.take_along_axis(best, jnp.argsort(positions), axis=1)[:, None],
+        bytes_read=q.nbytes + codes.nbytes,
+        flops=2 * codes.size * case.heads,
+    )
+
+
+def page_table(case: Attention | Indexer) -> Array:
     pages = case.rows * case.context // PAGE_TOKENS
     return jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(case.rows, -1), jnp.int32)
 
 
-def attention(case: Attention, interpret: bool) -> Workload:
+def _attention(case: Attention, interpret: bool) -> Workload:
     table, scale, is_grouped = page_table(case), case.width**-0.5, case.kind == "grouped"
     queries = case.context if case.is_prefill else 1
     lengths = jnp.full(case.rows, case.context, jnp.int32)
@@ -128,7 +190,7 @@ def attention(case: Attention, interpret: bool) -> Workload:
     splits = (1, 2) if case.is_prefill else (2, 4, 16) if case.rows > 1 else (16, 64, 132)
     sweep = [{"splits": count} for count in sorted({min(count, table.shape[1]) for count in splits})]
     if case.kind == "selected":
-        kernel, where, sweep = kernels.selected_attention, jnp.asarray(slots, jnp.int32), [{"batch": 16}]
+        kernel, where, sweep = kernels.selected_attention, jnp.asarray(slots, jnp.int32), []
         operands = (q[:, 0], *data, where, lengths)
     elif case.is_prefill:
         kernel = kernels.prefill_attention if is_grouped else kernels.latent_prefill_attention

@@ -1,0 +1,67 @@
+"""The budgets of a decode step on Hopper GPUs, held on a few layers of each model."""
+
+import tests.kernels.harness  # noqa: F401  # isort: skip
+
+import pytest
+
+from mkd.bench import shapes
+from mkd.bench.launches import count
+from mkd.bench.launches.thunks import IN_LOOPS, LAUNCHES, MOSAIC, SORT, STEERED
+from mkd.checkpoint.families import parse_config
+from mkd.config import DEFAULT_DECODE
+from tests.kernels.hopper import h100_devices
+
+pytestmark = pytest.mark.hopper
+
+
+def slowest(*values):
+    return pytest.param(*values, marks=pytest.mark.slowest)
+
+
+def deployment(model, **changes):
+    h100_devices(1)  # skips the test without the extra
+    gpus, precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
+    return count.Deployment(parse_config(shapes.MODELS[model]), precision, gpus, **changes)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "context"),
+    [
+        ("granite", 32, 8192),
+        ("glm-5.2", 1, 2**17),
+        slowest("granite", 1, 8192),
+        slowest("kimi-k2.6", 1, 8192),
+        ("kimi-k2.6", 32, 8192),
+        slowest("glm-5.2", 32, 2**20),
+    ],
+)
+def test_a_layer_keeps_to_its_budget(model, rows, context):
+    (counts,) = count.launches(deployment(model, context=context), [rows], False, print)["rows"]
+    assert 0 < counts["layer"][MOSAIC] < counts["layer"][LAUNCHES] <= (20 if model == "granite" else 28)
+    if model == "glm-5.2":
+        assert 0 < counts["indexer"][LAUNCHES] <= 8
+    assert not any(counts["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
+    assert counts["layer"].get("AllReduce bf16", 0) == (0 if model == "granite" else 2)
+
+
+def test_kimi_is_passed_in_few_arrays():
+    assert 61 < deployment("kimi-k2.6").steps().arrays_passed <= 800
+
+
+@pytest.mark.parametrize(("model", "rows"), [("glm-5.2", 32), slowest("glm-5.2", 1), slowest("kimi-k2.6", 1)])
+def test_plain_jax_never_waits_for_the_host_or_widens_a_stack_or_a_pool(model, rows):
+    plain = deployment(model, backend="xla").cut(1)
+    program, experts = plain.program(rows), plain.config.experts
+    assert program.counts[IN_LOOPS] and not program.counts[STEERED]
+    # In bfloat16, on one device. A layer's pool has more values than this.
+    one_stack = 2 * experts.count * experts.width * plain.config.hidden // plain.gpus
+    assert program.temporary_bytes < one_stack / 2, (program.temporary_bytes, one_stack)
+
+
+def test_a_loop_outside_a_graph_is_counted_as_steered(monkeypatch):
+    monkeypatch.setattr("mkd.worker.compiled._IN_GRAPHS", "FUSION")
+    h100_devices(1)
+    # A context of its own, so that no other test is given this step.
+    tiny = count.Deployment(parse_config(shapes.TINY["grouped"]), DEFAULT_DECODE, 1, "xla", context=65)
+    counts = tiny.program(1).counts
+    assert counts[STEERED] >= 2 and counts[SORT]
