@@ -28,6 +28,11 @@ load() { python "$here/load.py" $small; }
 cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 soak() { (cd "$here/.." && python -m tests.churn); }
 
+launches_granite() { mkd bench launches granite --whole --json; }
+launches_kimi() { mkd bench launches kimi-k2.6 --whole --json; }
+launches_glm() { mkd bench launches glm-5.2 --whole --json; }
+startup() { python "$here/startup.py"; }
+
 formats() {
     mkd eval $model --json "${prose[@]}" --windows 4 --stride 80000 --recipe bf16/bf16,kv=fp8 \
         --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe fp8/int4,kv=fp8 --recipe fp8/int4,kv=fp8,group=128 \

@@ -17,7 +17,7 @@ from mkd.convert import quantize as quantizer
 from mkd.engine.lowering import StepsWithoutData
 from mkd.memory import byte_counts
 from mkd.phase.phase_setup import Setup
-from tests.models import EXACT, TINY, expected, random_prompt, tiny
+from tests.models import EXACT, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
 
 DEVICES = jax.devices("cpu")
 pytestmark = pytest.mark.quick_compile
@@ -112,6 +112,37 @@ def test_experts_split_by_width_match_one_device_and_can_be_read_back():
     assert two["expert_down"].codes.addressable_shards[0].data.shape[0] == shape["num_local_experts"]
     for name in ("expert_up", "expert_down", "o"):
         np.testing.assert_array_equal(two[name].dequantize(), one[name].dequantize())
+
+
+def widen_experts(tensors):
+    """Eight copies of each hidden unit, with unlike sizes that add up to the same function."""
+    sizes = 2.0 ** np.arange(8)
+    for name, array in tensors.items():
+        if "experts." in name and "_proj." in name:
+            axis = int("down_proj" in name)
+            factors = 1 / (8 * sizes) if axis else sizes if "up_proj" in name else np.ones(8)
+            if name.endswith("weight_shape"):
+                array[axis] *= 8
+            else:
+                is_codes = name.endswith("weight_packed")
+                copies = [array if is_codes else (array * factor).astype(array.dtype) for factor in factors]
+                tensors[name] = np.concatenate(copies, axis)
+
+
+@slow
+def test_published_int4_experts_split_by_width_match_transformers(model_copy, tmp_path):
+    folder, (tokens, logits) = model_copy("kimi_k25"), expected("kimi_k25")
+    edit_tensors(folder, widen_experts)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"moe_intermediate_size": 256})
+    int4 = mkd.Precision("int4", kv="f32", rest="f32", activations="f32")
+    quantizer.quantize(folder, tmp_path / "stored", int4, int4)
+    for model in (folder, tmp_path / "stored"):
+        llm = tiny(model, prefill=int4, decode=int4, mesh=2)
+        codes = llm.decode_weights.layers[1]["expert_up"].codes
+        assert codes.addressable_shards[0].data.shape[:2] == (len(codes), 128)
+        scored = llm.score(tokens[:16], tokens[16:20], logits=True)
+        np.testing.assert_allclose(scored.logits, logits[15:19], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

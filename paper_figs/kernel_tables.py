@@ -1,0 +1,39 @@
+"""The tables of docs/decode-step.md."""
+
+from mkd.base.display import table
+from mkd.base.validate import format_bytes
+from mkd.bench.launches.thunks import GRAPHS, LAUNCHES, MOSAIC, SORT, STEERED
+from paper_figs.data import measured
+
+_MODELS = {"granite": "Granite", "kimi": "Kimi K2.6, 8 GPUs", "glm": "GLM 5.2, 8 GPUs"}
+_COUNTS = {
+    "Launches a layer": ("layer", LAUNCHES),
+    "of which Mosaic kernels": ("layer", MOSAIC),
+    "More for each indexer": ("indexer", LAUNCHES),
+    "Launches in the whole step": ("step", LAUNCHES),
+    "Sorts": ("step", SORT),
+    "Loops and branches that the host steers": ("step", STEERED),
+    "CUDA graphs": ("step", GRAPHS),
+}
+
+
+def launches() -> str:
+    results = [measured(f"launches_{name}") for name in _MODELS]
+
+    def count(result: dict, scope: str, kind: str) -> str:
+        return " / ".join(f"{height[scope].get(kind, 0):,g}" for height in result["rows"] if height[scope])
+
+    def bytes_read(result: dict) -> str:
+        return " / ".join(format_bytes(height["slowest_gpu_bytes"]) for height in result["rows"])
+
+    rows = [[title, *(count(result, *what) for result in results)] for title, what in _COUNTS.items()]
+    rows.append(["Arrays passed", *(f"{result['arrays_passed']:,}" for result in results)])
+    rows.append(["The slowest GPU reads (calculated)", *map(bytes_read, results)])
+    return table(["At 1 / 32 rows", *_MODELS.values()], rows)
+
+
+def startup() -> str:
+    steps = measured("startup")["steps"]
+    rows = [[s["phase"].capitalize(), f"{s['rows']} x {s['tokens']:,}", f"{s['seconds']:.0f}"] for s in steps]
+    total = ["All", "", f"{sum(step['seconds'] for step in steps):.0f}"]
+    return table(["Step", "Rows x tokens", "Seconds"], [*rows, total])
