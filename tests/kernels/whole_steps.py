@@ -28,9 +28,9 @@ PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
 DEPLOYMENTS = {
     ("granite", "decode"): (1, mkd.Precision("int4", kv="fp8", rest="fp8")),
     ("kimi-k2.6", "prefill"): (8, mkd.Precision("int4", kv="bf16", rest="bf16")),
-    ("kimi-k2.6", "decode"): (8, mkd.Precision("int4", kv="fp8", rest="bf16")),
+    ("kimi-k2.6", "decode"): shapes.SERVED_ON["kimi-k2.6"],
     ("glm-5.2", "prefill"): (8, mkd.Precision("fp8", kv="bf16")),
-    ("glm-5.2", "decode"): (8, mkd.Precision("int4", kv="fp8", rest="bf16")),
+    ("glm-5.2", "decode"): shapes.SERVED_ON["glm-5.2"],
 }
 
 
