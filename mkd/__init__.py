@@ -8,7 +8,10 @@ from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
 from mkd.config import Precision
+from mkd.convert.quantize import quantize
+from mkd.differentiable import forward
 from mkd.engine import Engine, Model
+from mkd.engine.inspection import Inspection, inspect
 from mkd.engine.reports import Score, Stats
 from mkd.errors import (
     CapacityError,
@@ -23,6 +26,7 @@ from mkd.errors import (
 from mkd.memory.planner import Plan, plan
 from mkd.model.sampler import Sampler
 from mkd.scheduler.request import Completion, Event, Request
+from mkd.sequences import Sequences
 from mkd.steps import decode_step, new_cache, prefill_step
 
 moved.install()
@@ -37,6 +41,7 @@ __all__ = [
     "Engine",
     "Event",
     "Fault",
+    "Inspection",
     "MkdError",
     "MkdWarning",
     "Model",
@@ -49,6 +54,7 @@ __all__ = [
     "RequestError",
     "Sampler",
     "Score",
+    "Sequences",
     "Stats",
     "backends",
     "decode_step",
@@ -56,9 +62,12 @@ __all__ = [
     "export_pages",
     "faults",
     "formats",
+    "forward",
     "import_pages",
+    "inspect",
     "new_cache",
     "plan",
     "prefill_step",
+    "quantize",
     "token_hash",
 ]

@@ -1,6 +1,7 @@
 """What a model is and how a phase holds it. All of it is hashable, so it can be static under `jit`."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,11 +12,14 @@ from mkd.formats.activations import ROUNDINGS
 from mkd.formats.conformance import check_declaration
 from mkd.formats.kv import F32_KV, KV_FORMATS
 from mkd.formats.simulated import SimulatedKv, SimulatedWeights
-from mkd.formats.weights import F32, INT4_GROUPS, WEIGHT_FORMATS, Float, Fp8
+from mkd.formats.weights import F32, INT4_GROUPS, WEIGHT_FORMATS, Float, Fp8, Int8
+from mkd.overrides import Choice, Overrides
 
 Phase = Literal["prefill", "decode"]
 WeightChoice = str | WeightFormat | Simulated
 KvChoice = str | KvFormat | Simulated
+
+_NO_OVERRIDES = Overrides()
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,13 @@ class Precision:
     A format is the name of a built-in one, or a value from `mkd.formats`.
 
     Args:
-        weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int4 or nvfp4.
-        kv: the cache: f32, bf16 or fp8.
-        rest: the other matrices and the head. By default fp8 if `weights` is quantised, else the same.
-        group: columns that share an INT4 scale.
+        weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int8, int4, uint4 or nvfp4.
+        kv: the cache: f32, bf16, fp8, int8 or int4.
+        rest: the other matrices and the head. By default as `weights` if that is f32, bf16 or int8, else fp8.
+        group: columns that share a 4-bit scale.
         activations: what matmuls take in: f32, bf16, fp8, int8, or auto for the backend's fastest.
+        overrides: a format for each pattern of paths, such as "layers.2[0-3].expert_*" or "layers.*.keys".
+            The first that matches wins. A router is reached only by a pattern that ends in its name.
     """
 
     weights: WeightChoice
@@ -37,6 +43,7 @@ class Precision:
     rest: WeightChoice | None = None
     group: int = 32
     activations: str = "auto"
+    overrides: Mapping[str, Choice] = _NO_OVERRIDES
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -48,10 +55,18 @@ class Precision:
         weight_formats = {name: weight_format(name, self.group) for name in WEIGHT_FORMATS}
         settle("weights", _chosen("weights", self.weights, WeightFormat, weight_formats))
         if self.rest is None:
-            settle("rest", self.weights if isinstance(self.weight_format, Float) else Fp8.name)
+            settle("rest", self.weights if isinstance(self.weight_format, Float | Int8) else Fp8.name)
         settle("rest", _chosen("rest", self.rest, WeightFormat, weight_formats))
         settle("kv", _chosen("kv", self.kv, KvFormat, KV_FORMATS))
         settle("activations", validate.choice("activations", self.activations, ("auto", *ROUNDINGS)))
+        settle("overrides", Overrides.parse(self.overrides))
+        if not self.overrides:  # the class's default serves, and `vars` gives released programs what it gave
+            object.__delattr__(self, "overrides")
+
+    @property
+    def rules(self) -> Overrides:
+        assert isinstance(self.overrides, Overrides)
+        return self.overrides
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -68,9 +83,9 @@ class Precision:
             return SimulatedKv(self.kv, F32_KV)
         return kv_format(self.kv) if isinstance(self.kv, str) else self.kv
 
-    @property
-    def formats(self) -> tuple[WeightFormat, WeightFormat, KvFormat]:
-        return self.weight_format, self.rest_format, self.kv_format
+    def cached_format(self, layer: int, name: str) -> KvFormat:
+        """Of one layer's keys, values, latents or index_keys."""
+        return self.rules.for_cache(f"layers.{layer}.{name}") or self.kv_format
 
     def simulated_in(self, wide: str) -> "Precision":
         """With simulated formats stored in the float format `wide`, which is otherwise f32."""
@@ -81,16 +96,23 @@ class Precision:
         }
         if isinstance(self.kv, Simulated):
             changes["kv"] = SimulatedKv(self.kv, kv_format(wide))
+        if any(isinstance(choice, Simulated) for choice in self.overrides.values()):
+            changes["overrides"] = Overrides(self.overrides.items(), wide)
         return dataclasses.replace(self, **changes)
 
     def as_text(self) -> str:
         """As it is typed, such as "int4,kv=fp8". Defaults are left out."""
         fields, defaults = self.to_dict(), Precision(self.weights).to_dict()
-        return ",".join([fields["weights"], *(f"{n}={v}" for n, v in fields.items() if v != defaults[n])])
+        overrides = fields.pop("overrides", {})
+        settings = {name: value for name, value in fields.items() if value != defaults[name]} | overrides
+        return ",".join([fields["weights"], *(f"{name}={value}" for name, value in settings.items())])
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON: every format goes by its name."""
-        return vars(self) | {"weights": str(self.weights), "kv": str(self.kv), "rest": str(self.rest)}
+        names = {"weights": str(self.weights), "kv": str(self.kv), "rest": str(self.rest)}
+        fields = names | {"group": self.group, "activations": self.activations}
+        overrides = {pattern: str(choice) for pattern, choice in self.overrides.items()}
+        return fields | ({"overrides": overrides} if overrides else {})
 
     def _as_value(self, choice: WeightChoice) -> WeightFormat:
         if isinstance(choice, Simulated):
@@ -111,6 +133,35 @@ def _chosen(field: str, choice: Any, kind: type[WeightFormat | KvFormat], built_
         f"{field} must be one of {', '.join(built_in)}, a Simulated format or an instance of "
         f"mkd.formats.{kind.__name__}, not {choice!r}"
     )
+
+
+def parse_precision(name: str, value: Any) -> Precision:
+    """From a Precision, a format for its weights, a table of its fields, or text such as "int4,kv=fp8"."""
+    if isinstance(value, Precision):
+        return value
+    if isinstance(value, WeightFormat | Simulated):
+        return Precision(value)
+    if isinstance(value, str):
+        value = _precision_fields(value)
+    if not isinstance(value, Mapping):
+        raise OptionError(f"{name} must be an mkd.Precision, not {value!r}")
+    validate.known_names(f"{name} setting", value, [field.name for field in dataclasses.fields(Precision)])
+    if "weights" not in value:
+        raise OptionError(f"{name} must say which format its weights have")
+    return Precision(**value)
+
+
+def _precision_fields(text: str) -> dict[str, Any]:
+    """A key that is a path or a pattern, as in "int4,layers.0.*=int8,head=bf16", is an override."""
+    fields: dict[str, Any] = {}
+    overrides: dict[str, str] = {}
+    for key, _, value in (part.rpartition("=") for part in text.split(",")):
+        key = key.strip().lower() or "weights"
+        if key == "head" or set(key) & set(".*"):
+            overrides.setdefault(key, value)
+        else:
+            fields[key] = int(value) if value.strip().isdecimal() else value
+    return fields | ({"overrides": overrides} if overrides else {})
 
 
 DEFAULT_PREFILL = Precision("fp8", kv="bf16")
@@ -186,6 +237,12 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    has_key_balance: bool = False  # calibration has added vectors that ready the keys for an integer cache
+
+    @property
+    def architecture(self) -> "ModelConfig":
+        """What stays the same however the model is quantised."""
+        return dataclasses.replace(self, has_key_balance=False)
 
     @property
     def indexer(self) -> Indexer | None:
@@ -194,6 +251,9 @@ class ModelConfig:
     @property
     def kv_heads(self) -> int:
         return self.attention.kv_heads if isinstance(self.attention, GroupedAttention) else 1
+
+    def cached_formats(self, precision: Precision) -> set[KvFormat]:
+        return {precision.cached_format(n, name) for n in range(self.layers) for name in self.cached(n)}
 
     def cached(self, layer: int) -> dict[str, tuple[int, int]]:
         """(heads, width) of each thing that `layer` caches for a token."""

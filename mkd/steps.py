@@ -3,6 +3,7 @@
 They can go inside your own `jax.jit`. Donate the cache, or each step copies it.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache, allocate
 from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, seal
 from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, Stamps
 from mkd.config import Phase
+from mkd.errors import OptionError
+from mkd.model.context import Context, Notes
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
 from mkd.model.weights import Weights
@@ -31,6 +34,7 @@ class StepOutput(struct.PyTreeNode):
     faults: RowFaults
     saturated: Array  # int32 []: KV values clipped to their format's range
     receipts: Array  # uint32 [rows, 5]: the page written last, its generation, digest and length, and a seal
+    notes: tuple[Notes, ...] = ()  # by layer, for `mkd.inspect`
 
 
 @jax_settings.traceable
@@ -48,9 +52,14 @@ def prefill_step(
     sampler: Sampler | None = None,
     *,
     integrity: str = "full",
+    every_position: bool = False,
 ) -> tuple[Cache, StepOutput]:
-    """Add the first `table.counts[r]` of `tokens[r]` to each row r, and predict the next token."""
-    return _step(weights, cache, table, jnp.asarray(tokens, jnp.int32), sampler, "prefill", integrity)
+    """Add the first `table.counts[r]` of `tokens[r]` to each row r, and predict the next token.
+
+    With `every_position` the logits are [rows, T, vocab], as checking a draft needs.
+    """
+    tokens = jnp.asarray(tokens, jnp.int32)
+    return step(weights, cache, table, tokens, sampler, "prefill", integrity, every_position=every_position)
 
 
 @jax_settings.traceable
@@ -64,7 +73,7 @@ def decode_step(
     integrity: str = "full",
 ) -> tuple[Cache, StepOutput]:
     """Add `tokens[r]` to each row r whose count is 1, and predict the next token."""
-    return _step(weights, cache, table, jnp.asarray(tokens, jnp.int32)[:, None], sampler, "decode", integrity)
+    return step(weights, cache, table, jnp.asarray(tokens, jnp.int32)[:, None], sampler, "decode", integrity)
 
 
 def _choose_tokens(
@@ -101,7 +110,7 @@ def unsealed_receipts(verdict: Verdict, page_size: int) -> Array:
     return jnp.stack([field.astype(jnp.uint32) for field in receipt], axis=-1)
 
 
-def _step(
+def step(
     weights: Weights,
     cache: Cache,
     table: PageTable,
@@ -109,7 +118,13 @@ def _step(
     sampler: Sampler | None,
     phase: Phase,
     integrity: str,
+    *,
+    every_position: bool = False,
+    noted: Collection[str] = (),
 ) -> tuple[Cache, StepOutput]:
+    """`noted` names notes to return. They must be ones that are the same on every device."""
+    if any(matrix.gradient_path is not None for _, matrix in weights.matrices()):
+        raise OptionError(f"no gradient passes through quantised weights in {phase}_step; use mkd.forward")
     if tokens.ndim != 2 or len(tokens) != len(table.pages):
         raise ValueError(f"{phase}_step got tokens that do not match a table of {len(table.pages)} rows")
     setup, whole = weights.setup, PartitionSpec()
@@ -118,9 +133,15 @@ def _step(
         weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler | None
     ) -> tuple[Cache, StepOutput]:
         verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
-        layers, logits, saturated = forward(weights, cache.layers, verdict.table, tokens)
+        context = Context.create(verdict.table, setup, takes_notes=bool(noted))
+        layers, logits, saturated, notes = forward(
+            weights, cache.layers, context, tokens, every_position=every_position
+        )
+        last = logits
+        if every_position:
+            last = logits[jnp.arange(len(tokens)), jnp.maximum(verdict.table.rows.counts - 1, 0)]
         receipts = unsealed_receipts(verdict, cache.page_size)
-        chosen, logprobs, receipts = _choose_tokens(logits, receipts, sampler, setup.backend)
+        chosen, logprobs, receipts = _choose_tokens(last, receipts, sampler, setup.backend)
         has_run, is_finite, codes = (
             verdict.table.rows.counts > 0,
             jnp.isfinite(logprobs),
@@ -130,9 +151,9 @@ def _step(
             codes=jnp.where((codes == NONE) & has_run & ~is_finite, NON_FINITE, codes)
         )
         chosen = jnp.where(has_run & is_finite, chosen, -1)
-        return Cache(layers, verdict.stamps), StepOutput(
-            chosen, logprobs, logits, faults, saturated, receipts
-        )
+        kept = tuple({name: one[name] for name in noted if name in one} for one in notes if one)
+        output = StepOutput(chosen, logprobs, logits, faults, saturated, receipts, kept)
+        return Cache(layers, verdict.stamps), output
 
     def on_device_padded(weights: Weights, cache: Cache, *by_row: Any) -> tuple[Cache, StepOutput]:
         rows = len(tokens)

@@ -22,12 +22,12 @@ from pallas_kernels.launch import (
     interpret_params,
     store_uncoalesced,
 )
-from pallas_kernels.matmul_operands import check_operands
+from pallas_kernels.matmul_operands import Scales, check_operands
 from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
 
 MOST_TOKENS = 64
 
-Stack = tuple[jax.Array, jax.Array | None]  # weights and their scales
+Stack = tuple[jax.Array, Scales]  # weights and their scales
 
 _WGMMA = plgpu.Layout.WGMMA
 _TILE_N = 64
@@ -171,7 +171,7 @@ def _activate(gate: jax.Array, up: jax.Array, mix: jax.Array) -> jax.Array:
 def _gate_and_up(
     x: jax.Array,
     weights: jax.Array,
-    scales: jax.Array | None,
+    scales: Scales,
     experts: jax.Array,
     mix: jax.Array,
     count: jax.Array,
@@ -220,7 +220,7 @@ def _gate_and_up(
 def _down(
     hidden: jax.Array,
     weights: jax.Array,
-    scales: jax.Array | None,
+    scales: Scales,
     experts: jax.Array,
     count: jax.Array,
     block_rows: int,

@@ -3,6 +3,8 @@
 Weights are [N out, K in], or [E, N, K] for a stack of experts, and their dtype names the format:
 
     int4           bfloat16 scales [.., K / group, N], one per row and group of 32, 64 or 128 columns
+                   or those scales and int8 zero points of the same shape, as a pair: (q - zero) * scale
+    int8           bfloat16 scales [.., ceil(K / group), N], likewise; the last group may be short
     float8_e4m3fn  float32 scales [.., ceil(N / block_rows), ceil(K / 128)]; the last blocks may be short
     bfloat16       no scales
 """
@@ -14,18 +16,25 @@ from jax.experimental import pallas as pl
 FP8_BLOCK_COLUMNS = 128
 INT4_GROUPS = (32, 64, 128)
 
+Scales = jax.Array | tuple[jax.Array, jax.Array] | None
+
 
 def arrange_scales(scales: jax.Array) -> jax.Array:
     """Turn a checkpoint's scales into the kernels' layout. Call it once, when the weights are loaded.
 
-    INT4 scales (bfloat16) go from [.., N, K / group] to [.., K / group, N]: TMA needs rows that are a
+    Integer weights' scales (bfloat16) and zero points (int8) go from [.., N, K / group] to [.., K / group, N]: TMA needs rows that are a
     multiple of 16 bytes long, and K / group can be odd. FP8 scales (float32) are returned as they are.
     """
-    return jnp.swapaxes(scales, -1, -2) if scales.dtype == jnp.bfloat16 else scales
+    return jnp.swapaxes(scales, -1, -2) if scales.dtype in (jnp.bfloat16, jnp.int8) else scales
+
+
+def group_size(columns: int, groups: int) -> int | None:
+    """How many columns share an integer matrix's scale, or None if no size that the kernels take fits."""
+    return next((group for group in INT4_GROUPS if pl.cdiv(columns, group) == groups), None)
 
 
 def check_operands(
-    x: jax.Array, weights: jax.Array, scales: jax.Array | None, experts: jax.Array | None, block_rows: int
+    x: jax.Array, weights: jax.Array, scales: Scales, experts: jax.Array | None, block_rows: int
 ) -> None:
     """Raise ValueError unless the kernels can multiply these. `experts` is None for a dense matmul."""
     if x.ndim != 2 or x.shape[0] == 0 or x.dtype not in (jnp.float32, jnp.bfloat16):
@@ -41,14 +50,22 @@ def check_operands(
     _check_scales(weights, scales, block_rows)
 
 
-def _check_scales(weights: jax.Array, scales: jax.Array | None, block_rows: int) -> None:
+def _check_scales(weights: jax.Array, scales: Scales, block_rows: int) -> None:
     *stack, n, k = weights.shape
-    if weights.dtype == jnp.int4:
-        shapes = [(*stack, k // group, n) for group in INT4_GROUPS if k % group == 0]
+    if isinstance(scales, tuple):
+        scales, zeros = scales
+        if weights.dtype != jnp.int4 or zeros.dtype != jnp.int8 or zeros.shape != scales.shape:
+            raise ValueError(
+                f"zero points go with int4 weights, and must be int8{list(scales.shape)} as the scales are;"
+                f" got {_describe(zeros)} for {_describe(weights)}"
+            )
+    if weights.dtype in (jnp.int4, jnp.int8):
+        groups = [group for group in INT4_GROUPS if k % group == 0 or weights.dtype == jnp.int8]
+        shapes = [(*stack, pl.cdiv(k, group), n) for group in groups]
         if scales is None or scales.dtype != jnp.bfloat16 or scales.shape not in shapes:
             raise ValueError(
                 f"weights {_describe(weights)} need bfloat16 scales [.., K / group, N] from arrange_scales,"
-                f" for a group in {INT4_GROUPS} that divides K, got {_describe(scales)}"
+                f" for a group in {INT4_GROUPS} that for int4 divides K, got {_describe(scales)}"
             )
     elif weights.dtype == jnp.float8_e4m3fn:
         if block_rows not in (64, 128):
@@ -60,7 +77,7 @@ def _check_scales(weights: jax.Array, scales: jax.Array | None, block_rows: int)
                 f" float32{list(shape)}, got {_describe(scales)}"
             )
     elif weights.dtype != jnp.bfloat16:
-        raise ValueError(f"weights must be int4, float8_e4m3fn or bfloat16, got {weights.dtype}")
+        raise ValueError(f"weights must be int4, int8, float8_e4m3fn or bfloat16, got {weights.dtype}")
     elif scales is not None:
         raise ValueError(f"bfloat16 weights take scales=None, got {_describe(scales)}")
 

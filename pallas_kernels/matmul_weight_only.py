@@ -1,4 +1,4 @@
-"""Weight-only matmuls, `x @ weights.T`: INT4, FP8 or bfloat16 weights, dense or one expert per row.
+"""Weight-only matmuls, `x @ weights.T`: INT4, INT8, FP8 or bfloat16 weights, dense or one expert per row.
 
 Built for decode, where reading the weights is the whole cost. A block is one warpgroup; several share a
 multiprocessor and hide each other's waits.
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
-from pallas_kernels.matmul_operands import check_operands
+from pallas_kernels.matmul_operands import Scales, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
 
@@ -27,7 +27,7 @@ _STEPS_TO_START_AND_STORE = 3
 def matmul(
     x: jax.Array,
     weights: jax.Array,
-    scales: jax.Array | None,
+    scales: Scales,
     *,
     block_rows: int = 128,
     tiling: WeightOnlyTiling | None = None,
@@ -41,7 +41,7 @@ def matmul(
     check_operands(x, weights, scales, None, block_rows)
     tiling = tiling or choose_tiling(x.shape[0], weights)
     tiles = DenseTiles(x.shape[0], tiling.tile_m)
-    scales = None if scales is None else scales[None]
+    scales = jax.tree.map(lambda array: array[None], scales)
     return _multiply(x, weights[None], scales, tiles, tiling, block_rows, interpret)
 
 
@@ -49,7 +49,7 @@ def matmul(
 def grouped_matmul(
     x: jax.Array,
     weights: jax.Array,
-    scales: jax.Array | None,
+    scales: Scales,
     experts: jax.Array,
     *,
     block_rows: int = 128,
@@ -102,7 +102,7 @@ def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> Weigh
 def _multiply(
     x: jax.Array,
     weights: jax.Array,
-    scales: jax.Array | None,
+    scales: Scales,
     tiles: RowTiles,
     tiling: WeightOnlyTiling,
     block_rows: int,

@@ -32,7 +32,7 @@ def main(llama: Path, text: Path) -> None:
     tokenizer, _ = open_checkpoint(Location(DEFAULT_MODEL, False)).open_tokenizer()
     assert tokenizer
     # The tool wants twice the text that it reads.
-    windows = cut_windows([text.read_text()], tokenizer, 4, [HALF], 4 * HALF, stride=80_000)
+    windows = cut_windows([text.read_text()], tokenizer, 4, [HALF], 4 * HALF, stride=80_000).windows
     reports: dict[str, list[str]] = {format: [] for format in FORMATS}
     with tempfile.TemporaryDirectory() as folder:
         source, logits = Path(folder, "window.txt"), Path(folder, "logits")

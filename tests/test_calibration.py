@@ -6,9 +6,9 @@ import pytest
 
 import mkd
 from mkd import cli
-from mkd.convert.calibration import rounding
-from mkd.formats.matrix import dequantize, pack_int4, quantize
-from tests.models import edit_tensors, tiny
+from mkd.convert.calibration import cache, rounding
+from mkd.formats import quantize, weight_format
+from tests.models import EXACT, edit_tensors, expected, tiny
 
 WORDS = ["page", "tag", "cache", "decode", "expert", "the", "of", "scale", "token", "holds", "a", "stale"]
 
@@ -34,32 +34,40 @@ def problem():
 
 
 def cost(rounded, weights, moment):
-    error = np.asarray(dequantize(pack_int4(*rounded)), np.float64) - weights
+    error = np.asarray(rounded.packed().dequantize(), np.float64) - weights
     return np.sum(error @ moment * error)
 
 
-def test_nearest_is_the_plain_quantiser(problem):
+INTEGER_FORMATS = pytest.mark.parametrize(
+    "format", [weight_format(name) for name in ("int4", "uint4", "int8")], ids=str
+)
+
+
+@INTEGER_FORMATS
+def test_nearest_is_the_plain_quantiser(problem, format):
     weights, _ = problem
-    assert (rounding.nearest(weights, 32).values() == dequantize(quantize(weights, "int4"))).all()
+    assert (rounding.nearest(weights, format).values() == quantize(weights, format).dequantize()).all()
 
 
-def test_gptq_matches_the_textbook_update_in_float64(problem):
+@INTEGER_FORMATS
+def test_gptq_matches_the_textbook_update_in_float64(problem, format):
     weights, moment = problem
-    rounded = rounding.gptq(weights, moment, 32)
+    rounded = rounding.gptq(weights, moment, format)
     left, inverse = weights.astype(np.float64), np.linalg.inv(moment.astype(np.float64))
-    sizes, steps = np.repeat(np.asarray(rounded.scales), 32, axis=1), np.zeros(weights.shape)
+    sizes, lowest, highest = np.repeat(np.asarray(rounded.grid), format.group, axis=2)
+    steps = np.zeros(weights.shape)
     for k in np.argsort(-np.diag(moment)):
-        steps[:, k] = np.clip(np.round(left[:, k] / sizes[:, k]), -8, 7)
+        steps[:, k] = np.clip(np.round(left[:, k] / sizes[:, k]), lowest[:, k], highest[:, k])
         left -= np.outer(left[:, k] - steps[:, k] * sizes[:, k], inverse[k] / inverse[k, k])
         inverse -= np.outer(inverse[k], inverse[k] / inverse[k, k])
     assert (steps == rounded.steps).mean() > 0.99  # a near tie may fall either way, and moves later columns
-    assert cost(rounded, *problem) < 0.5 * cost(rounding.nearest(weights, 32), *problem)
+    assert cost(rounded, *problem) < 0.5 * cost(rounding.nearest(weights, format), *problem)
 
 
 def test_adam_recovers_scales_that_are_too_large(problem):
     weights, moment = problem
-    good = rounding.gptq(weights, moment, 32)
-    spoilt = good._replace(scales=(good.scales * 1.05).astype(jnp.bfloat16).astype(jnp.float32))
+    good = rounding.gptq(weights, moment, weight_format("int4"))
+    spoilt = good.with_scales((good.grid.scales * 1.05).astype(jnp.bfloat16).astype(jnp.float32))
     learned = rounding.learn_scales(spoilt, weights, moment, 40)
     assert cost(learned, *problem) < 1.05 * cost(good, *problem) < cost(spoilt, *problem)
 
@@ -117,3 +125,47 @@ def test_useless_calibration_is_refused(model_copy, tmp_path, capsys, text, flag
     )
     assert named in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        ("granitemoe", "f32,kv=f32,layers.*.?=uint4"),  # attention alone
+        ("glm_moe_dsa", "uint4,rest=uint4,kv=f32,*.expert_up=int8,*.shared_down=fp8"),
+    ],
+)
+def test_attention_and_mixed_formats_are_calibrated(model_copy, family, recipe):
+    folder = model_copy(family)
+    (sample := folder.parent / "sample.txt").write_text(words(0, 700))
+    written = mkd.quantize(
+        folder, folder.parent / "out", prefill="f32,kv=f32", decode=recipe, calibrate=sample
+    )
+    assert all(layer["gptq"] < 0.9 for layer in written.calibration["attention_error_over_nearest"])
+    sample.write_text(words(1, 400))
+    recipes = {"plain": f"f32,kv=f32/{recipe}", "calibrated": written}
+    report = mkd.evaluate.text(folder, sample, recipes, positions=[16], length=64, noise_floor=False)
+    assert report.difference("calibrated", "plain")["high"] < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["granitemoe", "kimi_k2"])
+def test_centred_keys_leave_the_exact_model_as_it_was(model_copy, family):
+    flags = "--prefill=f32,kv=f32", "--decode=f32,kv=int4"
+    out, manifest = calibrate(model_copy(family), words(0, 200), *flags)
+    llm, (tokens, logits) = tiny(out, **EXACT, mesh=2), expected(family)
+    assert manifest["has_key_balance"] and np.abs(llm.decode_weights.layers[0]["key_centre"]).max() > 0.05
+    np.testing.assert_allclose(llm.score(tokens[:9], tokens[9:], logits=True).logits, logits[8:-1], atol=1e-4)
+
+
+def test_balance_cuts_the_error_of_scores_where_a_few_columns_of_the_keys_are_large():
+    dice, int4 = np.random.default_rng(0), mkd.formats.kv_format("int4")
+    sizes = np.where(dice.permutation(64) < 4, 20, 1)
+    keys, queries = (dice.normal(size=(256, heads, 64)).astype(np.float32) for heads in (1, 2))
+    keys *= sizes
+
+    def error(balance):
+        held = np.asarray(int4.decode(int4.encode(keys / balance)), float) * balance
+        return np.mean((queries @ (held - keys)[:, 0].T) ** 2)
+
+    assert error(cache.balance(keys, queries)) < error(np.float32(1)) / 4

@@ -242,7 +242,7 @@ def flip_a_weight_byte(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_json(f / store.MANIFEST, format_version=2), "format version 2"),
+        (lambda f: edit_json(f / store.MANIFEST, format_version=3), "format version 3"),
         (lambda f: edit_json(f / store.MANIFEST, tensors={}), "disagree about tensor"),
         (rename_a_format, "damaged: a weight format must be one of .*int3"),
         (lambda f: shutil.rmtree(f / "weights"), "missing or damaged"),

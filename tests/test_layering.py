@@ -17,12 +17,14 @@ LAYERS = (
         "memory",
         "worker",
         "checkpoint",
+        "sequences",
+        "differentiable",
         "steps",
         "scheduler",
         "model",
         "cache",
     ),
-    *("phase", "backends", "text", "config", "formats", "base", "errors"),
+    *("phase", "backends", "text", "config", "overrides", "formats", "base", "errors"),
 )
 ABOVE_ALL = ("__init__", "__main__", "moved")
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(ROOT.glob("mkd/**/*.py"))}

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.linalg
 
 from mkd import backends
-from mkd.formats import Pages, Rows, kv_format, quantize, weight_format
+from mkd.formats import Matrix, Pages, Rows, kv_format, quantize, weight_format
 from mkd.formats.codes import decode_fp8, encode_fp8
-from mkd.formats.matrix import pack_int4
 
 E4M3 = ml_dtypes.float8_e4m3fn
 HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
@@ -46,8 +46,11 @@ def values_of(matrix):
         return codes.astype(np.float64)
     if matrix.format == "fp8":
         values = codes.view(E4M3).astype(np.float64)
+    elif matrix.format == "int8":
+        values = codes.astype(np.float64)
     else:
-        values = np.stack([codes % 16, codes // 16], -1).reshape(matrix.shape) - 8.0
+        zeros = np.asarray(matrix.arrays["zeros"]).repeat(matrix.block[1], -1) if matrix.extras else 8
+        values = np.stack([codes % 16, codes // 16], -1).reshape(matrix.shape).astype(np.float64) - zeros
     scales = np.asarray(matrix.scales, np.float64).repeat(matrix.block[0], -2).repeat(matrix.block[1], -1)
     return values * scales[..., : values.shape[-2], : values.shape[-1]]
 
@@ -83,7 +86,10 @@ def test_fp8_codes_match_ml_dtypes_and_saturate():
     assert np.isnan(decode_fp8(encode_fp8(np.float32("nan"))))
 
 
-@pytest.mark.parametrize(("format", "bits", "error"), [("fp8", 8, 0.03), ("int4", 4, 0.09)])
+@pytest.mark.parametrize(
+    ("format", "bits", "error"),
+    [("fp8", 8, 0.03), ("int8", 8, 0.007), ("int4", 4, 0.09), ("uint4", 4, 0.083)],
+)
 def test_quantised_matrices_are_packed_and_near_their_source(format, bits, error):
     source = normal(0, 130, 160)
     source[:128, :128] = 0
@@ -104,7 +110,14 @@ def matmul_case(backend, format, activations, shape, group=32):
 
 @pytest.mark.parametrize("backend", [*CPU_BACKENDS, INTERPRET])
 @pytest.mark.parametrize(
-    ("format", "activations", "group"), [("fp8", "fp8", 32), ("int4", "bf16", 32), ("int4", "bf16", 128)]
+    ("format", "activations", "group"),
+    [
+        ("fp8", "fp8", 32),
+        ("int4", "bf16", 32),
+        ("int4", "bf16", 128),
+        ("int8", "bf16", 32),
+        ("uint4", "bf16", 64),
+    ],
 )
 def test_matmul(backend, format, activations, group):
     matmul_case(backend, format, activations, (64, 256), group)
@@ -122,19 +135,34 @@ def test_matmul(backend, format, activations, group):
         ("fp8", "int8", (160, 200), 32),
         ("int4", "int8", (37, 10944), 32),
         ("int4", "int8", (96, 1408), 128),
+        ("uint4", "int8", (37, 1408), 32),
+        ("uint4", "int8", (2, 64, 256), 128),
+        ("int8", "int8", (37, 576), 32),
+        ("int8", "int8", (3, 32, 200), 32),
     ],
 )
 def test_matmul_at_awkward_shapes(backend, format, activations, shape, group):
     matmul_case(backend, format, activations, shape, group)
 
 
-def test_native_int4_sums_do_not_overflow_at_the_extremes():
+@pytest.mark.parametrize(("format", "zero"), [("int4", 8), ("uint4", 0), ("uint4", 15), ("int8", 0)])
+def test_native_integer_sums_do_not_overflow_at_the_extremes(format, zero):
     """Without VNNI, the first and last four of each eight columns go to separate 16-bit sums."""
     halves = np.resize([True] * 4 + [False] * 4, 64)
-    steps = np.resize([np.where(halves, a, b) for a in (-8, 7) for b in (-8, 7)], (32, 64))
+    extremes = (-128, 127) if format == "int8" else (0, 15)
+    codes = np.resize([np.where(halves, a, b) for a in extremes for b in extremes], (32, 64))
     x = np.float32([np.where(halves, a, b) for a in (-127, 127) for b in (-127, 127)])
-    matrix = pack_int4(steps, np.ones((32, 2))).replace(activations="int8")
-    np.testing.assert_array_equal(backends.native.matmul(x, matrix), x @ steps.T)
+    held = weight_format(format)
+    contents = {
+        "codes": codes if format == "int8" else codes[:, ::2] + 16 * codes[:, 1::2],
+        "scales": 1,
+        "zeros": zero,
+    }
+    arrays = {
+        name: jnp.full(a.shape, contents[name], a.dtype) for name, a in held.abstract(codes.shape).items()
+    }
+    matrix = Matrix.of(held, arrays).replace(activations="int8")
+    np.testing.assert_array_equal(backends.native.matmul(x, matrix), x @ (codes - zero).T)
 
 
 @pytest.mark.parametrize(
@@ -143,16 +171,23 @@ def test_native_int4_sums_do_not_overflow_at_the_extremes():
         *[
             (b, *case)
             for b in CPU_BACKENDS
-            for case in (("f32", "f32", 24), ("fp8", "f32", 160), ("int4", "int8", 64))
+            for case in (
+                ("f32", "f32", 24),
+                ("fp8", "f32", 160),
+                ("int4", "int8", 64),
+                ("uint4 int8 uint4", "int8", 64),
+                ("int8 fp8 int4", "int8", 64),
+            )
         ],
-        pytest.param("interpret", "int4", "bf16", 64, marks=INTERPRET.marks),
+        pytest.param("interpret", "int4 int8 uint4", "bf16", 64, marks=INTERPRET.marks),
     ],
 )
 def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activations, width):
     tokens, hidden = 5 if backend == "interpret" else 70, 64
     shapes = (4, width, hidden), (4, width, hidden), (4, hidden, width)
+    formats = format.split() * 3  # of gate, up and down
     stacks = [
-        quantize(normal(i, *s) / 8, format).replace(activations=activations) for i, s in enumerate(shapes)
+        quantize(normal(i, *s) / 8, formats[i]).replace(activations=activations) for i, s in enumerate(shapes)
     ]
     x, shares = normal(3, tokens, hidden), normal(4, tokens, 2)
     # Every token picks expert 3, which is more than one tile of rows, and none picks expert 1.
@@ -172,11 +207,52 @@ def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activatio
     assert_close(mixed, wanted, TOLERANCE[backend])
 
 
+def hadamard(width):
+    block = np.gcd(width, 128)
+    return np.kron(np.eye(width // block), scipy.linalg.hadamard(block) / np.sqrt(block))
+
+
+def rotated_values(arrays, format):
+    codes, scales = (
+        np.asarray(arrays["codes"]),
+        np.asarray(arrays["scales"]).view(ml_dtypes.bfloat16).astype(float),
+    )
+    if format == "int8":
+        return (codes * scales.repeat(128, -1)[..., : codes.shape[-1]]) @ hadamard(codes.shape[-1])
+    steps = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:-1], -1)
+    scale, offset = (scales[..., at::2].repeat(128, -1)[..., : steps.shape[-1]] for at in (0, 1))
+    return (steps * scale + offset) @ hadamard(steps.shape[-1])
+
+
+@pytest.mark.parametrize(("format", "error"), [("int8", 0.008), ("int4", 0.11)])
+@pytest.mark.parametrize("width", [10, 64, 576])
+def test_an_integer_cache_is_near_its_source_and_the_same_from_either_backend(format, error, width):
+    values = normal(0, 1, 9, 2, width) * np.logspace(-12, 12, 9, dtype=np.float32)[:, None, None]
+    values[..., 512:] *= 1000  # as a latent's rotary part may be
+    values[0, 4, 1], values[0, 5, 1, 3] = 0, np.nan
+    written = []
+    for backend in CPU_BACKENDS:
+        pool, _ = paged(backend, "keys", format, values, np.int32([[0]]), np.int32([9]), 9)
+        written.append(rotated_values(pool.gather(0), format).swapaxes(0, 1))
+        np.testing.assert_allclose(
+            pool.read(0)[0, 4], written[-1][4, 0], atol=1e-5 * np.abs(values[0, 4]).max()
+        )
+    assert all(np.isnan(one[5, 1, 3]) for one in written)
+    for array in (*written, values[0]):
+        array[5, 1] = 0
+    np.testing.assert_array_equal(*written)
+    errors, sizes = (np.linalg.norm(a[..., :512], axis=-1) for a in (written[0] - values[0], values[0]))
+    assert (errors <= error * sizes).all()
+
+
 def paged(backend, name, format, values, table, lengths, page_size):
     """`values` [rows, tokens, heads, width] written to a pool of NaN, and what is then stored."""
     module, scale = backends.get(backend), {"fp8": 0.25 if name == "keys" else 3.0}.get(format, 1.0)
     dtype, transposed = module.page_layout(name, kv_format(format))
-    pool = Pages({"codes": jnp.zeros((), dtype)}, kv_format(format), scale, transposed)
+    dtypes = {name: stored.dtype for name, stored in kv_format(format).arrays.items()} | {"codes": dtype}
+    pool = Pages(
+        {name: jnp.zeros((), one) for name, one in dtypes.items()}, kv_format(format), scale, transposed
+    )
     row, position = np.nonzero(np.arange(values.shape[1]) < lengths[:, None])
     page_ids = np.append(table[row, position // page_size], table.size).astype(
         np.int32
@@ -188,6 +264,8 @@ def paged(backend, name, format, values, table, lengths, page_size):
         empty = pool.replace(arrays=pool.orient(pool.encode(jnp.full(shape, jnp.nan))))
         return module.write(empty, page_ids, slots, written)[0]
 
+    if format in ("int8", "int4"):
+        return jax.jit(fill)(), rotated_values(jax.jit(kv_format(format).encode)(values), format)
     stored = (values / np.float32(scale)).astype(E4M3 if format == "fp8" else dtype).astype(
         np.float64
     ) * scale
@@ -240,19 +318,33 @@ def test_attention_ignores_nan_in_unused_slots(backend, format, queries):
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("case", [("f32", 40, 12, 10), ("fp8", 1, 64, 72, 64), ("bf16", 7, 8, 24, 16)])
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("f32", 40, 12, 10),
+        ("fp8", 1, 64, 72, 64),
+        ("bf16", 7, 8, 24, 16),
+        ("int8", 1, 64, 64),
+        ("int4", 40, 16, 256),
+        ("int8", 7, 8, 32, 24),
+        ("int4", 1, 16, 192, 128),
+    ],
+)
 def test_attention_at_awkward_shapes_and_over_latents(backend, case):
     attention_case(backend, *case)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize(("keys", "values"), list(itertools.permutations(["f32", "bf16", "fp8"], 2)))
+@pytest.mark.parametrize(
+    ("keys", "values"),
+    [*itertools.permutations(["f32", "bf16", "fp8"], 2), ("int8", "int4"), ("bf16", "int8"), ("int4", "fp8")],
+)
 def test_attention_reads_values_in_their_own_format(backend, keys, values):
     attention_case(backend, keys, 3, 8, 24, value_format=values)
 
 
 @pytest.mark.parametrize("backend", ["native", INTERPRET])
-@pytest.mark.parametrize("format", ["bf16", "fp8", "int4"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "int8", "int4", "uint4"])
 def test_a_matrix_dequantises_in_any_backends_layout(backend, format):
     matrix = quantize(normal(0, 2, 64, 256), format)
     assert_close(backends.get(backend).arrange(matrix).dequantize(), values_of(matrix), 1e-7)
@@ -292,7 +384,8 @@ def test_norms_sums_and_rotation(backend):
 
 
 @pytest.mark.parametrize(
-    ("format", "activations"), [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8")]
+    ("format", "activations"),
+    [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8"), ("uint4", "int8"), ("int8", "int8")],
 )
 def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
     matrix = backends.native.arrange(quantize(normal(0, 256, 512), format)).replace(activations=activations)

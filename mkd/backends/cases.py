@@ -91,10 +91,12 @@ class AttentionCase:
     queries: int
     is_selected: bool
     indexer: Indexer | None = None  # which chooses the selected tokens
+    second_format: KvFormat | None = None  # of the values or the index keys, if it is another
 
     def __str__(self) -> str:
+        formats = f"{self.format} and {self.second_format}" if self.second_format else self.format
         kind = "selected" if self.is_selected else "latent" if self.latent_value_width else "grouped"
-        return f"{self.format} {kind} {'decode' if self.queries == 1 else 'prefill'} attention"
+        return f"{formats} {kind} {'decode' if self.queries == 1 else 'prefill'} attention"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -105,7 +107,8 @@ class AttentionCase:
         """In prefill also a long chunk, which has several tiles of queries and unmasked pages."""
         if self.indexer:
             shape = self.indexer.heads, self.indexer.head_dim
-            return dataclasses.replace(self, indexer=None), SelectionCase(self.format, *shape, self.page_size)
+            selection = SelectionCase(self.second_format or self.format, *shape, self.page_size)
+            return dataclasses.replace(self, indexer=None, second_format=None), selection
         if self.queries == 1 or self.is_selected:
             return (self,)
         return self, dataclasses.replace(self, queries=_LONG_PREFILL)
@@ -117,10 +120,13 @@ class AttentionCase:
 
         def written(name: str) -> Pages:
             values = draw(page_count * self.page_size, self.kv_heads, self.width)
-            return _pages_holding(values, name, self.format, self.page_size, backend)
+            format = self.second_format if name in ("values", "index_keys") else None
+            return _pages_holding(values, name, format or self.format, self.page_size, backend)
 
         q, scale = draw(2, self.queries, self.heads, self.width), self.width**-0.5
         if self.is_selected:
+            if self.second_format:
+                written("index_keys")  # which the backend may decline
             chosen = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % (page_count * self.page_size)
             return backend.attend_selected(
                 q[:, 0], written("latents"), self.latent_value_width, chosen, jnp.int32([16, 3]), scale

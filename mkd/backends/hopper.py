@@ -21,8 +21,9 @@ from mkd.config import Experts
 from mkd.errors import OptionError, warn_once
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.codes import pack_nibbles, unpack_int4
+from mkd.formats.gradients import refusing_gradients
 from mkd.formats.kv import BF16_KV, FP8_KV
-from mkd.formats.weights import BF16, F32, FP8_BLOCK, Float, Fp8, Int4
+from mkd.formats.weights import BF16, F32, FP8_BLOCK, INT4_GROUPS, Float, FourBit, Fp8, Integer
 from pallas_kernels import matmul_few_rows, norm, routing
 from pallas_kernels.experts_decode import MOST_TOKENS, decode_experts
 from pallas_kernels.indexer import select_tokens
@@ -60,13 +61,18 @@ def arrange(matrix: Matrix) -> Matrix:
         return matrix
     if isinstance(format, Fp8):
         matrix = matrix.replace(codes=lax.bitcast_convert_type(matrix.codes, jnp.float8_e4m3fn))
-    elif isinstance(format, Int4):
+    elif isinstance(format, Integer):
         if matrix.scales is None or matrix.scales.dtype != jnp.bfloat16:
             raise Declined(
-                "the Pallas INT4 kernel needs bfloat16 scales, unlike this checkpoint's; use backend='xla'"
+                f"the Pallas {format.name.upper()} kernel needs bfloat16 scales, unlike this checkpoint's; "
+                "use backend='xla'"
             )
-        codes = unpack_int4(matrix.codes).astype(jnp.int4)
-        matrix = matrix.replace(codes=codes, scales=kernels.arrange_scales(matrix.scales))
+        if format.group not in INT4_GROUPS:
+            raise Declined(f"it has no kernel for groups of {format.group}")
+        # The kernels' nibbles are signed, so codes and zero points alike are 8 lower.
+        codes = unpack_int4(matrix.codes).astype(jnp.int4) if isinstance(format, FourBit) else matrix.codes
+        zeros = jax.tree.map(lambda zeros: kernels.arrange_scales(zeros.astype(jnp.int8) - 8), matrix.extras)
+        matrix = matrix.replace(codes=codes, scales=kernels.arrange_scales(matrix.scales), extras=zeros)
     else:
         raise Declined(f"it has no {format} kernels")
     return matrix.replace(layout=_LAYOUT, undo_layout=_undo_arrange)
@@ -74,10 +80,17 @@ def arrange(matrix: Matrix) -> Matrix:
 
 def _undo_arrange(matrix: Matrix) -> Matrix:
     if isinstance(matrix.weight_format, Fp8):
-        return matrix.replace(codes=lax.bitcast_convert_type(matrix.codes, jnp.uint8))
+        codes = refusing_gradients(matrix.codes, "FP8 codes have no gradient; see mkd.formats.quantize")
+        return matrix.replace(codes=lax.bitcast_convert_type(codes, jnp.uint8))
     assert matrix.scales is not None
-    codes = pack_nibbles(matrix.codes.astype(jnp.int8) + 8)
-    return matrix.replace(codes=codes, scales=matrix.scales.swapaxes(-1, -2))
+    is_four_bit = isinstance(matrix.weight_format, FourBit)
+    codes = pack_nibbles(matrix.codes.astype(jnp.int8) + 8) if is_four_bit else matrix.codes
+    zeros = jax.tree.map(lambda zeros: (zeros + 8).astype(jnp.uint8).swapaxes(-1, -2), matrix.extras)
+    return matrix.replace(codes=codes, scales=matrix.scales.swapaxes(-1, -2), extras=zeros)
+
+
+def _scales(matrix: Matrix) -> Any:
+    return (matrix.scales, matrix.extras["zeros"]) if matrix.extras else matrix.scales
 
 
 def page_layout(name: str, format: KvFormat) -> tuple[Any, bool]:
@@ -111,7 +124,7 @@ def joined_experts(
         local_rows = ceil_div(chosen.size * down.shape[0], count)
         return _sorted_experts(x, (gate_up,), down, chosen, shares, local_rows, interpret)
     matrices = arrange(gate_up), arrange(down)
-    stacks = [(matrix.codes, matrix.scales) for matrix in matrices]
+    stacks = [(matrix.codes, _scales(matrix)) for matrix in matrices]
     block_rows = tuple(map(_block_rows, matrices))
     return _launch(decode_experts, x, *stacks, chosen, shares, block_rows=block_rows, interpret=interpret)
 
@@ -208,7 +221,7 @@ def _launch(kernel: Callable[..., Array], *operands: Any, **options: Any) -> Arr
 def _multiply(kernel: Callable[..., Array], x: Array, matrix: Matrix, *more: Array, interpret: bool) -> Array:
     matrix = arrange(matrix)
     return _launch(
-        kernel, x, matrix.codes, matrix.scales, *more, block_rows=_block_rows(matrix), interpret=interpret
+        kernel, x, matrix.codes, _scales(matrix), *more, block_rows=_block_rows(matrix), interpret=interpret
     )
 
 

@@ -36,7 +36,7 @@ def variant(llm: Engine, *, kv: str | None = None, pages: int | None = None, **o
     options = llm.options | {"max_context": llm.max_context} | options
     if pages:
         setup = model.decode_weights.setup
-        token_bytes = byte_counts.kv_bytes_per_token(model.config, setup.precision.kv_format, setup.mesh.size)
+        token_bytes = byte_counts.kv_bytes_per_token(model.config, setup.precision, setup.mesh.size)
         options["kv_memory"] = pages * options["page_size"] * token_bytes
     return Engine.from_model(model, **options)
 

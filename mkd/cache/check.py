@@ -139,6 +139,15 @@ def check(
     return Verdict(checked, faults, stamps)
 
 
+def unchecked_rows(starts: Array, counts: Array, chunk: int, page_size: int) -> CheckedTable:
+    """For a private cache in which row r has page r to itself, so that there is nothing to check."""
+    pages, blank = jnp.arange(len(starts))[:, None], jnp.zeros((len(starts), 1), jnp.uint32)
+    stamps, tokens = jnp.zeros((len(starts), 3), jnp.uint32), jnp.zeros((len(starts), chunk), jnp.int32)
+    return check(
+        PageTable(pages, blank, blank, starts, counts), stamps, tokens, page_size, "prefill", "off"
+    ).table
+
+
 def _is_sound(codes: Array) -> Array:
     return (codes == NONE).all(1, keepdims=True)
 

@@ -38,14 +38,19 @@ class Cache(struct.PyTreeNode):
 
 def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales) -> Cache:
     """The cache with a `jax.ShapeDtypeStruct` for each array."""
-    format, sharding = setup.precision.kv_format, NamedSharding(setup.mesh, PAGES_SPEC)
-    for name, (heads, width) in setup.config.cached(0).items():  # the first layer has every kind
-        format.require_whole_blocks(f"a vector of {name}", (width,))
-        check_round_trip(format, (1, heads, width))
-    backend = setup.attention_backend(page_size)
+    sharding = NamedSharding(setup.mesh, PAGES_SPEC)
+    for layer in range(setup.config.layers):
+        for name, (heads, width) in setup.config.cached(layer).items():
+            format = setup.precision.cached_format(layer, name)
+            format.require_whole_blocks(f"a vector of {name}", (width,))
+            check_round_trip(format, (1, heads, width))
 
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:
         scale = kv_scales.get(f"{layer}.{name}", 1.0)
+        format, backend = (
+            setup.precision.cached_format(layer, name),
+            setup.attention_backend(page_size, layer),
+        )
         made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend)
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
 

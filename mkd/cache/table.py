@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
+from mkd.errors import Fault, Stamp
 from mkd.formats import Rows
 
 # A row's fault code is an index into this. Only the host can find the last kind.
@@ -77,3 +79,17 @@ class CheckedTable(struct.PyTreeNode):
     is_live: Array  # bool [rows * tokens]: neither padding nor faulted
     write_pages: Array  # int32 [rows * tokens]: past the pool unless live
     write_slots: Array  # int32 [rows * tokens]
+
+
+def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fault | None:
+    code = int(np.asarray(faults.codes)[index])
+    if code == NONE:
+        return None
+    if code == NON_FINITE:
+        return Fault(request_id, FAULT_KINDS[code], stage)
+    page, expected, found = (
+        np.asarray(field)[index].tolist() for field in (faults.pages, faults.expected, faults.found)
+    )
+    return Fault(
+        request_id, FAULT_KINDS[code], stage, page, Stamp(*expected), None if code == RANGE else Stamp(*found)
+    )

@@ -41,7 +41,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     lossless = "f32"
     if (folder / store.MANIFEST).exists():
         stored = store.StoredSource(folder, config)
-        precisions, open_source = stored.precisions, lambda: stored
+        config, precisions, open_source = stored.config, stored.precisions, lambda: stored
     else:
         quantization = parse_quantization(raw, read_json(folder / "hf_quant_config.json", required=False))
         text = Fields(text_section(raw))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from mkd.checkpoint.source import Source, convert
 from mkd.formats import Matrix, WeightFormat
 from mkd.formats.conformance import check_round_trip
 from mkd.formats.weights import BuiltIn
-from mkd.model.inventory import Tensor, check_divisible, inventory
+from mkd.model.inventory import Tensor, check_divisible, check_overrides, inventory
 from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
 from mkd.phase.sharding import per_device, place, undone_by_share
@@ -51,9 +51,10 @@ def load_tensor(
     formats = [tensor.format(setup.config, setup.precision) for setup in setups]
     for setup, format, stored in zip(setups, formats, source.read(tensor, formats), strict=True):
         backend = _backend_of(tensor, setup)
-        key = (_held_format(tensor, setup), setup.mesh, backend and backend.arrange)
+        spec = tensor.partition(*setup.placement)
+        key = (_held_format(tensor, setup), setup.mesh, spec, backend and backend.arrange)
         if key not in placed:
-            put = functools.partial(place, mesh=setup.mesh, spec=tensor.partition(*setup.placement))
+            put = functools.partial(place, mesh=setup.mesh, spec=spec)
             matrix = jax.tree.map(put, _cut(tensor, convert(tensor, stored, format), setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
@@ -87,17 +88,23 @@ def abstract_weights(setup: Setup) -> Weights:
     by_kind = {kind: _abstract(tensor, setup) for kind, tensor in _one_of_each_kind(setup).items()}
     made: Made = {}
     layers = {
-        index: joined_layer({tensor: by_kind[tensor.name, tensor.shape] for tensor in tensors}, setup, made)
+        index: joined_layer({tensor: by_kind[_kind(tensor, setup)] for tensor in tensors}, setup, made)
         for index, tensors in itertools.groupby(inventory(setup.config), lambda tensor: tensor.layer)
     }
     return assemble(layers, setup, {})
 
 
-def _one_of_each_kind(setup: Setup) -> dict[tuple[str, tuple[int, ...]], Tensor]:
+def _kind(tensor: Tensor, setup: Setup) -> Hashable:
+    """Tensors of one kind are held alike."""
+    return tensor.name, tensor.shape, *(one.format(setup.config, setup.precision) for one in tensor.siblings)
+
+
+def _one_of_each_kind(setup: Setup) -> dict[Hashable, Tensor]:
     check_divisible(setup.config, setup.mesh.size)
-    kinds: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+    check_overrides(setup.config, setup.precision)
+    kinds: dict[Hashable, Tensor] = {}
     for tensor in inventory(setup.config):
-        kinds.setdefault((tensor.name, tensor.shape), tensor)
+        kinds.setdefault(_kind(tensor, setup), tensor)
     return kinds
 
 
@@ -130,23 +137,23 @@ def _whole_and_share(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tup
 def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
     if tensor.role == "vector":
         return matrix
-    # A router or an embedding may have been kept wider than its format.
-    is_as_stored = tensor.role in ("router", "embedding")
-    format = matrix.weight_format if is_as_stored else _held_format(tensor, setup).stored_as
+    held = _held_format(tensor, setup)
+    format = matrix.weight_format if tensor.keeps_stored_width(held) else held.stored_as
     return with_own_shares(tensor.path, matrix, format, *_whole_and_share(tensor, setup))
 
 
 def _use(tensor: Tensor, setup: Setup) -> MatrixUse:
     # A layer's three stacks of experts are one operation, so all go by the gate.
-    is_experts = tensor.name.startswith("expert_")
     share = tensor.share(*setup.placement)
     if tensor.name == "expert_down":
         share = share[0], share[2], share[1]
-    return MatrixUse(_held_format(tensor, setup).stored_as, share, is_experts, tensor.role == "router")
+    return MatrixUse(_held_format(tensor, setup).stored_as, share, tensor.is_expert, tensor.role == "router")
 
 
 def _backend_of(tensor: Tensor, setup: Setup) -> Backend | None:
-    return setup.matrix_backend(_use(tensor, setup), tensor.name) if tensor.is_multiplied else None
+    if not tensor.is_multiplied:
+        return None
+    return setup.matrix_backend([_use(one, setup) for one in tensor.siblings], tensor.name)
 
 
 def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | None) -> Matrix:

@@ -37,8 +37,8 @@ class Stored(Source, Protocol):
 
 def convert(tensor: Tensor, stored: Matrix, format: WeightFormat) -> Matrix:
     """`stored` in `format`. Codes that are already in it are kept as they are."""
-    if tensor.role in ("router", "embedding") and stored.weight_format == F32:
-        return stored  # a tensor that is stored wider than its config says is not rounded
+    if tensor.keeps_stored_width(format) and stored.weight_format == F32:
+        return stored
     if format.can_adopt(stored.weight_format):
         return stored
     is_built_in = isinstance(format, BuiltIn)

@@ -4,6 +4,7 @@ Arrays are whole and in the plain layout, so one checkpoint serves any backend a
 static fields from its caller, not from its files, so the manifest holds them and a checksum per array.
 """
 
+import dataclasses
 import json
 import os
 import shutil
@@ -22,11 +23,11 @@ from mkd.checkpoint.source import Source, convert
 from mkd.config import ModelConfig, Precision
 from mkd.errors import CheckpointError, OptionError
 from mkd.formats import Matrix, WeightFormat
-from mkd.formats.weights import BuiltIn, Int4, with_block
+from mkd.formats.weights import BuiltIn, Float, FourBit, with_block
 from mkd.model.inventory import Tensor, inventory
 
 MANIFEST = "mkd-manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is the same without overrides, int8, uint4, integer KV and `has_key_balance`
 PART_BYTES = 64 << 20  # tensors are written and read in parts of about this size, which bounds memory
 
 Arrays = dict[str, np.ndarray]
@@ -55,6 +56,7 @@ def write_store(
             "prefill": precisions[0].to_dict(),
             "decode": precisions[1].to_dict(),
             "kv_scales": source.kv_scales,
+            "has_key_balance": source.config.has_key_balance,
             "calibration": calibration,
             "tensors": tensors,
         }
@@ -95,11 +97,15 @@ def _write_parts(
 
 class StoredSource:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self.config = config
         self._folder = folder.absolute()
         manifest = read_json(folder / MANIFEST)
-        if (version := manifest.get("format_version")) != FORMAT_VERSION:
-            raise CheckpointError(f"{folder} has format version {version!r}; this mkd reads {FORMAT_VERSION}")
+        if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+            raise CheckpointError(
+                f"{folder} has format version {version!r}; this mkd reads 1 to {FORMAT_VERSION}"
+            )
+        self.config = config = dataclasses.replace(
+            config, has_key_balance=bool(manifest.get("has_key_balance"))
+        )
         try:
             self.precisions = Precision(**manifest["prefill"]), Precision(**manifest["decode"])
             self.kv_scales = {name: float(scale) for name, scale in manifest["kv_scales"].items()}
@@ -129,11 +135,12 @@ class StoredSource:
         for record in sorted(records, key=lambda record: record["block"]):
             if format.can_adopt(self._format(record)):
                 return record
-        if tensor.role in ("router", "embedding"):
-            return records[0]
+        floats = [record for record in records if isinstance(self._format(record), Float)]
+        if tensor.keeps_stored_width(format) and floats:
+            return floats[0]
         # Rounding rounded weights again would cost more quality than the asked format does.
         held = " and ".join(
-            f"{one} (group {one.group})" if isinstance(one, Int4) else one.name
+            f"{one} (group {one.group})" if isinstance(one, FourBit) else one.name
             for one in map(self._format, records)
         )
         raise OptionError(

@@ -11,11 +11,20 @@ from mkd.base import validate
 from mkd.bench import arrivals, machine
 from mkd.bench.load import Endpoint, Served, against_engine, summary
 from mkd.cli import tables
-from mkd.cli.common import AsJson, Backend, Config, Model, RandomWeights, bench_engine, print_json, say
+from mkd.cli.common import (
+    AsJson,
+    Backend,
+    Config,
+    Model,
+    RandomWeights,
+    bench_engine,
+    check_plot,
+    print_json,
+    say,
+)
 from mkd.engine.options import server_url
 from mkd.errors import OptionError, needing_extra
 
-_PICTURES = (".png", ".pdf", ".svg")
 _IDS_THAT_EVERY_MODEL_HAS = 256
 
 
@@ -55,10 +64,7 @@ def load(
     rates = [validate.number("--rate", one, 1e-3, 1e6) for one in rate or (0.1, 0.2, 0.4)]
     traced = arrivals.read_trace(trace) if trace else None
     if plot:
-        if plot.suffix.lower() not in _PICTURES or not plot.parent.is_dir():
-            raise OptionError(
-                f"--plot must be a {', '.join(_PICTURES)} file in a folder that exists, not {plot}"
-            )
+        check_plot(plot)
         with needing_extra("plots"):
             from mkd.bench.load_figure import draw_load
 

@@ -10,6 +10,9 @@ import typer
 from mkd.checkpoint.files import DEFAULT_MODEL
 from mkd.engine import Engine
 from mkd.engine.options import read_toml
+from mkd.errors import OptionError
+
+_PICTURES = (".png", ".pdf", ".svg")
 
 Model = Annotated[
     str | None, typer.Option("--model", "-m", help=f"Hub name or folder. The default is {DEFAULT_MODEL}.")
@@ -34,6 +37,12 @@ def engine_settings(config: Path | None, **flags: Any) -> tuple[str, dict[str, A
 def bench_engine(config: Path | None, is_random: bool, **flags: Any) -> Engine:
     name, options = engine_settings(config, **flags)
     return Engine.random(name, **options) if is_random else Engine.load(name, **options)
+
+
+def check_plot(path: Path) -> None:
+    """Before the slow part, so that its result is not lost."""
+    if path.suffix.lower() not in _PICTURES or not path.parent.is_dir():
+        raise OptionError(f"--plot must be a {', '.join(_PICTURES)} file in a folder that exists, not {path}")
 
 
 def say(message: str) -> None:

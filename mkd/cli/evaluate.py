@@ -9,7 +9,9 @@ import typer
 
 from mkd import evaluate as evaluation
 from mkd.bench import machine
+from mkd.checkpoint.files import DEFAULT_MODEL
 from mkd.cli.common import AsJson, Backend, Config, engine_settings, print_json
+from mkd.cli.sensitivity import run_sensitivity
 from mkd.errors import OptionError
 
 
@@ -19,9 +21,11 @@ def evaluate(
     tasks: Annotated[str | None, typer.Option(help="lm-eval tasks, such as gsm8k,arc_easy,mmlu.")] = None,
     recipe: Annotated[
         list[str] | None,
-        typer.Option(help="PREFILL/DECODE, such as fp8/int4,kv=fp8, or a checkpoint. May be repeated."),
+        typer.Option(
+            help="PREFILL/DECODE, such as fp8/int4,kv=fp8, a TOML file or a checkpoint. Repeatable."
+        ),
     ] = None,
-    windows: Annotated[int | None, typer.Option(help="Text: places or turns to score. [default: 8]")] = None,
+    windows: Annotated[int | None, typer.Option(help="Text: places or turns. [default: up to 8]")] = None,
     position: Annotated[
         list[int] | None,
         typer.Option(help="Text: a prompt length. Repeat for KL by position. [default: 256]"),
@@ -29,6 +33,23 @@ def evaluate(
     length: Annotated[int | None, typer.Option(help="Text: tokens scored at a place. [default: 256]")] = None,
     stride: Annotated[int | None, typer.Option(help="Text: tokens between windows' starts.")] = None,
     no_floor: Annotated[bool, typer.Option("--no-floor", help="Text: leave out the BF16 row.")] = False,
+    sensitivity: Annotated[
+        bool, typer.Option("--sensitivity", help="Text: rank layers and matrices by KL for each byte saved.")
+    ] = False,
+    narrow: Annotated[
+        str | None, typer.Option(help="Sensitivity: the format to try. [default: uint4]")
+    ] = None,
+    wide: Annotated[
+        str | None, typer.Option(help="Sensitivity: the precision of all else. [default: int8,kv=int8]")
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(help="Sensitivity: write the best recipe whose decode weights fit, as in 1GiB."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Sensitivity: the recipe's new file. [default: recipe.toml]")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Sensitivity: draw it to a PNG, PDF or SVG file.")] = None,
     data: Annotated[Path | None, typer.Option(help="Tasks: a folder of JSONL, instead of the hub.")] = None,
     limit: Annotated[int | None, typer.Option(help="Tasks: items of each.")] = None,
     shots: Annotated[int | None, typer.Option(help="Tasks: worked examples before each item.")] = None,
@@ -37,6 +58,18 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """What each precision recipe loses: KL on a text, or accuracy on tasks, through the decode path."""
+    for_sensitivity = _given(narrow=narrow, wide=wide, budget=budget, out=out, plot=plot)
+    if for_sensitivity and not sensitivity:
+        raise OptionError(f"--{next(iter(for_sensitivity))} goes with --sensitivity")
+    if sensitivity:
+        unused = _given(tasks=tasks, recipe=recipe, no_floor=no_floor or None, config=config, backend=backend)
+        if unused := unused | _given(data=data, limit=limit, shots=shots):
+            raise OptionError(f"--sensitivity takes no --{next(iter(unused)).replace('_', '-')}")
+        if text is None:
+            raise OptionError("--sensitivity needs --text FILE")
+        settings = _given(windows=windows, positions=position, length=length, stride=stride)
+        run_sensitivity(model or DEFAULT_MODEL, text, as_json=as_json, **for_sensitivity, **settings)
+        return
     if (text is None) == (tasks is None):
         raise OptionError("give either --text FILE or --tasks NAMES")
     for_text = _given(

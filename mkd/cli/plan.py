@@ -1,6 +1,7 @@
 """`mkd plan`."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +12,17 @@ from mkd.errors import OptionError
 from mkd.memory import planner
 
 
+def _overrides(flags: list[str], from_file: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags come first, so that they win."""
+    given: dict[str, Any] = {}
+    for flag in flags:
+        pattern, has_format, format = flag.partition("=")
+        if not has_format:
+            raise OptionError(f"--override must be PATTERN=FORMAT, such as 'layers.0.*=int8', not {flag!r}")
+        given.setdefault(pattern, format)
+    return given | {pattern: format for pattern, format in from_file.items() if pattern not in given}
+
+
 def plan(
     model: Annotated[str | None, typer.Argument(help="Hub name, folder or config.json.")] = None,
     device: Annotated[str, typer.Option(help=" or ".join(planner.GPUS))] = "h200",
@@ -18,7 +30,10 @@ def plan(
     weights: Annotated[str | None, typer.Option(help="Format of the experts. The default is int4.")] = None,
     rest: Annotated[str | None, typer.Option(help="Format of the other matrices.")] = None,
     kv: Annotated[str | None, typer.Option(help="Format of the cache. The default is fp8.")] = None,
-    group: Annotated[int | None, typer.Option(help="INT4 group size. The default is 32.")] = None,
+    group: Annotated[int | None, typer.Option(help="4-bit group size. The default is 32.")] = None,
+    override: Annotated[
+        list[str] | None, typer.Option(help="PATTERN=FORMAT, such as 'layers.0.*=int8'. May be repeated.")
+    ] = None,
     memory_fraction: Annotated[
         float, typer.Option(help="Share of each GPU for weights and KV together.")
     ] = planner.DEFAULT_MEMORY_FRACTION,
@@ -43,6 +58,7 @@ def plan(
         rest=rest or (None if weights else precision.rest),
         kv=kv or precision.kv,
         group=precision.group if group is None else group,
+        overrides=_overrides(override or [], precision.overrides),
         memory_fraction=memory_fraction,
         context=context,
     )

@@ -8,7 +8,7 @@ import typer
 from mkd.base.validate import format_bytes
 from mkd.cli.common import AsJson, Config, Decode, Prefill, engine_settings, print_json
 from mkd.convert import quantize as quantizer
-from mkd.convert.quantize import Calibration
+from mkd.convert.quantize import CALIBRATION_STEPS, CALIBRATION_TOKENS
 from mkd.engine.options import Options
 from mkd.errors import OptionError
 
@@ -21,43 +21,54 @@ def quantize(
     decode: Decode = None,
     calibrate: Annotated[
         Path | None,
-        typer.Option(help="Fit INT4 rounding and KV scales to prose, code, or JSONL with text or messages."),
+        typer.Option(help="Fit rounding and the cache to prose, code, or JSONL with text or messages."),
     ] = None,
     calibration_tokens: Annotated[
-        int | None, typer.Option(min=1, help=f"Tokens sampled from it. [default: {Calibration.tokens}]")
+        int | None, typer.Option(min=1, help=f"Tokens sampled from it. [default: {CALIBRATION_TOKENS}]")
     ] = None,
     calibration_steps: Annotated[
-        int | None, typer.Option(min=0, help=f"Adam steps on the scales. [default: {Calibration.steps}]")
+        int | None, typer.Option(min=0, help=f"Adam steps on the scales. [default: {CALIBRATION_STEPS}]")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write both phases' weights and the tokenizer as one checkpoint, a tensor at a time."""
     name, settings = engine_settings(config, model=model, prefill=prefill, decode=decode)
     options = Options.parse(settings)
-    effort = {"tokens": calibration_tokens, "steps": calibration_steps}
-    given = {name: value for name, value in effort.items() if value is not None}
-    if given and not calibrate:
-        raise OptionError(f"--calibration-{next(iter(given))} goes with --calibrate FILE")
-    calibration = Calibration(calibrate, **given) if calibrate else None
-    (first, second), report = quantizer.quantize(name, out, options.prefill, options.decode, calibration)
-    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    for flag, value in {"tokens": calibration_tokens, "steps": calibration_steps}.items():
+        if value is not None and not calibrate:
+            raise OptionError(f"--calibration-{flag} goes with --calibrate FILE")
+    written = quantizer.quantize(
+        name,
+        out,
+        prefill=options.prefill,
+        decode=options.decode,
+        calibrate=calibrate,
+        calibration_tokens=calibration_tokens,
+        calibration_steps=calibration_steps,
+    )
     if as_json:
-        phases = {"prefill": first.to_dict(), "decode": second.to_dict()}
-        print_json({"path": str(out), "bytes": size, **phases, "calibration": report})
+        phases = {"prefill": written.prefill.to_dict(), "decode": written.decode.to_dict()}
+        print_json({"path": str(out), "bytes": written.bytes, **phases, "calibration": written.calibration})
         return
-    print(f"Wrote {format_bytes(size)} to {out}\n  prefill: {first}\n  decode:  {second}")
-    if report:
-        print(_summary(report))
+    print(f"Wrote {format_bytes(written.bytes)} to {out}")
+    print(f"  prefill: {written.prefill}\n  decode:  {written.decode}")
+    if written.calibration:
+        print(_summary(written.calibration))
 
 
 def _summary(report: dict[str, Any]) -> str:
     lines = [f"Calibrated on {report['tokens']} tokens."]
     if not report["kept"]:
-        lines.append("Only KV scales were fitted: no weights are rounded to INT4 here.")
-    if layers := report["error_over_nearest"]:
-        stages = [stage for stage in layers[0] if stage != "layer"]
-        means = (f"{stage} {sum(layer[stage] for layer in layers) / len(layers):.1%}" for stage in stages)
-        lines.append(f"Held-out squared error, as a share of plain rounding's: {', '.join(means)}.")
+        lines.append("Only the cache was fitted: no weights are rounded to integers here.")
+    for part, heading in {"MLPs": "error_over_nearest", "attention": "attention_error_over_nearest"}.items():
+        if layers := report[heading]:
+            stages = [stage for stage in layers[0] if stage != "layer"]
+            means = (f"{stage} {sum(layer[stage] for layer in layers) / len(layers):.1%}" for stage in stages)
+            lines.append(
+                f"Held-out squared error in {part}, as a share of plain rounding's: {', '.join(means)}."
+            )
+    if report["keys_are_centred"]:
+        lines.append("Keys are centred for the integer cache.")
     if starved := report["too_few_tokens"]:
         named = ", ".join("layer {layer} expert {expert} ({tokens})".format(**one) for one in starved[:8])
         more = f", and {len(starved) - 8} more in the manifest" if len(starved) > 8 else ""

@@ -1,69 +1,123 @@
-"""`mkd quantize`: convert a model once, a tensor at a time, so that later loads are quick."""
+"""`mkd.quantize`: convert a model once, a tensor at a time, so that later loads are quick."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mkd.base import jax_settings
+from mkd.base import jax_settings, validate
 from mkd.base.progress import tracker
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location, first_line
 from mkd.checkpoint.source import Source
 from mkd.checkpoint.store import write_store
-from mkd.config import Precision
+from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.errors import CheckpointError, OptionError
-from mkd.formats.weights import Int4
-from mkd.model.inventory import inventory
+from mkd.formats.kv import RotatedKv
+from mkd.formats.weights import Integer
+from mkd.model.inventory import check_overrides, inventory
 from mkd.text.corpus import read_documents
+
+CALIBRATION_TOKENS = 16384
+CALIBRATION_STEPS = 12  # of Adam, for each matrix
 
 
 @dataclass(frozen=True)
-class Calibration:
-    file: Path
-    tokens: int = 16384
-    steps: int = 12  # of Adam, for each matrix
+class Quantized:
+    """What was written. It can stand wherever a path can."""
+
+    path: Path
+    bytes: int
+    prefill: Precision
+    decode: Precision
+    calibration: dict[str, Any] | None  # its report, which the manifest holds too
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 @jax_settings.standalone
 def quantize(
     model: ModelName,
-    out: Path,
-    prefill: Precision | None,
-    decode: Precision | None,
-    calibration: Calibration | None = None,
-) -> tuple[list[Precision], dict[str, Any] | None]:
-    """Returns the precisions that were written, and calibration's report. Nothing at `out` is replaced."""
+    out: str | os.PathLike[str],
+    *,
+    prefill: Precision | str | None = None,
+    decode: Precision | str | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    calibration_tokens: int | None = None,
+    calibration_steps: int | None = None,
+    progress: bool = True,
+) -> Quantized:
+    """Write both phases' weights and the tokenizer to the new folder `out`. Nothing there is replaced.
+
+    `calibrate` is prose, code, or JSONL with text or messages, to which rounding and the cache are fitted.
+    """
+    out = Path(out).expanduser()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise CheckpointError(f"{out} already exists; remove it or name another folder")
-    location = Location(model)
+    if calibrate is None and (calibration_tokens, calibration_steps) != (None, None):
+        raise OptionError("calibration_tokens and calibration_steps go with calibrate")
+    tokens = CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
+    steps = CALIBRATION_STEPS if calibration_steps is None else calibration_steps
+    tokens, steps = (
+        validate.integer("calibration_tokens", tokens, 1),
+        validate.integer("calibration_steps", steps, 0),
+    )
+    location = Location(model, validate.flag("progress", progress))
     checkpoint = open_checkpoint(location)
-    precisions = [prefill or checkpoint.default_precisions[0], decode or checkpoint.default_precisions[1]]
-    for choice in (choice for one in precisions for choice in (one.weights, one.rest, one.kv)):
-        if not isinstance(choice, str):
-            raise OptionError(f"a checkpoint holds only built-in formats, and {choice} is not one")
-    # Refuse a bad tokenizer or shape before the slow part.
+    first, second = (
+        default if given is None else parse_precision(phase, given)
+        for phase, given, default in zip(
+            ("prefill", "decode"), (prefill, decode), checkpoint.default_precisions, strict=True
+        )
+    )
+    # Refuse a bad recipe, tokenizer or text before the slow part.
+    for precision in (first, second):
+        _require_storable(checkpoint.config, precision)
     tokenizer, _ = checkpoint.open_tokenizer()
-    for tensor in inventory(checkpoint.config):
-        for precision in precisions:
-            tensor.held_format(checkpoint.config, precision, 1)
-    if calibration:
+    if calibrate is not None:
         from mkd.convert.calibration.activations import sample_rows  # Optax is slow to import
         from mkd.convert.calibration.source import CalibratedSource
 
-        if not any(
-            isinstance(one.weight_format, Int4) or one.kv_format.takes_stored_scales for one in precisions
-        ):
-            raise OptionError("there is nothing to calibrate: no phase has INT4 weights or an FP8 cache")
+        _require_something_to_calibrate(checkpoint.config, (first, second))
         if not tokenizer:
             raise OptionError(f"{model} has no tokenizer, so it cannot read calibration text")
-        rows = sample_rows(read_documents(calibration.file), tokenizer, calibration.tokens)
+        rows = sample_rows(read_documents(calibrate), tokenizer, tokens)
     source: Source = checkpoint.open_source()
     report = None
-    if calibration:
-        source = CalibratedSource(source, checkpoint.lossless_format, rows, precisions, calibration.steps)
+    if calibrate is not None:
+        source = CalibratedSource(source, checkpoint.lossless_format, rows, (second, first), steps)
         report = source.report
     try:
-        write_store(source, location.folder, precisions, out.resolve(), tracker("Quantising", True), report)
+        write_store(
+            source, location.folder, (first, second), out.resolve(), tracker("Quantising", progress), report
+        )
     except OSError as error:
         raise CheckpointError(f"cannot write {out}: {error.strerror or first_line(error)}") from None
-    return precisions, report
+    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    return Quantized(out, size, first, second, report)
+
+
+def _require_storable(config: ModelConfig, precision: Precision) -> None:
+    for choice in (precision.weights, precision.rest, precision.kv, *precision.overrides.values()):
+        if not isinstance(choice, str):
+            raise OptionError(f"a checkpoint holds only built-in formats, by name, and {choice} is not one")
+    check_overrides(config, precision)
+    for tensor in inventory(config):
+        tensor.held_format(config, precision, 1)
+
+
+def _require_something_to_calibrate(config: ModelConfig, precisions: Sequence[Precision]) -> None:
+    in_layers = [tensor for tensor in inventory(config) if tensor.layer is not None and tensor.is_quantised]
+    for precision in precisions:
+        if any(isinstance(tensor.format(config, precision), Integer) for tensor in in_layers):
+            return
+        if any(
+            kv.takes_stored_scales or isinstance(kv, RotatedKv) for kv in config.cached_formats(precision)
+        ):
+            return
+    raise OptionError("there is nothing to calibrate: no phase has integer weights or a quantised cache")

@@ -84,7 +84,7 @@ class Budget:
         """Why the decode pool is smaller than planned, with the setting that would change that."""
         if reservation := self._small_reservation(_DECODE):
             return reservation
-        if any(format.is_nominal for format in self._setups[_DECODE].precision.formats):
+        if byte_counts.simulated_formats(self._setups[_DECODE].config, self._setups[_DECODE].precision):
             return "simulated formats are stored wide, and the plan counts their nominal bytes"
         prefill_weights = self._own_weights[_PREFILL] if self._shares_devices else 0
         memory = self._memory[_DECODE]

@@ -8,7 +8,7 @@ from mkd.base.validate import format_bytes
 from mkd.engine.options import phases_of
 from mkd.engine.reports import Stats
 from mkd.formats.interface import Format
-from mkd.formats.weights import Int4
+from mkd.formats.weights import Float, FourBit
 from mkd.model.weights import Weights
 
 
@@ -18,12 +18,17 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
         return {"precision": setup.precision.to_dict()}
     kinds: dict[str, set[str]] = defaultdict(set)
     for tensor, matrix in weights.matrices():
-        if tensor.role in ("weights", "rest"):
-            operation = "rest" if tensor.role == "rest" else "experts" if setup.config.experts else "mlp"
-            held = _in_words(tensor.format(setup.config, setup.precision), matrix.weight_format)
+        asked = tensor.format(setup.config, setup.precision)
+        if tensor.is_quantised or not isinstance(asked, Float):
+            operation = "rest" if tensor.role != "weights" else "experts" if setup.config.experts else "mlp"
+            held = _in_words(asked, matrix.weight_format)
             kinds[operation].add(f"{held} x {matrix.activations} activations ({matrix.backend})")
-    kv = setup.precision.kv_format
-    kinds["attention"].add(f"{_in_words(kv, kv.stored_as)} KV ({setup.attention_backend(page_size)})")
+    for layer in range(setup.config.layers):
+        cached = {name: setup.precision.cached_format(layer, name) for name in setup.config.cached(layer)}
+        for name, kv in cached.items():
+            what = "KV" if len(set(cached.values())) == 1 else name
+            backend = setup.attention_backend(page_size, layer)
+            kinds["attention"].add(f"{_in_words(kv, kv.stored_as)} {what} ({backend})")
     device = setup.mesh.devices.flat[0].device_kind
     if setup.backend.root is native.BACKEND:
         device += f" with {native.build.load().instruction_set}"
@@ -39,7 +44,7 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
 def _in_words(asked: Format, held: Format) -> str:
     if asked.is_nominal:
         return f"{asked} simulated in {held}"
-    return f"{held} group {held.group}" if isinstance(held, Int4) else held.name
+    return f"{held} group {held.group}" if isinstance(held, FourBit) else held.name
 
 
 def _phase_summary(description: dict[str, Any]) -> str:

@@ -187,5 +187,6 @@ def _cases(setup: Setup) -> list[Case]:
         *matrices,
         *routing,
         NormCase(setup.config.hidden),
-        setup.attention_case(Options.page_size),  # the Hopper kernels take no other size
+        # The Hopper kernels take no other page size.
+        *dict.fromkeys(setup.attention_case(Options.page_size, n) for n in range(setup.config.layers)),
     ]

@@ -13,9 +13,8 @@ from mkd import backends
 from mkd.backends import Backend
 from mkd.base import validate
 from mkd.cache.check import INTEGRITY_LEVELS
-from mkd.config import Phase, Precision
+from mkd.config import Phase, Precision, parse_precision
 from mkd.errors import OptionError
-from mkd.formats import Simulated, WeightFormat
 from mkd.phase.devices import MeshLike
 from mkd.scheduler.plans import LARGEST_BATCH
 
@@ -133,26 +132,6 @@ def server_url(name: str, given: Any) -> str:
     except (AttributeError, ValueError):
         pass
     raise OptionError(f"{name} must look like http://127.0.0.1:8001, not {given!r}")
-
-
-def parse_precision(name: str, value: Any) -> Precision:
-    """From a Precision, a format for its weights, a table of its fields, or text such as "int4,kv=fp8"."""
-    if isinstance(value, Precision):
-        return value
-    if isinstance(value, WeightFormat | Simulated):
-        return Precision(value)
-    if isinstance(value, str):
-        pairs = (part.rpartition("=") for part in value.split(","))
-        value = {
-            key.strip().lower() or "weights": int(text) if text.strip().isdecimal() else text
-            for key, _, text in pairs
-        }
-    if not isinstance(value, Mapping):
-        raise OptionError(f"{name} must be an mkd.Precision, not {value!r}")
-    validate.known_names(f"{name} setting", value, [field.name for field in dataclasses.fields(Precision)])
-    if "weights" not in value:
-        raise OptionError(f"{name} must say which format its weights have")
-    return Precision(**value)
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
     else:
         pages_in_use = stages.prefill_allocator.in_use + stages.decode_allocator.in_use
         waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
-    token_bytes = byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv_format, setup.mesh.size)
+    token_bytes = byte_counts.kv_bytes_per_token(setup.config, setup.precision, setup.mesh.size)
     return Stats(
         pages_in_use=pages_in_use,
         kv_tokens=kv_tokens,
@@ -83,5 +83,6 @@ def saturation_warning(counts: Counts, workers: Workers) -> str | None:
     values = sum(heads * width for n in range(config.layers) for heads, width in config.cached(n).values())
     if saturated <= _SATURATION_THAT_MATTERS * tokens * values:
         return None
-    narrowest = min((setup.precision.kv_format for setup in setups), key=lambda format: format.largest)
+    formats = [format for setup in setups for format in config.cached_formats(setup.precision)]
+    narrowest = min(formats, key=lambda format: format.largest)
     return f"{saturated} KV values were clipped to the {narrowest.name.upper()} range; kv='bf16' avoids that"

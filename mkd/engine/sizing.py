@@ -137,9 +137,7 @@ def _planned_pages(setup: Setup, page_size: int) -> int | None:
 
 
 def _page_bytes(setup: Setup, page_size: int) -> int:
-    return (
-        byte_counts.kv_bytes_per_token(setup.config, setup.precision.kv_format, setup.mesh.size) * page_size
-    )
+    return byte_counts.kv_bytes_per_token(setup.config, setup.precision, setup.mesh.size) * page_size
 
 
 def _pages_in(option: str, memory: int, setup: Setup, page_size: int) -> int:

@@ -2,6 +2,8 @@
 
 from mkd.evaluate.divergence import text
 from mkd.evaluate.harness import tasks
+from mkd.evaluate.perturbation import sensitivity
+from mkd.evaluate.ranking import SensitivityReport
 from mkd.evaluate.reports import TaskReport, TextReport
 
-__all__ = ["TaskReport", "TextReport", "tasks", "text"]
+__all__ = ["SensitivityReport", "TaskReport", "TextReport", "sensitivity", "tasks", "text"]

@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mkd.base import validate
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import Precision
-from mkd.errors import OptionError, RequestError
 from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes, shows_progress
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport
 from mkd.evaluate.scoring import finished_indices, scoring_request
-from mkd.evaluate.windows import Window, cut_windows
-from mkd.text.corpus import read_documents
+from mkd.evaluate.windows import PLACES, POSITIONS, TOKENS, Window, read_windows
 
 DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8", "fp8/int4,rest=int4,kv=fp8")
 NOISE_FLOOR = {"bf16 (noise floor)": "bf16,activations=bf16"}
@@ -29,9 +26,9 @@ def text(
     file: str | os.PathLike[str],
     recipes: Recipes = DEFAULT_RECIPES,
     *,
-    windows: int = 8,
-    positions: Sequence[int] = (256,),
-    length: int = 256,
+    windows: int = PLACES,
+    positions: Sequence[int] = POSITIONS,
+    length: int = TOKENS,
     stride: int | None = None,
     noise_floor: bool = True,
     **options: Any,
@@ -39,33 +36,22 @@ def text(
     """Compare recipes on prose, code, or JSONL conversations. `options` are those of `Engine.load`.
 
     Args:
-        recipes: a list, or a dictionary by name, of "PREFILL/DECODE", pairs of `Precision`, folders,
-            engines or models.
-        windows: places in the file to score, or assistant turns.
-        positions: prompt lengths. Each window of text is scored after each, which gives KL by position.
-        length: tokens scored at each place.
+        recipes: a list, or a dictionary by name, of "PREFILL/DECODE", pairs of `Precision`, TOML files,
+            folders, engines or models.
+        windows: places in the file to score, or assistant turns. By default 8, or as many as it holds.
+        positions: prompt lengths, by default 256. Each window of text is scored after each of them.
+        length: tokens scored at each place, by default 256. A file too short for that is cut in two.
         stride: tokens from one window's start to the next. By default they span the file.
         noise_floor: add a row for BF16 arithmetic, the error that everyone already accepts.
     """
     chosen = parse_recipes(model, NOISE_FLOOR, options) if noise_floor else {}
     chosen |= parse_recipes(model, recipes, options)
-    if not isinstance(positions, list | tuple | range) or not positions:
-        raise OptionError(f"positions must be a list of prompt lengths, not {positions!r}")
-    positions = sorted({validate.integer("a position", position, 2) for position in positions})
-    count, length = validate.integer("windows", windows, 1), validate.integer("length", length, 1)
-    stride = None if stride is None else validate.integer("stride", stride, 1)
-    documents = read_documents(file)
-    is_text = isinstance(documents[0], str)
-    if not is_text and (stride or positions != [256]):
-        raise OptionError("positions and stride apply to text; a conversation's prompt is its earlier turns")
     checkpoint = open_checkpoint(Location(model))
-    if not (tokenizer := checkpoint.open_tokenizer()[0]):
-        raise RequestError(f"{model} has no tokenizer, so it cannot read text")
-    cut = cut_windows(documents, tokenizer, count, positions, length, stride)
+    cut, positions = read_windows(file, checkpoint, windows, positions, length, stride)
     options = {"max_context": max(len(window.prompt) + len(window.scored) for window in cut)} | options
     targets = np.concatenate([window.scored for window in cut])
-    token_positions = np.resize(np.repeat(positions, length), len(targets))
-    by_position = {position: token_positions == position for position in positions if is_text}
+    token_positions = np.resize(np.repeat(positions, len(cut[0].scored)), len(targets))
+    by_position = {position: token_positions == position for position in positions}
 
     # On disk, since the reference's log-probabilities can outgrow the model itself.
     with tempfile.TemporaryFile() as scratch:

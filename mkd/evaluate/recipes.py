@@ -10,13 +10,14 @@ from typing import Any
 
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
-from mkd.config import Precision
+from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.engine import Engine, Model
-from mkd.engine.options import ENGINE_OPTIONS, Options, parse_precision
+from mkd.engine.options import ENGINE_OPTIONS, Options, read_toml
 from mkd.engine.reports import Stats
 from mkd.errors import OptionError
 from mkd.formats import Simulated, WeightFormat
 from mkd.memory import byte_counts
+from mkd.model.inventory import check_overrides
 
 Recipes = Mapping[str, Any] | Sequence[Any]
 
@@ -38,7 +39,7 @@ class Recipe:
 
 
 def parse_recipes(model: ModelName, given: Recipes, options: Mapping[str, Any]) -> dict[str, Recipe]:
-    """Each is "PREFILL/DECODE", one precision or a pair of them, a folder, an engine or a model."""
+    """Each is "PREFILL/DECODE", one precision or a pair of them, a TOML file, a folder, an engine or a model."""
     Options.parse(options)
     if phases := {"prefill", "decode"} & options.keys():
         raise OptionError(f"{min(phases)} is set by each recipe; give it in a recipe such as fp8/int4,kv=fp8")
@@ -47,7 +48,11 @@ def parse_recipes(model: ModelName, given: Recipes, options: Mapping[str, Any]) 
     named = given if isinstance(given, Mapping) else _named(given)
     if not named:
         raise OptionError("give at least one recipe")
-    return {str(name): _parse(model, spec) for name, spec in named.items()}
+    recipes = {str(name): _parse(model, spec) for name, spec in named.items()}
+    for precision in (one for recipe in recipes.values() for one in (recipe.prefill, recipe.decode)):
+        if precision and precision.overrides:  # before any other recipe has taken its time
+            check_overrides(_architecture(model), precision)
+    return recipes
 
 
 def shows_progress(options: Mapping[str, Any]) -> bool:
@@ -72,13 +77,28 @@ def _label(spec: Any) -> str:
     return spec.recipe if isinstance(spec, Model) else str(spec)
 
 
+def _architecture(model: ModelName) -> ModelConfig:
+    return open_checkpoint(Location(model)).config.architecture
+
+
+def precisions_in(config: str | os.PathLike[str]) -> tuple[Precision | None, Precision | None]:
+    """A config file as a recipe: its two phases, and nothing else of it."""
+    settings = read_toml(config)
+    options = Options.parse({phase: settings.get(phase) for phase in ("prefill", "decode")})
+    if not options.prefill and not options.decode:
+        raise OptionError(f"{config} is no recipe: it has no [prefill] or [decode]")
+    return options.prefill, options.decode
+
+
 def _parse(model: ModelName, spec: Any) -> Recipe:
     if isinstance(spec, Engine | Model):
-        if spec.decode_weights.setup.config != open_checkpoint(Location(model)).config:
+        if spec.decode_weights.setup.config.architecture != _architecture(model):
             raise OptionError(f"recipe {_label(spec)} is of {spec.name}, another model than {model}")
         return Recipe(spec)
+    if isinstance(spec, str | os.PathLike) and os.fspath(spec).lower().endswith(".toml"):
+        return Recipe(model, *precisions_in(spec))
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and Path(spec, "config.json").exists()):
-        if open_checkpoint(Location(spec)).config != open_checkpoint(Location(model)).config:
+        if _architecture(spec) != _architecture(model):
             raise OptionError(f"recipe {spec} is another model than {model}")
         return Recipe(spec)
     phases = spec.split("/") if isinstance(spec, str) else spec if isinstance(spec, list | tuple) else [spec]
@@ -95,10 +115,9 @@ def describe(llm: Engine, before: Stats) -> dict[str, Any]:
     config, precision = llm.model.config, llm.decode_weights.setup.precision
     return {
         "weight_bytes": byte_counts.weight_bytes(config, [precision], nominal=True),
-        "kv_tokens_per_gib": 2**30
-        // byte_counts.kv_bytes_per_token(config, precision.kv_format, nominal=True),
-        "weight_bytes_are_nominal": precision.weight_format.is_nominal or precision.rest_format.is_nominal,
-        "kv_bytes_are_nominal": precision.kv_format.is_nominal,
+        "kv_tokens_per_gib": 2**30 // byte_counts.kv_bytes_per_token(config, precision, nominal=True),
+        "weight_bytes_are_nominal": any(f.is_nominal for f in byte_counts.matrix_formats(config, precision)),
+        "kv_bytes_are_nominal": any(f.is_nominal for f in config.cached_formats(precision)),
         "saturated_values": llm.stats().saturated_values - before.saturated_values,
         "engine": llm.describe(),
     }

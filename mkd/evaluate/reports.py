@@ -55,7 +55,7 @@ class TextReport:
         cells = [
             [
                 row["recipe"],
-                _interval(row["kl"], "{:.4f}"),
+                interval(row["kl"], "{:.4f}"),
                 f"{row['kl_p99']:.3f}",
                 f"{row['same_top_token']:.1%}",
                 f"{row['perplexity']:.2f}",
@@ -66,7 +66,7 @@ class TextReport:
             for row in self.rows
         ]
         by_position = [
-            [str(position), *(_interval(row["kl_by_position"][position], "{:.4f}") for row in self.rows)]
+            [str(position), *(interval(row["kl_by_position"][position], "{:.4f}") for row in self.rows)]
             for position in self.rows[0]["kl_by_position"]
         ]
         tables = [(caption, header, cells), ("KL by position", ["position", *self.kl], by_position)]
@@ -92,8 +92,8 @@ class TaskReport:
         cells = [
             [
                 *(str(row[name]) for name in ("task", "metric", "items", "recipe")),
-                _interval(row["score"], "{:.1%}"),
-                _interval(row["difference"], "{:+.1%}") if row["difference"] else "",
+                interval(row["score"], "{:.1%}"),
+                interval(row["difference"], "{:+.1%}") if row["difference"] else "",
             ]
             for row in self.rows
         ]
@@ -105,7 +105,7 @@ def _if_nominal(row: dict[str, Any], flag: str) -> str:
     return " (nominal)" if row.get(flag) else ""
 
 
-def _interval(figure: dict[str, float], form: str) -> str:
+def interval(figure: dict[str, float], form: str) -> str:
     return f"{form} ({form} to {form})".format(figure["mean"], figure["low"], figure["high"])
 
 

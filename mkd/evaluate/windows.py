@@ -1,11 +1,26 @@
 """Choosing which tokens of a file to score, and what comes before them."""
 
+import os
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mkd.errors import RequestError
-from mkd.text.corpus import Document
+from mkd.base import validate
+from mkd.checkpoint import Checkpoint
+from mkd.errors import OptionError, RequestError
+from mkd.text.corpus import Document, read_documents
 from mkd.text.tokenizer import Tokenizer
+
+
+class _Default(int):
+    """A setting that the user left alone, and that may therefore shrink to fit a short file."""
+
+
+PLACES, TOKENS = (
+    _Default(8),
+    _Default(256),
+)  # the second is both a prompt's length and what is scored after it
+POSITIONS = (TOKENS,)
 
 
 class Window(NamedTuple):
@@ -13,46 +28,84 @@ class Window(NamedTuple):
     scored: list[int]
 
 
+class Cut(NamedTuple):
+    windows: list[Window]
+    positions: list[int]  # each place in a text has a window for each of these; conversations have none
+
+
+def read_windows(
+    file: str | os.PathLike[str],
+    checkpoint: Checkpoint,
+    count: int | None,
+    positions: Sequence[int] | None,
+    length: int | None,
+    stride: int | None,
+) -> Cut:
+    """What is left to its default, or is None, is fitted to the file. What is given is kept or refused."""
+    positions = None if positions is POSITIONS else positions
+    if positions is not None:
+        if not isinstance(positions, list | tuple | range) or not positions:
+            raise OptionError(f"positions must be a list of prompt lengths, not {positions!r}")
+        positions = sorted({validate.integer("a position", position, 2) for position in positions})
+    count, length, stride = (
+        None if isinstance(value, _Default | None) else validate.integer(name, value, 1)
+        for name, value in {"windows": count, "length": length, "stride": stride}.items()
+    )
+    documents = read_documents(file)
+    if not isinstance(documents[0], str) and (stride or positions not in (None, [TOKENS])):
+        raise OptionError("positions and stride apply to text; a conversation's prompt is its earlier turns")
+    if not (tokenizer := checkpoint.open_tokenizer()[0]):
+        raise RequestError(f"{checkpoint.name} has no tokenizer, so it cannot read text")
+    return cut_windows(documents, tokenizer, count, positions, length, stride)
+
+
 def cut_windows(
     documents: Sequence[Document],
     tokenizer: Tokenizer,
-    count: int,
-    positions: Sequence[int],
-    length: int,
+    count: int | None,
+    positions: Sequence[int] | None,
+    length: int | None,
     stride: int | None,
-) -> list[Window]:
+) -> Cut:
     """`count` places, spread over the file. Text is scored for `length` tokens at each of `positions`.
 
     In conversations a place is an assistant's turn, of which the first `length` tokens are scored.
     """
     texts = [document for document in documents if isinstance(document, str)]
     if not texts:
-        return _turns(documents, tokenizer, count, length)
+        return Cut(_turns(documents, tokenizer, count, length or TOKENS), [])
     if len(texts) < len(documents):
         raise RequestError("the file mixes text and conversations; evaluate them apart")
     opening = tokenizer.encode("")  # a start-of-sequence token, if the model has one
     tokens = tokenizer.encode("\n\n".join(texts), continuation=True)
+    # Only a file that cannot hold one window gets shorter ones. A count that was asked for is of whole windows.
+    room = len(tokens) if count is None else sys.maxsize
+    positions = positions or [max(min(TOKENS, room - (length or room // 2)), 2)]
+    length = length or max(min(TOKENS, room - max(positions)), 1)
     span = max(positions) + length
+    count = count or max(min(PLACES, (len(tokens) - span) // (stride or span) + 1), 1)
     stride = stride or max((len(tokens) - span) // max(count - 1, 1), span)
     if (needed := (count - 1) * stride + span) > len(tokens):
         raise RequestError(
             f"the text has {len(tokens)} tokens, and {count} windows need {needed}; "
             "use a longer text, or fewer or shorter windows"
         )
-    return [
+    windows = [
         Window(opening + tokens[first : first + position], tokens[first + position :][:length])
         for first in range(0, count * stride, stride)
         for position in positions
     ]
+    return Cut(windows, list(positions))
 
 
-def _turns(conversations: Sequence, tokenizer: Tokenizer, count: int, length: int) -> list[Window]:
+def _turns(conversations: Sequence, tokenizer: Tokenizer, count: int | None, length: int) -> list[Window]:
     turns = [
         (messages, index)
         for messages in conversations
         for index, message in enumerate(messages)
         if index and message.get("role") == "assistant" and message.get("content")
     ]
+    count = count or max(min(PLACES, len(turns)), 1)
     if len(turns) < count:
         raise RequestError(
             f"the file has {len(turns)} assistant turns, fewer than the {count} windows asked for"

@@ -8,6 +8,7 @@ from jax import Array, lax
 from mkd.base import validate
 from mkd.formats.blocks import from_blocks, nonzero, to_blocks
 from mkd.formats.codes import FP8_MAX, decode_fp8, encode_fp8
+from mkd.formats.gradients import straight_through
 from mkd.formats.weights import FP8_BLOCK
 
 INT8_GROUP = 32
@@ -29,4 +30,4 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 def round_activations(x: Array, name: str) -> Array:
     """Float32 [M, K], rounded."""
-    return ROUNDINGS[validate.choice("activations", name, ROUNDINGS)](x)
+    return straight_through(ROUNDINGS[validate.choice("activations", name, ROUNDINGS)], x)

@@ -34,14 +34,31 @@ def decode_fp8(codes: Array) -> Array:
     return jnp.where(magnitude == 0x7F, jnp.nan, jnp.where(codes > 0x7F, -value, value))
 
 
+def encode_bf16(values: Array) -> Array:
+    """The bits, as uint16. On AVX2, LLVM aborts on some transposes of narrow bfloat16 arrays."""
+    bits = lax.bitcast_convert_type(lax.reduce_precision(values, 8, 7), jnp.uint32)
+    return (bits >> 16).astype(jnp.uint16)
+
+
+def decode_bf16(codes: Array) -> Array:
+    return lax.bitcast_convert_type(codes.astype(jnp.uint32) << 16, jnp.float32)
+
+
 def int4_scales(groups: Array, shrink: float | Array = 1.0) -> Array:
     """For [..., group]. The scale's sign puts each group's extreme on -8, so all sixteen codes are used."""
     low, high = groups.min(-1), groups.max(-1)
     return nonzero((jnp.where(-low > high, low, high) * (shrink / -8)).astype(jnp.bfloat16))
 
 
-def int4_steps(values: Array, scales: Array) -> Array:
-    return jnp.clip(jnp.round(values / scales), -8, 7)
+def int8_scales(groups: Array, shrink: float | Array = 1.0) -> Array:
+    return nonzero((jnp.abs(groups).max(-1) * (shrink / 127)).astype(jnp.bfloat16))
+
+
+def uint4_grid(groups: Array, shrink: float | Array = 1.0) -> tuple[Array, Array]:
+    """Scales and whole zero points for [..., group]: sixteen codes that span each group, and zero."""
+    low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
+    scales = nonzero(((high - low) * (shrink / 15)).astype(jnp.bfloat16))
+    return scales, jnp.clip(jnp.round(7.5 - (high + low) / 2 / scales.astype(jnp.float32)), 0, 15)
 
 
 def unpack_int4(codes: Array) -> Array:

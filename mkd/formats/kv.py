@@ -1,14 +1,18 @@
 """The built-in KV formats."""
 
+import abc
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from mkd.base import validate
 from mkd.formats import codes
+from mkd.formats.blocks import nonzero
 from mkd.formats.interface import Arrays, KvFormat, Stored
+from mkd.formats.rotation import WIDEST_BLOCK, rotate
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,79 @@ class Fp8Kv(KvFormat):
         return codes.decode_fp8(arrays["codes"])
 
 
+class RotatedKv(KvFormat):
+    """Whole numbers after a Hadamard rotation, with a bfloat16 scale for each 128 columns or fewer.
+
+    That is one scale for a head of a token. A latent vector has several, which keeps its rotary part, often
+    much the larger, from setting the steps of the rest.
+    """
+
+    def short_block(self, shape: tuple[int, ...]) -> tuple[str, int] | None:
+        together = self.arrays["codes"].columns or 1
+        return (f"{shape[-1]} columns", together) if shape[-1] % together else None
+
+    def encode(self, values: Array) -> Arrays:
+        rotated = rotate(values)
+        spans = [
+            rotated[..., first : first + WIDEST_BLOCK] for first in range(0, values.shape[-1], WIDEST_BLOCK)
+        ]
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *map(self._encode_span, spans))
+
+    @abc.abstractmethod
+    def _encode_span(self, values: Array) -> Arrays: ...
+
+
+def _by_column(by_span: Array, width: int) -> Array:
+    return jnp.repeat(codes.decode_bf16(by_span), min(WIDEST_BLOCK, width), axis=-1)[..., :width]
+
+
+@dataclass(frozen=True)
+class Int8Kv(RotatedKv):
+    name = "int8"
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        return {"codes": Stored(jnp.int8), "scales": Stored(jnp.uint16, WIDEST_BLOCK)}
+
+    def _encode_span(self, values: Array) -> Arrays:
+        scales = codes.encode_bf16(jnp.abs(values).max(-1, keepdims=True) * (1 / 127))
+        steps = jnp.round(values / nonzero(codes.decode_bf16(scales)))
+        return {"codes": jnp.clip(steps, -127, 127).astype(jnp.int8), "scales": scales}
+
+    def decode(self, arrays: Arrays) -> Array:
+        steps = arrays["codes"].astype(jnp.float32)
+        return rotate(steps * _by_column(arrays["scales"], steps.shape[-1]))
+
+
+@dataclass(frozen=True)
+class Int4Kv(RotatedKv):
+    """A code from 0 to 15, times the scale, plus an offset. The even column is in a byte's low bits."""
+
+    name = "int4"
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        scale_and_offset = Stored(jnp.uint16, WIDEST_BLOCK, count=2)
+        return {"codes": Stored(jnp.uint8, columns=2), "scales": scale_and_offset}
+
+    def _encode_span(self, values: Array) -> Arrays:
+        low, high = values.min(-1, keepdims=True), values.max(-1, keepdims=True)
+        scales = codes.encode_bf16(jnp.concatenate([(high - low) * (1 / 15), low], -1))
+        scale, offset = jnp.split(codes.decode_bf16(scales), 2, axis=-1)
+        steps = jnp.round((values - offset) / nonzero(scale))
+        return {"codes": codes.pack_nibbles(jnp.clip(steps, 0, 15)), "scales": scales}
+
+    def decode(self, arrays: Arrays) -> Array:
+        steps = codes.unpack_nibbles(arrays["codes"]).astype(jnp.float32)
+        scale, offset = (_by_column(arrays["scales"][..., at::2], steps.shape[-1]) for at in (0, 1))
+        return rotate(steps * scale + offset)
+
+
+INT8_KV, INT4_KV = Int8Kv(), Int4Kv()
 F32_KV, BF16_KV, FP8_KV = FloatKv("f32", jnp.float32), FloatKv("bf16", jnp.bfloat16), Fp8Kv()
-KV_FORMATS: dict[str, KvFormat] = {format.name: format for format in (F32_KV, BF16_KV, FP8_KV)}
+KV_FORMATS: dict[str, KvFormat] = {
+    format.name: format for format in (F32_KV, BF16_KV, FP8_KV, INT8_KV, INT4_KV)
+}
 
 
 def kv_format(name: str) -> KvFormat:

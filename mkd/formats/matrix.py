@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from mkd.base import jax_settings
+from mkd.errors import OptionError
+from mkd.formats.gradients import watching_for_gradients
 from mkd.formats.interface import Arrays, WeightFormat
-from mkd.formats.weights import BuiltIn, Int4, weight_format, with_block
+from mkd.formats.weights import BuiltIn, Float, weight_format, with_block
 
 _FIELDS = ("codes", "scales", "gain")
 
@@ -25,7 +27,9 @@ class Matrix(struct.PyTreeNode):
     f32     float32 [..., N, K]                                 None
     bf16    bfloat16 [..., N, K]                                None
     fp8     e4m3 bits, uint8 [..., N, K]                        float32, usually per 128 x 128
+    int8    int8 [..., N, K]                                    bfloat16, usually per 1 x 128
     int4    q + 8, even column low, uint8 [..., N, K / 2]       bfloat16 or float32, per 1 x group
+    uint4   q + its group's `zeros`, packed likewise            the same
     nvfp4   e2m1 bits, packed likewise                          e4m3 bits per 1 x 16, times `gain`
     ======  ==================================================  ===================================
 
@@ -43,6 +47,8 @@ class Matrix(struct.PyTreeNode):
     gain: Array | None = None  # float32 [..., 1, 1]: NVFP4's one scale for each whole matrix
     extras: Arrays | None = None  # a format's arrays of other names
     undo_layout: Callable[["Matrix"], "Matrix"] | None = struct.field(pytree_node=False, default=None)
+    # Only under `jax.grad`, from `quantize`: float32 zeros [..., N, K], with the gradient that codes cannot have.
+    gradient_path: Array | None = None
 
     @classmethod
     def of(cls, format: WeightFormat, arrays: dict[str, Any]) -> "Matrix":
@@ -83,8 +89,29 @@ class Matrix(struct.PyTreeNode):
 
 @jax_settings.traceable
 def quantize(values: Array, format: str | WeightFormat, group: int = 32) -> Matrix:
-    """Round [..., N, K] to the nearest values that `format` can hold. A 4-bit group must divide K."""
-    return _encode(values, weight_format(format, group) if isinstance(format, str) else format)
+    """Round [..., N, K] to the nearest values that `format` can hold. A 4-bit group must divide K.
+
+    Under `jax.grad`, the gradient of the matrix's values passes straight through to `values`.
+    """
+    format = weight_format(format, group) if isinstance(format, str) else format
+    if isinstance(format, Float):
+        return _encode(values, format)
+    wants_gradient, has_returned = False, False
+
+    def notice() -> None:
+        nonlocal wants_gradient
+        if has_returned:
+            raise OptionError(
+                "quantize was traced before jax.grad reached it, so its gradient would be zero; "
+                "put jax.grad inside jax.jit, and call quantize outside any scan or checkpoint"
+            )
+        wants_gradient = True
+
+    matrix = _encode(watching_for_gradients(values, notice), format)
+    has_returned = True
+    if not wants_gradient:
+        return matrix
+    return matrix.replace(gradient_path=(values - lax.stop_gradient(values)).astype(jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -95,9 +122,5 @@ def _encode(values: Array, format: WeightFormat) -> Matrix:
 @jax_settings.traceable
 @jax.jit
 def dequantize(matrix: Matrix) -> Array:
-    return matrix.weight_format.decode(matrix.plain().arrays)
-
-
-def pack_int4(steps: Array, scales: Array) -> Matrix:
-    """From whole numbers [..., N, K] between -8 and 7, and scales [..., N, K / group]."""
-    return Matrix.of(Int4(steps.shape[-1] // scales.shape[-1]), Int4.pack(steps, scales))
+    values = matrix.weight_format.decode(matrix.plain().arrays)
+    return values if matrix.gradient_path is None else values + matrix.gradient_path

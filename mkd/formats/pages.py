@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from mkd.formats.gradients import refusing_gradients
 from mkd.formats.interface import Arrays, KvFormat
 
 
@@ -25,7 +26,7 @@ class Pages(struct.PyTreeNode):
 
     @property
     def data(self) -> Array:
-        """The codes, which are all that a built-in format has."""
+        """The codes."""
         return self.arrays["codes"]
 
     @property
@@ -38,6 +39,10 @@ class Pages(struct.PyTreeNode):
 
     def encode(self, values: Array) -> Arrays:
         """Float32 [..., width], as these pages hold it."""
+        if not jnp.issubdtype(self.format.arrays["codes"].dtype, jnp.floating):
+            values = refusing_gradients(
+                values, f"no gradient passes through {self.format} pages; use mkd.forward"
+            )
         encoded = self.format.stored_as.encode(values if self.scale == 1 else values / self.scale)
         return self.adopt(encoded)
 

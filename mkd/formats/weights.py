@@ -1,9 +1,10 @@
 """The built-in weight formats."""
 
+import abc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +14,7 @@ from mkd.formats import codes
 from mkd.formats.blocks import from_blocks, nonzero, scaled_by_block, to_blocks
 from mkd.formats.interface import Arrays, Stored, WeightFormat
 
-FP8_BLOCK = 128
+FP8_BLOCK = INT8_BLOCK = 128
 INT4_GROUPS = (32, 64, 128)
 _NVFP4_GROUP = 16
 
@@ -72,43 +73,148 @@ class Fp8(BuiltIn):
         return Fp8(rows, columns)
 
 
+class Grid(NamedTuple):
+    """The values that each group can hold: its scale times a whole number from `lowest` to `highest`."""
+
+    scales: Array  # float32, and exact in bfloat16
+    lowest: Array
+    highest: Array
+
+    def nearest_steps(self, values: Array) -> Array:
+        return jnp.clip(jnp.round(values / self.scales), self.lowest, self.highest)
+
+
 @dataclass(frozen=True)
-class Int4(BuiltIn):
-    """q + 8, the even column in the low bits, with a scale for each group of columns.
+class Integer(BuiltIn):
+    """Whole numbers, with a scale for each group of columns.
 
     Scales are bfloat16, unless a checkpoint brought wider ones.
     """
 
+    group: int
+
+    @abc.abstractmethod
+    def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
+        """For [..., group], with fields [...]. A `shrink` below 1 clips the extremes, for finer steps."""
+
+    @abc.abstractmethod
+    def pack(self, steps: Array, grid: Grid) -> Arrays:
+        """From whole numbers [..., N, K] on a grid [..., N, groups]."""
+
+    def in_groups(self, values: Array) -> Array:
+        """[..., K] as [..., groups, group], padded with zeros."""
+        padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % self.group)]
+        return jnp.pad(values, padding).reshape(*values.shape[:-1], -1, self.group)
+
+    def nearest(self, values: Array) -> tuple[Array, Grid]:
+        groups = self.in_groups(values.astype(jnp.float32))
+        grid = self.grid(groups)
+        steps = Grid(*(field[..., None] for field in grid)).nearest_steps(groups)
+        return steps.reshape(*values.shape[:-1], -1)[..., : values.shape[-1]], grid
+
+    def encode(self, values: Array) -> Arrays:
+        return self.pack(*self.nearest(values))
+
+
+@dataclass(frozen=True)
+class Int8(Integer):
+    """From -127 to 127. The last group may be short."""
+
+    group: int = INT8_BLOCK
+    name = "int8"
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        return {"codes": Stored(jnp.int8), "scales": Stored(jnp.bfloat16, self.group)}
+
+    def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
+        scales = codes.int8_scales(groups, shrink).astype(jnp.float32)
+        return Grid(scales, jnp.full_like(scales, -127), jnp.full_like(scales, 127))
+
+    def pack(self, steps: Array, grid: Grid) -> Arrays:
+        return {"codes": steps.astype(jnp.int8), "scales": grid.scales.astype(jnp.bfloat16)}
+
+    def decode(self, arrays: Arrays) -> Array:
+        steps, scales = arrays["codes"].astype(jnp.float32), arrays["scales"].astype(jnp.float32)
+        return scaled_by_block(steps, scales, self.block)
+
+    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
+        """Where a share ends inside a group, groups are cut finer and their scales repeat."""
+        return self if share[-1] == whole[-1] else Int8(math.gcd(self.group, share[-1]))
+
+
+@dataclass(frozen=True)
+class FourBit(Integer):
+    """Two codes to a byte, the even column in the low bits. Groups must fill the matrix."""
+
     group: int = 32
+
+    def encode(self, values: Array) -> Arrays:
+        self.require_whole_blocks("the matrix", values.shape)
+        return super().encode(values)
+
+    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
+        """Where a share ends inside a group, groups are cut finer and their scales repeat."""
+        self.require_whole_blocks(subject, whole)
+        finer = type(self)(max(math.gcd(self.group, share[-1]), INT4_GROUPS[0]))
+        return WeightFormat.for_share(finer, subject, whole, share)
+
+    def can_adopt(self, other: WeightFormat) -> bool:
+        return isinstance(other, type(self)) and other.group % self.group == 0
+
+
+@dataclass(frozen=True)
+class Int4(FourBit):
+    """From -8 to 7, held as that plus 8."""
+
     name = "int4"
 
     @property
     def arrays(self) -> dict[str, Stored]:
         return {"codes": Stored(jnp.uint8, columns=2), "scales": Stored(jnp.bfloat16, self.group)}
 
-    def encode(self, values: Array) -> Arrays:
-        groups = values.astype(jnp.float32).reshape(*values.shape[:-1], -1, self.group)
-        scales = codes.int4_scales(groups)
-        steps = codes.int4_steps(groups, scales.astype(jnp.float32)[..., None])
-        return self.pack(steps.reshape(values.shape), scales)
+    def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
+        scales = codes.int4_scales(groups, shrink).astype(jnp.float32)
+        return Grid(scales, jnp.full_like(scales, -8), jnp.full_like(scales, 7))
 
-    @staticmethod
-    def pack(steps: Array, scales: Array) -> Arrays:
-        """From whole numbers [..., N, K] between -8 and 7, and scales [..., N, K / group]."""
-        return {"codes": codes.pack_nibbles(steps + 8), "scales": scales.astype(jnp.bfloat16)}
+    def pack(self, steps: Array, grid: Grid) -> Arrays:
+        return {"codes": codes.pack_nibbles(steps + 8), "scales": grid.scales.astype(jnp.bfloat16)}
 
     def decode(self, arrays: Arrays) -> Array:
         scales = arrays["scales"].astype(jnp.float32)
         return scaled_by_block(codes.unpack_int4(arrays["codes"]), scales, self.block)
 
-    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
-        """Where a share ends inside a group, groups are cut finer and their scales repeat."""
-        self.require_whole_blocks(subject, whole)
-        finer = Int4(max(math.gcd(self.group, share[-1]), INT4_GROUPS[0]))
-        return WeightFormat.for_share(finer, subject, whole, share)
 
-    def can_adopt(self, other: WeightFormat) -> bool:
-        return isinstance(other, Int4) and other.group % self.group == 0
+@dataclass(frozen=True)
+class Uint4(FourBit):
+    """A code from 0 to 15, less its group's zero point, which is a whole number too."""
+
+    name = "uint4"
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        return {
+            "codes": Stored(jnp.uint8, columns=2),
+            "scales": Stored(jnp.bfloat16, self.group),
+            "zeros": Stored(jnp.uint8, self.group),
+        }
+
+    def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
+        scales, zeros = codes.uint4_grid(groups, shrink)
+        return Grid(scales.astype(jnp.float32), -zeros, 15 - zeros)
+
+    def pack(self, steps: Array, grid: Grid) -> Arrays:
+        nibbles = (self.in_groups(steps) - grid.lowest[..., None]).reshape(steps.shape)
+        return {
+            "codes": codes.pack_nibbles(nibbles),
+            "scales": grid.scales.astype(jnp.bfloat16),
+            "zeros": (-grid.lowest).astype(jnp.uint8),
+        }
+
+    def decode(self, arrays: Arrays) -> Array:
+        nibbles = codes.unpack_nibbles(arrays["codes"]).astype(jnp.float32)
+        steps = self.in_groups(nibbles) - arrays["zeros"].astype(jnp.float32)[..., None]
+        return (steps * arrays["scales"].astype(jnp.float32)[..., None]).reshape(nibbles.shape)
 
 
 @dataclass(frozen=True)
@@ -146,7 +252,9 @@ _BUILT_IN: dict[str, Callable[[int, int], BuiltIn]] = {
     "f32": lambda rows, columns: F32,
     "bf16": lambda rows, columns: BF16,
     "fp8": Fp8,
+    "int8": lambda rows, columns: Int8(columns),
     "int4": lambda rows, columns: Int4(columns),
+    "uint4": lambda rows, columns: Uint4(columns),
     "nvfp4": lambda rows, columns: Nvfp4(),
 }
 WEIGHT_FORMATS = tuple(_BUILT_IN)
@@ -157,6 +265,7 @@ def with_block(name: str, block: tuple[int, int]) -> BuiltIn:
 
 
 def weight_format(name: str, group: int = 32) -> BuiltIn:
-    """The built-in format of this name. `group` is the number of columns that share an INT4 scale."""
+    """The built-in format of this name. `group` is the number of columns that share a 4-bit scale."""
     name = validate.choice("a weight format", name, _BUILT_IN)
-    return with_block(name, (FP8_BLOCK, FP8_BLOCK) if name == Fp8.name else (1, group))
+    blocks = {Fp8.name: (FP8_BLOCK, FP8_BLOCK), Int8.name: (1, INT8_BLOCK)}
+    return with_block(name, blocks.get(name, (1, group)))

@@ -8,9 +8,8 @@ import math
 from collections.abc import Sequence
 
 from mkd.config import ModelConfig, Precision
-from mkd.formats import KvFormat
-from mkd.formats.interface import Format
-from mkd.model.inventory import check_divisible, inventory
+from mkd.formats.interface import Format, WeightFormat
+from mkd.model.inventory import check_divisible, check_overrides, inventory
 from mkd.phase.sharding import Split
 
 
@@ -18,11 +17,23 @@ def _bytes(format: Format, shape: tuple[int, ...], nominal: bool) -> int:
     return format.nominal_bytes(shape) if nominal else format.stored_bytes(shape)
 
 
+def matrix_formats(config: ModelConfig, precision: Precision) -> set[WeightFormat]:
+    return {tensor.format(config, precision) for tensor in inventory(config) if tensor.is_multiplied}
+
+
+def simulated_formats(config: ModelConfig, precision: Precision) -> list[str]:
+    """The names of those in use whose bytes are nominal."""
+    formats = (*matrix_formats(config, precision), *config.cached_formats(precision))
+    return sorted({format.name for format in formats if format.is_nominal})
+
+
 def weight_bytes(
     config: ModelConfig, precisions: Sequence[Precision], devices: int = 1, *, nominal: bool = False
 ) -> int:
     """On each device, for phases that share those devices. A tensor that they hold alike counts once."""
     check_divisible(config, devices)
+    for precision in precisions:
+        check_overrides(config, precision)
     return sum(
         _bytes(format, share, nominal)
         for tensor in inventory(config)
@@ -33,13 +44,15 @@ def weight_bytes(
 
 
 @functools.lru_cache(maxsize=64)  # `stats` asks for it after every step
-def kv_bytes_per_token(config: ModelConfig, kv: KvFormat, devices: int = 1, *, nominal: bool = False) -> int:
+def kv_bytes_per_token(
+    config: ModelConfig, precision: Precision, devices: int = 1, *, nominal: bool = False
+) -> int:
     """On each device. A latent cache has one head, so every device holds all of it."""
     ways = Split(0, "kv").ways(config, devices)
     return sum(
-        _bytes(kv, (heads // ways, width), nominal)
+        _bytes(precision.cached_format(layer, name), (heads // ways, width), nominal)
         for layer in range(config.layers)
-        for heads, width in config.cached(layer).values()
+        for name, (heads, width) in config.cached(layer).items()
     )
 
 
@@ -53,13 +66,16 @@ def decode_step_bytes(
         _bytes(
             tensor.held_format(config, precision, devices), tensor.share(config, precision, devices), nominal
         )
-        * (share_used if tensor.name.startswith("expert_") else 1)
+        * (share_used if tensor.is_expert else 1)
         for tensor in inventory(config)
         if tensor.role != "embedding"
     )
-    per_token = kv_bytes_per_token(config, precision.kv_format, devices, nominal=nominal)
+    per_token = kv_bytes_per_token(config, precision, devices, nominal=nominal)
     if indexer := config.indexer:  # all index keys are read, but only the selected latents
-        index_keys = len(indexer.layers) * _bytes(precision.kv_format, (1, indexer.head_dim), nominal)
+        index_keys = sum(
+            _bytes(precision.cached_format(layer, "index_keys"), (1, indexer.head_dim), nominal)
+            for layer in indexer.layers
+        )
         return weights + rows * (
             index_keys * context + (per_token - index_keys) * min(context, indexer.top_k)
         )

@@ -56,6 +56,8 @@ class Plan:
 
     def _title(self) -> str:
         formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
+        if count := len(self.precision.overrides):
+            formats += f", {count} override{'s' * (count > 1)}"
         return f"{self.model} on {self.gpus} x {self.device.upper()}: {formats}"
 
     def _figures(self) -> dict[str, str]:
@@ -90,11 +92,12 @@ def plan(
     rest: WeightChoice | None = None,
     kv: KvChoice = "fp8",
     group: int = 32,
+    overrides: Mapping[str, Any] | None = None,
     memory_fraction: float = DEFAULT_MEMORY_FRACTION,
     context: int | None = None,
 ) -> Plan:
     """Plan one phase. `model` is a hub name, a folder, a config.json or its contents."""
-    precision, page_size = Precision(weights, kv, rest, group), 64
+    precision, page_size = Precision(weights, kv, rest, group, overrides=overrides or {}), 64
     device = validate.choice("device", device, GPUS)
     gpus = validate.integer("gpus", gpus, 1, 4096)
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
@@ -104,11 +107,11 @@ def plan(
 
     gpu = GPUS[device]
     weight_bytes = functools.partial(byte_counts.weight_bytes, config, [precision], nominal=True)
-    token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision.kv_format, nominal=True)
+    token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision, nominal=True)
     step_bytes = functools.partial(byte_counts.decode_step_bytes, config, precision, gpus, nominal=True)
     pages = planned_kv_bytes(config, precision, gpu, gpus, memory_fraction) // (token_bytes(gpus) * page_size)
     requests = pages // ceil_div(context, page_size)
-    simulated = dict.fromkeys(format.name for format in precision.formats if format.is_nominal)
+    simulated = byte_counts.simulated_formats(config, precision)
     return Plan(
         model=config.family if isinstance(model, Mapping) else str(model),
         device=device,

@@ -31,14 +31,16 @@ def grouped(
         heads = flat.reshape(len(x), -1, shape.head_dim)
         return context.rms_norm(heads, layer[f"{name}_norm"]) if f"{name}_norm" in layer else heads
 
-    q = context.by_row(context.rotate(in_heads("q")))
-    cached, saturated = context.write(
-        cached, {"keys": context.rotate(in_heads("k")), "values": in_heads("v")}
-    )
-    mixed = backends.attend(
-        q, cached["keys"], cached["values"], context.table.rows, context.setup.config.softmax_scale
-    )
-    return backends.matmul(mixed.reshape(len(x), -1), layer["o"]), cached, saturated
+    q, keys = context.rotate(in_heads("q")), context.rotate(in_heads("k"))
+    if "key_centre" in layer:  # a query's scores all move alike, so its weights stay as they were
+        centre, balance = (layer[name].reshape(keys.shape[1:]) for name in ("key_centre", "key_balance"))
+        q, keys = q * balance.repeat(q.shape[1] // len(balance), axis=0), (keys - centre) / balance
+    cached, saturated = context.write(cached, {"keys": keys, "values": in_heads("v")})
+    scale = context.setup.config.softmax_scale
+    mixed = backends.attend(context.by_row(q), cached["keys"], cached["values"], context.table.rows, scale)
+    mixed = mixed.reshape(len(x), -1)
+    context.note(queries=q, mixed_values=mixed)
+    return backends.matmul(mixed, layer["o"]), cached, saturated
 
 
 def latent(
@@ -58,6 +60,7 @@ def latent(
     projected = project(x, layer, "q", "q_down", "kv_down", "index_k")
     if shape.q_rank:
         q_latent = context.norm_of(projected["q_down"], layer["q_down_norm"], _LATENT_NORM_EPS)
+        context.note(query_latent=q_latent)
         projected |= project(q_latent, layer, "q_up", "index_q")
     q = (
         projected["q_up" if shape.q_rank else "q"]
@@ -71,6 +74,8 @@ def latent(
     compressed = context.norm_of(projected["kv_down"].cut(0, rank), layer["kv_down_norm"], _LATENT_NORM_EPS)
     rotated = context.rotate(projected["kv_down"].cut(rank).value()[:, None])
     new = {"latents": jnp.concatenate([compressed[:, None], rotated], axis=-1)}
+    if "key_centre" in layer:
+        new["latents"] -= layer["key_centre"]
     if "index_keys" in cached:
         new["index_keys"] = indexer.keys(projected["index_k"].value()[:, None], layer, context)
     cached, saturated = context.write(cached, new)
@@ -84,5 +89,8 @@ def latent(
     else:
         q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
         mixed = backends.attend_selected(q, cached["latents"], rank, selection.slots, selection.counts, scale)
-    values = per_head(mixed.reshape(len(x), -1, rank), "v_up")
-    return backends.matmul(values.reshape(len(x), -1), layer["o"]), cached, saturated, selection
+    if "key_centre" in layer:  # latents are the values too
+        mixed += layer["key_centre"][:rank]
+    values = per_head(mixed.reshape(len(x), -1, rank), "v_up").reshape(len(x), -1)
+    context.note(mixed_values=values)
+    return backends.matmul(values, layer["o"]), cached, saturated, selection

@@ -12,6 +12,7 @@ from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import total
 
 Saturated = dict[str, Array]  # by what is cached: counts of clipped values, yet to be added up
+Notes = dict[str, Array]  # what a layer saw on its way, each [tokens, ...]
 
 
 class Context(struct.PyTreeNode):
@@ -19,12 +20,18 @@ class Context(struct.PyTreeNode):
     cos: Array  # float32 [tokens, 1, rotated pairs]
     sin: Array
     setup: Setup = struct.field(pytree_node=False)
+    notes: Notes | None = None  # None unless someone is looking. Each trace of a layer has a copy to add to.
 
     @classmethod
-    def create(cls, table: CheckedTable, setup: Setup) -> "Context":
+    def create(cls, table: CheckedTable, setup: Setup, *, takes_notes: bool = False) -> "Context":
         rope = setup.config.rope
         angles = table.positions.astype(jnp.float32)[:, None, None] * jnp.array(rope.frequencies, jnp.float32)
-        return cls(table, jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude, setup)
+        cos, sin = jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude
+        return cls(table, cos, sin, setup, {} if takes_notes else None)
+
+    def note(self, **values: Array) -> None:
+        if self.notes is not None:
+            self.notes.update(values)
 
     def rms_norm(self, x: Array, gain: Array, eps: float | None = None) -> Array:
         eps = self.setup.config.norm_eps if eps is None else eps
@@ -64,6 +71,7 @@ class Context(struct.PyTreeNode):
 
     def write(self, cached: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Saturated]:
         """Cache this step's [tokens, heads, width] arrays."""
+        self.note(**new)
         written, saturated = {}, {}
         for name, x in new.items():
             written[name], saturated[name] = backends.write(

@@ -1,15 +1,16 @@
 """The forward pass, as one device sees it. Prefill and decode differ only in their arguments."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from mkd import backends
-from mkd.cache.table import CheckedTable
-from mkd.config import GroupedAttention
+from mkd.config import GroupedAttention, ModelConfig
 from mkd.formats import Pages
 from mkd.model import attention, moe
-from mkd.model.context import Context, Saturated
+from mkd.model.context import Context, Notes, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.weights import Layer, Weights
 from mkd.phase.sharding import KV_AXIS, device_index, join_columns, total
@@ -17,54 +18,95 @@ from mkd.phase.sharding import KV_AXIS, device_index, join_columns, total
 LayerCache = dict[str, Pages]
 
 
+class Stream(NamedTuple):
+    """What passes from layer to layer. An update is added along with the norm that follows it."""
+
+    x: Array  # [tokens, hidden]
+    update: Array
+    selection: Selection | None
+
+    def hidden(self, config: ModelConfig) -> Array:
+        return self.x + self.update.astype(jnp.float32) * config.residual_scale
+
+
+class Pass(NamedTuple):
+    cache: tuple[LayerCache, ...]
+    logits: Array  # [rows, vocab] after each row's last token, or [rows, T, vocab]
+    saturated: Array  # how many KV values were clipped
+    notes: tuple[Notes | None, ...]  # by layer
+
+
 def forward(
-    weights: Weights, cache: tuple[LayerCache, ...], table: CheckedTable, tokens: Array
-) -> tuple[tuple[LayerCache, ...], Array, Array]:
-    """Run `tokens` [rows, T]. Returns the cache, each row's last logits, and the saturated KV count."""
-    config, mesh = weights.setup.config, weights.setup.mesh
-    context = Context.create(table, weights.setup)
-    x = embed(weights.outer["embedding"], tokens.ravel(), context)
-    update, selection, written = jnp.zeros_like(x), None, []
+    weights: Weights,
+    cache: tuple[LayerCache, ...],
+    context: Context,
+    tokens: Array,
+    *,
+    every_position: bool = False,
+) -> Pass:
+    """Run `tokens` [rows, T]."""
+    stream, written, notes = embed(weights.outer["embedding"], tokens.ravel(), context), [], []
     saturated: Saturated = {}
     for layer, cached in zip(weights.layers, cache, strict=True):
-        x, update, cached, counts, selection = _layer(x, update, layer, cached, selection, context)
+        stream, cached, counts, noted = run_layer(stream, layer, cached, context)
         written.append(cached)
-        saturated |= {name: saturated.get(name, 0) + count for name, count in counts.items()}
-    x += update.astype(jnp.float32) * config.residual_scale
-    last = context.by_row(x)[jnp.arange(len(tokens)), jnp.maximum(table.rows.counts - 1, 0)]
-    # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
-    last = context.rms_norm(last, weights.outer["norm"] * config.logit_scale)
-    logits = join_columns(backends.matmul(last, weights.outer["head"]), mesh)[:, : config.vocab]
-    return (
+        notes.append(noted)
+        for name, count in counts.items():
+            saturated[name] = _add_counts(saturated.get(name), count)
+    x = context.by_row(stream.hidden(context.setup.config))
+    if not every_position:
+        x = x[jnp.arange(len(tokens)), jnp.maximum(context.table.rows.counts - 1, 0)]
+    clipped = jnp.sum(jnp.stack([count.sum() for count in saturated.values()]))
+    return Pass(
         tuple(written),
-        logits,
-        total(jnp.sum(jnp.stack([count.sum() for count in saturated.values()])), mesh, KV_AXIS),
+        head(x, weights.outer, context),
+        total(clipped, context.setup.mesh, KV_AXIS),
+        tuple(notes),
     )
 
 
-def embed(embedding: Array, tokens: Array, context: Context) -> Array:
+def _add_counts(so_far: Array | None, more: Array) -> Array:
+    """Element by element while layers count alike, since each sum is a launch on a GPU."""
+    if so_far is None:
+        return more
+    return so_far + more if so_far.shape == more.shape else so_far.sum() + more.sum()
+
+
+def head(x: Array, outer: Layer, context: Context) -> Array:
+    """Logits [..., vocab] from the stream [..., hidden]."""
+    config = context.setup.config
+    # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
+    normed = context.rms_norm(x.reshape(-1, config.hidden), outer["norm"] * config.logit_scale)
+    logits = join_columns(backends.matmul(normed, outer["head"]), context.setup.mesh)[:, : config.vocab]
+    return logits.reshape(*x.shape[:-1], config.vocab)
+
+
+def embed(embedding: Array, tokens: Array, context: Context) -> Stream:
     config, mesh = context.setup.config, context.setup.mesh
     local = tokens - device_index(mesh) * len(embedding)
     is_here = (local >= 0) & (local < len(embedding))
     x = total(jnp.where(is_here[:, None], embedding.at[local].get(mode="clip").astype(jnp.float32), 0), mesh)
     # An id outside the vocabulary faults its row. Padding is zero, which the CPU kernels skip.
     x = jnp.where(((tokens < 0) | (tokens >= config.vocab))[:, None], jnp.nan, x * config.embedding_scale)
-    return jnp.where(context.table.is_live[:, None], x, 0)
+    return Stream(jnp.where(context.table.is_live[:, None], x, 0), jnp.zeros_like(x), None)
 
 
 # Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
 @jax.jit
-def _layer(
-    x: Array, update: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
-) -> tuple[Array, Array, LayerCache, Saturated, Selection | None]:
-    """Each half's update is added to `x` along with the norm that follows, so the last is returned."""
-    x, normed = context.add_and_norm(x, update, layer["attention_norm"])
-    update, cached, saturated, selection = attend(normed, layer, cached, selection, context)
+def run_layer(
+    stream: Stream, layer: Layer, cached: LayerCache, context: Context
+) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
+    x, normed = context.add_and_norm(stream.x, stream.update, layer["attention_norm"])
+    context.note(attention_input=normed)
+    update, cached, saturated, selection = _attend(normed, layer, cached, stream.selection, context)
     x, normed = context.add_and_norm(x, update, layer["mlp_norm"])
-    return x, feed_forward(normed, layer, context), cached, saturated, selection
+    stream = Stream(x, _feed_forward(normed, layer, context), selection)
+    if context.notes is not None:
+        context.note(mlp_input=normed, hidden=stream.hidden(context.setup.config))
+    return stream, cached, saturated, context.notes
 
 
-def attend(
+def _attend(
     x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
 ) -> tuple[Array, LayerCache, Saturated, Selection | None]:
     shape = context.setup.config.attention
@@ -76,7 +118,7 @@ def attend(
     return update + layer["o_bias"] if "o_bias" in layer else update, cached, saturated, selection
 
 
-def feed_forward(x: Array, layer: Layer, context: Context) -> Array:
+def _feed_forward(x: Array, layer: Layer, context: Context) -> Array:
     if (experts := context.setup.config.experts) and "router" in layer:
         return context.total(moe.mixture(x, layer, context, experts), layer["expert_down"])
     return context.total(moe.mlp(x, layer), layer["down"])

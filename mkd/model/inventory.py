@@ -12,9 +12,10 @@ from mkd.config import GroupedAttention, ModelConfig, Precision
 from mkd.errors import OptionError
 from mkd.formats import WeightFormat, weight_format
 from mkd.formats.weights import F32, FP8_BLOCK, Float
+from mkd.overrides import matches
 from mkd.phase.sharding import Split, partition
 
-# "weights" and "rest" follow the fields of Precision. The other roles are never quantised.
+# "weights" and "rest" follow the fields of Precision. The other roles are not quantised.
 Role = Literal["weights", "rest", "absorbed", "router", "embedding", "vector"]
 
 _ROWS, _COLUMNS, _KV_ROWS = Split(0), Split(1), Split(0, "kv")
@@ -36,7 +37,36 @@ class Tensor:
     def is_multiplied(self) -> bool:
         return self.role not in ("vector", "embedding")
 
+    @property
+    def is_quantised(self) -> bool:
+        """Unless an override names it, no other matrix is."""
+        return self.role in ("weights", "rest")
+
+    @property
+    def is_expert(self) -> bool:
+        return self.name.startswith("expert_")
+
+    @property
+    def siblings(self) -> tuple["Tensor", ...]:
+        """The tensors that one operation takes together: a layer's three stacks of experts, or this alone."""
+        if not self.is_expert:
+            return (self,)
+        count, width, hidden = self.shape
+        if self.name == "expert_down":
+            width, hidden = hidden, width
+        return tuple(_experts(self.layer, count, width, hidden))
+
+    def keeps_stored_width(self, format: WeightFormat) -> bool:
+        """A router or an embedding that is stored wider than its config says is not rounded unasked."""
+        return self.role in ("router", "embedding") and isinstance(format, Float)
+
     def format(self, config: ModelConfig, precision: Precision) -> WeightFormat:
+        if self.is_multiplied and (
+            chosen := precision.rules.for_matrix(
+                self.path, precision.group, only_by_name=not self.is_quantised
+            )
+        ):
+            return chosen
         if self.role == "weights":
             return precision.weight_format
         if self.role == "rest" or (self.role == "absorbed" and isinstance(precision.rest_format, Float)):
@@ -51,7 +81,7 @@ class Tensor:
 
     def held_split(self, config: ModelConfig, precision: Precision, devices: int) -> Split | None:
         """Experts are split by width, which loads every device alike, or else are dealt out whole."""
-        if self.name.startswith("expert_") and not _splits_experts_by_width(config, precision, devices):
+        if self.is_expert and not _splits_experts_by_width(self, config, precision, devices):
             return _ROWS
         return self.split
 
@@ -74,12 +104,11 @@ class Tensor:
         return self.format(config, precision).for_share(self.path, whole, share)
 
 
-def _splits_experts_by_width(config: ModelConfig, precision: Precision, devices: int) -> bool:
+def _splits_experts_by_width(tensor: Tensor, config: ModelConfig, precision: Precision, devices: int) -> bool:
     """Each share must be whole blocks of the format, and whole tiles of the kernels."""
     assert config.experts
-    blocks = [
-        side for stored in precision.weight_format.arrays.values() for side in (stored.rows, stored.columns)
-    ]
+    arrays = [stored for one in tensor.siblings for stored in one.format(config, precision).arrays.values()]
+    blocks = [side for stored in arrays for side in (stored.rows, stored.columns)]
     return all(block and config.experts.width % (block * devices) == 0 for block in (FP8_BLOCK, *blocks))
 
 
@@ -101,12 +130,41 @@ def check_divisible(config: ModelConfig, devices: int) -> None:
         raise OptionError(f"{config.heads} attention heads cannot be split over {devices} devices")
 
 
+def check_overrides(config: ModelConfig, precision: Precision) -> None:
+    """A pattern that reaches nothing is a mistake, and would leave a recipe other than was meant."""
+    rules, tensors = precision.rules, inventory(config)
+    cached = [f"layers.{layer}.{name}" for layer in range(config.layers) for name in config.cached(layer)]
+    for pattern, choice in rules.items():
+        matrices = [t for t in tensors if t.is_multiplied and matches(pattern, t.path, not t.is_quantised)]
+        caches = [path for path in cached if matches(pattern, path)]
+        if (matrices and rules.as_weight_format(choice, precision.group)) or (
+            caches and rules.as_kv_format(choice)
+        ):
+            continue
+        if matrices or caches:
+            raise OptionError(
+                f"the override {pattern!r} matches {matrices[0].path if matrices else caches[0]}, "
+                f"but {choice} is not a {'weight' if matrices else 'KV'} format"
+            )
+        names = dict.fromkeys([t.name for t in tensors if t.is_multiplied and t.layer is not None])
+        raise OptionError(
+            f"the override {pattern!r} matches nothing that can be quantised; the paths are head and "
+            f"layers.N.NAME, with N from 0 to {config.layers - 1} and NAME among "
+            f"{', '.join([*names, *config.cached(0)])}"
+        )
+
+
 def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     def tensor(name: str, role: Role, *shape: int, split: Split | None = None) -> Tensor:
         return Tensor(name, layer, shape, role, split)
 
     hidden, heads, attention = config.hidden, config.heads, config.attention
     yield tensor("attention_norm", "vector", hidden)
+    if config.has_key_balance:
+        kv_heads, width = next(iter(config.cached(layer).values()))
+        yield tensor("key_centre", "vector", kv_heads * width, split=_KV_ROWS)
+        if isinstance(attention, GroupedAttention):
+            yield tensor("key_balance", "vector", kv_heads * width, split=_KV_ROWS)
     if isinstance(attention, GroupedAttention):
         width = attention.head_dim
         kv = (attention.kv_heads * width, _KV_ROWS)
@@ -143,6 +201,12 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
         yield tensor("index_heads", "router", indexer.heads, hidden)
 
 
+def _experts(layer: int | None, count: int, width: int, hidden: int) -> Iterator[Tensor]:
+    yield Tensor("expert_gate", layer, (count, width, hidden), "weights", Split(1))
+    yield Tensor("expert_up", layer, (count, width, hidden), "weights", Split(1))
+    yield Tensor("expert_down", layer, (count, hidden, width), "weights", Split(2))
+
+
 def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     def mlp(prefix: str, width: int, role: Role) -> Iterator[Tensor]:
         yield Tensor(f"{prefix}gate", layer, (width, hidden), role, _ROWS)
@@ -157,8 +221,6 @@ def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     yield Tensor("router", layer, (experts.count, hidden), "router")
     if experts.scoring == "sigmoid":
         yield Tensor("router_bias", layer, (experts.count,), "vector")
-    for one in mlp("expert_", experts.width, "weights"):
-        by_width = Split(2 if one.name == "expert_down" else 1)
-        yield Tensor(one.name, layer, (experts.count, *one.shape), "weights", by_width)
+    yield from _experts(layer, experts.count, experts.width, hidden)
     if experts.shared_width:
         yield from mlp("shared_", experts.shared_width, "rest")

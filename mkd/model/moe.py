@@ -1,5 +1,7 @@
 """The feed-forward half of a layer: a dense MLP, or dropless top-k experts. Results are per device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -37,4 +39,8 @@ def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Arr
     first = jnp.where(context.table.is_live, first, shape.count)
     logits = backends.matmul_in_parts(x, layer["router"])
     bias = StackedVector.of(layer["router_bias"]) if "router_bias" in layer else None
-    return context.setup.routing_backend().route(logits, bias, shape, first, held)
+    choose = functools.partial(context.setup.routing_backend().route, logits, bias, shape)
+    if context.notes is not None:  # numbered over all devices
+        experts, shares = choose(jnp.where(context.table.is_live, 0, shape.count), shape.count)
+        context.note(experts=experts, shares=shares)
+    return choose(first, held)

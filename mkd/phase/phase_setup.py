@@ -1,8 +1,7 @@
 """The static half of a phase: which model, at which precision, on which devices and kernels."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jax.sharding import Mesh
@@ -81,11 +80,14 @@ class Setup:
             activations = backend.fastest_activations(use.format, self.phase, self.platform)
         return MatrixCase(use.format, activations, use.shape, use.is_experts)
 
-    def attention_case(self, page_size: int) -> AttentionCase:
+    def attention_case(self, page_size: int, layer: int = 0) -> AttentionCase:
         config, shape = self.config, self.config.attention
-        kv_heads, width = next(iter(config.cached(0).values()))
+        kv_heads, width = next(iter(config.cached(layer).values()))
+        first, *others = (
+            self.precision.cached_format(layer, name).stored_as for name in config.cached(layer)
+        )
         return AttentionCase(
-            format=self.precision.kv_format.stored_as,
+            format=first,
             heads=config.heads // self.mesh.size,
             kv_heads=kv_heads // self.mesh.shape[KV_AXIS],
             width=width,
@@ -94,25 +96,28 @@ class Setup:
             queries=1 if self.phase == "decode" else 16,
             is_selected=config.indexer is not None,
             indexer=config.indexer,
+            second_format=others[0] if others and others[0] != first else None,
         )
 
-    def matrix_backend(self, use: MatrixUse, name: str) -> Backend:
-        parts = _EXPERT_PARTS if use.is_experts else _MATMUL_PARTS
-        return self._first_willing(parts, functools.partial(self.matrix_case, use), name)
+    def matrix_backend(self, uses: Sequence[MatrixUse], name: str) -> Backend:
+        """One that takes all of `uses`, which are the matrices of one operation."""
+        parts = _EXPERT_PARTS if uses[0].is_experts else _MATMUL_PARTS
+        return self._first_willing(parts, lambda backend: [self.matrix_case(u, backend) for u in uses], name)
 
-    def attention_backend(self, page_size: int) -> Backend:
-        return self._first_willing(_ATTENTION_PARTS, lambda _: self.attention_case(page_size), "this model")
+    def attention_backend(self, page_size: int, layer: int = 0) -> Backend:
+        case = self.attention_case(page_size, layer)
+        return self._first_willing(_ATTENTION_PARTS, lambda _: [case], "this model")
 
     def norm_backend(self) -> Backend:
-        return self._first_willing(_NORM_PARTS, lambda _: NormCase(self.config.hidden), "this model")
+        return self._first_willing(_NORM_PARTS, lambda _: [NormCase(self.config.hidden)], "this model")
 
     def routing_backend(self) -> Backend:
         assert self.config.experts
         case = RoutingCase(self.config.experts)
-        return self._first_willing(_ROUTING_PARTS, lambda _: case, "this model")
+        return self._first_willing(_ROUTING_PARTS, lambda _: [case], "this model")
 
     def _first_willing(
-        self, parts: frozenset[str], case_on: Callable[[Backend], Case], subject: str
+        self, parts: frozenset[str], cases_on: Callable[[Backend], Sequence[Case]], subject: str
     ) -> Backend:
         """The phase's backend, or the nearest behind it that does not decline."""
         candidates = list(self.backend.offering(parts))
@@ -120,8 +125,9 @@ class Setup:
             candidates.append(xla.BACKEND)
         refusal = None
         for backend in candidates:
-            case = case_on(backend)
-            if not (reason := self._objection(case, backend)):
+            objections = ((case, self._objection(case, backend)) for case in cases_on(backend))
+            case, reason = next((one for one in objections if one[1]), (None, None))
+            if not reason:
                 if refusal:
                     stand_in = "plain JAX, which is much slower," if backend is xla.BACKEND else backend
                     warn_once(f"using {stand_in} for {refusal}")

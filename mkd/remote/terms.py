@@ -13,10 +13,10 @@ Terms = dict[str, str]
 
 
 def terms_of(fingerprint: str, prefill: Weights, decode: Weights, page_size: int, integrity: str) -> Terms:
-    first_layer = abstract_cache(decode.setup, 1, page_size, {}).layers[0]
-    layout = (
+    layout = dict.fromkeys(
         f"{name} as {array.dtype}{' transposed' * pages.transposed}"
-        for name, pages in first_layer.items()
+        for layer in abstract_cache(decode.setup, 1, page_size, {}).layers
+        for name, pages in layer.items()
         for array in pages.arrays.values()
     )
     return {

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from mkd.cache.receipt import Receipt
-from mkd.cache.table import FAULT_KINDS, NON_FINITE, NONE, RANGE, RECEIPT, PageTable, RowFaults
-from mkd.errors import Fault, Stamp
+from mkd.cache.table import FAULT_KINDS, RECEIPT, PageTable, RowFaults, read_fault
+from mkd.errors import Fault
 from mkd.model.sampler import Sampler
 from mkd.scheduler.plans import Prediction
 from mkd.steps import StepOutput
@@ -79,20 +79,6 @@ def reported(
                 read_fault(faults, row, request_id, stage) or Fault(request_id, FAULT_KINDS[RECEIPT], stage)
             )
     return outcomes, saturated
-
-
-def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fault | None:
-    code = int(np.asarray(faults.codes)[index])
-    if code == NONE:
-        return None
-    if code == NON_FINITE:
-        return Fault(request_id, FAULT_KINDS[code], stage)
-    page, expected, found = (
-        np.asarray(field)[index].tolist() for field in (faults.pages, faults.expected, faults.found)
-    )
-    return Fault(
-        request_id, FAULT_KINDS[code], stage, page, Stamp(*expected), None if code == RANGE else Stamp(*found)
-    )
 
 
 def _integers(words: Array) -> Array:

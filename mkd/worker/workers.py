@@ -9,11 +9,11 @@ import numpy as np
 from mkd.backends.native.arena import Packed
 from mkd.base import jax_settings
 from mkd.cache import parcel
+from mkd.cache.table import read_fault
 from mkd.config import Phase
 from mkd.model.weights import Weights
 from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Row, Sizes
 from mkd.worker import compiled
-from mkd.worker.crossing import read_fault
 from mkd.worker.meter import Meter
 from mkd.worker.stacking import Stacked
 from mkd.worker.worker import Launched, Worker

@@ -15,6 +15,9 @@ FORMATS = {
     "int4-32": (jnp.int4, jnp.bfloat16, 1, 32),
     "int4-64": (jnp.int4, jnp.bfloat16, 1, 64),
     "int4-128": (jnp.int4, jnp.bfloat16, 1, 128),
+    "uint4-32": (jnp.int4, jnp.bfloat16, 1, 32),  # with zero points
+    "uint4-128": (jnp.int4, jnp.bfloat16, 1, 128),
+    "int8-128": (jnp.int8, jnp.bfloat16, 1, 128),
     "fp8-64": (jnp.float8_e4m3fn, jnp.float32, 64, 128),
     "fp8-128": (jnp.float8_e4m3fn, jnp.float32, 128, 128),
     "bf16": (jnp.bfloat16, None, None, None),
@@ -32,12 +35,19 @@ def options_for(weight_format):
 def random_weights(rng, weight_format, shape):
     """Return the weights, their arranged scales, and the float64 values that the two stand for."""
     dtype, scale_dtype, rows, columns = FORMATS[weight_format]
-    values = rng.integers(-8, 8, shape) if dtype == jnp.int4 else rng.normal(0, 100, shape).clip(-448, 448)
+    if jnp.issubdtype(dtype, jnp.integer):
+        values = rng.integers(jnp.iinfo(dtype).min, jnp.iinfo(dtype).max + 1, shape)
+    else:
+        values = rng.normal(0, 100, shape).clip(-448, 448)
     weights = values.astype(dtype)
     if scale_dtype is None:
         return weights, None, weights.astype(np.float64)
     scales = rng.uniform(0.01, 0.1, _scale_shape(shape, rows, columns)).astype(scale_dtype)
     spread = scales.astype(np.float64).repeat(rows, -2).repeat(columns, -1)[..., : shape[-2], : shape[-1]]
+    if weight_format.startswith("uint4"):
+        zeros = rng.integers(-8, 8, scales.shape, np.int8)
+        exact = (weights.astype(np.float64) - zeros.repeat(columns, -1)) * spread
+        return weights, (arrange_scales(scales), arrange_scales(zeros)), exact
     return weights, arrange_scales(scales), weights.astype(np.float64) * spread
 
 
@@ -49,6 +59,8 @@ def abstract_operands(weight_format, rows, shape):
         scales = jax.eval_shape(
             arrange_scales, jax.ShapeDtypeStruct(_scale_shape(shape, *block), scale_dtype)
         )
+    if weight_format.startswith("uint4"):
+        scales = scales, jax.ShapeDtypeStruct(scales.shape, jnp.int8)
     experts = [jax.ShapeDtypeStruct((rows,), jnp.int32)] if len(shape) == 3 else []
     x = jax.ShapeDtypeStruct((rows, shape[-1]), jnp.bfloat16)
     return x, jax.ShapeDtypeStruct(shape, dtype), scales, *experts

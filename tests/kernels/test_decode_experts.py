@@ -26,6 +26,7 @@ def rounded(values):
         ),
         slow("int4-64", 576, 64, [[2, 0]], 2),  # an uneven split, and a short last tile
         slow("fp8-128", 128, 256, [[0, 3]] * 9, 1),
+        slow("uint4-32", 128, 64, [[2, 0]], None),
         slow("bf16", 64, 128, [[2, 2]], 3),  # one expert twice, and a split with nothing to add
         slow("int4-32", 64, 64, [[-1, -1]], None),
     ],
@@ -37,7 +38,12 @@ def test_matches_float64_with_nan_in_an_unused_expert(run, weight_format, hidden
         weights, scales, values = random_weights(rng, weight_format, shape)
         if scales is None:
             weights[1] = np.nan
-        stacks.append((weights, None if scales is None else jnp.asarray(scales).at[1].set(np.nan)))
+        stacks.append(
+            (
+                weights,
+                jax.tree.map(lambda a: a if a.dtype == np.int8 else jnp.asarray(a).at[1].set(np.nan), scales),
+            )
+        )
         exact.append(rounded(values))
     x = rng.normal(0, 1 / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
     shares = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
@@ -83,7 +89,13 @@ def test_too_many_tokens_are_refused():
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     "case",
-    [("int4-32", 1, 384, 2048, 7168), ("int4-32", 64, 384, 256, 7168), ("fp8-128", 32, 128, 768, 2048)],
+    [
+        ("int4-32", 1, 384, 2048, 7168),
+        ("int4-32", 64, 384, 256, 7168),
+        ("fp8-128", 32, 128, 768, 2048),
+        ("uint4-32", 1, 32, 512, 1024),
+        ("int8-128", 32, 32, 512, 1024),
+    ],
     ids=str,
 )
 def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(case):

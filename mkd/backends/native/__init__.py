@@ -22,13 +22,13 @@ from mkd.backends.routing import route_by_sorting
 from mkd.backends.selection import select_by_blocks
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
-from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV
-from mkd.formats.weights import Fp8, Int4
+from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV, INT4_KV, INT8_KV
+from mkd.formats.weights import Fp8, Integer
 
 # The values of `Format` in tile.h.
-_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3}
+_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5}
 _ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4}
-_KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2}
+_KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2, INT4_KV: 3, INT8_KV: 4}
 
 
 def require(devices: Sequence[Any]) -> None:
@@ -40,7 +40,7 @@ def require(devices: Sequence[Any]) -> None:
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
     if isinstance(format, Fp8) and build.load().has_bf16_dot:
         return "bf16"
-    return "int8" if isinstance(format, Int4) else "f32"
+    return "int8" if isinstance(format, Integer) else "f32"
 
 
 def arrange(matrix: Matrix) -> Matrix:
@@ -61,6 +61,8 @@ def _code(codes: dict[Any, int], format: Any) -> int:
 
 def _in_panels(matrix: Matrix) -> Matrix:
     _code(_WEIGHT_CODES, matrix.format)
+    if matrix.format == "int8" and matrix.shape[-1] % 4:
+        raise Declined(f"it reads int8 weights four columns at a time, and these have {matrix.shape[-1]}")
     return in_panels(matrix, build.load().panel)
 
 
@@ -75,8 +77,11 @@ def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: An
 
 
 def _operands(*matrices: Matrix) -> list[Array]:
-    """The line at which each matrix's codes and scales start in their buffers, and then those buffers."""
-    arrays = [array for m in matrices for array in (m.codes, m.codes if m.scales is None else m.scales)]
+    """The line at which each matrix's arrays start in their buffers, and then those buffers.
+
+    The codes stand in for an array that a format lacks.
+    """
+    arrays = [m.arrays.get(name, m.codes) for m in matrices for name in ("codes", "scales", "zeros")]
     lines = jnp.array([array.line if isinstance(array, Window) else 0 for array in arrays], jnp.uint32)
     return [lines, *(array.memory if isinstance(array, Window) else array for array in arrays)]
 
@@ -123,12 +128,14 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
     _require_shapes(x.shape == (len(page_ids), pages.data.shape[1], pages.width), "write", pages.data, x)
     build.load()
-    results = jax.ShapeDtypeStruct(pages.data.shape, pages.data.dtype), jax.ShapeDtypeStruct((), jnp.int32)
-    layout = np.array(_layout(pages), np.int64)
-    data, saturated = jax.ffi.ffi_call("mkd_write", results, input_output_aliases={0: 0})(
-        pages.data, x, page_ids, slots, layout=layout, scale=np.float32(pages.scale)
+    layout, names = np.array(_layout(pages), np.int64), sorted(pages.arrays)
+    arrays = [pages.arrays[name] for name in names]
+    results = [jax.ShapeDtypeStruct((), jnp.int32), *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)]
+    aliases = {3 + index: 1 + index for index in range(len(arrays))}
+    saturated, *written = jax.ffi.ffi_call("mkd_write", results, input_output_aliases=aliases)(
+        x, page_ids, slots, *arrays, layout=layout, scale=np.float32(pages.scale)
     )
-    return pages.replace(arrays={"codes": data}), saturated
+    return pages.replace(arrays=dict(zip(names, written, strict=True))), saturated
 
 
 def matmul(x: Array, matrix: Matrix) -> Array:
@@ -143,12 +150,13 @@ def matmul(x: Array, matrix: Matrix) -> Array:
 
 def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
     count, hidden, width = down.shape
-    matrices_fit = gate.shape == up.shape == (count, width, hidden) and (_spec(gate) == _spec(up)).all()
+    matrices_fit = gate.shape == up.shape == (count, width, hidden)
     rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == shares.shape
     _require_shapes(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
     gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
     operands = (x, chosen, shares, *_operands(gate, up, down))
-    mixed = _call("experts", (len(x), down.shape[1]), *operands, gate_spec=_spec(gate), down_spec=_spec(down))
+    specs = {"gate_spec": _spec(gate), "up_spec": _spec(up), "down_spec": _spec(down)}
+    mixed = _call("experts", (len(x), down.shape[1]), *operands, **specs)
     return mixed[:, :hidden]
 
 
@@ -156,7 +164,8 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     value_pages, width = (keys, values) if isinstance(values, int) else (values, values.width)
     heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
     pages_fit = keys.data.shape[:2] == value_pages.data.shape[:2] and keys.page_size == value_pages.page_size
-    operands = q, keys.data, value_pages.data, rows.pages
+    cached = [one.arrays.get(name, one.data) for one in (keys, value_pages) for name in ("codes", "scales")]
+    operands = q, *cached, rows.pages
     _require_shapes(heads_fit and pages_fit and len(q) == len(rows.pages), "attend", *operands)
     return _call(
         "attend",

@@ -24,17 +24,20 @@ constexpr int64_t kArenaLine = 256;  // LINE in arena.py
 constexpr int64_t kQueriesPerTask = 64;
 constexpr int64_t kRoundingWork = 16;  // rounding a value takes about as long as this many multiply-adds
 
-const uint8_t* Bytes(const Any& buffer) { return static_cast<const uint8_t*>(buffer.untyped_data()); }
-
-// A stack of matrices, whose codes and scales start at these two lines of their buffers.
-Matrix MatrixOf(const Any& codes, const Any& scales, const uint32_t* lines, Spec spec) {
-  return {Bytes(codes) + lines[0] * kArenaLine, Bytes(scales) + lines[1] * kArenaLine, Format(spec[kFormat]),
-          bool(spec[kHasBf16Scales]), spec[kRows], spec[kColumns], spec[kBlockRows], spec[kBlockColumns]};
+// The stack of matrices at `index` among an operation's. Each has three buffers, for its codes, scales and zero
+// points, and `lines` says where in each buffer they start.
+Matrix MatrixOf(const ffi::RemainingArgs& buffers, const U32& lines, int index, Spec spec) {
+  const auto array = [&](int which) {
+    const int at = 3 * index + which;
+    return static_cast<const uint8_t*>(buffers.get<Any>(at)->untyped_data()) + lines.typed_data()[at] * kArenaLine;
+  };
+  return {array(0), array(1), array(2), Format(spec[kFormat]), bool(spec[kHasBf16Scales]),
+          spec[kRows], spec[kColumns], spec[kBlockRows], spec[kBlockColumns]};
 }
 
 // [B, M, K] by [B, N, K]. Rows of zeros, which is what padding is, are skipped.
-ffi::Error MatMul(ffi::ThreadPool threads, F32 x, U32 lines, Any codes, Any scales, Output out, Spec spec) {
-  const Matrix stack = MatrixOf(codes, scales, lines.typed_data(), spec);
+ffi::Error MatMul(ffi::ThreadPool threads, F32 x, U32 lines, ffi::RemainingArgs buffers, Output out, Spec spec) {
+  const Matrix stack = MatrixOf(buffers, lines, 0, spec);
   const int64_t rows = x.dimensions()[1];
   for (int64_t batch = 0; batch < x.dimensions()[0]; ++batch) {
     const Matrix w = stack[batch];
@@ -86,19 +89,22 @@ struct Routing {
   }
 };
 
-ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 lines, Any gate_codes, Any gate_scales,
-                   Any up_codes, Any up_scales, Any down_codes, Any down_scales, Output out, Spec gate_spec,
-                   Spec down_spec) {
-  const Matrix gate = MatrixOf(gate_codes, gate_scales, lines.typed_data(), gate_spec);
-  const Matrix up = MatrixOf(up_codes, up_scales, lines.typed_data() + 2, gate_spec);
-  const Matrix down = MatrixOf(down_codes, down_scales, lines.typed_data() + 4, down_spec);
+ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 lines, ffi::RemainingArgs buffers,
+                   Output out, Spec gate_spec, Spec up_spec, Spec down_spec) {
+  const Matrix gate = MatrixOf(buffers, lines, 0, gate_spec), up = MatrixOf(buffers, lines, 1, up_spec);
+  const Matrix down = MatrixOf(buffers, lines, 2, down_spec);
   const int64_t tokens = chosen.dimensions()[0], top_k = chosen.dimensions()[1], width = down.columns;
   const Routing routing(chosen.typed_data(), tokens * top_k, gate_spec[kCount]);
   const int64_t pairs = routing.pairs.size(), runs = routing.runs.size(), work = pairs * width * down.rows;
 
   Activations inputs(tokens, Format(gate_spec[kActivations]), gate);
-  ParallelFor(threads, tokens, tokens * gate.columns * kRoundingWork,
-              [&](int64_t token) { inputs.Set(token, x.typed_data() + token * gate.columns); });
+  const bool shares_inputs = inputs.Suit(Format(up_spec[kActivations]), up);
+  Activations own_inputs(shares_inputs ? 0 : tokens, Format(up_spec[kActivations]), up);
+  const Activations& up_inputs = shares_inputs ? inputs : own_inputs;
+  ParallelFor(threads, tokens, tokens * gate.columns * kRoundingWork, [&](int64_t token) {
+    inputs.Set(token, x.typed_data() + token * gate.columns);
+    if (!shares_inputs) own_inputs.Set(token, x.typed_data() + token * gate.columns);
+  });
 
   const std::unique_ptr<float[]> hidden(new float[pairs * gate.rows]);
   ParallelFor(threads, runs * gate.panels(), 2 * work, [&](int64_t task) {
@@ -107,7 +113,7 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 l
     auto token_of = [&](int64_t i) { return routing.pairs[run.first + i] / top_k; };
     float gates[kRowsPerPass][kPanel], ups[kRowsPerPass][kPanel];
     MultiplyPanel(gate[run.expert], panel, inputs, run.count, token_of, [&](int64_t i) { return gates[i]; });
-    MultiplyPanel(up[run.expert], panel, inputs, run.count, token_of, [&](int64_t i) { return ups[i]; });
+    MultiplyPanel(up[run.expert], panel, up_inputs, run.count, token_of, [&](int64_t i) { return ups[i]; });
     for (int64_t i = 0; i < run.count; ++i) {
       for (int lane = 0; lane < kPanel; lane += kLanes) {
         const Floats g = Load<Floats>(gates[i] + lane);
@@ -149,16 +155,18 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 l
   return ffi::Error::Success();
 }
 
-Pages PagesOf(const Any& data, int64_t format, bool is_transposed) {
-  const auto shape = data.dimensions();
-  return {Bytes(data), Format(format), is_transposed, shape[1], shape[is_transposed ? 3 : 2],
-          shape[is_transposed ? 2 : 3]};
+Pages PagesOf(const Any& codes, const Any& scales, int64_t format, bool is_transposed) {
+  const auto shape = codes.dimensions();
+  const int64_t width = shape[is_transposed ? 2 : 3] * (IsFourBit(Format(format)) ? 2 : 1);
+  return {static_cast<uint8_t*>(codes.untyped_data()), static_cast<uint16_t*>(scales.untyped_data()), Format(format),
+          is_transposed, shape[1], shape[is_transposed ? 3 : 2], width};
 }
 
 // `layout` is the keys' format and whether they are transposed, and then the same for the values.
-ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_data, Any value_data, S32 table, S32 starts, S32 counts,
-                  Output out, Spec layout, float score_scale, float value_scale) {
-  const Pages keys = PagesOf(key_data, layout[0], layout[1]), values = PagesOf(value_data, layout[2], layout[3]);
+ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales, Any value_codes, Any value_scales,
+                  S32 table, S32 starts, S32 counts, Output out, Spec layout, float score_scale, float value_scale) {
+  const Pages keys = PagesOf(key_codes, key_scales, layout[0], layout[1]);
+  const Pages values = PagesOf(value_codes, value_scales, layout[2], layout[3]);
   const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
   const int64_t group = heads / keys.heads, value_width = out->dimensions()[3];
   const int64_t blocks = CeilDiv(tokens * group, kQueriesPerTask);
@@ -178,51 +186,34 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_data, Any value_data, 
                          starts.typed_data()[row] + token + 1});
     }
     if (queries.empty()) return;
-    Attention(keys, values, value_width, queries)
+    Attention(keys, values, value_width, std::move(queries))
         .Run(table.typed_data() + row * table.dimensions()[1], head, score_scale, value_scale);
   });
   return ffi::Error::Success();
 }
 
-// Encodes a run before storing it, so that the encoding vectorises and the stores' cache misses overlap.
-template <typename Code, typename Encode>
-void Scatter(const float* from, int64_t count, Code* to, int64_t step, Encode encode) {
-  constexpr int64_t kRun = 64;
-  for (int64_t first = 0; first < count; first += kRun) {
-    const int64_t length = std::min(kRun, count - first);
-    Code codes[kRun];
-    std::transform(from + first, from + first + length, codes, encode);
-    for (int64_t i = 0; i < length; ++i) to[(first + i) * step] = codes[i];
-  }
-}
-
-// Stores x [tokens, heads, width] in the pool, which `out` aliases. `layout` is its format and whether it
-// is transposed.
-ffi::Error Write(ffi::ThreadPool threads, Any, F32 x, S32 pages, S32 slots, ffi::Result<Any> out,
-                 ffi::ResultBuffer<ffi::S32> saturated, Spec layout, float scale) {
-  const Pages stored = PagesOf(*out, layout[0], layout[1]);
-  const int64_t step = stored.is_transposed ? stored.page_size : 1;
+// Stores x [tokens, heads, width] in a pool, and returns how many values were clipped.
+int32_t StoreVectors(ffi::ThreadPool& threads, const Pages& pool, int64_t pool_size, F32 x, S32 pages, S32 slots,
+                     float scale) {
   std::atomic<int32_t> clipped{0};
-  ParallelFor(threads, stored.heads, x.element_count() * kRoundingWork, [&](int64_t head) {
+  ParallelFor(threads, pool.heads, x.element_count() * kRoundingWork, [&](int64_t head) {
     for (int64_t token = 0; token < x.dimensions()[0]; ++token) {
-      const int64_t page = pages.typed_data()[token], slot = slots.typed_data()[token];
-      if (page < 0 || page >= out->dimensions()[0]) continue;
-      const float* from = x.typed_data() + (token * stored.heads + head) * stored.width;
-      int64_t at = (page * stored.heads + head) * stored.page_size * stored.width;
-      at += stored.is_transposed ? slot : slot * stored.width;
-      void* to = out->untyped_data();
-      if (stored.format == Format::kFp8) {
-        const auto is_clipped = [=](float value) { return std::abs(value) > kFp8Max * scale; };
-        if (const int count = std::count_if(from, from + stored.width, is_clipped)) clipped += count;
-        Scatter(from, stored.width, static_cast<uint8_t*>(to) + at, step, [=](float v) { return EncodeFp8(v / scale); });
-      } else if (stored.format == Format::kBf16) {
-        Scatter(from, stored.width, static_cast<uint16_t*>(to) + at, step, [](float v) { return EncodeBf16(v); });
-      } else {
-        Scatter(from, stored.width, static_cast<float*>(to) + at, step, [](float v) { return v; });
-      }
+      const int64_t page = pages.typed_data()[token];
+      if (page < 0 || page >= pool_size) continue;
+      const float* from = x.typed_data() + (token * pool.heads + head) * pool.width;
+      if (const int count = pool.Write(page, head, slots.typed_data()[token], from, scale)) clipped += count;
     }
   });
-  *saturated->typed_data() = clipped;
+  return clipped;
+}
+
+// The pool's arrays come last, and the results alias them: codes, and perhaps scales. `layout` is its format and
+// whether it is transposed.
+ffi::Error Write(ffi::ThreadPool threads, F32 x, S32 pages, S32 slots, ffi::RemainingArgs,
+                 ffi::ResultBuffer<ffi::S32> saturated, ffi::RemainingRets arrays, Spec layout, float scale) {
+  const Any codes = **arrays.get<Any>(0), scales = **arrays.get<Any>(arrays.size() - 1);
+  const Pages pool = PagesOf(codes, scales, layout[0], layout[1]);
+  *saturated->typed_data() = StoreVectors(threads, pool, codes.dimensions()[0], x, pages, slots, scale);
   return ffi::Error::Success();
 }
 
@@ -297,18 +288,17 @@ extern "C" int mkd_has_bf16_dot() { return kHasBf16Dot; }
 extern "C" const char* mkd_instruction_set() { return kInstructionSet; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_matmul, MatMul,
-                              Threaded().Arg<F32>().Arg<U32>().Arg<Any>().Arg<Any>().Ret<F32>().Attr<Spec>("spec"));
+                              Threaded().Arg<F32>().Arg<U32>().RemainingArgs().Ret<F32>().Attr<Spec>("spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
-                              Threaded().Arg<F32>().Arg<S32>().Arg<F32>().Arg<U32>()
-                                  .Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-                                  .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("down_spec"));
+                              Threaded().Arg<F32>().Arg<S32>().Arg<F32>().Arg<U32>().RemainingArgs()
+                                  .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("up_spec").Attr<Spec>("down_spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
-                              Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>()
-                                  .Ret<F32>().Attr<Spec>("layout")
+                              Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<Spec>("layout")
                                   .Attr<float>("score_scale").Attr<float>("value_scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
-                              Threaded().Arg<Any>().Arg<F32>().Arg<S32>().Arg<S32>()
-                                  .Ret<Any>().Ret<S32>().Attr<Spec>("layout").Attr<float>("scale"));
+                              Threaded().Arg<F32>().Arg<S32>().Arg<S32>().RemainingArgs()
+                                  .Ret<S32>().RemainingRets().Attr<Spec>("layout").Attr<float>("scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rotate, Rotate,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<bool>("interleaved"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_empty, Empty, ffi::Ffi::Bind().Ret<Any>());

@@ -1,11 +1,12 @@
-"""The layout that matmul.h describes: within each panel of rows, a matrix is stored column by column."""
+"""The layout that matrix.h describes: within each panel of rows, a matrix is stored column by column."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.formats import Matrix
-from mkd.formats.weights import Int4
+from mkd.formats.weights import Integer
 
 _LAYOUT = "panels of "
 
@@ -19,8 +20,10 @@ def in_panels(matrix: Matrix, panel: int) -> Matrix:
     def padded(array: Array, length: int) -> Array:
         return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
 
-    scales = None if matrix.scales is None else padded(matrix.scales, ceil_div(rows, matrix.block[0]))
-    matrix = matrix.replace(codes=padded(matrix.codes, rows), scales=scales)
+    scales, extras = jax.tree.map(
+        lambda array: padded(array, ceil_div(rows, matrix.block[0])), (matrix.scales, matrix.extras)
+    )
+    matrix = matrix.replace(codes=padded(matrix.codes, rows), scales=scales, extras=extras)
     return _transposed(matrix, panel, back=False).replace(
         layout=f"{_LAYOUT}{panel}", undo_layout=_from_panels
     )
@@ -36,9 +39,9 @@ def _transposed(matrix: Matrix, panel: int, back: bool) -> Matrix:
         return array.reshape(-1, *sides).swapaxes(1, 2).reshape(array.shape)
 
     codes = matrix.codes
-    if not isinstance(matrix.weight_format, Int4):
+    if not isinstance(matrix.weight_format, Integer):
         return matrix.replace(codes=each_panel(codes))
-    assert matrix.scales is not None
     words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
-    codes = lax.bitcast_convert_type(each_panel(words), jnp.uint8).reshape(codes.shape)
-    return matrix.replace(codes=codes, scales=each_panel(matrix.scales))
+    codes = lax.bitcast_convert_type(each_panel(words), codes.dtype).reshape(codes.shape)
+    scales, extras = jax.tree.map(each_panel, (matrix.scales, matrix.extras))
+    return matrix.replace(codes=codes, scales=scales, extras=extras)

@@ -1,4 +1,4 @@
-// The only file that knows instruction sets: AVX-512, AVX2, or portable compiler vectors.
+// With integer_dots.h, the only file that knows instruction sets: AVX-512, AVX2, or portable compiler vectors.
 // Lanes are always different outputs, so one output's terms are summed in one order on any batch.
 #pragma once
 
@@ -130,6 +130,16 @@ MKD_INLINE Floats LoadBf16(const void* from) {
 #endif
 }
 
+MKD_INLINE Ints LoadSignedBytes(const void* from) {
+#if defined(MKD_AVX512)
+  return Ints(_mm512_cvtepi8_epi32(Load<__m128i>(from)));
+#elif defined(MKD_AVX2)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+#else
+  return __builtin_convertvector(Load<NarrowBytes>(from), Ints);
+#endif
+}
+
 // LoadFp8 gives values divided by this, which callers fold into their scales.
 constexpr float kFp8Gain = 256.0f;
 
@@ -197,46 +207,5 @@ MKD_INLINE Floats DotPairs(Words pairs, uint32_t x, Floats sum) {
 #else
 constexpr bool kHasBf16Dot = false;
 #endif
-
-// For each lane, a sum of 32 products of a nibble less 8 with a signed byte. The 8s are taken off at the start,
-// which Start gives for the bytes' sum. Without VNNI there are two 16-bit halves, each within 16 * 15 * 127.
-class NibbleDot {
- public:
-  NibbleDot() = default;
-#if defined(MKD_AVX512) && defined(__AVX512VNNI__)
-  static int32_t Start(int32_t sum) { return -8 * sum; }
-  MKD_INLINE explicit NibbleDot(int32_t start) : sum_(_mm512_set1_epi32(start)) {}
-  MKD_INLINE void Add(Words nibbles, Words x) { sum_ = _mm512_dpbusd_epi32(sum_, __m512i(nibbles), __m512i(x)); }
-  MKD_INLINE Ints Total() const { return Ints(sum_); }
-
- private:
-  __m512i sum_;
-#else
-  static int32_t Start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }
-  MKD_INLINE explicit NibbleDot(int32_t start) : sum_(Shorts(Ints{} + start)) {}
-  // The empty asm stops GCC from putting off every add to the end, and spilling the products.
-#if defined(MKD_AVX512)
-  MKD_INLINE void Add(Words nibbles, Words x) {
-    sum_ += Shorts(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(x)));
-    asm("" : "+v"(sum_));
-  }
-  MKD_INLINE Ints Total() const { return Ints(_mm512_madd_epi16(__m512i(sum_), _mm512_set1_epi16(1))); }
-#elif defined(MKD_AVX2)
-  MKD_INLINE void Add(Words nibbles, Words x) {
-    sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)));
-    asm("" : "+x"(sum_));
-  }
-  MKD_INLINE Ints Total() const { return Ints(_mm256_madd_epi16(__m256i(sum_), _mm256_set1_epi16(1))); }
-#else
-  MKD_INLINE void Add(Words nibbles, Words x) {
-    sum_ += (Shorts(nibbles) & 0xFF) * (Shorts(x << 8) >> 8) + (Shorts(nibbles) >> 8) * (Shorts(x) >> 8);
-  }
-  MKD_INLINE Ints Total() const { return (Ints(Words(sum_) << 16) >> 16) + (Ints(sum_) >> 16); }
-#endif
-
- private:
-  Shorts sum_;
-#endif
-};
 
 }  // namespace mkd

@@ -9,13 +9,16 @@
 namespace mkd {
 
 // The Python module has these values too.
-enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8 };
+enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4 };
 
+constexpr bool IsFourBit(Format format) { return format == Format::kInt4 || format == Format::kUint4; }
+constexpr bool IsInteger(Format format) { return IsFourBit(format) || format == Format::kInt8; }
 constexpr int64_t BytesPerValue(Format format) {
   return format == Format::kF32 ? 4 : format == Format::kBf16 ? 2 : 1;
 }
 constexpr float Gain(Format format) { return format == Format::kFp8 ? kFp8Gain : 1.0f; }
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 template <Format F>
 MKD_INLINE void LoadPanel(const uint8_t* from, Floats (&out)[2]) {
@@ -88,12 +91,19 @@ MKD_INLINE void ForTiles(int64_t count, Body&& body) {
   }
 }
 
-// Calls body with a format of whole-byte values as a compile-time constant.
+// Calls body with a float format as a compile-time constant.
 template <typename Body>
 MKD_INLINE void WithFormat(Format format, Body&& body) {
   if (format == Format::kFp8) return body(std::integral_constant<Format, Format::kFp8>{});
   if (format == Format::kBf16) return body(std::integral_constant<Format, Format::kBf16>{});
   body(std::integral_constant<Format, Format::kF32>{});
+}
+
+template <typename Body>
+MKD_INLINE void WithIntegerFormat(Format format, Body&& body) {
+  if (format == Format::kInt8) return body(std::integral_constant<Format, Format::kInt8>{});
+  if (format == Format::kInt4) return body(std::integral_constant<Format, Format::kInt4>{});
+  body(std::integral_constant<Format, Format::kUint4>{});
 }
 
 }  // namespace mkd

@@ -1,33 +1,47 @@
 """A source of tensors that calibrates each layer when it is first read."""
 
-import math
+import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mkd.checkpoint.source import Source
-from mkd.config import Precision
+from mkd.config import GroupedAttention, Precision
+from mkd.convert.calibration import cache
 from mkd.convert.calibration.activations import ExactRun, Observed
-from mkd.convert.calibration.expert import STAGES, Tokens, calibrate_expert
-from mkd.convert.calibration.rounding import Rounded
+from mkd.convert.calibration.fitting import (
+    STAGES,
+    Outcome,
+    Target,
+    Tokens,
+    calibrate_expert,
+    calibrate_projection,
+)
 from mkd.formats import Matrix, WeightFormat
-from mkd.formats.codes import FP8_MAX
-from mkd.formats.matrix import dequantize, pack_int4
-from mkd.formats.weights import Int4
+from mkd.formats.kv import RotatedKv
+from mkd.formats.weights import Integer
 from mkd.model.inventory import Tensor, inventory
 
-# Other text will have larger values than the sample. FP8 has fifteen octaves, so three are cheap.
-_KV_HEADROOM = 8
 _HELD_OUT_EVERY = 8
 _HELD_OUT_RUN = 64  # neighbours are alike, so they are held out together
 
+# Attention's matrices, by the note that holds their input.
+_PROJECTIONS = {
+    "attention_input": ("q", "k", "v", "q_down", "kv_down", "index_k"),
+    "query_latent": ("q_up", "index_q"),
+    "mixed_values": ("o",),
+}
+_MLPS = [[f"{prefix}{name}" for name in ("gate", "up", "down")] for prefix in ("", "shared_", "expert_")]
+
 
 class CalibratedSource:
-    """Layers must be read in order. `kv_scales` and `report` are complete after the last."""
+    """Layers must be read in order. `kv_scales` and `report` are complete after the last.
+
+    Where phases hold a matrix alike, it is calibrated once, for the first of `precisions`.
+    """
 
     def __init__(
         self,
@@ -37,75 +51,147 @@ class CalibratedSource:
         precisions: Sequence[Precision],
         steps: int,
     ) -> None:
-        self.config = source.config
+        self._source, self._precisions, self._steps = source, precisions, steps
+        self._adds_balance = not source.config.has_key_balance and any(
+            map(self._has_integer_keys, range(source.config.layers))
+        )
+        self.config = (
+            dataclasses.replace(source.config, has_key_balance=True) if self._adds_balance else source.config
+        )
         self.kv_scales: dict[str, float] = {}
         self.report: dict[str, Any] = {
             "tokens": rows.size,
             "steps": steps,
             "kept": Counter[str](),
             "error_over_nearest": [],
+            "attention_error_over_nearest": [],
             "too_few_tokens": [],
+            "keys_are_centred": self.config.has_key_balance,
         }
-        self._source, self._steps = source, steps
-        self._groups = sorted({one.group for one in precisions if isinstance(one.weight_format, Int4)})
         self._run = ExactRun(source, lossless_format, rows)
+        self._is_held_out = np.arange(rows.size) // _HELD_OUT_RUN % _HELD_OUT_EVERY == 2
         self._calibrated: dict[tuple[str, WeightFormat], Matrix] = {}
+        self._vectors: dict[str, np.ndarray] = {}
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         if tensor.layer == self._run.layers_done:
             with jax.default_matmul_precision("highest"):
                 self._calibrate_layer(self._run.layers_done)
+        if tensor.name in self._vectors:
+            return [Matrix(self._vectors[tensor.name].ravel())] * len(formats)  # type: ignore[arg-type]
         stored = zip(formats, self._source.read(tensor, formats), strict=True)
         return [self._calibrated.get((tensor.path, format), matrix) for format, matrix in stored]
 
+    def _has_integer_keys(self, layer: int) -> bool:
+        name = next(iter(self._source.config.cached(layer)))
+        return any(isinstance(one.cached_format(layer, name), RotatedKv) for one in self._precisions)
+
     def _calibrate_layer(self, layer: int) -> None:
         observed = self._run.advance()
-        for name, peaks in observed.kv_peaks.items():
-            # A power of two changes only the exponent, so it adds no rounding of its own.
-            wanted = float(peaks.max()) * _KV_HEADROOM / FP8_MAX or 1.0
-            self.kv_scales[f"{layer}.{name}"] = 2.0 ** math.ceil(math.log2(wanted))
+        self._fit_cache(layer, observed)
         self._calibrated = {}
-        tensors = [t for t in inventory(self.config) if t.layer == layer and t.role == "weights"]
-        for group in self._groups if tensors else []:
-            int4 = Int4(group)
-            stored = [self._source.read(tensor, [int4])[0] for tensor in tensors]
-            if int4.can_adopt(stored[0].weight_format):
-                continue  # the publisher's own codes cannot be bettered from themselves
-            for tensor, matrix in zip(tensors, self._round(layer, stored, observed, group), strict=True):
-                self._calibrated[tensor.path, int4] = matrix
-
-    def _round(self, layer: int, stored: Sequence[Matrix], observed: Observed, group: int) -> list[Matrix]:
-        """The gate, up and down matrices, or stacks of them."""
-        is_dense, count = len(stored[0].shape) == 2, len(observed.inputs)
-        stacks = jax.tree.map(lambda array: array[None] if is_dense else array, list(stored))
-        is_held_out = np.arange(count) // _HELD_OUT_RUN % _HELD_OUT_EVERY == 2
-        fitting = observed.inputs[~is_held_out]
-        prior = Tokens(fitting, np.full(len(fitting), len(fitting) ** -0.5, np.float32)).moment()
-        packed, errors = [], Counter[str]()
-        for expert in range(stacks[0].shape[0]):
-            gate, up, down = map(dequantize, jax.tree.map(lambda array, at=expert: array[at], stacks))
-            fit, held_out = (_routed(observed, expert, among) for among in (~is_held_out, is_held_out))
-            outcome = calibrate_expert(
-                jnp.concatenate([gate, up]), down, fit, held_out, prior, group, self._steps
+        tensors = {tensor.name: tensor for tensor in inventory(self.config) if tensor.layer == layer}
+        for precision in self._precisions:
+            self._report(
+                layer, "attention_error_over_nearest", self._fit_attention(tensors, precision, observed)
             )
-            self.report["kept"][outcome.stage] += 1
-            errors.update(outcome.errors)
+            for names in (names for names in _MLPS if names[0] in tensors):
+                outcomes = self._fit_mlp([tensors[name] for name in names], precision, observed)
+                self._report(layer, "error_over_nearest", outcomes)
+
+    def _fit_cache(self, layer: int, observed: Observed) -> None:
+        cached = {name: observed[name] for name in self.config.cached(layer)}
+        if self._adds_balance:
+            name, shape, rope = next(iter(cached)), self.config.attention, self.config.rope
+            is_grouped = isinstance(shape, GroupedAttention)
+            centre, balance = np.zeros_like(cached[name][0]), np.ones_like(cached[name][0])
+            if self._has_integer_keys(layer):
+                keys = cache.at_far_positions(cached[name], rope, getattr(shape, "kv_rank", 0))
+                centre = keys.mean(0)
+                if is_grouped:  # a latent is a value too, so its columns keep their sizes
+                    balance = cache.balance(keys, cache.at_far_positions(observed["queries"], rope))
+            self._vectors = {"key_centre": centre, "key_balance": balance}
+            cached[name] = (cached[name] - centre) / balance
+        self.kv_scales |= {f"{layer}.{name}": cache.fp8_scale(values) for name, values in cached.items()}
+
+    def _fit_attention(
+        self, tensors: Mapping[str, Tensor], precision: Precision, observed: Observed
+    ) -> list[Outcome]:
+        outcomes = []
+        for note, names in _PROJECTIONS.items():
+            present = [tensors[name] for name in names if name in tensors]
+            wanted = {tensor: job for tensor in present if (job := self._job(tensor, precision))[1]}
+            if not wanted:
+                continue
+            fit, held_out = (
+                _evenly(observed[note][among]) for among in (~self._is_held_out, self._is_held_out)
+            )
+            moment = fit.moment()
+            for tensor, (stored, format) in wanted.items():
+                target = Target(stored.dequantize(), format)
+                outcomes.append(calibrate_projection(target, fit, held_out, moment, self._steps))
+                self._keep(tensor, format, outcomes[-1].matrices[0])
+        return outcomes
+
+    def _fit_mlp(self, tensors: Sequence[Tensor], precision: Precision, observed: Observed) -> list[Outcome]:
+        """For the gate, up and down matrices, or stacks of them."""
+        stored, formats = zip(*(self._job(tensor, precision) for tensor in tensors), strict=True)
+        if not any(formats):
+            return []
+        inputs, is_routed = observed["mlp_input"], tensors[0].is_expert
+        stacks = jax.tree.map(lambda array: array if is_routed else array[None], stored)
+        # Later layers normalise the stream, so an error counts relative to its size.
+        weights = (np.mean(observed["hidden"] ** 2, axis=-1, keepdims=True) + 1e-12) ** -0.5
+        weights = weights * observed["shares"] if is_routed else weights
+        chosen = observed["experts"] if is_routed else np.zeros(weights.shape, int)
+        prior, outcomes = _evenly(inputs[~self._is_held_out]).moment(), []
+        for expert in range(stacks[0].shape[0]):
+            one = jax.tree.map(lambda array, at=expert: array[at], stacks)
+            gate, up, down = (Target(m.dequantize(), f) for m, f in zip(one, formats, strict=True))
+            places = [
+                np.nonzero((chosen == expert) & a[:, None]) for a in (~self._is_held_out, self._is_held_out)
+            ]
+            fit, held_out = (Tokens(inputs[at[0]], weights[at]) for at in places)
+            outcome = calibrate_expert(gate, up, down, fit, held_out, prior, self._steps)
+            outcomes.append(outcome._replace(matrices=jax.device_get(outcome.matrices)))
             if not outcome.errors:
-                seen = len(fit.weights) + len(held_out.weights)
-                self.report["too_few_tokens"].append({"layer": layer, "expert": expert, "tokens": seen})
-            packed.append(jax.device_get(_pack(outcome.gate_up, outcome.down)))
-        if errors["nearest"]:
-            ratios = {stage: errors[stage] / errors["nearest"] for stage in STAGES[1:] if stage in errors}
-            self.report["error_over_nearest"].append({"layer": layer, **ratios})
-        return packed[0] if is_dense else jax.tree.map(lambda *arrays: np.stack(arrays), *packed)
+                starved = {
+                    "layer": tensors[0].layer,
+                    "expert": expert,
+                    "tokens": int((chosen == expert).sum()),
+                }
+                self.report["too_few_tokens"].append(starved)
+        join = (lambda *arrays: np.stack(arrays)) if is_routed else (lambda array: array)
+        whole = jax.tree.map(join, *(outcome.matrices for outcome in outcomes))
+        for tensor, format, matrix in zip(tensors, formats, whole, strict=True):
+            self._keep(tensor, format, matrix)
+        return outcomes
+
+    def _job(self, tensor: Tensor, precision: Precision) -> tuple[Matrix, Integer | None]:
+        """The matrix as it stands, and the format to calibrate it for, if there is that to do."""
+        format = tensor.format(self.config, precision)
+        stored = self._calibrated.get((tensor.path, format)) or self._source.read(tensor, [format])[0]
+        # The publisher's own codes cannot be bettered from themselves.
+        is_open = isinstance(format, Integer) and not format.can_adopt(stored.weight_format)
+        return stored, format if is_open else None  # type: ignore[return-value]
+
+    def _keep(self, tensor: Tensor, format: Integer | None, matrix: Matrix | None) -> None:
+        if format and matrix:
+            self._calibrated[tensor.path, format] = matrix
+
+    def _report(self, layer: int, heading: str, outcomes: Sequence[Outcome]) -> None:
+        self.report["kept"].update(outcome.stage for outcome in outcomes)
+        measured = [outcome.errors for outcome in outcomes if outcome.errors]
+        if plain := sum(errors["nearest"] for errors in measured):
+            stages = STAGES[1:] if self._steps else STAGES[1:2]
+            totals = {
+                stage: sum(errors.get(stage, errors["gptq"]) for errors in measured) for stage in stages
+            }
+            self.report[heading].append(
+                {"layer": layer, **{stage: totals[stage] / plain for stage in stages}}
+            )
 
 
-def _routed(observed: Observed, expert: int, among: np.ndarray) -> Tokens:
-    tokens, places = np.nonzero((observed.experts == expert) & among[:, None])
-    return Tokens(observed.inputs[tokens], observed.weights[tokens, places])
-
-
-@jax.jit
-def _pack(gate_up: Rounded, down: Rounded) -> list[Matrix]:
-    halves = zip(jnp.split(gate_up.steps, 2), jnp.split(gate_up.scales, 2), strict=True)
-    return [pack_int4(*parts) for parts in (*halves, down)]
+def _evenly(inputs: np.ndarray) -> Tokens:
+    """Weighted so that their moment is the mean one."""
+    return Tokens(inputs, np.full(len(inputs), max(len(inputs), 1) ** -0.5, np.float32))

@@ -1,0 +1,117 @@
+// A matmul's input, rounded.
+#pragma once
+
+#include <memory>
+
+#include "integer_dots.h"
+#include "matrix.h"
+#include "rounding.h"
+
+namespace mkd {
+
+constexpr int kInt8Group = 32, kFp8ActivationGroup = 128;
+
+// INT8 activations that share a scale, in the width and order in which `Dot` takes them.
+template <typename Dot>
+struct Group {
+  typename Dot::Code codes[kInt8Group];
+  float scale;
+  float sum;      // of the codes
+  int32_t start;  // of the Dot
+};
+
+// Rows rounded to the activation format. They stay narrow where an instruction takes them so, and are
+// otherwise held as floats.
+class Activations {
+ public:
+  enum class Held { kFloats, kBf16Pairs, kForNibbles, kForBytes };
+
+  Activations(int64_t rows, Format format, const Matrix& w)
+      : columns_(w.columns),
+        format_(format),
+        held_(HowToHold(format, w)),
+        stride_(RowBytes(held_, columns_)),
+        storage_(new uint8_t[rows * stride_]) {}
+
+  Held held() const { return held_; }
+  bool Suit(Format format, const Matrix& w) const { return format == format_ && HowToHold(format, w) == held_; }
+  const void* row(int64_t index) const { return storage_.get() + index * stride_; }
+
+  void Set(int64_t index, const float* x) {
+    void* to = storage_.get() + index * stride_;
+    if (held_ == Held::kForNibbles) return Quantise(x, static_cast<Group<NibbleDot>*>(to));
+    if (held_ == Held::kForBytes) return Quantise(x, static_cast<Group<ByteDot>*>(to));
+    if (held_ == Held::kBf16Pairs) return void(std::transform(x, x + columns_, static_cast<uint16_t*>(to), EncodeBf16));
+    float* out = static_cast<float*>(to);
+    if (format_ == Format::kF32) {
+      std::copy_n(x, columns_, out);
+    } else if (format_ == Format::kBf16) {
+      std::transform(x, x + columns_, out, KeepMantissa<7>);
+    } else {
+      RoundScaled(x, out);
+    }
+  }
+
+ private:
+  static Held HowToHold(Format format, const Matrix& w) {
+    const bool has_whole_groups = w.columns % kInt8Group == 0 && w.block_columns % kInt8Group == 0;
+    if (format == Format::kInt8 && IsInteger(w.format) && has_whole_groups) {
+      return IsFourBit(w.format) ? Held::kForNibbles : Held::kForBytes;
+    }
+    const bool pairs_up = w.format == Format::kFp8 && w.columns % 2 == 0 && w.block_columns % 2 == 0;
+    return kHasBf16Dot && format == Format::kBf16 && pairs_up ? Held::kBf16Pairs : Held::kFloats;
+  }
+
+  static int64_t RowBytes(Held held, int64_t columns) {
+    if (held == Held::kForNibbles) return columns / kInt8Group * sizeof(Group<NibbleDot>);
+    if (held == Held::kForBytes) return columns / kInt8Group * sizeof(Group<ByteDot>);
+    return columns * (held == Held::kFloats ? 4 : 2) + kCacheLine;  // the line keeps rows from sharing cache sets
+  }
+
+  void RoundScaled(const float* x, float* out) const {
+    const bool is_fp8 = format_ == Format::kFp8;
+    const int64_t width = is_fp8 ? kFp8ActivationGroup : kInt8Group;
+    for (int64_t begin = 0; begin < columns_; begin += width) {
+      const int64_t end = std::min(begin + width, columns_);
+      float peak = 0;
+      for (int64_t k = begin; k < end; ++k) peak = std::max(peak, std::abs(x[k]));
+      float scale = peak / (is_fp8 ? kFp8Max : 127.0f);
+      if (scale == 0) scale = 1;
+      for (int64_t k = begin; k < end; ++k) {
+        out[k] = scale * (is_fp8 ? RoundToFp8(x[k] / scale) : std::nearbyint(x[k] / scale));
+      }
+    }
+  }
+
+  template <typename Dot>
+  void Quantise(const float* x, Group<Dot>* out) const {
+    for (const float* end = x + columns_; x < end; x += kInt8Group, ++out) {
+      Floats peaks = {}, poison = {};
+      for (int k = 0; k < kInt8Group; k += kLanes) {
+        peaks = Max(peaks, Abs(Load<Floats>(x + k)));
+        poison += Load<Floats>(x + k) * 0.0f;  // integers cannot carry a NaN, so the scale does
+      }
+      const float scale = MaxLane(peaks) / 127.0f;
+      int32_t codes[kInt8Group];
+      Ints sums = {};
+      for (int k = 0; k < kInt8Group; k += kLanes) {
+        const Ints steps = RoundToInts(Load<Floats>(x + k) / (scale == 0 ? 1.0f : scale));
+        Store(codes + k, steps);
+        sums += steps;
+      }
+      _Pragma("GCC unroll 32") for (int k = 0; k < kInt8Group; ++k) out->codes[Dot::Place(k)] = codes[k];
+      const int32_t sum = SumLanes(Words(sums));
+      out->sum = sum;
+      out->scale = scale * Dot::kGain + SumLanes(poison);
+      out->start = Dot::Start(sum);
+    }
+  }
+
+  int64_t columns_;
+  Format format_;
+  Held held_;
+  int64_t stride_;
+  std::unique_ptr<uint8_t[]> storage_;
+};
+
+}  // namespace mkd

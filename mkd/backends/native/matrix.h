@@ -1,0 +1,43 @@
+// A matrix in the panel layout.
+//
+// A panel is kPanel rows of the matrix, transposed: [K][kPanel] values. The integer formats have words of four
+// bytes or eight nibbles in place of values, and scales and zero points [K / group][kPanel]. FP8 scales keep
+// their plain layout.
+#pragma once
+
+#include "tile.h"
+
+namespace mkd {
+
+struct Matrix {
+  const uint8_t* codes;
+  const uint8_t* scales;
+  const uint8_t* zeros;
+  Format format;
+  bool has_bf16_scales;
+  int64_t rows, columns, block_rows, block_columns;
+
+  int64_t panels() const { return rows / kPanel; }
+  int64_t column_blocks() const { return CeilDiv(columns, block_columns); }
+  int64_t panel_bytes() const { return kPanel * (IsFourBit(format) ? columns / 2 : columns * BytesPerValue(format)); }
+  int64_t scale_bytes() const { return has_bf16_scales ? 2 : 4; }
+
+  // The matrix at `index` in a stack. Pointers that its format has no use for are never followed.
+  Matrix operator[](int64_t index) const {
+    Matrix one = *this;
+    const int64_t blocks = index * CeilDiv(rows, block_rows) * column_blocks();
+    one.codes += index * panels() * panel_bytes();
+    if (format == Format::kFp8 || IsInteger(format)) one.scales += blocks * scale_bytes();
+    if (format == Format::kUint4) one.zeros += blocks;
+    return one;
+  }
+
+  // For half a panel of an integer format. `block` counts from the matrix's first panel.
+  MKD_INLINE Floats Scales(int64_t block, int half) const {
+    const int64_t at = block * kPanel + half * kLanes;
+    return has_bf16_scales ? LoadBf16(scales + 2 * at) : Load<Floats>(scales + 4 * at);
+  }
+  MKD_INLINE Ints Zeros(int64_t block, int half) const { return LoadSignedBytes(zeros + block * kPanel + half * kLanes); }
+};
+
+}  // namespace mkd

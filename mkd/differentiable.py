@@ -1,0 +1,163 @@
+"""`mkd.forward`: the decoder as a function that JAX can differentiate and map.
+
+It is the steps' decoder on another backend. That backend rounds as they do, but holds KV as floats and has no
+loop whose length depends on data, since gradients could pass through neither.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from mkd.backends import xla
+from mkd.base import jax_settings
+from mkd.cache.check import unchecked_rows
+from mkd.errors import RequestError
+from mkd.formats import KvFormat, Matrix, Pages, Rows, Stored
+from mkd.formats.gradients import straight_through
+from mkd.formats.interface import Arrays
+from mkd.formats.kv import F32_KV
+from mkd.model import decoder
+from mkd.model.context import Context
+from mkd.model.weights import Weights
+from mkd.phase.sharding import KV_AXIS, per_device
+
+
+@jax_settings.traceable
+def forward(weights: Weights, tokens: Array | Sequence[Sequence[int]]) -> Array:
+    """Float32 logits [rows, T, vocab] after each of `tokens` [rows, T], under `jax.grad` and `jax.vmap` too.
+
+    Weights, activations and KV are rounded as in the phase that `weights` belongs to. Gradients pass straight
+    through the rounding. Pad short rows on the right, with any token of the vocabulary.
+    """
+    if not isinstance(weights, Weights):
+        raise RequestError(
+            f"forward takes weights such as model.decode_weights, not {type(weights).__name__}"
+        )
+    config, tokens = weights.setup.config, jnp.asarray(tokens)
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise RequestError(f"tokens must be integers [rows, T], not {tokens.dtype}{list(tokens.shape)}")
+    if tokens.shape[1] > config.max_positions:
+        raise RequestError(
+            f"{tokens.shape[1]} tokens are more than the model's {config.max_positions} positions"
+        )
+    if not isinstance(tokens, jax.core.Tracer):  # a traced id that is out of range gives NaN
+        ids = np.asarray(tokens)
+        if (outside := ids[(ids < 0) | (ids >= config.vocab)]).size:
+            raise RequestError(f"token {outside[0]} is outside the vocabulary of {config.vocab}")
+    return _forward(weights, tokens.astype(jnp.int32))
+
+
+@jax.jit
+def _forward(weights: Weights, tokens: Array) -> Array:
+    setup = dataclasses.replace(weights.setup, backend=_BACKEND, may_fall_back=False)
+    (rows, length), scales = tokens.shape, dict(weights.kv_scales)
+
+    def blank(layer: int, name: str, heads: int, width: int) -> Pages:
+        format = setup.precision.cached_format(layer, name)
+        scale = scales.get(f"{layer}.{name}", 1.0) if format.takes_stored_scales else 1.0
+        codes = jnp.zeros((rows, heads // setup.mesh.shape[KV_AXIS], length, width), jnp.float32)
+        return Pages({"codes": codes}, _RoundedKv(format, scale), backend=_BACKEND)
+
+    def on_device(weights: Weights, tokens: Array) -> Array:
+        weights = jax.tree.map(
+            lambda held: held.replace(backend=_BACKEND) if isinstance(held, Matrix) else held,
+            weights,
+            is_leaf=lambda held: isinstance(held, Matrix),
+        )
+        cache = tuple(
+            {name: blank(layer, name, *shape) for name, shape in setup.config.cached(layer).items()}
+            for layer in range(setup.config.layers)
+        )
+        table = unchecked_rows(jnp.zeros(rows, jnp.int32), jnp.full(rows, length), length, length)
+        return decoder.forward(
+            weights, cache, Context.create(table, setup), tokens, every_position=True
+        ).logits
+
+    whole = PartitionSpec()
+    return per_device(on_device, setup.mesh, (weights.partition_specs(), whole), whole)(weights, tokens)
+
+
+@dataclass(frozen=True)
+class _RoundedKv(KvFormat):
+    """What `real` would give back, held in float32."""
+
+    real: KvFormat
+    scale: float
+    name = "rounded"
+
+    @property
+    def arrays(self) -> Mapping[str, Stored]:
+        return F32_KV.arrays
+
+    @property
+    def stored_as(self) -> KvFormat:
+        return F32_KV
+
+    def before_storing(self, values: Array) -> Array:
+        return straight_through(
+            lambda x: self.real.decode(self.real.encode(x / self.scale)) * self.scale, values
+        )
+
+    def encode(self, values: Array) -> Arrays:
+        return {"codes": self.before_storing(values)}
+
+    def decode(self, arrays: Arrays) -> Array:
+        return arrays["codes"]
+
+
+# Dequantised again on the way back, so that no float32 copy of the model is kept.
+_matmul = jax.checkpoint(xla.matmul)
+
+
+def _mix_experts(
+    x: Array, gate_and_up: Sequence[Matrix], down: Matrix, chosen: Array, shares: Array
+) -> Array:
+    """Every expert takes every token, so that shapes are fixed. Those that did not choose it give it zeros."""
+
+    @jax.checkpoint
+    def add_expert(output: Array, expert: tuple[Array, Sequence[Matrix], Matrix]) -> tuple[Array, None]:
+        index, firsts, last = expert
+        inputs = jnp.where((chosen == index).any(1, keepdims=True), x, 0)
+        gate, up = jnp.split(jnp.concatenate([xla.matmul(inputs, one) for one in firsts], axis=1), 2, axis=1)
+        share = jnp.where(chosen == index, shares, 0).sum(1, keepdims=True)
+        return output + share * xla.matmul(jax.nn.silu(gate) * up, last), None
+
+    return lax.scan(add_expert, jnp.zeros_like(x), (jnp.arange(down.shape[0]), gate_and_up, down))[0]
+
+
+def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
+    """Row r has page r to itself."""
+    row_count, queries, heads, width = q.shape
+    k = keys.data
+    v = k[..., :values] if isinstance(values, int) else values.data
+    q = q.reshape(row_count, queries, k.shape[1], -1, width)
+    scores = jnp.einsum("rtkgd,rksd->rtkgs", q * scale, k, precision="highest")
+    is_visible = jnp.arange(k.shape[2]) <= (rows.starts[:, None] + jnp.arange(queries))[..., None]
+    weights = jax.nn.softmax(jnp.where(is_visible[:, :, None, None], scores, -jnp.inf))
+    return jnp.einsum("rtkgs,rksd->rtkgd", weights, v, precision="highest").reshape(
+        row_count, queries, heads, -1
+    )
+
+
+def _select(q: Array, head_shares: Array, keys: Pages, *others: Any) -> tuple[Array, Array]:
+    """A small change to a score changes no choice, so the indexer's true gradient is zero."""
+    return xla.select(*lax.stop_gradient((q, head_shares, keys)), *others)
+
+
+_BACKEND = xla.BACKEND.replace(
+    name="differentiable",
+    matmul=_matmul,
+    experts=lambda x, gate, up, *others: _mix_experts(x, (gate, up), *others),
+    joined_experts=lambda x, both, down, chosen, shares, count: _mix_experts(
+        x, (both,), down, chosen, shares
+    ),
+    attend=_attend,
+    select=_select,
+)

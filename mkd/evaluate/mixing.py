@@ -1,0 +1,148 @@
+"""Which parts of a model sensitivity measures, and the mixed recipe that follows from their KL."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mkd.base import validate
+from mkd.config import ModelConfig, Precision, WeightChoice, parse_precision
+from mkd.errors import OptionError
+from mkd.memory import byte_counts
+from mkd.model.inventory import Tensor, inventory
+
+NARROW, WIDE = "uint4", "int8,kv=int8"  # by default
+
+_FEED_FORWARD = {
+    f"{prefix}{name}" for prefix in ("", "shared_", "expert_") for name in ("gate", "up", "down")
+}
+
+
+class Part(NamedTuple):
+    """Half of one layer, or one kind of matrix in every layer."""
+
+    name: str
+    layer: int | None
+    half: str  # attention, feed-forward or head
+    tensors: tuple[Tensor, ...]
+    bytes_saved: int
+
+    def row(self, kl: dict[str, float]) -> dict[str, Any]:
+        figures = {
+            "kl": kl,
+            "bytes_saved": self.bytes_saved,
+            "kl_per_gib": kl["mean"] * 2**30 / self.bytes_saved,
+        }
+        return {"name": self.name, "layer": self.layer, "half": self.half, **figures}
+
+
+@dataclass(frozen=True)
+class Mixer:
+    config: ModelConfig
+    narrow: WeightChoice
+    wide: Precision
+
+    @classmethod
+    def create(cls, config: ModelConfig, narrow: WeightChoice, wide: Precision | WeightChoice) -> "Mixer":
+        wide = parse_precision("wide", wide)
+        if wide.overrides:
+            raise OptionError("wide cannot have overrides; add them to the recipe afterwards")
+        mixer = cls(config, Precision(narrow).weights, wide)
+        if min(mixer.savings.values()) <= 0:
+            raise OptionError(f"{mixer.narrow} is not narrower than {wide.as_text()}, so no byte is saved")
+        return mixer
+
+    @property
+    def all_narrow(self) -> Precision:
+        return dataclasses.replace(self.wide, weights=self.narrow, rest=self.narrow)
+
+    @property
+    def savings(self) -> dict[Tensor, int]:
+        """Bytes, for each matrix that a precision quantises."""
+
+        def size(tensor: Tensor, precision: Precision) -> int:
+            return tensor.held_format(self.config, precision, 1).nominal_bytes(tensor.held_shape(1))
+
+        narrow = self.all_narrow
+        return {t: size(t, self.wide) - size(t, narrow) for t in inventory(self.config) if t.is_quantised}
+
+    @property
+    def parts(self) -> list[Part]:
+        """The layers in order, and then the kinds."""
+        savings = self.savings
+        members: dict[tuple[str, int | None, str], list[Tensor]] = defaultdict(list)
+        for tensor in savings:
+            members[tensor.name, None, _half(tensor)].append(tensor)
+            if tensor.layer is not None:
+                members[_layer_name(tensor), tensor.layer, _half(tensor)].append(tensor)
+        parts = [
+            Part(*key, tuple(tensors), sum(map(savings.__getitem__, tensors)))
+            for key, tensors in members.items()
+        ]
+        return sorted(parts, key=lambda part: part.layer is None)
+
+    def spare_bytes(self, budget: int | str) -> int:
+        """What a budget leaves once every matrix is narrow."""
+        least = byte_counts.weight_bytes(self.config, [self.all_narrow], nominal=True)
+        if (size := validate.byte_size("budget", budget)) < least:
+            raise OptionError(
+                f"the budget is {validate.format_bytes(size)}, but with every matrix in {self.narrow} "
+                f"the weights take {validate.format_bytes(least)}"
+            )
+        return size - least
+
+    def within(self, budget: int | str, kl: Mapping[str, float]) -> Precision:
+        """Matrices are widened in order of KL for each byte, while they fit. `kl` is by a part's name."""
+        spare, savings, costs, widened = self.spare_bytes(budget), self.savings, self.estimates(kl), set()
+        for tensor in sorted(savings, key=lambda tensor: -costs[tensor] / savings[tensor]):
+            if savings[tensor] <= spare:
+                spare -= savings[tensor]
+                widened.add(tensor)
+        return self._precision(widened)
+
+    def estimates(self, kl: Mapping[str, float]) -> dict[Tensor, float]:
+        """A half-layer's KL is shared among its matrices as their kinds' are. One matrix alone is too noisy."""
+        parts = self.parts
+        typical = {part.name: kl[part.name] / len(part.tensors) for part in parts if part.layer is None}
+        costs = {tensor: typical[tensor.name] for part in parts for tensor in part.tensors}
+        for part in (part for part in parts if part.layer is not None):
+            whole = sum(typical[tensor.name] for tensor in part.tensors) or 1
+            costs |= {tensor: kl[part.name] * typical[tensor.name] / whole for tensor in part.tensors}
+        return costs
+
+    def _precision(self, widened: Collection[Tensor]) -> Precision:
+        """Narrow weights and a wide rest, with the exceptions as overrides."""
+        tensors = list(self.savings)
+        exceptions = {
+            self.wide.weights: [t for t in tensors if t.role == "weights" and t in widened],
+            self.narrow: [t for t in tensors if t.role == "rest" and t not in widened],
+        }
+        overrides = {
+            pattern: format for format, some in exceptions.items() for pattern in _patterns(some, tensors)
+        }
+        return dataclasses.replace(self.wide, weights=self.narrow, overrides=overrides)
+
+
+def _half(tensor: Tensor) -> str:
+    if tensor.layer is None:
+        return tensor.name
+    return "feed-forward" if tensor.name in _FEED_FORWARD else "attention"
+
+
+def _layer_name(tensor: Tensor) -> str:
+    return f"layer {tensor.layer} {_half(tensor)}"
+
+
+def _patterns(some: Sequence[Tensor], among: Sequence[Tensor]) -> list[str]:
+    """Paths, with a star where it stands for a whole kind or for all of a layer's experts."""
+    names_left_out = {tensor.name for tensor in among if tensor not in some}
+
+    def pattern(tensor: Tensor) -> str:
+        if tensor.layer is not None and tensor.name not in names_left_out:
+            return f"layers.*.{tensor.name}"
+        if tensor.is_expert and all(sibling in some for sibling in tensor.siblings):
+            return f"layers.{tensor.layer}.expert_*"
+        return tensor.path
+
+    return list(dict.fromkeys(map(pattern, some)))
