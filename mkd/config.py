@@ -33,7 +33,7 @@ class Precision:
         kv: the cache: f32, bf16, fp8, int8 or int4.
         rest: the other matrices and the head. By default as `weights` if that is f32, bf16 or int8, else fp8.
         group: columns that share a 4-bit scale.
-        activations: what matmuls take in: f32, bf16, fp8, int8, or auto for the backend's fastest.
+        activations: what matmuls take in: f32, bf16, fp8, int8, int8_bounded, or auto for the fastest.
         overrides: a format for each pattern of paths, such as "layers.2[0-3].expert_*" or "layers.*.keys".
             The first that matches wins. A router is reached only by a pattern that ends in its name.
     """

@@ -38,6 +38,10 @@ formats() {
         --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe fp8/int4,kv=fp8 --recipe fp8/int4,kv=fp8,group=128 \
         --recipe fp8/nvfp4,kv=fp8 --recipe fp8/int4,rest=int4,kv=fp8 --recipe int4,rest=int4,kv=fp8
 }
+sensitivity() {  # its recipe is configs/granite-best.toml
+    python "$here/texts.py" data .
+    mkd eval $model --json --text choosing.jsonl --windows 12 --sensitivity --budget 1000MiB --out best.toml
+}
 llama_cpp_kl() { python "$here/llama_cpp_kl.py" "$LLAMA" data/wikitext2_test_raw.txt; }
 extending() { python "$here/extending.py" data/wikitext2_test_raw.txt; }
 position() {

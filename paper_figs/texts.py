@@ -1,4 +1,4 @@
-"""Write the calibration text and the held-out chat and code: python texts.py DATA OUT."""
+"""Write the texts for calibration and for choosing a recipe, and the held-out chat and code: python texts.py DATA OUT."""
 
 import json
 import sys
@@ -22,11 +22,14 @@ def main(data: Path, out: Path) -> None:
     prose = (data / "wikitext2_valid_tokenized.txt").read_text().replace(" <unk>", "")
     library = Path(sysconfig.get_path("stdlib"))
     code = "".join((library / f"{module}.py").read_text() for module in MODULES)
+    passages = [{"text": prose[at : at + CHARACTERS // 20]} for at in range(0, len(prose), len(prose) // 20)]
+    problems = rows(data / "gsm8k_train_first200.jsonl")[:60]
     files = {
-        "calibration": [
-            *({"text": prose[at : at + CHARACTERS // 20]} for at in range(0, len(prose), len(prose) // 20)),
-            *map(as_chat, rows(data / "gsm8k_train_first200.jsonl")[:60]),
-            {"text": code[:CHARACTERS]},
+        "calibration": [*passages, *map(as_chat, problems), {"text": code[:CHARACTERS]}],
+        "choosing": [
+            *passages,
+            *({"text": f"{problem['question']}\n{problem['answer']}"} for problem in problems[:40]),
+            {"text": code[: CHARACTERS // 2]},
         ],
         "chat": map(as_chat, rows(data / "gsm8k_test.jsonl")),
         "code": (

@@ -168,4 +168,7 @@ def test_balance_cuts_the_error_of_scores_where_a_few_columns_of_the_keys_are_la
         held = np.asarray(int4.decode(int4.encode(keys / balance)), float) * balance
         return np.mean((queries @ (held - keys)[:, 0].T) ** 2)
 
-    assert error(cache.balance(keys, queries)) < error(np.float32(1)) / 4
+    none, too_little, ours, too_much = (
+        error(cache.balance(keys, queries) ** power) for power in (0, 0.5, 1, 2)
+    )
+    assert ours < too_little < none and ours < too_much

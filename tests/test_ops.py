@@ -62,7 +62,12 @@ def rounded(x, format):
     width, limit = (128, 448) if format == "fp8" else (32, 127)
     parts = []
     for part in np.split(x, range(width, x.shape[-1], width), -1):
-        scale = np.maximum(np.abs(part).max(-1, keepdims=True) / np.float32(limit), 1e-30)
+        size = np.abs(part).max(-1, keepdims=True)
+        if format == "int8_bounded":
+            fours = [first + np.array([0, 1, 4, 5]) for first in range(part.shape[-1]) if first % 8 in (0, 2)]
+            sums = [np.maximum(sign * part[..., four], 0).sum(-1) for four in fours for sign in (1, -1)]
+            size, limit = np.max(sums, 0)[..., None], 126
+        scale = np.maximum(size / np.float32(limit), 1e-30)
         steps = (part / scale).astype(E4M3) if format == "fp8" else np.round(part / scale)
         parts.append(steps.astype(np.float64) * scale)
     return np.concatenate(parts, -1)
@@ -138,7 +143,9 @@ def test_matmul(backend, format, activations, group):
         ("uint4", "int8", (37, 1408), 32),
         ("uint4", "int8", (2, 64, 256), 128),
         ("int8", "int8", (37, 576), 32),
-        ("int8", "int8", (3, 32, 200), 32),
+        ("int8", "int8_bounded", (37, 576), 32),
+        ("int4", "int8_bounded", (37, 64), 32),
+        ("int8", "int8_bounded", (3, 32, 200), 32),
     ],
 )
 def test_matmul_at_awkward_shapes(backend, format, activations, shape, group):
@@ -163,6 +170,10 @@ def test_native_integer_sums_do_not_overflow_at_the_extremes(format, zero):
     }
     matrix = Matrix.of(held, arrays).replace(activations="int8")
     np.testing.assert_array_equal(backends.native.matmul(x, matrix), x @ (codes - zero).T)
+    # The worst case is four halves that all round up, to 128 in all.
+    x = np.sign(x[[0, -1]]) * np.float32(31.5)
+    bounded = backends.native.matmul(x, matrix.replace(activations="int8_bounded"))
+    np.testing.assert_array_equal(bounded, np.sign(x) * 32 @ (codes - zero).T)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +186,7 @@ def test_native_integer_sums_do_not_overflow_at_the_extremes(format, zero):
                 ("f32", "f32", 24),
                 ("fp8", "f32", 160),
                 ("int4", "int8", 64),
-                ("uint4 int8 uint4", "int8", 64),
+                ("uint4 int8 uint4", "int8_bounded", 64),
                 ("int8 fp8 int4", "int8", 64),
             )
         ],
@@ -224,9 +235,9 @@ def rotated_values(arrays, format):
     return (steps * scale + offset) @ hadamard(steps.shape[-1])
 
 
-@pytest.mark.parametrize(("format", "error"), [("int8", 0.008), ("int4", 0.11)])
+@pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize("width", [10, 64, 576])
-def test_an_integer_cache_is_near_its_source_and_the_same_from_either_backend(format, error, width):
+def test_an_integer_cache_is_near_its_source_and_the_same_from_either_backend(format, width):
     values = normal(0, 1, 9, 2, width) * np.logspace(-12, 12, 9, dtype=np.float32)[:, None, None]
     values[..., 512:] *= 1000  # as a latent's rotary part may be
     values[0, 4, 1], values[0, 5, 1, 3] = 0, np.nan
@@ -241,8 +252,12 @@ def test_an_integer_cache_is_near_its_source_and_the_same_from_either_backend(fo
     for array in (*written, values[0]):
         array[5, 1] = 0
     np.testing.assert_array_equal(*written)
-    errors, sizes = (np.linalg.norm(a[..., :512], axis=-1) for a in (written[0] - values[0], values[0]))
-    assert (errors <= error * sizes).all()
+    # Within half a step of its own span, and of what bfloat16 drops from a scale and an offset.
+    for first in range(0, width, 128):
+        found, exact = ((a @ hadamard(width))[..., first : first + 128] for a in (written[0], values[0]))
+        peak = np.abs(exact).max(-1)
+        step = peak / 127 if format == "int8" else np.ptp(exact, axis=-1) / 15
+        assert (np.abs(found - exact).max(-1) <= step / 2 + peak * 2**-8).all()
 
 
 def paged(backend, name, format, values, table, lengths, page_size):
@@ -385,7 +400,14 @@ def test_norms_sums_and_rotation(backend):
 
 @pytest.mark.parametrize(
     ("format", "activations"),
-    [("f32", "f32"), ("fp8", "f32"), ("fp8", "bf16"), ("int4", "int8"), ("uint4", "int8"), ("int8", "int8")],
+    [
+        ("f32", "f32"),
+        ("fp8", "f32"),
+        ("fp8", "bf16"),
+        ("int4", "int8"),
+        ("uint4", "int8"),
+        ("int8", "int8_bounded"),
+    ],
 )
 def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
     matrix = backends.native.arrange(quantize(normal(0, 256, 512), format)).replace(activations=activations)

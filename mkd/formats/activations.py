@@ -14,9 +14,27 @@ from mkd.formats.weights import FP8_BLOCK
 INT8_GROUP = 32
 
 
-def _by_group(x: Array, width: int, limit: float, nearest: Callable[[Array], Array]) -> Array:
+def _largest_value(blocks: Array) -> Array:
+    return jnp.abs(blocks).max(-1, keepdims=True)
+
+
+def _largest_sum(blocks: Array) -> Array:
+    """Of the positive values, or of the negative ones, in columns 0, 1, 4 and 5 of an eight, or in the others."""
+    by_sign = jnp.maximum(jnp.concatenate([blocks, -blocks], -1), 0)
+    eights = by_sign.reshape(*blocks.shape[:-1], -1, 8)
+    pairs = eights[..., :4] + eights[..., 4:]
+    return (pairs[..., ::2] + pairs[..., 1::2]).max((-2, -1))[..., None]
+
+
+def _by_group(
+    x: Array,
+    width: int,
+    limit: float,
+    nearest: Callable[[Array], Array],
+    size: Callable[[Array], Array] = _largest_value,
+) -> Array:
     blocks = to_blocks(x, (1, width))
-    scales = nonzero(jnp.abs(blocks).max(-1, keepdims=True) / limit)
+    scales = nonzero(size(blocks) / limit)
     return from_blocks(nearest(blocks / scales) * scales, x.shape)
 
 
@@ -25,6 +43,8 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "bf16": lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7),
     "fp8": lambda x: _by_group(x, FP8_BLOCK, FP8_MAX, lambda steps: decode_fp8(encode_fp8(steps))),
     "int8": lambda x: _by_group(x, INT8_GROUP, 127.0, jnp.round),
+    # Slightly coarser, so that four products with INT8 weights fit the 16 bits in which AVX2 adds them.
+    "int8_bounded": lambda x: _by_group(x, INT8_GROUP, 126.0, jnp.round, _largest_sum),
 }
 
 

@@ -48,6 +48,9 @@ def forward(
     stream, written, notes = embed(weights.outer["embedding"], tokens.ravel(), context), [], []
     saturated: Saturated = {}
     for layer, cached in zip(weights.layers, cache, strict=True):
+        is_last = len(written) == len(cache) - 1
+        if is_last and tokens.shape[1] > 1 and not every_position and context.notes is None:
+            context = _for_last_tokens(context, tokens.shape[1])
         stream, cached, counts, noted = run_layer(stream, layer, cached, context)
         written.append(cached)
         notes.append(noted)
@@ -63,6 +66,12 @@ def forward(
         total(clipped, context.setup.mesh, KV_AXIS),
         tuple(notes),
     )
+
+
+def _for_last_tokens(context: Context, chunk: int) -> Context:
+    """The last layer caches every token, but only a row's last needs its experts."""
+    is_needed = jnp.arange(chunk) == context.table.rows.counts[:, None] - 1
+    return context.replace(table=context.table.replace(is_live=is_needed.ravel()))
 
 
 def _add_counts(so_far: Array | None, more: Array) -> Array:

@@ -23,11 +23,11 @@ from mkd.backends.selection import select_by_blocks
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV, INT4_KV, INT8_KV
-from mkd.formats.weights import Fp8, Integer
+from mkd.formats.weights import Fp8, Int8, Integer
 
 # The values of `Format` in tile.h.
 _WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5}
-_ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4}
+_ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4, "int8_bounded": 6}
 _KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2, INT4_KV: 3, INT8_KV: 4}
 
 
@@ -40,6 +40,8 @@ def require(devices: Sequence[Any]) -> None:
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
     if isinstance(format, Fp8) and build.load().has_bf16_dot:
         return "bf16"
+    if isinstance(format, Int8) and build.load().bytes_need_bounds:
+        return "int8_bounded"
     return "int8" if isinstance(format, Integer) else "f32"
 
 

@@ -11,10 +11,9 @@ namespace mkd {
 
 constexpr int kInt8Group = 32, kFp8ActivationGroup = 128;
 
-// INT8 activations that share a scale, in the width and order in which `Dot` takes them.
-template <typename Dot>
+// INT8 activations that share a scale, in the order in which a Dot takes them.
 struct Group {
-  typename Dot::Code codes[kInt8Group];
+  int8_t codes[kInt8Group];
   float scale;
   float sum;      // of the codes
   int32_t start;  // of the Dot
@@ -39,8 +38,8 @@ class Activations {
 
   void Set(int64_t index, const float* x) {
     void* to = storage_.get() + index * stride_;
-    if (held_ == Held::kForNibbles) return Quantise(x, static_cast<Group<NibbleDot>*>(to));
-    if (held_ == Held::kForBytes) return Quantise(x, static_cast<Group<ByteDot>*>(to));
+    if (held_ == Held::kForNibbles) return Quantise<NibbleDot>(x, static_cast<Group*>(to));
+    if (held_ == Held::kForBytes) return Quantise<ByteDot>(x, static_cast<Group*>(to));
     if (held_ == Held::kBf16Pairs) return void(std::transform(x, x + columns_, static_cast<uint16_t*>(to), EncodeBf16));
     float* out = static_cast<float*>(to);
     if (format_ == Format::kF32) {
@@ -55,17 +54,36 @@ class Activations {
  private:
   static Held HowToHold(Format format, const Matrix& w) {
     const bool has_whole_groups = w.columns % kInt8Group == 0 && w.block_columns % kInt8Group == 0;
-    if (format == Format::kInt8 && IsInteger(w.format) && has_whole_groups) {
-      return IsFourBit(w.format) ? Held::kForNibbles : Held::kForBytes;
+    if ((format == Format::kInt8 || format == Format::kBoundedInt8) && has_whole_groups) {
+      if (IsFourBit(w.format)) return Held::kForNibbles;
+      if (w.format == Format::kInt8 && (format == Format::kBoundedInt8 || !kBytesNeedBounds)) return Held::kForBytes;
     }
     const bool pairs_up = w.format == Format::kFp8 && w.columns % 2 == 0 && w.block_columns % 2 == 0;
     return kHasBf16Dot && format == Format::kBf16 && pairs_up ? Held::kBf16Pairs : Held::kFloats;
   }
 
   static int64_t RowBytes(Held held, int64_t columns) {
-    if (held == Held::kForNibbles) return columns / kInt8Group * sizeof(Group<NibbleDot>);
-    if (held == Held::kForBytes) return columns / kInt8Group * sizeof(Group<ByteDot>);
+    if (held == Held::kForNibbles || held == Held::kForBytes) return columns / kInt8Group * sizeof(Group);
     return columns * (held == Held::kFloats ? 4 : 2) + kCacheLine;  // the line keeps rows from sharing cache sets
+  }
+
+  // Four values that each round up by a half must stay within 128.
+  float int8_limit() const { return format_ == Format::kBoundedInt8 ? 126.0f : 127.0f; }
+
+  // Of a group: the largest sum of the positive, or the negative, values among four that share a 16-bit sum.
+  // They are columns 0, 1, 4 and 5 of each eight, or the others.
+  static float LargestSum(const float* x) {
+    using Four = float __attribute__((vector_size(16)));
+    Four peaks = {};
+    for (int k = 0; k < kInt8Group; k += 8) {
+      for (float sign : {1.0f, -1.0f}) {
+        const Four low = Load<Four>(x + k) * sign, high = Load<Four>(x + k + 4) * sign;
+        const Four sums = (low > 0 ? low : 0) + (high > 0 ? high : 0);
+        const Four fours = sums + Four{sums[1], sums[0], sums[3], sums[2]};
+        peaks = fours > peaks ? fours : peaks;
+      }
+    }
+    return std::max(peaks[0], peaks[2]);
   }
 
   void RoundScaled(const float* x, float* out) const {
@@ -75,7 +93,12 @@ class Activations {
       const int64_t end = std::min(begin + width, columns_);
       float peak = 0;
       for (int64_t k = begin; k < end; ++k) peak = std::max(peak, std::abs(x[k]));
-      float scale = peak / (is_fp8 ? kFp8Max : 127.0f);
+      if (format_ == Format::kBoundedInt8) {
+        float padded[kInt8Group] = {};
+        std::copy(x + begin, x + end, padded);
+        peak = LargestSum(padded);
+      }
+      float scale = peak / (is_fp8 ? kFp8Max : int8_limit());
       if (scale == 0) scale = 1;
       for (int64_t k = begin; k < end; ++k) {
         out[k] = scale * (is_fp8 ? RoundToFp8(x[k] / scale) : std::nearbyint(x[k] / scale));
@@ -84,25 +107,28 @@ class Activations {
   }
 
   template <typename Dot>
-  void Quantise(const float* x, Group<Dot>* out) const {
+  void Quantise(const float* x, Group* out) const {
+    constexpr int kVectors = kInt8Group / kLanes;
     for (const float* end = x + columns_; x < end; x += kInt8Group, ++out) {
       Floats peaks = {}, poison = {};
       for (int k = 0; k < kInt8Group; k += kLanes) {
-        peaks = Max(peaks, Abs(Load<Floats>(x + k)));
-        poison += Load<Floats>(x + k) * 0.0f;  // integers cannot carry a NaN, so the scale does
+        const Floats some = Load<Floats>(x + k);
+        peaks = Max(peaks, Abs(some));
+        poison += some * 0.0f;  // integers cannot carry a NaN, so the scale does
       }
-      const float scale = MaxLane(peaks) / 127.0f;
-      int32_t codes[kInt8Group];
-      Ints sums = {};
-      for (int k = 0; k < kInt8Group; k += kLanes) {
-        const Ints steps = RoundToInts(Load<Floats>(x + k) / (scale == 0 ? 1.0f : scale));
-        Store(codes + k, steps);
-        sums += steps;
+      const float scale = (format_ == Format::kBoundedInt8 ? LargestSum(x) : MaxLane(peaks)) / int8_limit();
+      Ints steps[kVectors];
+      Words sums = {};
+      for (int i = 0; i < kVectors; ++i) {
+        steps[i] = RoundToInts(Load<Floats>(x + i * kLanes) / (scale == 0 ? 1.0f : scale));
+        sums += Words(steps[i]);
       }
+      int8_t codes[kInt8Group];
+      StoreAsBytes(steps, codes);
       _Pragma("GCC unroll 32") for (int k = 0; k < kInt8Group; ++k) out->codes[Dot::Place(k)] = codes[k];
-      const int32_t sum = SumLanes(Words(sums));
+      const int32_t sum = SumLanesInAnyOrder(sums);
+      out->scale = scale + SumLanesInAnyOrder(poison);
       out->sum = sum;
-      out->scale = scale * Dot::kGain + SumLanes(poison);
       out->start = Dot::Start(sum);
     }
   }

@@ -29,6 +29,7 @@ class Library:
     panel: int  # rows of a matrix that the kernels take together
     instruction_set: str
     has_bf16_dot: bool
+    bytes_need_bounds: bool  # on INT8 activations, for an integer multiply by INT8 weights
 
 
 def load() -> Library:
@@ -49,7 +50,10 @@ def _load_once() -> Library | str:
         jax.ffi.register_ffi_target(f"mkd_{name}", jax.ffi.pycapsule(getattr(library, f"mkd_{name}")))
     library.mkd_instruction_set.restype = ctypes.c_char_p
     return Library(
-        library.mkd_panel(), library.mkd_instruction_set().decode(), bool(library.mkd_has_bf16_dot())
+        library.mkd_panel(),
+        library.mkd_instruction_set().decode(),
+        bool(library.mkd_has_bf16_dot()),
+        bool(library.mkd_bytes_need_bounds()),
     )
 
 

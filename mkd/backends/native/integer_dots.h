@@ -1,58 +1,66 @@
 // For each lane, a sum of 32 products of integer weights with INT8 activations.
 //
-// A word of weights is taken in kParts parts. Each part meets one word of activations, so column k of a group
-// is held at Place(k). Start, for the sum of the activations, takes off any offset that the parts have.
+// Weights are unsigned, so Start, from the sum of the activations, takes their offset off. AddEight takes
+// eight columns of a panel, which are kLineWords words for each lane. Column k's activation is held at Place(k).
 #pragma once
 
 #include "simd.h"
 
 namespace mkd {
 
+// Stops GCC from loading a value again for each use, or putting off every add to the end and spilling the products.
+template <typename Vector>
+MKD_INLINE void KeepInRegister(Vector& value) {
+#if defined(MKD_AVX512) || defined(MKD_AVX2)
+  asm("" : "+v"(value));
+#endif
+}
+
 #if defined(MKD_AVX512) && defined(__AVX512VNNI__)
 
-// Four unsigned bytes times four signed ones, in one instruction.
+constexpr bool kBytesNeedBounds = false;
+
+// Four products in one instruction.
 template <int kOffset>
-class QuadDot {
+class QuadSum {
  public:
-  QuadDot() = default;
+  QuadSum() = default;
   static int32_t Start(int32_t sum) { return -kOffset * sum; }
-  MKD_INLINE explicit QuadDot(int32_t start) : sum_(_mm512_set1_epi32(start)) {}
+  MKD_INLINE explicit QuadSum(int32_t start) : sum_(_mm512_set1_epi32(start)) {}
   MKD_INLINE void Add(Words weights, Words x) { sum_ = _mm512_dpbusd_epi32(sum_, __m512i(weights), __m512i(x)); }
+  MKD_INLINE void Add(Words first, Words x, Words second, Words y) { Add(first, x), Add(second, y); }
   MKD_INLINE Ints Total() const { return Ints(sum_); }
 
  private:
   __m512i sum_;
 };
 
-using NibbleSum = QuadDot<8>;
-
-struct ByteDot : QuadDot<128> {
-  using QuadDot::QuadDot;
-  using Code = int8_t;
-  static constexpr int kParts = 1, kColumnsPerWord = 4;
-  static constexpr float kGain = 1;
-  static constexpr int Place(int k) { return k; }
-  MKD_INLINE static Words Part(Words weights, int) { return weights ^ 0x80808080; }
-};
+using NibbleSum = QuadSum<8>;
+using ByteSum = QuadSum<128>;
 
 #else
 
-// For each lane, the sum of its two products of 16-bit numbers.
-MKD_INLINE Ints AddProductPairs(Shorts a, Shorts b) {
+// Four products of whole bytes fit 16 bits only if the activations of each sign add up to at most 128 in size.
+constexpr bool kBytesNeedBounds = true;
+
+// Unsigned bytes times signed ones, with neighbours added.
+MKD_INLINE Shorts MultiplyPairs(Words weights, Words x) {
 #if defined(MKD_AVX512)
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
 #elif defined(MKD_AVX2)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
 #else
-  return (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+  return (Shorts(weights) & 0xFF) * (Shorts(x << 8) >> 8) + (Shorts(weights) >> 8 & 0xFF) * (Shorts(x) >> 8);
 #endif
 }
 
-// Stops GCC from putting off every add to the end, and spilling the products.
-template <typename Vector>
-MKD_INLINE void KeepInRegister(Vector& sum) {
-#if defined(MKD_AVX512) || defined(MKD_AVX2)
-  asm("" : "+v"(sum));
+MKD_INLINE Ints AddHalves(Shorts halves) {
+#if defined(MKD_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(halves), _mm512_set1_epi16(1)));
+#elif defined(MKD_AVX2)
+  return Ints(_mm256_madd_epi16(__m256i(halves), _mm256_set1_epi16(1)));
+#else
+  return (Ints(Words(halves) << 16) >> 16) + (Ints(halves) >> 16);
 #endif
 }
 
@@ -62,40 +70,20 @@ class NibbleSum {
   NibbleSum() = default;
   static int32_t Start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }
   MKD_INLINE explicit NibbleSum(int32_t start) : sum_(Shorts(Ints{} + start)) {}
-  MKD_INLINE void Add(Words nibbles, Words x) {
-#if defined(MKD_AVX512)
-    sum_ += Shorts(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(x)));
-#elif defined(MKD_AVX2)
-    sum_ += Shorts(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)));
-#else
-    sum_ += (Shorts(nibbles) & 0xFF) * (Shorts(x << 8) >> 8) + (Shorts(nibbles) >> 8) * (Shorts(x) >> 8);
-#endif
-    KeepInRegister(sum_);
-  }
-  MKD_INLINE Ints Total() const { return AddProductPairs(sum_, Shorts{} + 1); }
+  MKD_INLINE void Add(Words nibbles, Words x) { KeepInRegister(sum_ += MultiplyPairs(nibbles, x)); }
+  MKD_INLINE Ints Total() const { return AddHalves(sum_); }
 
  private:
   Shorts sum_;
 };
 
-// The instruction for bytes would saturate, so both sides are 16 bits wide. A weight gets there in one step by
-// standing in the high byte, which makes the sum 256 times too large.
-class ByteDot {
+class ByteSum {
  public:
-  using Code = int16_t;
-  static constexpr int kParts = 2, kColumnsPerWord = 4;
-  static constexpr float kGain = 1.0f / 256;
-  static constexpr int Place(int k) { return k / 4 * 4 + k % 4 / 2 + k % 2 * 2; }
-  MKD_INLINE static Words Part(Words weights, int is_odd) {
-    return is_odd ? weights & 0xFF00FF00 : Words(Shorts(weights) << 8);
-  }
-
-  ByteDot() = default;
-  static int32_t Start(int32_t) { return 0; }
-  MKD_INLINE explicit ByteDot(int32_t) : sum_{} {}
-  MKD_INLINE void Add(Words weights, Words x) {
-    sum_ += AddProductPairs(Shorts(weights), Shorts(x));
-    KeepInRegister(sum_);
+  ByteSum() = default;
+  static int32_t Start(int32_t sum) { return -128 * sum; }
+  MKD_INLINE explicit ByteSum(int32_t start) : sum_(Ints{} + start) {}
+  MKD_INLINE void Add(Words first, Words x, Words second, Words y) {
+    KeepInRegister(sum_ += AddHalves(MultiplyPairs(first, x) + MultiplyPairs(second, y)));
   }
   MKD_INLINE Ints Total() const { return sum_; }
 
@@ -105,14 +93,43 @@ class ByteDot {
 
 #endif
 
-// Of nibbles less 8. In each eight, the even columns come first and then the odd.
+// Four activations, in every lane.
+MKD_INLINE Words Four(const int8_t* x) { return Words{} + Load<uint32_t>(x); }
+
+// In each eight, the even columns come first and then the odd.
 struct NibbleDot : NibbleSum {
   using NibbleSum::NibbleSum;
-  using Code = int8_t;
-  static constexpr int kParts = 2, kColumnsPerWord = 8;
-  static constexpr float kGain = 1;
+  static constexpr int kLineWords = 1;
   static constexpr int Place(int k) { return k / 8 * 8 + k % 8 / 2 + k % 2 * 4; }
-  MKD_INLINE static Words Part(Words weights, int is_odd) { return weights >> 4 * is_odd & 0x0F0F0F0F; }
+
+  template <int R>
+  MKD_INLINE static void AddEight(const uint8_t* codes, const int8_t* const (&x)[R], NibbleDot (&dots)[R][2]) {
+    MKD_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
+      const Words left = Load<Words>(codes) >> 4 * is_odd & 0x0F0F0F0F;
+      const Words right = Load<Words>(codes + sizeof(Words)) >> 4 * is_odd & 0x0F0F0F0F;
+      MKD_UNROLL for (int r = 0; r < R; ++r) {
+        dots[r][0].Add(left, Four(x[r] + 4 * is_odd));
+        dots[r][1].Add(right, Four(x[r] + 4 * is_odd));
+      }
+    }
+  }
+};
+
+struct ByteDot : ByteSum {
+  using ByteSum::ByteSum;
+  static constexpr int kLineWords = 2;
+  static constexpr int Place(int k) { return k; }
+
+  template <int R>
+  MKD_INLINE static void AddEight(const uint8_t* codes, const int8_t* const (&x)[R], ByteDot (&dots)[R][2]) {
+    Words weights[4];
+    MKD_UNROLL for (int i = 0; i < 4; ++i) KeepInRegister(weights[i] = Load<Words>(codes + i * sizeof(Words)));
+    MKD_UNROLL for (int r = 0; r < R; ++r) {
+      MKD_UNROLL for (int half = 0; half < 2; ++half) {
+        dots[r][half].Add(weights[half], Four(x[r]), weights[2 + half], Four(x[r] + 4));
+      }
+    }
+  }
 };
 
 }  // namespace mkd

@@ -52,14 +52,14 @@ ffi::Error MatMul(ffi::ThreadPool threads, F32 x, U32 lines, ffi::RemainingArgs 
         std::fill_n(result + row * w.rows, w.rows, 0.0f);
       }
     }
-    const int64_t count = live.size();
+    const int64_t count = live.size(), lead = w.panels_to_prefetch();
     Activations rounded(count, Format(spec[kActivations]), w);
     ParallelFor(threads, count, count * w.columns * kRoundingWork,
                 [&](int64_t i) { rounded.Set(i, in + live[i] * w.columns); });
     ParallelFor(threads, CeilDiv(count, kRowsPerPass) * w.panels(), count * w.rows * w.columns, [&](int64_t task) {
       const int64_t first = task / w.panels() * kRowsPerPass, panel = task % w.panels();
       MultiplyPanel(
-          w, panel, rounded, std::min(kRowsPerPass, count - first), [&](int64_t i) { return first + i; },
+          w, panel, lead, rounded, std::min(kRowsPerPass, count - first), [&](int64_t i) { return first + i; },
           [&](int64_t i) { return result + live[first + i] * w.rows + panel * kPanel; });
     });
   }
@@ -71,21 +71,28 @@ struct Routing {
   struct Run {
     int64_t expert, first, count;
   };
-  std::vector<int64_t> pairs;
+  std::vector<int64_t> pairs, tokens;
   std::vector<Run> runs;
 
-  Routing(const int32_t* chosen, int64_t size, int64_t experts) {
+  Routing(const int32_t* chosen, int64_t size, int64_t top_k, int64_t experts) {
     for (int64_t pair = 0; pair < size; ++pair) {
       if (chosen[pair] >= 0 && chosen[pair] < experts) pairs.push_back(pair);
     }
     std::stable_sort(pairs.begin(), pairs.end(), [&](int64_t a, int64_t b) { return chosen[a] < chosen[b]; });
     for (int64_t i = 0; i < int64_t(pairs.size()); ++i) {
       const int64_t expert = chosen[pairs[i]];
+      tokens.push_back(pairs[i] / top_k);
       if (runs.empty() || runs.back().expert != expert || runs.back().count == kRowsPerPass) {
         runs.push_back({expert, i, 0});
       }
       ++runs.back().count;
     }
+  }
+
+  // How far ahead in the stack to prefetch, for a task that reads panels [begin, end) of each run's expert in turn.
+  int64_t Ahead(const Run& run, const Matrix& w, int64_t lead, int64_t panel, int64_t begin, int64_t end) const {
+    if (panel + lead < end || &run == &runs.back()) return lead;
+    return lead + ((&run)[1].expert - run.expert) * w.panels() - (end - begin);
   }
 };
 
@@ -94,7 +101,7 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 l
   const Matrix gate = MatrixOf(buffers, lines, 0, gate_spec), up = MatrixOf(buffers, lines, 1, up_spec);
   const Matrix down = MatrixOf(buffers, lines, 2, down_spec);
   const int64_t tokens = chosen.dimensions()[0], top_k = chosen.dimensions()[1], width = down.columns;
-  const Routing routing(chosen.typed_data(), tokens * top_k, gate_spec[kCount]);
+  const Routing routing(chosen.typed_data(), tokens * top_k, top_k, gate_spec[kCount]);
   const int64_t pairs = routing.pairs.size(), runs = routing.runs.size(), work = pairs * width * down.rows;
 
   Activations inputs(tokens, Format(gate_spec[kActivations]), gate);
@@ -106,14 +113,16 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 l
     if (!shares_inputs) own_inputs.Set(token, x.typed_data() + token * gate.columns);
   });
 
+  const int64_t gate_lead = gate.panels_to_prefetch(), down_lead = down.panels_to_prefetch();
   const std::unique_ptr<float[]> hidden(new float[pairs * gate.rows]);
   ParallelFor(threads, runs * gate.panels(), 2 * work, [&](int64_t task) {
     const Routing::Run& run = routing.runs[task / gate.panels()];
     const int64_t panel = task % gate.panels();
-    auto token_of = [&](int64_t i) { return routing.pairs[run.first + i] / top_k; };
+    auto token_of = [&](int64_t i) { return routing.tokens[run.first + i]; };
     float gates[kRowsPerPass][kPanel], ups[kRowsPerPass][kPanel];
-    MultiplyPanel(gate[run.expert], panel, inputs, run.count, token_of, [&](int64_t i) { return gates[i]; });
-    MultiplyPanel(up[run.expert], panel, up_inputs, run.count, token_of, [&](int64_t i) { return ups[i]; });
+    const int64_t ahead = routing.Ahead(run, gate, gate_lead, panel, 0, gate.panels());
+    MultiplyPanel(gate[run.expert], panel, ahead, inputs, run.count, token_of, [&](int64_t i) { return gates[i]; });
+    MultiplyPanel(up[run.expert], panel, ahead, up_inputs, run.count, token_of, [&](int64_t i) { return ups[i]; });
     for (int64_t i = 0; i < run.count; ++i) {
       for (int lane = 0; lane < kPanel; lane += kLanes) {
         const Floats g = Load<Floats>(gates[i] + lane);
@@ -133,18 +142,21 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 l
   while (down.panels() % (2 * panels_per_task) == 0 && down.panels() / panels_per_task >= 4 * threads.num_threads()) {
     panels_per_task *= 2;
   }
-  std::fill_n(out->typed_data(), out->element_count(), 0.0f);
   ParallelFor(threads, down.panels() / panels_per_task, work, [&](int64_t task) {
+    const int64_t begin = task * panels_per_task, end = begin + panels_per_task;
+    for (int64_t token = 0; token < tokens; ++token) {
+      std::fill_n(out->typed_data() + token * down.rows + begin * kPanel, panels_per_task * kPanel, 0.0f);
+    }
     float results[kRowsPerPass][kPanel];
     for (const Routing::Run& run : routing.runs) {
-      for (int64_t panel = task * panels_per_task; panel < (task + 1) * panels_per_task; ++panel) {
+      const Matrix w = down[run.expert];
+      for (int64_t panel = begin; panel < end; ++panel) {
         MultiplyPanel(
-            down[run.expert], panel, rounded, run.count, [&](int64_t i) { return run.first + i; },
-            [&](int64_t i) { return results[i]; });
+            w, panel, routing.Ahead(run, w, down_lead, panel, begin, end), rounded, run.count,
+            [&](int64_t i) { return run.first + i; }, [&](int64_t i) { return results[i]; });
         for (int64_t i = 0; i < run.count; ++i) {
-          const int64_t pair = routing.pairs[run.first + i];
-          const Floats share = Splat(shares.typed_data()[pair]);
-          float* to = out->typed_data() + pair / top_k * down.rows + panel * kPanel;
+          const Floats share = Splat(shares.typed_data()[routing.pairs[run.first + i]]);
+          float* to = out->typed_data() + routing.tokens[run.first + i] * down.rows + panel * kPanel;
           for (int lane = 0; lane < kPanel; lane += kLanes) {
             Store(to + lane, MulAdd(Load<Floats>(results[i] + lane), share, Load<Floats>(to + lane)));
           }
@@ -285,6 +297,7 @@ auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 extern "C" int mkd_panel() { return kPanel; }
 extern "C" int mkd_has_bf16_dot() { return kHasBf16Dot; }
+extern "C" int mkd_bytes_need_bounds() { return kBytesNeedBounds; }
 extern "C" const char* mkd_instruction_set() { return kInstructionSet; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_matmul, MatMul,

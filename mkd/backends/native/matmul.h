@@ -24,7 +24,7 @@ class Fp8Scales {
 
  private:
   const float* RowOfScales(int64_t row) const {
-    return reinterpret_cast<const float*>(w_.scales) + row / w_.block_rows * w_.column_blocks();
+    return reinterpret_cast<const float*>(w_.scales) + row / w_.block_rows * w_.column_blocks;
   }
 
   const Matrix& w_;
@@ -49,8 +49,7 @@ void Widen(const uint8_t* codes, int64_t begin, int64_t end, const Ints (&zeros)
       constexpr int kBits = IsFourBit(F) ? 4 : 8, kPerWord = 32 / kBits;
       MKD_UNROLL for (int half = 0; half < 2; ++half) {
         const Words words = Load<Words>(codes + k / kPerWord * 4 * kPanel + half * sizeof(Words));
-        const Words on_top = words << int(32 - kBits - k % kPerWord * kBits);
-        values[half] = ToFloats(IsFourBit(F) ? Ints(on_top >> 28) - zeros[half] : Ints(on_top) >> 24);
+        values[half] = ToFloats(Ints(words >> int(k % kPerWord * kBits) & (1 << kBits) - 1) - zeros[half]);
       }
     } else {
       Prefetch(codes + k * kPanel * BytesPerValue(F));
@@ -78,7 +77,7 @@ void FloatPanel(const Matrix& w, int64_t panel, int64_t count, const void* const
   constexpr int64_t kLineBytes = kPanel * BytesPerValue(F);
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
   const int64_t block_columns = kIsScaled ? w.block_columns : w.columns;
-  const int64_t first_block = panel * w.column_blocks();
+  const int64_t first_block = panel * w.column_blocks;
   const Fp8Scales fp8_scales[] = {{w, panel * kPanel}, {w, panel * kPanel + kLanes}};
   // Widening costs nearly as much as a tile's multiplies, so many tiles share it. The sums are the same.
   const bool widens = IsInteger(F) || (F == Format::kFp8 && count > 2 * kTileRows);
@@ -90,7 +89,7 @@ void FloatPanel(const Matrix& w, int64_t panel, int64_t count, const void* const
     Floats scales[2];
     Ints zeros[2];
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
-      zeros[half] = F == Format::kUint4 ? w.Zeros(first_block + block, half) : Ints{} + 8;
+      zeros[half] = F == Format::kUint4 ? w.Zeros(first_block + block, half) : Ints{} + (IsFourBit(F) ? 8 : 128);
       scales[half] = IsInteger(F)        ? w.Scales(first_block + block, half)
                      : F == Format::kFp8 ? fp8_scales[half][block] * kFp8Gain
                                          : Splat(1);
@@ -132,32 +131,37 @@ void PairTile(const Matrix& w, int64_t panel, const void* const* x, float* const
 }
 #endif
 
+// What a tile fetches for later. A panel's tiles share that out, so that memory is as busy under the last as the first.
+struct Fetch {
+  int64_t panels_ahead;
+  int64_t first_byte, bytes_per_line;  // of that panel, and for each cache line that the tile reads of its own
+};
+
 template <Format F, int R>
-__attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, const void* const* x, float* const* out) {
+__attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, Fetch fetch, const void* const* x,
+                                           float* const* out) {
   using Dot = std::conditional_t<IsFourBit(F), NibbleDot, ByteDot>;
-  constexpr int kWords = kInt8Group / Dot::kColumnsPerWord, kCodesPerPart = 4 / sizeof(typename Dot::Code);
+  constexpr int kEightColumns = 2 * Dot::kLineWords * sizeof(Words);  // bytes
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
-  const int64_t first_block = panel * w.column_blocks();
+  const int64_t first_block = panel * w.column_blocks;
   const int groups_per_block_log2 = __builtin_ctzll(w.block_columns / kInt8Group);
-  const auto in = [x](int r, int64_t group) { return static_cast<const Group<Dot>*>(x[r]) + group; };
+  const auto in = [x](int r, int64_t group) { return static_cast<const Group*>(x[r]) + group; };
+  const int64_t zeros_ahead = fetch.panels_ahead * w.column_blocks * kPanel, scale_bytes = w.scale_bytes();
+  const uint8_t* fetching = codes + fetch.panels_ahead * w.panel_bytes() + fetch.first_byte;
   Floats totals[R][2] = {};
   for (int64_t group = 0; group < w.columns / kInt8Group; ++group) {
     const int64_t block = first_block + (group >> groups_per_block_log2);
-    Prefetch(w.scales + block * kPanel * w.scale_bytes(), kPrefetchDistance / 8);
-    if (F == Format::kUint4) Prefetch(w.zeros + block * kPanel, kPrefetchDistance / 16);
+    Prefetch(w.scales + (block * kPanel + zeros_ahead) * scale_bytes, 0);
+    if (F == Format::kUint4) Prefetch(w.zeros + block * kPanel, zeros_ahead);
     Dot dots[R][2];
     MKD_UNROLL for (int r = 0; r < R; ++r) dots[r][0] = dots[r][1] = Dot(F == Format::kUint4 ? 0 : in(r, group)->start);
-    MKD_UNROLL for (int word = 0; word < kWords; ++word, codes += 2 * sizeof(Words)) {
-      for (size_t line = 0; line < 2 * sizeof(Words); line += kCacheLine) Prefetch(codes + line);
-      MKD_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
-        const Words left = Dot::Part(Load<Words>(codes), part);
-        const Words right = Dot::Part(Load<Words>(codes + sizeof(Words)), part);
-        MKD_UNROLL for (int r = 0; r < R; ++r) {
-          const Words some = Words{} + Load<uint32_t>(in(r, group)->codes + (word * Dot::kParts + part) * kCodesPerPart);
-          dots[r][0].Add(left, some);
-          dots[r][1].Add(right, some);
-        }
+    MKD_UNROLL for (int column = 0; column < kInt8Group; column += 8, codes += kEightColumns) {
+      for (int line = 0; line < kEightColumns; line += kCacheLine, fetching += fetch.bytes_per_line) {
+        Prefetch(fetching, 0);
       }
+      const int8_t* eight[R];
+      MKD_UNROLL for (int r = 0; r < R; ++r) eight[r] = in(r, group)->codes + column;
+      Dot::AddEight(codes, eight, dots);
     }
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
       const Floats scales = w.Scales(block, half);
@@ -176,9 +180,9 @@ __attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, const
 }
 
 // For i in [0, count): the kPanel floats at output(i) = row input(i) of x times one panel of w.
-// The count is at most kRowsPerPass.
+// The count is at most kRowsPerPass. The panel that lies `ahead` of this one in the stack is fetched meanwhile.
 template <typename Input, typename Output>
-void MultiplyPanel(const Matrix& w, int64_t panel, const Activations& x, int64_t count, Input input,
+void MultiplyPanel(const Matrix& w, int64_t panel, int64_t ahead, const Activations& x, int64_t count, Input input,
                    Output output) {
   const void* in[kRowsPerPass];
   float* out[kRowsPerPass];
@@ -187,13 +191,16 @@ void MultiplyPanel(const Matrix& w, int64_t panel, const Activations& x, int64_t
     const auto multiply = [&](auto format) { FloatPanel<decltype(format)::value>(w, panel, count, in, out); };
     return IsInteger(w.format) ? WithIntegerFormat(w.format, multiply) : WithFormat(w.format, multiply);
   }
+  Fetch fetch = {ahead, 0, count <= kTileRows ? kCacheLine : CeilDiv(kCacheLine, CeilDiv(count, kTileRows))};
   ForTiles(count, [&](int64_t first, auto rows) {
     constexpr int R = decltype(rows)::value;
 #if defined(MKD_BF16_DOT)
     if (x.held() == Activations::Held::kBf16Pairs) return PairTile<R>(w, panel, in + first, out + first);
 #endif
-    WithIntegerFormat(w.format,
-                      [&](auto format) { IntegerTile<decltype(format)::value, R>(w, panel, in + first, out + first); });
+    WithIntegerFormat(w.format, [&](auto format) {
+      IntegerTile<decltype(format)::value, R>(w, panel, fetch, in + first, out + first);
+    });
+    fetch.first_byte += w.panel_bytes() / kCacheLine * fetch.bytes_per_line;
   });
 }
 

@@ -1,8 +1,8 @@
 // A matrix in the panel layout.
 //
 // A panel is kPanel rows of the matrix, transposed: [K][kPanel] values. The integer formats have words of four
-// bytes or eight nibbles in place of values, and scales and zero points [K / group][kPanel]. FP8 scales keep
-// their plain layout.
+// bytes or eight nibbles in place of values, and scales and zero points [K / group][kPanel]. INT8 is held plus 128.
+// FP8 scales keep their plain layout.
 #pragma once
 
 #include "tile.h"
@@ -16,19 +16,20 @@ struct Matrix {
   Format format;
   bool has_bf16_scales;
   int64_t rows, columns, block_rows, block_columns;
+  // Kept, since a panel can be so little work that dividing would show.
+  int64_t column_blocks = CeilDiv(columns, block_columns), blocks = CeilDiv(rows, block_rows) * column_blocks;
 
   int64_t panels() const { return rows / kPanel; }
-  int64_t column_blocks() const { return CeilDiv(columns, block_columns); }
   int64_t panel_bytes() const { return kPanel * (IsFourBit(format) ? columns / 2 : columns * BytesPerValue(format)); }
+  int64_t panels_to_prefetch() const { return CeilDiv(kPrefetchDistance, panel_bytes()); }
   int64_t scale_bytes() const { return has_bf16_scales ? 2 : 4; }
 
   // The matrix at `index` in a stack. Pointers that its format has no use for are never followed.
   Matrix operator[](int64_t index) const {
     Matrix one = *this;
-    const int64_t blocks = index * CeilDiv(rows, block_rows) * column_blocks();
     one.codes += index * panels() * panel_bytes();
-    if (format == Format::kFp8 || IsInteger(format)) one.scales += blocks * scale_bytes();
-    if (format == Format::kUint4) one.zeros += blocks;
+    if (format == Format::kFp8 || IsInteger(format)) one.scales += index * blocks * scale_bytes();
+    if (format == Format::kUint4) one.zeros += index * blocks;
     return one;
   }
 

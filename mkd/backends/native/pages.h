@@ -70,8 +70,12 @@ struct Pages {
     if (is_rotated()) {
       for (int64_t at = 0; at < page_size * vector_bytes(); at += kCacheLine) Prefetch(stored + at, ahead);
       scratch.decoded.resize(page_size * width);
-      DecodePage(format, is_transposed, stored, scales + first * vector_scales(), page_size, used, width,
-                 scratch.decoded.data());
+      const uint16_t* its_scales = scales + first * vector_scales();
+      if (is_transposed) {
+        DecodeTransposed(format, stored, its_scales, page_size, used, width, scratch.decoded.data());
+      } else {
+        DecodeRows(format, stored, its_scales, used, width, scratch.decoded.data());
+      }
       stored = reinterpret_cast<const uint8_t*>(scratch.decoded.data()), ahead = 0;
     }
     const int64_t lines = transposed ? width : page_size, length = transposed ? page_size : width;

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.formats import Matrix
-from mkd.formats.weights import Integer
+from mkd.formats.weights import Int8, Integer
 
 _LAYOUT = "panels of "
 
@@ -42,6 +42,8 @@ def _transposed(matrix: Matrix, panel: int, back: bool) -> Matrix:
     if not isinstance(matrix.weight_format, Integer):
         return matrix.replace(codes=each_panel(codes))
     words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
+    if isinstance(matrix.weight_format, Int8):
+        words ^= jnp.uint32(0x80808080)  # the instructions take one side unsigned
     codes = lax.bitcast_convert_type(each_panel(words), codes.dtype).reshape(codes.shape)
     scales, extras = jax.tree.map(each_panel, (matrix.scales, matrix.extras))
     return matrix.replace(codes=codes, scales=scales, extras=extras)

@@ -16,24 +16,34 @@ constexpr int64_t RotationBlock(int64_t width) { return std::gcd(width, kSpan); 
 // INT4 has an offset beside each scale.
 constexpr int64_t ScalesPerSpan(Format format) { return format == Format::kInt4 ? 2 : 1; }
 
-template <int kStep>
-MKD_INLINE void Butterflies(float* x, int64_t length) {
-  for (int64_t first = 0; first < length; first += 2 * kStep) {
-    for (int i = 0; i < kStep; ++i) {
-      const float a = x[first + i], b = x[first + kStep + i];
-      x[first + i] = a + b, x[first + kStep + i] = a - b;
+// The stages whose pairs lie within one vector. Flipping a sign and adding rounds as subtracting does.
+template <int kStep = 1>
+MKD_INLINE Floats ButterfliesInLanes(Floats x) {
+  Words signs;
+  MKD_UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & kStep ? 1u << 31 : 0;
+  x = SwapLanes<kStep>(x) + Floats(Words(x) ^ signs);
+  if constexpr (2 * kStep < kLanes) return ButterfliesInLanes<2 * kStep>(x);
+  return x;
+}
+
+template <typename Values>
+MKD_INLINE void Butterflies(float* x, int64_t length, int64_t step) {
+  for (int64_t first = 0; first < length; first += 2 * step) {
+    for (int64_t i = first; i < first + step; i += sizeof(Values) / sizeof(float)) {
+      const Values a = Load<Values>(x + i), b = Load<Values>(x + i + step);
+      Store(x + i, a + b);
+      Store(x + i + step, a - b);
     }
   }
 }
 
 // In place, and its own inverse. `length` is a multiple of `block`.
-template <int kStep = 1>
-void Hadamard(float* x, int64_t length, int64_t block) {
-  if constexpr (kStep < kSpan) {
-    if (kStep < block) {
-      Butterflies<kStep>(x, length);
-      return Hadamard<2 * kStep>(x, length, block);
-    }
+inline void Hadamard(float* x, int64_t length, int64_t block) {
+  if (block < kLanes) {
+    for (int64_t step = 1; step < block; step *= 2) Butterflies<float>(x, length, step);
+  } else {
+    for (int64_t i = 0; i < length; i += kLanes) Store(x + i, ButterfliesInLanes(Load<Floats>(x + i)));
+    for (int64_t step = kLanes; step < block; step *= 2) Butterflies<Floats>(x, length, step);
   }
   const float factor = 1 / std::sqrt(double(block));
   for (int64_t i = 0; i < length; ++i) x[i] *= factor;
@@ -44,24 +54,26 @@ MKD_INLINE float DecodeBf16(uint16_t code) {
   return Load<float>(&bits);
 }
 
-// At most kSpan rotated values. Consecutive codes, and consecutive scales, lie `step` apart.
-inline void EncodeSpan(Format format, const float* x, int64_t length, uint8_t* codes, uint16_t* scales, int64_t step) {
+// At most kSpan rotated values, which it may overwrite up to kSpan. Consecutive codes, and scales, lie `step` apart.
+inline void EncodeSpan(Format format, float* x, int64_t length, uint8_t* codes, uint16_t* scales, int64_t step) {
+  std::fill(x + length, x + RoundUp(length, kLanes), x[0]);
   Floats lows = Splat(x[0]), highs = lows, poisons = {};
   for (int64_t i = 0; i < length; i += kLanes) {
-    Floats some = Splat(x[0]);
-    std::memcpy(&some, x + i, std::min<int64_t>(kLanes, length - i) * sizeof(float));
-    lows = -Max(-lows, -some), highs = Max(highs, some);
+    const Floats some = Load<Floats>(x + i);
+    lows = Min(lows, some), highs = Max(highs, some);
     poisons += some * 0.0f;  // integers cannot carry a NaN, so the scale does
   }
-  const float low = -MaxLane(-lows), high = MaxLane(highs), poison = SumLanes(poisons);
   const bool is_int8 = format == Format::kInt8;
-  scales[0] = EncodeBf16((is_int8 ? std::max(-low, high) * float(1.0 / 127) : (high - low) * float(1.0 / 15)) + poison);
+  const float low = -MaxLane(-lows), high = MaxLane(highs);
+  const float size = is_int8 ? std::max(-low, high) * float(1.0 / 127) : (high - low) * float(1.0 / 15);
+  scales[0] = EncodeBf16(size + SumLanesInAnyOrder(poisons));
   if (!is_int8) scales[step] = EncodeBf16(low);
   const float scale = DecodeBf16(scales[0]), offset = is_int8 ? 0 : DecodeBf16(scales[step]);
-  const float divisor = scale == 0 ? 1 : scale, lowest = is_int8 ? -127 : 0, highest = is_int8 ? 127 : 15;
+  const Floats lowest = Splat(is_int8 ? -127 : 0), highest = Splat(is_int8 ? 127 : 15);
   int32_t steps[kSpan];
-  for (int64_t i = 0; i < length; ++i) {
-    steps[i] = std::nearbyint(std::min(highest, std::max(lowest, (x[i] - offset) / divisor)));
+  for (int64_t i = 0; i < length; i += kLanes) {
+    const Floats exact = (Load<Floats>(x + i) - offset) / (scale == 0 ? 1 : scale);
+    Store(steps + i, RoundToInts(Min(Max(exact, lowest), highest)));
   }
   if (is_int8) {
     for (int64_t i = 0; i < length; ++i) codes[i * step] = steps[i];
@@ -70,29 +82,45 @@ inline void EncodeSpan(Format format, const float* x, int64_t length, uint8_t* c
   }
 }
 
-// The first `used` slots of one head of a page as floats, still rotated and in the order in which they are stored.
-inline void DecodePage(Format format, bool is_transposed, const uint8_t* __restrict codes, const uint16_t* scales,
-                       int64_t slots, int64_t used, int64_t width, float* __restrict to) {
-  const int64_t per_span = ScalesPerSpan(format), spans = CeilDiv(width, kSpan);
-  if (is_transposed) {
-    for (int64_t k = 0; k < width; ++k, to += slots) {
-      const uint16_t* scale = scales + k / kSpan * per_span * slots;
-      if (format == Format::kInt8) {
-        for (int64_t i = 0; i < slots; ++i) to[i] = int8_t(codes[k * slots + i]) * DecodeBf16(scale[i]);
-      } else {
-        for (int64_t i = 0; i < slots; ++i) {
-          to[i] = (codes[k / 2 * slots + i] >> int(k % 2 * 4) & 15) * DecodeBf16(scale[i]) + DecodeBf16(scale[slots + i]);
-        }
+// For [width][slots], in which each lane has a scale of its own.
+inline void DecodeTransposed(Format format, const uint8_t* codes, const uint16_t* scales, int64_t slots, int64_t used,
+                             int64_t width, float* to) {
+  const bool is_int8 = format == Format::kInt8;
+  const int64_t in_vectors = std::min(RoundUp(used, kLanes), slots / kLanes * kLanes);
+  for (int64_t begin = 0; begin < width; begin += kSpan, scales += ScalesPerSpan(format) * slots) {
+    const int64_t end = std::min(begin + kSpan, width);
+    for (int64_t i = 0; i < in_vectors; i += kLanes) {
+      const Floats scale = LoadBf16(scales + i);
+      for (int64_t k = begin; is_int8 && k < end; ++k) {
+        Store(to + k * slots + i, ToFloats(LoadSignedBytes(codes + k * slots + i)) * scale);
+      }
+      for (int64_t k = begin; !is_int8 && k < end; k += 2) {
+        const Ints pairs = LoadSignedBytes(codes + k / 2 * slots + i);
+        const Floats offset = LoadBf16(scales + slots + i);
+        Store(to + k * slots + i, ToFloats(pairs & 15) * scale + offset);
+        Store(to + (k + 1) * slots + i, ToFloats(pairs >> 4 & 15) * scale + offset);
       }
     }
-    return;
+    for (int64_t i = in_vectors; i < used; ++i) {
+      for (int64_t k = begin; k < end; ++k) {
+        const int code = is_int8 ? int8_t(codes[k * slots + i]) : codes[k / 2 * slots + i] >> k % 2 * 4 & 15;
+        to[k * slots + i] = code * DecodeBf16(scales[i]) + (is_int8 ? 0 : DecodeBf16(scales[slots + i]));
+      }
+    }
   }
-  for (int64_t slot = 0; slot < used; ++slot) {
-    for (int64_t span = 0; span < spans; ++span, scales += per_span) {
-      const int64_t begin = slot * width + span * kSpan, end = std::min(begin + kSpan, (slot + 1) * width);
+}
+
+// For [slots][width].
+inline void DecodeRows(Format format, const uint8_t* __restrict codes, const uint16_t* scales, int64_t used,
+                       int64_t width, float* __restrict to) {
+  for (int64_t row = 0; row < used * width; row += width) {
+    for (int64_t begin = row; begin < row + width; begin += kSpan, scales += ScalesPerSpan(format)) {
+      const int64_t end = std::min(begin + kSpan, row + width);
       const float scale = DecodeBf16(scales[0]);
       if (format == Format::kInt8) {
-        for (int64_t i = begin; i < end; ++i) to[i] = int8_t(codes[i]) * scale;
+        int64_t i = begin;
+        for (; i + kLanes <= end; i += kLanes) Store(to + i, ToFloats(LoadSignedBytes(codes + i)) * scale);
+        for (; i < end; ++i) to[i] = int8_t(codes[i]) * scale;
       } else {
         const float offset = DecodeBf16(scales[1]);
         for (int64_t i = begin / 2; i < end / 2; ++i) {

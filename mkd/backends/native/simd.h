@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX512BW__)
 #define MKD_AVX512
@@ -70,6 +71,7 @@ MKD_INLINE void Prefetch(const void* reading, int64_t ahead = kPrefetchDistance)
 MKD_INLINE Floats Splat(float value) { return value - Floats{}; }
 MKD_INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
 MKD_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+MKD_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
 MKD_INLINE Floats Abs(Floats a) { return Floats(Ints(a) & 0x7FFFFFFF); }
 
 // Built with contraction off, so this is the only place where a multiply and an add fuse.
@@ -93,13 +95,46 @@ MKD_INLINE auto SumLanes(Vector values) {
   return sum;
 }
 
-MKD_INLINE float MaxLane(Floats values) {
-#if defined(MKD_AVX512)
-  return _mm512_reduce_max_ps(values);
+template <int kDistance, typename Vector, int... kLane>
+MKD_INLINE Vector SwapLanes(Vector values, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(values, values, (kLane ^ kDistance)...);
 #else
-  float peak = values[0];
-  for (int i = 1; i < kLanes; ++i) peak = values[i] > peak ? values[i] : peak;
-  return peak;
+  return __builtin_shuffle(values, Ints{(kLane ^ kDistance)...});
+#endif
+}
+
+// Each lane changes places with the one kDistance away, which is a power of two.
+template <int kDistance, typename Vector>
+MKD_INLINE Vector SwapLanes(Vector values) {
+  return SwapLanes<kDistance>(values, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kDistance = kLanes / 2, typename Vector, typename Combine>
+MKD_INLINE auto FoldLanes(Vector values, Combine combine) {
+  values = combine(values, SwapLanes<kDistance>(values));
+  if constexpr (kDistance > 1) return FoldLanes<kDistance / 2>(values, combine);
+  return values[0];
+}
+
+MKD_INLINE float MaxLane(Floats values) {
+  return FoldLanes(values, [](Floats a, Floats b) { return Max(a, b); });
+}
+
+// Quicker than SumLanes, for sums that are exact.
+template <typename Vector>
+MKD_INLINE auto SumLanesInAnyOrder(Vector values) {
+  return FoldLanes(values, [](Vector a, Vector b) { return a + b; });
+}
+
+// 32 numbers that each fit a signed byte.
+MKD_INLINE void StoreAsBytes(const Ints (&values)[32 / kLanes], int8_t* to) {
+#if defined(MKD_AVX2)
+  const __m256i low = _mm256_packs_epi32(__m256i(values[0]), __m256i(values[1]));
+  const __m256i high = _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3]));
+  Store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#else
+  for (int i = 0; i < 32 / kLanes; ++i) Store(to + i * kLanes, __builtin_convertvector(values[i], NarrowBytes));
 #endif
 }
 
