@@ -119,7 +119,7 @@ _matmul = jax.checkpoint(xla.matmul)
 def _mix_experts(
     x: Array, gate_and_up: Sequence[Matrix], down: Matrix, chosen: Array, shares: Array
 ) -> Array:
-    """Every expert takes every token, so that shapes are fixed. Those that did not choose it give it zeros."""
+    """Every expert takes every token, so that shapes are fixed. Tokens that chose others are zeros."""
 
     @jax.checkpoint
     def add_expert(output: Array, expert: tuple[Array, Sequence[Matrix], Matrix]) -> tuple[Array, None]:

@@ -64,7 +64,7 @@ class Sequences:
         del self._held[sequence]
 
     def for_prefill(self, new: Mapping[int, Sequence[int]], chunk: int = 1) -> tuple[PageTable, np.ndarray]:
-        """The table and tokens of a `prefill_step`, with a row for each sequence and at least `chunk` columns."""
+        """The table and tokens of a `prefill_step`, a row for each sequence, at least `chunk` wide."""
         return self._extend(new, "prefill", validate.integer("chunk", chunk, 1))
 
     def for_decode(self, new: Mapping[int, int]) -> tuple[PageTable, np.ndarray]:
@@ -106,7 +106,7 @@ class Sequences:
         return cache
 
     def receive(self, cache: Cache, sender: "Sequences", source: Cache, sequence: int) -> tuple[Cache, int]:
-        """A copy of a sequence from another cache, in this one's formats: the handoff from prefill to decode."""
+        """A copy of a sequence from another cache, in this one's formats: the handoff to decode."""
         if source.page_size != cache.page_size:
             raise RequestError(f"pages of {source.page_size} tokens cannot go to pages of {cache.page_size}")
         held = sender._find(sequence)

@@ -22,8 +22,9 @@ Scales = jax.Array | tuple[jax.Array, jax.Array] | None
 def arrange_scales(scales: jax.Array) -> jax.Array:
     """Turn a checkpoint's scales into the kernels' layout. Call it once, when the weights are loaded.
 
-    Integer weights' scales (bfloat16) and zero points (int8) go from [.., N, K / group] to [.., K / group, N]: TMA needs rows that are a
-    multiple of 16 bytes long, and K / group can be odd. FP8 scales (float32) are returned as they are.
+    Integer weights' scales (bfloat16) and zero points (int8) go from [.., N, K / group] to
+    [.., K / group, N]: TMA needs rows that are a multiple of 16 bytes long, and K / group can be odd.
+    FP8 scales (float32) are returned as they are.
     """
     return jnp.swapaxes(scales, -1, -2) if scales.dtype in (jnp.bfloat16, jnp.int8) else scales
 

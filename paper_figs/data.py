@@ -22,6 +22,27 @@ WEIGHT_LOADS = ("Decode, 1", "Decode, 32", "Decode, 64", "Prefill")
 PUBLISHED_WEIGHT_TOK_S = {"fp8": (60, 994, 1672, 10160), "int4": (92, 1267, 1933, 8660)}
 PUBLISHED_FP8_KV_POINTS = {"gsm8k": 94.09 - 94.24, "arc_easy": 89.14 - 89.06, "arc_challenge": 67.49 - 66.72}
 
+BEST, ALL_INT8, DEFAULTS, ALL_INT4 = (
+    "granite-best.toml",
+    "int8,kv=int8",
+    "fp8/int4,kv=fp8",
+    "int4,rest=int4,kv=fp8",
+)
+RECIPE_WORDS = {
+    "bf16 (noise floor)": "BF16 (noise floor)",
+    "bf16/bf16,kv=fp8": "BF16, FP8 cache",
+    "fp8": "FP8",
+    "fp8/fp8,kv=fp8": "FP8, FP8 cache",
+    DEFAULTS: "Defaults: INT4 experts",
+    "fp8/int4,kv=fp8,group=128": "INT4 experts in groups of 128",
+    "fp8/nvfp4,kv=fp8": "NVFP4 experts",
+    "fp8/int4,rest=int4,kv=fp8": "All INT4 in decode",
+    ALL_INT4: "All INT4 in both phases",
+    ALL_INT8: "All INT8",
+    BEST: "Tuned mix of UINT4 and INT8",
+}
+
+TASK_WORDS = {"gsm8k": "GSM8K", "arc_easy": "ARC-Easy", "arc_challenge": "ARC-Challenge", "mmlu": "MMLU"}
 TASK_METRICS = {
     "gsm8k": "exact_match, strict-match",
     "arc_easy": "acc",

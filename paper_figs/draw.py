@@ -3,14 +3,16 @@
 import re
 from pathlib import Path
 
-from paper_figs import claims, figures, kernel_tables, pool_tables, tables
+import matplotlib
+
+from paper_figs import claims, figures, frontier, kernel_tables, pool_tables, tables
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def with_current_tables(page: str) -> str:
-    makers = vars(tables) | vars(pool_tables) | vars(kernel_tables) | vars(claims)
+    makers = vars(tables) | vars(frontier) | vars(pool_tables) | vars(kernel_tables) | vars(claims)
     return _TABLE.sub(lambda found: f"{found[1]}{makers[found[2]]()}\n{found[3]}", page)
 
 
@@ -20,7 +22,12 @@ def pages() -> list[Path]:
 
 def main() -> None:
     for draw in figures.ALL:
-        draw().savefig(ROOT / "paper_figs" / f"{draw.__name__}.png", dpi=110, metadata={"Software": None})
+        figure, path = draw(), ROOT / "paper_figs" / draw.__name__
+        figure.savefig(path.with_suffix(".png"), dpi=130, metadata={"Software": None})
+        with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+            figure.savefig(
+                path.with_suffix(".pdf"), metadata=dict.fromkeys(["CreationDate", "Creator", "Producer"])
+            )
     for page in pages():
         page.write_text(with_current_tables(page.read_text()))
 

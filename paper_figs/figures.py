@@ -6,10 +6,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from mkd.bench.load_figure import draw_load
-from paper_figs import data
+from mkd.evaluate.sensitivity_figure import draw_sensitivity
+from paper_figs import data, frontier
 from paper_figs.data import hardware, measured
+from paper_figs.labels import label_points
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#999999"
+KL_AXIS = "KL from float32, in nats"
 OUTCOME_COLOURS = {"caught": "#bfe3d0", "harmless": "#e6e6e6", "silently wrong": "#f2b09a"}
 
 
@@ -26,14 +29,19 @@ def _title(axes: Axes, text: str) -> None:
 
 
 def _bars(
-    axes: Axes, groups: list[str], series: dict[str, list[float]], form: str, colours: list[str]
+    axes: Axes,
+    groups: list[str],
+    series: dict[str, list[float]],
+    form: str,
+    colours: list[str],
+    errors: dict | None = None,
 ) -> None:
     width = 0.8 / len(series)
     for index, (name, values) in enumerate(series.items()):
         places = np.arange(len(groups)) + (index - (len(series) - 1) / 2) * width
-        axes.bar_label(
-            axes.bar(places, values, width, label=name, color=colours[index]), fmt=form, fontsize=8
-        )
+        error = errors[name] if errors else None
+        bars = axes.bar(places, values, width, label=name, color=colours[index], yerr=error, capsize=2)
+        axes.bar_label(bars, fmt=form, fontsize=8)
     axes.set_xticks(range(len(groups)), groups)
     axes.margins(y=0.3)
     axes.legend(frameon=False, ncols=len(series), loc="upper center", fontsize=9)
@@ -85,15 +93,27 @@ def kv_throughput() -> Figure:
 def weights() -> Figure:
     figure, (published, ours) = _panels(2, sharey=True)
     loads, speeds = list(data.WEIGHT_LOADS), data.PUBLISHED_WEIGHT_TOK_S
-    _bars(published, loads, {"INT4": list(np.divide(speeds["int4"], speeds["fp8"]))}, "{:.2f}", [GREY])
+    _bars(
+        published, loads, {"INT4 experts": list(np.divide(speeds["int4"], speeds["fp8"]))}, "{:.2f}", [GREY]
+    )
     _title(published, "Published: GLM 5.2 on 8 H200s")
-    medians = {
-        name: [speed["median"] for speed in data.weight_speeds(name)]
-        for name in measured("weights")["engines"]
+    ratios = {
+        words: [
+            {
+                name: speed[name] / fp8[other]
+                for name, other in {"median": "median", "min": "max", "max": "min"}.items()
+            }
+            for speed, fp8 in zip(data.weight_speeds(engine), data.weight_speeds("fp8"), strict=True)
+        ]
+        for engine, words in {"int4 experts": "INT4 experts", "all int4": "All INT4"}.items()
     }
-    series = {name: list(np.divide(medians[name], medians["fp8"])) for name in ("int4 experts", "all int4")}
-    _bars(ours, loads, series, "{:.2f}", [BLUE, ORANGE])
-    _title(ours, f"Measured: Granite, {hardware(measured('weights'))}")
+    series = {name: [ratio["median"] for ratio in some] for name, some in ratios.items()}
+    errors = {name: _errors(some, "median", "min", "max") for name, some in ratios.items()}
+    _bars(ours, loads, series, "{:.2f}", [BLUE, ORANGE], errors)
+    _title(
+        ours,
+        f"Measured: Granite, {hardware(measured('weights'))}\nMedians and extremes of three runs",
+    )
     for axes in (published, ours):
         axes.axhline(1, color="black", linewidth=0.8)
     published.set_ylabel("speed over that of FP8 weights")
@@ -114,7 +134,7 @@ def accuracy() -> Figure:
         axes.errorbar(
             np.arange(len(tasks)) + offset, points, errors, fmt="o", color=colour, capsize=3, label=label
         )
-    axes.set_xticks(range(len(tasks)), tasks)
+    axes.set_xticks(range(len(tasks)), data.TASK_WORDS.values())
     axes.set_ylabel(f"points from {data.TASK_RECIPES[baseline]}")
     figure.legend(frameon=False, loc="outside lower center", ncols=2, fontsize=9)
     _title(axes, f"Paired change in accuracy, with 95% intervals: Granite, {hardware(measured('tasks'))}")
@@ -122,15 +142,54 @@ def accuracy() -> Figure:
 
 
 def quality() -> Figure:
-    figure, (axes,) = _panels(1, 9, 4.2)
+    figure, (axes,) = _panels(1, 9, 4.8)
     result = measured("formats")
-    for row, marker in zip(result["rows"], "os^vD<>PX", strict=True):
-        error = _errors([row["kl"]], "mean", "low", "high")
-        axes.errorbar(row["weight_bytes"] / 2**20, row["kl"]["mean"], error, fmt=marker, label=row["recipe"])
-    axes.set(xlabel="decode weights, MiB", ylabel="KL from float32, nats", yscale="log")
-    figure.legend(frameon=False, loc="outside right center", title="prefill/decode", fontsize=9)
-    _title(axes, f"Measured: Granite on WikiText-2, {hardware(result)}")
+    places = [(row["weight_bytes"] / 2**20, row["kl"]["mean"]) for row in result["rows"]]
+    for place, row in zip(places, result["rows"], strict=True):
+        colour = BLUE if row["recipe"] in (data.BEST, data.ALL_INT8) else "#555555"
+        axes.errorbar(
+            *place, _errors([row["kl"]], "mean", "low", "high"), fmt="o", ms=4, capsize=2, color=colour
+        )
+    axes.set(xlabel="Decode's weights, MiB", ylabel=KL_AXIS, yscale="log", xlim=(700, 3100))
+    _title(axes, f"Measured: Granite on WikiText-2, {hardware(result)}; 95% intervals")
+    label_points(axes, places, [data.RECIPE_WORDS[row["recipe"]] for row in result["rows"]])
     return figure
+
+
+def speed_against_kl() -> Figure:
+    figure, points = Figure((10, 7.2), layout="constrained"), frontier.points()
+    styles = {"mkd": (BLUE, "o"), "llama.cpp": (ORANGE, "s"), "ik_llama.cpp": (GREEN, "^")}
+    for axes, workload in zip(figure.subplots(2, 2, sharex=True).flat, frontier.WORKLOADS, strict=True):
+        for engine, (colour, marker) in styles.items():
+            kls, speeds = zip(
+                *((one.kl, one.speeds[workload]) for one in points if one.engine == engine), strict=True
+            )
+            places = [kl["mean"] for kl in kls], [speed["median"] for speed in speeds]
+            errors = _errors(speeds, "median", "min", "max"), _errors(kls, "mean", "low", "high")
+            axes.errorbar(*places, *errors, fmt=marker, color=colour, ms=5, elinewidth=0.9, label=engine)
+        axes.margins(x=0.12, y=0.15)
+        axes.set(xscale="log", ylabel="Tokens a second")
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.spines[["top", "right"]].set_visible(False)
+        _title(axes, workload)
+    for axes in figure.axes[2:]:
+        axes.set_xlabel(f"{KL_AXIS} (left is better)")
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3
+    )
+    about = "Speed: median and range of three runs. KL: 95% intervals, and llama.cpp's for both peers."
+    figure.suptitle(
+        f"Measured: Granite, {hardware(measured('speed'))}.\n{about}", fontsize=10, x=0.01, ha="left"
+    )
+    for axes, workload in zip(figure.axes, frontier.WORKLOADS, strict=True):
+        places = [(one.kl["mean"], one.speeds[workload]["median"]) for one in points]
+        label_points(axes, places, [one.format for one in points], [styles[one.engine][0] for one in points])
+    return figure
+
+
+def sensitivity() -> Figure:
+    return draw_sensitivity(measured("sensitivity"))
 
 
 def integrity() -> Figure:
@@ -145,7 +204,7 @@ def integrity() -> Figure:
     kinds = list(result["detection"])
     matrix.set(xlim=(-0.5, 2.5), ylim=(len(kinds) - 0.5, -0.5), frame_on=False)
     matrix.set_xticks(range(3), ["off", "tags (as published)", "full (default)"])
-    matrix.set_yticks(range(len(kinds)), kinds)
+    matrix.set_yticks(range(len(kinds)), [kind.replace("_", " ") for kind in kinds])
     matrix.tick_params(length=0)
     _title(matrix, f"Measured: injected faults in Granite, {hardware(result)}")
     loads = [f"batch of {row['requests']}" for row in result["cost"]]
@@ -164,4 +223,4 @@ def load() -> Figure:
     return draw_load(result["series"], f"Measured: SmolLM2-135M through HTTP, {lengths}, {hardware(result)}")
 
 
-ALL = (capacity, kv_throughput, weights, accuracy, quality, integrity, load)
+ALL = (speed_against_kl, sensitivity, capacity, kv_throughput, weights, accuracy, quality, integrity, load)

@@ -17,9 +17,13 @@ from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location
 from mkd.evaluate.windows import cut_windows
 
-FORMATS = ("Q4_0", "Q5_K_M")
+FORMATS = ("Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0")
 HALF = 256  # llama-perplexity scores the second half of a window
-FIGURES = {"kl": r"Mean +KLD: +([\d.]+)", "same_top_percent": r"Same top p: +([\d.]+)"}
+FIGURES = {
+    "kl": r"Mean +KLD: +([\d.]+)",
+    "kl_error": r"Mean +KLD: +[\d.]+ ± +([\d.]+)",
+    "same_top_percent": r"Same top p: +([\d.]+)",
+}
 
 
 def perplexity_tool(llama: Path, format: str, logits: Path, *flags: str | Path) -> str:

@@ -7,12 +7,29 @@ model=ibm-granite/granite-3.1-1b-a400m-instruct
 small=HuggingFaceTB/SmolLM2-135M-Instruct
 prose=(--text data/wikitext2_test_raw.txt)
 plain_and_calibrated=(--no-floor --recipe fp8/int4,kv=fp8 --recipe calibrated)
+windows=("${prose[@]}" --windows 4 --stride 80000)
+best=granite-best.toml
+cp "$here/../configs/$best" .
 
-speed() {  # README.md here says what LLAMA and IK_LLAMA hold
+# README.md here says what LLAMA, IK_LLAMA and IK_VARIED hold.
+against_peers() {
     mkd bench speed --json --llama-bench "$LLAMA/llama-batched-bench" --ik-bench "$IK_LLAMA/llama-batched-bench" \
-        --gguf "$LLAMA/Q4_0.gguf" --gguf "$LLAMA/Q5_K_M.gguf" \
-        --prefill fp8 --decode int4,kv=fp8 --prefill int4,rest=int4 --decode int4,rest=int4,kv=fp8 \
-        --load 1x32 --load 8x32 --load 32x32 --load 1x512 --load 1x4096
+        --recipe $best --recipe fp8/int4,kv=fp8 --gguf "$LLAMA/Q5_K_M.gguf" "$@"
+}
+speed() {
+    against_peers --recipe int8,kv=int8 --recipe int4,rest=int4,kv=fp8 \
+        --gguf "$LLAMA/Q8_0.gguf" --gguf "$LLAMA/Q4_K_M.gguf" --gguf "$LLAMA/Q4_0.gguf" \
+        --load 1x32 --load 8x32 --load 32x32 --load 1x512
+}
+long_context() { against_peers --load 1x4096; }
+varied_tokens() {
+    mkd bench speed --json --ik-bench "$IK_VARIED/llama-batched-bench" --gguf "$LLAMA/Q5_K_M.gguf" --recipe $best \
+        --load 8x32 --load 32x32
+}
+resident() {
+    mkd quantize $model best --config $best >&2
+    mkd quantize $model defaults >&2
+    python "$here/resident.py" "$LLAMA" "$IK_LLAMA" best defaults
 }
 backends() { mkd bench speed --json --backend native --backend xla --load 1x32; }
 kv_32() { mkd bench kv --json --bf16-requests 32 --context 48 --steps 16; }
@@ -34,13 +51,24 @@ launches_glm() { mkd bench launches glm-5.2 --whole --json; }
 startup() { python "$here/startup.py"; }
 
 formats() {
-    mkd eval $model --json "${prose[@]}" --windows 4 --stride 80000 --recipe bf16/bf16,kv=fp8 \
+    mkd eval $model --json "${windows[@]}" --recipe bf16/bf16,kv=fp8 \
         --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe fp8/int4,kv=fp8 --recipe fp8/int4,kv=fp8,group=128 \
-        --recipe fp8/nvfp4,kv=fp8 --recipe fp8/int4,rest=int4,kv=fp8 --recipe int4,rest=int4,kv=fp8
+        --recipe fp8/nvfp4,kv=fp8 --recipe fp8/int4,rest=int4,kv=fp8 --recipe int4,rest=int4,kv=fp8 \
+        --recipe int8,kv=int8 --recipe $best
+}
+integer_formats() {  # with exact activations, so that each row shows one format's own loss
+    local int8=int8,kv=f32,activations=f32 rest=rest=int8,kv=int8,activations=f32
+    python "$here/texts.py" data .
+    mkd quantize $model balanced --prefill bf16,kv=f32 --decode bf16,kv=int4 --calibrate calibration.jsonl \
+        --calibration-tokens 2048 >&2
+    mkd eval $model --json "${windows[@]}" --no-floor --recipe bf16,kv=f32/bf16,kv=int8 \
+        --recipe "bf16,kv=f32/bf16,kv=int8,*.values=int4" --recipe bf16,kv=f32/bf16,kv=int4 --recipe balanced \
+        --recipe $int8 --recipe $int8/int4,$rest --recipe $int8/uint4,$rest \
+        --recipe "$int8/int4,$rest,*.expert_down=int8"
 }
 sensitivity() {  # its recipe is configs/granite-best.toml
     python "$here/texts.py" data .
-    mkd eval $model --json --text choosing.jsonl --windows 12 --sensitivity --budget 1000MiB --out best.toml
+    mkd eval $model --json --text choosing.jsonl --windows 12 --sensitivity --budget 1026MiB --out best.toml
 }
 llama_cpp_kl() { python "$here/llama_cpp_kl.py" "$LLAMA" data/wikitext2_test_raw.txt; }
 extending() { python "$here/extending.py" data/wikitext2_test_raw.txt; }
@@ -52,6 +80,14 @@ calibration() {  # writes the checkpoint that the results below need
     python "$here/texts.py" data .
     mkd quantize $model calibrated --json --calibrate calibration.jsonl | sed '/"path"/d'
 }
+best_calibration() {  # likewise
+    python "$here/texts.py" data .
+    mkd quantize $model best-calibrated --config $best --json --calibrate calibration.jsonl | sed '/"path"/d'
+}
+best_on() { mkd eval $model --json --no-floor --recipe $best --recipe best-calibrated "$@"; }
+best_prose() { best_on "${windows[@]}"; }
+best_chat() { best_on --text chat.jsonl --windows 24; }
+best_code() { best_on --text code.jsonl --windows 8; }
 held_out_prose() { mkd eval $model --json "${prose[@]}" "${plain_and_calibrated[@]}" --windows 8; }
 held_out_chat() { mkd eval $model --json --text chat.jsonl "${plain_and_calibrated[@]}" --windows 24; }
 held_out_code() { mkd eval $model --json --text code.jsonl "${plain_and_calibrated[@]}" --windows 8; }

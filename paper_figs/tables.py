@@ -6,18 +6,6 @@ from mkd.base.display import table
 from paper_figs import data
 from paper_figs.data import measured
 
-DEFAULTS, ALL_INT4 = "mkd fp8 / int4,kv=fp8", "mkd int4,rest=int4 / int4,rest=int4,kv=fp8"
-PEERS, PEER_FORMATS = ("llama.cpp", "ik_llama.cpp"), ("Q5_K_M", "Q4_0")
-OURS = {DEFAULTS: "mkd, defaults", ALL_INT4: "mkd, all INT4"}
-KL_ROW = "KL from float32, in nats"
-WORKLOADS = {
-    "Decode, 1 request": ("decode_tok_s", 1, 32),
-    "Decode, 8 requests": ("decode_tok_s", 8, 32),
-    "Decode, 32 requests": ("decode_tok_s", 32, 32),
-    "Decode at 4k context": ("decode_tok_s", 1, 4096),
-    "Prefill of 512": ("prefill_tok_s", 1, 512),
-}
-
 
 def spread(figure: dict, form: str = ".0f", scale: float = 1) -> str:
     middle, low, high = (format(figure[name] * scale, form) for name in ("median", "min", "max"))
@@ -27,48 +15,6 @@ def spread(figure: dict, form: str = ".0f", scale: float = 1) -> str:
 def _interval(figure: dict, form: str, key: str = "mean", scale: float = 1) -> str:
     middle, low, high = (format(figure[name] * scale, form) for name in (key, "low", "high"))
     return f"{middle} ({low} to {high})"
-
-
-def _speeds(figure: str, requests: int, context: int) -> dict[str, dict]:
-    rows = measured("speed")["rows"]
-    return {
-        row["name"]: row[figure] for row in rows if (row["requests"], row["context"]) == (requests, context)
-    }
-
-
-def _kls() -> dict[str, str]:
-    """By engine for ours, and by format for the peers'."""
-    if len({data.origin(measured(name)) for name in ("speed", "formats", "llama_cpp_kl")}) > 1:
-        raise ValueError("speed, formats and llama_cpp_kl share a table, so remake them together")
-    ours = {row["recipe"]: row["kl"]["mean"] for row in measured("formats")["rows"]}
-    theirs = {format: fmean(one["kl"]) for format, one in measured("llama_cpp_kl")["by_window"].items()}
-    kls = {DEFAULTS: ours["fp8/int4,kv=fp8"], ALL_INT4: ours["int4,rest=int4,kv=fp8"]} | theirs
-    return {name: f"{kl:.3f}" for name, kl in kls.items()}
-
-
-def headline() -> str:
-    rows = []
-    for name, load in WORKLOADS.items():
-        medians = {engine: speed["median"] for engine, speed in _speeds(*load).items()}
-        fastest = (max(medians[f"{peer} {format}"] for peer in PEERS) for format in PEER_FORMATS)
-        rows.append([name, *(f"{speed:.0f}" for speed in (*map(medians.get, OURS), *fastest))])
-    rows.append([KL_ROW, *(_kls()[name] for name in (*OURS, *PEER_FORMATS))])
-    return table(["Tokens a second", *OURS.values(), *(f"Peers, {one}" for one in PEER_FORMATS)], rows)
-
-
-def speed() -> str:
-    kls = _kls()
-    peers = {f"{peer} {format}": format for format in PEER_FORMATS for peer in PEERS}
-    kls |= {name: kls[format] for name, format in peers.items() if name.startswith(PEERS[0])}
-    rows = [
-        [
-            OURS.get(engine, engine),
-            *(spread(_speeds(*load)[engine]) for load in WORKLOADS.values()),
-            kls.get(engine, "not measured"),
-        ]
-        for engine in (*OURS, *peers)
-    ]
-    return table(["Tokens a second", *WORKLOADS, KL_ROW], rows)
 
 
 def backends() -> str:
@@ -234,6 +180,27 @@ def formats() -> str:
     return table(["Prefill/decode", "KL (95%)", "KL p99", "Same top token", "Perplexity", "Decode MiB"], rows)
 
 
+def integer_formats() -> str:
+    words = [
+        *(["Exact", cache] for cache in ("INT8", "INT8 keys, INT4 values", "INT4", "INT4, calibrated")),
+        ["INT8", "Exact"],
+        *(
+            [f"{experts}, INT8 rest", "INT8"]
+            for experts in ("INT4 experts", "UINT4 experts", "INT4 gate and up")
+        ),
+    ]
+    rows = [
+        [
+            *names,
+            _interval(row["kl"], ".4f"),
+            f"{row['weight_bytes'] / 2**20:,.0f}",
+            f"{row['kv_tokens_per_gib']:,}",
+        ]
+        for names, row in zip(words, measured("integer_formats")["rows"], strict=True)
+    ]
+    return table(["Decode's weights", "Its cache", "KL (95%)", "Weights, MiB", "KV tokens in a GiB"], rows)
+
+
 def position() -> str:
     wide, narrow = (row["kl_by_position"] for row in measured("position")["rows"])
     rows = [[at, _interval(wide[at], ".4f"), _interval(narrow[at], ".4f")] for at in wide]
@@ -241,9 +208,17 @@ def position() -> str:
 
 
 def calibration() -> str:
+    return _plain_and_calibrated("held_out")
+
+
+def best() -> str:
+    return _plain_and_calibrated("best")
+
+
+def _plain_and_calibrated(results: str) -> str:
     rows = []
     for kind in ("prose", "chat", "code"):
-        result = measured(f"held_out_{kind}")
+        result = measured(f"{results}_{kind}")
         plain, fitted = (row["kl"]["mean"] for row in result["rows"])
         change = _interval(data.paired_kl_change(result), "+.3f")
         rows.append(

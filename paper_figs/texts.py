@@ -1,4 +1,4 @@
-"""Write the texts for calibration and for choosing a recipe, and the held-out chat and code: python texts.py DATA OUT."""
+"""Write texts for calibration and for choosing a recipe, and held-out ones: python texts.py DATA OUT."""
 
 import json
 import sys

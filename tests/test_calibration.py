@@ -131,8 +131,15 @@ def test_useless_calibration_is_refused(model_copy, tmp_path, capsys, text, flag
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
-        ("granitemoe", "f32,kv=f32,layers.*.?=uint4"),  # attention alone
-        ("glm_moe_dsa", "uint4,rest=uint4,kv=f32,*.expert_up=int8,*.shared_down=fp8"),
+        (
+            "granitemoe",
+            "f32,kv=f32,layers.*.?=uint4,*.expert_up=int8",
+        ),  # nearly all of the loss is attention's
+        pytest.param(
+            "glm_moe_dsa",
+            "uint4,rest=uint4,kv=f32,*.expert_up=int8,*.shared_down=fp8",
+            marks=pytest.mark.slowest,
+        ),
     ],
 )
 def test_attention_and_mixed_formats_are_calibrated(model_copy, family, recipe):

@@ -227,6 +227,24 @@ def test_a_format_1_checkpoint_still_opens():
     np.testing.assert_allclose(llm.score(tokens[:9], tokens[9:], logits=True).logits, logits[8:-1], atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_format_2_checkpoint_still_opens():
+    """format-2 was written once, by calibrating tiny/granitemoe, and must never be written again.
+
+    logits.npy is what it then gave with an exact cache.
+    """
+    stored, (tokens, _) = tiny(REFERENCE / "format-2").model, expected("granitemoe")
+    precision = stored.decode_weights.setup.precision
+    assert (precision.weights, precision.kv, precision.overrides) == (
+        "uint4",
+        "int4",
+        {"*.expert_down": "int8"},
+    )
+    assert stored.config.has_key_balance
+    logits = mkd.forward(stored.with_kv(decode="f32").decode_weights, [tokens[:8]])
+    np.testing.assert_allclose(logits, np.load(REFERENCE / "format-2" / "logits.npy"), atol=1e-4)
+
+
 def rename_a_format(folder):
     path = folder / store.MANIFEST
     path.write_text(path.read_text().replace('"format": "int4"', '"format": "int3"'))

@@ -23,4 +23,4 @@ def test_a_page_has_current_tables_and_live_links(page):
 @pytest.mark.parametrize("figure", figures.ALL)
 def test_a_figure_draws_from_the_committed_results(figure):
     assert all(axes.has_data() for axes in figure().axes)
-    assert (draw.ROOT / "paper_figs" / f"{figure.__name__}.png").exists()
+    assert all((draw.ROOT / "paper_figs" / f"{figure.__name__}.{kind}").exists() for kind in ("png", "pdf"))

@@ -1,5 +1,7 @@
 """`mkd.forward` against transformers, the engine and finite differences."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,12 +109,13 @@ def test_the_steps_refuse_a_gradient_that_they_would_lose():
     cache, values = mkd.new_cache(weights, 2, 8), values_of(weights, "layers.0.k")
     sequences = mkd.Sequences(cache)
     inputs = sequences.for_decode({sequences.new(): 5})
+
+    def step(format, values):
+        return mkd.decode_step(with_values(weights, values, format), cache, *inputs)[1].logits
+
     for format in ("f32", "int4"):
-        step = lambda v, format=format: (
-            mkd.decode_step(with_values(weights, v, format), cache, *inputs)[1].logits
-        )  # noqa: E731
         with pytest.raises(mkd.OptionError, match=r"use mkd\.forward"):
-            jax.jvp(step, (values,), (values,))
+            jax.jvp(functools.partial(step, format), (values,), (values,))
 
 
 @pytest.mark.parametrize(

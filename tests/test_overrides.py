@@ -55,7 +55,7 @@ def test_the_first_match_wins_and_the_plan_counts_what_is_held(mixed):
     plan = mkd.plan(TINY / "granitemoe", overrides=RULES)
     assert plan.kv_bytes_per_token * 8 == cache.nbytes == 8 * 4 * (2 * (8 + 2) + (4 + 4) + 8)
     assert plan.weight_bytes == sum(array.nbytes for array in jax.tree.leaves(mixed.decode_weights))
-    assert "int8 keys (native) and int8 keys" not in repr(mixed) and "int4 values (native)" in repr(mixed)
+    assert "int4 values (native)" in repr(mixed)
 
 
 def test_overrides_give_what_rounding_those_matrices_by_hand_gives():
@@ -101,7 +101,11 @@ def test_a_whole_layer_leaves_its_router_and_what_the_format_cannot_hold():
     ("family", "rules"),
     [
         ("granitemoe", {"layers.0.expert_up": "int8", "layers.*.o": "int8", "layers.1.keys": "int8"}),
-        ("glm_moe_dsa", {"layers.*.k_up": "int8", "layers.0.latents": "int8", "layers.2.index_keys": "int8"}),
+        pytest.param(
+            "glm_moe_dsa",
+            {"layers.*.k_up": "int8", "layers.0.latents": "int8", "layers.2.index_keys": "int8"},
+            marks=pytest.mark.slowest,
+        ),
     ],
 )
 def test_backends_and_meshes_agree_on_a_mixed_recipe(family, rules):

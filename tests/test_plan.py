@@ -1,9 +1,15 @@
+from pathlib import Path
+
 import jax
 import pytest
 
 import mkd
+from mkd.bench import shapes
 from mkd.bench.shapes import GLM_5_2 as GLM
 from mkd.bench.shapes import KIMI_K2_6 as KIMI
+from mkd.checkpoint.families import parse_config
+from mkd.evaluate.recipes import precisions_in
+from mkd.model.inventory import inventory
 from tests.models import TINY, tiny
 
 GIB = 2**30
@@ -45,3 +51,12 @@ def test_planned_bytes_are_the_engines_buffers(family):
         plan = mkd.plan(TINY / family, weights=precision.weights, rest=precision.rest, kv=precision.kv)
         assert plan.weight_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
         assert plan.kv_bytes_per_token * len(cache.stamps) * cache.page_size == cache.nbytes
+
+
+def test_granites_tuned_recipe_is_mostly_four_bit_and_its_int4_cache_is_small():
+    config = Path(__file__).parents[1] / "configs" / "granite-best.toml"
+    shape, decode = parse_config(shapes.GRANITE), precisions_in(config)[1]
+    stacks = [tensor.format(shape, decode).name for tensor in inventory(shape) if tensor.is_expert]
+    assert stacks.count("uint4") >= 0.75 * len(stacks)
+    wide, narrow = (mkd.plan(shapes.GRANITE, kv=kv).kv_bytes_per_token for kv in ("bf16", "int4"))
+    assert wide / narrow == 128 / (32 + 4)

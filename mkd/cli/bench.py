@@ -20,10 +20,12 @@ from mkd.cli.common import (
     Model,
     RandomWeights,
     bench_engine,
+    engine_settings,
     print_json,
     say,
 )
 from mkd.errors import OptionError, needing_extra
+from mkd.evaluate.recipes import parse_recipes
 
 app = typer.Typer(help="Measure speed, and what the page check catches and costs.", rich_markup_mode=None)
 
@@ -60,6 +62,10 @@ def speed(
     prefill: Annotated[
         list[str] | None, typer.Option(help="The prefill precision for each --decode.")
     ] = None,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option(help="PREFILL/DECODE, a TOML file or a checkpoint to compare. May be repeated."),
+    ] = None,
     backend: Annotated[list[str] | None, typer.Option(help="A backend to compare. May be repeated.")] = None,
     load: Loads = None,
     steps: Steps = 32,
@@ -84,11 +90,17 @@ def speed(
     unset: Sequence[str | None] = [None]
     if prefill and len(prefill) != len(decode or unset):
         raise OptionError("give --prefill once for each --decode, or not at all")
+    choices: dict[str, dict[str, Any]] = {}
+    if prefill or decode or not recipe:
+        for first, second in itertools.zip_longest(prefill or unset, decode or unset):
+            label = " ".join(filter(None, [first and f"{first} /", second]))
+            choices[label] = {"model": model, "prefill": first, "decode": second}
+    if recipe:
+        recipes = parse_recipes(engine_settings(config, model=model)[0], recipe, {})
+        choices |= {label: vars(one) for label, one in recipes.items()}
     engines = {
-        " ".join(filter(None, ["mkd", first and f"{first} /", second, name])): bench_engine(
-            config, random, model=model, prefill=first, decode=second, backend=name
-        )
-        for first, second in itertools.zip_longest(prefill or unset, decode or unset)
+        " ".join(filter(None, ["mkd", label, name])): bench_engine(config, random, backend=name, **choice)
+        for label, choice in choices.items()
         for name in backend or unset
     }
     _show(

@@ -52,6 +52,4 @@ def run_sensitivity(
         with out.open("x", encoding="utf-8") as file:
             file.write(report.to_toml(budget))
         size = byte_counts.weight_bytes(config, [report.recipe(budget)[1]])
-        say(
-            f"Wrote {out}, whose decode weights take {format_bytes(size)}. Check it on other text with --recipe."
-        )
+        say(f"Wrote {out}, whose decode weights take {format_bytes(size)}. Check it on other text.")

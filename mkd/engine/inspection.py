@@ -61,7 +61,7 @@ class Inspection:
 def inspect(model: Model | Engine, prompt: Prompt, continuation: str | Sequence[int] = ()) -> Inspection:
     """Prefill the prompt, hand its pages over, and decode the continuation a token at a time.
 
-    The weights, kernels and checks are those of a request. The pools are its own, so an engine is undisturbed.
+    The weights, kernels and checks are those of a request. The pools are its own, and no engine's.
     """
     page_size = model.sizes.page_size if isinstance(model, Engine) else Options.page_size
     model = model.model if isinstance(model, Engine) else model

@@ -102,7 +102,7 @@ class Mixer:
         return self._precision(widened)
 
     def estimates(self, kl: Mapping[str, float]) -> dict[Tensor, float]:
-        """A half-layer's KL is shared among its matrices as their kinds' are. One matrix alone is too noisy."""
+        """A half-layer's KL is shared among its matrices as their kinds' are. One alone is too noisy."""
         parts = self.parts
         typical = {part.name: kl[part.name] / len(part.tensors) for part in parts if part.layer is None}
         costs = {tensor: typical[tensor.name] for part in parts for tensor in part.tensors}

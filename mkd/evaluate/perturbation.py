@@ -1,7 +1,7 @@
 """Measuring sensitivity: the float32 model, with one layer or one kind of matrix rounded at a time.
 
-Prompts keep their exact KV, as they would with wide prefill weights. Nothing else is rounded, because rounding
-elsewhere would be stirred by the change and drown it. A layer's run starts from the exact stream at that layer.
+Prompts keep their exact KV, as they would with wide prefill weights. Nothing else is rounded: the change
+would stir that rounding, and be drowned by it. A layer's run starts from the exact stream at that layer.
 """
 
 import dataclasses
@@ -69,7 +69,7 @@ def sensitivity(
 
 
 class _Run:
-    """Each window has a page to itself. Scored tokens overwrite their own slots, so runs share the prompts."""
+    """Each window has a page to itself. Scored tokens fill their own slots, so runs share the prompts."""
 
     def __init__(self, checkpoint: Checkpoint, mixer: Mixer, windows: Sequence[Window]) -> None:
         config, self._source = checkpoint.config, checkpoint.open_source()
@@ -87,7 +87,7 @@ class _Run:
         self._page_size = round_up(longest, _PAGE_MULTIPLE)
         self._cache = list(allocate(abstract_cache(self._setup, len(windows), self._page_size, {})).layers)
 
-        # As in `text`, the prompt's last token goes with the scored ones, so that the first of those feels it.
+        # As in `text`, the prompt's last token goes with the scored ones, so that the first feels it.
         prompts = [window.prompt[:-1] for window in windows]
         stream, context = self._embed([0] * len(windows), prompts)
         for index, layer in enumerate(self._layers):

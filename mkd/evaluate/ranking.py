@@ -67,7 +67,8 @@ class SensitivityReport:
         return "".join(html_table(*one) for one in self._tables())
 
     def _tables(self) -> list[Table]:
-        what = f"KL in nats from {self.model} in float32 over {self.tokens} tokens, with one part in {self._mixer.narrow}"
+        what = f"KL in nats from {self.model} in float32 over {self.tokens} tokens"
+        what += f", with one part in {self._mixer.narrow}"
         tables = []
         for caption, are_kinds in ((f"Kinds of matrix. {what}", True), ("Layers", False)):
             rows = [row for row in self.rows if (row["layer"] is None) == are_kinds]

@@ -39,7 +39,7 @@ class Recipe:
 
 
 def parse_recipes(model: ModelName, given: Recipes, options: Mapping[str, Any]) -> dict[str, Recipe]:
-    """Each is "PREFILL/DECODE", one precision or a pair of them, a TOML file, a folder, an engine or a model."""
+    """Each is "PREFILL/DECODE", one precision or two, a TOML file, a folder, an engine or a model."""
     Options.parse(options)
     if phases := {"prefill", "decode"} & options.keys():
         raise OptionError(f"{min(phases)} is set by each recipe; give it in a recipe such as fp8/int4,kv=fp8")

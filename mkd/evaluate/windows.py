@@ -78,7 +78,7 @@ def cut_windows(
         raise RequestError("the file mixes text and conversations; evaluate them apart")
     opening = tokenizer.encode("")  # a start-of-sequence token, if the model has one
     tokens = tokenizer.encode("\n\n".join(texts), continuation=True)
-    # Only a file that cannot hold one window gets shorter ones. A count that was asked for is of whole windows.
+    # Only a file that cannot hold one window gets shorter ones. A given count is of whole windows.
     room = len(tokens) if count is None else sys.maxsize
     positions = positions or [max(min(TOKENS, room - (length or room // 2)), 2)]
     length = length or max(min(TOKENS, room - max(positions)), 1)

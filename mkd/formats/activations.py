@@ -19,7 +19,7 @@ def _largest_value(blocks: Array) -> Array:
 
 
 def _largest_sum(blocks: Array) -> Array:
-    """Of the positive values, or of the negative ones, in columns 0, 1, 4 and 5 of an eight, or in the others."""
+    """Of the values of one sign, in columns 0, 1, 4 and 5 of an eight, or in the other four."""
     by_sign = jnp.maximum(jnp.concatenate([blocks, -blocks], -1), 0)
     eights = by_sign.reshape(*blocks.shape[:-1], -1, 8)
     pairs = eights[..., :4] + eights[..., 4:]

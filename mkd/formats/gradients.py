@@ -1,4 +1,4 @@
-"""Gradients through rounding. They pass straight through, or raise: a silent zero would look like a result."""
+"""Gradients through rounding. They pass straight through, or raise: a silent zero looks like a result."""
 
 from collections.abc import Callable
 

@@ -47,7 +47,7 @@ class Matrix(struct.PyTreeNode):
     gain: Array | None = None  # float32 [..., 1, 1]: NVFP4's one scale for each whole matrix
     extras: Arrays | None = None  # a format's arrays of other names
     undo_layout: Callable[["Matrix"], "Matrix"] | None = struct.field(pytree_node=False, default=None)
-    # Only under `jax.grad`, from `quantize`: float32 zeros [..., N, K], with the gradient that codes cannot have.
+    # Only under `jax.grad`, from `quantize`: zeros [..., N, K], with the gradient that codes cannot have.
     gradient_path: Array | None = None
 
     @classmethod

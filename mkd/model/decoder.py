@@ -47,8 +47,8 @@ def forward(
     """Run `tokens` [rows, T]."""
     stream, written, notes = embed(weights.outer["embedding"], tokens.ravel(), context), [], []
     saturated: Saturated = {}
-    for layer, cached in zip(weights.layers, cache, strict=True):
-        is_last = len(written) == len(cache) - 1
+    for index, (layer, cached) in enumerate(zip(weights.layers, cache, strict=True)):
+        is_last = index == len(cache) - 1
         if is_last and tokens.shape[1] > 1 and not every_position and context.notes is None:
             context = _for_last_tokens(context, tokens.shape[1])
         stream, cached, counts, noted = run_layer(stream, layer, cached, context)

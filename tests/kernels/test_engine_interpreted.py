@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -27,7 +28,14 @@ slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 KV_SCALES = {"0.keys": 0.3, "0.values": 0.05, "0.latents": 0.3, "0.index_keys": 0.05}
 CASES = [
     MatrixCase(weight_format(format), activations, (4, 256, 256)[not is_experts :], is_experts)
-    for format, activations in [("int4", "bf16"), ("fp8", "bf16"), ("fp8", "fp8"), ("bf16", "bf16")]
+    for format, activations in [
+        ("int4", "bf16"),
+        ("uint4", "bf16"),
+        ("int8", "bf16"),
+        ("fp8", "bf16"),
+        ("fp8", "fp8"),
+        ("bf16", "bf16"),
+    ]
     for is_experts in (False, True)
 ] + [
     AttentionCase(kv_format(format), 2, 1, 128, value_width, 64, queries, is_selected)
@@ -85,6 +93,23 @@ def test_generation_agrees_with_plain_jax(kind, backend):
     assert dict(llm.decode_weights.kv_scales) == KV_SCALES
     for phase in ("prefill", "decode"):
         assert all(f"({backend})" in how for how in llm.describe()[phase]["operations"].values())
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("interpret", marks=slow), pytest.param("pallas", marks=gpu)]
+)
+def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(backend):
+    precision = mkd.Precision("uint4", rest="int8", overrides={"*.expert_down": "int8", "head": "uint4"})
+    with running_on(backend):
+        weights = mkd.Model.random(
+            TINY["grouped"], prefill=precision, decode=precision, backend=backend
+        ).decode_weights
+        sequences = mkd.Sequences(cache := mkd.new_cache(weights, 1))
+        logits = np.asarray(
+            jax.jit(mkd.decode_step)(weights, cache, *sequences.for_decode({sequences.new(): 7}))[1].logits
+        )
+    assert {"q+k+v", "expert_gate+expert_up"} <= weights.layers[0].keys()
+    np.testing.assert_allclose(logits, mkd.forward(weights, [[7]])[:, 0], atol=0.03)
 
 
 def test_a_named_backend_refuses_a_shape_that_it_cannot_run():

@@ -24,7 +24,7 @@ def fp8_scale(values: np.ndarray) -> float:
 def at_far_positions(vectors: np.ndarray, rope: Rope, first_column: int = 0) -> np.ndarray:
     """[tokens, heads, width], each token turned on by a random number of positions.
 
-    The sample's rows are short. A column that RoPE turns slowly would seem to have a mean, which later it loses.
+    The sample's rows are short. A column that RoPE turns slowly would show a mean that it later loses.
     """
     positions = np.random.default_rng(0).integers(_FAR_POSITIONS, size=(len(vectors), 1, 1))
     angles = (positions * np.array(rope.frequencies)).astype(np.float32)
