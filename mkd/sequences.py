@@ -26,11 +26,17 @@ class _Held(NamedTuple):
     leases: list[Lease]
 
 
+class Sent(NamedTuple):
+    tokens: tuple[int, ...]
+    digests: tuple[int, ...]
+    pages: Handoff
+
+
 class Sequences:
     """Which sequence holds which pages of one cache. Sequences are numbers, and they share their full pages.
 
-    It expects each step that it builds a table for to be run, once. Methods that take the cache donate it and
-    return the new one. Tables are wide enough for `max_context` tokens, so their shapes do not change.
+    It expects each step that it builds a table for to be run, once. Methods that return a cache donate the
+    old one. Tables are wide enough for `max_context` tokens, so their shapes do not change.
     """
 
     def __init__(self, cache: Cache, max_context: int | None = None, *, integrity: str = "full") -> None:
@@ -105,19 +111,23 @@ class Sequences:
         self._held[sequence] = _Held(held.tokens[:length], held.digests[:length], held.leases[:full] + copies)
         return cache
 
-    def receive(self, cache: Cache, sender: "Sequences", source: Cache, sequence: int) -> tuple[Cache, int]:
-        """A copy of a sequence from another cache, in this one's formats: the handoff to decode."""
-        if source.page_size != cache.page_size:
-            raise RequestError(f"pages of {source.page_size} tokens cannot go to pages of {cache.page_size}")
-        held = sender._find(sequence)
-        self._require_context(len(held.tokens))
-        self._require_pages(len(held.leases))
-        copies: list[Lease] = []
-        if held.leases:
-            cache, copies = self._import(
-                cache, sender._export(source, sequence, range(len(held.leases)), cache)
+    def send(self, cache: Cache, sequence: int, destination: Cache) -> Sent:
+        """A copy of a sequence in another cache's formats, for `receive`: the handoff to decode."""
+        if cache.page_size != destination.page_size:
+            raise RequestError(
+                f"pages of {cache.page_size} tokens cannot go to pages of {destination.page_size}"
             )
-        return cache, self._add(_Held(list(held.tokens), list(held.digests), copies))
+        held = self._find(sequence)
+        if not held.tokens:
+            raise RequestError(f"sequence {sequence} is empty, so there is nothing to send")
+        pages = self._export(cache, sequence, range(len(held.leases)), destination)
+        return Sent(tuple(held.tokens), tuple(held.digests), pages)
+
+    def receive(self, cache: Cache, sent: Sent) -> tuple[Cache, int]:
+        self._require_context(len(sent.tokens))
+        self._require_pages(len(sent.pages.lengths))
+        cache, leases = self._import(cache, sent.pages)
+        return cache, self._add(_Held(list(sent.tokens), list(sent.digests), leases))
 
     def table(self, sequences: Sequence[int]) -> PageTable:
         """What these sequences hold now, with no new tokens."""

@@ -14,7 +14,6 @@ import mkd
 from mkd.checkpoint import store
 from mkd.checkpoint.quantization import parse_quantization
 from mkd.checkpoint.tensor_files import index_tensors
-from mkd.convert import quantize as quantizer
 from mkd.engine import budget
 from tests.models import REFERENCE, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
 
@@ -188,7 +187,7 @@ def test_a_quantised_checkpoint_gives_identical_output_and_keeps_its_recipe(
 ):
     monkeypatch.setattr(store, "PART_BYTES", 100_000)
     folder, out = model_copy(), tmp_path / "new" / "out"
-    quantizer.quantize(folder, out, None, None)
+    mkd.quantize(folder, out)
     wanted = tiny(folder, pages=POOL).chat([{"role": "user", "content": "Hi"}], **LONG)
     shutil.rmtree(folder)
     assert len(list((out / "weights").iterdir())) > 1
@@ -196,7 +195,7 @@ def test_a_quantised_checkpoint_gives_identical_output_and_keeps_its_recipe(
     with pytest.raises(mkd.OptionError, match="holds head only as fp8"):
         tiny(out, decode=mkd.Precision("bf16"))
     with pytest.raises(mkd.CheckpointError, match="already exists"):
-        quantizer.quantize(TINY / "llama", out, None, None)
+        mkd.quantize(TINY / "llama", out)
 
 
 def test_an_interrupted_quantize_leaves_nothing(tmp_path, monkeypatch):
@@ -212,7 +211,7 @@ def test_an_interrupted_quantize_leaves_nothing(tmp_path, monkeypatch):
     convert = store.convert
     monkeypatch.setattr(store, "convert", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        quantizer.quantize(TINY / "granitemoe", tmp_path / "out", None, None)
+        mkd.quantize(TINY / "granitemoe", tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 

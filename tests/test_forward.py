@@ -67,6 +67,7 @@ def test_gradients_match_finite_differences(family, paths, mesh):
         )
 
 
+@pytest.mark.slow
 def test_vmap_over_tokens_and_over_weights():
     weights = tiny(**EXACT).decode_weights
     whole, norm = mkd.forward(weights, TOKENS), weights.outer["norm"]

@@ -13,7 +13,6 @@ import pytest
 import mkd
 from mkd.bench import shapes
 from mkd.checkpoint.families import parse_config
-from mkd.convert import quantize as quantizer
 from mkd.engine.lowering import StepsWithoutData
 from mkd.memory import byte_counts
 from mkd.phase.phase_setup import Setup
@@ -48,7 +47,7 @@ def test_sharded_logits_match_transformers(family, layout):
 
 @slow
 def test_a_quantised_checkpoint_restores_onto_a_mesh_with_each_device_holding_its_share(tmp_path):
-    quantizer.quantize(TINY / "granitemoe", tmp_path / "out", None, None)
+    mkd.quantize(TINY / "granitemoe", tmp_path / "out")
     llm, prompt = tiny(tmp_path / "out", mesh=8), random_prompt(0, 12)
     sharded, whole = (
         engine.generate(prompt, max_tokens=12, ignore_eos=True) for engine in (llm, tiny(pages=12))
@@ -136,7 +135,7 @@ def test_published_int4_experts_split_by_width_match_transformers(model_copy, tm
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_json(folder / "config.json", text_config=text | {"moe_intermediate_size": 256})
     int4 = mkd.Precision("int4", kv="f32", rest="f32", activations="f32")
-    quantizer.quantize(folder, tmp_path / "stored", int4, int4)
+    mkd.quantize(folder, tmp_path / "stored", prefill=int4, decode=int4)
     for model in (folder, tmp_path / "stored"):
         llm = tiny(model, prefill=int4, decode=int4, mesh=2)
         codes = llm.decode_weights.layers[1]["expert_up"].codes
@@ -186,7 +185,7 @@ print(json.dumps([output.token_ids for output in outputs]))
 def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path, is_quantised):
     model = TINY / "granitemoe"
     if is_quantised:
-        quantizer.quantize(model, model := tmp_path / "out", None, None)
+        mkd.quantize(model, model := tmp_path / "out")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     hosts = [

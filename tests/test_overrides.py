@@ -58,6 +58,7 @@ def test_the_first_match_wins_and_the_plan_counts_what_is_held(mixed):
     assert "int4 values (native)" in repr(mixed)
 
 
+@pytest.mark.slow
 def test_overrides_give_what_rounding_those_matrices_by_hand_gives():
     rules = {"layers.0.expert_up": "int8", "layers.1.expert_down": "uint4", "head": "int4"}
     exact, prompt = tiny(**EXACT).model, random_prompt(0, 20)
@@ -85,6 +86,7 @@ def test_a_mixed_request_is_the_same_in_any_batch(mixed):
     )
 
 
+@pytest.mark.slow
 def test_a_whole_layer_leaves_its_router_and_what_the_format_cannot_hold():
     def layer_zero(name):
         weights = tiny(decode=mkd.Precision("fp8", overrides={"layers.0.*": name})).decode_weights

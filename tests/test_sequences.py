@@ -23,6 +23,7 @@ def started(weights, pages, tokens):
     return prefill(weights, cache, *sequences.for_prefill({first: tokens}, 12))[0], sequences, first
 
 
+@pytest.mark.slow
 def test_any_mix_of_forks_truncations_and_steps_gives_the_logits_of_a_fresh_run(weights):
     dice = np.random.default_rng(0)
     cache, sequences, first = started(weights, 24, random_prompt(0, 11))

@@ -11,7 +11,6 @@ import pytest
 import mkd
 from examples.curved4 import CURVED4
 from examples.int8_kv import INT8_KV
-from mkd.convert.quantize import quantize
 from mkd.formats import KvFormat, Simulated, Stored, WeightFormat
 from mkd.formats.activations import round_activations
 from tests.models import EXACT, SMALL, TINY, edit_tensors, expected, tiny
@@ -210,7 +209,7 @@ def test_a_format_cannot_change_and_is_not_stored(tmp_path):
     with pytest.raises(AttributeError, match="make a new one"):
         format.levels = 7
     with pytest.raises(mkd.OptionError, match="only built-in formats"):
-        quantize(TINY / "llama", tmp_path / "out", None, mkd.Precision(format))
+        mkd.quantize(TINY / "llama", tmp_path / "out", decode=mkd.Precision(format))
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def inspect(model: Model | Engine, prompt: Prompt, continuation: str | Sequence[
     for first in range(0, len(prefilled), chunk):
         inputs = sender.for_prefill({sent: prefilled[first : first + chunk]}, chunk)
         source = _run(model.prefill_weights, source, *inputs, seen)
-    cache, sequence = sequences.receive(cache, sender, source, sent)
+    cache, sequence = sequences.receive(cache, sender.send(source, sent, cache))
     for token in decoded:
         table, tokens = sequences.for_decode({sequence: token})
         cache = _run(model.decode_weights, cache, table, tokens[:, None], seen)

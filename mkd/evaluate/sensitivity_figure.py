@@ -1,5 +1,6 @@
 """The picture of `mkd eval --sensitivity`."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,17 @@ _WORDS = {"q": "query", "k": "key", "v": "value", "o": "output", "kv": "latent",
 _COST = "KL for each GiB saved, in nats"
 
 
+class _ShownFigure(Figure):
+    """A notebook shows a plain figure only once pyplot has drawn something."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := io.BytesIO(), format="png")
+        return picture.getvalue()
+
+
 def draw_sensitivity(report: Mapping[str, Any]) -> Figure:
     """From `SensitivityReport.to_dict`."""
-    figure = Figure((10, 3.9), layout="constrained")
+    figure = _ShownFigure((10, 3.9), layout="constrained")
     by_layer, by_kind = figure.subplots(1, 2, width_ratios=(3, 2))
     kinds = [row for row in report["rows"] if row["layer"] is None][::-1]
     layers = sorted((row for row in report["rows"] if row["layer"] is not None), key=lambda row: row["layer"])
