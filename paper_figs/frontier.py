@@ -17,7 +17,6 @@ OURS = {
     data.ALL_INT4: "all INT4",
 }
 RIVAL_FORMAT = "Q5_K_M"
-KL_ROW = "KL from float32, in nats"
 WORKLOADS = {
     "Decode, 1 request": ("decode_tok_s", 1, 32),
     "Decode, 8 requests": ("decode_tok_s", 8, 32),
@@ -34,8 +33,8 @@ class Point(NamedTuple):
 
 
 def points() -> list[Point]:
-    if len({data.origin(measured(name)) for name in ("speed", "formats", "llama_cpp_kl")}) > 1:
-        raise ValueError("speed, formats and llama_cpp_kl share a table, so remake them together")
+    if data.origin(measured("formats")) != data.origin(measured("llama_cpp_kl")):
+        raise ValueError("formats and llama_cpp_kl share a table, so remake them together")
     ours = {row["recipe"]: row["kl"] for row in measured("formats")["rows"]}
     found = [Point("mkd", words, ours[recipe], _speeds(f"mkd {recipe}")) for recipe, words in OURS.items()]
     return found + [
@@ -68,21 +67,27 @@ def headline() -> str:
             max(one.speeds[name]["median"] for one in rivals)
         ]
         rows.append([name, *(f"{speed:.0f}" for speed in speeds), f"{speeds[1] / speeds[2]:.2f}"])
-    rows.append([KL_ROW, *(f"{one.kl['mean']:.3f}" for one in (*ours, rivals[0]))])
     header = [*(f"mkd, {one.format}" for one in ours), f"Faster peer, {RIVAL_FORMAT}", "Tuned mix over peer"]
     return table(["Tokens a second", *header], rows)
 
 
 def speed() -> str:
-    rows = [
-        [
-            f"{point.engine}, {point.format}",
-            *map(spread, point.speeds.values()),
-            "not measured" if point.engine == PEERS[1] else f"{point.kl['mean']:.3f}",
-        ]
-        for point in points()
-    ]
-    return table(["Tokens a second", *WORKLOADS, KL_ROW], rows)
+    rows = [[f"{point.engine}, {point.format}", *map(spread, point.speeds.values())] for point in points()]
+    return table(["Tokens a second", *WORKLOADS], rows)
+
+
+def _kl_of(formats: tuple[str, ...]) -> str:
+    chosen = [point for point in points() if point.engine != PEERS[1] and point.format in formats]
+    header = [f"{point.engine}, {point.format}" for point in chosen]
+    return table(["", *header], [["KL from float32, in nats", *(f"{one.kl['mean']:.3f}" for one in chosen)]])
+
+
+def headline_kl() -> str:
+    return _kl_of((OURS[data.BEST], OURS[data.DEFAULTS], RIVAL_FORMAT))
+
+
+def peer_kl() -> str:
+    return _kl_of(PEER_FORMATS)
 
 
 def _in_words(engine: str) -> str:
