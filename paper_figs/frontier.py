@@ -1,6 +1,6 @@
 """Speed against KL, for mkd's recipes and both peers' formats: the figures, and the tables made from them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -95,19 +95,12 @@ def _in_words(engine: str) -> str:
     return f"{name}, {OURS.get(format, format)}"
 
 
-def _decode_speeds(result: dict[str, Any], loads: list[str]) -> str:
-    by_engine: dict[str, list[str]] = {}
-    for row in result["rows"]:
-        by_engine.setdefault(_in_words(row["name"]), []).append(spread(row["decode_tok_s"]))
-    return table(["Tokens a second", *loads], [[engine, *cells] for engine, cells in by_engine.items()])
-
-
-def long_context() -> str:
-    return _decode_speeds(measured("long_context"), ["Decode of 1 request at 4k context"])
-
-
 def varied_tokens() -> str:
-    return _decode_speeds(measured("varied_tokens"), ["Decode, 8 requests", "Decode, 32 requests"])
+    by_engine: dict[str, list[str]] = {}
+    for row in measured("varied_tokens")["rows"]:
+        by_engine.setdefault(_in_words(row["name"]), []).append(spread(row["decode_tok_s"]))
+    header = ["Tokens a second", "Decode, 8 requests", "Decode, 32 requests"]
+    return table(header, [[engine, *cells] for engine, cells in by_engine.items()])
 
 
 def resident() -> str:

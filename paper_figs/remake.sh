@@ -12,16 +12,13 @@ best=granite-best.toml
 cp "$here/../configs/$best" .
 
 # README.md here says what LLAMA, IK_LLAMA and IK_VARIED hold.
-against_peers() {
-    mkd bench speed --json --llama-bench "$LLAMA/llama-batched-bench" --ik-bench "$IK_LLAMA/llama-batched-bench" \
-        --recipe $best --recipe fp8/int4,kv=fp8 --gguf "$LLAMA/Q5_K_M.gguf" "$@"
-}
 speed() {
-    against_peers --recipe int8,kv=int8 --recipe int4,rest=int4,kv=fp8 \
+    mkd bench speed --json --llama-bench "$LLAMA/llama-batched-bench" --ik-bench "$IK_LLAMA/llama-batched-bench" \
+        --recipe $best --recipe fp8/int4,kv=fp8 --gguf "$LLAMA/Q5_K_M.gguf" \
+        --recipe int8,kv=int8 --recipe int4,rest=int4,kv=fp8 \
         --gguf "$LLAMA/Q8_0.gguf" --gguf "$LLAMA/Q4_K_M.gguf" --gguf "$LLAMA/Q4_0.gguf" \
         --load 1x32 --load 8x32 --load 32x32 --load 1x512
 }
-long_context() { against_peers --load 1x4096; }
 varied_tokens() {
     mkd bench speed --json --ik-bench "$IK_VARIED/llama-batched-bench" --gguf "$LLAMA/Q5_K_M.gguf" --recipe $best \
         --load 8x32 --load 32x32
