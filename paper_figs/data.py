@@ -39,7 +39,7 @@ RECIPE_WORDS = {
     "fp8/int4,rest=int4,kv=fp8": "All INT4 in decode",
     ALL_INT4: "All INT4 in both phases",
     ALL_INT8: "All INT8",
-    BEST: "Tuned mix of UINT4 and INT8",
+    BEST: "Tuned mix",
 }
 
 TASK_WORDS = {"gsm8k": "GSM8K", "arc_easy": "ARC-Easy", "arc_challenge": "ARC-Challenge", "mmlu": "MMLU"}
@@ -61,7 +61,8 @@ def measured(name: str) -> dict[str, Any]:
 
 
 def hardware(result: dict[str, Any]) -> str:
-    return f"{result['machine']['threads']} cores of an {result['machine']['device']}"
+    device = result["machine"]["device"].replace("(R)", "").replace("Processor @", "at")
+    return f"{result['machine']['threads']} cores of an {device}"
 
 
 def origin(result: dict[str, Any]) -> tuple[str, str]:

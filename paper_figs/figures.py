@@ -151,6 +151,7 @@ def quality() -> Figure:
             *place, _errors([row["kl"]], "mean", "low", "high"), fmt="o", ms=4, capsize=2, color=colour
         )
     axes.set(xlabel="Decode's weights, MiB", ylabel=KL_AXIS, yscale="log", xlim=(700, 3100))
+    axes.yaxis.set_major_formatter("{x:g}")
     _title(axes, f"Measured: Granite on WikiText-2, {hardware(result)}; 95% intervals")
     label_points(axes, places, [data.RECIPE_WORDS[row["recipe"]] for row in result["rows"]])
     return figure
@@ -220,7 +221,8 @@ def integrity() -> Figure:
 def load() -> Figure:
     result = measured("load")
     lengths = f"{result['prompt_tokens']} tokens in and {result['output_tokens']} out"
-    return draw_load(result["series"], f"Measured: SmolLM2-135M through HTTP, {lengths}, {hardware(result)}")
+    title = f"Measured: SmolLM2-135M through HTTP, {lengths}, {hardware(result)}; one run at each rate"
+    return draw_load(result["series"], title)
 
 
 ALL = (speed_against_kl, sensitivity, capacity, kv_throughput, weights, accuracy, quality, integrity, load)
