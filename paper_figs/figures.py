@@ -181,7 +181,10 @@ def speed_against_kl() -> Figure:
     )
     about = "Speed: median and range of three runs. KL: 95% intervals, and llama.cpp's for both peers."
     figure.suptitle(
-        f"Measured: Granite, with speeds on {hardware(measured('speed'))}.\n{about}", fontsize=10, x=0.01, ha="left"
+        f"Measured: Granite, with speeds on {hardware(measured('speed'))}.\n{about}",
+        fontsize=10,
+        x=0.01,
+        ha="left",
     )
     for axes, workload in zip(figure.axes, frontier.WORKLOADS, strict=True):
         places = [(one.kl["mean"], one.speeds[workload]["median"]) for one in points]
