@@ -32,12 +32,14 @@ def test_f32_logits_match_transformers(family):
     assert logit_error(tiny(family, **EXACT), family) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.quick_compile
 @pytest.mark.parametrize("family", ATTENTION_KINDS)
 def test_plain_jax_logits_match_transformers(family):
     assert logit_error(tiny(family, backend="xla", **EXACT), family) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.quick_compile
 def test_the_sparse_fixture_notices_a_dense_attention():
     checkpoint = open_checkpoint(Location(TINY / "glm_moe_dsa"))

@@ -43,6 +43,7 @@ def use_an_engine():
     return llm.pages(), repr(llm), llm.generate(random_prompt(0, 12), **SAMPLING), llm.wait(victim)
 
 
+@pytest.mark.slow
 def test_an_engine_gives_the_same_under_unusual_settings_and_changes_none():
     usual = use_an_engine()
     with unusual_settings():

@@ -332,7 +332,7 @@ def test_attention_ignores_nan_in_unused_slots(backend, format, queries):
     attention_case(backend, format, queries, 64, 64)
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("backend", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "case",
     [

@@ -26,9 +26,10 @@ def mixed_jobs(llm):
     return [(llm.wait(request), request.observations) for request in requests]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{}, {"prefill_budget": 5}, pytest.param({"prefill_mesh": [1]}, marks=pytest.mark.slow)],
+    [{}, {"prefill_budget": 5}, {"prefill_mesh": [1]}],
     ids=str,
 )
 def test_output_is_the_same_overlapped_and_batched_as_alone(model_copy, options):

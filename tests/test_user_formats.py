@@ -65,7 +65,8 @@ def logits(model="granitemoe", **options):
     return tiny(model, **EXACT | options).score(tokens[:13], tokens[13:20], logits=True).logits
 
 
-@pytest.mark.parametrize("mesh", [pytest.param(None, marks=slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [None, 2])
 def test_real_formats_equal_their_simulations_in_both_phases_and_take_the_planned_bytes(mesh):
     real, twin = precision(AFFINE, INT8_KV), precision(simulation_of(AFFINE), simulation_of(INT8_KV))
     found = logits(prefill=real, decode=real, mesh=mesh)
@@ -118,6 +119,7 @@ def test_two_functions_under_one_name_are_two_formats(model_copy):
     np.testing.assert_array_equal(run(), logits(folder))
 
 
+@pytest.mark.slow
 def test_simulated_kv_is_rounded_once_however_it_enters_a_pool(model_copy):
     def halve(tensors):
         for name in [name for name in tensors if name.endswith(("k_proj.weight", "v_proj.weight"))]:

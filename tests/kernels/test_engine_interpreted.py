@@ -72,11 +72,12 @@ def engine(kind, backend):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "backend"),
     [
         ("grouped", "interpret"),
-        pytest.param("latent", "interpret", marks=slow),
+        ("latent", "interpret"),
         pytest.param("sparse", "interpret", marks=slowest),
         *(pytest.param(kind, "pallas", marks=gpu) for kind in TINY),
     ],

@@ -60,9 +60,8 @@ def test_a_failure_to_finish_harms_no_other_case_and_is_not_remembered(fault, re
     assert self_check.failures([FP8, BF16], PLANTED, CPU) == {}
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"), [("wrong", "differed"), pytest.param("nan", "nan", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "reason"), [("wrong", "differed"), ("nan", "nan")])
 def test_passes_and_mismatches_are_remembered_and_a_cut_record_is_not(fault, reason, monkeypatch, records):
     monkeypatch.setenv("PLANTED", fault)
     assert reason in self_check.failures([FP8, BF16], PLANTED, CPU)[FP8]
