@@ -126,6 +126,8 @@ def _check_fp8_operands(
     if weights.dtype != jnp.float8_e4m3fn:
         raise ValueError(f"weights must be float8_e4m3fn, got {weights.dtype}")
     check_operands(x, weights, scales, experts, block_rows)
+    if block_rows == 1:
+        raise ValueError("FP8 activations need block_rows of 64 or 128; `matmul` takes a scale for each row")
 
 
 def _multiply(

@@ -2,11 +2,14 @@
 
 Weights are [N out, K in], or [E, N, K] for a stack of experts, and their dtype names the format:
 
-    int4           bfloat16 scales [.., K / group, N], one per row and group of 32, 64 or 128 columns
+    int4           scales [.., K / group, N], one per row and group of 32, 64 or 128 columns
                    or those scales and int8 zero points of the same shape, as a pair: (q - zero) * scale
-    int8           bfloat16 scales [.., ceil(K / group), N], likewise; the last group may be short
+    int8           scales [.., ceil(K / group), N], likewise; the last group may be short
     float8_e4m3fn  float32 scales [.., ceil(N / block_rows), ceil(K / 128)]; the last blocks may be short
+                   or with block_rows = 1, [.., ceil(K / 128), N], for the weight-only kernels alone
     bfloat16       no scales
+
+Integer weights' scales are bfloat16, float16 or float32. The first are the cheapest to apply.
 """
 
 import jax
@@ -15,6 +18,7 @@ from jax.experimental import pallas as pl
 
 FP8_BLOCK_COLUMNS = 128
 INT4_GROUPS = (32, 64, 128)
+_INTEGER_SCALES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 Scales = jax.Array | tuple[jax.Array, jax.Array] | None
 
@@ -22,11 +26,11 @@ Scales = jax.Array | tuple[jax.Array, jax.Array] | None
 def arrange_scales(scales: jax.Array) -> jax.Array:
     """Turn a checkpoint's scales into the kernels' layout. Call it once, when the weights are loaded.
 
-    Integer weights' scales (bfloat16) and zero points (int8) go from [.., N, K / group] to
+    Integer weights' 16-bit scales and zero points (int8) go from [.., N, K / group] to
     [.., K / group, N]: TMA needs rows that are a multiple of 16 bytes long, and K / group can be odd.
-    FP8 scales (float32) are returned as they are.
+    Float32 is taken for FP8's block scales, and returned as it is; swap the axes of any other yourself.
     """
-    return jnp.swapaxes(scales, -1, -2) if scales.dtype in (jnp.bfloat16, jnp.int8) else scales
+    return jnp.swapaxes(scales, -1, -2) if scales.dtype in (jnp.bfloat16, jnp.float16, jnp.int8) else scales
 
 
 def group_size(columns: int, groups: int) -> int | None:
@@ -63,15 +67,16 @@ def _check_scales(weights: jax.Array, scales: Scales, block_rows: int) -> None:
     if weights.dtype in (jnp.int4, jnp.int8):
         groups = [group for group in INT4_GROUPS if k % group == 0 or weights.dtype == jnp.int8]
         shapes = [(*stack, pl.cdiv(k, group), n) for group in groups]
-        if scales is None or scales.dtype != jnp.bfloat16 or scales.shape not in shapes:
+        if scales is None or scales.dtype not in _INTEGER_SCALES or scales.shape not in shapes:
             raise ValueError(
-                f"weights {_describe(weights)} need bfloat16 scales [.., K / group, N] from arrange_scales,"
+                f"weights {_describe(weights)} need float scales [.., K / group, N] from arrange_scales,"
                 f" for a group in {INT4_GROUPS} that for int4 divides K, got {_describe(scales)}"
             )
     elif weights.dtype == jnp.float8_e4m3fn:
-        if block_rows not in (64, 128):
-            raise ValueError(f"block_rows must be 64 or 128, got {block_rows}")
-        shape = (*stack, pl.cdiv(n, block_rows), pl.cdiv(k, FP8_BLOCK_COLUMNS))
+        if block_rows not in (1, 64, 128):
+            raise ValueError(f"block_rows must be 1, 64 or 128, got {block_rows}")
+        across = pl.cdiv(k, FP8_BLOCK_COLUMNS)
+        shape = (*stack, across, n) if block_rows == 1 else (*stack, pl.cdiv(n, block_rows), across)
         if scales is None or scales.dtype != jnp.float32 or scales.shape != shape:
             raise ValueError(
                 f"weights {_describe(weights)} in blocks of {block_rows} x {FP8_BLOCK_COLUMNS} need scales"

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,9 @@ class Routing:
     top_k: int
     normalise: bool = True  # the chosen shares add up to 1 before `scale`
     scale: float = 1.0
-    groups: int = 1  # equal runs of experts, each ranked by the sum of its best two
+    groups: int = 1  # equal runs of experts, each ranked by the sum of its leaders
     top_groups: int = 1
+    group_leaders: Literal[1, 2] = 2  # its best expert, or its best two
 
 
 @functools.partial(jax.jit, static_argnames=("routing", "count", "interpret"))
@@ -123,7 +125,8 @@ def _within_best_groups(ranking: jax.Array, routing: Routing) -> jax.Array:
     merits = vectors.filled(routing.groups, 0, jnp.float32)
     for group in range(routing.groups):
         first, _, rest = _take_best(only(group, -jnp.inf))
-        merits = jnp.where(groups == group, first + rest.max(), merits)
+        merit = first if routing.group_leaders == 1 else first + rest.max()
+        merits = jnp.where(groups == group, merit, merits)
     kept = vectors.filled(len(ranking), -jnp.inf, jnp.float32)
     for _ in range(routing.top_groups):
         _, best, merits = _take_best(merits)

@@ -18,6 +18,9 @@ FORMATS = {
     "uint4-32": (jnp.int4, jnp.bfloat16, 1, 32),  # with zero points
     "uint4-128": (jnp.int4, jnp.bfloat16, 1, 128),
     "int8-128": (jnp.int8, jnp.bfloat16, 1, 128),
+    "uint4-f16": (jnp.int4, jnp.float16, 1, 64),
+    "int8-f32": (jnp.int8, jnp.float32, 1, 32),
+    "fp8-1": (jnp.float8_e4m3fn, jnp.float32, 1, 128),
     "fp8-64": (jnp.float8_e4m3fn, jnp.float32, 64, 128),
     "fp8-128": (jnp.float8_e4m3fn, jnp.float32, 128, 128),
     "bf16": (jnp.bfloat16, None, None, None),
@@ -29,7 +32,11 @@ def slow(*values):
 
 
 def options_for(weight_format):
-    return {"block_rows": 64} if weight_format == "fp8-64" else {}
+    return {"block_rows": FORMATS[weight_format][2]} if weight_format in ("fp8-64", "fp8-1") else {}
+
+
+def arranged(scales, rows):
+    return scales.swapaxes(-1, -2) if rows == 1 and scales.dtype == jnp.float32 else arrange_scales(scales)
 
 
 def random_weights(rng, weight_format, shape):
@@ -48,7 +55,7 @@ def random_weights(rng, weight_format, shape):
         zeros = rng.integers(-8, 8, scales.shape, np.int8)
         exact = (weights.astype(np.float64) - zeros.repeat(columns, -1)) * spread
         return weights, (arrange_scales(scales), arrange_scales(zeros)), exact
-    return weights, arrange_scales(scales), weights.astype(np.float64) * spread
+    return weights, arranged(scales, rows), weights.astype(np.float64) * spread
 
 
 def abstract_operands(weight_format, rows, shape):
@@ -57,7 +64,8 @@ def abstract_operands(weight_format, rows, shape):
     scales = None
     if scale_dtype is not None:
         scales = jax.eval_shape(
-            arrange_scales, jax.ShapeDtypeStruct(_scale_shape(shape, *block), scale_dtype)
+            lambda plain: arranged(plain, block[0]),
+            jax.ShapeDtypeStruct(_scale_shape(shape, *block), scale_dtype),
         )
     if weight_format.startswith("uint4"):
         scales = scales, jax.ShapeDtypeStruct(scales.shape, jnp.int8)

@@ -16,7 +16,7 @@ def routed_in_float64(logits, bias, routing):
     ranking = logits if bias is None else scores + bias
     if routing.groups > 1:
         grouped = ranking.reshape(len(logits), routing.groups, -1).copy()
-        merits = np.sort(grouped)[..., -2:].sum(-1)
+        merits = np.sort(grouped)[..., -routing.group_leaders :].sum(-1)
         for token, order in enumerate(np.argsort(-merits, kind="stable")):
             grouped[token, order[routing.top_groups :]] = -np.inf
         ranking = grouped.reshape(ranking.shape)
@@ -31,6 +31,7 @@ def routed_in_float64(logits, bias, routing):
     [
         pytest.param(32, False, Routing(8), id="granite"),
         pytest.param(40, True, Routing(3, scale=2.5, groups=5, top_groups=2), id="groups"),
+        pytest.param(40, False, Routing(3, False, 16, 5, 2, 1), id="deepseek-v2", marks=pytest.mark.slow),
         pytest.param(384, True, Routing(8, scale=2.827), id="kimi", marks=pytest.mark.slow),
         pytest.param(7, False, Routing(2, normalise=False), id="not-normalised", marks=pytest.mark.slow),
     ],
