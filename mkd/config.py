@@ -1,6 +1,7 @@
 """What a model is and how a phase holds it. All of it is hashable, so it can be static under `jit`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from mkd.formats.activations import ROUNDINGS
 from mkd.formats.conformance import check_declaration
 from mkd.formats.kv import F32_KV, KV_FORMATS
 from mkd.formats.simulated import SimulatedKv, SimulatedWeights
-from mkd.formats.weights import F32, INT4_GROUPS, WEIGHT_FORMATS, Float, Fp8, Int8
+from mkd.formats.weights import F32, INT4_GROUPS, WEIGHT_FORMATS, BuiltIn, Float, Fp8, Int8
 from mkd.overrides import Choice, Overrides
 
 Phase = Literal["prefill", "decode"]
@@ -182,6 +183,8 @@ class GroupedAttention:
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
+    norms_heads_together: bool = False  # with `qk_norm`: one norm over all heads, and not one for each
+    qkv_limit: float | None = None  # to which queries, keys and values are clipped
 
 
 @dataclass(frozen=True)
@@ -192,6 +195,7 @@ class Indexer:
     head_dim: int
     top_k: int
     layers: tuple[int, ...]  # the others reuse the latest selection
+    interleaved: bool = True  # its own RoPE's pairs, as in `Rope`
 
 
 @dataclass(frozen=True)
@@ -217,6 +221,16 @@ class Experts:
     groups: int = 1
     top_groups: int = 1
 
+    @property
+    def group_leaders(self) -> Literal[1, 2]:
+        """A group is ranked by the sum of so many of its best experts."""
+        return 2 if self.scoring == "sigmoid" else 1
+
+
+@functools.lru_cache(maxsize=16)
+def _by_path(variants: frozenset[tuple[str, BuiltIn]]) -> dict[str, BuiltIn]:
+    return dict(variants)
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -238,11 +252,18 @@ class ModelConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     has_key_balance: bool = False  # calibration has added vectors that ready the keys for an integer cache
+    # By path, where a checkpoint holds a matrix in another kind of a format than its name would give.
+    variants: frozenset[tuple[str, BuiltIn]] = dataclasses.field(default=frozenset(), repr=False)
 
     @property
     def architecture(self) -> "ModelConfig":
         """What stays the same however the model is quantised."""
-        return dataclasses.replace(self, has_key_balance=False)
+        return dataclasses.replace(
+            self, has_key_balance=False, variants=frozenset(), tied_head=False, stored_format="f32"
+        )
+
+    def variant(self, path: str) -> BuiltIn | None:
+        return _by_path(self.variants).get(path)
 
     @property
     def indexer(self) -> Indexer | None:

@@ -18,11 +18,13 @@ from jax.sharding import PartitionSpec
 from mkd.backends import xla
 from mkd.base import jax_settings
 from mkd.cache.check import unchecked_rows
+from mkd.cache.kv_cache import scaling
 from mkd.errors import RequestError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Stored
 from mkd.formats.gradients import straight_through
 from mkd.formats.interface import Arrays
 from mkd.formats.kv import F32_KV
+from mkd.formats.pages import Tail
 from mkd.model import decoder
 from mkd.model.context import Context
 from mkd.model.weights import Weights
@@ -61,9 +63,10 @@ def _forward(weights: Weights, tokens: Array) -> Array:
 
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:
         format = setup.precision.cached_format(layer, name)
-        scale = scales.get(f"{layer}.{name}", 1.0) if format.takes_stored_scales else 1.0
         codes = jnp.zeros((rows, heads // setup.mesh.shape[KV_AXIS], length, width), jnp.float32)
-        return Pages({"codes": codes}, _RoundedKv(format, scale), backend=_BACKEND)
+        return Pages(
+            {"codes": codes}, _RoundedKv(format, *scaling(setup, scales, layer, name)), backend=_BACKEND
+        )
 
     def on_device(weights: Weights, tokens: Array) -> Array:
         weights = jax.tree.map(
@@ -90,6 +93,7 @@ class _RoundedKv(KvFormat):
 
     real: KvFormat
     scale: float
+    tail: Tail | None
     name = "rounded"
 
     @property
@@ -101,9 +105,8 @@ class _RoundedKv(KvFormat):
         return F32_KV
 
     def before_storing(self, values: Array) -> Array:
-        return straight_through(
-            lambda x: self.real.decode(self.real.encode(x / self.scale)) * self.scale, values
-        )
+        scale = self.scale * self.tail.by_column(values.shape[-1]) if self.tail else self.scale
+        return straight_through(lambda x: self.real.decode(self.real.encode(x / scale)) * scale, values)
 
     def encode(self, values: Array) -> Arrays:
         return {"codes": self.before_storing(values)}
@@ -160,4 +163,5 @@ _BACKEND = xla.BACKEND.replace(
     ),
     attend=_attend,
     select=_select,
+    reads_column_order=True,
 )

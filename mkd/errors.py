@@ -87,3 +87,7 @@ class PageFault(MkdError):
 
     def __str__(self) -> str:
         return "aborted: " + "; ".join(map(str, self.faults))
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), "")

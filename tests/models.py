@@ -1,5 +1,6 @@
 """The tiny models that tests share, and ways to edit copies of them."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -38,6 +39,11 @@ def tiny(model="granitemoe", *, pages=None, **options):
 def expected(family):
     with np.load(TINY / family / "expected.npz") as saved:
         return saved["tokens"].tolist(), saved["logits"]
+
+
+def digest(values):
+    """As reference/make_packed.py takes it."""
+    return hashlib.sha256((np.asarray(values) + np.float32(0)).tobytes()).hexdigest()
 
 
 def random_prompt(seed, length):

@@ -3,6 +3,8 @@
 import http.server
 import json
 import shutil
+import subprocess
+import sys
 import threading
 
 import jax
@@ -12,10 +14,9 @@ import pytest
 
 import mkd
 from mkd.checkpoint import store
-from mkd.checkpoint.quantization import parse_quantization
 from mkd.checkpoint.tensor_files import index_tensors
 from mkd.engine import budget
-from tests.models import REFERENCE, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
+from tests.models import REFERENCE, TINY, digest, edit_json, edit_tensors, expected, random_prompt, tiny
 
 POOL = 12
 Q_PROJ = "model.layers.1.self_attn.q_proj.weight"
@@ -41,15 +42,6 @@ def test_fp8_codes_are_kept_where_the_phase_is_fp8():
     np.testing.assert_array_equal(held.codes[2], files[stored].read())
     np.testing.assert_array_equal(held.scales[2], files[f"{stored}_scale_inv"].read())
     assert llm.decode_weights.layers[1]["expert_down"].format == "int4"
-
-
-@pytest.mark.parametrize(
-    ("ignore", "rest"), [(["re:.*self_attn.*"], "fp8"), (["self_attn", "re:o_proj"], "int4")]
-)
-def test_an_ignore_list_matches_whole_names_or_anchored_patterns(ignore, rest):
-    config = json.loads((TINY / "kimi_k25/config.json").read_text())
-    config["text_config"]["quantization_config"]["ignore"] = ignore
-    assert parse_quantization(config, {}).default_precisions()[1].rest == rest
 
 
 def with_huge_values(folder, **scales):
@@ -87,6 +79,14 @@ def truncate(folder):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def indexed(weight_map):
+    def damage(folder):
+        (folder / "model.safetensors").rename(folder / "part-1")
+        edit_json(folder / "model.safetensors.index.json", weight_map=weight_map)
+
+    return damage
+
+
 def configure(**changes):
     return lambda folder: edit_json(folder / "config.json", **changes)
 
@@ -106,14 +106,8 @@ def tensors(edit):
         (configure(intermediate_size=64), "input_linear.weight has shape"),
         (truncate, "model.safetensors is truncated"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never pickles"),
-        (
-            lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "part-2"}),
-            "has no part-2",
-        ),
-        (
-            lambda f: edit_json(f / "model.safetensors.index.json", weight_map={"a": "../x"}),
-            "no valid weight_map",
-        ),
+        (indexed({"a": "part-1", "b": "part-2"}), "has no part-2"),
+        (indexed({"a": "../x"}), "no valid weight_map"),
         (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda f: (f / "config.json").unlink(), "cannot read .*config.json"),
         (lambda f: (f / "tokenizer.json").write_text("{}"), "tokenizer.json"),
@@ -123,9 +117,17 @@ def tensors(edit):
         (configure(hidden_size="64"), "hidden_size must be an integer"),
         (configure(vocab_size=None), "has no vocab_size"),
         (configure(rope_parameters={"rope_type": "longrope"}), "'longrope' is not supported"),
-        (configure(quantization_config={"quant_method": "gptq"}), "gptq quantisation is not supported"),
-        (configure(quantization_config={"quant_method": "fp8"}), "FP8 with blocks of None"),
-        (lambda f: edit_json(f / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"}), "NVFP4"),
+        (configure(quantization_config={"quant_method": "hqq"}), "hqq quantisation is not supported"),
+        (configure(quantization_config={"quant_method": "fp8"}), "with blocks of None"),
+        (
+            lambda f: edit_json(f / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"}),
+            "W4A8_AWQ",
+        ),
+        (lambda f: edit_json(f / "adapter_config.json", r=8), "has an adapter"),
+        (tensors(lambda t: t.pop("lm_head.weight")), "no tensor lm_head.weight"),
+        (tensors(lambda t: t.update({f"{Q_PROJ}_scale": t[Q_PROJ]})), "q_proj is quantised, but config.json"),
+        (tensors(lambda t: t.update({Q_PROJ.replace("weight", "bias"): t[Q_PROJ][0]})), "bias has no place"),
+        (configure(layer_types=["sliding_attention"] * 2), "sliding_attention"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_in_one_line(model_copy, damage, message):
@@ -135,11 +137,7 @@ def test_a_bad_checkpoint_is_refused_in_one_line(model_copy, damage, message):
     assert "\n" not in str(raised.value)
 
 
-def test_asymmetric_int4_and_a_missing_indexer_are_refused(model_copy):
-    config = json.loads((TINY / "kimi_k25/config.json").read_text())
-    config["text_config"]["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] = False
-    with pytest.raises(mkd.CheckpointError, match="symmetric"):
-        parse_quantization(config, {})
+def test_a_missing_indexer_is_refused(model_copy):
     configure(indexer_types=["full"] * 3)(folder := model_copy("glm_moe_dsa"))
     with pytest.raises(mkd.CheckpointError, match=r"no tensor model\.layers\.1\.self_attn\.indexer"):
         tiny(folder)
@@ -244,6 +242,26 @@ def test_a_format_2_checkpoint_still_opens():
     np.testing.assert_allclose(logits, np.load(REFERENCE / "format-2" / "logits.npy"), atol=1e-4)
 
 
+def test_a_format_3_checkpoint_still_opens():
+    """format-3 was written once, by `mkd quantize packed/gptq-ordered`, and must never be written again."""
+    matrix = mkd.Model.load(REFERENCE / "format-3", backend="xla").decode_weights.layers[0]["expert_down"]
+    digests = json.loads((REFERENCE / "packed/gptq-ordered/digests.json").read_text())
+    assert digest(matrix.dequantize()[1]) == digests["model.layers.0.mlp.experts.1.down_proj.weight"]
+    assert matrix.order is not None and matrix.scales.dtype == np.float16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["quantize", "export"])
+def test_a_full_disk_gives_one_line_and_leaves_nothing(tmp_path, command):
+    limited = "import resource, sys, mkd.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
+    program = [sys.executable, "-B", "-c", f"{limited}; sys.exit(mkd.cli.main())"]
+    done = subprocess.run(
+        [*program, command, TINY / "llama", tmp_path / "out"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (2, f"mkd: cannot write {tmp_path / 'out'}: File too large\n")
+    assert not list(tmp_path.iterdir())
+
+
 def rename_a_format(folder):
     path = folder / store.MANIFEST
     path.write_text(path.read_text().replace('"format": "int4"', '"format": "int3"'))
@@ -259,7 +277,7 @@ def flip_a_weight_byte(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_json(f / store.MANIFEST, format_version=3), "format version 3"),
+        (lambda f: edit_json(f / store.MANIFEST, format_version=4), "format version 4"),
         (lambda f: edit_json(f / store.MANIFEST, tensors={}), "disagree about tensor"),
         (rename_a_format, "damaged: a weight format must be one of .*int3"),
         (lambda f: shutil.rmtree(f / "weights"), "missing or damaged"),

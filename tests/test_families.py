@@ -14,6 +14,7 @@ from tests.models import EXACT, FAMILIES, PAGE, TINY, expected, random_prompt, s
 
 PROMPT = 21  # two chunks, and past `index_topk`
 ATTENTION_KINDS = ["granitemoe", "kimi_k25", "glm_moe_dsa"]
+EVERYDAY = [*ATTENTION_KINDS, "llama", "glm4_moe", "olmoe"]
 
 
 def logit_error(llm, family):
@@ -27,7 +28,9 @@ def test_every_supported_family_has_a_fixture():
 
 
 @pytest.mark.quick_compile
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [one if one in EVERYDAY else pytest.param(one, marks=pytest.mark.slow) for one in FAMILIES]
+)
 def test_f32_logits_match_transformers(family):
     assert logit_error(tiny(family, **EXACT), family) < 1e-4
 

@@ -60,7 +60,9 @@ def test_gradients_match_finite_differences(family, paths, mesh):
     for path, gradient in jax.grad(loss_at)(values).items():
         # Partly at random, so that a gradient with parts missing cannot pass.
         direction = np.random.default_rng(0).normal(size=gradient.shape) / gradient.size**0.5
-        direction = (direction + gradient / np.linalg.norm(gradient)).astype(np.float32)
+        sizes = np.linalg.norm(values[path], axis=-1, keepdims=True)  # a latent's rows are tiny
+        direction = sizes * (direction + sizes * gradient / np.linalg.norm(sizes * gradient))
+        direction = direction.astype(np.float32)
         above, below = (loss_at(values | {path: values[path] + step * direction}) for step in (2e-3, -2e-3))
         assert float(jnp.vdot(gradient, direction)) == pytest.approx(float(above - below) / 4e-3, rel=0.01), (
             path

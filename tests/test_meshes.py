@@ -37,6 +37,7 @@ def meshes(layout):
         ("glm_moe_dsa", "disjoint"),
         pytest.param("kimi_k25", "same", marks=slow),
         pytest.param("llama", "disjoint", marks=slow),
+        pytest.param("olmoe", "disjoint", marks=slow),  # its Q and K norms span every device's heads
     ],
 )
 def test_sharded_logits_match_transformers(family, layout):

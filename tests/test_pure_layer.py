@@ -103,8 +103,8 @@ copies_on_old_jax = pytest.mark.xfail(
     ("family", "backend"),
     [
         ("granitemoe", "native"),
-        pytest.param("granitemoe", "xla", marks=copies_on_old_jax),
-        ("glm_moe_dsa", "native"),
+        pytest.param("granitemoe", "xla", marks=[copies_on_old_jax, pytest.mark.slow]),
+        pytest.param("glm_moe_dsa", "native", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.quick_compile

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from mkd.backends import native, xla
 from mkd.backends.backend import Backend, Declined
+from mkd.backends.composed import experts_by_tiles
 from mkd.base import validate
 from mkd.errors import OptionError, warn_once
 from mkd.formats import Matrix, Pages, Rows
@@ -53,19 +55,27 @@ def resolve(choice: str | Backend, devices: Sequence[Any]) -> Backend:
         return xla.BACKEND
 
 
+def _needs_ordering(matrix: Matrix) -> bool:
+    return matrix.order is not None and not get(matrix.backend).reads_column_order
+
+
 def matmul(x: Array, matrix: Matrix) -> Array:
+    if matrix.order is not None and _needs_ordering(matrix):
+        x, matrix = jnp.take_along_axis(x, matrix.order, axis=-1), matrix.replace(order=None)
     return get(matrix.backend).matmul(x, matrix)
 
 
 def matmul_in_parts(x: Array, matrix: Matrix) -> Array:
     """[parts, M, N], which add up to the product."""
     in_parts = get(matrix.backend).matmul_in_parts
-    return in_parts(x, matrix) if in_parts else matmul(x, matrix)[None]
+    return in_parts(x, matrix) if in_parts and not _needs_ordering(matrix) else matmul(x, matrix)[None]
 
 
 def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
     if not gate.backend == up.backend == down.backend:
         raise OptionError(_ONE_BACKEND)
+    if any(map(_needs_ordering, (gate, up, down))):  # each expert has an order of its own
+        return experts_by_tiles(matmul, x, gate, up, down, chosen, shares)
     return get(gate.backend).experts(x, gate, up, down, chosen, shares)
 
 
@@ -80,16 +90,26 @@ def joined_experts(
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
-    return get(pages.backend).write(pages, page_ids, slots, pages.format.before_storing(x))
+    x, tail = pages.format.before_storing(x), pages.tail
+    if tail:
+        x, pages = x / tail.by_column(x.shape[-1]), pages.replace(tail=None)
+    written, saturated = get(pages.backend).write(pages, page_ids, slots, x)
+    return written.replace(tail=tail), saturated
+
+
+def _tail_in_queries(q: Array, keys: Pages) -> tuple[Array, Pages]:
+    """Scores stay as they are if the queries take the factor."""
+    return (q * keys.tail.by_column(q.shape[-1]), keys.replace(tail=None)) if keys.tail else (q, keys)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
-    return get(keys.backend).attend(q, keys, values, rows, scale)
+    return get(keys.backend).attend(*_tail_in_queries(q, keys), values, rows, scale)
 
 
 def attend_selected(
     q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
 ) -> Array:
+    q, latents = _tail_in_queries(q, latents)
     return get(latents.backend).attend_selected(q, latents, value_width, slots, counts, scale)
 
 

@@ -62,6 +62,7 @@ class Backend:
     fewest_rows: int = 1  # to which a decode step is padded
     wide_format: str = "f32"  # in which it stores simulated formats
     reads_arena: bool = False
+    reads_column_order: bool = False  # of a `Matrix`; otherwise it is given its input in that order
     # Where it can run.
     require: Callable[[Sequence[Any]], None] = runs_anywhere  # raises OptionError for other devices
     needs_self_check: bool = False

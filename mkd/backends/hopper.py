@@ -50,7 +50,14 @@ def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
     if format == F32:
         return "f32"
     # Decode is bound by memory, so FP8 tensor cores would cost it accuracy and buy nothing.
-    return "fp8" if isinstance(format, Fp8) and phase == "prefill" else "bf16"
+    return (
+        "fp8" if isinstance(format, Fp8) and not _scales_each_row(format) and phase == "prefill" else "bf16"
+    )
+
+
+def _scales_each_row(format: WeightFormat) -> bool:
+    """Such scales stream in beside the codes, in the weight-only kernels alone."""
+    return isinstance(format, Integer) or (isinstance(format, Fp8) and format.rows == 1)
 
 
 def arrange(matrix: Matrix) -> Matrix:
@@ -62,31 +69,32 @@ def arrange(matrix: Matrix) -> Matrix:
     if isinstance(format, Fp8):
         matrix = matrix.replace(codes=lax.bitcast_convert_type(matrix.codes, jnp.float8_e4m3fn))
     elif isinstance(format, Integer):
-        if matrix.scales is None or matrix.scales.dtype != jnp.bfloat16:
-            raise Declined(
-                f"the Pallas {format.name.upper()} kernel needs bfloat16 scales, unlike this checkpoint's; "
-                "use backend='xla'"
-            )
         if format.group not in INT4_GROUPS:
             raise Declined(f"it has no kernel for groups of {format.group}")
         # The kernels' nibbles are signed, so codes and zero points alike are 8 lower.
         codes = unpack_int4(matrix.codes).astype(jnp.int4) if isinstance(format, FourBit) else matrix.codes
         zeros = jax.tree.map(lambda zeros: kernels.arrange_scales(zeros.astype(jnp.int8) - 8), matrix.extras)
-        matrix = matrix.replace(codes=codes, scales=kernels.arrange_scales(matrix.scales), extras=zeros)
+        matrix = matrix.replace(codes=codes, extras=zeros)
     else:
         raise Declined(f"it has no {format} kernels")
-    return matrix.replace(layout=_LAYOUT, undo_layout=_undo_arrange)
+    return _with_scales_turned(matrix).replace(layout=_LAYOUT, undo_layout=_undo_arrange)
+
+
+def _with_scales_turned(matrix: Matrix) -> Matrix:
+    assert matrix.scales is not None
+    is_turned = _scales_each_row(matrix.weight_format)
+    return matrix.replace(scales=matrix.scales.swapaxes(-1, -2)) if is_turned else matrix
 
 
 def _undo_arrange(matrix: Matrix) -> Matrix:
+    matrix = _with_scales_turned(matrix)
     if isinstance(matrix.weight_format, Fp8):
         codes = refusing_gradients(matrix.codes, "FP8 codes have no gradient; see mkd.formats.quantize")
         return matrix.replace(codes=lax.bitcast_convert_type(codes, jnp.uint8))
-    assert matrix.scales is not None
     is_four_bit = isinstance(matrix.weight_format, FourBit)
     codes = pack_nibbles(matrix.codes.astype(jnp.int8) + 8) if is_four_bit else matrix.codes
     zeros = jax.tree.map(lambda zeros: (zeros + 8).astype(jnp.uint8).swapaxes(-1, -2), matrix.extras)
-    return matrix.replace(codes=codes, scales=matrix.scales.swapaxes(-1, -2), extras=zeros)
+    return matrix.replace(codes=codes, extras=zeros)
 
 
 def _scales(matrix: Matrix) -> Any:
@@ -169,7 +177,9 @@ def add_norm(
 def route(
     logits: Array, bias: StackedVector | None, shape: Experts, first: Array, count: int, *, interpret: bool
 ) -> tuple[Array, Array]:
-    how = routing.Routing(shape.top_k, shape.normalise, shape.scale, shape.groups, shape.top_groups)
+    how = routing.Routing(
+        shape.top_k, shape.normalise, shape.scale, shape.groups, shape.top_groups, shape.group_leaders
+    )
     try:
         return routing.route(logits, bias, how, first, count, interpret=interpret)
     except ValueError as error:

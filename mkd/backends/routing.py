@@ -20,7 +20,7 @@ def route_by_sorting(
 ) -> tuple[Array, Array]:
     logits = logits.sum(0)
     if bias is None:
-        top_logits, chosen = lax.top_k(logits, shape.top_k)
+        top_logits, chosen = lax.top_k(_within_best_groups(logits, shape), shape.top_k)
         shares = exp(top_logits - top_logits[:, :1])
         shares /= row_sum(shares if shape.normalise else exp(logits - top_logits[:, :1]))
     else:
@@ -30,6 +30,7 @@ def route_by_sorting(
         shares = jnp.take_along_axis(scores, chosen, axis=1)
         if shape.normalise:
             shares /= row_sum(shares) + 1e-20
+    if shape.scale != 1:
         shares *= shape.scale
     chosen -= first[:, None]
     return jnp.where((chosen >= 0) & (chosen < count), chosen, -1), shares
@@ -39,7 +40,6 @@ def _within_best_groups(ranking: Array, shape: Experts) -> Array:
     if shape.groups == 1:
         return ranking
     grouped = ranking.reshape(len(ranking), shape.groups, -1)
-    best_two = lax.top_k(grouped, 2)[0]
-    _, best_groups = lax.top_k(best_two[..., 0] + best_two[..., 1], shape.top_groups)
+    _, best_groups = lax.top_k(lax.top_k(grouped, shape.group_leaders)[0].sum(-1), shape.top_groups)
     is_open = (best_groups[..., None] == jnp.arange(shape.groups)).any(1)
     return jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(ranking.shape)

@@ -30,24 +30,32 @@ def export_pages(
 
     Only the formats of `destination` are used. Also returns how many values saturated.
     """
+    handoff, faults, counts = export_with_counts(source, table, entries, destination, integrity)
+    return handoff, faults, counts[0]
+
+
+def export_with_counts(
+    source: Cache, table: PageTable, entries: Array, destination: Cache, integrity: str
+) -> tuple[Handoff, RowFaults, Array]:
+    """The counts are of values that saturated, that were too small to hold, and that could have been."""
     page_size, entries = source.page_size, jnp.asarray(entries, jnp.int32)
     checked, faults, _ = check(
         table, source.stamps, jnp.zeros((1, 1), jnp.int32), page_size, "prefill", integrity
     )
     page_ids = checked.rows.pages[0].at[entries].get(mode="clip")
     is_filled = entries[:, None] * page_size + jnp.arange(page_size) < checked.rows.starts[0]
-    layers, saturated = [], jnp.int32(0)
+    layers, counts = [], jnp.zeros(3, jnp.int32)
     for cached, targets in zip(source.layers, destination.layers, strict=True):
         layer = {}
         for name, target in targets.items():
             blank = jax.tree.map(lambda a: np.empty(0, a.dtype), target)  # the destination may be abstract
-            layer[name], count = _cast(cached[name], page_ids, is_filled, blank)
-            saturated += count
+            layer[name], more = _cast(cached[name], page_ids, is_filled, blank)
+            counts += more
         layers.append(layer)
     stamps = Stamps.of(source.stamps[page_ids])
     # With the check off no stamp is kept, yet a page that carries tokens must not look like padding.
     lengths = jnp.where(is_filled[:, 0], jnp.maximum(stamps.length, 1), 0)
-    return Handoff(tuple(layers), stamps.digest, lengths), faults, saturated
+    return Handoff(tuple(layers), stamps.digest, lengths), faults, counts
 
 
 # This and `_store` are jitted so that pages of one kind are traced once.
@@ -56,10 +64,16 @@ def _cast(source: Pages, page_ids: Array, is_filled: Array, target: Pages) -> tu
     def filled(array: Array) -> Array:
         return jnp.where(is_filled[:, None, :, None], array, jnp.zeros((), array.dtype))
 
-    if (source.format, source.scale) == (target.format, target.scale):  # it is not rounded a second time
-        return target.orient(target.adopt(jax.tree.map(filled, source.gather(page_ids)))), jnp.int32(0)
     values = target.format.before_storing(filled(source.read(page_ids)))
-    return target.orient(target.encode(values)), target.count_saturated(values)
+    if (source.format, source.scale, source.tail) == (target.format, target.scale, target.tail):
+        held = target.adopt(jax.tree.map(filled, source.gather(page_ids)))  # not rounded a second time
+        saturated, was_nonzero = jnp.int32(0), filled(jnp.ones(values.shape, bool))  # true zeros are rare
+    else:
+        held, saturated, was_nonzero = target.encode(values), target.count_saturated(values), values != 0
+    if not target.format.takes_stored_scales:  # the others have a float's range, or scale themselves
+        return target.orient(held), jnp.stack([saturated, 0, 0])
+    underflowed = was_nonzero & (target.decode(held) == 0)
+    return target.orient(held), jnp.stack([saturated, underflowed.sum(), was_nonzero.sum()])
 
 
 @jax.jit

@@ -10,14 +10,17 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.cases import abstract_pages
+from mkd.config import LatentAttention
 from mkd.formats import Pages
 from mkd.formats.conformance import check_round_trip
+from mkd.formats.pages import Tail
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import Split, partition, per_device
 
 PAGES_SPEC = partition(Split(1, "kv"))
 
-KvScales = Mapping[str, float]  # by "<layer>.<what is cached>"; 1 where absent
+# By "<layer>.<what is cached>", and 1 where absent. With "<layer>.rotary", that part of a latent has its own.
+KvScales = Mapping[str, float]
 
 
 class Cache(struct.PyTreeNode):
@@ -36,6 +39,17 @@ class Cache(struct.PyTreeNode):
         return sum(array.nbytes for array in jax.tree.leaves(self.layers))
 
 
+def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[float, Tail | None]:
+    """What one kind of pages' values are divided by."""
+    if not setup.precision.cached_format(layer, name).takes_stored_scales:
+        return 1.0, None
+    shape, scale = setup.config.attention, kv_scales.get(f"{layer}.{name}", 1.0)
+    rotary = kv_scales.get(f"{layer}.rotary", scale)
+    if isinstance(shape, LatentAttention) and name == "latents" and rotary != scale:
+        return scale, Tail(shape.kv_rank, rotary / scale)
+    return scale, None
+
+
 def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales) -> Cache:
     """The cache with a `jax.ShapeDtypeStruct` for each array."""
     sharding = NamedSharding(setup.mesh, PAGES_SPEC)
@@ -46,12 +60,14 @@ def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales
             check_round_trip(format, (1, heads, width))
 
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:
-        scale = kv_scales.get(f"{layer}.{name}", 1.0)
+        scale, tail = scaling(setup, kv_scales, layer, name)
         format, backend = (
             setup.precision.cached_format(layer, name),
             setup.attention_backend(page_size, layer),
         )
-        made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend)
+        made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend).replace(
+            tail=tail
+        )
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
 
     layers = tuple(

@@ -13,7 +13,7 @@ from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import Cache
 from mkd.cache.table import RowFaults
 
-Exported = tuple[Handoff, RowFaults, Array]  # what `export_pages` returns
+Exported = tuple[Handoff, RowFaults, Array]  # what `export_with_counts` returns
 # A handoff moves in parts that are padded to so many pages, which bounds compilation and memory.
 PART_PAGES = [1, 4, 16]
 
@@ -38,7 +38,7 @@ def abstract_export(destination: Cache, pages: int) -> Exported:
     faults = RowFaults(
         array(jnp.int32, 1), array(jnp.int32, 1), array(jnp.uint32, 1, 3), array(jnp.uint32, 1, 3)
     )
-    return Handoff(layers, array(jnp.uint32, pages), array(jnp.uint32, pages)), faults, array(jnp.int32)
+    return Handoff(layers, array(jnp.uint32, pages), array(jnp.uint32, pages)), faults, array(jnp.int32, 3)
 
 
 def byte_count(abstract: Exported) -> int:

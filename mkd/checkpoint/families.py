@@ -1,10 +1,11 @@
 """A model family is data: this turns each family's config.json into the one `ModelConfig`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mkd.checkpoint.fields import Fields
+from mkd.checkpoint.names import Naming, any_of, expert_names, fused_names
 from mkd.checkpoint.rope import parse_rope
 from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
@@ -13,22 +14,56 @@ from mkd.errors import CheckpointError
 @dataclass(frozen=True)
 class Family:
     attention: Literal["grouped", "latent", "sparse"]
-    router: Literal["none", "granite", "qwen", "deepseek"]
+    # mixtral: a softmax over the chosen experts. qwen: over all. Those of deepseek have shared experts too.
+    router: Literal["none", "mixtral", "qwen", "deepseek_v2", "deepseek"]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own, for absent keys
+    naming: Naming = field(default_factory=Naming)
+    expert_width: str = "moe_intermediate_size"  # the key that gives it
     rotated_share: float = 1.0
-    qk_norm: bool = False
+    qk_norm: Literal["none", "each head", "all heads"] = "none"
     biases_output: bool = True  # whether `attention_bias` covers the output projection
+    has_multipliers: bool = False  # Granite's, for the embedding, attention, residuals and logits
+    indexer_interleaves: bool = True  # whether its RoPE turns neighbours, and not the two halves
 
+
+_GRANITE = Naming(
+    any_of(
+        {"router": ("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight")},
+        fused_names("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+        fused_names("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+        expert_names("block_sparse_moe"),
+    )
+)
+_MIXTRAL = Naming(
+    {"router": ("block_sparse_moe.gate.weight",), **expert_names("block_sparse_moe", "w1", "w3", "w2")}
+)
+_BESIDE_VISION = Naming(
+    bodies=("language_model.model.", "model.language_model."), heads=("language_model.", "")
+)
+_QWEN, _GLM = {"use_sliding_window": False}, {"rms_norm_eps": 1e-5}
+_DEEPSEEK = {"n_group": 8, "topk_group": 4, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
 
 FAMILIES = {
     "llama": Family("grouped", "none"),
-    "granitemoe": Family("grouped", "granite"),
-    "qwen3_moe": Family("grouped", "qwen", qk_norm=True),
-    "glm4_moe": Family("grouped", "deepseek", rotated_share=0.5, biases_output=False),
-    "deepseek_v3": Family("latent", "deepseek"),
+    "mistral": Family("grouped", "none", {"sliding_window": 4096}),
+    "qwen2": Family("grouped", "none", _QWEN | {"attention_bias": True}, biases_output=False),
+    "qwen3": Family("grouped", "none", _QWEN | {"head_dim": 128}, qk_norm="each head"),
+    "granitemoe": Family("grouped", "mixtral", {}, _GRANITE, "intermediate_size", has_multipliers=True),
+    "mixtral": Family(
+        "grouped", "mixtral", {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, _MIXTRAL, "intermediate_size"
+    ),
+    "olmoe": Family(
+        "grouped", "qwen", {"rms_norm_eps": 1e-5}, expert_width="intermediate_size", qk_norm="all heads"
+    ),
+    "qwen3_moe": Family("grouped", "qwen", _QWEN, qk_norm="each head"),
+    "glm4_moe": Family("grouped", "deepseek", _GLM, rotated_share=0.5, biases_output=False),
+    "deepseek_v2": Family("latent", "deepseek_v2", {"routed_scaling_factor": 1.0, "n_shared_experts": 2}),
+    "deepseek_v3": Family("latent", "deepseek", _DEEPSEEK),
     "kimi_k2": Family("latent", "deepseek"),
-    "kimi_k25": Family("latent", "deepseek"),
-    "glm4_moe_lite": Family("latent", "deepseek"),
-    "glm_moe_dsa": Family("sparse", "deepseek"),
+    "kimi_k25": Family("latent", "deepseek", naming=_BESIDE_VISION),
+    "glm4_moe_lite": Family("latent", "deepseek", _GLM),
+    "deepseek_v32": Family("sparse", "deepseek", _DEEPSEEK, indexer_interleaves=False),
+    "glm_moe_dsa": Family("sparse", "deepseek", _GLM),
 }
 
 
@@ -41,12 +76,11 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     name = raw.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise CheckpointError(f"the architecture {name!r} is not supported; mkd runs {', '.join(FAMILIES)}")
-    family, config = FAMILIES[name], Fields(text_section(raw))
+    family = FAMILIES[name]
+    config = Fields({**family.defaults, **text_section(raw)})
     config.only("hidden_act", "silu", "swish")
     config.only("mlp_bias", False)
-    config.only("use_sliding_window", False)
-    if config.get("use_sliding_window") is None:
-        config.only("sliding_window")
+    _refuse_sliding_windows(config)
 
     hidden, layers = config.integer("hidden_size"), config.integer("num_hidden_layers")
     heads = config.integer("num_attention_heads")
@@ -61,7 +95,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         rope, sharpening = parse_rope(config, attention.rope_dim, config.flag("rope_interleave", True), 1.0)
         softmax_scale = (attention.nope_dim + attention.rope_dim) ** -0.5 * sharpening
 
-    granite = config if name == "granitemoe" else Fields({"attention_multiplier": softmax_scale})
+    granite = config if family.has_multipliers else Fields({"attention_multiplier": softmax_scale})
     dtype = config.get("dtype", config.get("torch_dtype", raw.get("dtype", "bfloat16")))
     return ModelConfig(
         family=name,
@@ -71,7 +105,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         heads=heads,
         mlp_width=config.integer("intermediate_size"),
         max_positions=config.integer("max_position_embeddings"),
-        norm_eps=config.number("rms_norm_eps", 1e-5 if name.startswith("glm") else 1e-6),
+        norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         softmax_scale=granite.number("attention_multiplier", 1.0),
         rope=rope,
         attention=attention,
@@ -84,6 +118,19 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     )
 
 
+def _refuse_sliding_windows(config: Fields) -> None:
+    """A window that spans the whole context never slides."""
+    config.only("use_sliding_window", False)
+    positions = config.integer("max_position_embeddings")
+    if config.get("use_sliding_window") is None and config.integer("sliding_window", positions) < positions:
+        raise CheckpointError(
+            f"config.json has a sliding_window of {config.get('sliding_window')}, which mkd lacks; "
+            "it runs the model if max_position_embeddings is lowered to that"
+        )
+    if "sliding_attention" in config.texts("layer_types"):
+        raise CheckpointError("config.json's layer_types has sliding_attention, which mkd does not support")
+
+
 def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) -> GroupedAttention:
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -91,11 +138,15 @@ def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) 
             f"config.json has {heads} heads, which is no multiple of its {kv_heads} KV heads"
         )
     has_bias = config.flag("attention_bias")
-    head_dim, qk_norm = (
-        config.integer("head_dim", hidden // heads),
-        config.flag("use_qk_norm", family.qk_norm),
+    return GroupedAttention(
+        kv_heads,
+        head_dim=config.integer("head_dim", hidden // heads),
+        qk_norm=config.flag("use_qk_norm", family.qk_norm != "none"),
+        qkv_bias=has_bias,
+        output_bias=has_bias and family.biases_output,
+        norms_heads_together=family.qk_norm == "all heads",
+        qkv_limit=config.number("clip_qkv") if config.get("clip_qkv") is not None else None,
     )
-    return GroupedAttention(kv_heads, head_dim, qk_norm, has_bias, has_bias and family.biases_output)
 
 
 def _latent_attention(config: Fields, family: Family, layers: int) -> LatentAttention:
@@ -107,13 +158,13 @@ def _latent_attention(config: Fields, family: Family, layers: int) -> LatentAtte
         nope_dim=config.integer("qk_nope_head_dim"),
         rope_dim=config.integer("qk_rope_head_dim"),
         value_dim=config.integer("v_head_dim"),
-        indexer=_indexer(config, layers) if is_sparse else None,
+        indexer=_indexer(config, family, layers) if is_sparse else None,
     )
 
 
-def _indexer(config: Fields, layers: int) -> Indexer:
+def _indexer(config: Fields, family: Family, layers: int) -> Indexer:
     config.only("rope_interleave", True)
-    config.only("indexer_rope_interleave", True)
+    config.only("indexer_rope_interleave", family.indexer_interleaves)
     listed = "indexer_types" if config.get("indexer_types") else "index_topk_pattern"
     if config.get(listed):
         full = _layers_of_kind(config, listed, layers, ("full", "F"), ("shared", "S"))
@@ -126,7 +177,7 @@ def _indexer(config: Fields, layers: int) -> Indexer:
     if 0 not in full:
         raise CheckpointError("config.json gives the first layer a shared indexer, with none to share")
     sizes = (config.integer(name) for name in ("index_n_heads", "index_head_dim", "index_topk"))
-    return Indexer(next(sizes), next(sizes), next(sizes), full)
+    return Indexer(next(sizes), next(sizes), next(sizes), full, family.indexer_interleaves)
 
 
 def _layers_of_kind(
@@ -147,21 +198,29 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
         return None
     count_field = next((n for n in ("n_routed_experts", "num_experts") if config.get(n)), "num_local_experts")
     count, top_k = config.integer(count_field), config.integer("num_experts_per_tok")
-    groups, top_groups = config.integer("n_group", 1), config.integer("topk_group", 1)
+    has_groups = family.router == "deepseek" or config.get("topk_method") == "group_limited_greedy"
+    groups, top_groups = (config.integer(name, 1) if has_groups else 1 for name in ("n_group", "topk_group"))
     if count % groups or top_groups > groups or top_k > count // groups * top_groups:
         raise CheckpointError(
             f"config.json picks {top_k} of {count} experts from {top_groups} of {groups} groups"
         )
-    if family.router == "granite":
-        return Experts(count, top_k, config.integer("intermediate_size"), tuple(range(layers)))
-    width = config.integer("moe_intermediate_size")
+    width = config.integer(family.expert_width)
+    if family.router == "mixtral":
+        return Experts(count, top_k, width, tuple(range(layers)))
     if family.router == "qwen":
         period, dense = config.integer("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
         sparse = tuple(layer for layer in range(layers) if (layer + 1) % period == 0 and layer not in dense)
         return Experts(count, top_k, width, sparse, normalise=config.flag("norm_topk_prob"))
 
-    config.only("scoring_func", "sigmoid")
-    config.only("topk_method", "noaux_tc")
+    is_v2 = family.router == "deepseek_v2"
+    if is_v2:
+        config.only("topk_method", "greedy", "group_limited_greedy")
+        config.only(
+            "norm_topk_prob", False
+        )  # transformers, vLLM and DeepSeek's code each read True their own way
+    else:
+        config.only("topk_method", "noaux_tc")
+    config.only("scoring_func", "softmax" if is_v2 else "sigmoid")
     config.only("moe_layer_freq", 1)
     if config.get("mlp_layer_types"):
         sparse = _layers_of_kind(config, "mlp_layer_types", layers, ("sparse",), ("dense",))
@@ -173,8 +232,8 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
         width,
         sparse,
         shared_width=width * config.integer("n_shared_experts", 0, low=0),
-        scoring="sigmoid",
-        normalise=config.flag("norm_topk_prob", True),
+        scoring="softmax" if is_v2 else "sigmoid",
+        normalise=config.flag("norm_topk_prob", not is_v2),
         scale=config.number("routed_scaling_factor"),
         groups=groups,
         top_groups=top_groups,

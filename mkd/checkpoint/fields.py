@@ -37,6 +37,12 @@ class Fields:
             raise CheckpointError(f"config.json's {name} must be an object, not {section!r}")
         return section
 
+    def texts(self, name: str) -> list[str]:
+        texts = self.get(name, [])
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise CheckpointError(f"config.json's {name} must be a list of strings, not {texts!r}")
+        return texts
+
     def only(self, name: str, *supported: Any) -> None:
         """Refuse any value but `supported`. An absent field passes."""
         value = self.get(name)

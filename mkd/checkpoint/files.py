@@ -3,10 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mkd.errors import CheckpointError
+from mkd.checkpoint import hub
+from mkd.checkpoint.tensor_files import TensorFiles
+from mkd.errors import CheckpointError, OptionError, warn_once
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -23,6 +26,20 @@ METADATA_FILES = (
     "chat_template.json",
 )
 WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
+_ADAPTER = "adapter_config.json"
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
+
+
+def pinned(model: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
+    """A hub name as "owner/name@revision", which every function that takes a model takes."""
+    if revision is None:
+        return model
+    if not isinstance(revision, str) or not revision.strip():
+        raise OptionError(f"revision must be a commit, a tag or a branch, not {revision!r}")
+    found = _HUB_NAME.fullmatch(model) if isinstance(model, str) and not os.path.exists(model) else None
+    if not found or found["revision"]:
+        raise OptionError(f"revision goes with a hub name that has none yet, and {model} is not one")
+    return f"{model}@{revision.strip()}"
 
 
 class Location:
@@ -32,65 +49,87 @@ class Location:
         if not isinstance(model, str | os.PathLike):
             raise CheckpointError(f"a model is a hub name or a folder, not {model!r}")
         self.name = os.fspath(model)
+        self.commit: str | None = None
         self._progress = progress
-        self._repository: str | None = None
         path = Path(self.name).expanduser()
         if path.is_dir():
             self.folder = path
         elif path.exists():
             raise CheckpointError(f"{path} is a file; name the folder that holds config.json and the weights")
-        elif isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-            self._repository = model
-            self.folder = self._fetch([*METADATA_FILES, WEIGHT_INDEX], progress=False)
+        elif isinstance(model, str) and (found := _HUB_NAME.fullmatch(model)):
+            self._repository, self._revision = found["repository"], found["revision"]
+            self.folder = self._fetch_metadata()
+            self.commit = self.folder.name
         else:
             raise CheckpointError(f"{self.name!r} is neither a folder nor a hub name like {DEFAULT_MODEL}")
 
     def weight_files(self) -> list[Path]:
-        names = [SINGLE_WEIGHT_FILE]
-        if index := read_json(self.folder / WEIGHT_INDEX, required=False):
-            owners = index.get("weight_map")
-            if not isinstance(owners, dict) or not all(_is_file_name(name) for name in owners.values()):
-                raise CheckpointError(f"{self.folder / WEIGHT_INDEX} has no valid weight_map of file names")
-            names = sorted(set(owners.values()))
-        if self._repository and not all((self.folder / name).exists() for name in names):
-            self._fetch(names, self._progress, revision=self.folder.name)
+        if (self.folder / _ADAPTER).exists():
+            raise CheckpointError(
+                f"{self.name} has an adapter, which mkd would leave out; merge it, or move {_ADAPTER}"
+            )
+        if self.commit and not _has_weights(self.folder):
+            # The single file comes first, since the index counts only where there is none.
+            hub.fetch(self._repository, self.commit, [_single_file(self.folder)], self._progress)
+            hub.fetch(self._repository, self.commit, _weight_names(self.folder), self._progress)
+            hub.fetch(self._repository, self._revision, ["config.json"])  # now the branch may point here
+        names = _weight_names(self.folder)
         for name in names:
             if not (self.folder / name).is_file():
                 raise CheckpointError(f"{self.name} has no {name}; mkd reads only safetensors, never pickles")
+        shards = set(_index(self.folder).values()) - set(names) if names == [SINGLE_WEIGHT_FILE] else set()
+        if any((self.folder / shard).exists() for shard in shards):
+            warn_once(f"{self.name} has {names[0]} and shards too; as transformers does, mkd reads the first")
         return [self.folder / name for name in names]
 
-    def _fetch(self, names: list[str], progress: bool, revision: str | None = None) -> Path:
-        from huggingface_hub import errors, snapshot_download, utils  # slow to import, and folders need none
+    def contents(self) -> Mapping[str, str | None] | None:
+        """The tensors' names and dtypes, as far as they are known with no download."""
+        if _has_weights(self.folder):
+            return TensorFiles(self.folder / name for name in _weight_names(self.folder)).dtypes()
+        return dict.fromkeys(_index(self.folder)) or None
 
-        assert self._repository
-        was_quiet = utils.are_progress_bars_disabled()
-        if not progress:
-            utils.disable_progress_bars()
-        try:
-            return Path(snapshot_download(self._repository, allow_patterns=names, revision=revision))
-        except errors.GatedRepoError:
-            reason = "it is gated; accept its terms on the hub and set HF_TOKEN"
-        except errors.RepositoryNotFoundError:
-            reason = "there is no such folder, and the hub has no such public model"
-        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-            if isinstance(error.__cause__, errors.HfHubHTTPError):
-                reason = f"it is not cached and the hub answered HTTP {error.__cause__.response.status_code}"
-            else:
-                reason = "it is not cached and the Hugging Face hub cannot be reached; check the network"
-        except Exception as error:  # the hub's HTTP client and its exception types change between versions
-            reason = f"the download failed with {type(error).__name__}: {first_line(error)}"
-        finally:
-            if not progress and not was_quiet:
-                utils.enable_progress_bars()
-        raise CheckpointError(f"cannot load {self._repository}: {reason}")
+    def _fetch_metadata(self) -> Path:
+        revision, held = self._revision, hub.cached_snapshot(self._repository, self._revision)
+        if held and _has_weights(held):
+            # By commit. A branch would be moved to one whose weights are not here, and then fail offline.
+            revision = hub.latest_commit(self._repository, revision) or held.name
+        folder = hub.fetch(self._repository, revision, [*METADATA_FILES, WEIGHT_INDEX, _ADAPTER])
+        if held and folder != held and _has_weights(folder):
+            hub.fetch(self._repository, self._revision, ["config.json"])
+        return folder
+
+
+def _single_file(folder: Path) -> str:
+    named = read_json(folder / "config.json").get("transformers_weights") or SINGLE_WEIGHT_FILE
+    if not _is_file_name(named) or not named.endswith(".safetensors"):
+        raise CheckpointError(
+            f"config.json's transformers_weights must name a safetensors file, not {named!r}"
+        )
+    return named
+
+
+def _index(folder: Path) -> dict[str, str]:
+    index = read_json(folder / WEIGHT_INDEX, required=False)
+    owners = index.get("weight_map") if index else {}
+    if not isinstance(owners, dict) or not all(_is_file_name(name) for name in owners.values()):
+        raise CheckpointError(f"{folder / WEIGHT_INDEX} has no valid weight_map of file names")
+    return owners
+
+
+def _weight_names(folder: Path) -> list[str]:
+    """A single file wins, as in transformers: saving one leaves an older index in place."""
+    single = _single_file(folder)
+    if single != SINGLE_WEIGHT_FILE or (folder / single).is_file():
+        return [single]
+    return sorted(set(_index(folder).values())) or [single]
+
+
+def _has_weights(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in _weight_names(folder))
 
 
 def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), "")
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -1,68 +1,36 @@
-"""Checkpoints as Hugging Face publishes them: unquantised, block FP8, or compressed-tensors INT4.
+"""Checkpoints as Hugging Face publishes them.
 
 Every tensor in the files is accounted for before any is read: used, skipped by name, or refused.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jax
 import ml_dtypes
 import numpy as np
 
+from mkd.checkpoint.families import FAMILIES
+from mkd.checkpoint.kv_scales import derived_scales
+from mkd.checkpoint.packings import Reader
+from mkd.checkpoint.published import Published
 from mkd.checkpoint.quantization import Quantization
-from mkd.checkpoint.tensor_files import Entry, index_tensors
+from mkd.checkpoint.tensor_files import FLOATS, TensorFiles
 from mkd.config import LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
 from mkd.formats import Matrix, WeightFormat
-from mkd.formats.weights import Fp8, Int4
 from mkd.model.inventory import Tensor, inventory
-
-Reader = Callable[[], Matrix]
 
 _FINGERPRINT_VALUES = 1024
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
-_FLOATS = ("BF16", "F16", "F32")
-_PROJECTIONS = ("gate", "up", "down")
-_NAMES = {
-    "embedding": "model.embed_tokens.weight",
-    "norm": "model.norm.weight",
-    "head": "lm_head.weight",
-    "attention_norm": "input_layernorm.weight",
-    "mlp_norm": "post_attention_layernorm.weight",
-    **{name: f"self_attn.{name}_proj.weight" for name in "qkvo"},
-    **{f"{name}_bias": f"self_attn.{name}_proj.bias" for name in "qkvo"},
-    "q_norm": "self_attn.q_norm.weight",
-    "k_norm": "self_attn.k_norm.weight",
-    "q_down": "self_attn.q_a_proj.weight",
-    "q_down_norm": "self_attn.q_a_layernorm.weight",
-    "q_up": "self_attn.q_b_proj.weight",
-    "kv_down": "self_attn.kv_a_proj_with_mqa.weight",
-    "kv_down_norm": "self_attn.kv_a_layernorm.weight",
-    "k_up": "self_attn.kv_b_proj.weight",
-    "v_up": "self_attn.kv_b_proj.weight",
-    "index_q": "self_attn.indexer.wq_b.weight",
-    "index_k": "self_attn.indexer.wk.weight",
-    "index_k_norm": "self_attn.indexer.k_norm.weight",
-    "index_k_bias": "self_attn.indexer.k_norm.bias",
-    "index_heads": "self_attn.indexer.weights_proj.weight",
-    "router": "mlp.gate.weight",
-    "router_bias": "mlp.gate.e_score_correction_bias",
-    **{name: f"mlp.{name}_proj.weight" for name in _PROJECTIONS},
-    **{f"shared_{name}": f"mlp.shared_experts.{name}_proj.weight" for name in _PROJECTIONS},
-    **{f"expert_{name}": f"mlp.experts.{{}}.{name}_proj.weight" for name in _PROJECTIONS},
-}
-_GRANITE_NAMES = _NAMES | {
-    "router": "block_sparse_moe.router.layer.weight",
-    "expert_gate": "block_sparse_moe.input_linear.weight",
-    "expert_up": "block_sparse_moe.input_linear.weight",
-    "expert_down": "block_sparse_moe.output_linear.weight",
-}
-# Vision, frequencies that config.json already gives, and scales for queries that mkd does not quantise.
+# Vision, frequencies that config.json already gives, and scales for activations, which mkd works out itself.
 _SKIPPED = re.compile(
-    r"(model\.)?(vision_tower|mm_projector)\.|.*\.(rotary_emb\.inv_freq|q_scale|prob_scale)$"
+    r"(model\.)?(vision_tower|mm_projector)\."
+    r"|.*[._](rotary_emb\.inv_freq|q_scale|prob_scale|input_(scale|global_scale|zero_point))$"
 )
+# GPTQ gives every matrix a bias, and compressed-tensors may give KV scales a zero point.
+_HARMLESS_IF_ZERO = re.compile(r".*\.(bias|[qkv]_zero_point)$")
 
 
 class HuggingFaceSource:
@@ -70,41 +38,56 @@ class HuggingFaceSource:
         self, paths: Iterable[Path], config: ModelConfig, quantization: Quantization, mtp_layers: int
     ) -> None:
         self.config = config
-        self._quantization = quantization
-        self._entries = index_tensors(paths)
-        self._prefix = "language_model." if config.family == "kimi_k25" else ""
-        self._used: set[str] = set()
+        self._files = TensorFiles(paths)
+        self._published = Published(config, quantization, self._files.dtypes())
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
-        self.kv_scales = self._kv_scales()
+        stored_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
+        self.kv_scales = derived_scales(config, stored_scales, lambda tensor: self._readers[tensor]())
 
     def fingerprint(self) -> bytes:
         """The start of each tensor, with the first expert standing for its layer's."""
-        names = sorted(name for name in self._used & self._entries.keys() if not _LATER_EXPERT.search(name))
-        return b"".join(self._entries[name].read().ravel()[:_FINGERPRINT_VALUES].tobytes() for name in names)
+        entries = sorted(one for one in self._files.taken().items() if not _LATER_EXPERT.search(one[0]))
+        return b"".join(entry.read().ravel()[:_FINGERPRINT_VALUES].tobytes() for _, entry in entries)
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         return [self._readers[tensor]()] * len(formats)
 
     def _reader(self, tensor: Tensor) -> Reader:
-        is_granite = self.config.family == "granitemoe"
-        part = "embedding" if tensor.name == "head" and self.config.tied_head else tensor.name
-        layer = "" if tensor.layer is None else f"model.layers.{tensor.layer}."
-        name = self._prefix + layer + (_GRANITE_NAMES if is_granite else _NAMES)[part]
+        name = self._published.name_of(tensor)
         if tensor.role == "vector":
-            entry = self._entry(name, tensor.shape, _FLOATS)
+            entry = self._files.take(name, tensor.shape, FLOATS)
             return lambda: Matrix(entry.read().astype(np.float32))  # type: ignore[arg-type]
         if tensor.role == "absorbed":
             return self._absorbed(name, tensor.name)
-        if is_granite and tensor.name in ("expert_gate", "expert_up"):
-            count, width, hidden = tensor.shape
-            fused = self._entry(name, (count, 2 * width, hidden), _FLOATS)
-            half = slice(width) if tensor.name == "expert_gate" else slice(width, None)
-            return lambda: _unquantised(fused.read()[:, half])
-        if "{}" not in name:
-            return self._matrix(name, tensor.shape)
-        experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
-        return lambda: _stack(name, [read() for read in experts])
+        if "{}" in name:
+            experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
+            return lambda: _stack([read() for read in experts])
+        if tensor.name in ("expert_gate", "expert_up"):
+            return self._half(name, tensor)
+        read = self._matrix(name, tensor.shape)
+        is_held_wide = not tensor.is_quantised and self._published.packing_of(name)
+        return (lambda: _widened(read())) if is_held_wide else read
+
+    def _half(self, name: str, tensor: Tensor) -> Reader:
+        """Of a tensor that has each expert's gate and then its up."""
+        count, width, hidden = tensor.shape
+        read, first = self._matrix(name, (count, 2 * width, hidden)), width * (tensor.name == "expert_up")
+
+        def cut() -> Matrix:
+            both, arrays = read(), {}
+            for field, stored in both.weight_format.arrays.items():
+                if stored.rows and width % stored.rows:
+                    raise CheckpointError(f"tensor {name} has scales that span both its gate and its up rows")
+                rows = (
+                    slice(first // stored.rows, (first + width) // stored.rows)
+                    if stored.rows
+                    else slice(None)
+                )
+                arrays[field] = both.arrays[field][:, rows]
+            return Matrix.of(both.weight_format, arrays)
+
+        return cut
 
     def _absorbed(self, name: str, part: str) -> Reader:
         """One half of the KV up-projection, by head. Scale blocks straddle heads, so it is dequantised."""
@@ -120,43 +103,19 @@ class HuggingFaceSource:
         return cut
 
     def _matrix(self, name: str, shape: tuple[int, ...]) -> Reader:
-        *leading, rows, columns = shape
-        if self._quantization.format == "int4" and f"{name}_packed" in self._entries:
-            group = self._quantization.group
-            if columns % group:
-                raise CheckpointError(f"tensor {name} has {columns} columns, which is no multiple of {group}")
-            packed = self._entry(f"{name}_packed", (*leading, rows, columns // 8), ("I32",))
-            scales = self._entry(f"{name}_scale", (*leading, rows, columns // group), _FLOATS)
-            self._used.add(f"{name}_shape")
-            return lambda: _int4(packed.read(), scales.read(), group)
-        entry = self._entry(
-            name, shape, (*_FLOATS, "F8_E4M3") if self._quantization.format == "fp8" else _FLOATS
-        )
-        if entry.dtype != "F8_E4M3":
-            return lambda: _unquantised(entry.read())
-        # Despite its name, this scale multiplies.
-        scales = self._entry(f"{name}_scale_inv", Fp8().arrays["scales"].shape(shape), (*_FLOATS, "F8_E8M0"))
-        return lambda: Matrix.of(Fp8(), {"codes": entry.read(), "scales": scales.read().astype(np.float32)})
-
-    def _entry(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Entry:
-        entry = self._entries.get(name)
-        if entry is None:
-            raise CheckpointError(f"the checkpoint has no tensor {name}")
-        if entry.shape != shape:
-            raise CheckpointError(f"tensor {name} has shape {entry.shape}, but config.json implies {shape}")
-        if entry.dtype not in dtypes:
-            raise CheckpointError(f"tensor {name} has type {entry.dtype}, not {' or '.join(dtypes)}")
-        self._used.add(name)
-        return entry
+        if packing := self._published.packing_of(name):
+            return packing.reader(self._files, name, shape)
+        entry = self._files.take(name, shape, FLOATS)
+        return lambda: _unquantised(entry.read())
 
     def _kv_scales(self) -> dict[str, float]:
         stored = re.compile(r".*layers\.(\d+)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale")
         # A latent is both key and value, so it has one scale: the key's.
         names = {"k": ("keys", "latents"), "v": ("values",), "kv": ("keys", "values", "latents")}
         scales: dict[str, float] = {}
-        for name, entry in self._entries.items():
+        for name in self._files.left():
             if (match := stored.fullmatch(name)) and int(match[1]) < self.config.layers:
-                scale = float(self._entry(name, (1,) if entry.shape else (), _FLOATS).read().item())
+                scale = float(self._files.take(name, (1,), FLOATS, ignoring_unit_axes=True).read().item())
                 if not 0 < scale < np.inf:
                     raise CheckpointError(f"tensor {name} is {scale}, but a KV scale must be positive")
                 cached = self.config.cached(int(match[1]))
@@ -165,11 +124,12 @@ class HuggingFaceSource:
 
     def _refuse_leftovers(self, mtp_layers: int) -> None:
         layers = range(self.config.layers, self.config.layers + mtp_layers)
-        skipped = [f"{self._prefix}model.layers.{layer}." for layer in layers]
-        if self.config.tied_head:
-            skipped.append(self._prefix + _NAMES["head"])
-        for name in self._entries:
-            if name not in self._used and not name.startswith(tuple(skipped)) and not _SKIPPED.match(name):
+        bodies = FAMILIES[self.config.family].naming.bodies
+        skipped = tuple(f"{body}layers.{layer}." for body in bodies for layer in layers)
+        for name in self._files.left():
+            if name.startswith(skipped) or _SKIPPED.match(name):
+                continue
+            if not (_HARMLESS_IF_ZERO.match(name) and self._files.take_if_zero(name)):
                 raise CheckpointError(f"tensor {name} has no place in the model that config.json describes")
 
 
@@ -179,11 +139,11 @@ def _unquantised(values: np.ndarray) -> Matrix:
     return Matrix(values.astype(np.float32, copy=False))  # type: ignore[arg-type]
 
 
-def _int4(words: np.ndarray, scales: np.ndarray, group: int) -> Matrix:
-    return Matrix.of(Int4(group), {"codes": words.view(np.uint8), "scales": _unquantised(scales).codes})
+def _widened(matrix: Matrix) -> Matrix:
+    return _unquantised(np.asarray(matrix.dequantize()))
 
 
-def _stack(name: str, experts: list[Matrix]) -> Matrix:
-    if len({expert.format for expert in experts}) > 1:
-        raise CheckpointError(f"the experts {name.format('*')} are not all stored in one format")
+def _stack(experts: list[Matrix]) -> Matrix:
+    if len({expert.weight_format for expert in experts}) > 1:
+        experts = list(map(_widened, experts))
     return jax.tree.map(lambda *arrays: np.stack(arrays), *experts)

@@ -26,7 +26,7 @@ def joined_layer(values: Mapping[Tensor, Any], setup: Setup, made: Made) -> dict
     layer = {tensor.name: value for tensor, value in values.items()}
     for group in GROUPS:
         members = [tensors[name] for name in group if name in tensors]
-        if len(members) < 2:
+        if len(members) < 2 or any(t.has_column_order(setup.config, setup.precision) for t in members):
             continue
         matrices = [values[tensor] for tensor in members]
         parts = tuple(

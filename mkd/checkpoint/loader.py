@@ -58,7 +58,8 @@ def load_tensor(
             matrix = jax.tree.map(put, _cut(tensor, convert(tensor, stored, format), setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
-            if arena and setup is setups[0] and _suits_an_arena(placed[key], backend, setup):
+            is_whole = not tensor.has_column_order(setup.config, setup.precision)  # else XLA slices it
+            if arena and setup is setups[0] and is_whole and _suits_an_arena(placed[key], backend, setup):
                 placed[key] = jax.tree.map(arena.keep, placed[key])
         held.append(_labelled(tensor, placed[key], setup, backend))
     return held

@@ -1,88 +1,258 @@
-"""What a config.json says about how its weights are stored, and the default precisions that follow."""
+"""What a config.json says about how each module's weights are packed."""
 
-import dataclasses
+import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from mkd.checkpoint.families import text_section
 from mkd.checkpoint.fields import Fields
-from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, Precision
+from mkd.checkpoint.packings import Awq, Block, Bytes, Fp4, Gptq, Packing, Words
 from mkd.errors import CheckpointError
-from mkd.formats.weights import INT4_GROUPS
 
-_SUPPORTED = "mkd reads unquantised weights, block FP8 and compressed-tensors INT4"
+_BLOCK_FP8 = Bytes("fp8", (128, 128), "_scale_inv")
+_MODELOPT: dict[str, Packing] = {
+    "FP8": Bytes("fp8", (None, None)),
+    "FP8_PER_CHANNEL_PER_TOKEN": Bytes("fp8", (1, None)),
+    "NVFP4": Fp4(divides=False),
+    "W4A16_NVFP4": Fp4(divides=False),
+}
+
+
+def _unpacked(module: str) -> None:
+    return None
 
 
 @dataclass(frozen=True)
 class Quantization:
     """The files decide whether a tensor is quantised, since published skip lists misname some."""
 
-    format: str | None = None
-    group: int = 32
-    covers_attention: bool = False
+    packing: Callable[[str], Packing | None] = _unpacked  # a module's, if it is quantised
+    skips: Callable[[str], bool] = lambda module: False  # what is gone by without the files
+    has_fp8_cache: bool = False
+    is_block_fp8: bool = False  # as DeepSeek, Kimi K2 and GLM 5 are published
 
-    def default_precisions(self) -> tuple[Precision, Precision]:
-        """Prefill's and decode's. Weights stored in INT4 gain nothing from being widened."""
-        if self.format != "int4":
-            return DEFAULT_PREFILL, DEFAULT_DECODE
-        stored = Precision("int4", rest="int4" if self.covers_attention else None, group=self.group)
-        return stored, dataclasses.replace(stored, kv=DEFAULT_DECODE.kv)
+    @property
+    def packs_weights(self) -> bool:
+        return self.packing is not _unpacked
 
 
 def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Quantization:
     """From config.json and, if there is one, hf_quant_config.json."""
     if modelopt:
-        algorithm = Fields(modelopt).section("quantization").get("quant_algo")
-        raise CheckpointError(f"ModelOpt {algorithm} quantisation is not supported; {_SUPPORTED}")
-    section = Fields(raw).section("quantization_config") or Fields(text_section(raw)).section(
-        "quantization_config"
+        return _modelopt(Fields(Fields(modelopt).section("quantization") or modelopt))
+    sections = (
+        Fields(place).section(name)
+        for place in (raw, text_section(raw))
+        for name in ("quantization_config", "compression_config")
     )
-    if not section:
+    if not (section := next(filter(None, sections), None)):
         return Quantization()
     fields = Fields(section)
-    method = fields.get("quant_method")
-    if method == "fp8":
-        fields.only("fmt", "e4m3")
-        fields.only("activation_scheme", "dynamic")
-        if fields.get("weight_block_size") != [128, 128]:
-            raise CheckpointError(
-                f"FP8 with blocks of {fields.get('weight_block_size')} is not supported; {_SUPPORTED}"
-            )
-        return Quantization("fp8")
-    if method == "compressed-tensors" and fields.get("format") == "pack-quantized":
-        return _packed_int4(fields)
-    detail = fields.get("format", fields.get("quant_algo"))
+    method = str(fields.get("quant_method", "modelopt" if fields.get("quant_algo") else None)).lower()
+    if method not in _METHODS:
+        _refuse(method)
+    return _METHODS[method](fields)
+
+
+def _refuse(what: str) -> NoReturn:
     raise CheckpointError(
-        f"{method}{f' ({detail})' if detail else ''} quantisation is not supported; {_SUPPORTED}"
+        f"{what} quantisation is not supported; mkd reads block FP8, 4-bit GPTQ and AWQ, ModelOpt's FP8 and "
+        "NVFP4, and compressed-tensors' FP8, INT8, INT4 and NVFP4"
     )
 
 
-def _packed_int4(fields: Fields) -> Quantization:
-    for unsupported in ("sparsity_config", "transform_config"):
-        fields.only(unsupported, {})
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return re.match(pattern, module) is not None
+    except re.error as error:
+        raise CheckpointError(f"config.json has the pattern {pattern!r}, which is invalid: {error}") from None
+
+
+def _is_head(module: str) -> bool:
+    return module.endswith("lm_head")
+
+
+def _not_converted(fields: Fields) -> Callable[[str], bool]:
+    parts = [f".{part}." for part in fields.texts("modules_to_not_convert")]
+    return lambda module: _is_head(module) or any(part in f".{module}." for part in parts)
+
+
+def _block_fp8(fields: Fields) -> Quantization:
+    fields.only("fmt", "e4m3", "float8_e4m3fn")
+    fields.only("activation_scheme", "dynamic")
+    if fields.get("weight_block_size") != [128, 128]:
+        _refuse(f"fp8 (with blocks of {fields.get('weight_block_size')})")
+    return Quantization(lambda module: _BLOCK_FP8, _not_converted(fields), is_block_fp8=True)
+
+
+def _group(fields: Fields) -> int | None:
+    return None if fields.get("group_size") == -1 else fields.integer("group_size", 128)
+
+
+def _require_four_bits(fields: Fields, method: str) -> None:
+    if (bits := fields.get("bits")) != 4:
+        _refuse(f"{bits}-bit {method}")
+
+
+def _awq(fields: Fields) -> Quantization:
+    _require_four_bits(fields, "awq")
+    if (version := str(fields.get("version", fields.get("format", "gemm"))).lower()) != "gemm":
+        _refuse(f"awq ({version})")
+    fields.only("zero_point", True)
+    packing = Awq(_group(fields))
+    return Quantization(lambda module: packing, _not_converted(fields))
+
+
+def _gptq(fields: Fields) -> Quantization:
+    version = str(fields.get("checkpoint_format", fields.get("format", "gptq"))).lower()
+    if version not in ("gptq", "gptq_v2"):
+        _refuse(f"gptq ({version})")
+    fields.only("is_marlin_format", False)
+    fields.only("pack_dtype", "int32")
+    fields.only("adapter", {})
+    Fields(fields.section("meta")).only("rotation")
+    is_gptqmodel = "gptqmodel" in str(fields.section("meta").get("quantizer")).lower()
+
+    def packing_with(changes: Mapping[str, Any]) -> Gptq:
+        names = ("bits", "group_size", "sym", "desc_act", "static_groups")
+        own = Fields({name: changes.get(name, fields.get(name)) for name in names})
+        _require_four_bits(own, "gptq")
+        return Gptq(
+            _group(own),
+            own.flag("sym", True),
+            own.flag("desc_act") and not own.flag("static_groups") and _group(own) is not None,
+            "none" if version == "gptq_v2" else "by word" if is_gptqmodel else "by nibble",
+        )
+
+    # GPTQModel's exceptions, by pattern. One that starts with "-:" leaves its modules out.
+    dynamic, usual = Fields(fields.section("dynamic")), packing_with({})
+    patterns = list(fields.section("dynamic"))
+    changed = {
+        one.removeprefix("+:"): packing_with(dynamic.section(one)) for one in patterns if one[:2] != "-:"
+    }
+    left_out = [one[2:] for one in patterns if one[:2] == "-:"]
+    return Quantization(
+        lambda module: next((changed[one] for one in changed if _matches(one, module)), usual),
+        lambda module: (
+            (_is_head(module) and not fields.flag("lm_head"))
+            or any(_matches(one, module) for one in left_out)
+        ),
+    )
+
+
+def _modelopt(fields: Fields) -> Quantization:
+    def packing_of(section: Fields) -> Packing:
+        if (algorithm := str(section.get("quant_algo"))) not in _MODELOPT:
+            _refuse(f"ModelOpt {algorithm}")
+        section.only("has_zero_point", False)
+        section.only("pre_quant_scale", False)
+        if "NVFP4" in algorithm:
+            section.only("group_size", 16)
+        return _MODELOPT[algorithm]
+
+    fields.only("kv_cache_quant_algo", "FP8")
+    has_fp8_cache = bool(fields.get("kv_cache_quant_algo") or _has_fp8_cache(fields))
+    globs = fields.texts("exclude_modules") + fields.texts("ignore")
+
+    def skips(module: str) -> bool:
+        return any(fnmatch.fnmatchcase(module, glob) or module.endswith(f".{glob}") for glob in globs)
+
+    if fields.get("quant_algo") != "MIXED_PRECISION":
+        packing = packing_of(fields)
+        return Quantization(lambda module: packing, skips, has_fp8_cache)
+    layers = Fields(fields.section("quantized_layers"))
+    listed = {
+        module: packing_of(Fields(layers.section(module))) for module in fields.section("quantized_layers")
+    }
+    # Experts may be listed together, under the name of their container.
+    return Quantization(
+        lambda module: listed.get(module) or listed.get(module.rsplit(".", 2)[0]), skips, has_fp8_cache
+    )
+
+
+def _has_fp8_cache(fields: Fields) -> bool:
+    if fields.get("kv_cache_scheme") == "FP8":
+        return True
     cache = Fields(fields.section("kv_cache_scheme"))
     for name, value in (("type", "float"), ("num_bits", 8), ("strategy", "tensor"), ("dynamic", False)):
         cache.only(name, value)
-    schemes = Fields(fields.section("config_groups"))
-    groups, targets = set(), []
-    for scheme in (Fields(schemes.section(name)) for name in fields.section("config_groups")):
-        scheme.only("input_activations")
+    return bool(fields.section("kv_cache_scheme"))
+
+
+def _compressed_tensors(fields: Fields) -> Quantization:
+    fields.only("transform_config", {})
+    if (sparsity := Fields(fields.section("sparsity_config")).get("format", "dense")) != "dense":
+        raise CheckpointError(
+            f"config.json's sparsity_config has the format {sparsity!r}, and mkd reads 'dense'"
+        )
+    groups = Fields(fields.section("config_groups"))
+    by_target: dict[str, Packing] = {}
+    for scheme in (Fields(groups.section(name)) for name in fields.section("config_groups")):
         scheme.only("output_activations")
-        weights = Fields(scheme.section("weights"))
-        for name, value in (("type", "int"), ("num_bits", 4), ("symmetric", True), ("strategy", "group")):
-            weights.only(name, value)
-        weights.only("actorder", "weight", "static", False)
-        weights.only("group_size", *INT4_GROUPS)
-        groups.add(weights.integer("group_size"))
-        targets += scheme.get("targets", [])
-    if len(groups) != 1:
-        raise CheckpointError(f"compressed-tensors INT4 must have one group size, not {sorted(groups)}")
+        if weights := scheme.section("weights"):
+            packing = _compressed(Fields(weights), scheme.get("format", fields.get("format")))
+            by_target |= dict.fromkeys(scheme.texts("targets"), packing)
+    has_fp8_cache, ignored = _has_fp8_cache(fields), fields.texts("ignore")
+    if not by_target:
+        return Quantization(has_fp8_cache=has_fp8_cache)
+    patterns, packings = sorted(one for one in by_target if one.startswith("re:")), set(by_target.values())
 
-    def names_attention(entries: list[str]) -> bool:
-        module = "model.layers.0.self_attn.o_proj"
-        return any(re.match(e[3:], module) if e.startswith("re:") else e.endswith(module) for e in entries)
+    def targeted(module: str) -> Packing | None:
+        """A name comes before a pattern, and that before the class."""
+        matching = (one for one in patterns if _matches(one[3:], module))
+        return by_target.get(module) or by_target.get(next(matching, "Linear"))
 
-    is_targeted = "Linear" in targets or names_attention(targets)
-    return Quantization("int4", groups.pop(), is_targeted and not names_attention(fields.get("ignore", [])))
+    def skips(module: str) -> bool:
+        return not targeted(module) or any(
+            _matches(one[3:], module) if one.startswith("re:") else f".{module}".endswith(f".{one}")
+            for one in ignored
+        )
+
+    only = next(iter(packings)) if len(packings) == 1 else None
+    return Quantization(lambda module: only or targeted(module), skips, has_fp8_cache)
+
+
+def _compressed(weights: Fields, format: str) -> Packing:
+    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    is_symmetric = weights.flag("symmetric", True)
+    is_ordered = weights.get("actorder") in ("group", "dynamic", True)
+    weights.only("dynamic", False)
+    if (format, kind, bits) == ("pack-quantized", "int", 4):
+        weights.only("strategy", "group", "channel", *["tensor"] * is_symmetric)
+        return Words(4, _block(weights), not is_symmetric, is_ordered)
+    if is_symmetric and not is_ordered:
+        if (format, kind, bits) == ("nvfp4-pack-quantized", "float", 4):
+            weights.only("group_size", 16)
+            return Fp4(divides=True)
+        if (format, kind, bits) == ("pack-quantized", "int", 8):
+            return Words(8, _block(weights))
+        if format in ("naive-quantized", f"{kind}-quantized") and bits == 8:
+            return Bytes("fp8" if kind == "float" else "int8", _block(weights))
+    traits = f"{'' if is_symmetric else 'asymmetric '}{bits}-bit {kind}{' with actorder' * is_ordered}"
+    _refuse(f"compressed-tensors ({format}, {traits})")
+
+
+def _block(weights: Fields) -> Block:
+    weights.only("strategy", "tensor", "channel", "group", "block")
+    implied = {None: "tensor", -1: "channel"}.get(weights.get("group_size"), "group")
+    strategy = weights.get("strategy", implied)
+    if strategy == "block":
+        sides = weights.get("block_structure")
+        if not isinstance(sides, list) or len(sides) != 2:
+            raise CheckpointError(f"config.json's block_structure must be two integers, not {sides!r}")
+        rows, columns = (Fields({"block_structure": side}).integer("block_structure") for side in sides)
+        return rows, columns
+    return (None, None) if strategy == "tensor" else (1, _group(weights) if strategy == "group" else None)
+
+
+_METHODS: dict[str, Callable[[Fields], Quantization]] = {
+    "fp8": _block_fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "modelopt_fp4": _modelopt,
+    "modelopt_mixed": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+}

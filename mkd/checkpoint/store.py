@@ -6,9 +6,7 @@ static fields from its caller, not from its files, so the manifest holds them an
 
 import dataclasses
 import json
-import os
 import shutil
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,17 +16,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from mkd.checkpoint.files import METADATA_FILES, first_line, read_json
+from mkd.checkpoint.files import METADATA_FILES, read_json
+from mkd.checkpoint.kv_scales import derived_scales
 from mkd.checkpoint.source import Source, convert
+from mkd.checkpoint.staging import as_os_error, require_room, staged
 from mkd.config import ModelConfig, Precision
-from mkd.errors import CheckpointError, OptionError
+from mkd.errors import CheckpointError, OptionError, first_line
 from mkd.formats import Matrix, WeightFormat
-from mkd.formats.weights import BuiltIn, Float, FourBit, with_block
+from mkd.formats.weights import BuiltIn, Float, FourBit, is_variant, with_block
 from mkd.model.inventory import Tensor, inventory
 
 MANIFEST = "mkd-manifest.json"
-FORMAT_VERSION = 2  # 1 is the same without overrides, int8, uint4, integer KV and `has_key_balance`
+FORMAT_VERSION = 3  # each only adds to the last; docs/checkpoints.md says what
 PART_BYTES = 64 << 20  # tensors are written and read in parts of about this size, which bounds memory
+_BOOKKEEPING_BYTES = 16 << 10  # more than Orbax adds for each array
 
 Arrays = dict[str, np.ndarray]
 Part = dict[str, tuple[np.ndarray, dict[str, Any]]]  # each array with its description
@@ -42,11 +43,7 @@ def write_store(
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
     calibration: dict[str, Any] | None = None,
 ) -> None:
-    """Build the checkpoint beside `out` and rename it there, so that `out` is whole or absent."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as staging:
-        folder = Path(staging, "checkpoint").absolute()
-        folder.mkdir()
+    with staged(out) as folder:
         for name in METADATA_FILES:
             if (metadata / name).exists():
                 shutil.copyfile(metadata / name, folder / name)
@@ -61,8 +58,6 @@ def write_store(
             "tensors": tensors,
         }
         (folder / MANIFEST).write_text(json.dumps(manifest))
-        os.sync()
-        folder.rename(out)  # fails, and harms nothing, if `out` has been filled meanwhile
 
 
 def _write_parts(
@@ -110,6 +105,7 @@ class StoredSource:
             self.precisions = Precision(**manifest["prefill"]), Precision(**manifest["decode"])
             self.kv_scales = {name: float(scale) for name, scale in manifest["kv_scales"].items()}
             self._records = dict(manifest["tensors"])
+            held = {(path, self._format(one)) for path, records in self._records.items() for one in records}
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(
                 f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})"
@@ -118,8 +114,20 @@ class StoredSource:
             raise CheckpointError(
                 f"{folder}'s manifest and config.json disagree about tensor {min(disputed)}"
             )
+        self.config = dataclasses.replace(
+            config, variants=frozenset(one for one in held if is_variant(one[1]))
+        )
         self._reader = ThreadPoolExecutor(1)
         self._parts: dict[int, Future[Part]] = {}
+
+    def with_kv_scales(self) -> "StoredSource":
+        """Itself, once it has the scales that versions before 3 did not store."""
+
+        def read(tensor: Tensor) -> Matrix:
+            return self.read(tensor, [tensor.format(self.config, self.precisions[0])])[0]
+
+        self.kv_scales = derived_scales(self.config, self.kv_scales, read)
+        return self
 
     def fingerprint(self) -> bytes:
         return json.dumps(self._records, sort_keys=True).encode()  # with every array's checksum
@@ -149,7 +157,7 @@ class StoredSource:
 
     def _format(self, record: dict[str, Any]) -> BuiltIn:
         try:
-            return with_block(record["format"], record["block"])
+            return with_block(record["format"], record["block"], record["arrays"])
         except OptionError as error:
             raise CheckpointError(f"{self._folder / MANIFEST} is damaged: {error}") from None
 
@@ -193,8 +201,13 @@ def _part_path(folder: Path, part: int) -> Path:
 def _save(path: Path, arrays: Arrays) -> None:
     import orbax.checkpoint as ocp  # slow to import, and most runs never need it
 
-    # Quantised codes do not compress.
-    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)).save(path, arrays)
+    # When a write fails, each of Orbax's threads prints a traceback that nothing can catch.
+    require_room(path.parents[1], sum(array.nbytes + _BOOKKEEPING_BYTES for array in arrays.values()))
+    try:
+        # Quantised codes do not compress.
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)).save(path, arrays)
+    except ValueError as error:  # how TensorStore reports a failed write
+        raise as_os_error(error) from None
 
 
 def _restore(path: Path) -> Arrays:

@@ -1,7 +1,7 @@
 """Tensors by name from safetensors files, one at a time."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,15 +9,17 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from mkd.checkpoint.files import first_line
-from mkd.errors import CheckpointError
+from mkd.errors import CheckpointError, first_line
 
+FLOATS = ("BF16", "F16", "F32")
 _DTYPES = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": np.uint8,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "U8": np.uint8,
+    "I8": np.int8,
     "I32": np.int32,
     "I64": np.int64,
 }
@@ -54,3 +56,49 @@ def index_tensors(paths: Iterable[Path]) -> dict[str, Entry]:
                 path, start + about["data_offsets"][0], about["dtype"], tuple(about["shape"])
             )
     return entries
+
+
+class TensorFiles:
+    """A checkpoint's tensors, and which of them something has claimed."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._entries = index_tensors(paths)
+        self._claimed: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def dtypes(self) -> dict[str, str]:
+        return {name: entry.dtype for name, entry in self._entries.items()}
+
+    def take(
+        self, name: str, shape: tuple[int, ...], dtypes: Sequence[str], *, ignoring_unit_axes: bool = False
+    ) -> Entry:
+        entry = self._entries.get(name)
+        if entry is None:
+            raise CheckpointError(f"the checkpoint has no tensor {name}")
+        found, wanted = (
+            [side for side in one if side != 1 or not ignoring_unit_axes] for one in (entry.shape, shape)
+        )
+        if found != wanted:
+            raise CheckpointError(f"tensor {name} has shape {entry.shape}, but config.json implies {shape}")
+        if entry.dtype not in dtypes:
+            raise CheckpointError(f"tensor {name} has type {entry.dtype}, not {' or '.join(dtypes)}")
+        self._claimed.add(name)
+        return entry
+
+    def take_if_zero(self, name: str) -> bool:
+        entry = self._entries.get(name)
+        if entry is None or entry.dtype not in _DTYPES or entry.read().any():
+            return False
+        self._claimed.add(name)
+        return True
+
+    def skip(self, name: str) -> None:
+        self._claimed.add(name)
+
+    def taken(self) -> dict[str, Entry]:
+        return {name: entry for name, entry in self._entries.items() if name in self._claimed}
+
+    def left(self) -> list[str]:
+        return [name for name in self._entries if name not in self._claimed]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd.checkpoint.files import DEFAULT_MODEL
+from mkd.checkpoint.files import DEFAULT_MODEL, pinned
 from mkd.engine import Engine
 from mkd.engine.options import read_toml
 from mkd.errors import OptionError
@@ -23,6 +23,9 @@ Decode = Annotated[str | None, typer.Option(help="Decode precision, such as int4
 Backend = Annotated[str | None, typer.Option(help="auto, pallas, interpret, native or xla.")]
 KvMemory = Annotated[str | None, typer.Option(help="Size of the decode pool, such as 2GiB.")]
 MaxContext = Annotated[int | None, typer.Option(help="The most tokens in one request.")]
+Revision = Annotated[
+    str | None, typer.Option(help="A commit, tag or branch on the hub. MODEL@REVISION does the same.")
+]
 RandomWeights = Annotated[bool, typer.Option("--random", help="Random weights: only config.json is needed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -31,7 +34,8 @@ def engine_settings(config: Path | None, **flags: Any) -> tuple[str, dict[str, A
     """The model, and the options for `Engine.load`."""
     settings = read_toml(config) if config else {}
     settings |= {name: value for name, value in flags.items() if value is not None}
-    return settings.pop("model", DEFAULT_MODEL), settings
+    model, revision = settings.pop("model", DEFAULT_MODEL), settings.pop("revision", None)
+    return (model if revision is None else str(pinned(model, revision))), settings
 
 
 def bench_engine(config: Path | None, is_random: bool, **flags: Any) -> Engine:

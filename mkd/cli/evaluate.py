@@ -9,8 +9,8 @@ import typer
 
 from mkd import evaluate as evaluation
 from mkd.bench import machine
-from mkd.checkpoint.files import DEFAULT_MODEL
-from mkd.cli.common import AsJson, Backend, Config, engine_settings, print_json
+from mkd.checkpoint.files import DEFAULT_MODEL, pinned
+from mkd.cli.common import AsJson, Backend, Config, Revision, engine_settings, print_json
 from mkd.cli.sensitivity import run_sensitivity
 from mkd.errors import OptionError
 
@@ -54,6 +54,7 @@ def evaluate(
     limit: Annotated[int | None, typer.Option(help="Tasks: items of each.")] = None,
     shots: Annotated[int | None, typer.Option(help="Tasks: worked examples before each item.")] = None,
     config: Config = None,
+    revision: Revision = None,
     backend: Backend = None,
     as_json: AsJson = False,
 ) -> None:
@@ -68,7 +69,13 @@ def evaluate(
         if text is None:
             raise OptionError("--sensitivity needs --text FILE")
         settings = _given(windows=windows, positions=position, length=length, stride=stride)
-        run_sensitivity(model or DEFAULT_MODEL, text, as_json=as_json, **for_sensitivity, **settings)
+        run_sensitivity(
+            str(pinned(model or DEFAULT_MODEL, revision)),
+            text,
+            as_json=as_json,
+            **for_sensitivity,
+            **settings,
+        )
         return
     if (text is None) == (tasks is None):
         raise OptionError("give either --text FILE or --tasks NAMES")
@@ -78,7 +85,7 @@ def evaluate(
     for_tasks = _given(data=data, limit=limit, shots=shots)
     if misplaced := list(for_tasks if text else for_text):
         raise OptionError(f"--{misplaced[0].replace('_', '-')} goes with --{'tasks' if text else 'text'}")
-    name, options = engine_settings(config, model=model, backend=backend)
+    name, options = engine_settings(config, model=model, revision=revision, backend=backend)
     recipes = list(recipe or [])
     if "prefill" in options and "decode" in options and not recipes:
         options["recipes"] = {str(config): (options.pop("prefill"), options.pop("decode"))}

@@ -18,6 +18,7 @@ from mkd.cli.common import (
     MaxContext,
     Model,
     Prefill,
+    Revision,
     engine_settings,
     print_json,
     say,
@@ -46,6 +47,7 @@ def generate(
         Path | None, typer.Option(help="New JSONL file for --input. The default is stdout.")
     ] = None,
     config: Config = None,
+    revision: Revision = None,
     prefill: Prefill = None,
     decode: Decode = None,
     backend: Backend = None,
@@ -64,6 +66,7 @@ def generate(
     name, options = engine_settings(
         config,
         model=model,
+        revision=revision,
         prefill=prefill,
         decode=decode,
         backend=backend,

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd.cli.common import AsJson, Config, engine_settings, print_json
-from mkd.config import DEFAULT_DECODE
+from mkd.cli.common import AsJson, Config, Revision, engine_settings, print_json
 from mkd.engine.options import Options
 from mkd.errors import OptionError
 from mkd.memory import planner
@@ -27,9 +26,9 @@ def plan(
     model: Annotated[str | None, typer.Argument(help="Hub name, folder or config.json.")] = None,
     device: Annotated[str, typer.Option(help=" or ".join(planner.GPUS))] = "h200",
     gpus: Annotated[int | None, typer.Option(help="GPUs that serve the phase. The default is 1.")] = None,
-    weights: Annotated[str | None, typer.Option(help="Format of the experts. The default is int4.")] = None,
+    weights: Annotated[str | None, typer.Option(help="Format of the experts. [default: as loaded]")] = None,
     rest: Annotated[str | None, typer.Option(help="Format of the other matrices.")] = None,
-    kv: Annotated[str | None, typer.Option(help="Format of the cache. The default is fp8.")] = None,
+    kv: Annotated[str | None, typer.Option(help="Format of the cache. [default: as loaded]")] = None,
     group: Annotated[int | None, typer.Option(help="4-bit group size. The default is 32.")] = None,
     override: Annotated[
         list[str] | None, typer.Option(help="PATTERN=FORMAT, such as 'layers.0.*=int8'. May be repeated.")
@@ -39,28 +38,31 @@ def plan(
     ] = planner.DEFAULT_MEMORY_FRACTION,
     context: Annotated[int | None, typer.Option(help="Tokens in each request. The default is 8192.")] = None,
     config: Config = None,
+    revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
     """Work out bytes, resident tokens and a ceiling on decode speed from config.json alone.
 
     With --config, the file's model, decode precision and mesh are the defaults.
     """
-    name, settings = engine_settings(config, model=model)
+    name, settings = engine_settings(config, model=model, revision=revision)
     options = Options.parse(settings)
     if not isinstance(options.mesh, int | None):
         raise OptionError(f"mesh must be a count of devices, not {options.mesh!r}")
-    precision = options.decode or DEFAULT_DECODE
+    formats: dict[str, Any] = {}
+    if decode := options.decode:
+        formats = {"weights": decode.weights, "kv": decode.kv, "group": decode.group}
+        formats["rest"] = None if weights else decode.rest
+    flags = {"weights": weights, "rest": rest, "kv": kv, "group": group}
+    formats |= {name: value for name, value in flags.items() if value is not None}
     result = planner.plan(
         name,
         device=device,
         gpus=(options.mesh or 1) if gpus is None else gpus,
-        weights=weights or precision.weights,
-        rest=rest or (None if weights else precision.rest),
-        kv=kv or precision.kv,
-        group=precision.group if group is None else group,
-        overrides=_overrides(override or [], precision.overrides),
+        overrides=_overrides(override or [], decode.overrides if decode else {}),
         memory_fraction=memory_fraction,
         context=context,
+        **formats,
     )
     if as_json:
         print_json(result.to_dict())

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from mkd.base.validate import format_bytes
-from mkd.cli.common import AsJson, Config, Decode, Prefill, engine_settings, print_json
+from mkd.cli.common import AsJson, Config, Decode, Prefill, Revision, engine_settings, print_json
 from mkd.convert import quantize as quantizer
 from mkd.convert.quantize import CALIBRATION_STEPS, CALIBRATION_TOKENS
 from mkd.engine.options import Options
@@ -17,6 +17,7 @@ def quantize(
     model: Annotated[str, typer.Argument(help="Hub name or folder.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     config: Config = None,
+    revision: Revision = None,
     prefill: Prefill = None,
     decode: Decode = None,
     calibrate: Annotated[
@@ -32,7 +33,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Write both phases' weights and the tokenizer as one checkpoint, a tensor at a time."""
-    name, settings = engine_settings(config, model=model, prefill=prefill, decode=decode)
+    name, settings = engine_settings(config, model=model, revision=revision, prefill=prefill, decode=decode)
     options = Options.parse(settings)
     for flag, value in {"tokens": calibration_tokens, "steps": calibration_steps}.items():
         if value is not None and not calibrate:

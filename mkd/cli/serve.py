@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from mkd.base import validate
-from mkd.cli.common import Backend, Config, Decode, KvMemory, MaxContext, Prefill, engine_settings, say
+from mkd.cli.common import (
+    Backend,
+    Config,
+    Decode,
+    KvMemory,
+    MaxContext,
+    Prefill,
+    Revision,
+    engine_settings,
+    say,
+)
 from mkd.engine import Engine
 from mkd.errors import OptionError, needing_extra
 
@@ -23,6 +33,7 @@ def serve(
     drain_seconds: Annotated[int, typer.Option(min=1, help="How long SIGTERM waits for requests.")] = 300,
     warmup: Annotated[bool, typer.Option(help="Compile every shape before listening.")] = True,
     config: Config = None,
+    revision: Revision = None,
     prefill: Prefill = None,
     decode: Decode = None,
     backend: Backend = None,
@@ -57,6 +68,7 @@ def serve(
     model, options = engine_settings(
         config,
         model=model,
+        revision=revision,
         prefill=prefill,
         decode=decode,
         backend=backend,

@@ -9,11 +9,12 @@ from typing import Any
 from mkd.base import jax_settings, validate
 from mkd.base.progress import tracker
 from mkd.checkpoint import ModelName, open_checkpoint
-from mkd.checkpoint.files import Location, first_line
+from mkd.checkpoint.files import Location, pinned
 from mkd.checkpoint.source import Source
+from mkd.checkpoint.staging import folder_bytes, require_new
 from mkd.checkpoint.store import write_store
 from mkd.config import ModelConfig, Precision, parse_precision
-from mkd.errors import CheckpointError, OptionError
+from mkd.errors import OptionError
 from mkd.formats.kv import RotatedKv
 from mkd.formats.weights import Integer
 from mkd.model.inventory import check_overrides, inventory
@@ -50,6 +51,7 @@ def quantize(
     calibrate: str | os.PathLike[str] | None = None,
     calibration_tokens: int | None = None,
     calibration_steps: int | None = None,
+    revision: str | None = None,
     progress: bool = True,
 ) -> Quantized:
     """Write both phases' weights and the tokenizer to the new folder `out`. Nothing there is replaced.
@@ -57,8 +59,7 @@ def quantize(
     `calibrate` is prose, code, or JSONL with text or messages, to which rounding and the cache are fitted.
     """
     out = Path(out).expanduser()
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise CheckpointError(f"{out} already exists; remove it or name another folder")
+    require_new(out)
     if calibrate is None and (calibration_tokens, calibration_steps) != (None, None):
         raise OptionError("calibration_tokens and calibration_steps go with calibrate")
     tokens = CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
@@ -67,7 +68,7 @@ def quantize(
         validate.integer("calibration_tokens", tokens, 1),
         validate.integer("calibration_steps", steps, 0),
     )
-    location = Location(model, validate.flag("progress", progress))
+    location = Location(pinned(model, revision), validate.flag("progress", progress))
     checkpoint = open_checkpoint(location)
     first, second = (
         default if given is None else parse_precision(phase, given)
@@ -92,14 +93,8 @@ def quantize(
     if calibrate is not None:
         source = CalibratedSource(source, checkpoint.lossless_format, rows, (second, first), steps)
         report = source.report
-    try:
-        write_store(
-            source, location.folder, (first, second), out.resolve(), tracker("Quantising", progress), report
-        )
-    except OSError as error:
-        raise CheckpointError(f"cannot write {out}: {error.strerror or first_line(error)}") from None
-    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    return Quantized(out, size, first, second, report)
+    write_store(source, location.folder, (first, second), out, tracker("Quantising", progress), report)
+    return Quantized(out, folder_bytes(out), first, second, report)
 
 
 def _require_storable(config: ModelConfig, precision: Precision) -> None:

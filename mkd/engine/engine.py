@@ -10,7 +10,7 @@ import numpy as np
 from mkd.base import validate
 from mkd.base.display import html_fields
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
-from mkd.checkpoint.files import DEFAULT_MODEL, Location
+from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
 from mkd.engine import sizing
 from mkd.engine.describe import describe_phase, summary
 from mkd.engine.guard import Guard
@@ -19,7 +19,7 @@ from mkd.engine.model import Model, load_model, setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.page_map import PageMap, page_map
 from mkd.engine.pools import open_pools
-from mkd.engine.reports import Score, Stats, saturation_warning, stats
+from mkd.engine.reports import Score, Stats, range_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
 from mkd.scheduler.plans import Sizes
@@ -50,7 +50,7 @@ class Engine:
         The options are those of `Model.load` and of `from_model`.
         """
         parsed = Options.parse(options)
-        return cls._open(open_checkpoint(Location(model, parsed.progress)), parsed)
+        return cls._open(open_checkpoint(Location(pinned(model, parsed.revision), parsed.progress)), parsed)
 
     @classmethod
     def random(cls, config: Mapping[str, Any] | ModelName, seed: int = 0, **options: Any) -> "Engine":
@@ -259,6 +259,7 @@ class Engine:
         """The formats, backends and devices in use, ready for JSON. Store it beside any result."""
         return {
             "model": self.name,
+            "revision": self.model.revision,
             "integrity": self._options.integrity,
             "prefill": describe_phase(self.prefill_weights, self.sizes.page_size, self._options.role),
             "decode": describe_phase(self.decode_weights, self.sizes.page_size, self._options.role),
@@ -278,7 +279,7 @@ class Engine:
 
     def _step(self) -> list[Request]:
         changed = self._guard.change(lambda: self._workers.meter.within_a_step(self._scheduler.step))
-        if not self._has_warned and (message := saturation_warning(self._stages.counts, self._workers)):
+        if not self._has_warned and (message := range_warning(self._stages.counts, self._workers)):
             self._has_warned = True
             warnings.warn(message, MkdWarning, stacklevel=3)
         return [request for request in changed if request.finish_reason != "cancelled"]

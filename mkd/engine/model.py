@@ -16,7 +16,7 @@ from mkd.base import jax_settings, validate
 from mkd.base.progress import tracker
 from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
-from mkd.checkpoint.files import DEFAULT_MODEL, Location
+from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
 from mkd.checkpoint.loader import abstract_weights, arena_for, load_weights, matrix_uses
 from mkd.config import KvChoice, ModelConfig
 from mkd.engine import sizing
@@ -42,16 +42,17 @@ class Model:
     _arena: Arena
     role: str  # both, prefill or decode. The weights of a phase that runs elsewhere have shapes, and no data.
     _fingerprint: str
+    revision: str | None = None  # the commit, for a model from the hub
 
     @classmethod
     def load(cls, model: ModelName = DEFAULT_MODEL, **options: Any) -> "Model":
         """From a hub name, a Hugging Face folder, or the output of `mkd quantize`.
 
         The options are `prefill` and `decode` (each a `Precision`), `backend`, `mesh`, `prefill_mesh`,
-        `role` and `progress`.
+        `role`, `revision` and `progress`.
         """
         parsed = Options.parse(options, only=MODEL_OPTIONS)
-        return _load_alone(open_checkpoint(Location(model, parsed.progress)), parsed)
+        return _load_alone(open_checkpoint(Location(pinned(model, parsed.revision), parsed.progress)), parsed)
 
     @classmethod
     def random(cls, config: Mapping[str, Any] | ModelName, seed: int = 0, **options: Any) -> "Model":
@@ -152,6 +153,7 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
         arena,
         options.role,
         fingerprint,
+        checkpoint.commit,
     )
 
 

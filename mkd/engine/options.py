@@ -18,7 +18,7 @@ from mkd.errors import OptionError
 from mkd.phase.devices import MeshLike
 from mkd.scheduler.plans import LARGEST_BATCH
 
-MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "progress")
+MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "revision", "progress")
 ROLES = ("both", "prefill", "decode")
 
 _CHOICES = {
@@ -66,6 +66,7 @@ class Options:
     prefill_mesh: MeshLike = None
     role: str = "both"
     progress: bool = True
+    revision: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], only: Collection[str] | None = None) -> "Options":
@@ -108,7 +109,7 @@ def _checked(name: str, value: Any) -> Any:
         return _urls(value)
     if name == "prefill_timeout":
         return validate.number(name, value, 1, 3600)
-    if name in ("prefill_api_key", "transfer_host"):
+    if name in ("prefill_api_key", "transfer_host", "revision"):
         if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
             raise OptionError(f"{name} must be one line of text")
         return value.strip()

@@ -11,6 +11,8 @@ from mkd.worker.workers import Workers
 
 # One outlying channel in one layer of a large model is about three times this share of its KV.
 _SATURATION_THAT_MATTERS = 1e-5
+# Gaussian values lose this share when they are so small that most have fewer than FP8's three bits.
+_UNDERFLOW_THAT_MATTERS = 0.02
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Stats:
     compilations: int  # executables built, or fetched from the cache on disk
     compile_seconds: float
     failed_prefills: int = 0  # attempts on a prefill process, whether or not another then succeeded
+    underflowed_values: int = 0  # of prompts' KV, which an FP8 decode cache holds as zero
 
     def _repr_html_(self) -> str:
         return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})
@@ -72,10 +75,18 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
         compilations=meter.compilations,
         compile_seconds=meter.compile_seconds,
         failed_prefills=failed_prefills,
+        underflowed_values=meter.underflowed_values,
     )
 
 
-def saturation_warning(counts: Counts, workers: Workers) -> str | None:
+def range_warning(counts: Counts, workers: Workers) -> str | None:
+    """If KV does not fit its format, at either end."""
+    share = workers.meter.underflowed_values / max(workers.meter.values_watched_for_underflow, 1)
+    if share > _UNDERFLOW_THAT_MATTERS:
+        return (
+            f"{share:.0%} of KV values underflowed to zero, being too small for the cache's scale; "
+            "calibration or kv='bf16' avoids that"
+        )
     if not (saturated := workers.meter.saturated_values):
         return None
     setups = workers.decode.weights.setup, workers.prefill.weights.setup

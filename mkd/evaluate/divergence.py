@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mkd.checkpoint import ModelName, open_checkpoint
-from mkd.checkpoint.files import Location
+from mkd.checkpoint.files import Location, pinned
 from mkd.config import Precision
 from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes, shows_progress
@@ -44,6 +44,7 @@ def text(
         stride: tokens from one window's start to the next. By default they span the file.
         noise_floor: add a row for BF16 arithmetic, the error that everyone already accepts.
     """
+    model = pinned(model, options.pop("revision", None))
     chosen = parse_recipes(model, NOISE_FLOOR, options) if noise_floor else {}
     chosen |= parse_recipes(model, recipes, options)
     checkpoint = open_checkpoint(Location(model))

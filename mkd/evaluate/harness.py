@@ -18,6 +18,7 @@ from mkd.base import validate
 from mkd.base.arithmetic import ceil_div
 from mkd.base.home import cache_dir
 from mkd.checkpoint import ModelName
+from mkd.checkpoint.files import pinned
 from mkd.engine import Engine
 from mkd.errors import MkdWarning, OptionError, needing_extra
 from mkd.evaluate.intervals import mean_with_interval
@@ -45,6 +46,7 @@ def tasks(
         limit: items of each task. A group such as mmlu spreads them evenly, rounding up.
         shots: worked examples before each item. By default, the task's own number.
     """
+    model = pinned(model, options.pop("revision", None))
     chosen = parse_recipes(model, recipes, options)
     limit = None if limit is None else validate.integer("limit", limit, 1)
     shots = None if shots is None else validate.integer("shots", shots, 0)

@@ -1,4 +1,4 @@
-"""A recipe is a precision for each phase, a folder that `mkd quantize` wrote, an engine or a model."""
+"""A recipe is a precision for each phase, a checkpoint's folder as it is stored, an engine or a model."""
 
 import gc
 import itertools
@@ -100,7 +100,7 @@ def _parse(model: ModelName, spec: Any) -> Recipe:
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and Path(spec, "config.json").exists()):
         if _architecture(spec) != _architecture(model):
             raise OptionError(f"recipe {spec} is another model than {model}")
-        return Recipe(spec)
+        return Recipe(spec, *open_checkpoint(Location(spec)).as_stored())
     phases = spec.split("/") if isinstance(spec, str) else spec if isinstance(spec, list | tuple) else [spec]
     try:
         if len(phases) not in (1, 2):

@@ -11,8 +11,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from mkd.base import validate
-from mkd.checkpoint.files import first_line
-from mkd.errors import MkdError, OptionError
+from mkd.errors import MkdError, OptionError, first_line
 from mkd.text.corpus import read_rows
 
 

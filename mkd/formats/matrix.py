@@ -28,11 +28,12 @@ class Matrix(struct.PyTreeNode):
     bf16    bfloat16 [..., N, K]                                None
     fp8     e4m3 bits, uint8 [..., N, K]                        float32, usually per 128 x 128
     int8    int8 [..., N, K]                                    bfloat16, usually per 1 x 128
-    int4    q + 8, even column low, uint8 [..., N, K / 2]       bfloat16 or float32, per 1 x group
+    int4    q + 8, even column low, uint8 [..., N, K / 2]       bfloat16, per 1 x group
     uint4   q + its group's `zeros`, packed likewise            the same
     nvfp4   e2m1 bits, packed likewise                          e4m3 bits per 1 x 16, times `gain`
     ======  ==================================================  ===================================
 
+    A checkpoint may bring integer formats float16 or float32 scales, and uint4 an `order` of its columns.
     Blocks start at index 0 and the last may be short. The table holds while `layout` is "plain"; a
     backend may permute the same bytes for its kernels, and then names the layout and how to undo it.
     """
@@ -49,12 +50,14 @@ class Matrix(struct.PyTreeNode):
     undo_layout: Callable[["Matrix"], "Matrix"] | None = struct.field(pytree_node=False, default=None)
     # Only under `jax.grad`, from `quantize`: zeros [..., N, K], with the gradient that codes cannot have.
     gradient_path: Array | None = None
+    order: Array | None = None  # int32 [..., 1, K]: stored column j is the matrix's column order[j]
 
     @classmethod
     def of(cls, format: WeightFormat, arrays: dict[str, Any]) -> "Matrix":
         """From what `format.encode` returned."""
-        fields = {name: array for name, array in arrays.items() if name in _FIELDS}
-        fields["extras"] = {name: array for name, array in arrays.items() if name not in _FIELDS} or None
+        own = (*_FIELDS, "order") if isinstance(format, BuiltIn) else _FIELDS  # a user's "order" is theirs
+        fields = {name: array for name, array in arrays.items() if name in own}
+        fields["extras"] = {name: array for name, array in arrays.items() if name not in own} or None
         if isinstance(format, BuiltIn):
             return cls(**fields, format=format.name, block=format.block)
         return cls(**fields, format=format)
@@ -62,11 +65,13 @@ class Matrix(struct.PyTreeNode):
     @property
     def weight_format(self) -> WeightFormat:
         """`format` as a value, even if it is built in."""
-        return with_block(self.format, self.block) if isinstance(self.format, str) else self.format
+        if isinstance(self.format, str):
+            return with_block(self.format, self.block, self.arrays)
+        return self.format
 
     @property
     def arrays(self) -> Arrays:
-        named = {name: getattr(self, name) for name in _FIELDS if getattr(self, name) is not None}
+        named = {name: getattr(self, name) for name in (*_FIELDS, "order") if getattr(self, name) is not None}
         return named | (self.extras or {})
 
     @property

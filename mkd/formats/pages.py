@@ -1,14 +1,25 @@
 """One layer's cached keys, values or latents, in any KV format."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
 from mkd.formats.gradients import refusing_gradients
 from mkd.formats.interface import Arrays, KvFormat
+
+
+class Tail(NamedTuple):
+    """The columns from `first` on, which are stored divided by a further `factor`: a latent's rotary part."""
+
+    first: int
+    factor: float
+
+    def by_column(self, width: int) -> np.ndarray:
+        return np.where(np.arange(width) < self.first, 1, self.factor).astype(np.float32)
 
 
 class Pages(struct.PyTreeNode):
@@ -23,6 +34,7 @@ class Pages(struct.PyTreeNode):
     scale: float = struct.field(pytree_node=False, default=1.0)  # values are stored divided by it
     transposed: bool = struct.field(pytree_node=False, default=False)
     backend: Any = struct.field(pytree_node=False, default="xla")  # which one attends over it
+    tail: Tail | None = struct.field(pytree_node=False, default=None)  # no backend's operation sees one
 
     @property
     def data(self) -> Array:
@@ -37,13 +49,22 @@ class Pages(struct.PyTreeNode):
     def width(self) -> int:
         return self.format.columns_in(self.data.shape[2 if self.transposed else 3])
 
+    def _column_scales(self, values: Array) -> Any:
+        return self.scale * self.tail.by_column(values.shape[-1]) if self.tail else self.scale
+
+    @property
+    def _is_scaled(self) -> bool:
+        return self.scale != 1 or self.tail is not None
+
     def encode(self, values: Array) -> Arrays:
         """Float32 [..., width], as these pages hold it."""
         if not jnp.issubdtype(self.format.arrays["codes"].dtype, jnp.floating):
             values = refusing_gradients(
                 values, f"no gradient passes through {self.format} pages; use mkd.forward"
             )
-        encoded = self.format.stored_as.encode(values if self.scale == 1 else values / self.scale)
+        encoded = self.format.stored_as.encode(
+            values / self._column_scales(values) if self._is_scaled else values
+        )
         return self.adopt(encoded)
 
     def adopt(self, encoded: Arrays) -> Arrays:
@@ -53,13 +74,13 @@ class Pages(struct.PyTreeNode):
     def decode(self, held: Arrays) -> Array:
         declared = self.format.arrays
         values = self.format.decode({name: _as_bits(held[name], declared[name].dtype) for name in held})
-        return values if self.scale == 1 else values * self.scale
+        return values * self._column_scales(values) if self._is_scaled else values
 
     def saturated(self, values: Array) -> Array:
         """1 for each value that `encode` would clip, or a single 0 if it never does."""
         if self.format.largest == math.inf:
             return jnp.int32(0)
-        return (jnp.abs(values) > self.format.largest * self.scale).astype(jnp.int32)
+        return (jnp.abs(values) > self.format.largest * self._column_scales(values)).astype(jnp.int32)
 
     def count_saturated(self, values: Array) -> Array:
         return self.saturated(values).sum()

@@ -2,14 +2,15 @@
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mkd.base import validate
+from mkd.errors import OptionError
 from mkd.formats import codes
 from mkd.formats.blocks import from_blocks, nonzero, scaled_by_block, to_blocks
 from mkd.formats.interface import Arrays, Stored, WeightFormat
@@ -88,7 +89,7 @@ class Grid(NamedTuple):
 class Integer(BuiltIn):
     """Whole numbers, with a scale for each group of columns.
 
-    Scales are bfloat16, unless a checkpoint brought wider ones.
+    Scales are bfloat16, unless a checkpoint brought float16 or float32 ones.
     """
 
     group: int
@@ -160,7 +161,7 @@ class FourBit(Integer):
         return WeightFormat.for_share(finer, subject, whole, share)
 
     def can_adopt(self, other: WeightFormat) -> bool:
-        return isinstance(other, type(self)) and other.group % self.group == 0
+        return isinstance(other, FourBit) and type(other) is type(self) and other.group % self.group == 0
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,31 @@ class Uint4(FourBit):
 
 
 @dataclass(frozen=True)
+class OrderedUint4(Uint4):
+    """UINT4 in activation order, as GPTQ makes it: stored column j is the matrix's column `order[j]`."""
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        return super().arrays | {"order": Stored(jnp.int32, rows=None)}
+
+    def pack(self, steps: Array, grid: Grid) -> Arrays:
+        *leading, _, columns = steps.shape
+        order = jnp.broadcast_to(jnp.arange(columns, dtype=jnp.int32), (*leading, 1, columns))
+        return super().pack(steps, grid) | {"order": order}
+
+    def decode(self, arrays: Arrays) -> Array:
+        return jnp.take_along_axis(super().decode(arrays), jnp.argsort(arrays["order"]), axis=-1)
+
+    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
+        if share[-1] != whole[-1]:
+            raise OptionError(
+                f"{subject} is stored in activation order, so its columns cannot be split over devices; "
+                "give it another format with an override"
+            )
+        return super().for_share(subject, whole, share)
+
+
+@dataclass(frozen=True)
 class Nvfp4(BuiltIn):
     """e2m1 bits packed as INT4's are, an e4m3 scale for each 16 columns, and a gain for each matrix."""
 
@@ -242,7 +268,31 @@ class Nvfp4(BuiltIn):
 
     def decode(self, arrays: Arrays) -> Array:
         values = codes.decode_e2m1(codes.unpack_nibbles(arrays["codes"]))
-        return scaled_by_block(values, codes.decode_fp8(arrays["scales"]) * arrays["gain"], self.block)
+        return scaled_by_block(values, self._group_scales(arrays), self.block)
+
+    def _group_scales(self, arrays: Arrays) -> Array:
+        return codes.decode_fp8(arrays["scales"]) * arrays["gain"]
+
+
+@dataclass(frozen=True)
+class DividedNvfp4(Nvfp4):
+    """With a divisor in place of the gain, as compressed-tensors has. Its reciprocal would be rounded."""
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        arrays = super().arrays
+        arrays["divisor"] = arrays.pop("gain")
+        return arrays
+
+    def encode(self, values: Array) -> Arrays:
+        arrays = super().encode(values)
+        arrays["divisor"] = 1 / arrays.pop("gain")
+        return arrays
+
+    def _group_scales(self, arrays: Arrays) -> Array:
+        scales = codes.decode_fp8(arrays["scales"])
+        # Without the barrier, XLA multiplies by the reciprocal after all.
+        return scales / lax.optimization_barrier(jnp.broadcast_to(arrays["divisor"], scales.shape))
 
 
 F32, BF16 = Float("f32", jnp.float32), Float("bf16", jnp.bfloat16)
@@ -260,7 +310,12 @@ _BUILT_IN: dict[str, Callable[[int, int], BuiltIn]] = {
 WEIGHT_FORMATS = tuple(_BUILT_IN)
 
 
-def with_block(name: str, block: tuple[int, int]) -> BuiltIn:
+def with_block(name: str, block: tuple[int, int], arrays: Container[str] = ()) -> BuiltIn:
+    """The names of a matrix's `arrays` tell the variants of one format apart."""
+    if name == OrderedUint4.name and "order" in arrays:
+        return OrderedUint4(block[1])
+    if name == DividedNvfp4.name and "divisor" in arrays:
+        return DividedNvfp4()
     return _BUILT_IN[validate.choice("a weight format", name, _BUILT_IN)](*block)
 
 
@@ -269,3 +324,17 @@ def weight_format(name: str, group: int = 32) -> BuiltIn:
     name = validate.choice("a weight format", name, _BUILT_IN)
     blocks = {Fp8.name: (FP8_BLOCK, FP8_BLOCK), Int8.name: (1, INT8_BLOCK)}
     return with_block(name, blocks.get(name, (1, group)))
+
+
+def is_variant(format: BuiltIn) -> bool:
+    """Whether it differs from what its name and group give. Only a published checkpoint brings those."""
+    return format != weight_format(format.name, format.block[1])
+
+
+def as_variant(asked: WeightFormat, variant: BuiltIn | None) -> WeightFormat:
+    """Asking for "fp8" where a tensor is stored in some kind of FP8 keeps its codes, and so for each name."""
+    if not variant or not isinstance(asked, BuiltIn) or asked.name != variant.name:
+        return asked
+    if isinstance(asked, FourBit) and isinstance(variant, FourBit):
+        return asked if variant.group % asked.group else type(variant)(asked.group)
+    return variant

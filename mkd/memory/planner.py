@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from mkd.base import validate
 from mkd.base.arithmetic import ceil_div
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
-from mkd.checkpoint import ModelName, read_config
-from mkd.checkpoint.families import parse_config
+from mkd.checkpoint import ModelName, outline
+from mkd.checkpoint.files import pinned
 from mkd.config import KvChoice, ModelConfig, Precision, WeightChoice
+from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts
 
 
@@ -23,6 +25,13 @@ class Gpu(NamedTuple):
 
 GPUS = {"h100": Gpu(int(79.1 * 2**30), 3.35e12), "h200": Gpu(int(140.4 * 2**30), 4.8e12)}
 DEFAULT_MEMORY_FRACTION = 0.83
+
+
+class _Unstated(str):
+    """A default that gives way to what the checkpoint holds."""
+
+
+_INT4, _FP8 = _Unstated("int4"), _Unstated("fp8")
 
 
 @dataclass(frozen=True)
@@ -88,20 +97,44 @@ def plan(
     *,
     device: str = "h200",
     gpus: int = 1,
-    weights: WeightChoice = "int4",
+    weights: WeightChoice = _INT4,
     rest: WeightChoice | None = None,
-    kv: KvChoice = "fp8",
+    kv: KvChoice = _FP8,
     group: int = 32,
     overrides: Mapping[str, Any] | None = None,
     memory_fraction: float = DEFAULT_MEMORY_FRACTION,
     context: int | None = None,
+    revision: str | None = None,
 ) -> Plan:
-    """Plan one phase. `model` is a hub name, a folder, a config.json or its contents."""
+    """Plan one phase. `model` is a hub name, a folder, a config.json or its contents.
+
+    With no `weights`, the formats are those in which the model's decode phase would be loaded.
+    """
     precision, page_size = Precision(weights, kv, rest, group, overrides=overrides or {}), 64
     device = validate.choice("device", device, GPUS)
     gpus = validate.integer("gpus", gpus, 1, 4096)
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
-    config = parse_config(read_config(model))
+    if isinstance(model, Mapping) and revision is not None:
+        raise OptionError("revision goes with a hub name, and not with the contents of a config.json")
+    config, loaded, obstacle = outline(model if isinstance(model, Mapping) else pinned(model, revision))
+    if weights is _INT4:
+        own = {
+            pattern: one for pattern, one in loaded.overrides.items() if pattern not in precision.overrides
+        }
+        precision = dataclasses.replace(
+            loaded,
+            kv=loaded.kv if kv is _FP8 else kv,
+            rest=rest or loaded.rest,
+            group=loaded.group if group == Precision.group else group,
+            overrides={**precision.overrides, **own},
+        )
+    cannot_load = (
+        [f"mkd cannot load this checkpoint, so the plan is for its architecture: {obstacle}."]
+        if obstacle
+        else []
+    )
+    if cannot_load:
+        warnings.warn(cannot_load[0], MkdWarning, stacklevel=2)
     context = min(8192, config.max_positions) if context is None else context
     context = validate.integer("context", context, 1, config.max_positions)
 
@@ -131,6 +164,7 @@ def plan(
             if 0 < rows <= requests
         },
         assumptions=[
+            *cannot_load,
             f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
             "The GPUs serve one phase. Heads, MLP widths, the vocabulary and the experts are split.",
             "Routers, norms, latent down-projections and a latent cache are repeated on every GPU.",

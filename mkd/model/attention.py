@@ -14,9 +14,7 @@ from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.joined import project
 from mkd.model.weights import Layer
-
-# transformers fixes this whatever `rms_norm_eps` says, and mkd follows it.
-_LATENT_NORM_EPS = 1e-6
+from mkd.phase.sharding import ALL_AXES, KV_AXIS
 
 
 def grouped(
@@ -28,8 +26,13 @@ def grouped(
         flat = projected[name].value()
         if shape.qkv_bias:
             flat += layer[f"{name}_bias"]
+        gain = layer.get(f"{name}_norm")
+        if gain is not None and shape.norms_heads_together:
+            flat = context.rms_norm_of_shares(flat, gain, ALL_AXES if name == "q" else (KV_AXIS,))
         heads = flat.reshape(len(x), -1, shape.head_dim)
-        return context.rms_norm(heads, layer[f"{name}_norm"]) if f"{name}_norm" in layer else heads
+        if gain is not None and not shape.norms_heads_together:
+            heads = context.rms_norm(heads, gain)
+        return heads.clip(-shape.qkv_limit, shape.qkv_limit) if shape.qkv_limit else heads
 
     q, keys = context.rotate(in_heads("q")), context.rotate(in_heads("k"))
     if "key_centre" in layer:  # a query's scores all move alike, so its weights stay as they were
@@ -59,7 +62,7 @@ def latent(
     rank, scale = shape.kv_rank, context.setup.config.softmax_scale
     projected = project(x, layer, "q", "q_down", "kv_down", "index_k")
     if shape.q_rank:
-        q_latent = context.norm_of(projected["q_down"], layer["q_down_norm"], _LATENT_NORM_EPS)
+        q_latent = context.norm_of(projected["q_down"], layer["q_down_norm"])
         context.note(query_latent=q_latent)
         projected |= project(q_latent, layer, "q_up", "index_q")
     q = (
@@ -71,13 +74,13 @@ def latent(
         [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
     )
 
-    compressed = context.norm_of(projected["kv_down"].cut(0, rank), layer["kv_down_norm"], _LATENT_NORM_EPS)
+    compressed = context.norm_of(projected["kv_down"].cut(0, rank), layer["kv_down_norm"])
     rotated = context.rotate(projected["kv_down"].cut(rank).value()[:, None])
     new = {"latents": jnp.concatenate([compressed[:, None], rotated], axis=-1)}
     if "key_centre" in layer:
         new["latents"] -= layer["key_centre"]
-    if "index_keys" in cached:
-        new["index_keys"] = indexer.keys(projected["index_k"].value()[:, None], layer, context)
+    if shape.indexer and "index_keys" in cached:
+        new["index_keys"] = indexer.keys(projected["index_k"].value()[:, None], layer, context, shape.indexer)
     cached, saturated = context.write(cached, new)
 
     if shape.indexer and "index_keys" in cached:

@@ -1,8 +1,10 @@
 """What every layer of one step shares: the checked table, rotary angles, and the phase's setup."""
 
+import math
+
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from mkd import backends
 from mkd.backends.deferred import StackedVector, Sum
@@ -37,7 +39,17 @@ class Context(struct.PyTreeNode):
         eps = self.setup.config.norm_eps if eps is None else eps
         return self.setup.backend.rms_norm(x, gain, eps)
 
-    def norm_of(self, product: Sum, gain: Array | StackedVector, eps: float) -> Array:
+    def rms_norm_of_shares(self, x: Array, gain: Array, axes: tuple[str, ...]) -> Array:
+        """For columns that are split over the mesh's `axes`."""
+        mesh = self.setup.mesh
+        if mesh.size == 1:
+            return self.rms_norm(x, gain)
+        columns = x.shape[-1] * math.prod(mesh.shape[axis] for axis in axes)
+        mean_square = total(self.row_sum(x * x), mesh, axes) / columns
+        return x * lax.rsqrt(mean_square + self.setup.config.norm_eps) * gain
+
+    def norm_of(self, product: Sum, gain: Array | StackedVector) -> Array:
+        eps = self.setup.config.norm_eps  # as vLLM and SGLang have; transformers fixes it at 1e-6
         return self.setup.norm_backend().add_norm(None, product, 1.0, StackedVector.of(gain), eps)[1]
 
     def add_and_norm(self, x: Array, update: Array, gain: Array | StackedVector) -> tuple[Array, Array]:
@@ -50,8 +62,8 @@ class Context(struct.PyTreeNode):
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
-    def rotate(self, x: Array) -> Array:
-        interleaved = self.setup.config.rope.interleaved
+    def rotate(self, x: Array, interleaved: bool | None = None) -> Array:
+        interleaved = self.setup.config.rope.interleaved if interleaved is None else interleaved
         return self.setup.backend.rotate(x, self.cos, self.sin, interleaved)
 
     def total(self, x: Array, product_of: Matrix) -> Array:

@@ -1,4 +1,4 @@
-"""GLM's sparse-attention indexer: a small scorer, with its own paged keys, that picks what to attend to."""
+"""The sparse-attention indexer: a small scorer, with its own paged keys, that picks what to attend to."""
 
 from typing import NamedTuple
 
@@ -20,9 +20,10 @@ class Selection(NamedTuple):
     is_damaged: Array  # bool [tokens]: some score was not a number
 
 
-def keys(projected: Array, layer: Layer, context: Context) -> Array:
+def keys(projected: Array, layer: Layer, context: Context, shape: Indexer) -> Array:
     centred = projected - context.row_sum(projected) / projected.shape[-1]
-    return context.rotate(context.rms_norm(centred, layer["index_k_norm"], _NORM_EPS) + layer["index_k_bias"])
+    normed = context.rms_norm(centred, layer["index_k_norm"], _NORM_EPS) + layer["index_k_bias"]
+    return context.rotate(normed, shape.interleaved)
 
 
 def select(
@@ -30,7 +31,7 @@ def select(
 ) -> Selection:
     """Each token's best `top_k` earlier tokens, by the sum over heads of a share times relu(q . key)."""
     table = context.table
-    q = context.by_row(context.rotate(q.reshape(len(x), shape.heads, shape.head_dim)))
+    q = context.by_row(context.rotate(q.reshape(len(x), shape.heads, shape.head_dim), shape.interleaved))
     # The published model also scales these by a positive constant, which cannot change the order.
     head_shares = context.by_row(backends.matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))

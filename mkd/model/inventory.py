@@ -11,7 +11,7 @@ from mkd.base.arithmetic import round_up
 from mkd.config import GroupedAttention, ModelConfig, Precision
 from mkd.errors import OptionError
 from mkd.formats import WeightFormat, weight_format
-from mkd.formats.weights import F32, FP8_BLOCK, Float
+from mkd.formats.weights import F32, FP8_BLOCK, Float, OrderedUint4, as_variant
 from mkd.overrides import matches
 from mkd.phase.sharding import Split, partition
 
@@ -61,6 +61,13 @@ class Tensor:
         return self.role in ("router", "embedding") and isinstance(format, Float)
 
     def format(self, config: ModelConfig, precision: Precision) -> WeightFormat:
+        return as_variant(self._asked_format(config, precision), config.variant(self.path))
+
+    def has_column_order(self, config: ModelConfig, precision: Precision) -> bool:
+        """Whether it or a sibling has. Their operation then reorders its input, and takes each alone."""
+        return any(isinstance(one.format(config, precision), OrderedUint4) for one in self.siblings)
+
+    def _asked_format(self, config: ModelConfig, precision: Precision) -> WeightFormat:
         if self.is_multiplied and (
             chosen := precision.rules.for_matrix(
                 self.path, precision.group, only_by_name=not self.is_quantised
@@ -172,7 +179,10 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
             yield tensor(name, "rest", rows, hidden, split=split)
             if attention.qkv_bias:
                 yield tensor(f"{name}_bias", "vector", rows, split=split)
-        if attention.qk_norm:
+        if attention.qk_norm and attention.norms_heads_together:
+            yield tensor("q_norm", "vector", heads * width, split=_ROWS)
+            yield tensor("k_norm", "vector", attention.kv_heads * width, split=_KV_ROWS)
+        elif attention.qk_norm:
             yield tensor("q_norm", "vector", width)
             yield tensor("k_norm", "vector", width)
         yield tensor("o", "rest", hidden, heads * width, split=_COLUMNS)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from mkd.cache.kv_cache import abstract_cache
 from mkd.model.weights import Weights
 
-_PROTOCOL = "1"
+_PROTOCOL = "2"
 
 Terms = dict[str, str]
 

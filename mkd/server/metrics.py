@@ -22,6 +22,7 @@ _COUNTERS = {
     "preemptions": "Requests that gave up their pages, to be replayed.",
     "pages_checked": "Pages checked against their stamps.",
     "saturated_values": "KV values clipped to their format's range.",
+    "underflowed_values": "KV values of prompts that an FP8 cache holds as zero.",
     "failed_prefills": "Attempts on a prefill process that failed.",
     "compilations": "Executables built or fetched.",
 }

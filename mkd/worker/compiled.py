@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.cache import parcel
-from mkd.cache.handoff import export_pages, import_pages
+from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache
 from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
@@ -111,7 +111,9 @@ def importer(mesh: Mesh) -> Callable[..., Any]:
 @functools.cache
 def exporter(decode: Setup, page_size: int, kv_scales: tuple[tuple[str, float], ...]) -> Callable[..., Any]:
     destination = abstract_cache(decode, 1, page_size, dict(kv_scales))
-    return jax.jit(functools.partial(export_pages, destination=destination), static_argnames="integrity")
+    return jax.jit(
+        functools.partial(export_with_counts, destination=destination), static_argnames="integrity"
+    )
 
 
 @functools.cache

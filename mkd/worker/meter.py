@@ -43,6 +43,7 @@ class Meter:
 
     def __init__(self, phases_are_apart: bool) -> None:
         self.pages_checked = self.saturated_values = self.compilations = 0
+        self.underflowed_values = self.values_watched_for_underflow = 0
         self.compile_seconds = 0.0
         self.seconds: dict[Phase, float] = {"prefill": 0.0, "decode": 0.0}
         self._are_apart = phases_are_apart

@@ -96,7 +96,7 @@ class Workers:
     @jax_settings.standalone
     def _hand_off(self, plan: HandoffPlan) -> Launched:
         """A row that fails its export gives only padding, so no import need wait for that verdict."""
-        checks, saturated, first = [], [], plan.first_entry
+        checks, counts, first = [], [], plan.first_entry
         for index, entries in enumerate(parcel.parts_of(range(first, first + len(plan.leases)))):
             if isinstance(plan.source, Row):
                 handoff, faults, count = self.prefill.export_pages(plan.source, entries, self.decode.weights)
@@ -105,10 +105,13 @@ class Workers:
                 handoff, faults, count = self.decode.unwrap(parts[index], len(entries))
             leases = plan.leases[entries.start - first : entries.stop - first]
             checks += [("export", faults), ("import", self.decode.import_pages(handoff, leases))]
-            saturated.append(count)
+            counts.append(count)
 
         def outcomes() -> Outcomes:
-            self.meter.saturated_values += sum(int(np.asarray(count)) for count in saturated)
+            for saturated, underflowed, watched in (np.asarray(count).tolist() for count in counts):
+                self.meter.saturated_values += saturated
+                self.meter.underflowed_values += underflowed
+                self.meter.values_watched_for_underflow += watched
             found = (read_fault(faults, 0, plan.request_id, stage) for stage, faults in checks)
             return [fault for fault in found if fault]
 

@@ -19,13 +19,14 @@ from mkd.checkpoint import random_checkpoint
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
-from mkd.formats import kv_format, weight_format
+from mkd.formats import kv_format, quantize, weight_format
+from mkd.formats.weights import Fp8, OrderedUint4, Uint4
 from mkd.phase.phase_setup import Setup
 
 slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 
 # Neither is a power of two, and they differ, so a scale that is dropped or swapped shows.
-KV_SCALES = {"0.keys": 0.3, "0.values": 0.05, "0.latents": 0.3, "0.index_keys": 0.05}
+KV_SCALES = {"0.keys": 0.3, "0.values": 0.05, "0.latents": 0.3, "0.rotary": 1.1, "0.index_keys": 0.05}
 CASES = [
     MatrixCase(weight_format(format), activations, (4, 256, 256)[not is_experts :], is_experts)
     for format, activations in [
@@ -94,6 +95,25 @@ def test_generation_agrees_with_plain_jax(kind, backend):
     assert dict(llm.decode_weights.kv_scales) == KV_SCALES
     for phase in ("prefill", "decode"):
         assert all(f"({backend})" in how for how in llm.describe()[phase]["operations"].values())
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("interpret", marks=slow), pytest.param("pallas", marks=gpu)]
+)
+@pytest.mark.parametrize("format", [Uint4(64), OrderedUint4(64), Fp8(1, 128)], ids=repr)
+def test_published_formats_keep_their_values_on_the_kernels(format, backend):
+    rng = np.random.default_rng(0)
+    matrix, x = quantize(rng.normal(size=(64, 256)), format), rng.normal(size=(2, 256)).astype(np.float32)
+    if isinstance(format, Uint4):
+        matrix = matrix.replace(scales=matrix.scales.astype(np.float16) * np.float16(1.003))
+    if matrix.order is not None:
+        matrix = matrix.replace(order=rng.permutation(256).astype(np.int32)[None])
+    arranged = mkd.backends.get(backend).arrange(matrix).replace(backend=backend, activations="bf16")
+    np.testing.assert_array_equal(arranged.dequantize(), matrix.dequantize())
+    with running_on(backend):
+        product = mkd.backends.matmul(x, arranged)
+    rounded = [np.asarray(one).astype(jax.numpy.bfloat16).astype(float) for one in (x, matrix.dequantize())]
+    np.testing.assert_allclose(product, rounded[0] @ rounded[1].T, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -61,10 +61,37 @@ MODELS = {
     "glm_moe_dsa": ("glm_moe_dsa", MLA | SIGMOID | SPARSE | {
         "num_hidden_layers": 3, "first_k_dense_replace": 2, "indexer_types": ["full", "shared", "full"],
     }),
+    "mistral": ("mistral", GQA | {"sliding_window": None}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", GQA),
+    "mixtral": ("mixtral", GQA | {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "olmoe": ("olmoe", {
+        "num_key_value_heads": 2, "intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2,
+        "clip_qkv": 2.0,
+    }),
+    "deepseek_v2": ("deepseek_v2", MLA | SIGMOID | {
+        "q_lora_rank": None, "n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy",
+        "n_shared_experts": 2, "rope_parameters": KIMI_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    }),
+    "deepseek_v32": ("deepseek_v32", MLA | SIGMOID | SPARSE | {"rope_parameters": KIMI_YARN}),
     # Wider than one FP8 block, and no multiple of it.
     "kimi_k2": ("deepseek_v3", MLA | SIGMOID | {"hidden_size": 160, "rope_parameters": KIMI_YARN}),
     "kimi_k25": ("deepseek_v3", MLA | SIGMOID | {"rope_parameters": KIMI_YARN}),
 }  # fmt: skip
+
+
+# GLM 5.2's latents peak at 0.02 to 0.1, beside a rotary part of ordinary size. Before their norms they are
+# small enough for its epsilon to matter. kimi_k25 keeps its weights, since format-1 was made from them.
+SMALL_LATENTS, SHRINKAGE = ("glm_moe_dsa", "glm4_moe_lite", "kimi_k2"), 2**-7
+
+
+def shrink_latents(model):
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        attention.q_a_proj.weight *= SHRINKAGE
+        attention.kv_a_proj_with_mqa.weight[: MLA["kv_lora_rank"]] *= SHRINKAGE
+        attention.kv_a_layernorm.weight *= SHRINKAGE
+        attention.kv_b_proj.weight /= SHRINKAGE
 
 
 def write_random(folder, family, settings):
@@ -76,6 +103,8 @@ def write_random(folder, family, settings):
             tensor.normal_(float(name.endswith("norm.weight")), 0.2)
         else:
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
+    if folder.name in SMALL_LATENTS:
+        shrink_latents(model)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
 
 
@@ -83,6 +112,9 @@ def write_logits(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    for name, module in model.named_modules():  # transformers fixes these at 1e-6; vLLM and SGLang do not
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = model.config.rms_norm_eps
     tokens = np.random.default_rng(0).integers(256, size=TOKENS)
     logits = model(torch.tensor(tokens[None])).logits[0].numpy()
     np.savez(folder / "expected.npz", tokens=tokens, logits=logits)

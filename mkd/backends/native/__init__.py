@@ -28,6 +28,7 @@ from mkd.formats.weights import Fp8, Int8, Integer
 # The values of `Format` in tile.h.
 _WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5}
 _ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4, "int8_bounded": 6}
+_SCALE_CODES = {"float32": 0, "bfloat16": 1, "float16": 7}
 _KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2, INT4_KV: 3, INT8_KV: 4}
 
 
@@ -90,9 +91,9 @@ def _operands(*matrices: Matrix) -> list[Array]:
 
 def _spec(matrix: Matrix) -> np.ndarray:
     formats = _code(_WEIGHT_CODES, matrix.format), _code(_ACTIVATION_CODES, matrix.activations)
-    has_bf16_scales = matrix.scales is not None and matrix.scales.dtype == jnp.bfloat16
+    scales = _SCALE_CODES["float32" if matrix.scales is None else matrix.scales.dtype.name]
     stack = math.prod(matrix.shape[:-2]), *matrix.shape[-2:]
-    return np.array([*formats, has_bf16_scales, *stack, *matrix.block], np.int64)
+    return np.array([*formats, scales, *stack, *matrix.block], np.int64)
 
 
 def _require_shapes(holds: bool, operation: str, *operands: Any) -> None:

@@ -18,7 +18,7 @@ using U32 = ffi::Buffer<ffi::U32>;
 using Spec = ffi::Span<const int64_t>;
 
 // What a matrix's Spec lists.
-enum { kFormat, kActivations, kHasBf16Scales, kCount, kRows, kColumns, kBlockRows, kBlockColumns };
+enum { kFormat, kActivations, kScaleFormat, kCount, kRows, kColumns, kBlockRows, kBlockColumns };
 
 constexpr int64_t kArenaLine = 256;  // LINE in arena.py
 constexpr int64_t kQueriesPerTask = 64;
@@ -31,7 +31,7 @@ Matrix MatrixOf(const ffi::RemainingArgs& buffers, const U32& lines, int index, 
     const int at = 3 * index + which;
     return static_cast<const uint8_t*>(buffers.get<Any>(at)->untyped_data()) + lines.typed_data()[at] * kArenaLine;
   };
-  return {array(0), array(1), array(2), Format(spec[kFormat]), bool(spec[kHasBf16Scales]),
+  return {array(0), array(1), array(2), Format(spec[kFormat]), Format(spec[kScaleFormat]),
           spec[kRows], spec[kColumns], spec[kBlockRows], spec[kBlockColumns]};
 }
 

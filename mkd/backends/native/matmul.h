@@ -9,14 +9,16 @@ namespace mkd {
 
 constexpr int64_t kRowsPerPass = 64;  // few enough to stay in cache while the panels stream past
 
-// The scales of half a panel's rows. They are all one unless a device's share has cut the blocks finer.
+// The scales of half a panel's rows. In the usual blocks they are all one.
 class Fp8Scales {
  public:
   Fp8Scales(const Matrix& w, int64_t first_row) : w_(w), first_row_(first_row), first_(RowOfScales(first_row)) {}
 
   Floats operator[](int64_t block) const {
     Floats scales = Splat(first_[block]);
-    if (w_.block_rows & (kLanes - 1)) {
+    if (w_.block_rows == 1) {
+      for (int lane = 1; lane < kLanes; ++lane) scales[lane] = first_[lane * w_.column_blocks + block];
+    } else if (w_.block_rows & (kLanes - 1)) {
       for (int lane = 1; lane < kLanes; ++lane) scales[lane] = RowOfScales(first_row_ + lane)[block];
     }
     return scales;

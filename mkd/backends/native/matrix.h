@@ -14,7 +14,7 @@ struct Matrix {
   const uint8_t* scales;
   const uint8_t* zeros;
   Format format;
-  bool has_bf16_scales;
+  Format scale_format;
   int64_t rows, columns, block_rows, block_columns;
   // Kept, since a panel can be so little work that dividing would show.
   int64_t column_blocks = CeilDiv(columns, block_columns), blocks = CeilDiv(rows, block_rows) * column_blocks;
@@ -22,7 +22,7 @@ struct Matrix {
   int64_t panels() const { return rows / kPanel; }
   int64_t panel_bytes() const { return kPanel * (IsFourBit(format) ? columns / 2 : columns * BytesPerValue(format)); }
   int64_t panels_to_prefetch() const { return CeilDiv(kPrefetchDistance, panel_bytes()); }
-  int64_t scale_bytes() const { return has_bf16_scales ? 2 : 4; }
+  int64_t scale_bytes() const { return scale_format == Format::kF32 ? 4 : 2; }
 
   // The matrix at `index` in a stack. Pointers that its format has no use for are never followed.
   Matrix operator[](int64_t index) const {
@@ -36,7 +36,8 @@ struct Matrix {
   // For half a panel of an integer format. `block` counts from the matrix's first panel.
   MKD_INLINE Floats Scales(int64_t block, int half) const {
     const int64_t at = block * kPanel + half * kLanes;
-    return has_bf16_scales ? LoadBf16(scales + 2 * at) : Load<Floats>(scales + 4 * at);
+    if (__builtin_expect(scale_format == Format::kBf16, 1)) return LoadBf16(scales + 2 * at);
+    return scale_format == Format::kF16 ? LoadF16(scales + 2 * at) : Load<Floats>(scales + 4 * at);
   }
   MKD_INLINE Ints Zeros(int64_t block, int half) const { return LoadSignedBytes(zeros + block * kPanel + half * kLanes); }
 };

@@ -155,6 +155,19 @@ MKD_INLINE Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : series * Floats(Words(power + 127) << 23);
 }
 
+MKD_INLINE Floats LoadF16(const void* from) {
+#if defined(MKD_AVX512)
+  return _mm512_cvtph_ps(Load<__m256i>(from));
+#elif defined(MKD_AVX2)
+  return _mm256_cvtph_ps(Load<__m128i>(from));
+#else
+  const Ints bits = Ints(__builtin_convertvector(Load<NarrowShorts>(from), Words)), magnitude = bits & 0x7FFF;
+  Floats value = magnitude < 0x400 ? ToFloats(magnitude) * 0x1p-24f : Floats((magnitude + (112 << 10)) << 13);
+  value = magnitude >= 0x7C00 ? Splat(NAN) : value;
+  return (bits & 0x8000) != 0 ? -value : value;
+#endif
+}
+
 MKD_INLINE Floats LoadBf16(const void* from) {
 #if defined(MKD_AVX512)
   return Floats(Words(_mm512_cvtepu16_epi32(Load<__m256i>(from))) << 16);

@@ -9,7 +9,7 @@
 namespace mkd {
 
 // The Python module has these values too.
-enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4, kBoundedInt8 };
+enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4, kBoundedInt8, kF16 };
 
 constexpr bool IsFourBit(Format format) { return format == Format::kInt4 || format == Format::kUint4; }
 constexpr bool IsInteger(Format format) { return IsFourBit(format) || format == Format::kInt8; }

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mkd.checkpoint.source import Source
-from mkd.config import GroupedAttention, Precision
+from mkd.config import GroupedAttention, LatentAttention, Precision
 from mkd.convert.calibration import cache
 from mkd.convert.calibration.activations import ExactRun, Observed
 from mkd.convert.calibration.fitting import (
@@ -112,6 +112,8 @@ class CalibratedSource:
                     balance = cache.balance(keys, cache.at_far_positions(observed["queries"], rope))
             self._vectors = {"key_centre": centre, "key_balance": balance}
             cached[name] = (cached[name] - centre) / balance
+        if isinstance(attention := self.config.attention, LatentAttention):
+            cached["latents"], cached["rotary"] = np.split(cached["latents"], [attention.kv_rank], axis=-1)
         self.kv_scales |= {f"{layer}.{name}": cache.fp8_scale(values) for name, values in cached.items()}
 
     def _fit_attention(

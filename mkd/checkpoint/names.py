@@ -1,0 +1,93 @@
+"""What published checkpoints call each tensor."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+
+from mkd.model.inventory import Tensor
+
+# By mkd's name, every name that a tensor goes by, the most usual first. "{}" stands for an expert's number.
+# A name that the gate and up matrices share is one tensor, with the gate's rows first.
+Names = Mapping[str, tuple[str, ...]]
+
+_PROJECTIONS = ("gate", "up", "down")
+
+
+def expert_names(block: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Names:
+    """A matrix for each expert."""
+    modules = zip(_PROJECTIONS, (gate, up, down), strict=True)
+    return {f"expert_{name}": (f"{block}.experts.{{}}.{module}.weight",) for name, module in modules}
+
+
+def fused_names(gate_and_up: str, down: str) -> Names:
+    """One tensor for all of a layer's experts."""
+    return {"expert_gate": (gate_and_up,), "expert_up": (gate_and_up,), "expert_down": (down,)}
+
+
+def any_of(*tables: Names) -> Names:
+    names = {name for table in tables for name in table}
+    return {name: tuple(one for table in tables for one in table.get(name, ())) for name in names}
+
+
+_ONE_EACH = {
+    "embedding": "embed_tokens.weight",
+    "norm": "norm.weight",
+    "head": "lm_head.weight",
+    "attention_norm": "input_layernorm.weight",
+    "mlp_norm": "post_attention_layernorm.weight",
+    **{name: f"self_attn.{name}_proj.weight" for name in "qkvo"},
+    **{f"{name}_bias": f"self_attn.{name}_proj.bias" for name in "qkvo"},
+    "q_norm": "self_attn.q_norm.weight",
+    "k_norm": "self_attn.k_norm.weight",
+    "q_down": "self_attn.q_a_proj.weight",
+    "q_down_norm": "self_attn.q_a_layernorm.weight",
+    "q_up": "self_attn.q_b_proj.weight",
+    "kv_down": "self_attn.kv_a_proj_with_mqa.weight",
+    "kv_down_norm": "self_attn.kv_a_layernorm.weight",
+    "k_up": "self_attn.kv_b_proj.weight",
+    "v_up": "self_attn.kv_b_proj.weight",
+    "index_q": "self_attn.indexer.wq_b.weight",
+    "index_k": "self_attn.indexer.wk.weight",
+    "index_k_norm": "self_attn.indexer.k_norm.weight",
+    "index_k_bias": "self_attn.indexer.k_norm.bias",
+    "index_heads": "self_attn.indexer.weights_proj.weight",
+    "router": "mlp.gate.weight",
+    "router_bias": "mlp.gate.e_score_correction_bias",
+    **{name: f"mlp.{name}_proj.weight" for name in _PROJECTIONS},
+    **{f"shared_{name}": f"mlp.shared_experts.{name}_proj.weight" for name in _PROJECTIONS},
+}
+_USUAL = any_of(
+    {name: (one,) for name, one in _ONE_EACH.items()},
+    expert_names("mlp"),
+    fused_names("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),  # as transformers 5 holds them
+)
+
+
+@dataclass(frozen=True)
+class Naming:
+    own: Names = field(default_factory=dict)  # tried before the usual ones
+    bodies: tuple[str, ...] = ("model.", "")  # prefixes; a model saved without its head has none
+    heads: tuple[str, ...] = ("",)
+
+    def candidates(self, tensor: Tensor) -> list[str]:
+        layer = "" if tensor.layer is None else f"layers.{tensor.layer}."
+        prefixes = self.heads if tensor.name == "head" else self.bodies
+        return [prefix + layer + name for prefix in prefixes for name in self._names(tensor.name)]
+
+    def find(self, tensor: Tensor, exists: Callable[[str], bool]) -> str | None:
+        return next((name for name in self.candidates(tensor) if exists(name.format(0))), None)
+
+    def as_linear(self, tensor: Tensor) -> str:
+        """The usual name under which each matrix is a module of its own."""
+        return next(name for name in self.candidates(tensor) if "{}" in name or not tensor.is_expert)
+
+    def _names(self, name: str) -> tuple[str, ...]:
+        return self.own.get(name, ()) + _USUAL[name]
+
+
+def module_of(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def is_quantised(name: str, stored: Container[str]) -> bool:
+    """Every quantised format keeps one of these beside, or in place of, the weight."""
+    return any(one in stored for one in (f"{name}_scale", f"{name}_scale_inv", f"{module_of(name)}.qweight"))

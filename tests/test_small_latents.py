@@ -1,0 +1,64 @@
+"""Latents as small as GLM 5.2's, in an FP8 cache."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import mkd
+from tests.models import F32, TINY, edit_tensors, expected, tiny
+
+FP8_CACHE = mkd.Precision("f32", kv="fp8")
+
+
+def logit_error(llm, family):
+    tokens, logits = expected(family)
+    return np.abs(llm.score(tokens[:21], tokens[21:], logits=True).logits - logits[20:-1]).mean()
+
+
+def with_scales_of_one(folder):
+    ones = {f"model.layers.{layer}.self_attn.k_scale": np.ones(1, np.float32) for layer in range(2)}
+    edit_tensors(folder, lambda tensors: tensors.update(ones))
+    return folder
+
+
+@pytest.mark.quick_compile
+def test_derived_scales_keep_what_a_scale_of_one_loses(model_copy):
+    llm = tiny("glm4_moe_lite", prefill=F32, decode=FP8_CACHE)
+    unscaled = tiny(with_scales_of_one(model_copy("glm4_moe_lite")), prefill=F32, decode=FP8_CACHE)
+    with pytest.warns(mkd.MkdWarning, match="underflowed to zero"):
+        assert logit_error(llm, "glm4_moe_lite") < logit_error(unscaled, "glm4_moe_lite") / 1.5
+    assert llm.stats().underflowed_values == llm.stats().saturated_values == 0
+    assert unscaled.stats().underflowed_values > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "backend"), [("glm4_moe_lite", "xla"), ("glm_moe_dsa", "native")])
+def test_steps_round_the_cache_as_forward_does(family, backend):
+    llm, (tokens, _) = tiny(family, prefill=FP8_CACHE, decode=FP8_CACHE, backend=backend), expected(family)
+    scales = dict(llm.decode_weights.kv_scales)
+    assert scales["0.latents"] < scales["0.rotary"] / 16
+    stepped = llm.score(tokens[:4], tokens[4:8], logits=True).logits
+    np.testing.assert_allclose(stepped, mkd.forward(llm.decode_weights, [tokens[:7]])[0, 3:], atol=1e-3)
+
+
+def test_no_input_can_pass_the_derived_bounds():
+    """The worst input for a row is that row, and for a latent's column, that column alone."""
+    model = mkd.Model.load(TINY / "glm_moe_dsa", prefill=F32, decode=F32, backend="xla")
+    layer, scales = model.decode_weights.layers[0], dict(model.decode_weights.kv_scales)
+    rows = np.asarray(layer["kv_down"].dequantize()[32:] * layer["attention_norm"], np.float64)
+    worst = {
+        "latents": 32**0.5 * np.abs(layer["kv_down_norm"]).max(),
+        "rotary": (rows @ (rows / np.sqrt(np.mean(rows**2, 1, keepdims=True))).T).max(),
+    }
+    for name, value in worst.items():
+        assert 448 / 8 < value / scales[f"0.{name}"] <= 448
+
+
+@pytest.mark.quick_compile
+def test_small_values_in_grouped_attention_are_counted_too(model_copy):
+    def shrink(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] /= ml_dtypes.bfloat16(1024)
+
+    edit_tensors(folder := model_copy(), shrink)
+    with pytest.warns(mkd.MkdWarning, match=r"1\d% of KV values underflowed"):
+        tiny(folder).generate(list(range(20)), max_tokens=2)
