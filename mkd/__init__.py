@@ -8,6 +8,7 @@ from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
 from mkd.config import Precision
+from mkd.convert.export import export
 from mkd.convert.quantize import quantize
 from mkd.differentiable import forward
 from mkd.engine import Engine, Model
@@ -59,6 +60,7 @@ __all__ = [
     "backends",
     "decode_step",
     "evaluate",
+    "export",
     "export_pages",
     "faults",
     "formats",

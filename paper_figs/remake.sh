@@ -67,6 +67,17 @@ sensitivity() {  # its recipe is configs/granite-best.toml
     python "$here/texts.py" data .
     mkd eval $model --json --text choosing.jsonl --windows 12 --sensitivity --budget 1026MiB --out best.toml
 }
+packed() {  # ORACLE is a Python with what make_packed.py needs
+    local kinds=(ct-fp8-channel ct-int8-channel ct-int4-zeros ct-nvfp4 gptq-ordered awq modelopt-fp8)
+    "$ORACLE" "$here/../tests/reference/make_packed.py" $small data/wikitext2_test_raw.txt packed "${kinds[@]}" >&2
+    python "$here/packed.py" "${kinds[@]/#/packed/}"
+}
+exports() {
+    python "$here/texts.py" data .
+    local both=(--prefill int4,kv=fp8 --decode int4,kv=fp8)
+    mkd quantize $small small-calibrated "${both[@]}" --calibrate calibration.jsonl --calibration-tokens 4096 >&2
+    python "$here/exports.py" "$ORACLE" small-calibrated data/wikitext2_test_raw.txt
+}
 llama_cpp_kl() { python "$here/llama_cpp_kl.py" "$LLAMA" data/wikitext2_test_raw.txt; }
 extending() { python "$here/extending.py" data/wikitext2_test_raw.txt; }
 position() {

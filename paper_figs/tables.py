@@ -180,6 +180,33 @@ def formats() -> str:
     return table(["Prefill/decode", "KL (95%)", "KL p99", "Same top token", "Perplexity", "Decode MiB"], rows)
 
 
+def packed() -> str:
+    words = {
+        "ct-fp8-channel": "compressed-tensors FP8, by channel",
+        "ct-int8-channel": "compressed-tensors INT8, by channel",
+        "ct-int4-zeros": "compressed-tensors INT4, with zero points",
+        "ct-nvfp4": "compressed-tensors NVFP4",
+        "gptq-ordered": "GPTQ, in activation order",
+        "awq": "AWQ",
+        "modelopt-fp8": "ModelOpt FP8",
+    }
+    rows = [[words[kind], f"{kl:.0e}"] for kind, kl in measured("packed")["kl"].items()]
+    return table(["Checkpoint", "KL from transformers, in nats"], rows)
+
+
+def exports() -> str:
+    result = measured("exports")
+    rows = [
+        [f"Calibrated SmolLM2 in transformers, with {kv.upper()} KV", f"KL from mkd of {kl:.0e}"]
+        for kv, kl in result["kl"].items()
+    ]
+    rows += [
+        [f"Granite at `{recipe}`, read back by mkd", "Identical logits" if is_same else "Other logits"]
+        for recipe, is_same in result["is_identical"].items()
+    ]
+    return table(["Export", "Result"], rows)
+
+
 def integer_formats() -> str:
     words = [
         *(["Exact", cache] for cache in ("INT8", "INT8 keys, INT4 values", "INT4", "INT4, calibrated")),

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from mkd.cli import bench, evaluate, generate, plan, quantize, serve
+from mkd.cli import bench, evaluate, export, generate, plan, quantize, serve
 from mkd.cli.common import say
 from mkd.errors import MkdError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
+app.command()(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command()(serve.serve)
 app.add_typer(bench.app, name="bench")
