@@ -26,18 +26,24 @@ with torch.no_grad():
 """
 
 
-def scored(model: str | Path, precision: mkd.Precision | str, text: str) -> tuple[list[int], np.ndarray]:
-    llm = mkd.Engine.load(model, prefill=precision, decode=precision, max_context=2 * HALF, max_batch=1)
+def scored(
+    model: str | Path, precision: mkd.Precision | str, text: str, backend: str = "native"
+) -> tuple[list[int], np.ndarray]:
+    phases = dict.fromkeys(("prefill", "decode"), precision)
+    llm = mkd.Engine.load(model, **phases, backend=backend, max_context=2 * HALF, max_batch=1)
     tokens = llm.tokenizer.encode(text)[: 2 * HALF]
     return tokens, llm.score(tokens[:HALF], tokens[HALF:], logits=True).logits
 
 
 def main(oracle: str, calibrated: str, file: str) -> None:
-    text, kl, is_identical = Path(file).read_text()[:10_000], {}, {}
+    text, kl, between_backends, is_identical = Path(file).read_text()[:10_000], {}, {}, {}
     for kv in ("f32", "fp8"):
         with tempfile.TemporaryDirectory() as folder:
             out, saved = mkd.export(calibrated, Path(folder, "out"), kv=kv), Path(folder, "logits.npy")
-            tokens, ours = scored(calibrated, dataclasses.replace(out.decode, activations="f32"), text)
+            precision = dataclasses.replace(out.decode, activations="f32")
+            tokens, ours = scored(calibrated, precision, text)
+            # Sums in another order flip some of an FP8 cache's roundings, so no two programs agree exactly.
+            between_backends[kv] = mean_kl(ours, scored(calibrated, precision, text, "xla")[1])
             command = [oracle, "-c", IN_TRANSFORMERS, out.path, saved, json.dumps(tokens)]
             subprocess.run(command, check=True, stdout=sys.stderr)
             kl[kv] = mean_kl(ours, np.load(saved)[HALF - 1 : -1])
@@ -46,7 +52,8 @@ def main(oracle: str, calibrated: str, file: str) -> None:
             out = mkd.export(DEFAULT_MODEL, Path(folder, "out"), decode=recipe)
             _, again = scored(out.path, mkd.plan(out.path).precision, text)
             is_identical[recipe] = np.array_equal(scored(DEFAULT_MODEL, recipe, text)[1], again)
-    print(json.dumps({"kl": kl, "is_identical": is_identical, "machine": machine.describe()}))
+    found = {"kl": kl, "kl_between_backends": between_backends, "is_identical": is_identical}
+    print(json.dumps(found | {"machine": machine.describe()}))
 
 
 if __name__ == "__main__":

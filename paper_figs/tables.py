@@ -197,8 +197,11 @@ def packed() -> str:
 def exports() -> str:
     result = measured("exports")
     rows = [
-        [f"Calibrated SmolLM2 in transformers, with {kv.upper()} KV", f"KL from mkd of {kl:.0e}"]
-        for kv, kl in result["kl"].items()
+        [
+            f"Calibrated SmolLM2 in transformers, with {kv.upper()} KV",
+            f"KL from mkd of {kl:.1e}; mkd's two CPU backends differ by {floor:.1e}",
+        ]
+        for (kv, kl), floor in zip(result["kl"].items(), result["kl_between_backends"].values(), strict=True)
     ]
     rows += [
         [f"Granite at `{recipe}`, read back by mkd", "Identical logits" if is_same else "Other logits"]
