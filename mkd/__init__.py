@@ -29,6 +29,7 @@ from mkd.model.sampler import Sampler
 from mkd.scheduler.request import Completion, Event, Request
 from mkd.sequences import Sequences
 from mkd.steps import decode_step, new_cache, prefill_step
+from mkd.text.chat.tools import ToolCall
 
 moved.install()
 
@@ -57,6 +58,7 @@ __all__ = [
     "Score",
     "Sequences",
     "Stats",
+    "ToolCall",
     "backends",
     "decode_step",
     "evaluate",

@@ -23,6 +23,10 @@ class RequestError(MkdError, ValueError):
     """A prompt or its sampling settings cannot be served."""
 
 
+class ContextError(RequestError):
+    """A prompt, or a prompt and its reply, is longer than the engine can hold."""
+
+
 class CapacityError(MkdError):
     """The model does not fit in memory, or the queue is full."""
 
@@ -63,11 +67,11 @@ class Fault:
 
     request_id: int
     kind: str
-    stage: str  # prefill, export, import, decode, or transfer from a prefill process
+    stage: str  # prefill, export, import, decode, transfer from a prefill process, or sampling
     page: int | None = None
     expected: Stamp | None = None
     found: Stamp | None = None
-    detail: str = ""  # of a transfer: what went wrong with each process
+    detail: str = ""  # of a transfer, what went wrong with each process; of sampling, with the grammar
 
     def __str__(self) -> str:
         text = f"request {self.request_id}: {self.kind} fault in {self.stage}"

@@ -120,7 +120,7 @@ def test_load_on_an_engine_times_every_token_and_reports_a_full_queue():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "has no requests"),
+        ("", "trace.jsonl is empty"),
         ('{"time": 0, "prompt_tokens": 1, "output_tokens": 1}\n{"tim": 0}', "line 2: unknown field 'tim'"),
         ('{"time": 0, "output_tokens": 1}', "exactly one of prompt and prompt_tokens"),
         ('{"time": 0, "prompt": 7, "output_tokens": 1}', "prompt must be text or token ids"),

@@ -13,7 +13,7 @@ import pytest
 import mkd
 from mkd.backends.native import build
 from mkd.base.home import cache_dir
-from mkd.evaluate import harness
+from mkd.evaluate import kept_answers
 from tests.models import TINY, tiny
 
 PROGRAM = f"""
@@ -66,13 +66,13 @@ def test_a_library_is_trusted_only_with_its_whole_checksum(tmp_path):
 
 
 def test_kept_answers_that_were_cut_short_are_dropped_with_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(harness, "cache_dir", lambda name: tmp_path)
+    monkeypatch.setattr(kept_answers, "cache_dir", lambda name: tmp_path)
     llm = tiny(pages=12)
-    path = harness._answers_file(llm)
+    path = kept_answers.answers_file(llm)
     with contextlib.closing(sqlite3.connect(path)) as answers, answers:
         answers.execute("create table kept (answer)")
         answers.executemany("insert into kept values (?)", [("x" * 1000,)] * 100)
-    assert harness._answers_file(llm).stat().st_size > 100_000
+    assert kept_answers.answers_file(llm).stat().st_size > 100_000
     cut_short([path])
     with pytest.warns(mkd.MkdWarning, match="were damaged"):
-        assert not harness._answers_file(llm).exists()
+        assert not kept_answers.answers_file(llm).exists()

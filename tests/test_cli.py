@@ -1,3 +1,5 @@
+import fcntl
+import io
 import json
 from pathlib import Path
 
@@ -102,3 +104,34 @@ def test_every_shipped_config_is_valid(path):
     settings = read_toml(path)
     assert "/" in settings.pop("model")
     assert Options.parse(settings).decode
+
+
+def test_a_stopped_batch_is_finished_and_no_run_harms_another(generate, tmp_path):
+    source, results = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    source.write_text("prompt,note\na,1\nb,2\nc,3\n")
+    files = ("--input", source, "--output", results)
+    assert generate(*files, "--resume")[0] == 0
+    lines = results.read_text().splitlines(keepends=True)
+    results.write_text(stopped := lines[0] + lines[1][:30])
+    assert "other flags" in generate(*files, "--resume", "--raw")[2]
+    with results.open("a") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another run is writing" in generate(*files, "--resume")[2]
+    assert "not a result" in generate("--input", source, "--output", source, "--resume")[2]
+    assert results.read_text() == stopped
+    assert generate(*files, "--resume")[0] == 0
+    assert sorted(results.read_text().splitlines(keepends=True)) == sorted(lines) and len(lines) == 3
+    source.write_text("prompt,note\na,1\nchanged,2\n")
+    assert "answers another input" in generate(*files, "--resume")[2]
+
+
+def test_chat_keeps_the_conversation_and_survives_bad_turns(generate, tmp_path, monkeypatch, capsys):
+    typed = f"Hi\n{'x' * 99}\ncafé\nAnd\\\nthen\n/reset\nHi\n".encode("latin-1")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+    assert main(["chat", "--config", str(tmp_path / "engine.toml"), "--max-tokens", "4"]) == 0
+    llm, asked = tiny(tmp_path / "granitemoe", pages=12), [{"role": "user", "content": "Hi"}]
+    first = llm.chat(asked, max_tokens=4)
+    second = llm.chat([*asked, first.message, {"role": "user", "content": "And\nthen"}], max_tokens=4)
+    out, err = capsys.readouterr()
+    assert out == f"{first.text}\n{second.text}\n{first.text}\n"
+    assert "max_context is 96" in err and "not valid Unicode" in err

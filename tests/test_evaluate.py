@@ -1,5 +1,6 @@
 import json
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,8 +8,10 @@ from scipy.special import log_softmax
 
 import mkd
 from mkd import cli
+from mkd.evaluate.kept_answers import answers_file
 from mkd.formats.matrix import dequantize, quantize
-from tests.models import EXACT, SMALL, copy_with_tokenizer, tiny
+from tests.chat_models import chat_model
+from tests.models import END, EXACT, SMALL, copy_with_tokenizer, edit_json, tiny
 
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 400)))
 DECODE_ONLY = "f32,kv=f32/int4,kv=fp8"
@@ -75,7 +78,7 @@ def test_bad_settings_are_refused(folder, settings, named):
 @pytest.mark.slow
 def test_tasks_score_as_the_engine_does_and_resume(folder, tmp_path, monkeypatch):
     pytest.importorskip("lm_eval")
-    monkeypatch.setattr("mkd.evaluate.harness.cache_dir", lambda name: tmp_path)
+    monkeypatch.setattr("mkd.evaluate.kept_answers.cache_dir", lambda name: tmp_path)
     choices = {"text": ["red", "blue", "tan"], "label": ["A", "B", "C"]}
     items = [
         {"question": TEXT[n : n + 9] + "?", "choices": choices, "answerKey": "ABC"[n % 3]} for n in range(12)
@@ -123,3 +126,57 @@ def test_nvfp4_runs_on_plain_jax_and_is_stored(folder, tmp_path):
     assert direct.score("abc", "defg").logprobs == stored.score("abc", "defg").logprobs
     with pytest.raises(mkd.OptionError, match="no nvfp4 kernels"):
         tiny(out, backend="native")
+
+
+def test_kept_answers_do_not_outlive_a_change_to_any_weight_the_tokenizer_or_a_users_code(model_copy):
+    folder = model_copy()
+    llm = tiny(folder, pages=12)
+    matrix = llm.decode_weights.layers[0]["expert_up"]
+    codes = np.array(matrix.codes)
+    codes.flat[-1] ^= 1
+    edited = llm.decode_weights.with_tensors({"layers.0.expert_up": matrix.replace(codes=jnp.asarray(codes))})
+    engines = [llm, mkd.Engine.from_model(llm.model.with_weights(decode=edited), **llm.options)]
+    assert answers_file(llm) == answers_file(tiny(folder, pages=12))
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    assert len({answers_file(one) for one in [*engines, tiny(folder, pages=12)]}) == 3
+    simulated = llm.model.with_kv(decode=mkd.formats.Simulated("mine", jnp.round, bits=4))
+    assert answers_file(mkd.Engine.from_model(simulated, **llm.options)) is None
+
+
+@pytest.mark.slow
+def test_the_harness_may_give_an_empty_context_and_its_own_names_for_settings(model_copy):
+    pytest.importorskip("lm_eval")
+    from lm_eval.api.instance import Instance
+
+    from mkd.evaluate.adapter import Adapter
+
+    llm = tiny(model_copy(), pages=12)
+    adapter = Adapter(llm, "", False)
+    ((total, _),) = adapter.loglikelihood([Instance("loglikelihood", {}, ("", "abc"), 0)])
+    assert total == pytest.approx(sum(llm.score([END], "abc").logprobs), abs=1e-4)
+    theirs = {
+        "max_new_tokens": 3,
+        "num_beams": 1,
+        "do_sample": False,
+        "temperature": 0.7,
+        "until": ["", "zz"],
+    }
+    asked = [Instance("generate_until", {}, ("a", settings), 0) for settings in (theirs, {"max_gen_toks": 3})]
+    assert adapter.generate_until(asked) == [llm.generate("a", max_tokens=3).text] * 2
+
+
+def test_tool_calls_are_scored_as_valid_and_as_expected(tmp_path, monkeypatch):
+    """The tiny model is made to say each reply."""
+    call = '<|tool_call|>[{"name": "%s", "arguments": {"n": %s}}]<|end|>'
+    replies = [call % ("f", 1), call % ("f", 2), call % ("f", '"1"'), call % ("g", 1), "No<|end|>"]
+    llm, said = tiny(chat_model("granite", tmp_path / "model", "special"), pages=12), iter(replies)
+    monkeypatch.setattr(
+        "mkd.evaluate.tool_calls.decoding_request",
+        lambda llm, prompt, limit: llm.prepare(prompt, forced=next(said), max_tokens=limit),
+    )
+    tool = {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}}
+    row = {"prompt": "?", "tools": [{"function": tool}], "max_tokens": 50}
+    row["expected"] = [{"name": "f", "arguments": {"n": 1}}]
+    (tmp_path / "cases.json").write_text(json.dumps([row] * 5))
+    report = mkd.evaluate.tools(tmp_path / "model", tmp_path / "cases.json", [llm])
+    assert {row["metric"]: row["score"]["mean"] for row in report.rows} == {"valid": 0.4, "as expected": 0.2}

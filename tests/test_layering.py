@@ -104,7 +104,7 @@ def test_what_people_run_goes_through_the_engine():
                 for node in ast.walk(tree)
                 if isinstance(node, ast.Attribute) and node.attr in inner
             }
-            assert uses <= {"http.stream"}, path
+            assert uses <= {"self._http.stream", "body.stream"}, path
             for name in imports(tree):
                 assert name.startswith(allowed) or not name.startswith(("mkd.scheduler", "mkd.worker")), path
 

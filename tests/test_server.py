@@ -4,12 +4,16 @@ import asyncio
 import json
 import random
 import signal
+import socket
 from collections import Counter
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
-from tests.models import copy_with_tokenizer, random_prompt, tiny
+from tests.chat_models import TOOLS, chat_model
+from tests.models import edit_json, random_prompt, tiny
 from tests.serving import serving, wait_until
 
 # The client calls /v1/completions deprecated, but load tools and lm-eval use it.
@@ -28,7 +32,7 @@ def long_stream(client, salt="slow", prompt="Once upon"):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return copy_with_tokenizer("granitemoe", tmp_path_factory.mktemp("served") / "model")
+    return chat_model("granite", tmp_path_factory.mktemp("served") / "model", "special")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +42,7 @@ def llm(folder):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, "--max-body=64KiB") as started:
+    with serving(folder, "--max-body=64KiB", "--max-reply=50000") as started:
         yield started
 
 
@@ -104,13 +108,18 @@ def test_a_salt_keeps_prefixes_apart_and_control_tokens_stay_text(server):
 @pytest.mark.parametrize(
     ("change", "status", "named"),
     [
-        ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        ({"best_of": 2}, 400, "best_of"),
+        ({"frequency_penalty": 3}, 400, "frequency_penalty"),
         ({"temperture": 1}, 400, "temperture"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": 10**6}, 400, "max_context"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [10**6]}, 400, "token id"),
         ({"prompt": "\ud800"}, 400, "Unicode"),
+        ({"n": 256, "logprobs": 20}, 400, "lower max_tokens"),
+        ({"stream": "yes"}, 400, "stream"),
+        ({"prompt": [1.5]}, 400, "prompt"),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format"),
         ({"model": "other"}, 404, "tiny"),
         ({"prompt": "x" * 70_000}, 413, "limit"),
     ],
@@ -120,6 +129,88 @@ def test_bad_calls_are_refused_by_name(server, change, status, named):
     error = json.loads(text)["error"]
     assert (got, error.keys()) == (status, {"message", "type", "param", "code"})
     assert named in error["message"]
+
+
+def test_a_tool_loop_and_a_schema_through_the_official_client(server):
+    client, asked = server.client().chat.completions, {"model": "tiny", "temperature": 0, "tools": TOOLS}
+    choice = {"type": "function", "function": {"name": "get"}}
+    whole = client.create(messages=HELLO, tool_choice=choice, **asked).choices[0]
+    (call,) = whole.message.tool_calls
+    assert (whole.finish_reason, whole.message.content, call.function.arguments) == ("tool_calls", None, "{}")
+    chunks = [
+        chunk.choices[0] for chunk in client.create(messages=HELLO, tool_choice=choice, stream=True, **asked)
+    ]
+    (streamed,) = [call for chunk in chunks for call in chunk.delta.tool_calls or []]
+    assert (streamed.index, streamed.id, streamed.function.name) == (0, call.id, "get")
+    history = [*HELLO, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "9"}]
+    expected = 'get_weather,get_Hello___[{"name": "get", "arguments": {}}]__' + call.id + "9__"
+    with pytest.raises(
+        openai.BadRequestError, match=f"has {len(expected)} tokens|{len(expected)} prompt"
+    ) as refusal:
+        client.create(messages=history, max_tokens=50, **asked)
+    assert refusal.value.code == "context_length_exceeded"
+
+    class Verdict(pydantic.BaseModel):
+        verdict: Literal["yes", "no"]
+        is_sure: bool
+
+    for one in client.parse(model="tiny", messages=HELLO, response_format=Verdict, n=4).choices:
+        assert isinstance(one.message.parsed, Verdict)
+
+
+def test_harmless_fields_pass_and_seed_minus_one_is_random(server):
+    harmless = {"functions": [], "function_call": "none", "prompt_cache_retention": "24h", "echo": False}
+    body = {"messages": HELLO, "skip_special_tokens": True, "seed": -1, "temperature": 9, "max_tokens": 8.0}
+    replies = [server.call("/v1/chat/completions", json.dumps(body | harmless).encode()) for _ in range(3)]
+    assert len({json.loads(text)["choices"][0]["message"]["content"] for _, text in replies}) > 1
+
+
+def test_an_echo_lines_up_with_its_control_tokens_and_a_large_reply_with_its_stream(server):
+    client, asked = server.client(), GREEDY | {"prompt": "é<|user|>ab", "echo": True, "logprobs": 20, "n": 3}
+    whole = client.completions.create(**asked).choices[2].logprobs
+    assert whole.text_offset[:6] == [0, 0, 1, 9, 10, 11]
+    chunks = [chunk.choices[0] for chunk in client.completions.create(stream=True, **asked)]
+    for name, values in whole.model_dump().items():
+        assert values == [
+            one for chunk in chunks if chunk.index == 2 for one in getattr(chunk.logprobs, name)
+        ]
+
+
+def posted(server, body, length=None):
+    """A connection that has sent a call, and has read nothing."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    data = json.dumps(body).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    connection.sendall(head % (length or len(data)) + data)
+    return connection
+
+
+@pytest.mark.slow
+def test_the_models_defaults_idle_clients_and_the_drains_deadline(model_copy):
+    edit_json(
+        (folder := model_copy()) / "generation_config.json", top_k=1, repetition_penalty=0.5, max_new_tokens=5
+    )
+    with serving(folder, "--client-timeout=1", "--drain-seconds=1") as server:
+        reply = (
+            server.client().chat.completions.create(model="tiny", messages=HELLO).choices[0].message.content
+        )
+        assert reply == tiny(folder).chat(HELLO, repetition_penalty=0.5, max_tokens=5).text
+        with posted(server, {}, length=99) as unfinished:
+            assert b"408" in unfinished.recv(99)
+        large = {"prompt": "x", "max_tokens": 90, "ignore_eos": True, "n": 256, "logprobs": 20}
+        with posted(server, large | {"stream": True}):
+            wait_until(lambda: server.metrics().get('mkd_requests_total{finish_reason="cancelled"}'))
+        clients = [
+            posted(server, large | {"cache_salt": "slow", "stream": stream}) for stream in (True, False)
+        ]
+        wait_until(lambda: server.metrics()["mkd_waiting"] > 256)
+        server.process.send_signal(signal.SIGTERM)
+        for client in clients:
+            with client:
+                assert b'"shutting_down"' in client.makefile("rb").read()
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
 
 
 def test_models_health_and_malformed_calls(server):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import mkd
 from mkd.checkpoint.files import Location
 from mkd.checkpoint.tokenizer import load_tokenizer
-from mkd.text.codecs import TokenizerJson
 from mkd.text.stream import TextStream
+from mkd.text.tokenizer_json import TokenizerJson
 from tests.models import ASSISTANT, END, GRANITE, USER, edit_json, tiny
 
 POOL = 12

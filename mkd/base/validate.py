@@ -1,7 +1,8 @@
 """Checks for the values that users type, shared by engine options and sampling settings."""
 
-import codecs
 import difflib
+import io
+import json
 import math
 import numbers
 import re
@@ -73,6 +74,5 @@ def format_bytes(size: float) -> str:
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """A text file as editors save it: UTF-8, or UTF-16 with a byte order mark, and any line ends."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
+    """A text file as editors save it: UTF-8 or UTF-16, perhaps with a byte order mark, and any line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()

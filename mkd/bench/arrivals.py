@@ -7,7 +7,7 @@ import numpy as np
 
 from mkd.base import validate
 from mkd.errors import RequestError
-from mkd.text import corpus
+from mkd.text.rows import read_all
 
 _FIELDS = ("time", "prompt", "prompt_tokens", "output_tokens")
 _LONGEST, _LATEST_SECONDS = 2**24, 1e10
@@ -40,16 +40,7 @@ class TraceRow(NamedTuple):
 
 def read_trace(path: Path) -> list[TraceRow]:
     """JSONL. A row has `time`, `output_tokens`, and `prompt` or `prompt_tokens`."""
-    rows = []
-    for number, line in enumerate(corpus.read_text(path).split("\n"), start=1):
-        try:
-            if line.strip():
-                rows.append(_trace_row(corpus.parse_row(line)))
-        except RequestError as error:
-            raise RequestError(f"{path}, line {number}: {error}") from None
-    if not rows:
-        raise RequestError(f"{path} has no requests")
-    return sorted(rows, key=lambda row: row.time)
+    return sorted(read_all(path, _trace_row), key=lambda row: row.time)
 
 
 def from_trace(rows: list[TraceRow], vocab: int, seed: int) -> list[Arrival]:

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class Checkpoint:
     open_tokenizer: Callable[[], tuple[Tokenizer | None, frozenset[int]]]  # with the end tokens
     as_stored: Callable[[], tuple[Precision, Precision]]  # with nothing rounded again; may download
     commit: str | None = None  # on the hub
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def lossless_format(self) -> str:
@@ -53,6 +54,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
         config_text=_as_text(raw),
         open_tokenizer=lambda: load_tokenizer(folder, raw),
         commit=location.commit,
+        generation_config=read_json(folder / "generation_config.json", required=False),
     )
     if (folder / store.MANIFEST).exists():
         stored = store.StoredSource(folder, config)

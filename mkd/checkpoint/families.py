@@ -9,6 +9,7 @@ from mkd.checkpoint.names import Naming, any_of, expert_names, fused_names
 from mkd.checkpoint.rope import parse_rope
 from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
+from mkd.text.chat.dialects import GLM, GRANITE, KIMI, QWEN, Dialect
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Family:
     biases_output: bool = True  # whether `attention_bias` covers the output projection
     has_multipliers: bool = False  # Granite's, for the embedding, attention, residuals and logits
     indexer_interleaves: bool = True  # whether its RoPE turns neighbours, and not the two halves
+    # Of tool calls. Qwen's is also that of most fine-tunes, whatever their architecture.
+    dialects: tuple[Dialect, ...] = QWEN
 
 
 _GRANITE = Naming(
@@ -48,7 +51,15 @@ FAMILIES = {
     "mistral": Family("grouped", "none", {"sliding_window": 4096}),
     "qwen2": Family("grouped", "none", _QWEN | {"attention_bias": True}, biases_output=False),
     "qwen3": Family("grouped", "none", _QWEN | {"head_dim": 128}, qk_norm="each head"),
-    "granitemoe": Family("grouped", "mixtral", {}, _GRANITE, "intermediate_size", has_multipliers=True),
+    "granitemoe": Family(
+        "grouped",
+        "mixtral",
+        {},
+        _GRANITE,
+        "intermediate_size",
+        has_multipliers=True,
+        dialects=(GRANITE, *QWEN),
+    ),
     "mixtral": Family(
         "grouped", "mixtral", {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, _MIXTRAL, "intermediate_size"
     ),
@@ -56,14 +67,14 @@ FAMILIES = {
         "grouped", "qwen", {"rms_norm_eps": 1e-5}, expert_width="intermediate_size", qk_norm="all heads"
     ),
     "qwen3_moe": Family("grouped", "qwen", _QWEN, qk_norm="each head"),
-    "glm4_moe": Family("grouped", "deepseek", _GLM, rotated_share=0.5, biases_output=False),
+    "glm4_moe": Family("grouped", "deepseek", _GLM, rotated_share=0.5, biases_output=False, dialects=GLM),
     "deepseek_v2": Family("latent", "deepseek_v2", {"routed_scaling_factor": 1.0, "n_shared_experts": 2}),
-    "deepseek_v3": Family("latent", "deepseek", _DEEPSEEK),
-    "kimi_k2": Family("latent", "deepseek"),
-    "kimi_k25": Family("latent", "deepseek", naming=_BESIDE_VISION),
-    "glm4_moe_lite": Family("latent", "deepseek", _GLM),
+    "deepseek_v3": Family("latent", "deepseek", _DEEPSEEK, dialects=(KIMI, *QWEN)),
+    "kimi_k2": Family("latent", "deepseek", dialects=(KIMI,)),
+    "kimi_k25": Family("latent", "deepseek", naming=_BESIDE_VISION, dialects=(KIMI,)),
+    "glm4_moe_lite": Family("latent", "deepseek", _GLM, dialects=GLM),
     "deepseek_v32": Family("sparse", "deepseek", _DEEPSEEK, indexer_interleaves=False),
-    "glm_moe_dsa": Family("sparse", "deepseek", _GLM),
+    "glm_moe_dsa": Family("sparse", "deepseek", _GLM, dialects=GLM),
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,20 @@ from mkd.errors import CheckpointError, OptionError, warn_once
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
+MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 # Everything but the weights: `mkd quantize` copies these as they are.
-METADATA_FILES = (
+_METADATA = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
+    MORE_TEMPLATES,
 )
 WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 _ADAPTER = "adapter_config.json"
@@ -93,7 +97,7 @@ class Location:
         if held and _has_weights(held):
             # By commit. A branch would be moved to one whose weights are not here, and then fail offline.
             revision = hub.latest_commit(self._repository, revision) or held.name
-        folder = hub.fetch(self._repository, revision, [*METADATA_FILES, WEIGHT_INDEX, _ADAPTER])
+        folder = hub.fetch(self._repository, revision, [*_METADATA, WEIGHT_INDEX, _ADAPTER])
         if held and folder != held and _has_weights(folder):
             hub.fetch(self._repository, self._revision, ["config.json"])
         return folder
@@ -130,6 +134,13 @@ def _has_weights(folder: Path) -> bool:
 
 def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
+
+
+def copy_metadata(source: Path, destination: Path) -> None:
+    for path in (path for pattern in _METADATA for path in source.glob(pattern)):
+        copy = destination / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

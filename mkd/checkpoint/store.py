@@ -6,7 +6,6 @@ static fields from its caller, not from its files, so the manifest holds them an
 
 import dataclasses
 import json
-import shutil
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mkd.checkpoint.files import METADATA_FILES, read_json
+from mkd.checkpoint.files import copy_metadata, read_json
 from mkd.checkpoint.kv_scales import derived_scales
 from mkd.checkpoint.source import Source, convert
 from mkd.checkpoint.staging import as_os_error, require_room, staged
@@ -44,9 +43,7 @@ def write_store(
     calibration: dict[str, Any] | None = None,
 ) -> None:
     with staged(out) as folder:
-        for name in METADATA_FILES:
-            if (metadata / name).exists():
-                shutil.copyfile(metadata / name, folder / name)
+        copy_metadata(metadata, folder)
         tensors = _write_parts(source, precisions, folder, track)  # first: reading them is what calibrates
         manifest = {
             "format_version": FORMAT_VERSION,

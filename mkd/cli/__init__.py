@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from mkd.cli import bench, evaluate, export, generate, plan, quantize, serve
+from mkd.cli import bench, chat, evaluate, export, generate, plan, quantize, serve
 from mkd.cli.common import say
 from mkd.errors import MkdError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
 app.command()(export.export)

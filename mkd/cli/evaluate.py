@@ -17,8 +17,11 @@ from mkd.errors import OptionError
 
 def evaluate(
     model: Annotated[str | None, typer.Argument(help="Hub name or folder of the original model.")] = None,
-    text: Annotated[Path | None, typer.Option(help="Prose, code, or JSONL with text or messages.")] = None,
+    text: Annotated[Path | None, typer.Option(help="Prose, code, or rows with text or messages.")] = None,
     tasks: Annotated[str | None, typer.Option(help="lm-eval tasks, such as gsm8k,arc_easy,mmlu.")] = None,
+    tools: Annotated[
+        Path | None, typer.Option(help="Rows with a prompt and tools, for the share of valid calls.")
+    ] = None,
     recipe: Annotated[
         list[str] | None,
         typer.Option(
@@ -51,20 +54,20 @@ def evaluate(
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Sensitivity: draw it to a PNG, PDF or SVG file.")] = None,
     data: Annotated[Path | None, typer.Option(help="Tasks: a folder of JSONL, instead of the hub.")] = None,
-    limit: Annotated[int | None, typer.Option(help="Tasks: items of each.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Tasks and tools: items of each.")] = None,
     shots: Annotated[int | None, typer.Option(help="Tasks: worked examples before each item.")] = None,
     config: Config = None,
     revision: Revision = None,
     backend: Backend = None,
     as_json: AsJson = False,
 ) -> None:
-    """What each precision recipe loses: KL on a text, or accuracy on tasks, through the decode path."""
+    """What each precision recipe loses in decode: KL on a text, accuracy on tasks, or valid tool calls."""
     for_sensitivity = _given(narrow=narrow, wide=wide, budget=budget, out=out, plot=plot)
     if for_sensitivity and not sensitivity:
         raise OptionError(f"--{next(iter(for_sensitivity))} goes with --sensitivity")
     if sensitivity:
         unused = _given(tasks=tasks, recipe=recipe, no_floor=no_floor or None, config=config, backend=backend)
-        if unused := unused | _given(data=data, limit=limit, shots=shots):
+        if unused := unused | _given(data=data, limit=limit, shots=shots, tools=tools):
             raise OptionError(f"--sensitivity takes no --{next(iter(unused)).replace('_', '-')}")
         if text is None:
             raise OptionError("--sensitivity needs --text FILE")
@@ -77,14 +80,18 @@ def evaluate(
             **settings,
         )
         return
-    if (text is None) == (tasks is None):
-        raise OptionError("give either --text FILE or --tasks NAMES")
+    if len(_given(text=text, tasks=tasks, tools=tools)) != 1:
+        raise OptionError("give either --text FILE or --tasks NAMES or --tools FILE")
     for_text = _given(
         windows=windows, position=position, length=length, stride=stride, no_floor=no_floor or None
     )
     for_tasks = _given(data=data, limit=limit, shots=shots)
-    if misplaced := list(for_tasks if text else for_text):
-        raise OptionError(f"--{misplaced[0].replace('_', '-')} goes with --{'tasks' if text else 'text'}")
+    taken = for_text if text else for_tasks if tasks else {"limit": limit}
+    for flag in for_text | for_tasks:
+        if flag not in taken:
+            raise OptionError(
+                f"--{flag.replace('_', '-')} goes with --{'text' if flag in for_text else 'tasks'}"
+            )
     name, options = engine_settings(config, model=model, revision=revision, backend=backend)
     recipes = list(recipe or [])
     if "prefill" in options and "decode" in options and not recipes:
@@ -95,6 +102,8 @@ def evaluate(
         if text:
             settings = _given(windows=windows, positions=position, length=length, stride=stride)
             report = evaluation.text(name, text, noise_floor=not no_floor, **settings, **options)
+        elif tools:
+            report = evaluation.tools(name, tools, limit=limit, **options)
         else:
             report = evaluation.tasks(name, str(tasks), **for_tasks, **options)
     if as_json:

@@ -23,10 +23,14 @@ from mkd.cli.common import (
     print_json,
     say,
 )
+from mkd.cli.results_file import open_results
 from mkd.engine import Engine
 from mkd.engine.describe import phase_summaries
 from mkd.errors import PageFault, RequestError
 from mkd.scheduler.settings import Settings
+from mkd.text.prompt_rows import PROMPT_COLUMNS
+from mkd.text.prompts import as_chat
+from mkd.text.rows import read_rows
 
 
 def generate(
@@ -41,11 +45,12 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Run on to --max-tokens.")] = False,
     input: Annotated[
-        Path | None, typer.Option(help="A prompt a line, or JSONL with prompt or messages.")
+        Path | None, typer.Option(help="Prompts, as lines of text, JSONL, a JSON array, CSV or TSV.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option(help="New JSONL file for --input. The default is stdout.")
     ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Run only the rows that --output lacks.")] = False,
     config: Config = None,
     revision: Revision = None,
     prefill: Prefill = None,
@@ -77,11 +82,13 @@ def generate(
     Settings.parse(sampling)
     if (prompt is None) == (input is None):
         raise RequestError("give either a prompt or --input FILE")
+    if resume and not (input and output):
+        raise RequestError("--resume goes with --input and --output")
     if input:
-        rows = batch.read_rows(input, raw)
-        with batch.open_output(output) as results:
+        rows = read_rows(input, PROMPT_COLUMNS)
+        with open_results(output, rows, resume) as results:
             llm = Engine.load(name, **options)
-            failures = batch.run(llm, rows, sampling, results)
+            failures = batch.run(llm, rows, raw, sampling, results)
         _report(llm)
         if failures:
             raise RequestError(f"{failures} of {len(rows)} rows failed; the others are written")
@@ -91,7 +98,7 @@ def generate(
     text = validate.decode_text(sys.stdin.buffer.read(), "surrogateescape") if prompt == "-" else prompt
     if not text or not (raw or text.strip()):
         raise RequestError("the prompt is empty")
-    _answer(Engine.load(name, **options), text if raw else batch.as_chat(text), sampling, as_json)
+    _answer(Engine.load(name, **options), text if raw else as_chat(text), sampling, as_json)
     return 0
 
 
@@ -100,6 +107,7 @@ def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -
     while not request.finish_reason:
         for event in llm.step_events():
             if not as_json:
+                print(end=event.reasoning_content, file=sys.stderr, flush=True)
                 print(end=event.text, flush=True)
     if as_json:
         completion, stats = dataclasses.asdict(llm.wait(request)), dataclasses.asdict(llm.stats())

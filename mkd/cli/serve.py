@@ -30,6 +30,15 @@ def serve(
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name for clients. [default: MODEL]")] = None,
     max_body: Annotated[str, typer.Option(help="Larger request bodies get 413.")] = "8MiB",
+    max_reply: Annotated[
+        int, typer.Option(min=1, help="The most tokens and listed alternatives that one call may ask for.")
+    ] = 2**23,
+    client_timeout: Annotated[
+        float, typer.Option(min=0.1, help="Seconds for a client to send its body, or to go on reading.")
+    ] = 60,
+    model_defaults: Annotated[
+        bool, typer.Option(help="Take sampling defaults from generation_config.json.")
+    ] = True,
     drain_seconds: Annotated[int, typer.Option(min=1, help="How long SIGTERM waits for requests.")] = 300,
     warmup: Annotated[bool, typer.Option(help="Compile every shape before listening.")] = True,
     config: Config = None,
@@ -60,6 +69,7 @@ def serve(
     """Serve a model behind an OpenAI-compatible endpoint."""
     with needing_extra("serve"):
         from mkd.server import running
+        from mkd.server.app import Settings
     if api_key is not None and not api_key.strip():
         raise OptionError("the API key is empty")
     sizes = {"kv_memory": kv_memory, "max_context": max_context, "max_batch": max_batch}
@@ -83,9 +93,10 @@ def serve(
             say(f"mkd: warning: anyone who can reach {host} can use this server; set MKD_API_KEY")
         llm = Engine.load(model, **options)
         say(repr(llm))
-        server = running.create_server(
-            llm, name or model, api_key and api_key.strip(), body_limit, drain_seconds
+        settings = Settings(
+            api_key and api_key.strip(), body_limit, max_reply, client_timeout, model_defaults
         )
+        server = running.create_server(llm, name or model, settings, drain_seconds)
         if warmup:
             say("compiling every shape; --no-warmup skips this")
             llm.warmup()

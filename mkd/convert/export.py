@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import shutil
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from mkd.base import jax_settings, validate
 from mkd.base.progress import tracker
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.families import FAMILIES, text_section
-from mkd.checkpoint.files import METADATA_FILES, Location, pinned, read_json
+from mkd.checkpoint.files import Location, copy_metadata, pinned, read_json
 from mkd.checkpoint.names import module_of
 from mkd.checkpoint.source import Source, convert
 from mkd.checkpoint.staging import folder_bytes, require_new, staged
@@ -80,9 +79,8 @@ def export(
         for tensor in tracker("Exporting", progress)(inventory(source.config)):
             writer.write(tensor)
         writer.finish(has_fp8_cache)
-        for name in set(METADATA_FILES) - {"config.json", "hf_quant_config.json"}:
-            if (location.folder / name).exists():
-                shutil.copyfile(location.folder / name, folder / name)
+        copy_metadata(location.folder, folder)
+        (folder / "hf_quant_config.json").unlink(missing_ok=True)
         if writer.schemes or has_fp8_cache:
             config["quantization_config"] = quantization_config(writer.schemes, writer.wide, has_fp8_cache)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

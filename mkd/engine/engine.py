@@ -11,7 +11,7 @@ from mkd.base import validate
 from mkd.base.display import html_fields
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.engine import sizing
+from mkd.engine import sizing, steering
 from mkd.engine.describe import describe_phase, summary
 from mkd.engine.guard import Guard
 from mkd.engine.intake import Intake
@@ -23,11 +23,11 @@ from mkd.engine.reports import Score, Stats, range_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
 from mkd.scheduler.plans import Sizes
-from mkd.scheduler.request import Completion, Event, Observer, Request
+from mkd.scheduler.request import Completion, Event, Observer, Place, Request
 from mkd.scheduler.scheduler import Scheduler
-from mkd.scheduler.settings import Settings
-from mkd.text.prompts import Prompt, as_lists, is_many
-from mkd.text.tokenizer import Messages
+from mkd.scheduler.settings import SETTING_NAMES, Settings
+from mkd.text.chat.history import Messages
+from mkd.text.prompts import PROMPT_OPTIONS, Prompt, ReadPrompt, as_lists, is_many
 from mkd.worker.workers import Workers
 
 _Result = TypeVar("_Result")
@@ -126,18 +126,23 @@ class Engine:
     def generate(self, prompts: Any, **sampling: Any) -> Completion | list[Completion]:
         """Complete a prompt, or a list of prompts in one continuous batch.
 
-        The settings are `max_tokens`, `temperature`, `top_p`, `top_k`, `seed`, `stop`, `ignore_eos` and
-        `cache_salt`.
+        The settings are `max_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `seed`, `presence_penalty`,
+        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `stop`, `stop_token_ids`, `ignore_eos` and
+        `cache_salt`, and those of `read`.
         """
-        return self._complete(as_lists(prompts), sampling, None)
+        return self._complete(as_lists(prompts), sampling)
 
     def chat(self, messages: Any, *, template: Mapping[str, Any] | None = None, **sampling: Any) -> Any:
-        """Answer a conversation, or a list of them. `template` holds template variables, such as tools."""
-        return self._complete(messages, sampling, template or {})
+        """Answer a conversation, or a list of them. A string is a user's message."""
+        return self._complete(messages, sampling | {"template": template or {}})
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
         """Yield text as it becomes final. Closing or dropping the iterator cancels the request."""
-        return self._pieces(self._intake.request(self.tokenize(prompt), sampling))
+        return _text_of(self._events(self._request(prompt, sampling)))
+
+    def stream_events(self, prompt: Prompt, **sampling: Any) -> Iterator[Event]:
+        """As `stream`, but with tokens, reasoning and tool calls beside the text."""
+        return self._events(self._request(prompt, sampling))
 
     def score(self, prompt: Prompt, continuation: str | Sequence[int], logits: bool = False) -> Score:
         """Log-probabilities of `continuation`: its first token from prefill, the others from decode steps."""
@@ -155,7 +160,32 @@ class Engine:
         self, prompt: Prompt, *, template: Mapping[str, Any] | None = None, continuation: bool = False
     ) -> list[int]:
         """The checked token ids that a request would have. A continuation gets no start-of-sequence token."""
-        return self._intake.prompts.tokens(prompt, "continuation" if continuation else "prompt", template)
+        if continuation and template is None:
+            return self._intake.prompts.tokens(prompt, "continuation")
+        return list(self.read(prompt, template=template).token_ids)
+
+    def read(
+        self,
+        prompt: Prompt,
+        *,
+        template: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        response_format: Mapping[str, Any] | None = None,
+    ) -> ReadPrompt:
+        """Render, tokenise and compile once. The result has `token_ids`, and is a prompt for this engine.
+
+        `template` holds the chat template's variables, and the others are as in OpenAI's API.
+        """
+        return self._intake.prompts.read(
+            prompt,
+            template,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            response_format=response_format,
+        )
 
     def prepare(
         self,
@@ -175,7 +205,7 @@ class Engine:
             observe: called with each new token's index and logits. Its results are the `observations`.
             group: requests with an equal group share one fair share of the engine.
         """
-        return self._intake.request(self.tokenize(prompt), sampling, forced, unspoken, observe, group)
+        return self._request(prompt, sampling, forced, unspoken, observe, group)
 
     def submit(self, prompt: Prompt | Request, **sampling: Any) -> Request:
         """Queue a prepared request, or a prompt with what `prepare` takes. Nothing runs until a step."""
@@ -225,6 +255,7 @@ class Engine:
     def warmup(self) -> None:
         """Compile every shape that this engine can need, so that no later request waits for it."""
         self._guard.change(self._workers.warm_up)
+        steering.warm_up(self._model.config.vocab)
 
     def with_internals(self, action: Callable[[Internals], _Result]) -> _Result:
         """The one way in for `mkd.faults`. The action runs between two steps, with no decode in flight."""
@@ -299,14 +330,18 @@ class Engine:
         if request not in self._intake.unqueued:
             raise RequestError(f"{request!r} is not a new request from this engine's prepare")
 
-    def _complete(self, prompts: Any, sampling: dict[str, Any], template: Mapping[str, Any] | None) -> Any:
-        Settings.parse(sampling)  # a bad setting is no fault of the first prompt
+    def _request(self, prompt: Prompt, given: Mapping[str, Any], *extras: Any) -> Request:
+        asked, sampling = _sorted_settings(given)
+        return self._intake.request(self.read(prompt, **asked), sampling, *extras)
+
+    def _complete(self, prompts: Any, sampling: dict[str, Any]) -> Any:
+        Settings.parse(_sorted_settings(sampling)[1])  # a bad setting is no fault of the first prompt
         many, requests = is_many(prompts), []
         for index, prompt in enumerate(prompts if many else [prompts]):
             try:
-                requests.append(self._intake.request(self.tokenize(prompt, template=template), sampling))
+                requests.append(self._request(prompt, sampling))
             except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if many else str(error)) from None
+                raise type(error)(f"prompt {index}: {error}" if many else str(error)) from None
         list(self.as_finished(requests))
         completions = [request.completion() for request in requests]
         return completions if many else completions[0]
@@ -343,12 +378,28 @@ class Engine:
                 self.submit(request)
             return True
 
-    def _pieces(self, request: Request) -> Iterator[str]:
-        shown = 0
+    def _events(self, request: Request) -> Generator[Event, None, None]:
+        """It keeps its own place, since another thread's `step_events` may take this request's events too."""
+        place = Place()
         with contextlib.closing(self._steps_for([request])) as steps:
             for _ in steps:
-                while shown < len(request.stream.pieces):
-                    shown += 1
-                    yield request.stream.pieces[shown - 1]
+                with self._guard.lock:
+                    event, place = request.event_since(place)
+                if event.token_ids or event.finish_reason:
+                    yield event
+                if event.finish_reason:
+                    break
         if request.finish_reason == "aborted":
             raise PageFault(request.faults)
+
+
+def _sorted_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for `read`, and those for sampling."""
+    validate.known_names("sampling option", given, [*SETTING_NAMES, *PROMPT_OPTIONS], RequestError)
+    sampling = dict(given)
+    return {name: sampling.pop(name) for name in PROMPT_OPTIONS if name in given}, sampling
+
+
+def _text_of(events: Generator[Event, None, None]) -> Iterator[str]:
+    with contextlib.closing(events):
+        yield from (event.text for event in events if event.text)

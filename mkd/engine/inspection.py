@@ -69,9 +69,9 @@ def inspect(model: Model | Engine, prompt: Prompt, continuation: str | Sequence[
         raise OptionError(
             f"inspect takes a Model or an Engine that holds both phases' weights, not {model!r}"
         )
-    prompts = PromptReader(model.tokenizer, model.config.vocab, model.config.max_positions)
-    prefilled = prompts.tokens(prompt, "prompt", None)
-    decoded = prompts.tokens(continuation, "continuation", None) if len(continuation) else []
+    prompts = PromptReader(model.tokenizer, model.end_tokens, model.config.vocab, model.config.max_positions)
+    prefilled = prompts.tokens(prompt)
+    decoded = prompts.tokens(continuation, "continuation") if len(continuation) else []
     length = len(prefilled) + len(decoded)
     if length > model.config.max_positions:
         raise RequestError(

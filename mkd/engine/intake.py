@@ -12,16 +12,17 @@ from jax.experimental import multihost_utils
 
 from mkd.base import jax_settings, validate
 from mkd.engine.model import Model
-from mkd.errors import RequestError
+from mkd.engine.steering import Steering
+from mkd.errors import ContextError, RequestError
 from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Observer, Request
 from mkd.scheduler.settings import Settings
-from mkd.text.prompts import PromptReader
+from mkd.text.prompts import PromptReader, ReadPrompt
 
 
 class Intake:
     def __init__(self, model: Model, sizes: Sizes) -> None:
-        self.prompts = PromptReader(model.tokenizer, model.config.vocab, sizes.max_context)
+        self.prompts = PromptReader(model.tokenizer, model.end_tokens, model.config.vocab, sizes.max_context)
         self.unqueued: weakref.WeakSet[Request] = weakref.WeakSet()
         self._model, self._sizes = model, sizes
         self._ids = itertools.count()
@@ -29,7 +30,7 @@ class Intake:
 
     def request(
         self,
-        prompt: list[int],
+        read: ReadPrompt,
         given: Mapping[str, Any],
         forced: Any = None,
         unspoken: int = 0,
@@ -39,7 +40,18 @@ class Intake:
         is_unforced = forced is None or (isinstance(forced, list | tuple) and not forced)
         forced = [] if is_unforced else self.prompts.tokens(forced, "continuation")
         settings, tokenizer = Settings.parse(given), self._model.tokenizer
+        prompt = list(read.token_ids)
         self._require_room(len(prompt), settings.max_tokens)
+        last_id = self._model.config.vocab - 1
+        for name, ids in {
+            "logit_bias": dict(settings.logit_bias),
+            "stop_token_ids": settings.stop_token_ids,
+        }.items():
+            validate.integer(f"an id in {name}", max(ids, default=0), 0, last_id, RequestError)
+        if read.constraint and settings.ignore_eos:
+            raise RequestError(
+                "ignore_eos cannot go with a schema or a forced call, which the end token ends"
+            )
         if len(forced) > settings.max_tokens:
             raise RequestError(f"{len(forced)} forced tokens exceed max_tokens of {settings.max_tokens}")
         unspoken = validate.integer(
@@ -54,17 +66,19 @@ class Intake:
         if settings.stop and not tokenizer:
             raise RequestError("stop strings need a tokenizer, and this model has none")
         seed = self._seeds.getrandbits(64) if settings.seed is None else settings.seed
-        token_bytes = tokenizer.token_bytes if tokenizer else lambda token: b""
+        is_steered = read.constraint or settings.changes_logits
         request = Request(
             next(self._ids),
             prompt,
             settings,
             seed,
             self._model.end_tokens,
-            token_bytes,
+            tokenizer.spelling if tokenizer else lambda token: b"",
             forced,
             unspoken,
             observe,
+            read.reply_form,
+            Steering(settings, seed, prompt, read.constraint) if is_steered else None,
         )
         request.group = group
         self.unqueued.add(request)
@@ -73,15 +87,15 @@ class Intake:
     def _require_room(self, prompt: int, new: int) -> None:
         sizes, asked = self._sizes, f"{prompt} prompt tokens and {new} new ones"
         if prompt + new > sizes.max_context:
-            raise RequestError(
+            raise ContextError(
                 f"{asked} exceed max_context of {sizes.max_context}; lower max_tokens or raise that"
             )
         if not sizes.decode_pages and new > 1:
             raise RequestError("this engine's role is prefill, so it gives a prompt only its first token")
         if prompt + new > (room := sizes.decode_pages * sizes.page_size) > 0:
-            raise RequestError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
+            raise ContextError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
         if prompt > (room := sizes.prefill_pages * sizes.page_size) > 0:
-            raise RequestError(
+            raise ContextError(
                 f"{prompt} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
             )
 

@@ -43,6 +43,7 @@ class Model:
     role: str  # both, prefill or decode. The weights of a phase that runs elsewhere have shapes, and no data.
     _fingerprint: str
     revision: str | None = None  # the commit, for a model from the hub
+    generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the server's defaults
 
     @classmethod
     def load(cls, model: ModelName = DEFAULT_MODEL, **options: Any) -> "Model":
@@ -154,6 +155,7 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
         options.role,
         fingerprint,
         checkpoint.commit,
+        checkpoint.generation_config,
     )
 
 

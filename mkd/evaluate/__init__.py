@@ -5,5 +5,6 @@ from mkd.evaluate.harness import tasks
 from mkd.evaluate.perturbation import sensitivity
 from mkd.evaluate.ranking import SensitivityReport
 from mkd.evaluate.reports import TaskReport, TextReport
+from mkd.evaluate.tool_calls import tools
 
-__all__ = ["SensitivityReport", "TaskReport", "TextReport", "sensitivity", "tasks", "text"]
+__all__ = ["SensitivityReport", "TaskReport", "TextReport", "sensitivity", "tasks", "text", "tools"]

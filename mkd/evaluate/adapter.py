@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from mkd.engine import Engine
 from mkd.errors import RequestError
@@ -50,7 +51,7 @@ class Adapter(LM):
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         runs = [
-            decoding_request(self._llm, self._llm.tokenize(context), **_sampling(settings))
+            decoding_request(self._llm, self._context(context), **_sampling(settings))
             for context, settings in (request.args for request in requests)
         ]
         for index in self._finished(runs):
@@ -60,18 +61,29 @@ class Adapter(LM):
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         raise RequestError("perplexity tasks are not supported; evaluate their text with --text")
 
+    def _context(self, text: str) -> list[int]:
+        """An empty one is the start token, or failing that the end token."""
+        tokenizer = self._llm.tokenizer
+        if text or not tokenizer or tokenizer.token_before_any_text is None:
+            return self._llm.tokenize(text)
+        return tokenizer.opening or [tokenizer.token_before_any_text]
+
     def _tokens(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As the harness's own models cut a pair: spaces go with the answer, and both are encoded as one."""
-        prompt = self._llm.tokenize(context.rstrip())
-        whole = self._llm.tokenize(context + continuation)
+        prompt, whole = self._context(context.rstrip()), self._llm.tokenize(context + continuation)
+        if not context.strip() and whole[0] != prompt[0]:
+            whole = prompt + whole
         if len(whole) <= len(prompt):
             raise RequestError(f"the answer {continuation!r} adds no token to its question")
         return prompt, whole[len(prompt) :]
 
 
 def _sampling(settings: dict) -> dict[str, Any]:
-    given = dict(settings)
-    if given.pop("do_sample", False) or given.pop("temperature", 0):
-        raise RequestError("this task samples, and recipes can be paired only under greedy decoding")
-    given |= {"stop": given.pop("until", None), "max_tokens": given.pop("max_gen_toks", None)}
+    given: dict[str, Any] = dict(normalize_gen_kwargs(settings))
+    if given.pop("do_sample") or given.pop("num_beams", 1) != 1:
+        raise RequestError(
+            "this task samples or searches, and recipes can be paired only under greedy decoding"
+        )
+    stops = [stop for stop in given.pop("until", []) if stop]
+    given |= {"stop": stops, "max_tokens": given.pop("max_gen_toks"), "temperature": 0}
     return vars(Settings.parse(given))

@@ -1,6 +1,7 @@
 """The results of an evaluation: plain data to plot, which prints as a table."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,6 +100,18 @@ class TaskReport:
         ]
         header = ["task", "metric", "items", "recipe", "score (95%)", "paired difference (95%)"]
         return f"{self.model}; differences are from {next(iter(self.recipes))}", header, cells
+
+
+def paired_rows(scores: Mapping[tuple[str, str], Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
+    """From each item's score, by task and metric and then by recipe. Differences are from the first."""
+    rows = []
+    for (task, metric), by_recipe in scores.items():
+        first = next(iter(by_recipe))
+        for name, values in by_recipe.items():
+            row = {"task": task, "metric": metric, "recipe": name, "items": len(values)}
+            difference = None if name == first else mean_with_interval(values - by_recipe[first])
+            rows.append(row | {"score": mean_with_interval(values), "difference": difference})
+    return rows
 
 
 def _if_nominal(row: dict[str, Any], flag: str) -> str:

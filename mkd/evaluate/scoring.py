@@ -1,6 +1,7 @@
 """Running many requests to their ends, and scoring in which every prediction comes from a decode step."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from mkd.base import progress
 from mkd.engine import Engine
 from mkd.errors import PageFault
 from mkd.scheduler.request import Request
+from mkd.text.prompts import Prompt
 
 
 def _split(prompt: list[int]) -> tuple[list[int], list[int]]:
@@ -21,8 +23,10 @@ def _split(prompt: list[int]) -> tuple[list[int], list[int]]:
     return prompt[:cut], prompt[cut:]
 
 
-def decoding_request(llm: Engine, prompt: list[int], max_tokens: int, **settings: Any) -> Request:
-    prefilled, decoded = _split(prompt)
+def decoding_request(llm: Engine, prompt: Prompt, max_tokens: int, **settings: Any) -> Request:
+    read = llm.read(prompt)
+    tokens, decoded = _split(read.token_ids)
+    prefilled = dataclasses.replace(read, token_ids=tokens)
     longer = max_tokens + len(decoded)
     return llm.prepare(prefilled, forced=decoded, unspoken=len(decoded), max_tokens=longer, **settings)
 

@@ -6,34 +6,29 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from lm_eval.api.task import ConfigurableTask
+from lm_eval.api.samplers import FirstNSampler
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from mkd.base import validate
 from mkd.errors import MkdError, OptionError, first_line
-from mkd.text.corpus import read_rows
+from mkd.text.rows import read_all
 
 
 def load_tasks(names: Sequence[str], folder: Path | None, shots: int | None) -> dict[str, dict[str, Any]]:
     """For each name, its tasks: one, or the members of a group."""
     if folder and not folder.is_dir():
         raise OptionError(f"{folder} is not a folder")
-    index = _index()
-    validate.known_names("task", names, index)
-    return {
-        name: {part: _build(name, load_yaml(index[part].yaml_path), folder, shots) for part in _parts(name)}
-        for name in names
-    }
+    validate.known_names("task", names, _manager().task_index)
+    return {name: {part: _build(name, part, folder, shots) for part in _parts(name)} for name in names}
 
 
 @functools.cache
-def _index() -> dict[str, Any]:
-    return TaskManager().task_index
+def _manager() -> TaskManager:
+    return TaskManager()
 
 
 def _parts(name: str) -> Iterator[str]:
-    entry = _index()[name]
+    entry = _manager().task_index[name]
     if entry.kind.name == "TASK":
         yield name
         return
@@ -44,32 +39,34 @@ def _parts(name: str) -> Iterator[str]:
         yield from _parts(member)
 
 
-def _build(name: str, config: dict[str, Any], folder: Path | None, shots: int | None) -> ConfigurableTask:
-    config.pop("tag", None)
+def _build(name: str, part: str, folder: Path | None, shots: int | None) -> Any:
+    config, changes = _manager().task_index[part].cfg, dict[str, Any](task=part)
     if config.get("unsafe_code"):
         raise OptionError(f"task {name} runs generated code, which mkd never does")
-    # Every item gets the same examples, so the prefix cache computes them once.
-    config["fewshot_config"] = (config.get("fewshot_config") or {}) | {"sampler": "first_n"}
     if shots is not None:
-        config["num_fewshot"] = shots
+        changes["num_fewshot"] = shots
     if folder:
-        splits = _local_splits(name, config, folder)
-        config |= {"test_split": "test", "validation_split": None, "custom_dataset": lambda **_: splits}
-        config |= dict.fromkeys(("training_split", "fewshot_split"), "train" if "train" in splits else None)
+        splits = _local_splits(name, config | changes, folder)
+        changes |= {"test_split": "test", "validation_split": None, "custom_dataset": lambda **_: splits}
+        changes |= dict.fromkeys(("training_split", "fewshot_split"), "train" if "train" in splits else None)
     try:
-        return ConfigurableTask(config=config)
+        # The harness changes a task that it knows only as a member of a group.
+        task = _manager().load([{"group": "mkd", "task": [changes]}])["tasks"][part]
     except MkdError:
         raise
     except Exception as error:  # from the hub, from datasets, or from a template that misses a field
         where = f"from {folder}" if folder else "from the hub; a folder of JSONL files can stand in"
         raise OptionError(f"cannot load task {name} {where} ({first_line(error)})") from None
+    if hasattr(task, "sampler"):  # every item gets the same examples, so the prefix cache computes them once
+        task.sampler = FirstNSampler(list(task.fewshot_docs()), rnd=None)
+    return task
 
 
 def _local_splits(name: str, config: dict[str, Any], folder: Path) -> datasets.DatasetDict:
     splits = {}
     for split, words in {"test": ["test"], "train": ["train", "dev"]}.items():
         paths = sorted(path for word in words for path in folder.glob(f"{name}_{word}*.jsonl"))
-        rows = [row for path in paths for row in read_rows(path).values()]
+        rows = [row for path in paths for row in read_all(path, dict)]
         if config["task"] != name:  # the members of a group share its files
             rows = [row for row in rows if row.get("subject") == config.get("dataset_name")]
         needed = 1 if split == "test" else config.get("num_fewshot") or 0

@@ -76,8 +76,8 @@ def cut_windows(
         return Cut(_turns(documents, tokenizer, count, length or TOKENS), [])
     if len(texts) < len(documents):
         raise RequestError("the file mixes text and conversations; evaluate them apart")
-    opening = tokenizer.encode("")  # a start-of-sequence token, if the model has one
-    tokens = tokenizer.encode("\n\n".join(texts), continuation=True)
+    opening = tokenizer.opening
+    tokens = tokenizer.encode("\n\n".join(texts))[len(opening) :]
     # Only a file that cannot hold one window gets shorter ones. A given count is of whole windows.
     room = len(tokens) if count is None else sys.maxsize
     positions = positions or [max(min(TOKENS, room - (length or room // 2)), 2)]
@@ -112,6 +112,9 @@ def _turns(conversations: Sequence, tokenizer: Tokenizer, count: int | None, len
         )
     chosen = (turns[n * len(turns) // count] for n in range(count))
     return [
-        Window(tokenizer.encode_chat(messages[:index]), tokenizer.encode_content(messages[index])[:length])
+        Window(
+            tokenizer.encode_chat(messages[:index]),
+            tokenizer.encode_content(messages[index], messages[:index])[:length],
+        )
         for messages, index in chosen
     ]

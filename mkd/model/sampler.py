@@ -14,13 +14,14 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
+_COLDEST = 1e-6  # dividing logits by less could overflow float32
 _MASS_UNITS = 2**30  # probabilities are summed as multiples of one over this
 
 
 class Sampler(struct.PyTreeNode):
     temperature: Array  # float32 [rows]: 0 is greedy
     top_p: Array  # float32 [rows]: 1 keeps everything
-    top_k: Array  # int32 [rows]: 0 keeps everything
+    top_k: Array  # int32 [rows]: 0 keeps everything, and 1 is greedy
     seed: Array  # uint32 [rows, 2]
     forced: Array  # int32 [rows]: the token to take, as in scoring and replay, or -1
     # False promises that every temperature is 0, and leaves out the part that is slow to compile.
@@ -47,7 +48,7 @@ def sample(
     shifted = logits - peak
     tokens = greedy = _first_where(logits == peak)
     if sampler is not None and sampler.draws:
-        is_random = sampler.temperature > 0
+        is_random = (sampler.temperature >= _COLDEST) & (sampler.top_k != 1)
         drawn = lax.cond(is_random.any(), lambda: _draw(shifted, sampler, positions, row_sum), lambda: greedy)
         tokens = jnp.where(is_random, drawn, greedy)
     if sampler is not None:
@@ -61,7 +62,7 @@ def _draw(shifted: Array, sampler: Sampler, positions: Array, row_sum: Callable[
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, shifted.shape[1:], jnp.float32, mode="low")
 
-    scaled = shifted / jnp.where(sampler.temperature > 0, sampler.temperature, 1)[:, None]
+    scaled = shifted / jnp.maximum(sampler.temperature, _COLDEST)[:, None]
     is_cut = ((sampler.top_p < 1) | (sampler.top_k > 0)).any()
     scaled = lax.cond(is_cut, lambda: _truncate(scaled, sampler, row_sum), lambda: scaled)
     return jnp.argmax(scaled + jax.vmap(noise)(sampler.seed, positions), axis=-1).astype(jnp.int32)

@@ -109,10 +109,16 @@ def plan_decode_ahead(stages: Stages, in_flight: Mapping[int, int]) -> StepPlan 
     """
     starts = {one: one.computed + (one.id in in_flight) for one in stages.decoding.values()}
     starts = {request: start for request, start in starts.items() if start < request.most_cached}
+    # A token that the host chooses is not on the device. Its request sits this step out, if few do.
+    undecided = [one for one, start in starts.items() if one.choose and start >= one.known]
+    if 2 * len(undecided) >= len(starts):
+        return None
+    for request in undecided:
+        del starts[request]
     growing = [
         one.holding for one, start in starts.items() if one.holding and stages.lacks_pages(one, start + 1)
     ]
-    if not starts or len(growing) > len(stages.decode_allocator.free):
+    if len(growing) > len(stages.decode_allocator.free):
         return None
     for holding in growing:
         holding.add(stages.decode_allocator.grant())
@@ -129,9 +135,16 @@ def row_for(request: Request, tokens: Sequence[int], page_size: int, tokens_in_f
     pages, generations = _frozen(request.holding.pages), _frozen(request.holding.generations)
     digests = _frozen(request.ledger.page_digests(start, page_size))
     forced = request.forced_after(start + len(tokens))
-    wants_logits = request.observe is not None
     return Row(
-        request.id, pages, generations, digests, start, tuple(tokens), request.draw, forced, wants_logits
+        request.id,
+        pages,
+        generations,
+        digests,
+        start,
+        tuple(tokens),
+        request.draw,
+        forced,
+        request.wants_logits,
     )
 
 

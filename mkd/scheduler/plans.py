@@ -90,7 +90,7 @@ class Draw(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, seed: int) -> "Draw | None":
         """None for greedy."""
-        if not settings.temperature:
+        if settings.is_greedy:
             return None
         return cls(settings.temperature, settings.top_p, settings.top_k, divmod(seed % 2**64, 2**32))
 

@@ -10,6 +10,7 @@ from mkd.scheduler.planning import row_for
 from mkd.scheduler.plans import Answer, HandoffPlan, Pending, Plan, Prediction, Row
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
+from mkd.text.constraint import DeadEnd
 
 
 class Claim(NamedTuple):
@@ -131,7 +132,11 @@ class Recorder:
             parts = self._export(row_for(request, (), self._stages.sizes.page_size), export.first_entry)
             export.answer = Answer(prediction, request.cached_tokens, parts)
         self.changed[request.id] = request
-        request.record(prediction.token, prediction.logprob, prediction.logits)
-        self._stages.counts.generated_tokens += 1
+        try:
+            request.record(prediction.token, prediction.logprob, prediction.logits)
+            self._stages.counts.generated_tokens += 1
+        except DeadEnd as reason:  # a replay would end there too
+            request.faults.append(Fault(request.id, "grammar", "sampling", detail=str(reason)))
+            request.end_early("aborted")
         if request.finish_reason:
             self._stages.evict(request)

@@ -73,6 +73,6 @@ class RemotePrefill:
             entries=range(end if request.settings.max_tokens == 1 else first_entry, end),
             draw=request.draw,
             forced=request.forced_after(len(request.prompt_token_ids)),
-            wants_logits=request.observe is not None,
+            wants_logits=request.wants_logits,
             is_abandoned=threading.Event(),
         )

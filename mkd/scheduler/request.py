@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,20 @@ from mkd.scheduler.holding import Holding
 from mkd.scheduler.ledger import Ledger
 from mkd.scheduler.plans import Answer, Draw
 from mkd.scheduler.settings import Settings
+from mkd.text import marks
+from mkd.text.chat.reply import Reply, ReplyForm
+from mkd.text.chat.tools import ToolCall
 from mkd.text.stream import TextStream
 
-FinishReason = Literal["stop", "length", "aborted", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "aborted", "cancelled"]
 Observer = Callable[[int, np.ndarray], Any]  # takes a token's index, and the logits from which it was chosen
+# Takes logits, the new tokens and how many of them are unspoken.
+Chooser = Callable[[np.ndarray, Sequence[int], int], int]
 
 
 @dataclass(frozen=True)
 class Completion:
-    text: str  # without control tokens or the stop string
+    text: str  # without control tokens, the stop string, reasoning or tool calls
     token_ids: list[int]  # with the token that ended it
     logprobs: list[float]  # the model's own, before temperature
     prompt_token_ids: list[int]
@@ -30,13 +35,31 @@ class Completion:
     faults: list[Fault]  # also those that a replay repaired
     # Seconds from submission to each token. Two completions are equal whatever their times.
     token_times: list[float] = field(default_factory=list, compare=False, repr=False)
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to a conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        return message
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"token_times": []} | state)  # an older pickle has none
+        absent_from_older_pickles = {"token_times": [], "reasoning_content": "", "tool_calls": []}
+        vars(self).update(absent_from_older_pickles | state)
 
     def _repr_html_(self) -> str:
         fields = {
+            **({"reasoning_content": self.reasoning_content} if self.reasoning_content else {}),
             "text": self.text,
+            **{
+                f"call {n}": f"{call.name} {call.arguments}"
+                for n, call in enumerate(self.tool_calls, start=1)
+            },
             "finish_reason": self.finish_reason,
             "tokens": f"{len(self.prompt_token_ids)} in the prompt, {len(self.token_ids)} new",
             "faults": "\n".join(map(str, self.faults)) or "none",
@@ -54,6 +77,17 @@ class Event:
     text: str  # that has become final
     observations: list[Any]  # what its `observe` returned for each of these tokens, if it has one
     finish_reason: FinishReason | None
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each once it is whole
+
+
+class Place(NamedTuple):
+    """How much of a request's output has been reported."""
+
+    tokens: int = 0
+    pieces_of_text: int = 0
+    pieces_of_reasoning: int = 0
+    calls: int = 0
 
 
 @dataclass
@@ -67,9 +101,9 @@ class Export:
 class Request:
     """The handle that `Engine.submit` returns.
 
-    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `token_times`, `text`, `observations`,
-    `cached_tokens`, `faults` and `finish_reason`, which is None until the request ends. The other attributes
-    belong to the scheduler.
+    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `token_times`, `text`, `reasoning_content`,
+    `tool_calls`, `observations`, `cached_tokens`, `faults` and `finish_reason`, which is None until the
+    request ends. The other attributes belong to the scheduler.
     """
 
     def __init__(
@@ -79,10 +113,12 @@ class Request:
         settings: Settings,
         seed: int,
         end_tokens: frozenset[int] = frozenset(),
-        token_bytes: Callable[[int], bytes] = lambda token: b"",
+        spelling: Callable[[int], bytes | str] = lambda token: b"",
         forced: Sequence[int] = (),
         unspoken: int = 0,
         observe: Observer | None = None,
+        reply_form: ReplyForm | None = None,
+        choose: Chooser | None = None,
     ) -> None:
         self.id = id
         self.prompt_token_ids = prompt
@@ -95,11 +131,13 @@ class Request:
         self.finish_reason: FinishReason | None = None
 
         self.settings = settings
-        self.draw = Draw.of(settings, seed)
+        self.choose = choose  # on the host, and then the step's own choice is dropped
+        self.draw = None if choose else Draw.of(settings, seed)
         self.forced = forced  # the first tokens, taken instead of sampling
         self.observe = observe
         self.ledger = Ledger(prompt, self.token_ids, forced, self.draw)
-        self.stream = TextStream(settings.stop)
+        self._reply_form = reply_form
+        self._start_text()
         self.group: Hashable = None  # the engine is shared evenly among groups
         self.export: Export | None = None
         self.submitted_at = 0.0
@@ -109,9 +147,9 @@ class Request:
         self.prefix_keys: list[bytes] = []
         self.may_share_decode_pages = True
         self._unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
-        self._end_tokens = frozenset() if settings.ignore_eos else end_tokens
-        self._token_bytes = token_bytes
-        self._tokens_reported = self._pieces_reported = 0
+        self._end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
+        self._spelling = spelling
+        self._reported = Place()
 
     def __repr__(self) -> str:
         prompt, state = len(self.prompt_token_ids), self.finish_reason or "running"
@@ -120,6 +158,18 @@ class Request:
     @property
     def text(self) -> str:
         return "".join(self.stream.pieces)
+
+    @property
+    def reasoning_content(self) -> str:
+        return "".join(self._reply.reasoning) if self._reply else ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return list(self._reply.calls) if self._reply else []
+
+    @property
+    def wants_logits(self) -> bool:
+        return self.observe is not None or self.choose is not None
 
     @property
     def known(self) -> int:
@@ -155,6 +205,9 @@ class Request:
         self.prefix_keys = keys
 
     def record(self, token: int, logprob: float, logits: np.ndarray | None) -> None:
+        if self.choose and logits is not None and len(self.token_ids) >= len(self.forced):
+            chosen = self.choose(logits, self.token_ids, self._unspoken)
+            token, logprob = chosen, logprob + float(logits[chosen] - logits[token])
         if self.observe and logits is not None:
             try:
                 self.observations.append(self.observe(len(self.token_ids), logits))
@@ -171,29 +224,51 @@ class Request:
             return
         is_end = token in self._end_tokens
         is_last = is_end or count == self.settings.max_tokens
-        self.stream.add(b"" if is_end else self._token_bytes(token), is_last)
-        if is_last or self.stream.has_stopped:
-            self.finish_reason = "stop" if is_end or self.stream.has_stopped else "length"
+        spelling = self._spelling(token)
+        self.stream.add(marks.hidden(spelling) if is_end else spelling, is_last)
+        if is_end or self.stream.has_stopped:
+            self._finish("tool_calls" if self.tool_calls else "stop")
+        elif is_last:
+            self._finish("length")
+
+    def _start_text(self) -> None:
+        self._reply = Reply(self._reply_form, self.prompt_token_ids) if self._reply_form else None
+        self.stream = TextStream(self.settings.stop, self._reply)
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self.choose = None  # a grammar's state is large, and the request may be kept
 
     def end_early(self, reason: FinishReason) -> None:
         self.stream.add(b"", is_last=True)
-        self.finish_reason = reason
+        self._finish(reason)
 
     def repair(self) -> None:
         """Rebuild everything that follows from the tokens, after an interrupt at any point of `record`."""
         for by_token in (self.logprobs, self.token_times, self.observations):
             del by_token[len(self.token_ids) :]
-        self.stream = TextStream(self.settings.stop)
+        self._start_text()
         for count, token in enumerate(self.token_ids, start=1):
             self._spell(token, count)
 
     def next_event(self) -> Event:
-        new, text = slice(self._tokens_reported, None), "".join(self.stream.pieces[self._pieces_reported :])
-        event = Event(
-            self, self.token_ids[new], self.logprobs[new], text, self.observations[new], self.finish_reason
-        )
-        self._tokens_reported, self._pieces_reported = len(self.token_ids), len(self.stream.pieces)
+        event, self._reported = self.event_since(self._reported)
         return event
+
+    def event_since(self, place: Place) -> tuple[Event, Place]:
+        tokens, pieces, thoughts, calls = place
+        reasoning, made = (self._reply.reasoning, self._reply.calls) if self._reply else ([], [])
+        event = Event(
+            self,
+            self.token_ids[tokens:],
+            self.logprobs[tokens:],
+            "".join(self.stream.pieces[pieces:]),
+            self.observations[tokens:],
+            self.finish_reason,
+            "".join(reasoning[thoughts:]),
+            made[calls:],
+        )
+        return event, Place(len(self.token_ids), len(self.stream.pieces), len(reasoning), len(made))
 
     def completion(self) -> Completion:
         assert self.finish_reason
@@ -206,4 +281,6 @@ class Request:
             self.finish_reason,
             list(self.faults),
             list(self.token_times),
+            self.reasoning_content,
+            self.tool_calls,
         )

@@ -2,44 +2,58 @@
 
 import asyncio
 import contextlib
-import json
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from typing import Any, NamedTuple
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi import Request as Http
-from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mkd.engine import Engine
-from mkd.errors import MkdError
+from mkd.errors import ContextError, MkdError
 from mkd.remote import messages
 from mkd.scheduler.request import Request
-from mkd.server.calls import Call, parse_call
-from mkd.server.engine_thread import EngineThread, Job, Token, Update
+from mkd.server.bodies import ChatBody, CompletionBody, parse_body
+from mkd.server.calls import Call, CallReader, is_slow_to_read
+from mkd.server.defaults import OPENAIS, model_defaults
+from mkd.server.engine_thread import EngineThread, Job, Update
 from mkd.server.errors import ApiError
+from mkd.server.exchange import Exchange, Traffic
 from mkd.server.prefill import Offers
-from mkd.server.replies import Reply
+from mkd.server.replies import Reply, as_json, json_parts
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_LONGEST_MESSAGE = 1000  # one may quote what the client sent
 
 
-def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> FastAPI:
-    engine = EngineThread(llm)
+class Settings(NamedTuple):
+    api_key: str | None = None
+    max_body: int = 8 << 20
+    max_reply: int = 2**23  # tokens and listed alternatives
+    patience: float = 60  # seconds
+    has_model_defaults: bool = True
+
+
+def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings) -> FastAPI:
     offers = Offers(llm, engine.metrics.registry) if llm.model.role == "prefill" else None
-    watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+    defaults = model_defaults(llm.model.generation_config) if settings.has_model_defaults else OPENAIS
+    reader = CallReader(llm, model, defaults, settings.max_reply)
+    traffic, api_key = Traffic(settings.max_body, settings.patience), settings.api_key
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mkd"}
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         engine.start()
-        if offers:
-            watchers.add(asyncio.create_task(offers.sweep_for_ever()))
+        sweeping = asyncio.create_task(offers.sweep_for_ever()) if offers else None
         yield
+        if sweeping:
+            sweeping.cancel()
+        traffic.close()
         engine.stop()
 
     async def authorise(http: Http) -> None:
@@ -48,45 +62,47 @@ def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> F
         if api_key and not (is_right and scheme.lower() == "bearer"):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
-    async def start(http: Http, requests: Mapping[int, Request], is_streamed: bool) -> Job:
-        async def release_when_over() -> None:
-            # ASGI reports a disconnect at the end of a reply too, so this covers every way out.
-            while (await http.receive())["type"] != "http.disconnect":
-                pass
-            engine.release(job)
-
+    async def start(exchange: Exchange, requests: Mapping[int, Request], is_streamed: bool) -> Job:
         job = Job(requests, is_streamed)
         engine.submit(job)
-        watchers.add(watcher := asyncio.create_task(release_when_over()))
-        watcher.add_done_callback(watchers.discard)
+        exchange.when_over(lambda: engine.release(job))
         await job.admitted()
         return job
 
-    async def answer(http: Http, is_chat: bool) -> Response:
+    async def read_call(exchange: Exchange, kind: Any) -> Call:
+        async with exchange.body() as data:
+            body = await exchange.work(parse_body, kind, data, llm.max_context)
+            return await exchange.work(reader.read, body, is_slow=is_slow_to_read(body))
+
+    async def answer(http: Http, kind: type[ChatBody | CompletionBody]) -> Response:
         if offers:
             raise ApiError(404, "this is a prefill process; send completions to its decode process")
-        call = await asyncio.to_thread(parse_call, llm, model, await _read_body(http, max_body), is_chat)
-        echoes: list[Update] = []
+        exchange, echoes = Exchange(http, traffic), list[Update]()
+        call = await read_call(exchange, kind)
         if call.choices[0].echo is not None:
             scoring = {n: choice.scoring for n, choice in enumerate(call.choices) if choice.scoring}
-            echoes = await _echoes(call, await start(http, scoring, is_streamed=False))
+            echoes = await _echoes(call, await start(exchange, scoring, is_streamed=False))
         requests = {n: choice.request for n, choice in enumerate(call.choices) if choice.request}
-        job, reply = await start(http, requests, call.is_streamed), Reply(call, model, llm.tokenizer)
+        job, reply = await start(exchange, requests, call.is_streamed), Reply(call, model, llm.tokenizer)
         if call.is_streamed:
-            events = _events(reply, echoes, job, call.streams_usage)
-            return StreamingResponse(events, media_type="text/event-stream")
-        return _json(reply.whole(echoes + [update async for update in job.updates()]))
+            return exchange.streamed(
+                _events(reply, echoes, job, call.streams_usage, traffic), "text/event-stream"
+            )
+        updates = echoes + [update async for update in job.updates()]
+        if reply.is_large(updates):
+            return exchange.streamed(traffic.slices(json_parts(reply.whole(updates))), "application/json")
+        return _json(reply.whole(updates))
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(authorise)])
 
     @guarded.post("/v1/completions")
     async def completions(http: Http) -> Response:
-        return await answer(http, is_chat=False)
+        return await answer(http, CompletionBody)
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Http) -> Response:
-        return await answer(http, is_chat=True)
+        return await answer(http, ChatBody)
 
     @guarded.get("/v1/models")
     async def models() -> Response:
@@ -107,9 +123,11 @@ def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> F
 
         @guarded.post(messages.ROUTE)
         async def prefill(http: Http) -> Response:
-            asked = await asyncio.to_thread(offers.parse, await _read_body(http, max_body))
-            job = await start(http, {0: asked.request}, is_streamed=False)
-            return StreamingResponse(offers.lines(asked, job), media_type="application/x-ndjson")
+            exchange = Exchange(http, traffic)
+            async with exchange.body() as data:
+                asked = await exchange.work(offers.parse, data)
+            job = await start(exchange, {0: asked.request}, is_streamed=False)
+            return exchange.streamed(offers.lines(asked, job), "application/x-ndjson")
 
     @guarded.get("/metrics")
     async def metrics() -> Response:
@@ -127,36 +145,30 @@ def create_app(llm: Engine, model: str, api_key: str | None, max_body: int) -> F
     return app
 
 
-async def _read_body(http: Http, limit: int) -> bytes:
-    too_large = ApiError(413, f"the body is over the limit of {limit} bytes", "body_too_large")
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
-
-
 async def _echoes(call: Call, scoring: Job) -> list[Update]:
-    scored = {update.choice: update.tokens async for update in scoring.updates()}
-    return [
-        Update(
-            index,
-            choice.echo or "",
-            [Token(choice.prompt[0], None, []), *scored.get(index, [])],
+    scored = {update.choice: update async for update in scoring.updates()}
+    echoes = []
+    for index, choice in enumerate(call.choices):
+        later, reason = (
+            scored.get(index, Update(index, "", [], [], [], None)),
             None if choice.request else "length",
         )
-        for index, choice in enumerate(call.choices)
-    ]
+        likeliest = [None, *later.likeliest] if later.likeliest else []
+        tokens = choice.prompt[: 1 + len(later.token_ids)], [None, *later.logprobs], likeliest
+        echoes.append(Update(index, choice.echo or "", *tokens, reason, is_echo=True))
+    return echoes
 
 
-async def _events(reply: Reply, echoes: list[Update], job: Job, with_usage: bool) -> AsyncIterator[str]:
+async def _events(
+    reply: Reply, echoes: list[Update], job: Job, with_usage: bool, traffic: Traffic
+) -> AsyncGenerator[str, None]:
     """An error takes the place of the finish reason and of [DONE], so it never looks like an end."""
     try:
         for update in echoes:
-            yield _event(reply.chunk(update))
+            async for text in traffic.slices(
+                itertools.chain(["data: "], json_parts(reply.chunk(update)), ["\n\n"])
+            ):
+                yield text
         async for update in job.updates():
             yield _event(reply.chunk(update))
     except ApiError as error:
@@ -168,18 +180,22 @@ async def _events(reply: Reply, echoes: list[Update], job: Job, with_usage: bool
 
 
 def _event(value: dict[str, Any]) -> str:
-    return f"data: {json.dumps(value)}\n\n"
+    return f"data: {as_json(value)}\n\n"
 
 
 def _json(value: dict[str, Any], status: int = 200) -> Response:
-    return Response(json.dumps(value), status, _HEADERS.get(status), "application/json")
+    return Response(as_json(value), status, _HEADERS.get(status), "application/json")
 
 
 async def _refuse(http: Http, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
     elif isinstance(error, MkdError | ClientDisconnect):
-        error = ApiError(400, str(error))
+        error = ApiError(
+            400,
+            str(error)[:_LONGEST_MESSAGE],
+            "context_length_exceeded" if isinstance(error, ContextError) else None,
+        )
     elif not isinstance(error, ApiError):
         error = ApiError(500, "an internal error; see the server's log")
     return _json(error.body(), error.status)

@@ -1,43 +1,21 @@
-"""The body of an HTTP call, as engine requests. No field that could change the output is ignored."""
+"""The body of an HTTP call, as engine requests."""
 
 import functools
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mkd.base import validate
 from mkd.engine import Engine
 from mkd.errors import RequestError
 from mkd.scheduler.request import Observer, Request
 from mkd.scheduler.settings import Settings
+from mkd.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Sampling
 from mkd.server.errors import ApiError, bad_field
-from mkd.text.prompts import is_many
+from mkd.text.prompts import ReadPrompt, is_many
 
-MAX_CHOICES, MAX_TOP_LOGPROBS = 256, 20
-
-_SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "cache_salt")
-_COMMON = {*_SAMPLING, "model", "max_tokens", "n", "stream", "stream_options", "logprobs"}
-_OF_CHAT = _COMMON | {"messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"}
-_OF_COMPLETION = _COMMON | {"prompt", "echo"}
-_WITHOUT_EFFECT = {
-    *("user", "metadata", "store", "service_tier"),
-    *("safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
-}
-# Unsupported, but many clients send them with the value that turns them off.
-_OFF: dict[str, list[Any]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "min_tokens")},
-    "repetition_penalty": [1],
-    "best_of": [1],
-    "logit_bias": [{}],
-    "suffix": [""],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-}
-_ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
+_COMPLETION_TOKENS, _FEW_CHOICES = 16, 16
 
 
 @dataclass(frozen=True)
@@ -58,131 +36,148 @@ class Call:
     streams_usage: bool
 
 
-def parse_call(llm: Engine, model: str, body: bytes, is_chat: bool) -> Call:
-    """Tokenises, so it may be slow. It changes nothing in the engine, and may run on any thread."""
-    fields = _fields(body, _OF_CHAT if is_chat else _OF_COMPLETION)
-    if fields.get("model", model) != model:
-        raise ApiError(404, f"this server has only the model {model!r}", "model_not_found", "model")
-    stream_options = fields.get("stream_options", {})
-    if not isinstance(stream_options, dict):
-        raise bad_field("stream_options", "must be an object")
-    is_streamed, streams_usage = _flag(fields, "stream"), _flag(stream_options, "include_usage")
-    top, is_echoed = _top_logprobs(fields, is_chat), _flag(fields, "echo")
-    limit_name = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
-    limit = _integer(fields, limit_name, 0 if is_echoed else 1, 2**31, None if is_chat else 16)
-    if fields.get("max_tokens", limit) != limit:
-        raise bad_field("max_tokens", "and max_completion_tokens disagree")
-    sampling = _sampling(fields)
-    prompts, template = _chat_prompt(fields) if is_chat else _completion_prompts(fields)
-    copies = _integer(fields, "n", 1, MAX_CHOICES, 1)
-    if len(prompts) * copies > (most := min(MAX_CHOICES, llm.sizes.max_queue)):
-        raise bad_field("prompt" if copies == 1 else "n", f"asks for more than {most} choices in one call")
+class Likeliest(NamedTuple):
+    """Arrays, which take a fifth of the memory of lists."""
 
-    choices, observe = [], functools.partial(_likeliest, top) if top else None
-    group = object()  # however many choices a call has, it gets one call's share of the engine
-    for prompt in prompts:
-        tokens = llm.tokenize(prompt, template=template)
-        count = max(llm.sizes.longest_request - len(tokens), 1) if limit is None else limit
-        echo = _as_text(llm, prompt) if is_echoed else None
-        for copy in range(copies):
-            seed = None if sampling.seed is None else (sampling.seed + copy) % 2**64
-            asked: dict[str, Any] = vars(sampling) | {"max_tokens": count, "seed": seed}
-            request = llm.prepare(tokens, observe=observe, group=group, **asked) if count else None
-            is_scored = is_echoed and top is not None and len(tokens) > 1
-            scoring = _scoring(llm, tokens, sampling, observe, group) if is_scored else None
-            choices.append(Choice(tokens, request, echo, scoring))
-    return Call(is_chat, choices, copies, top, is_streamed, streams_usage)
+    tokens: np.ndarray
+    logprobs: np.ndarray
 
 
-def json_object(body: bytes) -> dict[str, Any]:
-    try:
-        given = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON ({getattr(error, 'msg', error)})") from None
-    if not isinstance(given, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    return given
+@dataclass(frozen=True)
+class CallReader:
+    llm: Engine
+    model: str
+    defaults: Mapping[str, Any]
+    max_reply: int  # tokens and listed alternatives, over all of a call's choices
+
+    def read(self, body: ChatBody | CompletionBody) -> Call:
+        """Tokenises, so it may be slow. It changes nothing in the engine, and may run on any thread."""
+        if body.model not in (None, self.model):
+            raise ApiError(404, f"this server has only the model {self.model!r}", "model_not_found", "model")
+        is_echoed = isinstance(body, CompletionBody) and body.echo
+        top, limit, sampling = _top_logprobs(body), _token_limit(body, is_echoed), self._sampling(body)
+        prompts, asked = _prompts(body), _asked(body)
+        if len(prompts) * body.n > (most := min(MAX_CHOICES, self.llm.sizes.max_queue)):
+            raise bad_field(
+                "prompt" if body.n == 1 else "n", f"asks for more than {most} choices in one call"
+            )
+        choices, size = list[Choice](), 0
+        observe = functools.partial(_likeliest, top) if top else None
+        group = object()  # however many choices a call has, it gets one call's share of the engine
+        for prompt in prompts:
+            read = self.llm.read(prompt, **asked)
+            tokens = read.token_ids
+            count = self._room_after(tokens) if limit is None else limit
+            size += body.n * (min(count, self.llm.max_context) + len(tokens) * is_echoed) * (1 + (top or 0))
+            if size > self.max_reply:
+                problem = f"the reply could hold over {self.max_reply} tokens and alternatives"
+                raise ApiError(
+                    400, f"{problem}; lower max_tokens, n or the log-probabilities", "reply_too_large"
+                )
+            echo = self._as_text(prompt) if is_echoed else None
+            for copy in range(body.n):
+                seed = None if sampling.seed is None else (sampling.seed + copy) % 2**64
+                settings: dict[str, Any] = vars(sampling) | {"max_tokens": count, "seed": seed}
+                request = self.llm.prepare(read, observe=observe, group=group, **settings) if count else None
+                is_scored = is_echoed and top is not None and len(tokens) > 1
+                scoring = self._scoring(read, sampling, observe, group) if is_scored else None
+                choices.append(Choice(tokens, request, echo, scoring))
+        with_usage = bool(body.stream_options.include_usage)
+        return Call(isinstance(body, ChatBody), choices, body.n, top, body.stream, with_usage)
+
+    def _sampling(self, body: Body) -> Settings:
+        given = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
+        # As other servers spell "keep every token" and "any seed".
+        given |= {name: plain for name, plain in {"top_k": 0, "seed": None}.items() if given.get(name) == -1}
+        for name, value in given.items():
+            try:
+                Settings.parse({name: value})
+            except RequestError as error:
+                raise ApiError(400, str(error), param=name) from None
+        return Settings.parse({**self.defaults, **given})
+
+    def _room_after(self, prompt: list[int]) -> int:
+        room = max(self.llm.sizes.longest_request - len(prompt), 1)
+        return min(room, self.defaults.get("max_tokens", room))
+
+    def _as_text(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.llm.tokenizer.decode(prompt) if self.llm.tokenizer else ""
+
+    def _scoring(
+        self, read: ReadPrompt, sampling: Settings, observe: Observer | None, group: object
+    ) -> Request:
+        """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
+        first, *others = read.token_ids
+        settings: dict[str, Any] = {
+            "max_tokens": len(others),
+            "ignore_eos": True,
+            "cache_salt": sampling.cache_salt,
+        }
+        return self.llm.prepare([first], forced=others, observe=observe, group=group, **settings)
 
 
-def _fields(body: bytes, supported: set[str]) -> dict[str, Any]:
-    fields = {name: value for name, value in json_object(body).items() if value is not None}
-    for name in sorted(fields.keys() - supported - _WITHOUT_EFFECT):
-        if fields[name] not in _OFF.get(name, ()):
-            raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
-    return fields
+def is_slow_to_read(body: ChatBody | CompletionBody) -> bool:
+    """However short it is, since it may compile a grammar or make many requests."""
+    has_grammar = body.response_format not in (None, {"type": "text"})
+    if isinstance(body, ChatBody) and body.tools:
+        functions = (tool.get("function", tool) for tool in body.tools)
+        has_grammar |= body.tool_choice not in (None, "auto", "none")
+        has_grammar |= any(isinstance(function, dict) and function.get("strict") for function in functions)
+    return has_grammar or body.n * len(_prompts(body)) > _FEW_CHOICES
 
 
-def _flag(fields: dict[str, Any], name: str) -> bool:
-    if not isinstance(fields.get(name), bool | None):
-        raise bad_field(name, "must be true or false")
-    return bool(fields.get(name))
-
-
-def _integer(fields: dict[str, Any], name: str, low: int, high: int, default: int | None) -> Any:
-    try:
-        return validate.integer(name, fields[name], low, high, RequestError) if name in fields else default
-    except RequestError as error:
-        raise ApiError(400, str(error), param=name) from None
-
-
-def _top_logprobs(fields: dict[str, Any], is_chat: bool) -> int | None:
-    if not is_chat:
-        return _integer(fields, "logprobs", 0, MAX_TOP_LOGPROBS, None)
-    top = _integer(fields, "top_logprobs", 0, MAX_TOP_LOGPROBS, 0)
-    if top and not _flag(fields, "logprobs"):
+def _top_logprobs(body: ChatBody | CompletionBody) -> int | None:
+    if isinstance(body, CompletionBody):
+        return body.logprobs
+    if body.top_logprobs and not body.logprobs:
         raise bad_field("top_logprobs", "needs logprobs to be true")
-    return top if _flag(fields, "logprobs") else None
+    return body.top_logprobs if body.logprobs else None
 
 
-def _sampling(fields: dict[str, Any]) -> Settings:
-    given = {"temperature": 1.0} | {name: fields[name] for name in _SAMPLING if name in fields}
-    if given.get("top_k") == -1:  # how other servers spell "keep every token"
-        del given["top_k"]
-    for name, value in given.items():
-        try:
-            Settings.parse({name: value})
-        except RequestError as error:
-            raise ApiError(400, str(error), param=name) from None
-    return Settings.parse(given)
+def _token_limit(body: ChatBody | CompletionBody, is_echoed: bool) -> int | None:
+    if body.max_tokens == 0 and not is_echoed:
+        raise bad_field("max_tokens", "must be at least 1")
+    if isinstance(body, CompletionBody):
+        return _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+    if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
+        raise bad_field("max_tokens", "and max_completion_tokens disagree")
+    return body.max_completion_tokens or body.max_tokens
 
 
-def _chat_prompt(fields: dict[str, Any]) -> tuple[list[Any], dict[str, Any] | None]:
-    messages, template = fields.get("messages"), fields.get("chat_template_kwargs", {})
-    if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) for m in messages):
-        raise bad_field("messages", "must be a non-empty list of objects with a role and content")
-    if not all(isinstance(m.get("role"), str) and m["role"] in _ROLES for m in messages):
-        raise bad_field("messages", f"may have only the roles {', '.join(_ROLES)}")
-    if not isinstance(template, dict) or template.keys() & {"messages", "tools"}:
-        raise bad_field("chat_template_kwargs", "must be an object, without messages or tools")
-    return [[message | {"role": _ROLES[message["role"]]} for message in messages]], template
+def _prompts(body: ChatBody | CompletionBody) -> list[Any]:
+    if isinstance(body, CompletionBody):
+        return list(body.prompt) if is_many(body.prompt) else [body.prompt]
+    roles = ("system" if message.role == "developer" else message.role for message in body.messages)
+    return [
+        [{"role": role, **(one.model_extra or {})} for role, one in zip(roles, body.messages, strict=True)]
+    ]
 
 
-def _completion_prompts(fields: dict[str, Any]) -> tuple[list[Any], dict[str, Any] | None]:
-    prompts = fields["prompt"] if is_many(fields.get("prompt")) else [fields.get("prompt")]
-    for prompt in prompts:
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
-            raise bad_field("prompt", "must be text, token ids, or a list of either")
-    return prompts, None
-
-
-def _as_text(llm: Engine, prompt: str | list[int]) -> str:
-    return prompt if isinstance(prompt, str) else llm.tokenizer.decode(prompt) if llm.tokenizer else ""
-
-
-def _scoring(
-    llm: Engine, tokens: list[int], sampling: Settings, observe: Observer | None, group: object
-) -> Request:
-    """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
-    settings: dict[str, Any] = {
-        "max_tokens": len(tokens) - 1,
-        "ignore_eos": True,
-        "cache_salt": sampling.cache_salt,
+def _asked(body: ChatBody | CompletionBody) -> dict[str, Any]:
+    """For `Engine.read`."""
+    if isinstance(body, CompletionBody):
+        return {"response_format": body.response_format}
+    if body.chat_template_kwargs.keys() & {"messages", "tools"}:
+        raise bad_field("chat_template_kwargs", "may hold neither messages nor tools")
+    names = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
+    variables = {name: value for name in names if (value := getattr(body, name)) is not None}
+    if body.reasoning_effort == "none":
+        variables |= {"reasoning_effort": None, "enable_thinking": False}
+    if clash := [
+        name for name, value in variables.items() if body.chat_template_kwargs.get(name, value) != value
+    ]:
+        raise bad_field(clash[0], "and chat_template_kwargs disagree")
+    asked = {
+        name: getattr(body, name)
+        for name in ("tools", "tool_choice", "parallel_tool_calls", "response_format")
     }
-    return llm.prepare(tokens[:1], forced=tokens[1:], observe=observe, group=group, **settings)
+    return asked | {"template": body.chat_template_kwargs | variables}
 
 
-def _likeliest(count: int, index: int, logits: np.ndarray) -> list[tuple[int, float]]:
+def _likeliest(count: int, index: int, logits: np.ndarray) -> Likeliest:
     shifted = logits - logits.max()
     tokens = np.argpartition(-shifted, min(count, len(logits)) - 1)[:count]
     tokens = tokens[np.lexsort((tokens, -shifted[tokens]))]
-    return list(zip(tokens.tolist(), (shifted[tokens] - np.log(np.exp(shifted).sum())).tolist(), strict=True))
+    return Likeliest(tokens.astype(np.int32), shifted[tokens] - np.log(np.exp(shifted).sum()))

@@ -1,26 +1,24 @@
 """The one thread that changes the engine. Handlers send it jobs, and it sends back what they produce."""
 
 import asyncio
+import copy
 import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mkd.engine import Engine
 from mkd.scheduler.request import Event, Request
+from mkd.server.calls import Likeliest
 from mkd.server.errors import ApiError
 from mkd.server.metrics import Metrics
+from mkd.text.chat.tools import ToolCall
 
 _log = logging.getLogger("mkd.server")
-
-
-class Token(NamedTuple):
-    id: int
-    logprob: float | None  # None for the first token of an echoed prompt
-    likeliest: list[tuple[int, float]]
+_MOST_UNREAD = 2**16  # updates of a stream
 
 
 class Update(NamedTuple):
@@ -28,8 +26,13 @@ class Update(NamedTuple):
 
     choice: int
     text: str
-    tokens: list[Token]
+    token_ids: Sequence[int]
+    logprobs: Sequence[float | None]  # None for the first token of an echoed prompt
+    likeliest: Sequence[Likeliest | None]  # for each token, or empty
     finish_reason: str | None
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    is_echo: bool = False
 
 
 class Job:
@@ -43,6 +46,16 @@ class Job:
     def deliver(self, arrival: Update | ApiError | None) -> None:
         self._arrivals.put_nowait(arrival)
 
+    @property
+    def is_far_behind(self) -> bool:
+        return self._arrivals.qsize() > _MOST_UNREAD
+
+    def fail_now(self, error: ApiError) -> None:
+        """Ahead of whatever is unread."""
+        while not self._arrivals.empty():
+            self._arrivals.get_nowait()
+        self.deliver(error)
+
     async def admitted(self) -> None:
         await self._next()
 
@@ -55,6 +68,8 @@ class Job:
             yield update
 
     async def _next(self) -> Any:
+        if not self._arrivals.empty():
+            await asyncio.sleep(0)  # or a backlog would hold the event loop until it was cleared
         if isinstance(arrival := await self._arrivals.get(), ApiError):
             raise arrival
         return arrival
@@ -66,7 +81,6 @@ class _Watch:
     choice: int
     arrived: float
     last_token_at: float | None = None
-    unsent: list[Event] = field(default_factory=list)
 
 
 class EngineThread:
@@ -74,7 +88,7 @@ class EngineThread:
 
     def __init__(self, llm: Engine) -> None:
         self.metrics = Metrics(llm.stats())
-        self.has_failed = False
+        self._refusal: ApiError | None = None
         self._llm = llm
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: set[Job] = set()  # the loop's own record, which outlasts a failure of the thread
@@ -91,8 +105,8 @@ class EngineThread:
         self._thread.join()
 
     def require_alive(self) -> None:
-        if self.has_failed:
-            raise _engine_failed()
+        if self._refusal:
+            raise copy.copy(self._refusal)
 
     def submit(self, job: Job) -> None:
         """Every job must be released in the end."""
@@ -106,9 +120,23 @@ class EngineThread:
         self._jobs.discard(job)
         self._inbox.put(lambda: self._cancel(job))
 
-    def _fail_all(self) -> None:
-        self.has_failed = True
-        _deliver([(job, _engine_failed()) for job in self._jobs])
+    def fail_all(self, error: ApiError) -> None:
+        """Every job, now and from now on."""
+        self._refusal = self._refusal or error
+        for job in list(self._jobs):
+            self._fail(job, copy.copy(error))
+
+    def _fail(self, job: Job, error: ApiError) -> None:
+        job.fail_now(error)
+        self.release(job)
+
+    def _deliver(self, letters: list[tuple[Job, Update | ApiError | None]]) -> None:
+        for job, letter in letters:
+            job.deliver(letter)
+            if job.is_far_behind:
+                self._fail(
+                    job, ApiError(408, f"the client left over {_MOST_UNREAD} chunks unread", "too_slow")
+                )
 
     # Everything below runs on the engine's thread.
 
@@ -122,7 +150,7 @@ class EngineThread:
                     self._post()
         except BaseException:
             _log.exception("the engine has failed, and every request will be refused")
-            self._loop.call_soon_threadsafe(self._fail_all)
+            self._loop.call_soon_threadsafe(self.fail_all, _engine_failed())
 
     def _obey(self) -> bool:
         """Carry out the commands that are waiting, or wait for one if idle. False means stop."""
@@ -137,7 +165,7 @@ class EngineThread:
         """One wake-up of the event loop for a whole batch."""
         self.metrics.stats = self._llm.stats()
         if self._outbox:
-            self._loop.call_soon_threadsafe(_deliver, self._outbox)
+            self._loop.call_soon_threadsafe(self._deliver, self._outbox)
             self._outbox = []
 
     def _admit(self, job: Job, arrived: float) -> None:
@@ -163,10 +191,9 @@ class EngineThread:
             else:
                 self.metrics.between_tokens.observe(now - watch.last_token_at)
             watch.last_token_at = now
-        watch.unsent.append(event)
         if request.finish_reason or watch.job.is_streamed:
-            self._outbox.append((watch.job, _error_of(request) or _update(watch.choice, watch.unsent)))
-            watch.unsent = []
+            update = _update(watch.choice, event if watch.job.is_streamed else request)
+            self._outbox.append((watch.job, _error_of(request) or update))
         if request.finish_reason:
             del self._watches[request.id]
             self.metrics.ended.labels(request.finish_reason).inc()
@@ -176,13 +203,9 @@ class EngineThread:
                 _log.warning("%s", fault)
 
 
-def _update(choice: int, events: list[Event]) -> Update:
-    tokens = [
-        Token(token, event.logprobs[index], event.observations[index] if event.observations else [])
-        for event in events
-        for index, token in enumerate(event.token_ids)
-    ]
-    return Update(choice, "".join(event.text for event in events), tokens, events[-1].finish_reason)
+def _update(choice: int, made: Event | Request) -> Update:
+    tokens = made.token_ids, made.logprobs, made.observations
+    return Update(choice, made.text, *tokens, made.finish_reason, made.reasoning_content, made.tool_calls)
 
 
 def _error_of(request: Request) -> ApiError | None:
@@ -192,14 +215,11 @@ def _error_of(request: Request) -> ApiError | None:
         if fault.stage == "transfer":  # its detail names hosts, which are none of a client's business
             message = f"no prefill process could serve this request ({fault.kind}); see the server's log"
             return ApiError(503, message, "prefill_failed")
+        if fault.stage == "sampling":
+            return ApiError(400, f"the schema could not be followed: {fault.detail}", "grammar_failed")
         return ApiError(500, f"aborted by a {fault.kind} fault in {fault.stage}", "page_fault")
     return ApiError(499, "the client went away") if request.finish_reason == "cancelled" else None
 
 
 def _engine_failed() -> ApiError:
     return ApiError(503, "the engine has failed; see the server's log, and restart it", "engine_failed")
-
-
-def _deliver(letters: list[tuple[Job, Update | ApiError | None]]) -> None:
-    for job, letter in letters:
-        job.deliver(letter)

@@ -7,12 +7,12 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        super().__init__(status, message, code, param)
+        self.status, self.message, self.code, self.param = status, message, code, param
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def bad_field(name: str, problem: str) -> ApiError:

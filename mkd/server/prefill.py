@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, NamedTuple
 
 import prometheus_client
@@ -15,7 +15,7 @@ from mkd.remote import messages
 from mkd.remote.messages import Message
 from mkd.remote.transfer import Transfer
 from mkd.scheduler.request import Export, Request
-from mkd.server.calls import json_object
+from mkd.server.bodies import json_object
 from mkd.server.engine_thread import Job
 from mkd.server.errors import ApiError
 
@@ -62,7 +62,7 @@ class Offers:
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
         return Asked(request, str(given["asker"]), seconds)
 
-    async def lines(self, asked: Asked, job: Job) -> AsyncIterator[str]:
+    async def lines(self, asked: Asked, job: Job) -> AsyncGenerator[str, None]:
         """The reply. It stays open until the asker hangs up, so that a drain waits for the transfer."""
         load = collections.Counter({asked.asker: len(asked.request.prompt_token_ids)})
         offering = asyncio.create_task(self._when_done(asked, job))

@@ -1,15 +1,21 @@
-"""Updates as OpenAI's completion and chat objects. A whole reply is made like a chunk, from all at once."""
+"""Updates as OpenAI's completion and chat objects. A whole reply is made like a chunk, from all at once.
+
+A list with an item for each token is an iterator, so that a large reply is never held whole.
+"""
 
 import codecs
+import json
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mkd.server.calls import Call
-from mkd.server.engine_thread import Token, Update
+from mkd.server.engine_thread import Update
 from mkd.text.tokenizer import Tokenizer
+
+_Scored = tuple[int, float | None]  # a token, and its log-probability if it has one
 
 
 class Reply:
@@ -22,18 +28,24 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._begun: set[int] = set()
-        self._offsets: dict[int, _Offset] = defaultdict(_Offset)
+        self._calls_sent: dict[int, int] = {}  # by choice, once it has begun
+        self._offsets: dict[int, _Offsets] = defaultdict(lambda: _Offsets(tokenizer))
+
+    def is_large(self, updates: Iterable[Update]) -> bool:
+        """Too much to write on the event loop."""
+        top = self._call.top_logprobs
+        each = 4 if top is None else 100 * (1 + top)  # about so many characters for a token
+        return sum(len(update.token_ids) for update in updates) * each > 32 << 10
 
     def whole(self, updates: Iterable[Update]) -> dict[str, Any]:
-        merged = [Update(index, "", [], None) for index in range(len(self._call.choices))]
-        for index, text, tokens, reason in updates:
-            merged[index] = Update(index, merged[index].text + text, merged[index].tokens + tokens, reason)
-        return self.usage() | {"choices": [self._choice(update) for update in merged]}
+        by_choice: list[list[Update]] = [[] for _ in self._call.choices]
+        for update in updates:
+            by_choice[update.choice].append(update)
+        return self.usage() | {"choices": [self._choice(some) for some in by_choice]}
 
     def chunk(self, update: Update) -> dict[str, Any]:
         usage = {"usage": None} if self._call.streams_usage else {}
-        return self._heading | {"choices": [self._choice(update)], **usage}
+        return self._heading | {"choices": [self._choice([update])], **usage}
 
     def usage(self) -> dict[str, Any]:
         """Only once every request has ended. A prompt counts once, however many choices it has."""
@@ -46,58 +58,120 @@ class Reply:
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
         return self._heading | {"choices": [], "usage": counts | details}
 
-    def _choice(self, update: Update) -> dict[str, Any]:
-        choice = {"index": update.choice, "logprobs": None, "finish_reason": update.finish_reason}
-        is_chat = self._call.is_chat
+    def _choice(self, updates: Sequence[Update]) -> dict[str, Any]:
+        """An echo, what was generated, or both."""
+        last, is_chat = updates[-1], self._call.is_chat
+        choice: dict[str, Any] = {"index": last.choice, "logprobs": None, "finish_reason": last.finish_reason}
         if self._call.top_logprobs is not None:
-            choice["logprobs"] = self._chat_logprobs(update) if is_chat else self._text_logprobs(update)
+            choice["logprobs"] = self._chat_logprobs(updates) if is_chat else self._text_logprobs(updates)
         if not is_chat:
-            return choice | {"text": update.text}
-        role = {} if update.choice in self._begun else {"role": "assistant"}
-        self._begun.add(update.choice)
-        return choice | {"delta" if self._call.is_streamed else "message": {**role, "content": update.text}}
+            return choice | {"text": "".join(update.text for update in updates)}
+        return choice | {"delta" if self._call.is_streamed else "message": self._message(last)}
 
-    def _chat_logprobs(self, update: Update) -> Any:
+    def _message(self, update: Update) -> dict[str, Any]:
+        message: dict[str, Any] = {} if update.choice in self._calls_sent else {"role": "assistant"}
+        message["content"] = update.text
+        if update.reasoning:
+            message["reasoning_content"] = update.reasoning
+        sent = self._calls_sent.get(update.choice, 0)
+        self._calls_sent[update.choice] = sent + len(update.calls)
+        if update.calls and self._call.is_streamed:
+            message["tool_calls"] = [
+                {"index": n, **call.to_dict()} for n, call in enumerate(update.calls, sent)
+            ]
+        elif update.calls:
+            message |= {
+                "content": update.text or None,
+                "tool_calls": [call.to_dict() for call in update.calls],
+            }
+        return message
+
+    def _chat_logprobs(self, updates: Sequence[Update]) -> dict[str, Any]:
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
-            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+            data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(data)}
 
-        content = [
-            entry(token.id, token.logprob) | {"top_logprobs": [entry(*one) for one in _likeliest(token)]}
-            for token in update.tokens
-        ]
+        content = (
+            entry(*chosen) | {"top_logprobs": [entry(*one) for one in likeliest]}
+            for chosen, likeliest in _with_likeliest(updates)
+        )
         return {"content": content}
 
-    def _text_logprobs(self, update: Update) -> Any:
-        def rivals(token: Token) -> dict[str, float | None]:
-            return {self._name(id): value for id, value in [*token.likeliest, (token.id, token.logprob)]}
-
-        tokens, offset = update.tokens, self._offsets[update.choice]
+    def _text_logprobs(self, updates: Sequence[Update]) -> dict[str, Any]:
+        offsets = self._offsets[updates[0].choice]
         return {
-            "tokens": [self._name(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else rivals(token) for token in tokens],
-            "text_offset": [offset.advance(self._bytes(token.id)) for token in tokens],
+            "tokens": (self._name(token) for update in updates for token in update.token_ids),
+            "token_logprobs": (logprob for update in updates for logprob in update.logprobs),
+            "top_logprobs": (
+                None if chosen[1] is None else {self._name(id): value for id, value in [*likeliest, chosen]}
+                for chosen, likeliest in _with_likeliest(updates)
+            ),
+            "text_offset": (offset for update in updates for offset in offsets.of(update)),
         }
-
-    def _bytes(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
     def _name(self, token: int) -> str:
         return (self._tokenizer.token_name(token) if self._tokenizer else "") or f"token_id:{token}"
 
 
-def _likeliest(token: Token) -> list[tuple[int, float | None]]:
+def as_json(value: Any) -> str:
+    return json.dumps(value, default=list)
+
+
+def json_parts(value: Any) -> Iterator[str]:
+    """The same text as `as_json`, an iterator's item at a time."""
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key)}: "
+            yield from json_parts(item)
+        yield "}"
+    elif isinstance(value, list | Iterator):
+        yield "["
+        for index, item in enumerate(value):
+            yield ", " if index else ""
+            yield from json_parts(item) if isinstance(value, list) else [json.dumps(item)]
+        yield "]"
+    else:
+        yield json.dumps(value)
+
+
+def _with_likeliest(updates: Sequence[Update]) -> Iterator[tuple[_Scored, list[_Scored]]]:
     """The chosen token has one log-probability wherever it appears, since clients compare them."""
-    return [(id, token.logprob if id == token.id else value) for id, value in token.likeliest]
+    for update in updates:
+        for index, (token, logprob) in enumerate(zip(update.token_ids, update.logprobs, strict=True)):
+            likeliest = update.likeliest[index] if update.likeliest else None
+            pairs = (
+                zip(likeliest.tokens.tolist(), likeliest.logprobs.tolist(), strict=True) if likeliest else ()
+            )
+            yield (token, logprob), [(id, logprob if id == token else value) for id, value in pairs]
 
 
-class _Offset:
-    def __init__(self) -> None:
+class _Offsets:
+    """The character of a choice's text at which each token starts."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._characters = 0
 
-    def advance(self, data: bytes) -> int:
-        """Where the token with these bytes starts."""
-        start = self._characters
-        self._characters += len(self._decoder.decode(data))
-        return start
+    def of(self, update: Update) -> Iterator[int]:
+        for data in self._as_echoed(update) if update.is_echo else map(self._bytes, update.token_ids):
+            yield self._characters
+            self._characters += len(self._decoder.decode(data))
+        if update.is_echo:
+            self._decoder.reset()
+            self._characters = len(update.text)
+
+    def _as_echoed(self, update: Update) -> Iterator[bytes]:
+        """A prompt's own text names its control tokens, and lacks what the tokenizer put in."""
+        text, at = update.text.encode(), 0
+        for token in update.token_ids:
+            data = self._bytes(token)
+            name = self._tokenizer.token_name(token).encode() if self._tokenizer and not data else data
+            spellings = (name, name.removeprefix(b" "))
+            found = next((one for one in spellings if text.startswith(one, at)), text[at : at + len(data)])
+            at += len(found)
+            yield found
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""

@@ -1,5 +1,6 @@
 """Listening, and stopping."""
 
+import asyncio
 import signal
 import socket
 
@@ -7,9 +8,11 @@ import uvicorn
 
 from mkd.engine import Engine
 from mkd.errors import OptionError
-from mkd.server.app import create_app
+from mkd.server.app import Settings, create_app
+from mkd.server.engine_thread import EngineThread
+from mkd.server.errors import ApiError
 
-DEFAULT_MAX_BODY = 8 << 20
+_SECONDS_TO_TAKE_AN_ERROR = 2
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -29,21 +32,35 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    """At the drain's deadline uvicorn would cancel its handlers, and their clients would get no error."""
+
+    def __init__(self, config: uvicorn.Config, engine: EngineThread, drain_seconds: int | None) -> None:
+        super().__init__(config)
+        self._engine, self._drain_seconds = engine, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._drain_seconds is not None:
+            error = ApiError(503, "the server is shutting down; try again", "shutting_down")
+            loop = asyncio.get_running_loop()
+            loop.call_later(self._drain_seconds, self._engine.fail_all, error)
+            loop.call_later(self._drain_seconds + _SECONDS_TO_TAKE_AN_ERROR, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
 def create_server(
-    llm: Engine,
-    model: str,
-    api_key: str | None = None,
-    max_body: int = DEFAULT_MAX_BODY,
-    drain_seconds: int | None = None,
+    llm: Engine, model: str, settings: Settings | None = None, drain_seconds: int | None = None
 ) -> uvicorn.Server:
     if llm.decode_weights.setup.mesh.is_multi_process:
         raise OptionError("mkd serve runs in one process, and this mesh spans several")
-    app = create_app(llm, model, api_key, max_body)
+    engine = EngineThread(llm)
+    app = create_app(llm, engine, model, settings or Settings())
     # No access log: a careless client's URL could hold a prompt or a key.
-    settings = uvicorn.Config(
-        app, log_level="warning", access_log=False, timeout_graceful_shutdown=drain_seconds
-    )
-    return uvicorn.Server(settings)
+    return _Server(uvicorn.Config(app, log_level="warning", access_log=False), engine, drain_seconds)
 
 
 def drain_on_sigterm(server: uvicorn.Server) -> None:

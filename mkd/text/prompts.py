@@ -1,57 +1,109 @@
-"""What users pass as a prompt, as checked token ids."""
+"""What users pass as a prompt, as checked token ids, with what it asks of the reply."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mkd.base import validate
-from mkd.errors import RequestError
-from mkd.text.tokenizer import Messages, Tokenizer
-
-Prompt = str | Sequence[int] | np.ndarray | Messages
+from mkd.errors import ContextError, RequestError
+from mkd.text.chat import grammar
+from mkd.text.chat.history import Messages, is_message
+from mkd.text.chat.reply import ReplyForm
+from mkd.text.chat.tools import Wishes
+from mkd.text.constraint import Constraint, Constraints
+from mkd.text.tokenizer import Tokenizer
 
 # Tokenising is the slow part, so text that could hardly fit is refused before it.
 _CHARACTERS_PER_TOKEN = 64
+PROMPT_OPTIONS = ("template", "tools", "tool_choice", "parallel_tool_calls", "response_format")
+
+
+@dataclass(frozen=True)
+class ReadPrompt:
+    """Any number of requests can be made from one."""
+
+    token_ids: list[int]
+    reply_form: ReplyForm | None = None  # None where the reply is plain text
+    constraint: Constraint | None = None
+
+
+Prompt = str | Sequence[int] | np.ndarray | Messages | ReadPrompt
 
 
 class PromptReader:
-    def __init__(self, tokenizer: Tokenizer | None, vocab: int, max_context: int) -> None:
-        self._tokenizer = tokenizer
-        self._vocab = vocab
-        self._max_context = max_context
+    def __init__(
+        self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab: int, max_context: int
+    ) -> None:
+        self._tokenizer, self._vocab, self._max_context = tokenizer, vocab, max_context
+        self._room = max_context * _CHARACTERS_PER_TOKEN
+        self._constraints = Constraints(tokenizer, end_tokens, vocab) if tokenizer else None
 
-    def tokens(
-        self, prompt: Any, what: str = "prompt", template: Mapping[str, Any] | None = None
-    ) -> list[int]:
+    def read(self, prompt: Any, template: Any = None, **asked: Any) -> ReadPrompt:
+        """With `template` or tools, a string is a user's message."""
+        if isinstance(prompt, ReadPrompt):
+            if template or any(value is not None for value in asked.values()):
+                raise RequestError(
+                    f"this prompt is already read, so it takes none of {', '.join(PROMPT_OPTIONS)}"
+                )
+            return prompt
+        prompt, wishes = as_lists(prompt), Wishes.parse(self._room, **asked)
+        if template is not None or wishes.tools or is_messages(prompt):
+            return self._read_chat(as_chat(prompt) if isinstance(prompt, str) else prompt, template, wishes)
+        ids = self.tokens(prompt)
+        return ReadPrompt(ids, None, None if wishes.schema is None else self._constraint(wishes, None))
+
+    def tokens(self, prompt: Any, what: str = "prompt") -> list[int]:
         prompt = as_lists(prompt)
+        if is_messages(prompt):
+            return self.read(prompt).token_ids
         if isinstance(prompt, str):
-            tokenizer = self._tokenizer_for(prompt, what)
-            ids = tokenizer.encode(prompt, continuation=what == "continuation") if prompt else []
-        elif template is not None or is_messages(prompt):
-            ids = self._tokenizer_for(str(prompt), what).encode_chat(prompt, **(template or {}))
-        elif isinstance(prompt, list | tuple | range):
-            ids = prompt  # type: ignore[assignment]
-        else:
+            tokenizer = self._required_tokenizer()
+            if len(prompt) > self._room:
+                limit = f"max_context of {self._max_context} tokens"
+                raise ContextError(f"the {what} has {len(prompt)} characters, far over {limit}")
+            prompt = tokenizer.encode(prompt, continuation=what == "continuation") if prompt else []
+        elif not isinstance(prompt, list | tuple | range):
             raise RequestError(f"a {what} is text, token ids or chat messages, not {type(prompt).__name__}")
-        if not ids:
+        if not prompt:
             raise RequestError(f"the {what} is empty")
-        if len(ids) > self._max_context:
-            raise RequestError(f"the {what} has {len(ids)} tokens, but max_context is {self._max_context}")
-        if all(type(token) is int for token in ids) and min(ids) >= 0 and max(ids) < self._vocab:
-            return list(ids)
-        return [validate.integer("a token id", token, 0, self._vocab - 1, RequestError) for token in ids]
+        if len(prompt) > self._max_context:
+            raise ContextError(f"the {what} has {len(prompt)} tokens, but max_context is {self._max_context}")
+        if all(type(token) is int for token in prompt) and min(prompt) >= 0 and max(prompt) < self._vocab:
+            return list(prompt)
+        return [validate.integer("a token id", token, 0, self._vocab - 1, RequestError) for token in prompt]
 
-    def _tokenizer_for(self, text: str, what: str) -> Tokenizer:
+    def _read_chat(self, messages: Any, template: Any, wishes: Wishes) -> ReadPrompt:
+        if not isinstance(template, Mapping | None):
+            raise RequestError(f"template must be a dictionary of the template's variables, not {template!r}")
+        tokenizer, variables = self._required_tokenizer(), dict(template or {})
+        if wishes.tools:
+            if variables.get("tools") is not None:
+                raise RequestError("tools are given twice, once among the template's variables")
+            variables["tools"] = [tool.given for tool in wishes.tools.values()]
+        rendered = tokenizer.render(messages, variables, self._room)
+        ids = self.tokens(tokenizer.encode_rendered(rendered))
+        form = ReplyForm.of(rendered, wishes, tokenizer.added, tokenizer.prefixes_a_space)
+        constraint = self._constraint(wishes, form) if wishes.needs_a_grammar else None
+        return ReadPrompt(ids, None if form.is_plain else form, constraint)
+
+    def _constraint(self, wishes: Wishes, form: ReplyForm | None) -> Constraint:
+        tokenizer = self._required_tokenizer()
+        assert self._constraints
+        tags = {name: tokenizer.added[name].id for name in tokenizer.guarded}
+        return self._constraints.compile(grammar.of_reply(wishes, form, tags))
+
+    def _required_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(
                 "this model has no tokenizer.json or tiktoken.model, so prompts must be token ids"
             )
-        if len(text) > self._max_context * _CHARACTERS_PER_TOKEN:
-            raise RequestError(
-                f"the {what} has {len(text)} characters, far over max_context of {self._max_context} tokens"
-            )
         return self._tokenizer
+
+
+def as_chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
 
 
 def as_lists(value: Any) -> Any:
@@ -60,11 +112,11 @@ def as_lists(value: Any) -> Any:
 
 
 def is_messages(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    return isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
 
 
 def is_many(prompts: Any) -> bool:
     """Whether this is a list of prompts, and not one prompt that is itself a list."""
     if not isinstance(prompts, list | tuple) or not prompts:
         return False
-    return isinstance(as_lists(prompts[0]), str | list | tuple | range)
+    return isinstance(as_lists(prompts[0]), str | list | tuple | range | ReadPrompt)

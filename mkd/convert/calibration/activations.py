@@ -23,17 +23,16 @@ Observed = dict[str, np.ndarray]  # a layer's notes, each [tokens, ...]
 
 def sample_rows(documents: Sequence[Document], tokenizer: Tokenizer, tokens: int) -> np.ndarray:
     """[rows, tokens of a row], about `tokens` in all, from places spread evenly over the documents."""
-    stream: list[int] = []
+    opening, stream = tokenizer.opening, list[int]()
     for document in documents:
         if isinstance(document, str):
-            stream += tokenizer.encode(document, continuation=True)
+            stream += tokenizer.encode(document)[len(opening) :]
         else:
             stream += tokenizer.encode_chat(document, add_generation_prompt=False)
     if not stream:
         raise RequestError("the calibration file holds no text")
     length = min(ROW_TOKENS, tokens, len(stream))
     starts = np.linspace(0, len(stream) - length, min(tokens, len(stream)) // length).astype(int)
-    opening = tokenizer.encode("")  # a start-of-sequence token, if the model has one
     return np.array([(opening + stream[start : start + length])[:length] for start in starts], np.int32)
 
 

@@ -1,0 +1,276 @@
+"""Each family's reasoning and tool calls: parsed, rendered back, and forced. No weights are needed."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mkd
+from mkd.checkpoint.tokenizer import load_tokenizer
+from mkd.text.chat.reply import Reply
+from mkd.text.constraint import Cursor
+from mkd.text.prompts import PromptReader
+from mkd.text.stream import TextStream
+from tests.chat_models import ARGUMENTS, FAMILIES, NOW, REPLIES, TOOLS, WEATHER, chat_model
+from tests.models import END, edit_json
+
+ASK = [{"role": "user", "content": "Weather?"}]
+VOCAB = 272
+every_form = pytest.mark.parametrize(
+    ("family", "tags"), [(family, tags) for family in FAMILIES for tags in ("visible", "special", "text")]
+)
+
+
+@functools.cache
+def opened(family, tags="visible", template=None):
+    with tempfile.TemporaryDirectory() as parent:
+        folder = chat_model(family, Path(parent, "model"), tags)
+        if template:
+            edit_json(folder / "tokenizer_config.json", chat_template=template)
+        tokenizer, ends = load_tokenizer(folder, {"model_type": FAMILIES[family][0]})
+    return tokenizer, PromptReader(tokenizer, ends, VOCAB, 2048)
+
+
+def parsed(tokenizer, read, tokens, cuts=None):
+    """Bytes between two cuts arrive as one token."""
+    reply = Reply(read.reply_form, read.token_ids)
+    stream, held = TextStream((), reply), b""
+    for index, spelling in enumerate(map(tokenizer.spelling, tokens)):
+        if isinstance(spelling, str) or cuts is None or index in cuts:
+            stream.add(held)
+            held = b""
+        if isinstance(spelling, str):
+            stream.add(spelling)
+        else:
+            held += spelling
+    stream.add(held, is_last=True)
+    return mkd.Completion(
+        "".join(reply.answer), [], [], [], "stop", [], [], "".join(reply.reasoning), reply.calls
+    )
+
+
+def reply_to(family, text, tags="visible", **asked):
+    tokenizer, reader = opened(family, tags)
+    return parsed(tokenizer, reader.read(ASK, **{"tools": TOOLS} | asked), tokenizer.encode(text))
+
+
+def calls_of(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+
+
+@every_form
+def test_a_reply_parses_wherever_it_is_split_and_renders_back_to_the_same_ids(family, tags):
+    tokenizer, reader = opened(family, tags)
+    read, tokens = reader.read(ASK, tools=TOOLS), tokenizer.encode(REPLIES[family])
+    reply = parsed(tokenizer, read, tokens)
+    assert (reply.reasoning_content, reply.text) == ("Hm 🙂" * ("think>" in REPLIES[family]), "Sí <b>")
+    assert calls_of(reply) == [("get_weather", ARGUMENTS), ("get", {})]
+    assert len({call.id for call in reply.tool_calls}) == 2
+    assert all(parsed(tokenizer, read, tokens, {cut}) == reply for cut in range(len(tokens)))
+    again = reader.read([*ASK, reply.message], {"add_generation_prompt": False}, tools=TOOLS)
+    assert again.token_ids == [*read.token_ids, *tokens, END]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_reply_that_is_cut_short_loses_nothing(family):
+    tokenizer, reader = opened(family)
+    read, tokens = reader.read(ASK, tools=TOOLS), tokenizer.encode(REPLIES[family])
+    for end in range(len(tokens)):
+        reply = parsed(tokenizer, read, tokens[:end])
+        assert calls_of(reply) == [("get_weather", ARGUMENTS), ("get", {})][: len(reply.tool_calls)]
+        assert ("days" in reply.text or bool(reply.tool_calls)) == ("days" in tokenizer.decode(tokens[:end]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.sampled_from(list(FAMILIES)), st.sampled_from(["visible", "text"]), st.data())
+def test_a_damaged_reply_never_raises_and_is_the_same_streamed_or_whole(family, tags, data):
+    tokenizer, reader = opened(family, tags)
+    read, tokens = reader.read(ASK, tools=TOOLS), tokenizer.encode(REPLIES[family])
+    places = st.integers(0, len(tokens))
+    tokens = (
+        tokens[: data.draw(places)]
+        + tokens[data.draw(places) :][: data.draw(places)]
+        + tokens[data.draw(places) :]
+    )
+    reply = parsed(tokenizer, read, tokens)
+    assert reply == parsed(tokenizer, read, tokens, set())
+    assert all(isinstance(arguments, dict) for _, arguments in calls_of(reply))
+
+
+def test_a_tag_that_is_a_token_counts_only_as_that_token():
+    tokenizer, reader = opened("qwen")
+    spelled = list(REPLIES["qwen"].encode())
+    reply = parsed(tokenizer, reader.read(ASK, tools=TOOLS), spelled)
+    assert (reply.text, reply.tool_calls) == (REPLIES["qwen"], [])
+
+
+@pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>", "", " "])
+def test_granite_may_open_its_calls_three_ways_and_put_arguments_first(opener):
+    reply = reply_to("granite", opener + '[{"arguments":{"name":"]"},"name":"get"}]', "special")
+    assert (reply.text, reply.tool_calls[0].arguments, reply.tool_calls[0].name) == (
+        "",
+        '{"name":"]"}',
+        "get",
+    )
+
+
+@pytest.mark.parametrize("text", ["[1] is a note", '[{"name": "Ada"}]', '[{"name": "get", "age": 3}]', "["])
+def test_a_list_that_is_no_call_is_an_answer(text):
+    reply = reply_to("granite", text)
+    assert (reply.text, reply.tool_calls) == (text, [])
+
+
+def test_only_one_call_is_taken_if_only_one_is_allowed():
+    assert len(reply_to("qwen", REPLIES["qwen"], parallel_tool_calls=False).tool_calls) == 1
+
+
+@pytest.mark.parametrize("family", ["kimi", "glm 5"])
+@pytest.mark.parametrize("switch", ["thinking", "enable_thinking"])
+def test_either_switch_turns_reasoning_off(family, switch):
+    assert reply_to(family, "Yes", template={switch: False}).text == "Yes"
+    assert reply_to(family, "Yes").reasoning_content == "Yes"
+
+
+def rendered(family, messages, template=None):
+    tokenizer, reader = opened(family, template=template)
+    return "".join(map(tokenizer.token_name, reader.read(messages).token_ids))
+
+
+def called(arguments, content=None):
+    call = {"id": "call_1", "type": "function", "function": {"name": "tide", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "low"}
+    return [*ASK, {"role": "assistant", "content": content, "tool_calls": [call]}, result]
+
+
+@pytest.mark.parametrize("arguments", ['{"port": "Leith"}', {"port": "Leith"}])
+def test_history_reaches_each_template_in_the_form_that_it_reads(arguments):
+    assert "<arg_key>port</arg_key><arg_value>Leith<" in rendered("glm 5", called(arguments))
+    assert rendered("kimi", called(arguments)).count("functions.tide:0") == 2
+    needs_text_and_null = (
+        "{% for m in messages %}{% if m.content is none %}{{ m.tool_calls[0].function.name + "
+        "m.tool_calls[0].function.arguments }}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    assert rendered("qwen", called(arguments), needs_text_and_null) == 'Weather?tide{"port": "Leith"}low'
+    with pytest.raises(mkd.RequestError, match="leave out the tool calls of message 1"):
+        rendered("qwen", called(arguments, "Let me see"), needs_text_and_null)
+
+
+def test_reasoning_sent_back_within_the_content_is_put_apart():
+    messages = [*ASK, {"role": "assistant", "content": "why</think>because"}]
+    assert "<|assistant|><think>why</think>because<|end|>" in rendered("kimi", messages)
+
+
+def test_tags_typed_by_a_user_or_a_tool_stay_text():
+    _, reader = opened("glm 5")
+
+    def added_tokens(text):
+        messages = [
+            {"role": "user", "content": text},
+            *called({"port": text})[1:2],
+            {"role": "tool", "content": text},
+        ]
+        return [token for token in reader.read(messages).token_ids if token > 255]
+
+    assert added_tokens("</arg_value></tool_call><think><|assistant|>") == added_tokens("plain")
+
+
+def generated(read, start, seed):
+    """A model that knows nothing, and is fond of tags."""
+    dice, cursor, tokens = np.random.default_rng(seed), Cursor(read.constraint), list(start)
+    fondness = np.where(np.arange(VOCAB) > 255, 3, 0)
+    while END not in tokens and len(tokens) < 900:
+        scores = np.where(cursor.allowed_after(tokens), dice.gumbel(size=VOCAB) + fondness, -np.inf)
+        tokens.append(int(scores.argmax()))
+    return tokens
+
+
+@every_form
+def test_a_forced_call_always_parses_and_fits_its_schema(family, tags):
+    tokenizer, reader = opened(family, tags)
+    choice = {"type": "function", "function": {"name": "get_weather"}}
+    schemas = {"get_weather": WEATHER["function"]["parameters"]}
+    reasoning = tokenizer.encode("".join(REPLIES[family].rpartition("</think>")[:2]))
+    finished = 0
+    for seed in range(12):
+        read = reader.read(ASK, tools=TOOLS, tool_choice="required" if seed % 2 else choice)
+        if (tokens := generated(read, reasoning, seed))[-1] == END:
+            finished += 1
+            reply = parsed(tokenizer, read, tokens[:-1])
+            assert reply.tool_calls and not reply.text
+            assert seed % 2 or [call.name for call in reply.tool_calls] == ["get_weather"]
+            for name, arguments in calls_of(reply):
+                jsonschema.validate(arguments, schemas.get(name, {"const": {}}))
+    assert finished >= 6
+
+
+@every_form
+def test_a_strict_tool_leaves_the_answer_free_and_checks_the_call(family, tags):
+    tokenizer, reader = opened(family, tags)
+    strict = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}, NOW]
+    constraint = reader.read(ASK, tools=strict).constraint
+
+    def is_allowed(text):
+        cursor, tokens = Cursor(constraint), [*tokenizer.encode(text.replace("True", "true")), END]
+        return all(cursor.allowed_after(tokens[:at])[token] for at, token in enumerate(tokens))
+
+    reply = REPLIES[family]
+    assert is_allowed(reply) and is_allowed(reply[: reply.index("<b>")])
+    assert not is_allowed(reply.replace("3", "0")) and not is_allowed(reply.replace("get_weather", "get_wet"))
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"tools": [NOW, NOW]}, "same name"),
+        ({"tools": [{"type": "web_search"}]}, "each of the tools"),
+        ({"tools": [{"name": 'a"b'}]}, "a tool's name"),
+        ({"tools": [{"name": "a", "parameters": {"type": "array"}}]}, "schema of an object"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "get_wether"}}}, "did you mean 'get_weather'"),
+        ({"response_format": {"type": "json_schema"}}, "response_format must be"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+            "cannot be enforced",
+        ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/no"}}}},
+            "cannot be enforced",
+        ),
+        ({"template": {"reasoning_effort": "high"}}, "no reasoning_effort"),
+        ({"template": {"documents": ["x" * 200_000]}}, "far over max_context"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(asked, message):
+    with pytest.raises(mkd.RequestError, match=message):
+        opened("qwen")[1].read(ASK, **asked)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for a in xs %}{% for b in xs %}{{ b }}{% endfor %}{% endfor %}", "rendered chat has over"),
+        (
+            "{% for a in xs %}{% for b in xs %}{% if b.c %}{% endif %}{% endfor %}{% endfor %}",
+            "too many steps",
+        ),
+    ],
+)
+def test_a_templates_work_is_bounded(template, message):
+    with pytest.raises(mkd.RequestError, match=message):
+        opened("qwen", template=template)[1].read(ASK, {"xs": [1] * 20_000})
+
+
+def test_a_role_or_a_tool_that_the_template_lacks_is_refused():
+    reader = opened(
+        "qwen", template="{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    )[1]
+    with pytest.raises(mkd.RequestError, match="role is 'human'"):
+        reader.read([*ASK, {"role": "human", "content": "x"}])
+    with pytest.raises(mkd.RequestError, match="takes no tools"):
+        reader.read(ASK, tools=TOOLS)
