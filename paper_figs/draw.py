@@ -5,14 +5,21 @@ from pathlib import Path
 
 import matplotlib
 
-from paper_figs import claims, figures, frontier, kernel_tables, pool_tables, tables
+from paper_figs import chat_tables, claims, figures, frontier, kernel_tables, pool_tables, tables
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def with_current_tables(page: str) -> str:
-    makers = vars(tables) | vars(frontier) | vars(pool_tables) | vars(kernel_tables) | vars(claims)
+    makers = (
+        vars(tables)
+        | vars(frontier)
+        | vars(pool_tables)
+        | vars(kernel_tables)
+        | vars(claims)
+        | vars(chat_tables)
+    )
     return _TABLE.sub(lambda found: f"{found[1]}{makers[found[2]]()}\n{found[3]}", page)
 
 

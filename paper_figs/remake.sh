@@ -35,6 +35,8 @@ kv_long() { mkd bench speed --json --decode int4,kv=bf16 --decode int4,kv=fp8 --
 weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --steps 16; }
 integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
 serving() { mkd bench serve --json; }
+agents() { python "$here/agents.py" $model; }
+hostile() { python "$here/hostile.py" $model; }
 overheads() { python "$here/overheads.py"; }
 pools() { python "$here/pools.py" $small; }
 idle() { python "$here/idle.py"; }
@@ -99,6 +101,10 @@ best_code() { best_on --text code.jsonl --windows 8; }
 held_out_prose() { mkd eval $model --json "${prose[@]}" "${plain_and_calibrated[@]}" --windows 8; }
 held_out_chat() { mkd eval $model --json --text chat.jsonl "${plain_and_calibrated[@]}" --windows 24; }
 held_out_code() { mkd eval $model --json --text code.jsonl "${plain_and_calibrated[@]}" --windows 8; }
+tool_calls() {
+    python "$here/tool_cases.py" > cases.jsonl
+    mkd eval $model --json --tools cases.jsonl
+}
 tasks() {
     echo "page_size = 32" > small-pages.toml  # the choices of one question then share more of its prefix
     mkd eval $model --json --tasks gsm8k,arc_easy,arc_challenge,mmlu --data data --limit 300 \
