@@ -34,7 +34,7 @@ kv_4() { mkd bench kv --json --bf16-requests 4 --context 256; }
 kv_long() { mkd bench speed --json --decode int4,kv=bf16 --decode int4,kv=fp8 --load 1x4096 --steps 64; }
 weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --steps 16; }
 integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
-serving() { mkd bench serve --json; }
+serving() { mkd bench serve --json --repeats 9; }
 agents() { python "$here/agents.py" $model; }
 hostile() { python "$here/hostile.py" $model; }
 overheads() { python "$here/overheads.py"; }
