@@ -7,6 +7,7 @@ function's docstring, and in docs/kernels.md.
 from pallas_kernels.attention_decode import paged_attention
 from pallas_kernels.attention_latent import latent_prefill_attention
 from pallas_kernels.attention_latent_decode import latent_attention, selected_attention
+from pallas_kernels.attention_latent_share import latent_share_attention
 from pallas_kernels.attention_prefill import prefill_attention
 from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul
 from pallas_kernels.matmul_operands import arrange_scales
@@ -19,6 +20,7 @@ __all__ = [
     "grouped_matmul",
     "latent_attention",
     "latent_prefill_attention",
+    "latent_share_attention",
     "matmul",
     "paged_attention",
     "prefill_attention",

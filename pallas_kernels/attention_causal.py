@@ -8,7 +8,7 @@ streams pages into a ring of 16-bit tiles, and the kernel's own `consume` runs o
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,29 +94,34 @@ def _hide_later_keys(logits: jax.Array, first_reader: jax.Array, group: int) -> 
     return jnp.where(slot * group + lax.optimization_barrier(first_reader) <= query, logits, -jnp.inf)
 
 
+class BlockKernel(NamedTuple):
+    """What differs between the kernels of this frame."""
+
+    name: str
+    consume: Callable[..., None]  # (block, warpgroup, *scratch) writes a block's outputs and log totals
+    scratch_types: Sequence[Any]
+    block_queries: int
+    value_width: int
+    stages: int
+
+
 def attend_in_blocks(
-    consume: Callable[..., None],
-    scratch_types: Sequence[Any],
+    kernel: BlockKernel,
     q: jax.Array,
     pools: tuple[jax.Array, ...],
     table: jax.Array,
     starts: jax.Array,
     counts: jax.Array,
     *,
-    name: str,
-    block_queries: int,
     query_multiple: int,
-    value_width: int,
-    stages: int,
     scale: float,
     splits: int | None,
     interpret: bool,
 ) -> jax.Array:
     """Map `q`, `[rows, tokens, heads, width]`, to `[rows, tokens, heads, value_width]`.
 
-    `consume(block, warpgroup, *scratch)` writes a block's outputs and log totals. `pools` are the keys and,
-    unless those serve as values too, the transposed values. The list of queries is padded to a multiple of
-    `query_multiple`; the factors and log totals always cover whole blocks.
+    `pools` are the keys and, unless those serve as values too, the transposed values. The list of queries is
+    padded to a multiple of `query_multiple`; the factors and log totals always cover whole blocks.
     """
     rows, tokens, heads, width = q.shape
     operands.check_indices(rows, ndim=2, table=table)
@@ -126,31 +131,44 @@ def attend_in_blocks(
     listed = q.reshape(rows, tokens, kv_heads, group, width).swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
     dtype = operands.compute_dtype(pools[0])
     queries, factors = operands.prepare_queries(listed, dtype, scale, query_multiple)
-    factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % block_queries)))
-    runs = factors.shape[2] // block_queries
+    factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % kernel.block_queries)))
+    outputs, log_totals = run_blocks(
+        kernel, (queries, factors, pools, table, starts, counts), tokens, group, splits, interpret
+    )
+    merged = operands.merge_splits(outputs[:, :, :, : tokens * group], log_totals[..., : tokens * group])
+    by_token = merged.reshape(rows, kv_heads, tokens, group, kernel.value_width).swapaxes(1, 2)
+    return by_token.reshape(rows, tokens, heads, kernel.value_width)
+
+
+def run_blocks(
+    kernel: BlockKernel, inputs: tuple[Any, ...], tokens: int, group: int, splits: int | None, interpret: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Each split's outputs and log totals, `[rows, splits, kv_heads, queries, ...]`.
+
+    `inputs` are the prepared queries and their factors, the pools, the table, the starts and the counts.
+    """
+    queries, factors, pools, table, _, _ = inputs
+    rows, kv_heads, listed, _ = queries.shape
+    runs = factors.shape[2] // kernel.block_queries
     splits = operands.choose_splits(
         splits, rows=rows, row_blocks=kv_heads * runs, wave=MULTIPROCESSORS, table_width=table.shape[1]
     )
-
-    outputs, log_totals = plgpu.kernel(
-        functools.partial(_run_block, consume=consume, group=group, tokens=tokens, runs=runs),
+    return plgpu.kernel(
+        functools.partial(_run_block, consume=kernel.consume, group=group, tokens=tokens, runs=runs),
         out_type=(
-            jax.ShapeDtypeStruct((rows, splits, kv_heads, queries.shape[2], value_width), jnp.float32),
+            jax.ShapeDtypeStruct((rows, splits, kv_heads, listed, kernel.value_width), jnp.float32),
             jax.ShapeDtypeStruct((rows, splits, kv_heads, factors.shape[2]), jnp.float32),
         ),
-        scratch_types=(PageRing.scratch_types(pools, dtype, stages), scratch_types),
+        scratch_types=(PageRing.scratch_types(pools, queries.dtype, kernel.stages), kernel.scratch_types),
         grid=(rows, splits, kv_heads, runs),
         grid_names=("query_row", "split", "kv_head", "query_run"),
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
-        kernel_name=name,
+        kernel_name=kernel.name,
         # No reduction here crosses warps, and the latent kernel needs the memory.
         compiler_params=LANE_PARAMS.replace(reduction_scratch_bytes=0),
         interpret=interpret_params(interpret),
-    )(queries, factors, pools, table, starts, counts)
-    merged = operands.merge_splits(outputs[:, :, :, : tokens * group], log_totals[..., : tokens * group])
-    by_token = merged.reshape(rows, kv_heads, tokens, group, value_width).swapaxes(1, 2)
-    return by_token.reshape(rows, tokens, heads, value_width)
+    )(*inputs)
 
 
 def _run_block(

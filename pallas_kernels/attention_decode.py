@@ -4,6 +4,7 @@ A page is wgmma's left operand, converted in registers. That is why values are s
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from pallas_kernels.launch import MULTIPROCESSORS, Ref
 _BLOCKS_PER_MULTIPROCESSOR = 3
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "splits", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "splits", "with_log_totals", "interpret"))
 def paged_attention(
     q: jax.Array,
     keys: jax.Array,
@@ -31,8 +32,9 @@ def paged_attention(
     *,
     scale: float,
     splits: int | None = None,
+    with_log_totals: bool = False,
     interpret: bool = False,
-) -> jax.Array:
+) -> Any:
     """Attend from one token per row to the first `lengths[row]` tokens of the row's pages.
 
     Args:
@@ -43,10 +45,11 @@ def paged_attention(
         lengths: `[rows]` int32. Slots past a row's length may hold anything. An empty row gives zeros.
         scale: Multiplies the scores before the softmax.
         splits: How many blocks share a row's pages. By default, enough to fill the GPU.
+        with_log_totals: Also return the log of each head's sum of exponentials, as a merge needs.
         interpret: Run in the race-detecting interpreter.
 
     Returns:
-        `[rows, heads, head_dim]` float32.
+        `[rows, heads, head_dim]` float32. Log totals are `[rows, heads]`, and below -1e29 for an empty row.
     """
     operands.check_queries(q, "rows, heads, head_dim")
     operands.check_grouped_pages(q, keys, values)
@@ -68,7 +71,7 @@ def paged_attention(
         tiles.swizzled((columns, PAGE_TOKENS), dtype),
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     )
-    return attend_in_splits(
+    mixed, log_totals = attend_in_splits(
         functools.partial(_attend_to_split, scale, interpret),
         scratch_types,
         q.reshape(rows, kv_heads, group, head_dim),
@@ -77,7 +80,9 @@ def paged_attention(
         value_width=head_dim,
         name="paged_attention",
         interpret=interpret,
-    ).reshape(q.shape)
+    )
+    mixed = mixed.reshape(q.shape)
+    return (mixed, log_totals.reshape(rows, heads)) if with_log_totals else mixed
 
 
 def _attend_to_split(

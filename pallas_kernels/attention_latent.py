@@ -20,6 +20,7 @@ from pallas_kernels.attention_causal import (
     SPARE_REGISTERS,
     TILE_QUERIES,
     Block,
+    BlockKernel,
     attend_in_blocks,
 )
 from pallas_kernels.attention_operands import PAGE_TOKENS
@@ -55,37 +56,41 @@ def latent_prefill_attention(
     """
     operands.check_queries(q, "rows, tokens, heads, width")
     operands.check_latent_pages(q, pages, value_width)
-    _, tokens, heads, width = q.shape
-    dtype = operands.compute_dtype(pages)
-    half = max(64, value_width // CONSUMERS)
+    _, tokens, heads, _ = q.shape
+    return attend_in_blocks(
+        latent_kernel(pages, value_width, interpret),
+        q,
+        (pages,),
+        table,
+        starts,
+        counts,
+        query_multiple=query_multiple(tokens * heads),
+        scale=scale,
+        splits=splits,
+        interpret=interpret,
+    )[..., :value_width]
+
+
+def query_multiple(queries: int) -> int:
+    """A decode row of a few heads moves only those, and leaves the rest of the tile undefined."""
+    return 8 if queries < TILE_QUERIES else TILE_QUERIES
+
+
+def latent_kernel(pages: jax.Array, value_width: int, interpret: bool) -> BlockKernel:
+    """Its outputs may be wider than `value_width`."""
+    dtype, half = operands.compute_dtype(pages), max(64, value_width // CONSUMERS)
     scratch_types = (
         # Outputs leave through the memory that held the queries.
         RefUnion(
-            tiles.swizzled((1, TILE_QUERIES, width), dtype),
+            tiles.swizzled((1, TILE_QUERIES, pages.shape[3]), dtype),
             tiles.swizzled((CONSUMERS, TILE_QUERIES, min(half, _STRIP)), jnp.float32),
         ),
         tiles.swizzled((TILE_QUERIES, PAGE_TOKENS), dtype),
         plgpu.SMEM((TILE_QUERIES,), jnp.float32),
         *[plgpu.Barrier()] * 3,
     )
-    return attend_in_blocks(
-        functools.partial(_consume, interpret=interpret),
-        scratch_types,
-        q,
-        (pages,),
-        table,
-        starts,
-        counts,
-        name="latent_attention",
-        block_queries=TILE_QUERIES,
-        # A decode row of a few heads moves only those, and leaves the rest of the tile undefined.
-        query_multiple=8 if tokens * heads < TILE_QUERIES else TILE_QUERIES,
-        value_width=CONSUMERS * half,
-        stages=_STAGES,
-        scale=scale,
-        splits=splits,
-        interpret=interpret,
-    )[..., :value_width]
+    consume = functools.partial(_consume, interpret=interpret)
+    return BlockKernel("latent_attention", consume, scratch_types, TILE_QUERIES, CONSUMERS * half, _STAGES)
 
 
 def _consume(

@@ -17,6 +17,7 @@ from pallas_kernels.attention_causal import (
     SPARE_REGISTERS,
     TILE_QUERIES,
     Block,
+    BlockKernel,
     attend_in_blocks,
 )
 from pallas_kernels.attention_ring import CONSUMERS
@@ -61,19 +62,16 @@ def prefill_attention(
         tiles.swizzled((CONSUMERS, TILE_QUERIES, head_dim), operands.compute_dtype(keys)),
         plgpu.Barrier(num_barriers=CONSUMERS),
     )
+    consume = functools.partial(_consume, interpret=interpret)
+    block_queries = CONSUMERS * TILE_QUERIES
     return attend_in_blocks(
-        functools.partial(_consume, interpret=interpret),
-        scratch_types,
+        BlockKernel("prefill_attention", consume, scratch_types, block_queries, head_dim, _STAGES),
         q,
         (keys, values),
         table,
         starts,
         counts,
-        name="prefill_attention",
-        block_queries=CONSUMERS * TILE_QUERIES,
-        query_multiple=CONSUMERS * TILE_QUERIES,
-        value_width=head_dim,
-        stages=_STAGES,
+        query_multiple=block_queries,
         scale=scale,
         splits=splits,
         interpret=interpret,

@@ -20,10 +20,10 @@ from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import LANE_PARAMS, Ref, interpret_params, store_uncoalesced
 
 MOST_COLUMNS = 16
+MERGED_WIDTH = 64  # output columns that one block merges
 
 _FEWEST_PAGES = 2  # in a split, unless the row has only one
 _MERGED_AT_ONCE = 8  # so that their loads are in flight together
-_MERGED_WIDTH = 64
 
 
 class Plan(NamedTuple):
@@ -113,8 +113,8 @@ def attend_in_splits(
     value_width: int,
     name: str,
     interpret: bool,
-) -> jax.Array:
-    """Map `q`, `[rows, groups, heads of a group, width]`, to the same with `value_width` for `width`.
+) -> tuple[jax.Array, jax.Array]:
+    """Map `q`, `[rows, groups, heads of a group, width]`, to outputs of `value_width`, and their log totals.
 
     `attend(split, queries, *operands, *scratch)` returns an unnormalised output, `[value_width, columns]`.
     """
@@ -134,16 +134,19 @@ def attend_in_splits(
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
     )(queries, operands, plan)
-    merged = plgpu.kernel(
+    merged, log_totals = plgpu.kernel(
         _merge,
-        out_type=jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
-        grid=(value_width // _MERGED_WIDTH, groups, rows),
+        out_type=(
+            jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
+            jax.ShapeDtypeStruct((rows, groups, columns), jnp.float32),
+        ),
+        grid=(value_width // MERGED_WIDTH, groups, rows),
         grid_names=("value_piece", "head_group", "merged_row"),
         kernel_name="merge_splits",
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
     )(*partials, plan.first_blocks, plan.block_counts)
-    return merged[:, :, :heads]
+    return merged[:, :, :heads], log_totals[:, :, :heads]
 
 
 def _run_block(
@@ -166,19 +169,46 @@ def _run_block(
     for_own_split(plan, block, group, run)
 
 
-def _merge(outputs: Ref, log_totals: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref) -> None:
+def _merge(
+    outputs: Ref, log_totals: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref, merged_log_totals: Ref
+) -> None:
     piece, group, row = (lax.axis_index(name) for name in ("value_piece", "head_group", "merged_row"))
-    values, columns = pl.ds(piece * _MERGED_WIDTH, _MERGED_WIDTH), outputs.shape[3]
-    first, count = first_blocks[row], block_counts[row]
-    at_once = min(_MERGED_AT_ONCE, outputs.shape[0])
+    values, first = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH), first_blocks[row]
+
+    def load(split: jax.Array) -> tuple[jax.Array, Ref]:
+        output = plgpu.load(outputs.at[first + split, group, values], layout=WGMMA, optimized=False)
+        return output, log_totals.at[first + split, group]
+
+    merge_into(
+        merged.at[row, group],
+        merged_log_totals.at[row, group],
+        piece,
+        load,
+        block_counts[row],
+        outputs.shape[0],
+    )
+
+
+def merge_into(
+    merged: Ref,
+    merged_log_totals: Ref,
+    piece: jax.Array,
+    load: Callable[[jax.Array], tuple[jax.Array, Ref]],
+    count: jax.Array,
+    most: int,
+) -> None:
+    """Merge `count` splits, which is at most `most`, into one piece of `merged`, `[columns, value_width]`.
+
+    `load(split)` gives that piece of its output, `[MERGED_WIDTH, columns]`, and where its log totals are.
+    """
+    columns, at_once = merged.shape[0], min(_MERGED_AT_ONCE, most)
 
     def add_splits(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         output, total, peak = carry
         for offset in range(at_once):
             index = turn * at_once + offset
-            block = first + jnp.minimum(index, count - 1)
-            part = plgpu.load(outputs.at[block, group, values], layout=WGMMA, optimized=False)
-            log_total = plgpu.load(log_totals.at[block, group], layout=WGMMA.reduce(0), optimized=False)
+            part, log_totals = load(jnp.minimum(index, count - 1))
+            log_total = plgpu.load(log_totals, layout=WGMMA.reduce(0), optimized=False)
             new_peak = jnp.maximum(peak, log_total)
             rescale = jnp.exp2(peak - new_peak)
             share = jnp.exp2(log_total - new_peak) * jnp.where(index < count, 1.0, 0.0)
@@ -187,7 +217,10 @@ def _merge(outputs: Ref, log_totals: Ref, first_blocks: Ref, block_counts: Ref, 
         return output, total, peak
 
     total, peak = (tiles.filled((columns,), value, WGMMA.reduce(0)) for value in (0, tiles.NO_LOGIT))
-    start = tiles.filled((_MERGED_WIDTH, columns), 0), total, peak
-    output, total, _ = lax.fori_loop(0, tiles.divide_up(count, at_once), add_splits, start)
-    output *= tiles.spread(1.0 / jnp.maximum(total, 1.0), output, 1)  # only an empty row's total is under 1
-    store_uncoalesced(merged.at[row, group, :, values].transpose((1, 0)), tiles.for_transposing(output))
+    start = tiles.filled((MERGED_WIDTH, columns), 0), total, peak
+    output, total, peak = lax.fori_loop(0, tiles.divide_up(count, at_once), add_splits, start)
+    normaliser, log_total = tiles.softmax_finish(total, peak)
+    output *= tiles.spread(normaliser, output, 1)
+    values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
+    store_uncoalesced(merged.at[:, values].transpose((1, 0)), tiles.for_transposing(output))
+    pl.when(piece == 0)(lambda: store_uncoalesced(merged_log_totals, tiles.natural_log_totals(log_total)))

@@ -76,15 +76,21 @@ def stage_queries(queries: Ref, query_tile: Ref) -> jax.Array:
 
     Returns the `[columns]` factors by which their scores must be multiplied.
     """
+    rounded, factor = round_queries(queries, query_tile.dtype)
+    query_tile.transpose((1, 0))[...] = rounded
+    plgpu.commit_smem()
+    return factor
+
+
+def round_queries(queries: Ref, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """In the layout of `for_transposing`, with their factors."""
     loaded = load_transposed(queries)
-    factor = filled((query_tile.shape[0],), 1, WGMMA.reduce(0))
-    if query_tile.dtype == jnp.float16:
+    factor = filled((queries.shape[0],), 1, WGMMA.reduce(0))
+    if dtype == jnp.float16:
         q = plgpu.layout_cast(loaded, WGMMA)
         power_of_two = power_of_two_below(jnp.abs(q).max(axis=0))
         loaded, factor = for_transposing(q * spread(1.0 / power_of_two, q, 1)), power_of_two
-    query_tile.transpose((1, 0))[...] = loaded.astype(query_tile.dtype)
-    plgpu.commit_smem()
-    return factor
+    return loaded.astype(dtype), factor
 
 
 def softmax_step(logits: jax.Array, peak: jax.Array, query_axis: int) -> tuple[jax.Array, ...]:
@@ -99,6 +105,11 @@ def softmax_finish(total: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Ar
     # Only a query that saw no token has a total under 1. Its output is 0 already and its peak NO_LOGIT.
     total = jnp.maximum(total, 1.0)
     return 1.0 / total, peak + jnp.log(total) * LOG2_E
+
+
+def natural_log_totals(log_totals: jax.Array) -> jax.Array:
+    """From those of `softmax_finish`: the log of the sum of the exponentials of each query's scores."""
+    return (log_totals - _WEIGHT_EXPONENT) * (1 / LOG2_E)
 
 
 def product(left: Ref, right: Ref, *, onto: jax.Array | None = None, interpret: bool = False) -> jax.Array:

@@ -9,7 +9,12 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 import jax.numpy as jnp  # noqa: E402
 
-from pallas_kernels import latent_attention, latent_prefill_attention, selected_attention  # noqa: E402
+from pallas_kernels import (  # noqa: E402
+    latent_attention,
+    latent_prefill_attention,
+    latent_share_attention,
+    selected_attention,
+)
 from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
@@ -33,7 +38,7 @@ def pool(dtype, *page_shape):
 def compile_cleanly(kernel, q_shape, *args):
     q = jax.ShapeDtypeStruct(q_shape, jnp.bfloat16)
     compiled, reports = compile_for_h100(functools.partial(kernel, scale=0.1), q, *args)
-    [report] = [report for report in reports if report.opcodes["HGMMA"]]  # the other merges splits
+    [report] = [report for report in reports if report.opcodes["HGMMA"]]  # the others merge splits
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     print(
         f"\n{kernel.__name__} {q_shape} {args[0].dtype}: {report.registers} registers,",
@@ -91,6 +96,11 @@ def test_latent_decode():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
     assert_blocks_share_a_multiprocessor(compile_cleanly(latent_attention, (32, 8, 576), *args), 2)
     assert_registers_can_be_traded(compile_cleanly(latent_attention, (32, 64, 576), *args))
+
+
+def test_latent_share():
+    args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
+    assert_registers_can_be_traded(compile_cleanly(latent_share_attention, (8, 32, 8, 576), *args))
 
 
 def test_latent_prefill():
