@@ -24,7 +24,9 @@ from mkd.errors import (
     PageFault,
     RequestError,
 )
+from mkd.memory.gpus import Gpu
 from mkd.memory.planner import Plan, plan
+from mkd.memory.traffic import DeploymentPlan, plan_deployment
 from mkd.model.sampler import Sampler
 from mkd.scheduler.request import Completion, Event, Request
 from mkd.sequences import Sequences
@@ -40,9 +42,11 @@ __all__ = [
     "CapacityError",
     "CheckpointError",
     "Completion",
+    "DeploymentPlan",
     "Engine",
     "Event",
     "Fault",
+    "Gpu",
     "Inspection",
     "MkdError",
     "MkdWarning",
@@ -71,6 +75,7 @@ __all__ = [
     "inspect",
     "new_cache",
     "plan",
+    "plan_deployment",
     "prefill_step",
     "quantize",
     "token_hash",

@@ -58,7 +58,7 @@ def forward(weights: Weights, tokens: Array | Sequence[Sequence[int]]) -> Array:
 
 @jax.jit
 def _forward(weights: Weights, tokens: Array) -> Array:
-    setup = dataclasses.replace(weights.setup, backend=_BACKEND, may_fall_back=False)
+    setup = dataclasses.replace(weights.setup, backend=_BACKEND, may_fall_back=False, token_ways=1)
     (rows, length), scales = tokens.shape, dict(weights.kv_scales)
 
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:

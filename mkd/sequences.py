@@ -48,7 +48,7 @@ class Sequences:
         self._max_context = (
             most if max_context is None else validate.integer("max_context", max_context, 1, most)
         )
-        self._allocator = Allocator(len(cache.stamps))
+        self._allocator = Allocator(len(cache.stamps), cache.token_ways)
         self._allocator.generations = np.asarray(Stamps.of(cache.stamps).generation).tolist()
         self._held: dict[int, _Held] = {}
         self._numbers = itertools.count()
@@ -160,7 +160,8 @@ class Sequences:
         ]
         self._require_pages(sum(needs))
         for (held, _), need in zip(rows, needs, strict=True):
-            held.leases.extend(self._allocator.grant() for _ in range(need))
+            for _ in range(need):
+                held.leases.append(self._allocator.grant(held.leases))
         table = self.table(list(new)).replace(counts=np.array([len(added) for _, added in rows], np.int32))
         tokens = np.zeros((len(rows), max(chunk, *table.counts)), np.int32)
         for row, (held, added) in enumerate(rows):

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from mkd.backends import Backend
 from mkd.base import jax_settings
 from mkd.cache.check import Verdict, check
-from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache, allocate
+from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
 from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, seal
 from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, Stamps
 from mkd.config import Phase
@@ -24,7 +24,7 @@ from mkd.model.context import Context, Notes
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
 from mkd.model.weights import Weights
-from mkd.phase.sharding import per_device
+from mkd.phase.sharding import ALL_AXES, per_device
 
 
 class StepOutput(struct.PyTreeNode):
@@ -40,6 +40,8 @@ class StepOutput(struct.PyTreeNode):
 @jax_settings.traceable
 def new_cache(weights: Weights, pages: int, page_size: int = 64) -> Cache:
     """An empty pool in the KV format, and on the devices, of `weights`."""
+    if pages % (ways := weights.setup.token_ways):
+        raise OptionError(f"{pages} pages cannot be split evenly over {ways} devices")
     return allocate(abstract_cache(weights.setup, pages, page_size, dict(weights.kv_scales)))
 
 
@@ -132,8 +134,11 @@ def step(
     def on_device(
         weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler | None
     ) -> tuple[Cache, StepOutput]:
-        verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity)
+        across = ALL_AXES if setup.token_ways > 1 else ()
+        verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity, across)
         context = Context.create(verdict.table, setup, takes_notes=bool(noted))
+        if setup.token_ways > 1:
+            context = context.for_share(len(cache.stamps), cache.page_size)
         layers, logits, saturated, notes = forward(
             weights, cache.layers, context, tokens, every_position=every_position
         )
@@ -162,8 +167,8 @@ def step(
         cache, output = on_device(weights, cache, *padded)
         return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output)
 
-    cache_specs = Cache(PAGES_SPEC, whole)  # type: ignore[arg-type]
-    in_specs = (weights.partition_specs(), cache_specs, whole, whole, whole)
+    specs = cache_specs(setup)
+    in_specs = (weights.partition_specs(), specs, whole, whole, whole)
     is_short = phase == "decode" and len(tokens) < setup.backend.fewest_rows
-    run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (cache_specs, whole))
+    run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
     return run(weights, cache, table.in_own_dtypes(), tokens, sampler and sampler.in_own_dtypes())

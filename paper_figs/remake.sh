@@ -47,6 +47,9 @@ soak() { (cd "$here/.." && python -m tests.churn); }
 launches_granite() { mkd bench launches granite --whole --json; }
 launches_kimi() { mkd bench launches kimi-k2.6 --whole --json; }
 launches_glm() { mkd bench launches glm-5.2 --whole --json; }
+launches_kimi_split() { mkd bench launches kimi-k2.6 --kv-sharding tokens --whole --json; }
+launches_glm_split() { mkd bench launches glm-5.2 --kv-sharding tokens --whole --json; }
+whole_steps() { (cd "$here/.." && python -m tests.kernels.whole_steps); }
 startup() { python "$here/startup.py"; }
 
 formats() {
@@ -86,14 +89,18 @@ position() {
     mkd eval $model --json "${prose[@]}" --no-floor --recipe bf16 --recipe bf16/bf16,kv=fp8 --windows 3 \
         --length 128 --position 256 --position 1024 --position 4096 --position 8064
 }
-calibration() {  # writes the checkpoint that the results below need
+calibrate_into() {  # the report, with the machine in place of the path
     python "$here/texts.py" data .
-    mkd quantize $model calibrated --json --calibrate calibration.jsonl | sed '/"path"/d'
+    mkd quantize $model "$@" --json --calibrate calibration.jsonl | python -c '
+import json, sys
+from mkd.bench import machine
+report = json.load(sys.stdin)
+del report["path"]
+print(json.dumps(report | {"machine": machine.describe()}))'
 }
-best_calibration() {  # likewise
-    python "$here/texts.py" data .
-    mkd quantize $model best-calibrated --config $best --json --calibrate calibration.jsonl | sed '/"path"/d'
-}
+# These two write the checkpoints that the results below need.
+calibration() { calibrate_into calibrated; }
+best_calibration() { calibrate_into best-calibrated --config $best; }
 best_on() { mkd eval $model --json --no-floor --recipe $best --recipe best-calibrated "$@"; }
 best_prose() { best_on "${windows[@]}"; }
 best_chat() { best_on --text chat.jsonl --windows 24; }

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from mkd.base.validate import read_toml
 from mkd.cli import main
-from mkd.engine.options import Options, read_toml
+from mkd.engine.options import Options
 from tests.models import ASSISTANT, END, TINY, USER, tiny
 
 ENGINE = "page_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'\nmax_queue = 2\n"

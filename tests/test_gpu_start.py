@@ -11,13 +11,15 @@ import pytest
 
 import mkd
 from mkd.base import jax_start
+from mkd.base.validate import read_toml
 from mkd.bench.shapes import GLM_5_2, GRANITE, KIMI_K2_6
 from mkd.checkpoint.families import parse_config
 from mkd.engine import sizing
-from mkd.engine.options import Options, read_toml
-from mkd.memory.planner import GPUS
+from mkd.engine.options import Options
+from mkd.memory.gpus import GPUS
 from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
+from mkd.phase.sharding import token_ways
 from tests.models import REFERENCE
 
 GIB = 2**30
@@ -55,22 +57,33 @@ def sized(shape, config="kimi-k2.6", card=None, is_loaded=False, **changes):
         mesh = SimpleNamespace(
             devices=SimpleNamespace(flat=cards), local_devices=cards, size=len(cards), is_multi_process=False
         )
-        setups.append(Setup(parse_config(shape), phase, getattr(options, phase), mesh, None))
+        ways = token_ways(
+            config := parse_config(shape), mesh.size, options.kv_sharding if phase == "decode" else None
+        )
+        setups.append(Setup(config, phase, getattr(options, phase), mesh, None, token_ways=ways))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         sizes, limit = sizing.fit(*setups, options, weights_are_loaded=is_loaded)
     return sizes, limit, [str(warning.message) for warning in caught]
 
 
-def planned(shape):
-    return mkd.plan(shape, gpus=8, weights="int4", rest="bf16", kv="fp8")
+def planned(shape, rest="bf16", **options):
+    return mkd.plan(shape, gpus=8, weights="int4", rest=rest, kv="fp8", **options)
 
 
 @pytest.mark.parametrize(
-    ("shape", "config"), [(KIMI_K2_6, "kimi-k2.6"), (GLM_5_2, "glm-5.2"), (GLM_5_2, "glm-5.2-decode")]
+    ("shape", "config", "options"),
+    [
+        (KIMI_K2_6, "kimi-k2.6", {}),
+        (KIMI_K2_6, "kimi-k2.6-split", {"kv_sharding": "tokens"}),
+        (GLM_5_2, "glm-5.2", {"rest": "fp8"}),
+        (GLM_5_2, "glm-5.2-decode", {"rest": "fp8"}),
+        (GLM_5_2, "glm-5.2-published", {}),
+        (GLM_5_2, "glm-5.2-split", {"rest": "fp8", "kv_sharding": "tokens"}),
+    ],
 )
-def test_the_shipped_deployments_get_the_planned_pool(shape, config):
-    assert fit(shape, config) == (planned(shape).kv_tokens, None, [])
+def test_the_shipped_deployments_get_the_planned_pool(shape, config, options):
+    assert fit(shape, config) == (planned(shape, **options).kv_tokens, None, [])
 
 
 def test_a_model_that_is_already_loaded_is_not_counted_twice():

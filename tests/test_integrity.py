@@ -163,13 +163,13 @@ def free_early(monkeypatch):
 def grant_twice(monkeypatch, same_lease):
     grant = Allocator.grant
 
-    def buggy(self):
+    def buggy(self, *after):
         if self.grants % 5 == 4 and (held := [page for page, count in enumerate(self.holders) if count]):
             self.grants += 1
             self.generations[held[0]] += not same_lease
             self.holders[held[0]] = self.holders[held[0]] + 1 if same_lease else 1
             return Lease(held[0], self.generations[held[0]])
-        return grant(self)
+        return grant(self, *after)
 
     monkeypatch.setattr(Allocator, "grant", buggy)
 

@@ -103,7 +103,8 @@ def test_a_benchmarks_variant_takes_every_size(model):
         "prefill_budget": 6,
     }
     other = variant(engine(model), pages=11, **sizes)
-    assert vars(other.sizes) == sizes | {"decode_pages": 11, "prefill_pages": 11, "has_few_shapes": False}
+    chosen = {"decode_pages": 11, "prefill_pages": 11, "has_few_shapes": False, "token_ways": 1}
+    assert vars(other.sizes) == sizes | chosen
     assert variant(other).sizes == other.sizes
 
 

@@ -77,5 +77,7 @@ def test_results_pickled_by_the_release_open():
     completion, score, stats, plan, precision, pages = stored
     assert isinstance(completion, mkd.Completion) and completion.faults[0].kind == "generation"
     assert isinstance(score, mkd.Score) and isinstance(stats, mkd.Stats) and "ok" in repr(pages)
-    assert plan.to_dict() == mkd.plan(current.find("mkd.bench.shapes.KIMI_K2_6"), gpus=8).to_dict()
+    then, now = plan.to_dict(), mkd.plan(current.find("mkd.bench.shapes.KIMI_K2_6"), gpus=8).to_dict()
+    assert all(then[name] == now[name] for name in vars(plan).keys() - {"assumptions"})
+    assert len(vars(plan)) == 14 and f"{plan.kv_tokens:,}" in repr(plan)
     assert precision == mkd.Precision("int4", kv="fp8")

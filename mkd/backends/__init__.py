@@ -113,6 +113,17 @@ def attend_selected(
     return get(latents.backend).attend_selected(q, latents, value_width, slots, counts, scale)
 
 
+def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
+    return get(keys.backend).attend_share(*_tail_in_queries(q, keys), values, rows, scale)
+
+
+def attend_selected_share(
+    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
+) -> tuple[Array, Array]:
+    q, latents = _tail_in_queries(q, latents)
+    return get(latents.backend).attend_selected_share(q, latents, value_width, slots, counts, scale)
+
+
 def select(
     q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int
 ) -> tuple[Array, Array]:

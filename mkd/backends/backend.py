@@ -27,6 +27,10 @@ def keep_plain(matrix: Matrix) -> Matrix:
     return matrix
 
 
+def takes_no_shares(*operands: Any) -> tuple[Array, Array]:
+    raise Declined("a cache that is split by tokens needs its attend_share or attend_selected_share")
+
+
 def runs_anywhere(devices: Sequence[Any]) -> None:
     pass
 
@@ -69,6 +73,9 @@ class Backend:
     # Set by `replace`.
     base: "Backend | None" = None
     changed: frozenset[str] = frozenset()
+    # For a cache that is split by tokens.
+    attend_share: Callable[..., tuple[Array, Array]] = takes_no_shares
+    attend_selected_share: Callable[..., tuple[Array, Array]] = takes_no_shares
 
     def replace(self, **changes: Any) -> "Backend":
         """A new backend with some functions replaced, and with them whatever rests on those.
@@ -88,6 +95,15 @@ class Backend:
             implied["add_norm"] = functools.partial(composed.add_then_norm, changes["rms_norm"])
         if "attend" in changes:
             implied["attend_selected"] = functools.partial(composed.attend_gathered, changes["attend"])
+            implied["attend_share"] = (
+                takes_no_shares  # the base's would pass over the new function in silence
+            )
+        if changes.keys() & {"attend", "attend_selected"}:
+            implied["attend_selected_share"] = takes_no_shares
+        if "attend_share" in changes:
+            implied["attend_selected_share"] = functools.partial(
+                composed.attend_gathered_share, changes["attend_share"]
+            )
         if changes.keys() & {"matmul", "experts"}:
             implied |= {
                 "arrange": keep_plain,

@@ -92,16 +92,21 @@ class AttentionCase:
     is_selected: bool
     indexer: Indexer | None = None  # which chooses the selected tokens
     second_format: KvFormat | None = None  # of the values or the index keys, if it is another
+    token_ways: int = 1  # if more, the pages are one device's share, and every device's queries attend
 
     def __str__(self) -> str:
         formats = f"{self.format} and {self.second_format}" if self.second_format else self.format
         kind = "selected" if self.is_selected else "latent" if self.latent_value_width else "grouped"
-        return f"{formats} {kind} {'decode' if self.queries == 1 else 'prefill'} attention"
+        phase = "decode" if self.queries == 1 else "prefill"
+        return f"{formats} {kind} {phase} attention{' over a split cache' * (self.token_ways > 1)}"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
+        width = self.latent_value_width or self.width
+        if self.token_ways > 1:
+            return self.token_ways, 2, self.heads, width + 1
         queries = () if self.is_selected else (self.queries,)
-        return (2, *queries, self.heads, self.latent_value_width or self.width)
+        return (2, *queries, self.heads, width)
 
     def samples(self) -> tuple["Case", ...]:
         """In prefill also a long chunk, which has several tiles of queries and unmasked pages."""
@@ -123,19 +128,27 @@ class AttentionCase:
             format = self.second_format if name in ("values", "index_keys") else None
             return _pages_holding(values, name, format or self.format, self.page_size, backend)
 
-        q, scale = draw(2, self.queries, self.heads, self.width), self.width**-0.5
+        scale = self.width**-0.5
+        if self.token_ways > 1:
+            q = one_each = draw(self.token_ways, 2, self.heads, self.width)
+            attend, attend_selected = map(
+                _in_one_array, (backend.attend_share, backend.attend_selected_share)
+            )
+        else:
+            q = draw(2, self.queries, self.heads, self.width)
+            attend, attend_selected, one_each = backend.attend, backend.attend_selected, q[:, 0]
         if self.is_selected:
             if self.second_format:
                 written("index_keys")  # which the backend may decline
             chosen = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % (page_count * self.page_size)
-            return backend.attend_selected(
-                q[:, 0], written("latents"), self.latent_value_width, chosen, jnp.int32([16, 3]), scale
+            return attend_selected(
+                one_each, written("latents"), self.latent_value_width, chosen, jnp.int32([16, 3]), scale
             )
         table = jnp.arange(page_count, dtype=jnp.int32)[::-1].reshape(table_width, 2).T
         rows = Rows(table, jnp.int32([self.page_size, 2]), jnp.int32([self.queries, 1]))
         if self.latent_value_width:
-            return backend.attend(q, written("latents"), self.latent_value_width, rows, scale)
-        return backend.attend(q, written("keys"), written("values"), rows, scale)
+            return attend(q, written("latents"), self.latent_value_width, rows, scale)
+        return attend(q, written("keys"), written("values"), rows, scale)
 
 
 @dataclass(frozen=True)
@@ -216,6 +229,16 @@ class NormCase:
 
 
 Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase | NormCase
+
+
+def _in_one_array(attend_share: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
+    """With the log totals as a last column, scaled down so that they do not hide the outputs' errors."""
+
+    def attend(*operands: object) -> Array:
+        mixed, log_totals = attend_share(*operands)
+        return jnp.concatenate([mixed, log_totals[..., None] / 4], axis=-1)
+
+    return attend
 
 
 def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:

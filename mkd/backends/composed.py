@@ -1,6 +1,8 @@
 """Operations that follow from simpler ones, such as experts from a matmul."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,14 +62,14 @@ def experts_by_tiles(
 
 
 def attend_gathered(
-    attend: Callable[..., Array],
+    attend: Callable[..., Any],
     q: Array,
     latents: Pages,
     value_width: int,
     slots: Array,
     counts: Array,
     scale: float,
-) -> Array:
+) -> Any:
     """Copy each token's selection into one page of its own, still encoded, and attend over that."""
     tokens = q.shape[0]
     tile = min(_TOKEN_TILE, tokens)
@@ -75,16 +77,35 @@ def attend_gathered(
         name: array.reshape(-1, array.shape[-1]) for name, array in latents.orient(latents.arrays).items()
     }
 
-    def attend_tile(arguments: tuple[Array, Array, Array]) -> Array:
+    def attend_tile(arguments: tuple[Array, Array, Array]) -> Any:
         queries, chosen, used = arguments
         gathered = latents.replace(
             arrays=latents.orient({name: array[chosen][:, None] for name, array in by_slot.items()})
         )
         rows = Rows(jnp.arange(tile)[:, None], jnp.maximum(used - 1, 0), jnp.minimum(used, 1))
-        return attend(queries[:, None], gathered, value_width, rows, scale)[:, 0]
+        return jax.tree.map(lambda x: x[:, 0], attend(queries[:, None], gathered, value_width, rows, scale))
 
     def tiled(x: Array) -> Array:
         return jnp.pad(x, [(0, -tokens % tile)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, tile, *x.shape[1:])
 
     output = lax.map(attend_tile, (tiled(q), tiled(slots), tiled(counts)))
-    return output.reshape(-1, *output.shape[2:])[:tokens]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], output)
+
+
+def with_heads_joined(attend: Callable[..., Any], q: Array, *others: Any) -> tuple[Array, Array]:
+    """Run `attend`, which takes [rows, heads, width] and gives log totals too, on every device's queries."""
+    devices, rows, heads, width = q.shape
+    results = attend(q.swapaxes(0, 1).reshape(rows, -1, width), *others)
+    return jax.tree.map(lambda x: x.reshape(rows, devices, heads, *x.shape[2:]).swapaxes(0, 1), results)
+
+
+def attend_share(attend: Callable[..., tuple[Array, Array]], q: Array, *others: Any) -> tuple[Array, Array]:
+    """From an `attend` that gives log totals too."""
+    return with_heads_joined(lambda q: jax.tree.map(lambda x: x[:, 0], attend(q[:, None], *others)), q)
+
+
+def attend_gathered_share(attend_share: Callable[..., Any], q: Array, *others: Any) -> tuple[Array, Array]:
+    def attend(q: Array, *rest: Any) -> tuple[Array, Array]:
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), attend_share(q.swapaxes(0, 1), *rest))
+
+    return with_heads_joined(functools.partial(attend_gathered, attend), q, *others)

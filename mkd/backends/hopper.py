@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import pallas_kernels as kernels
-from mkd.backends import xla
+from mkd.backends import composed, xla
 from mkd.backends.backend import Backend, Declined
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
@@ -210,8 +210,9 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float,
         cached, value_scale = [_codes(keys), _codes(values)], values.scale
     if q.shape[1] > 1:
         return _launch(prefill, q, *cached, rows.pages, rows.starts, rows.counts, **options) * value_scale
-    lengths = jnp.where(rows.counts > 0, rows.starts + 1, 0)
-    return _launch(decode, q[:, 0], *cached, rows.pages, lengths, **options)[:, None] * value_scale
+    return (
+        _launch(decode, q[:, 0], *cached, rows.pages, _decode_lengths(rows), **options)[:, None] * value_scale
+    )
 
 
 def attend_selected(
@@ -221,7 +222,34 @@ def attend_selected(
     return latents.scale * _launch(kernels.selected_attention, q, _codes(latents), slots, counts, **options)
 
 
-def _launch(kernel: Callable[..., Array], *operands: Any, **options: Any) -> Array:
+def attend_share(
+    q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool
+) -> tuple[Array, Array]:
+    options = {"scale": scale * keys.scale, "interpret": interpret}
+    table = rows.pages, _decode_lengths(rows)
+    if isinstance(values, int):
+        latent = functools.partial(kernels.latent_share_attention, value_width=values)
+        mixed, log_totals = _launch(latent, q, _codes(keys), *table, **options)
+        return mixed * keys.scale, log_totals
+    grouped = functools.partial(_launch, kernels.paged_attention, with_log_totals=True, **options)
+    mixed, log_totals = composed.with_heads_joined(grouped, q, _codes(keys), _codes(values), *table)
+    return mixed * values.scale, log_totals
+
+
+def attend_selected_share(
+    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float, *, interpret: bool
+) -> tuple[Array, Array]:
+    options = {"scale": scale * latents.scale, "value_width": value_width, "interpret": interpret}
+    selected = functools.partial(_launch, kernels.selected_attention, with_log_totals=True, **options)
+    mixed, log_totals = composed.with_heads_joined(selected, q, _codes(latents), slots, counts)
+    return mixed * latents.scale, log_totals
+
+
+def _decode_lengths(rows: Rows) -> Array:
+    return jnp.where(rows.counts > 0, rows.starts + 1, 0)
+
+
+def _launch(kernel: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     try:
         return kernel(*operands, **options)
     except ValueError as error:  # how the kernels refuse a shape or a dtype
@@ -285,6 +313,8 @@ def _backend(name: str, interpret: bool) -> Backend:
         select=functools.partial(select, interpret=interpret),
         attend=functools.partial(attend, interpret=interpret),
         attend_selected=functools.partial(attend_selected, interpret=interpret),
+        attend_share=functools.partial(attend_share, interpret=interpret),
+        attend_selected_share=functools.partial(attend_selected_share, interpret=interpret),
         fastest_activations=fastest_activations,
         page_layout=page_layout,
         arrange=arrange,

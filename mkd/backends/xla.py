@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.backends import composed
 from mkd.backends.backend import Backend
-from mkd.backends.composed import add_then_norm, attend_gathered, experts_by_tiles
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.routing import route_by_sorting
 from mkd.backends.selection import select_by_blocks
@@ -21,6 +21,7 @@ from mkd.formats.weights import F32
 
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time
 _FEW_TOKENS = 64
+_NO_TOKENS = -1e30  # as a log total. It is finite, so that shares that are all empty merge to zeros.
 
 
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
@@ -49,7 +50,7 @@ def add_norm(
     residual: Array | None, update: Sum, scale: float, gain: StackedVector, eps: float
 ) -> tuple[Array, Array]:
     """`residual + scale * update`, and its norm. Without a residual, the first is the update."""
-    return add_then_norm(rms_norm, residual, update, scale, gain, eps)
+    return composed.add_then_norm(rms_norm, residual, update, scale, gain, eps)
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
@@ -96,7 +97,7 @@ def matmul(x: Array, matrix: Matrix) -> Array:
 
 def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
     """The sum over j of `shares[m, j]` times expert `chosen[m, j]` applied to `x[m]`; -1 adds nothing."""
-    return experts_by_tiles(matmul, x, gate, up, down, chosen, shares)
+    return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, shares)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
@@ -104,6 +105,12 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
 
     An integer for `values` means that so many leading columns of each key are its value, as in MLA.
     """
+    return _attend_with_log_totals(q, keys, values, rows, scale)[0]
+
+
+def _attend_with_log_totals(
+    q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
+) -> tuple[Array, Array]:
     row_count, queries, heads, width = q.shape
     kv_heads, page_size = keys.data.shape[1], keys.page_size
     value_width = values if isinstance(values, int) else values.width
@@ -134,8 +141,9 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*q.shape[:-1], value_width), jnp.float32)
-    _, mass, output = lax.fori_loop(0, ceil_div(lengths.max(), block), add_block, start)
-    return jnp.where(mass == 0, 0, output / mass).reshape(row_count, queries, heads, value_width)
+    peak, mass, output = lax.fori_loop(0, ceil_div(lengths.max(), block), add_block, start)
+    mixed = jnp.where(mass == 0, 0, output / mass).reshape(row_count, queries, heads, value_width)
+    return mixed, jnp.where(mass == 0, _NO_TOKENS, peak + jnp.log(mass)).reshape(mixed.shape[:-1])
 
 
 def attend_selected(
@@ -145,7 +153,23 @@ def attend_selected(
 
     A slot is `page * page_size + offset`.
     """
-    return attend_gathered(attend, q, latents, value_width, slots, counts, scale)
+    return composed.attend_gathered(attend, q, latents, value_width, slots, counts, scale)
+
+
+def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
+    """`attend` for one query a row, over this device's share of a cache that is split by tokens.
+
+    `q` is [devices, rows, heads, width], and there is one KV head. Returns the outputs in that order, and
+    the log of each query's sum of exponentials. For a row with no tokens that is finite, and below -1e29.
+    """
+    return composed.attend_share(_attend_with_log_totals, q, keys, values, rows, scale)
+
+
+def attend_selected_share(
+    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
+) -> tuple[Array, Array]:
+    """`attend_selected`, with the queries and results of `attend_share`."""
+    return composed.attend_gathered_share(attend_share, q, latents, value_width, slots, counts, scale)
 
 
 def route(
@@ -177,6 +201,8 @@ BACKEND = Backend(
     write=write,
     attend=attend,
     attend_selected=attend_selected,
+    attend_share=attend_share,
+    attend_selected_share=attend_selected_share,
     route=route,
     select=select,
     rms_norm=rms_norm,

@@ -8,6 +8,10 @@ def ceil_div(size: Any, unit: int) -> Any:
     return -(-size // unit)
 
 
+def round_down(count: int, multiple: int) -> int:
+    return count - count % multiple
+
+
 def round_up(size: int, unit: int) -> int:
     return ceil_div(size, unit) * unit
 

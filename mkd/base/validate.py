@@ -5,9 +5,12 @@ import io
 import json
 import math
 import numbers
+import os
 import re
+import tomllib
 from collections.abc import Collection, Iterable
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 from mkd.errors import MkdError, OptionError
 
@@ -76,3 +79,12 @@ def format_bytes(size: float) -> str:
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """A text file as editors save it: UTF-8 or UTF-16, perhaps with a byte order mark, and any line ends."""
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(Path(path).read_bytes()))
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise OptionError(f"{path} is not valid TOML: {error}") from None

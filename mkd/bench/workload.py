@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mkd.base.arithmetic import ceil_div
+from mkd.base.arithmetic import ceil_div, round_up
 from mkd.engine import Engine
 from mkd.errors import OptionError
 from mkd.memory import byte_counts
@@ -36,8 +36,8 @@ def variant(llm: Engine, *, kv: str | None = None, pages: int | None = None, **o
     options = llm.options | {"max_context": llm.max_context} | options
     if pages:
         setup = model.decode_weights.setup
-        token_bytes = byte_counts.kv_bytes_per_token(model.config, setup.precision, setup.mesh.size)
-        options["kv_memory"] = pages * options["page_size"] * token_bytes
+        token_bytes = byte_counts.kv_bytes_per_token(*setup.kv_placement)
+        options["kv_memory"] = round_up(pages, setup.token_ways) * options["page_size"] * token_bytes
     return Engine.from_model(model, **options)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mkd.base import validate
 from mkd.base.arithmetic import ceil_div
@@ -121,12 +121,20 @@ _RULES: tuple[tuple[Callable[[_Entries, Array], Array], int, tuple[str, ...]], .
 
 
 def check(
-    table: PageTable, stamps: Array, tokens: Array, page_size: int, phase: Phase, integrity: str
+    table: PageTable,
+    stamps: Array,
+    tokens: Array,
+    page_size: int,
+    phase: Phase,
+    integrity: str,
+    across: tuple[str, ...] = (),
 ) -> Verdict:
-    """Verify `table` for a step over `tokens` [rows, T]."""
+    """Verify `table` for a step over `tokens` [rows, T], on every device's stamps `across` those axes."""
     integrity = validate.choice("integrity", integrity, INTEGRITY_LEVELS)
     table, stamps, tokens = table.in_own_dtypes(), jnp.asarray(stamps), jnp.asarray(tokens)
     entries = _entries(table, stamps, tokens.shape[1], page_size)
+    if across and integrity != "off":
+        entries = entries._replace(found=_worst_found(entries, across))
     codes = jnp.full(table.pages.shape, NONE)
     for rule, code, levels in _RULES:
         if integrity in levels:
@@ -173,6 +181,15 @@ def _entries(table: PageTable, stamps: Array, chunk: int, page_size: int) -> _En
         found=Stamps.of(stamps[pages]),
         touched=starts // page_size + jnp.arange(ceil_div(chunk - 1, page_size) + 1),
     )
+
+
+def _worst_found(entries: _Entries, axes: tuple[str, ...]) -> Stamps:
+    """What any device found that was not expected, so that all reach one verdict when one share is amiss.
+
+    Of a page that is yet to be started nothing is expected, and the newest generation counts.
+    """
+    expected = jnp.where(entries.is_held[..., None], entries.expected.stacked(), 0)
+    return Stamps.of(expected ^ lax.pmax(entries.found.stacked() ^ expected, axes))
 
 
 def _without_faulted_rows(entries: _Entries, is_sound: Array) -> CheckedTable:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from mkd.formats import Pages
 from mkd.formats.conformance import check_round_trip
 from mkd.formats.pages import Tail
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import Split, partition, per_device
+from mkd.phase.sharding import KV_AXIS, REPEAT_AXIS, Split, follows_tokens, partition, per_device
 
 PAGES_SPEC = partition(Split(1, "kv"))
 
@@ -34,9 +35,27 @@ class Cache(struct.PyTreeNode):
         return next(iter(self.layers[0].values())).page_size
 
     @property
+    def token_ways(self) -> int:
+        """Among how many devices the pages are divided."""
+        placed = [array for array in jax.tree.leaves(self.layers[0]) if isinstance(array, Array)]
+        return max((len(array) // array.sharding.shard_shape(array.shape)[0] for array in placed), default=1)
+
+    @property
     def nbytes(self) -> int:
         """Bytes of KV over all devices, counting what is repeated once."""
         return sum(array.nbytes for array in jax.tree.leaves(self.layers))
+
+
+def cache_specs(setup: Setup) -> Cache:
+    """The cache with a `PartitionSpec` for each kind of pages, and for the stamps."""
+
+    def spec(name: str) -> PartitionSpec:
+        is_split = setup.token_ways > 1 and follows_tokens(name)
+        return PartitionSpec(REPEAT_AXIS, KV_AXIS) if is_split else PAGES_SPEC
+
+    config = setup.config
+    layers = tuple({name: spec(name) for name in config.cached(layer)} for layer in range(config.layers))
+    return Cache(layers, PartitionSpec())  # type: ignore[arg-type]
 
 
 def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[float, Tail | None]:
@@ -52,7 +71,7 @@ def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[f
 
 def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales) -> Cache:
     """The cache with a `jax.ShapeDtypeStruct` for each array."""
-    sharding = NamedSharding(setup.mesh, PAGES_SPEC)
+    specs: Any = cache_specs(setup)
     for layer in range(setup.config.layers):
         for name, (heads, width) in setup.config.cached(layer).items():
             format = setup.precision.cached_format(layer, name)
@@ -68,6 +87,7 @@ def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales
         made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend).replace(
             tail=tail
         )
+        sharding = NamedSharding(setup.mesh, specs.layers[layer][name])
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
 
     layers = tuple(

@@ -89,7 +89,7 @@ class Outline(NamedTuple):
     """What loading would give, as far as that is known with no weights downloaded."""
 
     config: ModelConfig
-    decode: Precision
+    precisions: tuple[Precision, Precision]  # in which prefill and decode would be loaded
     obstacle: str | None = None  # why it cannot be loaded
 
 
@@ -102,15 +102,15 @@ def outline(model: Mapping[str, Any] | ModelName) -> Outline:
     config = parse_config(raw)
     if location and (location.folder / store.MANIFEST).exists():
         stored = store.StoredSource(location.folder, config)
-        return Outline(stored.config, stored.precisions[1])
+        return Outline(stored.config, stored.precisions)
     try:
         quantization = _quantization(raw, location.folder if location else None)
-        config, (_, decode) = _as_published(
+        config, precisions = _as_published(
             config, quantization, location.contents if location else lambda: None
         )
     except CheckpointError as error:
-        return Outline(config, DEFAULT_DECODE, str(error))
-    return Outline(config, decode)
+        return Outline(config, (DEFAULT_PREFILL, DEFAULT_DECODE), str(error))
+    return Outline(config, precisions)
 
 
 def _quantization(raw: Mapping[str, Any], folder: Path | None) -> Quantization:

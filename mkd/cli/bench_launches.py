@@ -11,9 +11,10 @@ from mkd.bench import shapes
 from mkd.bench.launches import count, thunks
 from mkd.checkpoint import read_config
 from mkd.checkpoint.families import parse_config
-from mkd.cli.common import AsJson, Decode, print_json, say
+from mkd.cli.common import AsJson, Decode, KvSharding, print_json, say
 from mkd.config import DEFAULT_DECODE
 from mkd.engine.options import Options
+from mkd.phase.sharding import KV_SHARDINGS
 
 
 def launches(
@@ -28,6 +29,7 @@ def launches(
         typer.Option(min=1, max=64, help="The default is 8 for kimi-k2.6 and glm-5.2, and otherwise 1."),
     ] = None,
     decode: Decode = None,
+    kv_sharding: KvSharding = None,
     backend: Annotated[str, typer.Option(help="pallas, or xla for plain JAX.")] = "pallas",
     context: Annotated[int | None, typer.Option(help="Tokens in each request. The default is 8192.")] = None,
     whole: Annotated[
@@ -50,6 +52,7 @@ def launches(
             1,
             config.max_positions,
         ),
+        validate.choice("--kv-sharding", kv_sharding or "heads", KV_SHARDINGS),
     )
     heights = [validate.integer("--rows", height, 1, 4096) for height in rows or (1, 32)]
     result: dict[str, Any] = {"model": model} | count.launches(deployment, heights, whole, say)
@@ -66,7 +69,7 @@ def _as_text(result: dict[str, Any]) -> str:
     step = f"{result['layers']} layers" + (", extrapolated" if result["is_step_extrapolated"] else "")
     lines = [
         f"{result['model']}: {result['precision']} on {result['gpus']} x H200, {result['backend']} backend, "
-        f"JAX {result['machine']['versions']['jax']}. Compiled, not run.",
+        f"KV by {result['kv_sharding']}, JAX {result['machine']['versions']['jax']}. Compiled, not run.",
         f"Arrays passed to a step: {result['arrays_passed']:,}",
     ]
     for height in result["rows"]:

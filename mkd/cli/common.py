@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from mkd.base.validate import read_toml
 from mkd.checkpoint.files import DEFAULT_MODEL, pinned
 from mkd.engine import Engine
-from mkd.engine.options import read_toml
 from mkd.errors import OptionError
 
 _PICTURES = (".png", ".pdf", ".svg")
@@ -22,6 +22,10 @@ Prefill = Annotated[str | None, typer.Option(help="Prefill precision, such as fp
 Decode = Annotated[str | None, typer.Option(help="Decode precision, such as int4,kv=fp8,rest=int4.")]
 Backend = Annotated[str | None, typer.Option(help="auto, pallas, interpret, native or xla.")]
 KvMemory = Annotated[str | None, typer.Option(help="Size of the decode pool, such as 2GiB.")]
+KvSharding = Annotated[
+    str | None,
+    typer.Option(help="heads, or tokens to split a cache that devices would repeat. [default: heads]"),
+]
 MaxContext = Annotated[int | None, typer.Option(help="The most tokens in one request.")]
 Revision = Annotated[
     str | None, typer.Option(help="A commit, tag or branch on the hub. MODEL@REVISION does the same.")

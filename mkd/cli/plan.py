@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd.cli.common import AsJson, Config, Revision, engine_settings, print_json
+from mkd.cli.common import AsJson, Config, KvSharding, Prefill, Revision, engine_settings, print_json
 from mkd.engine.options import Options
 from mkd.errors import OptionError
-from mkd.memory import planner
+from mkd.memory import planner, traffic
+from mkd.memory.gpus import GPUS
 
 
 def _overrides(flags: list[str], from_file: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,9 +23,21 @@ def _overrides(flags: list[str], from_file: Mapping[str, Any]) -> dict[str, Any]
     return given | {pattern: format for pattern, format in from_file.items() if pattern not in given}
 
 
+def _traffic(**flags: float | None) -> dict[str, Any]:
+    given = {name: value for name, value in flags.items() if value is not None}
+    lacking = [
+        name for name in ("requests_per_second", "prompt_tokens", "output_tokens") if name not in given
+    ]
+    if given and lacking:
+        raise OptionError(f"sizing a deployment also needs --{' and --'.join(lacking).replace('_', '-')}")
+    return given
+
+
 def plan(
     model: Annotated[str | None, typer.Argument(help="Hub name, folder or config.json.")] = None,
-    device: Annotated[str, typer.Option(help=" or ".join(planner.GPUS))] = "h200",
+    device: Annotated[
+        str, typer.Option(help=f"{', '.join(GPUS)}, or a TOML file that describes one.")
+    ] = "h200",
     gpus: Annotated[int | None, typer.Option(help="GPUs that serve the phase. The default is 1.")] = None,
     weights: Annotated[str | None, typer.Option(help="Format of the experts. [default: as loaded]")] = None,
     rest: Annotated[str | None, typer.Option(help="Format of the other matrices.")] = None,
@@ -37,15 +50,33 @@ def plan(
         float, typer.Option(help="Share of each GPU for weights and KV together.")
     ] = planner.DEFAULT_MEMORY_FRACTION,
     context: Annotated[int | None, typer.Option(help="Tokens in each request. The default is 8192.")] = None,
+    kv_sharding: KvSharding = None,
+    requests_per_second: Annotated[
+        float | None, typer.Option(help="Size a deployment for this traffic. It needs both lengths.")
+    ] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(help="In each request of that traffic.")] = None,
+    output_tokens: Annotated[int | None, typer.Option(help="In each reply.")] = None,
+    first_token_seconds: Annotated[
+        float | None, typer.Option(help="Its mean target. The default is 2.")
+    ] = None,
+    token_seconds: Annotated[
+        float | None, typer.Option(help="The target between tokens. The default is 0.05.")
+    ] = None,
+    prefill: Prefill = None,
+    prefill_tokens_per_second: Annotated[
+        float | None, typer.Option(help="As measured on one replica, in place of the estimate.")
+    ] = None,
     config: Config = None,
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
-    """Work out bytes, resident tokens and a ceiling on decode speed from config.json alone.
+    """Work out bytes, resident tokens and speed from config.json alone, or size a deployment.
 
-    With --config, the file's model, decode precision and mesh are the defaults.
+    With --config, the file's model, precisions, mesh and kv_sharding are the defaults.
     """
-    name, settings = engine_settings(config, model=model, revision=revision)
+    name, settings = engine_settings(
+        config, model=model, revision=revision, kv_sharding=kv_sharding, prefill=prefill
+    )
     options = Options.parse(settings)
     if not isinstance(options.mesh, int | None):
         raise OptionError(f"mesh must be a count of devices, not {options.mesh!r}")
@@ -55,15 +86,28 @@ def plan(
         formats["rest"] = None if weights else decode.rest
     flags = {"weights": weights, "rest": rest, "kv": kv, "group": group}
     formats |= {name: value for name, value in flags.items() if value is not None}
-    result = planner.plan(
-        name,
-        device=device,
-        gpus=(options.mesh or 1) if gpus is None else gpus,
-        overrides=_overrides(override or [], decode.overrides if decode else {}),
-        memory_fraction=memory_fraction,
-        context=context,
-        **formats,
+    replica: dict[str, Any] = {
+        "device": device,
+        "gpus": (options.mesh or 1) if gpus is None else gpus,
+        "memory_fraction": memory_fraction,
+        "kv_sharding": options.kv_sharding or "heads",
+    }
+    overrides = _overrides(override or [], decode.overrides if decode else {})
+    one_phase = planner.plan(name, overrides=overrides, context=context, **replica, **formats)
+    load = _traffic(
+        requests_per_second=requests_per_second,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        first_token_seconds=first_token_seconds,
+        token_seconds=token_seconds,
+        prefill_tokens_per_second=prefill_tokens_per_second,
     )
+    if load and context is not None:
+        raise OptionError("--context does not go with traffic, whose lengths are its own")
+    if prefill and not load:
+        raise OptionError("--prefill goes with --requests-per-second; to plan one phase, use --weights")
+    precisions: dict[str, Any] = {"prefill": options.prefill, "decode": one_phase.precision}
+    result = traffic.plan_deployment(name, **precisions, **replica, **load) if load else one_phase
     if as_json:
         print_json(result.to_dict())
     else:

@@ -12,7 +12,7 @@ from mkd.base.validate import format_bytes
 from mkd.engine.options import phases_of
 from mkd.errors import CapacityError, OptionError
 from mkd.memory import byte_counts
-from mkd.memory.planner import GPUS, Gpu
+from mkd.memory.gpus import GPUS, Gpu
 from mkd.phase.phase_setup import Setup
 
 # The rest is for activations. On the planner's GPUs, whole steps compile to under 1 GiB of those.

@@ -38,6 +38,7 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
         "operations": {operation: " and ".join(sorted(kinds[operation])) for operation in sorted(kinds)},
         "device": device,
         "devices": setup.mesh.size,
+        "kv_sharding": "tokens" if setup.token_ways > 1 else "heads",
     }
 
 
@@ -49,7 +50,8 @@ def _in_words(asked: Format, held: Format) -> str:
 
 def _phase_summary(description: dict[str, Any]) -> str:
     operations = ", ".join(f"{name} {how}" for name, how in description["operations"].items())
-    return f"{operations}; on {description['devices']} x {description['device']}"
+    split = ", with the cache split by tokens" if description["kv_sharding"] == "tokens" else ""
+    return f"{operations}; on {description['devices']} x {description['device']}{split}"
 
 
 def phase_summaries(described: dict[str, Any]) -> dict[str, str]:

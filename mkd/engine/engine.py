@@ -63,13 +63,15 @@ class Engine:
         """No weight is copied.
 
         The options are `kv_memory`, `prefill_kv_memory`, `max_context`, `max_batch`, `max_queue`,
-        `page_size`, `prefill_chunk`, `prefill_budget`, `prefix_cache`, `overlap`, `integrity` and `on_fault`,
-        and for prefill in other processes `prefill_urls`, `prefill_timeout`, `prefill_api_key` and
-        `transfer_host`.
+        `page_size`, `kv_sharding`, `prefill_chunk`, `prefill_budget`, `prefix_cache`, `overlap`, `integrity`
+        and `on_fault`, and for prefill in other processes `prefill_urls`, `prefill_timeout`,
+        `prefill_api_key` and `transfer_host`.
         """
         if not isinstance(model, Model):
             raise OptionError(f"from_model takes an mkd.Model, not {model!r}; Engine.load takes a name")
         parsed = Options.parse(options, only=ENGINE_OPTIONS).for_an_engine(model.role)
+        if parsed.kv_sharding and parsed.role != "prefill":
+            model = model.with_kv_sharding(parsed.kv_sharding)
         setups = model.prefill_weights.setup, model.decode_weights.setup
         return cls(model, parsed, sizing.fit(*setups, parsed, weights_are_loaded=True))
 

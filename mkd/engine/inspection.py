@@ -9,7 +9,7 @@ import numpy as np
 
 from mkd import steps
 from mkd.base import jax_settings
-from mkd.base.arithmetic import ceil_div
+from mkd.base.arithmetic import ceil_div, round_up
 from mkd.base.display import html_fields
 from mkd.cache.kv_cache import Cache
 from mkd.cache.table import read_fault
@@ -80,7 +80,8 @@ def inspect(model: Model | Engine, prompt: Prompt, continuation: str | Sequence[
 
     pages, seen = ceil_div(length, page_size), list[Any]()
     source, cache = (
-        steps.new_cache(w, pages, page_size) for w in (model.prefill_weights, model.decode_weights)
+        steps.new_cache(w, round_up(pages, w.setup.token_ways), page_size)
+        for w in (model.prefill_weights, model.decode_weights)
     )
     sender, sequences = Sequences(source), Sequences(cache)
     sent, chunk = sender.new(), min(_CHUNK, ceil_div(len(prefilled), page_size) * page_size)

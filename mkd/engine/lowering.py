@@ -45,7 +45,8 @@ class StepsWithoutData:
     @jax_settings.traceable
     def lower(self, rows: int, tokens: int = 1) -> jax.stages.Lowered:
         mesh, structure = self._setup.mesh, jax.tree.structure(self._cache.layers)
-        step = compiled.step(self._setup.phase, mesh, self._sizes.table_width, draws=True)
+        specs = compiled.specs_of(self._cache)
+        step = compiled.step(self._setup.phase, mesh, specs, self._sizes.table_width, draws=True)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return step.lower(
                 *compiled.FlatCache.of(self._cache), structure, Options.integrity, self._others(rows, tokens)

@@ -25,9 +25,12 @@ from mkd.errors import OptionError
 from mkd.model.weights import Weights
 from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
+from mkd.phase.sharding import KV_SHARDINGS
 from mkd.remote.terms import Terms, terms_of
 from mkd.text.tokenizer import Tokenizer
 from mkd.worker.stacking import Stacked, packed
+
+_LOAD_OPTIONS = (*MODEL_OPTIONS, "kv_sharding")  # which an engine may change
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,15 +53,15 @@ class Model:
         """From a hub name, a Hugging Face folder, or the output of `mkd quantize`.
 
         The options are `prefill` and `decode` (each a `Precision`), `backend`, `mesh`, `prefill_mesh`,
-        `role`, `revision` and `progress`.
+        `kv_sharding`, `role`, `revision` and `progress`.
         """
-        parsed = Options.parse(options, only=MODEL_OPTIONS)
+        parsed = Options.parse(options, only=_LOAD_OPTIONS)
         return _load_alone(open_checkpoint(Location(pinned(model, parsed.revision), parsed.progress)), parsed)
 
     @classmethod
     def random(cls, config: Mapping[str, Any] | ModelName, seed: int = 0, **options: Any) -> "Model":
         """Random weights for a config.json, given as a dictionary or a path. It has no tokenizer."""
-        parsed = Options.parse(options, only=MODEL_OPTIONS)
+        parsed = Options.parse(options, only=_LOAD_OPTIONS)
         return _load_alone(random_checkpoint(config, validate.integer("seed", seed, 0)), parsed)
 
     @property
@@ -102,6 +105,15 @@ class Model:
         )
 
     @jax_settings.standalone
+    def with_kv_sharding(self, kv_sharding: str) -> "Model":
+        """The same weights, with decode's cache split by "heads" or by "tokens". Nothing is loaded again."""
+        weights = self.decode_weights
+        setup = weights.setup.with_kv_sharding(validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS))
+        if setup == weights.setup:
+            return self
+        return dataclasses.replace(self, decode_weights=weights.replace(setup=_after_self_check([setup])[0]))
+
+    @jax_settings.standalone
     def terms(self, page_size: int, integrity: str) -> Terms:
         """What a process that runs the other phase must have in common with this one."""
         return terms_of(self._fingerprint, self.prefill_weights, self.decode_weights, page_size, integrity)
@@ -124,10 +136,12 @@ def setups_for(checkpoint: Checkpoint, options: Options) -> tuple[Setup, Setup]:
     if options.role != "both":  # the other phase's devices are another process's
         mesh = prefill_mesh = prefill_mesh if options.role == "prefill" else mesh
     devices.check_layout(devices.devices_of(mesh), devices.devices_of(prefill_mesh))
-    return (
-        Setup.create(config, "prefill", options.prefill or prefill, prefill_mesh, options.backend),
-        Setup.create(config, "decode", options.decode or decode, mesh, options.backend),
-    )
+    decoding = Setup.create(config, "decode", options.decode or decode, mesh, options.backend)
+    if options.kv_sharding and options.role != "prefill":
+        decoding = decoding.with_kv_sharding(options.kv_sharding)
+    return Setup.create(
+        config, "prefill", options.prefill or prefill, prefill_mesh, options.backend
+    ), decoding
 
 
 @jax_settings.standalone

@@ -1,12 +1,9 @@
 """The options of `Engine.load`, checked once, whether they come from Python or from a TOML file."""
 
 import dataclasses
-import os
-import tomllib
 import urllib.parse
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mkd import backends
@@ -16,6 +13,7 @@ from mkd.cache.check import INTEGRITY_LEVELS
 from mkd.config import Phase, Precision, parse_precision
 from mkd.errors import OptionError
 from mkd.phase.devices import MeshLike
+from mkd.phase.sharding import KV_SHARDINGS
 from mkd.scheduler.plans import LARGEST_BATCH
 
 MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "revision", "progress")
@@ -25,6 +23,7 @@ _CHOICES = {
     "integrity": INTEGRITY_LEVELS,
     "on_fault": ("abort", "replay"),
     "role": ROLES,
+    "kv_sharding": KV_SHARDINGS,
     "step_shapes": ("auto", "few", "many"),
     "backend": ("auto", *backends.NAMES),
 }
@@ -67,6 +66,7 @@ class Options:
     role: str = "both"
     progress: bool = True
     revision: str | None = None
+    kv_sharding: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], only: Collection[str] | None = None) -> "Options":
@@ -133,12 +133,3 @@ def server_url(name: str, given: Any) -> str:
     except (AttributeError, ValueError):
         pass
     raise OptionError(f"{name} must look like http://127.0.0.1:8001, not {given!r}")
-
-
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return tomllib.loads(validate.decode_text(Path(path).read_bytes()))
-    except OSError as error:
-        raise OptionError(f"cannot read {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise OptionError(f"{path} is not valid TOML: {error}") from None

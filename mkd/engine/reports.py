@@ -60,7 +60,7 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
     else:
         pages_in_use = stages.prefill_allocator.in_use + stages.decode_allocator.in_use
         waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
-    token_bytes = byte_counts.kv_bytes_per_token(setup.config, setup.precision, setup.mesh.size)
+    token_bytes = byte_counts.kv_bytes_per_token(*setup.kv_placement)
     return Stats(
         pages_in_use=pages_in_use,
         kv_tokens=kv_tokens,

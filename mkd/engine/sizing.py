@@ -4,7 +4,7 @@ import warnings
 from typing import NamedTuple
 
 from mkd.base import jax_settings
-from mkd.base.arithmetic import ceil_div
+from mkd.base.arithmetic import ceil_div, round_down, round_up
 from mkd.base.validate import format_bytes
 from mkd.engine.budget import Budget, planned_gpu
 from mkd.engine.options import Options
@@ -85,6 +85,7 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
         options.max_queue,
         options.prefill_budget,
         has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
+        token_ways=decode.token_ways,
     )
     return Fit(sizes, limit)
 
@@ -101,14 +102,16 @@ def _default_decode_pages(
         spare = min(spare, budget.spare(int(budget.spare(0) * _PREFIX_SHARE)))
     if decode.platform == "cpu":
         spare = min(spare, _CPU_KV_MEMORY // decode.mesh.size)
-    pages = min(spare // decode_page, options.max_batch * context_pages)
+    ways = decode.token_ways  # each holds as many pages
+    pages = min(round_down(spare // decode_page, ways), round_up(options.max_batch * context_pages, ways))
+    context_pages = round_up(context_pages, ways)
     if planned:
         pages = min(pages, max(planned, context_pages))
     if options.max_context:
         return max(pages, context_pages)
     if pages < context_pages:  # a tight fit: shorten both pools
         pages = min(budget.spare(0) // (prefill_page + decode_page), context_pages)
-    return max(pages, 1)
+    return max(round_down(pages, ways), ways)
 
 
 def _default_prefill_pages(
@@ -133,15 +136,15 @@ def _planned_pages(setup: Setup, page_size: int) -> int | None:
     if not (gpu := planned_gpu(setup)):
         return None
     room = planner.planned_kv_bytes(setup.config, setup.precision, gpu, setup.mesh.size)
-    return room // _page_bytes(setup, page_size)
+    return round_down(room // _page_bytes(setup, page_size), setup.token_ways)
 
 
 def _page_bytes(setup: Setup, page_size: int) -> int:
-    return byte_counts.kv_bytes_per_token(setup.config, setup.precision, setup.mesh.size) * page_size
+    return byte_counts.kv_bytes_per_token(*setup.kv_placement) * page_size
 
 
 def _pages_in(option: str, memory: int, setup: Setup, page_size: int) -> int:
     page = _page_bytes(setup, page_size)
-    if memory < page:
-        raise OptionError(f"{option} is {format_bytes(memory)}, less than one page of {format_bytes(page)}")
-    return memory // page
+    if memory < (least := page * setup.token_ways):
+        raise OptionError(f"{option} is {format_bytes(memory)}, less than one page of {format_bytes(least)}")
+    return round_down(memory // page, setup.token_ways)

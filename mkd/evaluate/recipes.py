@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mkd.base.validate import read_toml
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.engine import Engine, Model
-from mkd.engine.options import ENGINE_OPTIONS, Options, read_toml
+from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.reports import Stats
 from mkd.errors import OptionError
 from mkd.formats import Simulated, WeightFormat

@@ -1,1 +1,1 @@
-"""What fits, from shapes alone."""
+"""What fits and how fast it should run, from shapes alone."""

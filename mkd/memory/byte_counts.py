@@ -7,10 +7,11 @@ import functools
 import math
 from collections.abc import Sequence
 
+from mkd.base.arithmetic import ceil_div
 from mkd.config import ModelConfig, Precision
 from mkd.formats.interface import Format, WeightFormat
 from mkd.model.inventory import check_divisible, check_overrides, inventory
-from mkd.phase.sharding import Split
+from mkd.phase.sharding import Split, follows_tokens
 
 
 def _bytes(format: Format, shape: tuple[int, ...], nominal: bool) -> int:
@@ -45,19 +46,28 @@ def weight_bytes(
 
 @functools.lru_cache(maxsize=64)  # `stats` asks for it after every step
 def kv_bytes_per_token(
-    config: ModelConfig, precision: Precision, devices: int = 1, *, nominal: bool = False
+    config: ModelConfig, precision: Precision, devices: int = 1, token_ways: int = 1, *, nominal: bool = False
 ) -> int:
-    """On each device. A latent cache has one head, so every device holds all of it."""
+    """On each device. A latent cache has one head, so every device holds all of it, unless it is split."""
     ways = Split(0, "kv").ways(config, devices)
-    return sum(
+    on_those_devices = sum(
         _bytes(precision.cached_format(layer, name), (heads // ways, width), nominal)
+        * (1 if follows_tokens(name) else token_ways)
         for layer in range(config.layers)
         for name, (heads, width) in config.cached(layer).items()
     )
+    return ceil_div(on_those_devices, token_ways)
 
 
 def decode_step_bytes(
-    config: ModelConfig, precision: Precision, devices: int, rows: int, context: int, *, nominal: bool = False
+    config: ModelConfig,
+    precision: Precision,
+    devices: int,
+    rows: int,
+    context: int,
+    token_ways: int = 1,
+    *,
+    nominal: bool = False,
 ) -> float:
     """What each device must read in a decode step, if every expert is equally likely."""
     experts = config.experts
@@ -70,7 +80,7 @@ def decode_step_bytes(
         for tensor in inventory(config)
         if tensor.role != "embedding"
     )
-    per_token = kv_bytes_per_token(config, precision, devices, nominal=nominal)
+    per_token = kv_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
     if indexer := config.indexer:  # all index keys are read, but only the selected latents
         index_keys = sum(
             _bytes(precision.cached_format(layer, "index_keys"), (1, indexer.head_dim), nominal)

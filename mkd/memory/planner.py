@@ -1,4 +1,4 @@
-"""How much of a model fits on some GPUs, from its config.json alone."""
+"""How much of a model fits on some GPUs and how fast it should run, from its config.json alone."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mkd.base import validate
-from mkd.base.arithmetic import ceil_div
+from mkd.base.arithmetic import ceil_div, round_down
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
 from mkd.checkpoint import ModelName, outline
@@ -16,15 +16,16 @@ from mkd.checkpoint.files import pinned
 from mkd.config import KvChoice, ModelConfig, Precision, WeightChoice
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts
+from mkd.memory.gpus import Gpu, GpuChoice, gpu_of
+from mkd.memory.speed import Replica
+from mkd.phase.sharding import KV_SHARDINGS, token_ways
 
-
-class Gpu(NamedTuple):
-    memory: int
-    bandwidth: float  # bytes a second, as on the maker's data sheet
-
-
-GPUS = {"h100": Gpu(int(79.1 * 2**30), 3.35e12), "h200": Gpu(int(140.4 * 2**30), 4.8e12)}
 DEFAULT_MEMORY_FRACTION = 0.83
+PAGE_SIZE = 64
+HOW_SPEED_IS_ESTIMATED = (
+    "Speed is estimated from launches, collectives, reads and arithmetic, with four constants fitted to "
+    "published Kimi K2.6 figures on H200s. For GLM 5.2 it is up to 59% too high in decode."
+)
 
 
 class _Unstated(str):
@@ -50,6 +51,10 @@ class Plan:
     concurrent_requests: int  # of `context` tokens each
     estimated_decode_ceiling: dict[int, float]  # tokens a second, by concurrent requests
     assumptions: list[str]
+    # The defaults are for plans that an earlier release pickled.
+    kv_sharding: str = "heads"
+    estimated_decode: dict[int, float] | None = None  # as the ceiling is given
+    estimated_prefill: float = 0.0  # tokens a second for a prompt of `context`, were these GPUs to prefill
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(dataclasses.replace(self, precision=self.precision.to_dict()))  # type: ignore[arg-type]
@@ -67,17 +72,44 @@ class Plan:
         formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
         if count := len(self.precision.overrides):
             formats += f", {count} override{'s' * (count > 1)}"
-        return f"{self.model} on {self.gpus} x {self.device.upper()}: {formats}"
+        split = ", split by tokens" if self.kv_sharding == "tokens" else ""
+        return f"{self.model} on {self.gpus} x {self.device.upper()}: {formats}{split}"
 
     def _figures(self) -> dict[str, str]:
-        ceilings = [f"{speed:,.0f} tok/s at {rows}" for rows, speed in self.estimated_decode_ceiling.items()]
+        def by_rows(speeds: dict[int, float]) -> str:
+            return ", ".join(f"{speed:,.0f} tok/s at {rows}" for rows, speed in speeds.items()) or "none"
+
         return {
             "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} a GPU",
             "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B a GPU",
             "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else "0: the weights do not fit",
             "concurrent requests": f"{self.concurrent_requests:,} of {self.context:,} tokens",
-            "decode ceiling (estimate)": ", ".join(ceilings) or "none",
+            "decode (estimate)": by_rows(self.estimated_decode or {}),
+            "decode ceiling (estimate)": by_rows(self.estimated_decode_ceiling),
+            "prefill (estimate)": f"{self.estimated_prefill:,.0f} tok/s"
+            if self.estimated_prefill
+            else "none",
         }
+
+
+class Subject(NamedTuple):
+    """The model that a plan is for."""
+
+    name: str
+    config: ModelConfig
+    precisions: tuple[Precision, Precision]  # in which prefill and decode would be loaded
+    caveats: list[str]
+
+
+def read_subject(model: Mapping[str, Any] | ModelName, revision: str | None) -> Subject:
+    if isinstance(model, Mapping) and revision is not None:
+        raise OptionError("revision goes with a hub name, and not with the contents of a config.json")
+    config, precisions, obstacle = outline(model if isinstance(model, Mapping) else pinned(model, revision))
+    caveats = []
+    if obstacle:
+        caveats = [f"mkd cannot load this checkpoint, so the plan is for its architecture: {obstacle}."]
+        warnings.warn(caveats[0], MkdWarning, stacklevel=3)
+    return Subject(config.family if isinstance(model, Mapping) else str(model), config, precisions, caveats)
 
 
 def planned_kv_bytes(
@@ -92,10 +124,16 @@ def planned_kv_bytes(
     return max(int(gpu.memory * memory_fraction) - held, 0)
 
 
+def planned_pages(replica: Replica, memory_fraction: float) -> int:
+    config, precision, gpus, ways = replica.config, replica.precision, replica.gpus, replica.token_ways
+    page = byte_counts.kv_bytes_per_token(config, precision, gpus, ways, nominal=True) * PAGE_SIZE
+    return round_down(planned_kv_bytes(config, precision, replica.gpu, gpus, memory_fraction) // page, ways)
+
+
 def plan(
     model: Mapping[str, Any] | ModelName,
     *,
-    device: str = "h200",
+    device: GpuChoice = "h200",
     gpus: int = 1,
     weights: WeightChoice = _INT4,
     rest: WeightChoice | None = None,
@@ -105,18 +143,18 @@ def plan(
     memory_fraction: float = DEFAULT_MEMORY_FRACTION,
     context: int | None = None,
     revision: str | None = None,
+    kv_sharding: str = "heads",
 ) -> Plan:
     """Plan one phase. `model` is a hub name, a folder, a config.json or its contents.
 
-    With no `weights`, the formats are those in which the model's decode phase would be loaded.
+    With no `weights`, the formats are those in which the model's decode phase would be loaded. `device` is a
+    GPU's name, an `mkd.Gpu`, its fields, or a TOML file of them.
     """
-    precision, page_size = Precision(weights, kv, rest, group, overrides=overrides or {}), 64
-    device = validate.choice("device", device, GPUS)
+    precision, gpu = Precision(weights, kv, rest, group, overrides=overrides or {}), gpu_of(device)
+    kv_sharding = validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS)
     gpus = validate.integer("gpus", gpus, 1, 4096)
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
-    if isinstance(model, Mapping) and revision is not None:
-        raise OptionError("revision goes with a hub name, and not with the contents of a config.json")
-    config, loaded, obstacle = outline(model if isinstance(model, Mapping) else pinned(model, revision))
+    name, config, (_, loaded), caveats = read_subject(model, revision)
     if weights is _INT4:
         own = {
             pattern: one for pattern, one in loaded.overrides.items() if pattern not in precision.overrides
@@ -128,26 +166,23 @@ def plan(
             group=loaded.group if group == Precision.group else group,
             overrides={**precision.overrides, **own},
         )
-    cannot_load = (
-        [f"mkd cannot load this checkpoint, so the plan is for its architecture: {obstacle}."]
-        if obstacle
-        else []
-    )
-    if cannot_load:
-        warnings.warn(cannot_load[0], MkdWarning, stacklevel=2)
     context = min(8192, config.max_positions) if context is None else context
     context = validate.integer("context", context, 1, config.max_positions)
 
-    gpu = GPUS[device]
+    ways = token_ways(config, gpus, kv_sharding)
+    replica = Replica(config, precision, gpu, gpus, ways)
     weight_bytes = functools.partial(byte_counts.weight_bytes, config, [precision], nominal=True)
     token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision, nominal=True)
+    pages = planned_pages(replica, memory_fraction)
+    requests = pages // ceil_div(context, PAGE_SIZE)
+    heights = [rows for rows in sorted({1, 32, requests}) if 0 < rows <= requests]
     step_bytes = functools.partial(byte_counts.decode_step_bytes, config, precision, gpus, nominal=True)
-    pages = planned_kv_bytes(config, precision, gpu, gpus, memory_fraction) // (token_bytes(gpus) * page_size)
-    requests = pages // ceil_div(context, page_size)
+    prefiller = Replica(config, precision, gpu, gpus)
+    can_prefill = planned_pages(prefiller, memory_fraction) * PAGE_SIZE >= context
     simulated = byte_counts.simulated_formats(config, precision)
     return Plan(
-        model=config.family if isinstance(model, Mapping) else str(model),
-        device=device,
+        model=name,
+        device=gpu.name,
         gpus=gpus,
         precision=precision,
         memory_fraction=memory_fraction,
@@ -155,22 +190,25 @@ def plan(
         weight_bytes=weight_bytes(1),
         weight_bytes_per_gpu=weight_bytes(gpus),
         kv_bytes_per_token=token_bytes(1),
-        kv_bytes_per_token_per_gpu=token_bytes(gpus),
-        kv_tokens=pages * page_size,
+        kv_bytes_per_token_per_gpu=token_bytes(gpus, ways),
+        kv_tokens=pages * PAGE_SIZE,
         concurrent_requests=requests,
         estimated_decode_ceiling={
-            rows: rows * gpu.bandwidth / step_bytes(rows, context)
-            for rows in sorted({1, 32, requests})
-            if 0 < rows <= requests
+            rows: rows * (gpu.bandwidth_tb_s * 1e12) / step_bytes(rows, context, ways) for rows in heights
         },
+        kv_sharding="tokens" if ways > 1 else "heads",
+        estimated_decode={rows: rows / replica.decode_step(rows, context).seconds() for rows in heights},
+        estimated_prefill=context / prefiller.prefill_seconds(context) if can_prefill else 0.0,
         assumptions=[
-            *cannot_load,
+            *caveats,
             f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
             "The GPUs serve one phase. Heads, MLP widths, the vocabulary and the experts are split.",
-            "Routers, norms, latent down-projections and a latent cache are repeated on every GPU.",
+            "Routers, norms, latent down-projections and "
+            f"{'index keys' if ways > 1 else 'a latent cache'} are repeated on every GPU.",
             "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
-            f"The ceiling is {gpu.bandwidth / 1e12:g} TB/s over the bytes that a step must read, with "
-            "routing uniform and balanced. Compute and communication are left out, so real speed is lower.",
+            f"The ceiling is {gpu.bandwidth_tb_s:g} TB/s over the bytes that a step must read, with "
+            "routing uniform and balanced. It leaves out all other work, so it does not rank recipes.",
+            HOW_SPEED_IS_ESTIMATED,
             *(f"{name} is simulated, so its bytes are nominal." for name in simulated),
         ],
     )

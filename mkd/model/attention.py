@@ -13,6 +13,7 @@ from mkd.model import indexer
 from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.joined import project
+from mkd.model.split_attention import over_shares
 from mkd.model.weights import Layer
 from mkd.phase.sharding import ALL_AXES, KV_AXIS
 
@@ -39,9 +40,7 @@ def grouped(
         centre, balance = (layer[name].reshape(keys.shape[1:]) for name in ("key_centre", "key_balance"))
         q, keys = q * balance.repeat(q.shape[1] // len(balance), axis=0), (keys - centre) / balance
     cached, saturated = context.write(cached, {"keys": keys, "values": in_heads("v")})
-    scale = context.setup.config.softmax_scale
-    mixed = backends.attend(context.by_row(q), cached["keys"], cached["values"], context.table.rows, scale)
-    mixed = mixed.reshape(len(x), -1)
+    mixed = _attend(q, cached["keys"], cached["values"], context).reshape(len(x), -1)
     context.note(queries=q, mixed_values=mixed)
     return backends.matmul(mixed, layer["o"]), cached, saturated
 
@@ -59,7 +58,7 @@ def latent(
     def per_head(heads: Array, name: str) -> Array:
         return backends.matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
 
-    rank, scale = shape.kv_rank, context.setup.config.softmax_scale
+    rank = shape.kv_rank
     projected = project(x, layer, "q", "q_down", "kv_down", "index_k")
     if shape.q_rank:
         q_latent = context.norm_of(projected["q_down"], layer["q_down_norm"])
@@ -88,12 +87,28 @@ def latent(
             x, projected["index_q"].value(), layer, cached["index_keys"], context, shape.indexer
         )
     if selection is None:
-        mixed = backends.attend(context.by_row(q), cached["latents"], rank, context.table.rows, scale)
+        mixed = _attend(q, cached["latents"], rank, context)
     else:
-        q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
-        mixed = backends.attend_selected(q, cached["latents"], rank, selection.slots, selection.counts, scale)
+        mixed = _attend_selected(q, cached["latents"], rank, selection, context)
     if "key_centre" in layer:  # latents are the values too
         mixed += layer["key_centre"][:rank]
     values = per_head(mixed.reshape(len(x), -1, rank), "v_up").reshape(len(x), -1)
     context.note(mixed_values=values)
     return backends.matmul(values, layer["o"]), cached, saturated, selection
+
+
+def _attend(q: Array, keys: Pages, values: Pages | int, context: Context) -> Array:
+    scale = context.setup.config.softmax_scale
+    if share := context.share:
+        return over_shares(
+            lambda gathered: backends.attend_share(gathered, keys, values, share.rows, scale), q
+        )
+    return backends.attend(context.by_row(q), keys, values, context.table.rows, scale)
+
+
+def _attend_selected(q: Array, latents: Pages, rank: int, selection: Selection, context: Context) -> Array:
+    q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
+    others = latents, rank, selection.slots, selection.counts, context.setup.config.softmax_scale
+    if context.share:
+        return over_shares(lambda gathered: backends.attend_selected_share(gathered, *others), q)
+    return backends.attend_selected(q, *others)

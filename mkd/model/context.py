@@ -8,10 +8,11 @@ from jax import Array, lax
 
 from mkd import backends
 from mkd.backends.deferred import StackedVector, Sum
+from mkd.cache.shares import Share, share_of
 from mkd.cache.table import CheckedTable
 from mkd.formats import Matrix, Pages
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import total
+from mkd.phase.sharding import REPEAT_AXIS, follows_tokens, total
 
 Saturated = dict[str, Array]  # by what is cached: counts of clipped values, yet to be added up
 Notes = dict[str, Array]  # what a layer saw on its way, each [tokens, ...]
@@ -23,6 +24,7 @@ class Context(struct.PyTreeNode):
     sin: Array
     setup: Setup = struct.field(pytree_node=False)
     notes: Notes | None = None  # None unless someone is looking. Each trace of a layer has a copy to add to.
+    share: Share | None = None  # of a cache that is split by tokens
 
     @classmethod
     def create(cls, table: CheckedTable, setup: Setup, *, takes_notes: bool = False) -> "Context":
@@ -30,6 +32,10 @@ class Context(struct.PyTreeNode):
         angles = table.positions.astype(jnp.float32)[:, None, None] * jnp.array(rope.frequencies, jnp.float32)
         cos, sin = jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude
         return cls(table, cos, sin, setup, {} if takes_notes else None)
+
+    def for_share(self, pool_size: int, page_size: int) -> "Context":
+        count = pool_size // self.setup.token_ways
+        return self.replace(share=share_of(self.table, lax.axis_index(REPEAT_AXIS) * count, count, page_size))
 
     def note(self, **values: Array) -> None:
         if self.notes is not None:
@@ -86,7 +92,6 @@ class Context(struct.PyTreeNode):
         self.note(**new)
         written, saturated = {}, {}
         for name, x in new.items():
-            written[name], saturated[name] = backends.write(
-                cached[name], self.table.write_pages, self.table.write_slots, x
-            )
+            pages = self.share.write_pages if self.share and follows_tokens(name) else self.table.write_pages
+            written[name], saturated[name] = backends.write(cached[name], pages, self.table.write_slots, x)
         return written, saturated

@@ -13,7 +13,7 @@ from mkd.model import attention, moe
 from mkd.model.context import Context, Notes, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.weights import Layer, Weights
-from mkd.phase.sharding import KV_AXIS, device_index, join_columns, total
+from mkd.phase.sharding import KV_AXIS, REPEAT_AXIS, device_index, follows_tokens, join_columns, total
 
 LayerCache = dict[str, Pages]
 
@@ -59,13 +59,15 @@ def forward(
     x = context.by_row(stream.hidden(context.setup.config))
     if not every_position:
         x = x[jnp.arange(len(tokens)), jnp.maximum(context.table.rows.counts - 1, 0)]
-    clipped = jnp.sum(jnp.stack([count.sum() for count in saturated.values()]))
-    return Pass(
-        tuple(written),
-        head(x, weights.outer, context),
-        total(clipped, context.setup.mesh, KV_AXIS),
-        tuple(notes),
-    )
+    return Pass(tuple(written), head(x, weights.outer, context), _clipped(saturated, context), tuple(notes))
+
+
+def _clipped(saturated: Saturated, context: Context) -> Array:
+    """Over all devices, counting what is repeated once."""
+    mesh, counts = context.setup.mesh, {name: count.sum() for name, count in saturated.items()}
+    if context.share:
+        counts |= {name: total(n, mesh, REPEAT_AXIS) for name, n in counts.items() if follows_tokens(name)}
+    return total(jnp.sum(jnp.stack(list(counts.values()))), mesh, KV_AXIS)
 
 
 def _for_last_tokens(context: Context, chunk: int) -> Context:

@@ -135,6 +135,11 @@ def inventory(config: ModelConfig) -> tuple[Tensor, ...]:
 def check_divisible(config: ModelConfig, devices: int) -> None:
     if config.heads % devices:
         raise OptionError(f"{config.heads} attention heads cannot be split over {devices} devices")
+    # Otherwise a device's query heads would not be whole groups of the KV heads that it holds.
+    if config.kv_heads % devices and devices % config.kv_heads:
+        raise OptionError(
+            f"{config.kv_heads} KV heads can be neither split nor repeated evenly over {devices} devices"
+        )
 
 
 def check_overrides(config: ModelConfig, precision: Precision) -> None:

@@ -14,12 +14,13 @@ from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
 from mkd.formats import WeightFormat
 from mkd.phase.devices import MeshLike, devices_of
-from mkd.phase.sharding import KV_AXIS, fold_mesh
+from mkd.phase.sharding import KV_AXIS, fold_mesh, token_ways
 
 # The parts of a backend that each kind of operation uses.
 _MATMUL_PARTS = frozenset({"matmul", "arrange", "fastest_activations"})
 _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
 _ATTENTION_PARTS = frozenset({"write", "attend", "attend_selected", "select", "page_layout", "empty"})
+_SHARE_PARTS = _ATTENTION_PARTS | {"attend_share", "attend_selected_share"}
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
 
@@ -43,6 +44,7 @@ class Setup:
     backend: Backend
     may_fall_back: bool = False  # to plain JAX; only where the user left the choice of backend to mkd
     distrusted: tuple[tuple[Case, str], ...] = ()  # what failed its self-check, and why
+    token_ways: int = 1  # devices among which the pool's pages are divided
 
     @classmethod
     def create(
@@ -58,6 +60,10 @@ class Setup:
     def with_precision(self, precision: Precision) -> "Setup":
         return interned(dataclasses.replace(self, precision=precision.simulated_in(self.backend.wide_format)))
 
+    def with_kv_sharding(self, kv_sharding: str) -> "Setup":
+        ways = token_ways(self.config, self.mesh.size, kv_sharding)
+        return interned(dataclasses.replace(self, token_ways=ways))
+
     def distrusting(self, failures: dict[Case, str]) -> "Setup":
         return interned(
             dataclasses.replace(self, distrusted=tuple((dict(self.distrusted) | failures).items()))
@@ -71,6 +77,11 @@ class Setup:
     def placement(self) -> tuple[ModelConfig, Precision, int]:
         """What decides how a tensor lies on the devices."""
         return self.config, self.precision, self.mesh.size
+
+    @property
+    def kv_placement(self) -> tuple[ModelConfig, Precision, int, int]:
+        """What decides how a token's KV lies on the devices."""
+        return *self.placement, self.token_ways
 
     def matrix_case(self, use: MatrixUse, backend: Backend) -> MatrixCase:
         activations = self.precision.activations
@@ -97,6 +108,7 @@ class Setup:
             is_selected=config.indexer is not None,
             indexer=config.indexer,
             second_format=others[0] if others and others[0] != first else None,
+            token_ways=self.token_ways,
         )
 
     def matrix_backend(self, uses: Sequence[MatrixUse], name: str) -> Backend:
@@ -106,7 +118,8 @@ class Setup:
 
     def attention_backend(self, page_size: int, layer: int = 0) -> Backend:
         case = self.attention_case(page_size, layer)
-        return self._first_willing(_ATTENTION_PARTS, lambda _: [case], "this model")
+        parts = _SHARE_PARTS if self.token_ways > 1 else _ATTENTION_PARTS
+        return self._first_willing(parts, lambda _: [case], "this model")
 
     def norm_backend(self) -> Backend:
         return self._first_willing(_NORM_PARTS, lambda _: [NormCase(self.config.hidden)], "this model")

@@ -1,6 +1,7 @@
 """How a phase spreads over devices: heads, MLP widths, experts and the vocabulary are split.
 
 Any mesh is refolded into two axes, so that KV heads split as far as they divide and repeat beyond that.
+With `kv_sharding="tokens"`, the devices that would repeat a head's cache divide its pages instead.
 """
 
 import math
@@ -17,8 +18,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mkd.config import ModelConfig
 from mkd.formats import Matrix
 
-KV_AXIS = "kv"
-ALL_AXES = (KV_AXIS, "repeat")
+KV_AXIS, REPEAT_AXIS = ALL_AXES = "kv", "repeat"
+KV_SHARDINGS = ("heads", "tokens")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Split:
 
     def ways(self, config: ModelConfig, devices: int) -> int:
         return devices if self.over == "all" else math.gcd(config.kv_heads, devices)
+
+
+def token_ways(config: ModelConfig, devices: int, kv_sharding: str) -> int:
+    """Among how many devices a pool's pages are divided."""
+    return devices // Split(0, "kv").ways(config, devices) if kv_sharding == "tokens" else 1
+
+
+def follows_tokens(cached: str) -> bool:
+    """Whether pages of this name are divided. Every device needs all index keys, to pick the same tokens."""
+    return cached != "index_keys"
 
 
 def partition(split: Split | None) -> PartitionSpec:

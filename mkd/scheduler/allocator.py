@@ -1,10 +1,12 @@
 """Who holds which page of one pool. The free list is also the prefix cache's eviction order."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 LAST_GENERATION = 2**32 - 1
+_ROUNDS_SEARCHED = 4  # of the devices, at the head of the free list
 
 
 class Lease(NamedTuple):
@@ -15,10 +17,14 @@ class Lease(NamedTuple):
 class Allocator:
     """A page is free exactly when it has no holders, unless it has used up its generations."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, devices: int = 1) -> None:
+        """If the pages are divided among `devices`, in runs, each request's go round them where they can."""
+        self._devices, self._share = devices, pages // devices
         self.generations = [0] * pages
         self.holders = [0] * pages
-        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(pages))
+        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(
+            device * self._share + page for page in range(self._share) for device in range(devices)
+        )
         self.retired = 0
         self.grants = 0
         self._pages_by_key: dict[bytes, int] = {}
@@ -28,15 +34,24 @@ class Allocator:
     def in_use(self) -> int:
         return len(self.holders) - len(self.free) - self.retired
 
-    def grant(self) -> Lease:
-        """A page to write from its start, under a generation that it has never had."""
-        page, _ = self.free.popitem(last=False)
+    def grant(self, held: Sequence[Lease] = ()) -> Lease:
+        """A page to write from its start after those `held`, under a generation that it has never had."""
+        page = self._page_after(held[-1].page) if held and self._devices > 1 else next(iter(self.free))
+        del self.free[page]
         if page in self._keys_by_page:
             self.forget([self._keys_by_page[page]])
         self.generations[page] += 1
         self.holders[page] = 1
         self.grants += 1
         return Lease(page, self.generations[page])
+
+    def _page_after(self, last: int) -> int:
+        """Rows that grow in step would otherwise each draw from one device. Unkeyed pages still go first."""
+        wanted = (last // self._share + 1) % self._devices
+        soonest = list(itertools.islice(self.free, _ROUNDS_SEARCHED * self._devices))
+        may_evict = soonest[0] in self._keys_by_page
+        there = (page for page in soonest if page // self._share == wanted)
+        return next((page for page in there if may_evict or page not in self._keys_by_page), soonest[0])
 
     def release(self, lease: Lease) -> None:
         page = lease.page

@@ -23,7 +23,7 @@ class Holding:
 
     def grow(self, pages: int) -> None:
         while len(self.leases) < pages:
-            self.add(self.allocator.grant())
+            self.add(self.allocator.grant(self.leases))
 
     def release(self) -> None:
         # Last page first: a prefix's tail is of no use without its head, so the tail is evicted first.

@@ -94,7 +94,7 @@ def plan_decode(stages: Stages) -> StepPlan | None:
     for request in list(stages.decoding.values()):
         while request.holding and stages.lacks_pages(request, request.computed + 1):
             if allocator.free:
-                request.holding.add(allocator.grant())
+                request.holding.add(allocator.grant(request.holding.leases))
             else:
                 stages.preempt_one_of(stages.holders_in(allocator))
     page_size = stages.sizes.page_size
@@ -121,7 +121,7 @@ def plan_decode_ahead(stages: Stages, in_flight: Mapping[int, int]) -> StepPlan 
     if len(growing) > len(stages.decode_allocator.free):
         return None
     for holding in growing:
-        holding.add(stages.decode_allocator.grant())
+        holding.add(stages.decode_allocator.grant(holding.leases))
     rows = []
     for request, start in starts.items():
         token = request.token_at(start) if start < request.known else result_of_row(in_flight[request.id])

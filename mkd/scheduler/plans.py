@@ -31,6 +31,7 @@ class Sizes:
     max_queue: int
     prefill_budget: int | None = None
     has_few_shapes: bool = False  # steps are padded further, so that there are fewer to compile
+    token_ways: int = 1  # devices among which the decode pool's pages are divided
 
     @property
     def table_width(self) -> int:

@@ -39,7 +39,7 @@ class Stages:
     def queue_everything(self) -> None:
         """Start both pools empty. Only `live` is trusted, and only the tokens of its requests."""
         self.prefill_allocator = Allocator(self.sizes.prefill_pages)
-        self.decode_allocator = Allocator(self.sizes.decode_pages)
+        self.decode_allocator = Allocator(self.sizes.decode_pages, self.sizes.token_ways)
         self.waiting = Queue()
         self.prefilling: dict[int, Request] = {}  # oldest first, as is the next
         self.decoding: dict[int, Request] = {}

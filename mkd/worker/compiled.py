@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.cache import parcel
 from mkd.cache.handoff import export_with_counts, import_pages
-from mkd.cache.kv_cache import PAGES_SPEC, Cache, abstract_cache
+from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
 from mkd.steps import decode_step, prefill_step
@@ -28,6 +28,13 @@ def gpu_compiler_options() -> dict[str, Any]:
         newer = ",COLLECTIVES_KERNEL" if jax.__version_info__ >= (0, 12, 1) else ""
         options["xla_gpu_enable_command_buffer"] = _IN_GRAPHS + newer
     return options
+
+
+Specs = tuple[PartitionSpec, ...]  # of a flat cache's pages
+
+
+def specs_of(cache: Cache) -> Specs:
+    return tuple(array.sharding.spec for array in jax.tree.leaves(cache.layers))
 
 
 class FlatCache(NamedTuple):
@@ -51,7 +58,7 @@ class StepResult(NamedTuple):
     tokens: jax.Array  # for the next step; as long as `previous`, so that any height can follow any other
 
 
-def _donating(function: Callable[..., Any], mesh: Mesh) -> jax.stages.Wrapped:
+def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.stages.Wrapped:
     """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat.
 
     The stamps are small and are not donated, so those from before a step in flight can still be read.
@@ -71,19 +78,19 @@ def _donating(function: Callable[..., Any], mesh: Mesh) -> jax.stages.Wrapped:
     on_flat_cache.__name__ = function.__name__  # for profiles
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
     whole = NamedSharding(mesh, PartitionSpec())
-    cache = FlatCache(NamedSharding(mesh, PAGES_SPEC), whole)  # type: ignore[arg-type]
+    shardings: Any = tuple(NamedSharding(mesh, spec) for spec in specs), whole
     is_gpu = mesh.devices.flat[0].platform == "gpu"
     return jax.jit(
         on_flat_cache,
         donate_argnames="pages",
         static_argnames=("structure", "integrity"),
-        out_shardings=(cache, whole),
+        out_shardings=(FlatCache(*shardings), whole),
         compiler_options=gpu_compiler_options() if is_gpu else None,
     )
 
 
 @functools.cache
-def step(phase: Phase, mesh: Mesh, table_width: int, draws: bool) -> jax.stages.Wrapped:
+def step(phase: Phase, mesh: Mesh, specs: Specs, table_width: int, draws: bool) -> jax.stages.Wrapped:
     """Unless it `draws`, every row is greedy or forced."""
 
     def run(
@@ -100,12 +107,12 @@ def step(phase: Phase, mesh: Mesh, table_width: int, draws: bool) -> jax.stages.
         return cache, StepResult(crossing.report(output), output.logits, chosen)
 
     run.__name__ = f"{phase}_step"
-    return _donating(run, mesh)
+    return _donating(run, mesh, specs)
 
 
 @functools.cache
-def importer(mesh: Mesh) -> Callable[..., Any]:
-    return _donating(import_pages, mesh)
+def importer(mesh: Mesh, specs: Specs) -> Callable[..., Any]:
+    return _donating(import_pages, mesh, specs)
 
 
 @functools.cache

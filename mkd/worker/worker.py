@@ -49,6 +49,7 @@ class Worker:
         self._last_tokens = place(np.zeros(LARGEST_BATCH, np.int32), self._setup.mesh, PartitionSpec())
         self._cache: FlatCache | None = None
         self._structure: Any = None  # of the cache's layers
+        self._specs: compiled.Specs = ()
         if self._pages:
             self._flat_cache()
 
@@ -107,7 +108,7 @@ class Worker:
         pages = batch.padded([lease.page for lease in leases], size, np.int32)
         generations = batch.padded([lease.generation for lease in leases], size, np.uint32)
         return self._change_cache(
-            compiled.importer(mesh), handoff=arrived, pages=pages, generations=generations
+            compiled.importer(mesh, self._specs), handoff=arrived, pages=pages, generations=generations
         )
 
     def unwrap(self, parcel: jax.Array, pages: int) -> Exported:
@@ -128,14 +129,15 @@ class Worker:
         words = crossing.upload(
             self._table(rows, height), batch.sampler(rows, height), batch.tokens(rows, height, width)
         )
-        step = compiled.step(self._setup.phase, self._setup.mesh, self._sizes.table_width, self._draws)
+        setup = self._setup
+        step = compiled.step(setup.phase, setup.mesh, self._specs, self._sizes.table_width, self._draws)
         return self._change_cache(step, weights=self.packed, words=words, previous=self._last_tokens)
 
     def _flat_cache(self) -> FlatCache:
         if self._cache is None:
             empty = new_cache(self.weights, self._pages, self._sizes.page_size)
             self._structure = interned(jax.tree.structure(empty.layers))
-            self._cache = FlatCache.of(empty)
+            self._cache, self._specs = FlatCache.of(empty), compiled.specs_of(empty)
         return self._cache
 
     def _change_cache(self, function: Callable[..., Any], **others: Any) -> Any:

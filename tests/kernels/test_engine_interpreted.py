@@ -49,6 +49,10 @@ CASES = [
         (64, 1, True),
     ]
 ]
+CASES += [
+    AttentionCase(kv_format(format), 2, 1, 128, value_width, 64, 1, is_selected, token_ways=2)
+    for format, value_width, is_selected in [("fp8", None, False), ("fp8", 64, False), ("bf16", 64, True)]
+]
 
 
 def running_on(backend):

@@ -2,6 +2,8 @@
 
 import tests.kernels.harness  # noqa: F401  # isort: skip
 
+import functools
+
 import pytest
 
 from mkd.bench import shapes
@@ -24,6 +26,11 @@ def deployment(model, **changes):
     return count.Deployment(parse_config(shapes.MODELS[model]), precision, gpus, **changes)
 
 
+@functools.cache
+def launches(model, rows, context, **changes):
+    return count.launches(deployment(model, context=context, **changes), [rows], False, print)["rows"][0]
+
+
 @pytest.mark.parametrize(
     ("model", "rows", "context"),
     [
@@ -36,12 +43,20 @@ def deployment(model, **changes):
     ],
 )
 def test_a_layer_keeps_to_its_budget(model, rows, context):
-    (counts,) = count.launches(deployment(model, context=context), [rows], False, print)["rows"]
+    counts = launches(model, rows, context)
     assert 0 < counts["layer"][MOSAIC] < counts["layer"][LAUNCHES] <= (20 if model == "granite" else 28)
     if model == "glm-5.2":
         assert 0 < counts["indexer"][LAUNCHES] <= 8
     assert not any(counts["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
     assert counts["layer"].get("AllReduce bf16", 0) == (0 if model == "granite" else 2)
+
+
+@pytest.mark.parametrize("rows", [slowest(1), 32])
+def test_splitting_kimis_cache_adds_at_most_six_launches_a_layer(rows):
+    whole, split = launches("kimi-k2.6", rows, 8192), launches("kimi-k2.6", rows, 8192, kv_sharding="tokens")
+    assert split["layer"][LAUNCHES] - whole["layer"][LAUNCHES] <= 6
+    assert (split["layer"]["AllGather f32"], split["layer"]["AllToAll f32"]) == (1, 1)
+    assert not any(split["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
 
 
 def test_kimi_is_passed_in_few_arrays():

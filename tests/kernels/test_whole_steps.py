@@ -31,7 +31,7 @@ def on_one_device(leaf):
 
 @pytest.mark.parametrize(
     ("model", "phase"),
-    [pytest.param(*one, marks=pytest.mark.slowest) if one[0] == "glm-5.2" else one for one in DEPLOYMENTS],
+    [pytest.param(*one, marks=pytest.mark.slowest) if "glm" in one[0] else one for one in DEPLOYMENTS],
 )
 def test_a_step_runs_on_tensor_cores_and_copies_nothing_large(model, phase):
     step = compile_step(model, phase, layers=None if model == "granite" else 2)

@@ -1,21 +1,25 @@
 """Compiles a model's whole step for H200s, with no GPU and no weights, beside what the planner expects.
 
-`JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [MODEL[:PHASE] ...]` prints the docs' table.
+`JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [CONFIG[:PHASE] ...]` prints the docs' figures as JSON.
 """
 
+import json
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import mkd
-from mkd.bench import shapes
+from mkd.base.validate import read_toml
+from mkd.bench import machine, shapes
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
-from mkd.memory.planner import GPUS
+from mkd.engine.options import Options
+from mkd.memory.gpus import GPUS
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh
@@ -24,14 +28,18 @@ from tests.kernels.hopper import KernelReport, compile_for_h100, h100_devices
 
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
 
-# Devices and precision, by model and phase. Kimi's and GLM's are those in configs/.
-DEPLOYMENTS = {
-    ("granite", "decode"): (1, mkd.Precision("int4", kv="fp8", rest="fp8")),
-    ("kimi-k2.6", "prefill"): (8, mkd.Precision("int4", kv="bf16", rest="bf16")),
-    ("kimi-k2.6", "decode"): shapes.SERVED_ON["kimi-k2.6"],
-    ("glm-5.2", "prefill"): (8, mkd.Precision("fp8", kv="bf16")),
-    ("glm-5.2", "decode"): shapes.SERVED_ON["glm-5.2"],
-}
+CONFIGS = Path(__file__).parents[2] / "configs"
+# A file of configs/, and a phase.
+DEPLOYMENTS = [
+    ("granite", "decode"),
+    ("kimi-k2.6", "prefill"),
+    ("kimi-k2.6", "decode"),
+    ("kimi-k2.6-split", "decode"),
+    ("glm-5.2", "prefill"),
+    ("glm-5.2", "decode"),
+    ("glm-5.2-published", "decode"),
+    ("glm-5.2-split", "decode"),
+]
 
 
 @dataclass(frozen=True)
@@ -58,13 +66,19 @@ class CompiledStep:
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs
 
 
-def compile_step(model, phase, layers=None):
+def compile_step(name, phase, layers=None):
     """The pool is as large as the planner says that it can be."""
-    shape = shapes.cut(shapes.MODELS[model], layers) if layers else shapes.MODELS[model]
-    (gpus, precision), config = DEPLOYMENTS[model, phase], parse_config(shape)
-    plan = mkd.plan(shape, gpus=gpus, weights=precision.weights, rest=precision.rest, kv=precision.kv)
+    shape = shapes.MODELS[name.removesuffix("-split").removesuffix("-published")]
+    shape = shapes.cut(shape, layers) if layers else shape
+    settings = read_toml(CONFIGS / f"{name}.toml")
+    options = Options.parse({key: value for key, value in settings.items() if key != "model"})
+    gpus, precision, config = options.mesh or 1, getattr(options, phase), parse_config(shape)
+    formats = {"weights": precision.weights, "rest": precision.rest, "kv": precision.kv}
+    plan = mkd.plan(shape, gpus=gpus, kv_sharding=options.kv_sharding or "heads", **formats)
     mesh = fold_mesh(h100_devices(gpus, GPUS["h200"].memory), config)
-    setup = Setup(config, phase, precision, mesh, mkd.backends.get("pallas"))
+    setup = Setup(config, phase, precision, mesh, mkd.backends.get("pallas")).with_kv_sharding(
+        plan.kv_sharding
+    )
     weights, cache = abstract_weights(setup), abstract_cache(setup, plan.kv_tokens // PAGE, PAGE, {})
 
     token_shape = (1, PREFILL_TOKENS) if phase == "prefill" else (DECODE_ROWS,)
@@ -80,21 +94,21 @@ def compile_step(model, phase, layers=None):
     return CompiledStep(plan, weights, cache, compiled.as_text(), compiled.memory_analysis(), kernels)
 
 
-def main(models):
-    print("| Model | Phase | GPUs | KV tokens | Planned GiB | Compiled GiB | Difference", end=" ")
-    print("| Temporary MiB | Kernels | Spills |\n" + "| --- " * 10 + "|")
-    for model, phase in DEPLOYMENTS:
-        if model in models or f"{model}:{phase}" in models:
-            step = compile_step(model, phase)
-            print(
-                f"| {model} | {phase} | {step.plan.gpus} | {step.plan.kv_tokens:,} "
-                f"| {step.planned_bytes / 2**30:.2f} | {step.compiled_bytes / 2**30:.2f} "
-                f"| {step.compiled_bytes / step.planned_bytes - 1:+.2%} "
-                f"| {step.memory.temp_size_in_bytes / 2**20:,.0f} | {len(step.kernels)} "
-                f"| {sum(kernel.spill_bytes for kernel in step.kernels)} |",
-                flush=True,
-            )
+def figures(name, phase):
+    step = compile_step(name, phase)
+    return {
+        "config": name,
+        "phase": phase,
+        "gpus": step.plan.gpus,
+        "kv_tokens": step.plan.kv_tokens,
+        "planned_bytes": step.planned_bytes,
+        "compiled_bytes": step.compiled_bytes,
+        "temporary_bytes": step.memory.temp_size_in_bytes,
+        "kernels": len(step.kernels),
+        "spill_bytes": sum(kernel.spill_bytes for kernel in step.kernels),
+    }
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or shapes.MODELS)
+    asked = [one for one in DEPLOYMENTS if not sys.argv[1:] or {one[0], ":".join(one)} & set(sys.argv[1:])]
+    print(json.dumps({"rows": [figures(*one) for one in asked], "machine": machine.describe()}))

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mkd.backends import composed
 from mkd.backends.backend import Backend, Declined
-from mkd.backends.composed import add_then_norm, attend_gathered
 from mkd.backends.native import build
 from mkd.backends.native.arena import Window
 from mkd.backends.native.panels import in_panels
@@ -164,15 +164,23 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
+    return _attend_with_log_totals(q, keys, values, rows, scale)[0]
+
+
+def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
+    return composed.attend_share(_attend_with_log_totals, q, keys, values, rows, scale)
+
+
+def _attend_with_log_totals(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
     value_pages, width = (keys, values) if isinstance(values, int) else (values, values.width)
     heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
     pages_fit = keys.data.shape[:2] == value_pages.data.shape[:2] and keys.page_size == value_pages.page_size
     cached = [one.arrays.get(name, one.data) for one in (keys, value_pages) for name in ("codes", "scales")]
     operands = q, *cached, rows.pages
     _require_shapes(heads_fit and pages_fit and len(q) == len(rows.pages), "attend", *operands)
-    return _call(
-        "attend",
-        (*q.shape[:3], width),
+    build.load()
+    results = tuple(jax.ShapeDtypeStruct(q.shape[:3] + last, jnp.float32) for last in ((width,), ()))
+    return jax.ffi.ffi_call("mkd_attend", results, vmap_method="sequential")(
         *(*operands, rows.starts, rows.counts),
         layout=np.array([*_layout(keys), *_layout(value_pages)], np.int64),
         score_scale=np.float32(scale * keys.scale),
@@ -183,7 +191,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
 def attend_selected(
     q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
 ) -> Array:
-    return attend_gathered(attend, q, latents, value_width, slots, counts, scale)
+    return composed.attend_gathered(attend, q, latents, value_width, slots, counts, scale)
 
 
 BACKEND = Backend(
@@ -193,10 +201,12 @@ BACKEND = Backend(
     write=write,
     attend=attend,
     attend_selected=attend_selected,
+    attend_share=attend_share,
+    attend_selected_share=functools.partial(composed.attend_gathered_share, attend_share),
     route=functools.partial(route_by_sorting, exp, row_sum),
     select=functools.partial(select_by_blocks, matmul, row_sum),
     rms_norm=rms_norm,
-    add_norm=functools.partial(add_then_norm, rms_norm),
+    add_norm=functools.partial(composed.add_then_norm, rms_norm),
     rotate=rotate,
     exp=exp,
     row_sum=row_sum,

@@ -176,7 +176,8 @@ Pages PagesOf(const Any& codes, const Any& scales, int64_t format, bool is_trans
 
 // `layout` is the keys' format and whether they are transposed, and then the same for the values.
 ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales, Any value_codes, Any value_scales,
-                  S32 table, S32 starts, S32 counts, Output out, Spec layout, float score_scale, float value_scale) {
+                  S32 table, S32 starts, S32 counts, Output out, Output log_totals, Spec layout, float score_scale,
+                  float value_scale) {
   const Pages keys = PagesOf(key_codes, key_scales, layout[0], layout[1]);
   const Pages values = PagesOf(value_codes, value_scales, layout[2], layout[3]);
   const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
@@ -188,6 +189,7 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
     work += count * (starts.typed_data()[row] + count) * heads * (keys.width + value_width);
   }
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
+  std::fill_n(log_totals->typed_data(), log_totals->element_count(), -1e30f);
   ParallelFor(threads, rows * keys.heads * blocks, work, [&](int64_t task) {
     const int64_t row = task / blocks / keys.heads, head = task / blocks % keys.heads;
     const int64_t first = task % blocks * kQueriesPerTask;
@@ -195,7 +197,7 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
     for (int64_t i = first; i < std::min(first + kQueriesPerTask, counts.typed_data()[row] * group); ++i) {
       const int64_t token = i / group, at = (row * tokens + token) * heads + head * group + i % group;
       queries.push_back({q.typed_data() + at * keys.width, out->typed_data() + at * value_width,
-                         starts.typed_data()[row] + token + 1});
+                         log_totals->typed_data() + at, starts.typed_data()[row] + token + 1});
     }
     if (queries.empty()) return;
     Attention(keys, values, value_width, std::move(queries))
@@ -307,7 +309,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
                                   .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("up_spec").Attr<Spec>("down_spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
                               Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-                                  .Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Attr<Spec>("layout")
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<Spec>("layout")
                                   .Attr<float>("score_scale").Attr<float>("value_scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
                               Threaded().Arg<F32>().Arg<S32>().Arg<S32>().RemainingArgs()

@@ -17,10 +17,10 @@ from mkd.bench.launches.thunks import Program, read_program
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.engine.lowering import StepsWithoutData
 from mkd.memory import byte_counts
-from mkd.memory.planner import GPUS
+from mkd.memory.gpus import GPUS
 from mkd.model.inventory import inventory
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import fold_mesh
+from mkd.phase.sharding import fold_mesh, token_ways
 
 _FEW, _MORE = 2, 6  # layers. XLA shares a few launches between layers, which one more layer would not show.
 _ROUTINGS = 2000  # drawn to find the busiest GPU
@@ -33,11 +33,13 @@ class Deployment:
     gpus: int
     backend: str = "pallas"
     context: int = 8192
+    kv_sharding: str = "heads"
 
     def steps(self, phase: Phase = "decode") -> StepsWithoutData:
         mesh = fold_mesh(hopper_devices(self.gpus, GPUS["h200"].memory), self.config)
+        setup = Setup(self.config, phase, self.precision, mesh, backends.get(self.backend))
         return StepsWithoutData(
-            Setup(self.config, phase, self.precision, mesh, backends.get(self.backend)), self.context
+            setup.with_kv_sharding(self.kv_sharding) if phase == "decode" else setup, self.context
         )
 
     def cut(self, layers: int, indexers: int = 1) -> "Deployment":
@@ -68,6 +70,7 @@ def launches(
         "gpus": deployment.gpus,
         "backend": deployment.backend,
         "context": deployment.context,
+        "kv_sharding": deployment.kv_sharding,
         "layers": deployment.config.layers,
         "is_step_extrapolated": not whole,
         "arrays_passed": deployment.steps().arrays_passed,
@@ -118,7 +121,8 @@ def slowest_gpu_bytes(deployment: Deployment, rows: int) -> int:
     Where whole experts are dealt out, each layer waits for the GPU that has the most of them in use.
     """
     config, precision, gpus = placement = deployment.config, deployment.precision, deployment.gpus
-    mean = byte_counts.decode_step_bytes(config, precision, gpus, rows, deployment.context)
+    ways = token_ways(config, gpus, deployment.kv_sharding)
+    mean = byte_counts.decode_step_bytes(config, precision, gpus, rows, deployment.context, ways)
     stacks = [tensor for tensor in inventory(config) if tensor.name.startswith("expert_")]
     if not config.experts or not stacks or (held := stacks[0].share(*placement)[0]) == config.experts.count:
         return round(mean)

@@ -1,0 +1,147 @@
+"""An estimate of a step's time: the sum of its launches, collectives, reads and arithmetic.
+
+Nothing here was timed on a GPU. docs/planning.md has the fit and its errors.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mkd.config import LatentAttention, ModelConfig, Precision
+from mkd.formats.weights import Fp8
+from mkd.memory import byte_counts
+from mkd.memory.gpus import Gpu
+from mkd.model.inventory import inventory
+from mkd.phase.sharding import Split, follows_tokens
+
+
+class Constants(NamedTuple):
+    launch_seconds: float
+    share_of_peak: float  # that reading and arithmetic reach
+    converting_layer_seconds: float  # for each layer whose cache is narrower than bfloat16
+    converting_per_reading: float  # the time to convert such a cache, over the time to read it
+
+
+# By least squares on the published Kimi K2.6 table alone; see paper_figs/estimates.py.
+FITTED = Constants(2.69e-6, 1.0, 22.3e-6, 0.235)
+# Assumed. That table has one count of GPUs, so it cannot tell a collective's latency from a launch's.
+COLLECTIVE_SECONDS = 10e-6
+PREFILL_CHUNK = 2048
+
+# Rounded from `mkd bench launches`, without the collectives.
+_LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24}
+_LAUNCHES_AN_INDEXER, _LAUNCHES_TO_SPLIT, _LAUNCHES_A_STEP = 8, 3, 100
+
+
+class Work(NamedTuple):
+    """Of one step on one GPU. The seconds are at the GPU's peak rates."""
+
+    launches: int
+    collectives: int
+    sending_seconds: float
+    reading_seconds: float
+    arithmetic_seconds: float
+    converting_layers: int
+    narrow_reading_seconds: float  # the part of `reading_seconds` that is such layers' cache
+
+    def seconds(self, constants: Constants = FITTED) -> float:
+        return (
+            self.launches * constants.launch_seconds
+            + self.collectives * COLLECTIVE_SECONDS
+            + self.sending_seconds
+            + (self.reading_seconds + self.arithmetic_seconds) / constants.share_of_peak
+            + self.converting_layers * constants.converting_layer_seconds
+            + self.narrow_reading_seconds * constants.converting_per_reading
+        )
+
+
+@dataclass(frozen=True)
+class Replica:
+    """GPUs that hold one copy of a model, for one phase."""
+
+    config: ModelConfig
+    precision: Precision
+    gpu: Gpu
+    gpus: int
+    token_ways: int = 1
+
+    def decode_step(self, rows: int, context: int) -> Work:
+        placement = self.config, self.precision, self.gpus
+        read = byte_counts.decode_step_bytes(*placement, rows, context, self.token_ways, nominal=True)
+        return self._work(rows, rows, context, read, may_use_fp8=False)
+
+    def prefill_seconds(self, prompt: int) -> float:
+        """In equal chunks, whose tokens each see half of the prompt on average."""
+        chunks, seen = math.ceil(prompt / PREFILL_CHUNK), math.ceil(prompt / 2)
+        tokens, placement = math.ceil(prompt / chunks), (self.config, self.precision, self.gpus)
+        read = byte_counts.decode_step_bytes(*placement, tokens, 0, nominal=True)
+        read += seen * byte_counts.kv_bytes_per_token(*placement, nominal=True)
+        return chunks * self._work(1, tokens, seen, read, may_use_fp8=True).seconds()
+
+    def _work(self, rows: int, tokens: int, seen: int, read: float, may_use_fp8: bool) -> Work:
+        config, is_split = self.config, self.token_ways > 1
+        kind = "latent" if isinstance(config.attention, LatentAttention) else "grouped"
+        launches = _LAUNCHES_A_STEP + config.layers * (
+            _LAUNCHES_A_LAYER[kind] + _LAUNCHES_TO_SPLIT * is_split
+        )
+        launches += len(config.indexer.layers) * _LAUNCHES_AN_INDEXER if config.indexer else 0
+        attention_seconds = tokens * self._attention_operations(seen) / (self.gpu.bf16_tflops * 1e12)
+        narrow = [size for layer in range(config.layers) if (size := self._narrow_bytes_a_token(layer))]
+        bandwidth = self.gpu.bandwidth_tb_s * 1e12
+        return Work(
+            launches=launches,
+            collectives=config.layers * 2 * ((self.gpus > 1) + is_split),
+            sending_seconds=tokens * self._bytes_sent_a_token() / (self.gpu.link_gb_s * 1e9),
+            reading_seconds=read / bandwidth,
+            arithmetic_seconds=self._matmul_seconds(rows, tokens, may_use_fp8) + attention_seconds,
+            converting_layers=len(narrow),
+            narrow_reading_seconds=rows * self._attended(seen) * sum(narrow) / bandwidth,
+        )
+
+    @property
+    def _widths(self) -> int:
+        """Of a head's query and its output together, as attention sees them."""
+        shape = self.config.attention
+        return (
+            2 * shape.kv_rank + shape.rope_dim if isinstance(shape, LatentAttention) else 2 * shape.head_dim
+        )
+
+    def _matmul_seconds(self, rows: int, tokens: int, may_use_fp8: bool) -> float:
+        config, gpu, seconds = self.config, self.gpu, 0.0
+        for tensor in inventory(config):
+            if tensor.is_multiplied:
+                uses: float = rows if tensor.name == "head" else tokens
+                if config.experts and tensor.is_expert:
+                    uses *= config.experts.top_k / config.experts.count
+                is_fp8 = may_use_fp8 and isinstance(tensor.format(config, self.precision), Fp8)
+                tflops = gpu.fp8_tflops if is_fp8 and gpu.fp8_tflops else gpu.bf16_tflops
+                seconds += (
+                    2 * uses * math.prod(tensor.share(config, self.precision, self.gpus)) / (tflops * 1e12)
+                )
+        return seconds
+
+    def _attended(self, seen: int) -> int:
+        return min(seen, self.config.indexer.top_k) if self.config.indexer else seen
+
+    def _attention_operations(self, seen: int) -> float:
+        """For one token. A split cache has more heads over fewer tokens, which comes to the same."""
+        config, indexer = self.config, self.config.indexer
+        scoring = len(indexer.layers) * indexer.heads * indexer.head_dim * seen if indexer else 0
+        return 2 * (config.layers * config.heads / self.gpus * self._widths * self._attended(seen) + scoring)
+
+    def _bytes_sent_a_token(self) -> float:
+        """Two all-reduces a layer in bfloat16, and for a split cache its queries and outputs in float32."""
+        config = self.config
+        all_reduce = 2 * (self.gpus - 1) / self.gpus * config.hidden * 2
+        exchange = (self.token_ways - 1) * config.heads / self.gpus * self._widths * 4
+        return config.layers * (2 * all_reduce + exchange)
+
+    def _narrow_bytes_a_token(self, layer: int) -> float:
+        """On one GPU, of the keys, values or latents that attention converts as it reads."""
+        sizes = [
+            (self.precision.cached_format(layer, name).nominal_bytes(shape), 2 * math.prod(shape))
+            for name, shape in self.config.cached(layer).items()
+            if follows_tokens(name)
+        ]
+        ways = Split(0, "kv").ways(self.config, self.gpus) * self.token_ways
+        return sum(size for size, in_bfloat16 in sizes if size < in_bfloat16) / ways

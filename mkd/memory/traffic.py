@@ -1,0 +1,178 @@
+"""How many prefill and decode GPUs some traffic needs, by the estimate of `speed`."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mkd.base import validate
+from mkd.base.display import html_fields
+from mkd.checkpoint import ModelName
+from mkd.config import Precision, parse_precision
+from mkd.errors import CapacityError
+from mkd.memory import planner
+from mkd.memory.gpus import GpuChoice, gpu_of
+from mkd.memory.speed import Replica
+from mkd.phase.sharding import KV_SHARDINGS, token_ways
+from mkd.scheduler.plans import LARGEST_BATCH
+
+_SPARE_DEVIATIONS = 2  # of a Poisson count of requests, which a decode replica has room for beyond its mean
+
+
+@dataclass(frozen=True)
+class DeploymentPlan:
+    """Every figure is an estimate."""
+
+    model: str
+    device: str
+    gpus_per_replica: int
+    prefill_gpus: int
+    decode_gpus: int
+    prefill_tokens_per_second: float  # of one replica while it is busy
+    prefill_utilisation: float
+    first_token_seconds: float  # the mean, with the wait for a prefill replica
+    requests_per_decode_replica: int  # the mean, rounded up
+    token_seconds: float  # between a request's tokens, at that load
+    decode_limit: str  # what keeps a replica from taking more: latency, memory or max_batch
+    assumptions: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __repr__(self) -> str:
+        figures = (f"  {name:13}{figure}" for name, figure in self._figures().items())
+        return "\n".join([self._title(), *figures, "Assumptions", *(f"  - {a}" for a in self.assumptions)])
+
+    def _repr_html_(self) -> str:
+        return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
+
+    def _title(self) -> str:
+        return f"{self.model} on replicas of {self.gpus_per_replica} x {self.device.upper()} (estimate)"
+
+    def _figures(self) -> dict[str, str]:
+        return {
+            "prefill": f"{self.prefill_gpus:,} GPUs; a replica is busy {self.prefill_utilisation:.0%} of the "
+            f"time, at {self.prefill_tokens_per_second:,.0f} tok/s",
+            "decode": f"{self.decode_gpus:,} GPUs; a replica runs {self.requests_per_decode_replica:,} "
+            f"requests, and {self.decode_limit} limits it",
+            "first token": f"{self.first_token_seconds:.2f} s",
+            "each token": f"{1000 * self.token_seconds:.1f} ms",
+        }
+
+
+def plan_deployment(
+    model: Mapping[str, Any] | ModelName,
+    *,
+    requests_per_second: float,
+    prompt_tokens: int,
+    output_tokens: int,
+    first_token_seconds: float = 2.0,
+    token_seconds: float = 0.05,
+    device: GpuChoice = "h200",
+    gpus: int = 1,
+    prefill: Precision | str | None = None,
+    decode: Precision | str | None = None,
+    kv_sharding: str = "heads",
+    memory_fraction: float = planner.DEFAULT_MEMORY_FRACTION,
+    prefill_tokens_per_second: float | None = None,
+    revision: str | None = None,
+) -> DeploymentPlan:
+    """The fewest replicas of `gpus` GPUs that meet both latency targets, or a `CapacityError` that says why.
+
+    `prefill_tokens_per_second`, measured on one replica, takes the place of its estimate.
+    """
+    rate = validate.number("requests_per_second", requests_per_second, 1e-6, 1e6)
+    first_target = validate.number("first_token_seconds", first_token_seconds, 1e-6, 1e4)
+    token_target = validate.number("token_seconds", token_seconds, 1e-6, 10)
+    gpu, gpus = gpu_of(device), validate.integer("gpus", gpus, 1, 4096)
+    memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
+    subject = planner.read_subject(model, revision)
+    config, (loaded_prefill, loaded_decode) = subject.config, subject.precisions
+    prompt = validate.integer("prompt_tokens", prompt_tokens, 1, config.max_positions - 1)
+    output = validate.integer("output_tokens", output_tokens, 1, config.max_positions - prompt)
+    ways = token_ways(config, gpus, validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS))
+    prefiller = Replica(config, parse_precision("prefill", prefill or loaded_prefill), gpu, gpus)
+    decoder = Replica(config, parse_precision("decode", decode or loaded_decode), gpu, gpus, ways)
+
+    _requests_that_fit("prefill", prefiller, memory_fraction, prompt)
+    if prefill_tokens_per_second is None:
+        service = prefiller.prefill_seconds(prompt)
+        source = "For GLM 5.2, prefill's estimate is three times the published speed."
+    else:
+        service = prompt / validate.number("prefill_tokens_per_second", prefill_tokens_per_second, 1, 1e9)
+        source = "Prefill runs at the speed that you gave."
+    prefillers = _prefill_replicas(rate, service, first_target)
+    utilisation = rate * service / prefillers
+
+    fitting = _requests_that_fit("decode", decoder, memory_fraction, prompt + output)
+    decoders, rows, step, limit = _decode_replicas(decoder, rate, prompt, output, token_target, fitting)
+    return DeploymentPlan(
+        model=subject.name,
+        device=gpu.name,
+        gpus_per_replica=gpus,
+        prefill_gpus=prefillers * gpus,
+        decode_gpus=decoders * gpus,
+        prefill_tokens_per_second=prompt / service,
+        prefill_utilisation=utilisation,
+        first_token_seconds=service * (1 + utilisation / (2 * (1 - utilisation))),
+        requests_per_decode_replica=rows,
+        token_seconds=step,
+        decode_limit=limit,
+        assumptions=[
+            *subject.caveats,
+            f"Prefill is {prefiller.precision.as_text()} and decode is {decoder.precision.as_text()}.",
+            "Requests arrive at random, have these lengths, share no prefix, and go to any replica alike.",
+            "A prefill replica takes one prompt at a time. The handoff's time is left out.",
+            f"A decode replica meets its target with {_SPARE_DEVIATIONS} standard deviations more requests.",
+            planner.HOW_SPEED_IS_ESTIMATED,
+            source,
+        ],
+    )
+
+
+def _requests_that_fit(phase: str, replica: Replica, memory_fraction: float, tokens: int) -> int:
+    if requests := planner.planned_pages(replica, memory_fraction) // math.ceil(tokens / planner.PAGE_SIZE):
+        return requests
+    raise CapacityError(
+        f"the {phase} weights and one request of {tokens:,} tokens do not fit on {replica.gpus} x "
+        f"{replica.gpu.name.upper()}; give a replica more gpus, or a narrower precision"
+    )
+
+
+def _prefill_replicas(rate: float, service: float, target: float) -> int:
+    """Each is an M/D/1 queue, whose mean wait is `service * u / (2 * (1 - u))` at a utilisation of u."""
+    if target <= service:
+        raise CapacityError(
+            f"one prompt takes about {service:.2g} s on an idle replica, so none meets {target:g} s to the "
+            "first token; give a replica more gpus, or raise the target"
+        )
+    most_utilisation = 2 * (target - service) / (2 * target - service)
+    return math.ceil(rate * service / most_utilisation)
+
+
+def _decode_replicas(
+    replica: Replica, rate: float, prompt: int, output: int, target: float, fitting: int
+) -> tuple[int, int, float, str]:
+    """How many, with the mean rows and step time of each, and what limits the rows."""
+
+    def step(rows: float) -> float:
+        return replica.decode_step(math.ceil(rows), prompt + output // 2).seconds()
+
+    room = min(fitting, LARGEST_BATCH)
+    if not (most := bisect.bisect_right(range(1, room + 1), target, key=step)):
+        raise CapacityError(
+            f"a token takes about {1000 * step(1):.1f} ms even for one request, so no replica meets "
+            f"{1000 * target:g} ms; raise the target"
+        )
+    mean = (math.sqrt(most + _SPARE_DEVIATIONS**2 / 4) - _SPARE_DEVIATIONS / 2) ** 2
+    # By Little's law, a replica's rows are its arrival rate times the time that each request stays.
+    replicas = math.ceil(rate * output * step(mean) / mean)
+    heights = range(1, math.ceil(mean) + 1)
+    rows = heights[bisect.bisect_left(heights, True, key=lambda n: n >= rate / replicas * output * step(n))]
+    return (
+        replicas,
+        rows,
+        step(rows),
+        "latency" if most < room else "memory" if most == fitting else "max_batch",
+    )

@@ -1,0 +1,230 @@
+"""A decode pool that is split by tokens, on eight virtual devices."""
+
+import collections
+import contextlib
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import mkd
+from mkd.cache.kv_cache import abstract_cache
+from mkd.cache.parcel import abstract_export
+from mkd.faults import HANDOFF_KINDS, KINDS, inject
+from mkd.scheduler.allocator import Allocator
+from mkd.scheduler.holding import Holding
+from mkd.worker import compiled
+from tests.models import EXACT, F32, PAGE, SMALL, TINY, expected, random_prompt, same_output, tiny
+from tests.serving import serving
+from tests.test_integrity import CAUGHT_AS, LONG, NEIGHBOUR, VICTIM, attacked
+
+slow, slowest = pytest.mark.slow, pytest.mark.slowest
+pytestmark = pytest.mark.quick_compile
+SPLIT = {"mesh": 8, "prefill_mesh": 1, "kv_sharding": "tokens"}
+
+
+def split(family="kimi_k25", pages=32, **options):
+    options = SMALL | EXACT | SPLIT | {"step_shapes": "few"} | options
+    plan = mkd.plan(TINY / family, gpus=8, kv=options["decode"].kv, kv_sharding="tokens")
+    return tiny(family, kv_memory=pages * PAGE * plan.kv_bytes_per_token_per_gpu, **options)
+
+
+def logits_of(llm, tokens, prompts):
+    """Of rows that decode side by side, from prompts of these lengths."""
+    requests = [
+        llm.submit(tokens[:n], forced=tokens[n:], max_tokens=len(tokens) - n, ignore_eos=True, observe=keep)
+        for n in prompts
+    ]
+    for request in requests:
+        llm.wait(request)
+    return np.concatenate([request.observations for request in requests])
+
+
+def keep(request, logits):
+    return np.array(logits)
+
+
+@pytest.mark.parametrize(
+    "family", ["kimi_k25", pytest.param("glm_moe_dsa", marks=slow), pytest.param("glm4_moe", marks=slow)]
+)
+def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_share(family):
+    # From one token, when seven devices hold nothing, until the pages have gone round them all.
+    llm, tokens, prompts = split(family), random_prompt(0, 9 * PAGE + 2), (1, 8 * PAGE)
+    wanted = logits_of(tiny(family, **EXACT, step_shapes="few"), tokens, prompts)
+    np.testing.assert_allclose(logits_of(llm, tokens, prompts), wanted, rtol=0, atol=1e-4)
+    known, logits = expected(family)
+    np.testing.assert_allclose(logits_of(llm, known, [9]), logits[8:-1], rtol=0, atol=1e-4)
+
+    cache = llm._workers.decode.cache
+    for name, pages in cache.layers[0].items():
+        shares = {shard.data.nbytes for shard in pages.data.addressable_shards}
+        assert shares == {pages.data.nbytes // (1 if name == "index_keys" else 8)}
+    held = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(cache.layers))
+    assert (llm.stats().kv_tokens, llm.stats().kv_bytes) == (32 * PAGE, held)
+    assert "split by tokens" in repr(llm)
+
+
+@slowest
+@pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa", "glm4_moe"])
+@pytest.mark.parametrize(
+    ("kv", "backend"),
+    [("bf16", "native"), ("fp8", "native"), ("int8", "native"), ("int4", "native"), ("fp8", "xla")],
+)
+def test_every_format_gives_what_it_gives_unsplit(family, kv, backend):
+    options = {"decode": mkd.Precision("f32", kv=kv), "backend": backend}
+    llm, tokens = split(family, **options), random_prompt(1, 3 * PAGE + 1)
+    whole = mkd.Engine.from_model(llm.model, **SMALL, step_shapes="few", kv_sharding="heads")
+    assert whole.describe()["decode"]["kv_sharding"] == "heads"
+    # One decode step each, since a later one would read KV that may have rounded the other way.
+    for length in (1, PAGE, PAGE + 1, 3 * PAGE - 1):
+        found, wanted = (logits_of(one, tokens[: length + 2], [length]) for one in (llm, whole))
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4)
+
+
+def test_shared_prefixes_preemption_and_overlap_keep_every_token():
+    prompts = [random_prompt(0, 2 * PAGE) + random_prompt(n, n + 1) for n in range(2)]
+    asked = {"max_tokens": 70, "ignore_eos": True}
+    llm = split(pages=16)
+    outputs = llm.generate(prompts, **asked)
+    stats = llm.stats()
+    assert stats.preemptions and stats.prefix_hit_tokens and not (stats.faults or stats.pages_in_use)
+    wanted = tiny("kimi_k25", **EXACT, step_shapes="few", overlap=False).generate(prompts, **asked)
+    for output, one_device in zip(outputs, wanted, strict=True):
+        assert output.token_ids == one_device.token_ids
+        np.testing.assert_allclose(output.logprobs, one_device.logprobs, rtol=0, atol=1e-4)
+
+
+def test_every_fault_is_caught_in_a_page_that_one_device_holds():
+    solo = split().generate([VICTIM, NEIGHBOUR], **LONG)
+    llm = split()
+    for kind in KINDS + HANDOFF_KINDS:
+        victim, neighbour = attacked(llm, kind)
+        assert (victim.finish_reason, [fault.kind for fault in victim.faults]) == (
+            "aborted",
+            [CAUGHT_AS[kind]],
+        )
+        assert victim.token_ids == solo[0].token_ids[: len(victim.token_ids)]
+        assert neighbour.token_ids == solo[1].token_ids
+
+
+@pytest.mark.parametrize(("field", "kind"), [(0, "generation"), (1, "digest"), (2, "length")])
+def test_a_stamp_that_is_wrong_on_one_device_alone_aborts_the_row_everywhere(field, kind):
+    llm = split(overlap=False)
+    victim, neighbour = llm.submit(VICTIM, **LONG), llm.submit(random_prompt(5, 3), **LONG)
+    while len(victim.token_ids) < 2:
+        llm.step()
+    page, worker = victim.holding.leases[-1].page, llm._workers.decode
+    stamps, owner = worker.stamps, page // 4
+    assert owner != 0, "the host reads its results from the first device"
+    copies = [np.array(shard.data) for shard in stamps.addressable_shards]
+    copies[owner][page, field] += 1
+    placed = [
+        jax.device_put(c, shard.device) for c, shard in zip(copies, stamps.addressable_shards, strict=True)
+    ]
+    damaged = jax.make_array_from_single_device_arrays(stamps.shape, stamps.sharding, placed)
+    worker.cache = worker.cache.replace(stamps=damaged)
+    known, (fault,) = len(victim.token_ids), llm.wait(victim).faults
+    assert (fault.kind, fault.page, len(victim.token_ids)) == (kind, page, known)
+    assert fault.found[field] == fault.expected[field] + 1
+    assert llm.wait(neighbour).finish_reason == "length"
+
+
+def test_replay_repairs_a_damaged_share():
+    llm = split(on_fault="replay")
+    wanted, request = llm.generate(VICTIM, **LONG), llm.submit(VICTIM, **LONG)
+    llm.step()
+    inject(llm, request, "nan_contents")
+    assert llm.wait(request).token_ids == wanted.token_ids and len(request.faults) == 1
+
+
+def test_an_import_moves_no_pool_between_devices():
+    llm = split()
+    worker, setup = llm._workers.decode, llm.decode_weights.setup
+    handoff = abstract_export(abstract_cache(setup, 8, PAGE, {}), 4)[0]
+    others = {"handoff": handoff, "pages": np.zeros(4, np.int32), "generations": np.zeros(4, np.uint32)}
+    importer = compiled.importer(setup.mesh, compiled.specs_of(worker.cache))
+    flat, structure = compiled.FlatCache.of(worker.cache), jax.tree.structure(worker.cache.layers)
+    program = importer.lower(*flat, structure, "full", others).compile().as_text()
+    assert "scatter" in program and not re.search(
+        "all-gather|all-reduce|all-to-all|collective-permute", program
+    )
+
+
+@slow
+def test_the_pure_steps_fork_and_take_several_tokens_at_once():
+    model = mkd.Model.load(TINY / "kimi_k25", **EXACT, mesh=8, kv_sharding="tokens")
+    weights, (tokens, logits) = model.decode_weights, expected("kimi_k25")
+    with pytest.raises(mkd.OptionError, match="12 pages cannot be split evenly over 8"):
+        mkd.new_cache(weights, 12, PAGE)
+    cache = mkd.new_cache(weights, 8, PAGE)
+    sequences = mkd.Sequences(cache)
+    step = jax.jit(mkd.prefill_step, static_argnames="every_position")
+    first = sequences.new()
+    cache, _ = step(weights, cache, *sequences.for_prefill({first: tokens[:11]}), every_position=True)
+    cache, fork = sequences.fork(cache, first)
+    assert cache.token_ways == 8
+    cache, output = step(weights, cache, *sequences.for_prefill({fork: tokens[11:22]}), every_position=True)
+    np.testing.assert_allclose(output.logits[0], logits[11:22], rtol=0, atol=1e-4)
+
+
+@slowest
+def test_forward_and_inspect_take_a_split_model():
+    model = mkd.Model.load(TINY / "kimi_k25", **EXACT, mesh=8, kv_sharding="tokens")
+    tokens, logits = expected("kimi_k25")
+    np.testing.assert_allclose(mkd.forward(model.decode_weights, [tokens])[0], logits, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(
+        mkd.inspect(model, tokens[:3], tokens[3:5]).logits, logits[:5], rtol=0, atol=1e-4
+    )
+
+
+@slow
+def test_prompts_come_from_a_prefill_process(tmp_path):
+    pytest.importorskip("jax", minversion="0.11.2")
+    settings = 'page_size = 8\nmax_context = 96\nprefill = "f32,kv=f32"\ndecode = "f32,kv=f32"\n'
+    tokens, logits = expected("kimi_k25")
+    with contextlib.ExitStack() as stack:
+        flags = "--role=prefill", "--no-warmup"
+        server = stack.enter_context(serving(TINY / "kimi_k25", *flags, folder=tmp_path, settings=settings))
+        llm = split(prefill_urls=[server.url], prefill_timeout=120)
+        np.testing.assert_allclose(logits_of(llm, tokens, [19]), logits[18:-1], rtol=0, atol=1e-4)
+
+
+@slowest
+def test_prompts_come_from_a_prefill_pool_that_is_split_by_heads():
+    llm, (tokens, logits) = split("glm4_moe", prefill_mesh=[0, 1]), expected("glm4_moe")
+    np.testing.assert_allclose(logits_of(llm, tokens, [19]), logits[18:-1], rtol=0, atol=1e-4)
+
+
+def test_a_backend_with_its_own_attention_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.setattr(mkd.errors, "_warnings_given", set())
+    xla = mkd.backends.get("xla")
+    with pytest.warns(mkd.MkdWarning, match="using plain JAX.* which mine does not take: .* attend_share"):
+        split(backend=xla.replace(name="mine", attend=xla.attend))
+
+
+def test_with_nothing_repeated_the_option_changes_nothing():
+    llm = tiny(kv_sharding="tokens", pages=12)
+    assert llm.describe()["decode"]["kv_sharding"] == "heads"
+    assert same_output(*(one.generate(VICTIM, **LONG) for one in (llm, tiny(pages=12))))
+    with pytest.raises(mkd.OptionError, match="kv_sharding must be one of heads, tokens"):
+        tiny(kv_sharding="pages")
+
+
+def test_kv_heads_that_neither_divide_nor_repeat_are_refused():
+    shape = {"model_type": "llama", "vocab_size": 50, "hidden_size": 192, "num_hidden_layers": 1}
+    shape |= {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 64}
+    with pytest.raises(mkd.OptionError, match="3 KV heads can be neither split nor repeated evenly over 2"):
+        mkd.Engine.random(shape | {"max_position_embeddings": 64}, decode=F32, mesh=2)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 8])
+def test_rows_that_grow_in_step_each_go_round_the_devices(rows):
+    allocator = Allocator(1024, devices=8)
+    holdings = [Holding(allocator) for _ in range(rows)]
+    for pages in range(1, 65):
+        for holding in holdings:
+            holding.grow(pages)
+    for holding in holdings:
+        by_device = collections.Counter(lease.page // 128 for lease in holding.leases)
+        assert sorted(by_device.values()) == [8] * 8
