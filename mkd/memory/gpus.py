@@ -23,7 +23,7 @@ class Gpu:
     fp8_tflops: float | None = None  # None if it has no FP8 arithmetic
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name.strip() or not self.name.isprintable():
+        if not isinstance(self.name, str) or len(self.name.strip().splitlines()) != 1:
             raise OptionError(f"a device's name must be one line of text, not {self.name!r}")
         object.__setattr__(self, "memory", validate.byte_size("memory", self.memory))
         # These bounds catch a figure that was given in another unit.
@@ -53,6 +53,10 @@ GPUS = {
     ]
 }
 GpuChoice = str | os.PathLike[str] | Mapping[str, Any] | Gpu
+
+
+def display_name(name: str) -> str:
+    return name.upper() if name in GPUS else name
 
 
 def gpu_of(device: GpuChoice) -> Gpu:

@@ -16,7 +16,7 @@ from mkd.checkpoint.files import pinned
 from mkd.config import KvChoice, ModelConfig, Precision, WeightChoice
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts
-from mkd.memory.gpus import Gpu, GpuChoice, gpu_of
+from mkd.memory.gpus import Gpu, GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
 
@@ -73,7 +73,7 @@ class Plan:
         if count := len(self.precision.overrides):
             formats += f", {count} override{'s' * (count > 1)}"
         split = ", split by tokens" if self.kv_sharding == "tokens" else ""
-        return f"{self.model} on {self.gpus} x {self.device.upper()}: {formats}{split}"
+        return f"{self.model} on {self.gpus} x {display_name(self.device)}: {formats}{split}"
 
     def _figures(self) -> dict[str, str]:
         def by_rows(speeds: dict[int, float]) -> str:

@@ -12,7 +12,7 @@ from mkd.checkpoint import ModelName
 from mkd.config import Precision, parse_precision
 from mkd.errors import CapacityError
 from mkd.memory import planner
-from mkd.memory.gpus import GpuChoice, gpu_of
+from mkd.memory.gpus import GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
 from mkd.scheduler.plans import LARGEST_BATCH
@@ -48,7 +48,7 @@ class DeploymentPlan:
         return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
 
     def _title(self) -> str:
-        return f"{self.model} on replicas of {self.gpus_per_replica} x {self.device.upper()} (estimate)"
+        return f"{self.model} on replicas of {self.gpus_per_replica} x {display_name(self.device)} (estimate)"
 
     def _figures(self) -> dict[str, str]:
         return {
@@ -136,7 +136,7 @@ def _requests_that_fit(phase: str, replica: Replica, memory_fraction: float, tok
         return requests
     raise CapacityError(
         f"the {phase} weights and one request of {tokens:,} tokens do not fit on {replica.gpus} x "
-        f"{replica.gpu.name.upper()}; give a replica more gpus, or a narrower precision"
+        f"{display_name(replica.gpu.name)}; give a replica more gpus, or a narrower precision"
     )
 
 
