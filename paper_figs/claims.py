@@ -5,7 +5,7 @@ from collections.abc import Callable
 import mkd
 from mkd.base.display import table
 from mkd.bench.shapes import GLM_5_2
-from paper_figs import data
+from paper_figs import data, estimates
 from paper_figs.data import measured
 
 HEADER = ["Claim", "Published", "mkd", "Verdict"]
@@ -23,7 +23,7 @@ def _points(recipe: str) -> str:
 
 def _agreement(planned: Callable[[str], float], published: dict[str, int]) -> str:
     gap = max(abs(planned(format) / figure - 1) for format, figure in published.items())
-    return f"[Planned: both within {gap:.1%}](models.md#planning)"
+    return f"[Planned: both within {gap:.1%}](planning.md#capacity)"
 
 
 def kv_claims() -> str:
@@ -56,15 +56,28 @@ def weight_claims() -> str:
     speeds = zip(data.weight_speeds("int4 experts"), data.weight_speeds("fp8"), strict=True)
     gains = [int4["median"] / fp8["median"] for int4, fp8 in speeds]
     published = [int4 / fp8 for fp8, int4 in zip(*data.PUBLISHED_WEIGHT_TOK_S.values(), strict=True)]
+    wide, narrow, _ = map(estimates.glm_speeds, estimates.GLM_RECIPES.values())
+    estimated = [int4 / fp8 for fp8, int4 in zip(wide, narrow, strict=True)]
     link = "performance.md#int4-against-fp8-weights"
     rows = [
         ["The checkpoint shrinks", "705 to 421 GB", sizes, "Reproduced, if GB means GiB"],
-        ["That leaves room for KV", "1.18 million tokens", f"Planned: {room:,}", "Not reproduced"],
+        [
+            "That leaves room for KV",
+            "1.18 million tokens",
+            f"[Planned: {room / data.PUBLISHED_GLM_TOKENS - 1:.0%} more](planning.md#capacity)",
+            "Not reproduced",
+        ],
         [
             "Decode is faster, at 1, 32 and 64 requests",
             _ratios(published[:3]),
             f"[{_ratios(gains[:3])}]({link})",
             "Reproduced in direction; the size needs a GPU",
+        ],
+        [
+            "The same, by the planner's estimate for GLM",
+            _ratios(published[:3]),
+            f"[Estimated: {_ratios(estimated[:3])}](planning.md#its-error-on-glm)",
+            "Not reproduced at 1 request, where the estimate has INT4 slower",
         ],
         ["Prefill is slower", _ratios(published[3:]), f"[{_ratios(gains[3:])}]({link})", "Needs a GPU"],
         ["Accuracy holds", "Within 0.8 points", _points("calibrated"), UNRESOLVED],

@@ -18,6 +18,7 @@ PUBLISHED_KV_TOK_S = {
     "fp8": {1: 125, 8: 689, 16: 1028, 32: 1489, 64: 2192},
 }
 PUBLISHED_WEIGHT_GB = {"fp8": 705, "int4": 421}
+PUBLISHED_GLM_TOKENS = 1_180_000
 WEIGHT_LOADS = ("Decode, 1", "Decode, 32", "Decode, 64", "Prefill")
 PUBLISHED_WEIGHT_TOK_S = {"fp8": (60, 994, 1672, 10160), "int4": (92, 1267, 1933, 8660)}
 PUBLISHED_FP8_KV_POINTS = {"gsm8k": 94.09 - 94.24, "arc_easy": 89.14 - 89.06, "arc_challenge": 67.49 - 66.72}
@@ -74,8 +75,8 @@ def task_rows(recipe: str) -> list[dict[str, Any]]:
     return [row for row in rows if row["recipe"] == recipe and row["metric"] == TASK_METRICS[row["task"]]]
 
 
-def planned_kv_tokens(kv: str) -> int:
-    return mkd.plan(KIMI_K2_6, gpus=8, weights="int4", rest="bf16", kv=kv).kv_tokens
+def planned_kv_tokens(kv: str, kv_sharding: str = "heads") -> int:
+    return mkd.plan(KIMI_K2_6, gpus=8, weights="int4", rest="bf16", kv=kv, kv_sharding=kv_sharding).kv_tokens
 
 
 def planned_weight_gib(weights: str) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import matplotlib
 
-from paper_figs import chat_tables, claims, figures, frontier, kernel_tables, pool_tables, tables
+from paper_figs import chat_tables, claims, estimates, figures, frontier, kernel_tables, pool_tables, tables
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -19,6 +19,7 @@ def with_current_tables(page: str) -> str:
         | vars(kernel_tables)
         | vars(claims)
         | vars(chat_tables)
+        | vars(estimates)
     )
     return _TABLE.sub(lambda found: f"{found[1]}{makers[found[2]]()}\n{found[3]}", page)
 

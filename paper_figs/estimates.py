@@ -9,6 +9,7 @@ from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
 from mkd.checkpoint.families import parse_config
 from mkd.memory import speed
 from mkd.memory.gpus import GPUS
+from mkd.phase.sharding import KV_SHARDINGS
 from paper_figs import data
 
 # Not published. 32 requests fit in 686,000 tokens and 64 do not, so it lies between 10,719 and 21,437.
@@ -71,13 +72,45 @@ def _beside(estimate: float, published: float) -> list[str]:
     return [f"{published:,}", f"{estimate:,.0f}", f"{estimate / published - 1:+.0%}"]
 
 
+def capacity() -> str:
+    rows = [
+        [
+            f"Kimi K2.6, tokens of {kv.upper()} KV",
+            f"{tokens:,}",
+            *(f"{data.planned_kv_tokens(kv, how):,}" for how in KV_SHARDINGS),
+        ]
+        for kv, tokens in data.PUBLISHED_KV_TOKENS.items()
+    ]
+    for rest, published in (("bf16", f"{data.PUBLISHED_GLM_TOKENS:,}"), ("fp8", "")):
+        plans = (
+            mkd.plan(GLM_5_2, gpus=8, weights="int4", rest=rest, kv_sharding=how) for how in KV_SHARDINGS
+        )
+        rows.append(
+            [
+                f"GLM 5.2 with {rest.upper()} rest, tokens of FP8 KV",
+                published,
+                *(f"{one.kv_tokens:,}" for one in plans),
+            ]
+        )
+    rows += [
+        [
+            f"GLM 5.2, {format.upper()} checkpoint",
+            f"{size} GB",
+            f"{data.planned_weight_gib(format):.0f} GiB",
+            "",
+        ]
+        for format, size in data.PUBLISHED_WEIGHT_GB.items()
+    ]
+    return table(["On 8 H200s", "[Published](claims.md)", "Planned", "Planned, split by tokens"], rows)
+
+
 def constants() -> str:
     fitted = speed.FITTED
     rows = [
         ["A launch", f"{fitted.launch_seconds * 1e6:.2f} µs", "Fitted"],
         [
             "The share of their peaks that reading and arithmetic reach",
-            f"{fitted.share_of_peak:.2f}",
+            f"{fitted.share_of_peak:.2f}, its bound",
             "Fitted",
         ],
         ["A layer that converts its cache", f"{fitted.converting_layer_seconds * 1e6:.1f} µs", "Fitted"],

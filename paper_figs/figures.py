@@ -7,7 +7,7 @@ from matplotlib.patches import Rectangle
 
 from mkd.bench.load_figure import draw_load
 from mkd.evaluate.sensitivity_figure import draw_sensitivity
-from paper_figs import data, frontier
+from paper_figs import data, estimates, frontier
 from paper_figs.data import hardware, measured
 from paper_figs.labels import label_points
 
@@ -51,18 +51,35 @@ def _errors(figures: list[dict], middle: str, low: str, high: str, scale: float 
     return scale * np.array([[one[middle] - one[low], one[high] - one[middle]] for one in figures]).T
 
 
+def _split_steps(axes: Axes) -> None:
+    heights = (1, 32, 64)
+    series = {
+        name: [1e3 * estimates.kimi("fp8", ways).decode_step(n, estimates.CONTEXT).seconds() for n in heights]
+        for name, ways in (("reproduced", 1), ("split by tokens", 8))
+    }
+    series["of which the exchange"] = [1e3 * estimates.exchange_seconds(n) for n in heights]
+    _bars(axes, [f"{n} request{'s' * (n > 1)}" for n in heights], series, "{:.1f}", [BLUE, GREEN, ORANGE])
+    _title(
+        axes, f"Estimated: a decode step in ms, with FP8 KV\nEach request has {estimates.CONTEXT:,} tokens"
+    )
+
+
 def capacity() -> Figure:
-    figure, (tokens, sizes) = _panels(2)
+    figure, (tokens, steps, sizes) = _panels(3, 14, 3.8, width_ratios=(5, 5, 3))
     kv, weights = data.PUBLISHED_KV_TOKENS, data.PUBLISHED_WEIGHT_GB
     series = {
-        "published": [count / 1000 for count in kv.values()],
-        "estimated by mkd plan": [data.planned_kv_tokens(format) / 1000 for format in kv],
+        "published": [count / 1e6 for count in kv.values()],
+        "reproduced": [data.planned_kv_tokens(format) / 1e6 for format in kv],
+        "split by tokens": [data.planned_kv_tokens(format, "tokens") / 1e6 for format in kv],
     }
-    _bars(tokens, ["BF16 KV", "FP8 KV"], series, "{:,.0f}", [GREY, BLUE])
-    _title(tokens, "Kimi K2.6 on 8 H200s: thousands of resident tokens")
+    _bars(tokens, ["BF16 KV", "FP8 KV"], series, "{:.2f}", [GREY, BLUE, GREEN])
+    _title(
+        tokens, "Kimi K2.6 on 8 H200s: millions of resident tokens\nPublished, and planned by mkd; not run"
+    )
+    _split_steps(steps)
     series = {
-        'published ("GB")': list(weights.values()),
-        "estimated by mkd plan (GiB)": list(map(data.planned_weight_gib, weights)),
+        'published, "GB"': list(weights.values()),
+        "planned, GiB": list(map(data.planned_weight_gib, weights)),
     }
     _bars(sizes, ["FP8", "INT4 experts"], series, "{:.0f}", [GREY, BLUE])
     _title(sizes, "GLM 5.2: size of the weights")
@@ -181,7 +198,7 @@ def speed_against_kl() -> Figure:
     )
     about = "Speed: median and range of three runs. KL: 95% intervals, and llama.cpp's for both peers."
     figure.suptitle(
-        f"Measured: Granite, with speeds on {hardware(measured('speed'))}.\n{about}",
+        f"Measured: Granite, on {hardware(measured('speed'))}.\n{about}",
         fontsize=10,
         x=0.01,
         ha="left",

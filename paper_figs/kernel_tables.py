@@ -1,11 +1,17 @@
-"""The tables of docs/decode-step.md."""
+"""The tables of what was compiled for GPUs."""
 
 from mkd.base.display import table
 from mkd.base.validate import format_bytes
 from mkd.bench.launches.thunks import GRAPHS, LAUNCHES, MOSAIC, SORT, STEERED
 from paper_figs.data import measured
 
-_MODELS = {"granite": "Granite", "kimi": "Kimi K2.6, 8 GPUs", "glm": "GLM 5.2, 8 GPUs"}
+_MODELS = {
+    "granite": "Granite",
+    "kimi": "Kimi K2.6",
+    "kimi_split": "Kimi, split cache",
+    "glm": "GLM 5.2",
+    "glm_split": "GLM, split cache",
+}
 _COUNTS = {
     "Launches a layer": ("layer", LAUNCHES),
     "of which Mosaic kernels": ("layer", MOSAIC),
@@ -30,6 +36,24 @@ def launches() -> str:
     rows.append(["Arrays passed", *(f"{result['arrays_passed']:,}" for result in results)])
     rows.append(["The slowest GPU reads (calculated)", *map(bytes_read, results)])
     return table(["At 1 / 32 rows", *_MODELS.values()], rows)
+
+
+def whole_steps() -> str:
+    rows = [
+        [
+            f"`{row['config']}`",
+            row["phase"],
+            f"{row['kv_tokens']:,}",
+            f"{row['planned_bytes'] / 2**30:.2f}",
+            f"{row['compiled_bytes'] / 2**30:.2f}",
+            f"{row['compiled_bytes'] / row['planned_bytes'] - 1:+.2%}",
+            f"{row['temporary_bytes'] / 2**20:,.0f}",
+            *(str(row[name]) for name in ("kernels", "spill_bytes")),
+        ]
+        for row in measured("whole_steps")["rows"]
+    ]
+    memory = ["Planned GiB", "Compiled GiB", "Difference", "Temporary MiB"]
+    return table(["Config", "Phase", "KV tokens", *memory, "Kernels", "Spills"], rows)
 
 
 def startup() -> str:

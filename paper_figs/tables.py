@@ -106,18 +106,6 @@ def serving() -> str:
     return table(["Through", "Tokens a second, prefill included: median (range)"], rows)
 
 
-def capacity() -> str:
-    rows = [
-        [f"Kimi K2.6 on 8 H200s, tokens of {kv.upper()} KV", f"{tokens:,}", f"{data.planned_kv_tokens(kv):,}"]
-        for kv, tokens in data.PUBLISHED_KV_TOKENS.items()
-    ]
-    rows += [
-        [f"GLM 5.2, {format.upper()} checkpoint", f"{size} GB", f"{data.planned_weight_gib(format):.0f} GiB"]
-        for format, size in data.PUBLISHED_WEIGHT_GB.items()
-    ]
-    return table(["", "[Published](claims.md)", "Planned"], rows)
-
-
 def check_cost() -> str:
     rows = [
         [

@@ -30,7 +30,11 @@ def describe() -> dict[str, Any]:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "commit": _commit(),
-        "device": _cpu_name() if device.platform == "cpu" else device.device_kind,
+        "device": (_cpu_info("model name") or platform.machine())
+        if device.platform == "cpu"
+        else device.device_kind,
+        # A virtual machine may give several generations of CPU one name.
+        "cpu_model": [_cpu_info("cpu family"), _cpu_info("model")],
         "threads": threads(),
         "versions": {"python": platform.python_version(), "jax": metadata.version("jax")},
         "peak_host_bytes": resident,
@@ -63,10 +67,10 @@ def _fastest(action: Any) -> float:
     return min(seconds)
 
 
-def _cpu_name() -> str:
+def _cpu_info(field: str) -> str | None:
     info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    return names[0].partition(":")[2].strip() if names else platform.machine()
+    lines = (line.partition(":") for line in (info.read_text().splitlines() if info.exists() else []))
+    return next((value.strip() for name, _, value in lines if name.strip() == field), None)
 
 
 def _commit() -> str | None:
