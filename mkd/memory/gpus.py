@@ -49,7 +49,7 @@ GPUS = {
     for name, gib, hbm, bf16, fp8, link in [
         ("h100", 79.1, 3.35, 989, 1979, 450),
         ("h200", 140.4, 4.8, 989, 1979, 450),
-        ("b200", 179.0, 7.7, 2250, 4500, 900),
+        ("b200", 179.0, 8.0, 2250, 4500, 900),
     ]
 }
 GpuChoice = str | os.PathLike[str] | Mapping[str, Any] | Gpu
