@@ -30,7 +30,8 @@ PREFILL_CHUNK = 2048
 
 # Rounded from `mkd bench launches`, without the collectives.
 _LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24}
-_LAUNCHES_AN_INDEXER, _LAUNCHES_TO_SPLIT, _LAUNCHES_A_STEP = 8, 3, 100
+_LAUNCHES_TO_SPLIT, _LAUNCHES_A_STEP = 3, 100
+_LAUNCHES_AN_INDEXER = {False: 8, True: 19}  # by whether the cache is split
 
 
 class Work(NamedTuple):
@@ -84,7 +85,7 @@ class Replica:
         launches = _LAUNCHES_A_STEP + config.layers * (
             _LAUNCHES_A_LAYER[kind] + _LAUNCHES_TO_SPLIT * is_split
         )
-        launches += len(config.indexer.layers) * _LAUNCHES_AN_INDEXER if config.indexer else 0
+        launches += len(config.indexer.layers) * _LAUNCHES_AN_INDEXER[is_split] if config.indexer else 0
         attention_seconds = tokens * self._attention_operations(seen) / (self.gpu.bf16_tflops * 1e12)
         narrow = [size for layer in range(config.layers) if (size := self._narrow_bytes_a_token(layer))]
         bandwidth = self.gpu.bandwidth_tb_s * 1e12
