@@ -11,6 +11,8 @@ from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
 from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.reports import TOKENS_PER_BLOCK
 
+RESULTS = Path(__file__).with_name("results")
+
 # From translations and digests of Cloudflare's "Smaller, faster, safer: running Kimi and GLM at scale".
 PUBLISHED_KV_TOKENS = {"bf16": 686_000, "fp8": 1_370_000}
 PUBLISHED_KV_TOK_S = {
@@ -58,12 +60,15 @@ TASK_RECIPES = {
 
 
 def measured(name: str) -> dict[str, Any]:
-    return json.loads(Path(__file__).with_name("results").joinpath(f"{name}.json").read_text())
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def cpu(result: dict[str, Any]) -> str:
+    return result["machine"]["device"].replace("(R)", "").replace("Processor @", "at")
 
 
 def hardware(result: dict[str, Any]) -> str:
-    device = result["machine"]["device"].replace("(R)", "").replace("Processor @", "at")
-    return f"{result['machine']['threads']} cores of an {device}"
+    return f"{result['machine']['threads']} cores of an {cpu(result)}"
 
 
 def origin(result: dict[str, Any]) -> tuple[str, str]:

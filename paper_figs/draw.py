@@ -1,5 +1,6 @@
 """Redraw every figure, and rewrite every table in the docs, from results/: python -m paper_figs.draw."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -9,23 +10,20 @@ from paper_figs import chat_tables, claims, estimates, figures, frontier, kernel
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_MAKERS = {
+    name: maker
+    for module in (tables, frontier, pool_tables, kernel_tables, claims, chat_tables, estimates)
+    for name, maker in inspect.getmembers(module, inspect.isfunction)
+    if maker.__module__ == module.__name__
+}
 
 
 def with_current_tables(page: str) -> str:
-    makers = (
-        vars(tables)
-        | vars(frontier)
-        | vars(pool_tables)
-        | vars(kernel_tables)
-        | vars(claims)
-        | vars(chat_tables)
-        | vars(estimates)
-    )
-    return _TABLE.sub(lambda found: f"{found[1]}{makers[found[2]]()}\n{found[3]}", page)
+    return _TABLE.sub(lambda found: f"{found[1]}{_MAKERS[found[2]]()}\n{found[3]}", page)
 
 
 def pages() -> list[Path]:
-    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    return [ROOT / "README.md", ROOT / "paper_figs/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from matplotlib.patches import Rectangle
 from mkd.bench.load_figure import draw_load
 from mkd.evaluate.sensitivity_figure import draw_sensitivity
 from paper_figs import data, estimates, frontier
-from paper_figs.data import hardware, measured
+from paper_figs.data import cpu, hardware, measured
 from paper_figs.labels import label_points
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#999999"
@@ -154,7 +154,7 @@ def accuracy() -> Figure:
     axes.set_xticks(range(len(tasks)), data.TASK_WORDS.values())
     axes.set_ylabel(f"points from {data.TASK_RECIPES[baseline]}")
     figure.legend(frameon=False, loc="outside lower center", ncols=2, fontsize=9)
-    _title(axes, f"Paired change in accuracy, with 95% intervals: Granite, {hardware(measured('tasks'))}")
+    _title(axes, f"Paired change in accuracy, with 95% intervals: Granite, on an {cpu(measured('tasks'))}")
     return figure
 
 
@@ -169,7 +169,7 @@ def quality() -> Figure:
         )
     axes.set(xlabel="Decode's weights, MiB", ylabel=KL_AXIS, yscale="log", xlim=(700, 3100))
     axes.yaxis.set_major_formatter("{x:g}")
-    _title(axes, f"Measured: Granite on WikiText-2, {hardware(result)}; 95% intervals")
+    _title(axes, f"Measured: Granite on WikiText-2, on an {cpu(result)}; 95% intervals")
     label_points(axes, places, [data.RECIPE_WORDS[row["recipe"]] for row in result["rows"]])
     return figure
 

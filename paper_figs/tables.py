@@ -1,5 +1,6 @@
 """The docs' tables. A page asks for one by its function's name, in an HTML comment."""
 
+from collections import defaultdict
 from statistics import fmean
 
 from mkd.base.display import table
@@ -15,6 +16,19 @@ def spread(figure: dict, form: str = ".0f", scale: float = 1) -> str:
 def _interval(figure: dict, form: str, key: str = "mean", scale: float = 1) -> str:
     middle, low, high = (format(figure[name] * scale, form) for name in (key, "low", "high"))
     return f"{middle} ({low} to {high})"
+
+
+def origins() -> str:
+    names = defaultdict(list)
+    for path in sorted(data.RESULTS.glob("*.json")):
+        result = measured(path.stem)
+        machine, origin = result.get("machine"), ("Not recorded", "")
+        if machine:
+            model = " (family {}, model {})".format(*machine["cpu_model"]) if "cpu_model" in machine else ""
+            origin = data.cpu(result) + model, machine["commit"]
+        names[origin].append(f"`{path.stem}`")
+    groups = sorted(names.items(), key=lambda group: -len(group[1]))
+    return table(["CPU", "Commit", "Results"], [[*origin, ", ".join(found)] for origin, found in groups])
 
 
 def backends() -> str:
