@@ -155,7 +155,9 @@ def _copy_row(source: Ref, destination: Ref) -> None:
     store_uncoalesced(destination, vectors.load_wide(source).astype(destination.dtype))
 
 
-def _tiling(rows: int, weights: jax.Array, matrices: int) -> WeightOnlyTiling:
+def choose_expert_tiling(
+    rows: int, weights: jax.Array | jax.ShapeDtypeStruct, matrices: int
+) -> WeightOnlyTiling:
     """For steps that each take a tile of so many matrices."""
     bits = jax.dtypes.itemsize_bits(weights.dtype)
     tile_k = min(1024 // bits, 256 if rows <= 16 else 128, pl.next_power_of_2(weights.shape[2]))
@@ -181,7 +183,7 @@ def _gate_and_up(
 ) -> jax.Array:
     """Return bfloat16 `[places, rows, W]`. Places past `count` are left as they were found."""
     (places, rows), width = mix.shape, weights.shape[1] // 2
-    tiling, n_tiles = _tiling(rows, weights, 2), width // _TILE_N
+    tiling, n_tiles = choose_expert_tiling(rows, weights, 2), width // _TILE_N
     k_tiles = pl.cdiv(x.shape[1], tiling.tile_k)
     wanted = splits or min(2 * MULTIPROCESSORS // (places * n_tiles), k_tiles // _FEWEST_STEPS, _MOST_SPLITS)
     steps = pl.cdiv(k_tiles, max(wanted, 1))
@@ -229,7 +231,7 @@ def _down(
 ) -> jax.Array:
     """Return float32 `[splits, rows, H]`."""
     (places, rows, width), n_tiles = hidden.shape, weights.shape[1] // _TILE_N
-    tiling = _tiling(rows, weights, 1)
+    tiling = choose_expert_tiling(rows, weights, 1)
     k_tiles = pl.cdiv(width, tiling.tile_k)
     splits = splits or max(min(4 * MULTIPROCESSORS // n_tiles, places * k_tiles // 2, _MOST_SPLITS), 1)
 
