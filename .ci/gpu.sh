@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Proves and times the kernels on a Hopper GPU, from a bare source tree with no network.
 #
-#   .ci/gpu.sh [--rehearse] FOLDER [PART ...]   writes FOLDER/PART.json; each part ends within 8 minutes
-#   .ci/gpu.sh --gather PACKAGE ...             beforehand, with a network: fetch wheels that the runner lacks
+#   .ci/gpu.sh [--rehearse] FOLDER            the tests, the engine, and one timing of each kernel: 8 minutes in all
+#   .ci/gpu.sh [--rehearse] FOLDER PART ...   these parts, of 8 minutes each. Either way it writes FOLDER/PART.json
+#   .ci/gpu.sh --gather PACKAGE ...           beforehand, with a network: fetch wheels that the runner lacks
 #
-# The parts are tests, decode-attention, decode-matmul, decode-fused, prefill, steps, large-steps, or one case.
+# The parts are tests, overview, decode-attention, decode-matmul, decode-fused, prefill, steps, large-steps, or a case.
 # --rehearse runs tiny cases in the interpreter instead. PYTHON names the Python to use.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-seconds=440
+part_seconds=450 first_tests_seconds=210 one_test_seconds=120 seconds_to_stop=10
 
 if [[ ${1:-} == --gather ]]; then
     exec "$python" -m pip download --no-deps --only-binary=:all: --python-version 3.12 --dest "$root/.wheels" \
@@ -17,27 +18,32 @@ if [[ ${1:-} == --gather ]]; then
 fi
 rehearse=
 if [[ ${1:-} == --rehearse ]]; then rehearse=$1; shift; fi
-if [[ $# == 0 || $1 == -* ]]; then sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; fi
+if [[ $# == 0 || $1 == -* ]]; then sed -n '2,9s/^# \?//p' "$0" >&2; exit 2; fi
 mkdir -p "$1" && out=$(cd "$1" && pwd) && scratch=$(mktemp -d) && cd "$root" || exit 2
 trap 'rm -rf "$scratch"' EXIT
 shift
-[[ $# -gt 0 ]] || set -- tests decode-attention decode-matmul decode-fused prefill steps large-steps
 
 for wheel in .wheels/*.whl; do
     if [[ -f $wheel ]]; then "$python" -m zipfile -e "$wheel" "$scratch/site" || exit 2; fi
 done
 export PYTHONPATH=$root:$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
-export MKD_CACHE_DIR=$scratch/cache XLA_PYTHON_CLIENT_PREALLOCATE=false
-"$python" -c 'import mkd.cli, pallas_kernels' || { echo "bring what is missing with --gather" >&2; exit 2; }
+export XLA_PYTHON_CLIENT_PREALLOCATE=false
+# Kept for the next run. JAX's own variables cover what the tests compile outside mkd.
+export MKD_CACHE_DIR=${MKD_CACHE_DIR:-$root/build/gpu-cache}
+export JAX_COMPILATION_CACHE_DIR=$MKD_CACHE_DIR/xla JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+export JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES=none
+"$python" -c 'import mkd.cli, pallas_kernels, pytest_timeout, xdist' ||
+    { echo "bring what is missing with --gather" >&2; exit 2; }
+
+within() { timeout --signal INT --kill-after $seconds_to_stop "$@"; }
 
 run_tests() {
-    local options=(-m gpu)
-    if [[ $rehearse ]]; then
-        options=(-k test_passes_and_mismatches_are_remembered)
-    elif "$python" -c 'import xdist' 2>/dev/null; then
-        options+=(-n 4)  # compiling is most of the time, and a worker that crashes is replaced
-    fi
-    timeout --signal INT --kill-after 20 $seconds "$python" -m pytest tests/kernels "${options[@]}" \
+    local tests=(tests/kernels -m gpu)
+    if [[ $rehearse ]]; then tests=(tests/kernels/test_norm.py); fi
+    # A test that hangs or ruins the device ends its worker, and another takes its place. A signal could not
+    # interrupt a kernel. This allocator gives memory back, so that all the workers fit on one card.
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform within "$1" "$python" -m pytest "${tests[@]}" \
+        -n logical --maxschedchunk 1 --max-worker-restart 1000 --timeout $one_test_seconds --timeout-method thread \
         -q --tb short -p no:cacheprovider --junitxml "$scratch/tests.xml"
     "$python" - "$scratch/tests.xml" $? "$rehearse" >"$out/tests.json" <<'PYTHON'
 import json, os, sys
@@ -47,19 +53,27 @@ path, status, rehearse = sys.argv[1:]
 outcomes = {"passed": {}, "skipped": {}, "failure": {}, "error": {}}
 for test in ElementTree.parse(path).iter("testcase") if os.path.exists(path) else ():
     outcome = next((child for child in test if child.tag in outcomes), ElementTree.Element("passed"))
-    outcomes[outcome.tag][f"{test.get('classname')}::{test.get('name')}"] = (outcome.text or "")[-2000:]
+    if test.get("name"):  # one that was interrupted has none
+        outcomes[outcome.tag][f"{test.get('classname')}::{test.get('name')}"] = (outcome.text or "")[-2000:]
 print(json.dumps({"rehearsal": bool(rehearse), "exit_status": int(status), **outcomes}, indent=2))
 sys.exit(int(status) or not outcomes["passed"])  # without a Hopper GPU, every test is skipped
 PYTHON
 }
 
-status=0
-for part in "$@"; do
-    echo "== $part"
-    if [[ $part == tests ]]; then
-        run_tests
+run_part() {
+    echo "== $1, for at most $2 s"
+    if [[ $1 == tests ]]; then
+        run_tests "$2"
     else
-        "$python" -m mkd.cli.bench_kernels "$part" $rehearse --time-limit $seconds --output "$out/$part.json"
+        within $(($2 + seconds_to_stop)) "$python" -m mkd.cli.bench_kernels "$1" $rehearse \
+            --time-limit "$2" --output "$out/$1.json"
     fi || status=1
-done
+}
+
+status=0
+if [[ $# == 0 ]]; then
+    run_part tests $first_tests_seconds
+    run_part overview $((part_seconds - SECONDS))
+fi
+for part in "$@"; do run_part "$part" $part_seconds; done
 exit $status

@@ -13,7 +13,8 @@ from mkd.cli.common import AsJson, print_json, say
 
 def kernels(
     selection: Annotated[
-        list[str] | None, typer.Argument(help=f"Cases, or parts: {', '.join(PARTS)}. The default is all.")
+        list[str] | None,
+        typer.Argument(help=f"Cases, or parts: overview, {', '.join(PARTS)}. The default is all."),
     ] = None,
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Run tiny cases in the interpreter, to test the benchmark.")

@@ -3,6 +3,7 @@
 Kimi and GLM appear as one of eight devices sees them.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +26,7 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Attention:
-    kind: Literal["grouped", "latent", "selected"]
+    kind: Literal["grouped", "latent", "selected", "share"]
     format: str
     rows: int
     context: int  # tokens that each row attends to
@@ -59,6 +60,27 @@ class Indexer:
 
 
 @dataclass(frozen=True)
+class FewRows:
+    """A decode step's bfloat16 matrices."""
+
+    rows: int
+    shape: tuple[int, int]  # [N, K]
+
+
+@dataclass(frozen=True)
+class Norm:
+    rows: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Routing:
+    rows: int
+    experts: int
+    top_k: int = 8
+
+
+@dataclass(frozen=True)
 class Steps:
     shape: shapes.Shape
     use_kernels: bool = True
@@ -67,7 +89,7 @@ class Steps:
     steps: int = 64  # timed
 
 
-Kernel = Matmul | Attention | Experts | Indexer
+Kernel = Matmul | Attention | Experts | Indexer | FewRows | Norm | Routing
 Case = Card | Kernel | Steps
 
 
@@ -86,12 +108,14 @@ PARTS: dict[str, dict[str, Case]] = {
         "kimi-fp8-32x4k": Attention("latent", "fp8", 32, 4096, 8),
         "kimi-bf16-32x4k": Attention("latent", "bf16", 32, 4096, 8),
         "kimi-fp8-32x4k-64-heads": Attention("latent", "fp8", 32, 4096, 64),
+        "kimi-fp8-32x4k-share": Attention("share", "fp8", 32, 4096, 64),
         "glm-fp8-32x2k-selected": Attention("selected", "fp8", 32, 2048, 8),
     },
     "decode-matmul": {
         "dense-int4-1": Matmul("int4", 1, (18432, 7168)),
         "dense-int4-16": Matmul("int4", 16, (18432, 7168)),
         "dense-fp8-16": Matmul("fp8", 16, (12288, 6144)),
+        "kimi-bf16-32": FewRows(32, (2112, 7168)),
         "granite-head-fp8-1": Matmul("fp8", 1, (49280, 1024)),
         "granite-experts-int4-8": Matmul("int4", 8, (32, 512, 1024)),
         "qwen3-experts-int4-256": Matmul("int4", 256, (128, 768, 2048)),
@@ -106,6 +130,8 @@ PARTS: dict[str, dict[str, Case]] = {
         "kimi-moe-32": Experts("int4", 32, (384, 256, 7168)),
         "glm-indexer-32x8k": Indexer(32, 8192),
         "glm-indexer-1x128k": Indexer(1, 131072),
+        "kimi-norm-32": Norm(32, 7168),
+        "kimi-routing-32": Routing(32, 384),
     },
     "prefill": {
         "dense-fp8-4096": Matmul("fp8", 4096, (12288, 6144), "fp8"),
@@ -134,14 +160,18 @@ REHEARSAL: dict[str, dict[str, Case]] = {
         "tiny-grouped": Attention("grouped", "fp8", 1, 128, 2, 1, 64),
         "tiny-latent": Attention("latent", "bf16", 1, 64, 2, 1, 128),
         "tiny-selected": Attention("selected", "fp8", 1, 64, 2, 1, 128),
+        "tiny-share": Attention("share", "fp8", 1, 64, 8, 1, 128),
     },
     "decode-matmul": {
+        "tiny-few-rows": FewRows(2, (64, 128)),
         "tiny-dense-int4": Matmul("int4", 2, (64, 128)),
         "tiny-experts-fp8": Matmul("fp8", 3, (2, 64, 128)),
     },
     "decode-fused": {
         "tiny-moe": Experts("int4", 2, (3, 64, 64), top_k=2),
         "tiny-indexer": Indexer(1, 128, top_k=16, heads=8, width=64),
+        "tiny-norm": Norm(2, 128),
+        "tiny-routing": Routing(2, 16),
     },
     "prefill": {
         "tiny-dense-fp8": Matmul("fp8", 16, (128, 128), "fp8"),
@@ -153,6 +183,27 @@ REHEARSAL: dict[str, dict[str, Case]] = {
         "tiny-steps-xla": Steps(shapes.TINY["sparse"], use_kernels=False, prompt=16, rows=(2,), steps=1)
     },
 }
+
+
+# The engine, then one case of each kernel with no other tilings or peers. The key is whether to rehearse.
+OVERVIEW = {
+    False: (
+        *("granite", "qwen3-fp8-32x4k", "kimi-fp8-32x4k", "dense-int4-1", "granite-moe-1"),
+        *("dense-fp8-4096", "qwen3-experts-fp8-16384", "qwen3-attention-4k", "kimi-attention-2k"),
+        *("qwen3-experts-int4-256", "glm-fp8-32x2k-selected", "glm-indexer-32x8k", "kimi-fp8-32x4k-share"),
+        *("kimi-bf16-32", "kimi-norm-32", "kimi-routing-32"),
+    ),
+    True: ("tiny-steps", "tiny-dense-int4"),
+}
+
+
+def memory_allowance(case: Case) -> int:
+    """Bytes of the card to set aside for a case's process, CUDA's own included."""
+    if isinstance(case, Steps):
+        return 16 << 30
+    # Weights are drawn in float32 and widened again for the reference, and the allocator rounds up.
+    weights = math.prod(case.shape) * (3 if isinstance(case, Experts) else 1) if hasattr(case, "shape") else 0
+    return (2 << 30) + 16 * weights
 
 
 def find(name: str, rehearse: bool) -> Case:

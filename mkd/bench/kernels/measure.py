@@ -1,6 +1,7 @@
-"""Measures one case in this process: `python -m mkd.bench.kernels.measure NAME [--rehearse]`.
+"""Measures one case in this process: `python -m mkd.bench.kernels.measure NAME [--rehearse] [--brief]`.
 
-Each figure is printed as a line of JSON as soon as it is known, with the riskiest work last.
+Each figure is printed as a line of JSON as soon as it is known, with the riskiest work last. Once all is
+compiled and checked it prints `READY`, and times nothing until its standard input ends.
 """
 
 import functools
@@ -16,10 +17,12 @@ import mkd
 from mkd.base import jax_settings
 from mkd.bench import workload
 from mkd.bench.kernels import cases, peers, workloads
+from mkd.bench.kernels.process import READY
 from mkd.bench.kernels.timing import Timer
 from mkd.bench.workload import Load
 
 Figures = dict[str, Any]
+Timing = Callable[[], Figures | float]
 
 # Of the largest value. Rounding to bfloat16 gives under a third of this.
 _TOLERANCE = 0.02
@@ -28,6 +31,7 @@ _TOLERANCE = 0.02
 def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
     mkd.backends.resolve("interpret" if timer.rehearse else "pallas", jax.devices()[:1])
     yield {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    yield {"usable_bytes": (jax.devices()[0].memory_stats() or {}).get("bytes_limit")}
     words = jax.random.bits(jax.random.key(0), (case.copy_bytes // 4,))
     yield {"copy_bytes_per_second": 2 * words.nbytes / timer.rotated(jnp.invert, (words,), words.nbytes)}
     square = jax.random.normal(jax.random.key(0), (case.matmul_side, case.matmul_side))
@@ -37,27 +41,36 @@ def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
         yield {f"{name}_flops_per_second": 2 * case.matmul_side**3 / seconds}
 
 
-def kernel(case: cases.Kernel, timer: Timer) -> Iterator[Figures]:
+def kernel(case: cases.Kernel, timer: Timer, brief: bool) -> Iterator[Figures]:
     work = workloads.of(case, timer.rehearse)
     tolerance = _TOLERANCE if work.expected.dtype == jnp.float32 else 0
     yield {"bytes": work.bytes_read + work.expected.nbytes, "flops": work.flops, "cores": work.cores}
 
-    def checked(options: dict[str, Any]) -> Figures:
+    def checked(options: dict[str, Any]) -> Timing:
         function = functools.partial(work.kernel, **options)
         error = float(jnp.abs(function(*work.operands) - work.expected).max() / jnp.abs(work.expected).max())
         if not error <= tolerance:
-            return {"failure": f"it differs from float32 arithmetic by {error:.2g} of the largest value"}
-        return {"error": error, "seconds": timer.rotated(function, work.operands, work.bytes_read)}
+            raise ArithmeticError(f"it differs from float32 arithmetic by {error:.2g} of the largest value")
+        seconds = timer.compile_rotated(function, work.operands, work.bytes_read)
+        return lambda: {"error": error, "seconds": seconds()}
 
-    yield checked({})
-    yield {"xla": _attempt(timer.rotated, work.plain, work.plain_operands, work.bytes_read)}
-    sweep, timed_peers = {}, {}
-    for options in work.sweep[: 1 if timer.rehearse else None]:
-        sweep[", ".join(f"{name}={value}" for name, value in options.items())] = _attempt(checked, options)
-        yield {"sweep": sweep}
-    for name, time_peer in peers.present(case, timer, work.bytes_read).items():
-        timed_peers[name] = _attempt(time_peer)
-        yield {"peers": timed_peers}
+    default = checked({})
+    plain = _forgiving(timer.compile_rotated, work.plain, work.plain_operands, work.bytes_read)
+    others = {
+        ", ".join(f"{name}={value}" for name, value in options.items()): _forgiving(checked, options)
+        for options in work.sweep[: 0 if brief else 1 if timer.rehearse else None]
+    }
+    _wait_for_the_device()
+    yield _attempt(default)
+    yield {"xla": _attempt(plain)}
+    for kind, timings in {
+        "sweep": others,
+        "peers": {} if brief else peers.present(case, timer, work.bytes_read),
+    }.items():
+        figures = {}
+        for name, timing in timings.items():
+            figures[name] = _attempt(timing)
+            yield {kind: figures}
 
 
 def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
@@ -73,6 +86,9 @@ def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
         progress=False,
     )
     yield {"engine": llm.describe()}
+    for load in loads:
+        workload.measure(llm, load, seed=0)  # compiles
+    _wait_for_the_device()
     rates: dict[str, float] = {}
     for load in loads:
         figures = workload.measure(llm, load, seed=0)
@@ -83,11 +99,27 @@ def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
         yield {"tokens_per_second": rates}
 
 
-def _attempt(measure: Callable[..., Figures | float], *arguments: Any) -> Figures:
+def _wait_for_the_device() -> None:
+    print(f"\n{READY}", flush=True)
+    sys.stdin.read()
+
+
+def _failure(error: Exception) -> Figures:
+    return {"failure": f"{type(error).__name__}: {str(error).strip()[:300]}"}
+
+
+def _forgiving(prepare: Callable[..., Timing], *arguments: Any) -> Timing:
     try:
-        result = measure(*arguments)
-    except Exception as error:  # a tiling may not fit, and a peer may not take the shape
-        return {"failure": f"{type(error).__name__}: {str(error).strip()[:300]}"}
+        return prepare(*arguments)
+    except Exception as error:  # a tiling may not fit
+        return functools.partial(_failure, error)
+
+
+def _attempt(timing: Timing) -> Figures:
+    try:
+        result = timing()
+    except Exception as error:  # a peer may not take the shape
+        return _failure(error)
     return result if isinstance(result, dict) else {"seconds": result}
 
 
@@ -95,10 +127,13 @@ def _attempt(measure: Callable[..., Figures | float], *arguments: Any) -> Figure
 def main(name: str, *flags: str) -> None:
     timer = Timer(rehearse="--rehearse" in flags)
     case = cases.find(name, timer.rehearse)
-    measure: Any = (
-        card if isinstance(case, cases.Card) else steps if isinstance(case, cases.Steps) else kernel
-    )
-    for figures in measure(case, timer):
+    if isinstance(case, cases.Card):
+        measured = card(case, timer)
+    elif isinstance(case, cases.Steps):
+        measured = steps(case, timer)
+    else:
+        measured = kernel(case, timer, brief="--brief" in flags)
+    for figures in measured:
         print(json.dumps(figures), flush=True)
 
 

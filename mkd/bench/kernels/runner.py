@@ -1,64 +1,62 @@
-"""Runs each case in a process of its own, since a faulty kernel ruins its process's CUDA context."""
+"""Runs the cases in waves. A wave's cases compile side by side, and are then timed one at a time."""
 
 import contextlib
-import json
+import math
 import os
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from mkd.base import validate
-from mkd.bench.kernels.cases import PARTS, REHEARSAL, Steps, find
+from mkd.bench.kernels.cases import OVERVIEW, PARTS, REHEARSAL, find, memory_allowance
+from mkd.bench.kernels.process import CaseProcess, Report
 from mkd.errors import MkdError
 
-Report = dict[str, Any]
-
 REHEARSAL_NOTE = "Rehearsal: tiny cases in the interpreter on a CPU. These times say nothing about a GPU."
-_KERNEL_SECONDS, _STEPS_SECONDS = 150, 400  # a case that takes longer has probably hung
+_COMPILING_SECONDS, _TIMING_SECONDS = 400, 100  # a case that takes longer has probably hung
+_RESERVED_SECONDS = 4  # for timing each case of a wave, however long another compiles
 
 
 def run(selection: Sequence[str], rehearse: bool, time_limit: float | None) -> Iterator[Report]:
     """Measure the parts and cases named, or all of them. Yields the report so far after each case."""
     parts = REHEARSAL if rehearse else PARTS
-    known = [*parts, *(name for part in parts.values() for name in part)]
+    known = ["overview", *parts, *(name for part in parts.values() for name in part)]
     chosen = [validate.choice("a part or case", name, known) for name in selection or parts]
-    names = dict.fromkeys(name for choice in chosen for name in parts.get(choice, [choice]))
-    deadline = time.monotonic() + (float("inf") if time_limit is None else time_limit)
+    in_full = [name for choice in chosen if choice != "overview" for name in parts.get(choice, [choice])]
+    names = dict.fromkeys([*(OVERVIEW[rehearse] if "overview" in chosen else ()), *in_full])
+    deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
 
-    card = _isolated("card", rehearse, _KERNEL_SECONDS)
+    with CaseProcess("card", rehearse, brief=False) as process:
+        card = process.finish(time.monotonic() + _TIMING_SECONDS)
     if "device" not in card:
         raise MkdError(f"cannot time the kernels (--rehearse needs no GPU): {card['failure']}")
     results = {name: {"failure": "not started"} for name in names}
     report = {"rehearsal": REHEARSAL_NOTE if rehearse else False, "card": card, "cases": results}
     yield report
+    for wave in waves(names, rehearse, os.cpu_count() or 1, card.get("usable_bytes") or math.inf):
+        ready_by = min(time.monotonic() + _COMPILING_SECONDS, deadline - _RESERVED_SECONDS * len(wave))
+        if ready_by <= time.monotonic():
+            return
+        with contextlib.ExitStack() as stack:
+            processes = [stack.enter_context(CaseProcess(n, rehearse, brief=n not in in_full)) for n in wave]
+            for process in processes:
+                process.wait_until_ready(ready_by)
+            for name, process in zip(wave, processes, strict=True):
+                figures = process.finish(min(time.monotonic() + _TIMING_SECONDS, deadline))
+                results[name] = {"case": repr(find(name, rehearse)), **figures}
+                _add_share_of_limit(results[name], card)
+                yield report
+
+
+def waves(names: Iterable[str], rehearse: bool, cores: int, usable_bytes: float) -> Iterator[list[str]]:
+    """In order, with as many cases in each as there are cores and memory for."""
+    wave: list[str] = []
     for name in names:
-        case, left = find(name, rehearse), deadline - time.monotonic()
-        if left > 0:
-            limit = _STEPS_SECONDS if isinstance(case, Steps) else _KERNEL_SECONDS
-            results[name] = {"case": repr(case), **_isolated(name, rehearse, min(left, limit))}
-            _add_share_of_limit(results[name], card)
-            yield report
-
-
-def _isolated(name: str, rehearse: bool, seconds: float) -> Report:
-    command = [sys.executable, "-m", "mkd.bench.kernels.measure", name, *["--rehearse"] * rehearse]
-    # Without preallocation, PyTorch's peers find room beside JAX.
-    settings = {"JAX_PLATFORMS": "cpu"} if rehearse else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    result: Report = {}
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=seconds, env=os.environ | settings)
-        output = done.stdout
-        if done.returncode:
-            log = done.stderr.decode(errors="replace").strip()
-            result |= {"failure": f"exit {done.returncode}: {log.rpartition(chr(10))[2]}", "log": log[-3000:]}
-    except subprocess.TimeoutExpired as expired:
-        output, result["failure"] = expired.stdout or b"", f"stopped after {seconds:.0f} s"
-    for line in output.splitlines():
-        with contextlib.suppress(ValueError, TypeError):  # libraries print too
-            result |= json.loads(line)
-    return result
+        needed = sum(memory_allowance(find(one, rehearse)) for one in (*wave, name))
+        if wave and (len(wave) == cores or needed > usable_bytes):
+            yield wave
+            wave = []
+        wave.append(name)
+    yield wave
 
 
 def _add_share_of_limit(result: Report, card: Report) -> None:

@@ -28,7 +28,7 @@ class Timer:
             wait(last)
             return (time.perf_counter() - start) / launches
 
-        first = sample(1)  # compiles
+        first = sample(1)  # loads the code
         if self.rehearse:
             return first
         launches = min(max(round(_SAMPLE_SECONDS / sample(1)), 2), 100)
@@ -42,10 +42,20 @@ class Timer:
         return -(-_ROTATED_BYTES // (calls * bytes_read)), calls
 
     def rotated(self, function: Callable[..., Any], operands: tuple[Any, ...], bytes_read: int) -> float:
+        return self.compile_rotated(function, operands, bytes_read)()
+
+    def compile_rotated(
+        self, function: Callable[..., Any], operands: tuple[Any, ...], bytes_read: int
+    ) -> Callable[[], float]:
+        """Compiles now. What it returns takes the time, and needs the device to itself."""
         dispatches, calls = self.rotation(bytes_read)
-        copies = [[jax.tree.map(jnp.copy, operands) for _ in range(calls)] for _ in range(dispatches)]
-        run = jax.jit(functools.partial(in_turn, function))
-        return self.seconds(lambda: [run(batch) for batch in copies]) / (dispatches * calls)
+        run = jax.jit(functools.partial(in_turn, function)).lower([operands] * calls).compile()
+
+        def seconds() -> float:
+            copies = [[jax.tree.map(jnp.copy, operands) for _ in range(calls)] for _ in range(dispatches)]
+            return self.seconds(lambda: [run(batch) for batch in copies]) / (dispatches * calls)
+
+        return seconds
 
 
 def in_turn(function: Callable[..., Any], batch: list[tuple[Any, ...]]) -> list[Any]:

@@ -9,18 +9,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 import pallas_kernels as kernels
+from mkd import config
 from mkd.backends import hopper, xla
-from mkd.bench.kernels.cases import Attention, Experts, Indexer, Kernel, Matmul
+from mkd.backends.deferred import StackedVector, Sum
+from mkd.base.arithmetic import ceil_div
+from mkd.bench.kernels.cases import Attention, Experts, FewRows, Indexer, Kernel, Matmul, Norm, Routing
 from mkd.formats import Matrix, Pages, Rows, kv_format, quantize
 from mkd.formats.activations import round_activations
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.experts_decode import decode_experts
 from pallas_kernels.indexer import select_tokens
+from pallas_kernels.matmul_few_rows import few_rows_matmul
 from pallas_kernels.matmul_fp8 import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
+from pallas_kernels.weight_tiles import add_splits
+
+_GPUS = 8  # among which a split cache is shared
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Workload:
 
 def of(case: Kernel, interpret: bool) -> Workload:
     makers: dict[type, Any] = {Matmul: _matmul, Attention: _attention, Experts: _experts, Indexer: _indexer}
+    makers |= {FewRows: _few_rows, Norm: _norm, Routing: _routing}
     return makers[type(case)](case, interpret)
 
 
@@ -46,8 +54,14 @@ def _normal(seed: int, *shape: int) -> Array:
 
 
 def routing(case: Matmul) -> np.ndarray:
-    """Each row's expert, spread as evenly as the rows allow."""
+    """Each row's expert: the first few or all, as evenly as the rows allow."""
     return np.random.default_rng(0).permutation(case.rows).astype(np.int32) % case.shape[0]
+
+
+def _places_by_expert(experts: np.ndarray, room: int) -> np.ndarray:
+    """Each row's place, if every expert has room for so many rows."""
+    ranks = np.cumsum(experts[:, None] == np.arange(experts.max() + 1), axis=0) - 1
+    return experts * room + ranks[np.arange(len(experts)), experts]
 
 
 def _matmul(case: Matmul, interpret: bool) -> Workload:
@@ -57,16 +71,20 @@ def _matmul(case: Matmul, interpret: bool) -> Workload:
     arranged = jax.jit(hopper.arrange)(matrix)
     experts = (jnp.asarray(routing(case)),) if stack else ()
 
-    def plain(x: Array, matrix: Matrix, *experts: Array) -> Array:
-        weights = matrix.dequantize().astype(x.dtype).swapaxes(-1, -2)
-        options: dict[str, Any] = {
-            "preferred_element_type": jnp.float32,
-            "precision": "highest" if x.dtype == jnp.float32 else None,
-        }
-        if not experts:
-            return jnp.dot(x, weights, **options)
-        order, sizes = jnp.argsort(experts[0]), jnp.bincount(experts[0], length=len(weights))
-        return lax.ragged_dot(x[order], weights, sizes, **options)[jnp.argsort(order)]
+    def plain(x: Array, matrix: Matrix) -> Array:
+        precision = "highest" if x.dtype == jnp.float32 else None
+        multiply = functools.partial(
+            jnp.einsum, "...mk,...nk->...mn", precision=precision, preferred_element_type=jnp.float32
+        )
+        if not stack:
+            return multiply(x, matrix.dequantize().astype(x.dtype))
+        # Routing is even, so this is one batched product. `ragged_dot` would copy x for each expert.
+        used = min(case.rows, stack[0])
+        weights = jax.tree.map(lambda array: array[:used], matrix).dequantize().astype(x.dtype)
+        places = _places_by_expert(routing(case), ceil_div(case.rows, used))
+        rows = np.zeros(used * ceil_div(case.rows, used), np.int32)
+        rows[places] = np.arange(case.rows)
+        return multiply(x[rows].reshape(used, -1, k), weights).reshape(-1, n)[places]
 
     kernel: Callable[..., Array]
     default: Any
@@ -93,8 +111,8 @@ def _matmul(case: Matmul, interpret: bool) -> Workload:
         operands=(x, arranged.codes, arranged.scales, *experts),
         sweep=[{"tiling": dataclasses.replace(default, **change)} for change in changes],
         plain=plain,
-        plain_operands=(x, matrix, *experts),
-        expected=jax.jit(plain)(rounded, matrix, *experts),
+        plain_operands=(x, matrix),
+        expected=jax.jit(plain)(rounded, matrix),
         bytes_read=x.nbytes + (stored * min(case.rows, stack[0]) // stack[0] if stack else stored),
         flops=2 * case.rows * n * k,
         cores=case.activations,
@@ -154,6 +172,59 @@ def _indexer(case: Indexer, interpret: bool) -> Workload:
     )
 
 
+def _few_rows(case: FewRows, interpret: bool) -> Workload:
+    x, weights = _normal(0, case.rows, case.shape[1]), _normal(1, *case.shape).astype(jnp.bfloat16)
+
+    def kernel(x: Array, weights: Array) -> Array:
+        return add_splits(few_rows_matmul(x[:, None], weights[None], interpret=interpret))[:, 0]
+
+    def plain(x: Array, weights: Array) -> Array:
+        return jnp.dot(x.astype(weights.dtype), weights.T, preferred_element_type=jnp.float32)
+
+    return _on_the_same_operands(kernel, plain, (x, weights), flops=2 * case.rows * weights.size)
+
+
+def _norm(case: Norm, interpret: bool) -> Workload:
+    def normed(add_norm: Callable[..., Any], residual: Array, update: Array, gains: Array) -> Array:
+        return add_norm(residual, Sum.of(update), 1.0, StackedVector(gains, jnp.int32([0])), 1e-6)[1]
+
+    residual = _normal(0, case.rows, case.width)
+    return _on_the_same_operands(
+        functools.partial(normed, functools.partial(hopper.add_norm, interpret=interpret)),
+        functools.partial(normed, xla.add_norm),
+        (residual, _normal(1, 1, *residual.shape), _normal(2, 1, case.width)),
+        flops=5 * residual.size,
+    )
+
+
+def _routing(case: Routing, interpret: bool) -> Workload:
+    shape = config.Experts(count=case.experts, top_k=case.top_k, width=1, layers=())
+
+    def weights(route: Callable[..., Any], logits: Array, first: Array) -> Array:
+        return route(logits, None, shape, first, case.experts)[1]
+
+    return _on_the_same_operands(
+        functools.partial(weights, functools.partial(hopper.route, interpret=interpret)),
+        functools.partial(weights, xla.route),
+        (_normal(0, 1, case.rows, case.experts), jnp.zeros(case.rows, jnp.int32)),
+        flops=case.rows * case.experts * case.top_k,
+    )
+
+
+def _on_the_same_operands(
+    kernel: Callable[..., Array], plain: Callable[..., Array], operands: tuple[Array, ...], flops: int
+) -> Workload:
+    bytes_read = sum(operand.nbytes for operand in operands)
+    return Workload(kernel, operands, [], plain, operands, jax.jit(plain)(*operands), bytes_read, flops)
+
+
+def _share_by_row(q: Array, *operands: Array, **options: Any) -> Array:
+    """`latent_share_attention`, with the heads in the order that the reference has them."""
+    by_gpu = q.reshape(len(q), _GPUS, -1, q.shape[-1]).swapaxes(0, 1)
+    mixed, _ = kernels.latent_share_attention(by_gpu, *operands, **options)
+    return mixed.swapaxes(0, 1).reshape(*q.shape[:2], -1)
+
+
 def page_table(case: Attention | Indexer) -> Array:
     pages = case.rows * case.context // PAGE_TOKENS
     return jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(case.rows, -1), jnp.int32)
@@ -189,7 +260,9 @@ def _attention(case: Attention, interpret: bool) -> Workload:
     operands: tuple[Any, ...]
     splits = (1, 2) if case.is_prefill else (2, 4, 16) if case.rows > 1 else (16, 64, 132)
     sweep = [{"splits": count} for count in sorted({min(count, table.shape[1]) for count in splits})]
-    if case.kind == "selected":
+    if case.kind == "share":
+        kernel, operands = _share_by_row, (q[:, 0], *data, table, lengths)
+    elif case.kind == "selected":
         kernel, where, sweep = kernels.selected_attention, jnp.asarray(slots, jnp.int32), []
         operands = (q[:, 0], *data, where, lengths)
     elif case.is_prefill:
