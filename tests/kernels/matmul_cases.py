@@ -8,21 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.matmul_operands import arrange_scales
+from pallas_kernels.matmul_operands import INT4_GROUPS, arrange_scales
 
-# Each format's weight dtype, scale dtype, and the rows and columns that share a scale.
+_CODES = {"int4": jnp.int4, "uint4": jnp.int4, "int8": jnp.int8}  # uint4 has zero points
+_SCALES = {"": jnp.bfloat16, "-f16": jnp.float16, "-f32": jnp.float32}
+
+# Every format that the kernels take: weight dtype, scale dtype, and the rows and columns that share a scale.
 FORMATS = {
-    "int4-32": (jnp.int4, jnp.bfloat16, 1, 32),
-    "int4-64": (jnp.int4, jnp.bfloat16, 1, 64),
-    "int4-128": (jnp.int4, jnp.bfloat16, 1, 128),
-    "uint4-32": (jnp.int4, jnp.bfloat16, 1, 32),  # with zero points
-    "uint4-128": (jnp.int4, jnp.bfloat16, 1, 128),
-    "int8-128": (jnp.int8, jnp.bfloat16, 1, 128),
-    "uint4-f16": (jnp.int4, jnp.float16, 1, 64),
-    "int8-f32": (jnp.int8, jnp.float32, 1, 32),
-    "fp8-1": (jnp.float8_e4m3fn, jnp.float32, 1, 128),
-    "fp8-64": (jnp.float8_e4m3fn, jnp.float32, 64, 128),
-    "fp8-128": (jnp.float8_e4m3fn, jnp.float32, 128, 128),
+    **{
+        f"{name}-{group}{suffix}": (dtype, scale_dtype, 1, group)
+        for name, dtype in _CODES.items()
+        for group in INT4_GROUPS
+        for suffix, scale_dtype in _SCALES.items()
+    },
+    **{f"fp8-{rows}": (jnp.float8_e4m3fn, jnp.float32, rows, 128) for rows in (1, 64, 128)},
     "bf16": (jnp.bfloat16, None, None, None),
 }
 
@@ -54,8 +53,14 @@ def random_weights(rng, weight_format, shape):
     if weight_format.startswith("uint4"):
         zeros = rng.integers(-8, 8, scales.shape, np.int8)
         exact = (weights.astype(np.float64) - zeros.repeat(columns, -1)) * spread
-        return weights, (arrange_scales(scales), arrange_scales(zeros)), exact
-    return weights, arranged(scales, rows), weights.astype(np.float64) * spread
+        return weights, jax.tree.map(np.array, (arranged(scales, rows), arrange_scales(zeros))), exact
+    return weights, np.array(arranged(scales, rows)), weights.astype(np.float64) * spread
+
+
+def fill_with_nan(weights, scales, expert):
+    """In place, so that whatever reads this expert gives NaN."""
+    floats = weights if scales is None else jax.tree.leaves(scales)[0]
+    floats[expert] = np.nan
 
 
 def abstract_operands(weight_format, rows, shape):

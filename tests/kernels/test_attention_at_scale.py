@@ -1,6 +1,5 @@
-"""What only hardware can show: the tensor cores' own rounding over long rows, and addresses past 32 bits."""
+"""Long rows, over which only hardware shows the tensor cores' own rounding, and addresses past 32 bits."""
 
-import numpy as np
 import pytest
 
 jax = pytest.importorskip("jax", minversion="0.11.2")
@@ -11,7 +10,7 @@ from pallas_kernels import latent_attention, selected_attention  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402
-from tests.kernels.harness import has_hopper_gpu, run_on_gpu  # noqa: E402
+from tests.kernels.harness import after_zeros, emulated_and_on_gpu  # noqa: E402
 
 
 def last_token_by_prefill(q, keys, values, table, lengths, **options):
@@ -35,32 +34,24 @@ def one_row(kernel, dtype, length):
     return q, pools, table, cache.decode(q, [length], width**-0.5)
 
 
-@pytest.fixture(autouse=True)
-def skip_before_building_large_inputs():
-    if not has_hopper_gpu():
-        pytest.skip("needs a Hopper GPU")
+pytestmark = [emulated_and_on_gpu, pytest.mark.parametrize("dtype", [FP8, BF16], ids=["fp8", "bf16"])]
 
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("dtype", [FP8, BF16], ids=["fp8", "bf16"])]
-
-
-@pytest.mark.parametrize("length", [1024, 131072])
+@pytest.mark.parametrize("length", [1024, pytest.param(131072, marks=pytest.mark.slowest)])
 @pytest.mark.parametrize("kernel", [paged_attention, last_token_by_prefill, latent_attention])
-def test_one_error_bound_holds_from_1k_to_128k_tokens(kernel, dtype, length):
+def test_one_error_bound_holds_from_1k_to_128k_tokens(run, kernel, dtype, length):
     q, pools, table, expected = one_row(kernel, dtype, length)
     for splits in (1, None):
-        actual = run_on_gpu(
-            kernel, q, *pools, table, indices(length), scale=q.shape[-1] ** -0.5, splits=splits
-        )
+        actual = run(kernel, q, *pools, table, indices(length), scale=q.shape[-1] ** -0.5, splits=splits)
         assert_matches(actual, expected, dtype)
 
 
 @pytest.mark.parametrize(
     "kernel", [paged_attention, last_token_by_prefill, latent_attention, every_token_selected]
 )
-def test_pages_past_2_to_the_32_elements_are_read(kernel, dtype):
+def test_pages_past_2_to_the_32_elements_are_read(run, kernel, dtype, much_memory):
     q, pools, table, expected = one_row(kernel, dtype, 200)
     skipped = 2**32 // pools[0][0].size + 1
-    pools = [jnp.pad(pool, [(skipped, 0), (0, 0), (0, 0), (0, 0)], constant_values=np.nan) for pool in pools]
-    actual = run_on_gpu(kernel, q, *pools, table + skipped, indices(200), scale=q.shape[-1] ** -0.5)
+    pools = [after_zeros(skipped, pool) for pool in pools]
+    actual = run(kernel, q, *pools, table + skipped, indices(200), scale=q.shape[-1] ** -0.5)
     assert_matches(actual, expected, dtype)

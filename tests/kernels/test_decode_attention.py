@@ -7,10 +7,10 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402
-from tests.kernels.harness import interpreted_and_on_gpu, no_races  # noqa: E402
+from tests.kernels.harness import everywhere, no_races  # noqa: E402
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "q_dtype", "heads", "kv_heads", "head_dim", "lengths", "splits"),
     [
@@ -28,7 +28,7 @@ def test_matches_float64(run, dtype, q_dtype, heads, kv_heads, head_dim, lengths
     assert_matches(actual, cache.decode(q, lengths, scale), dtype)
 
 
-@interpreted_and_on_gpu
+@everywhere
 def test_a_nan_in_a_live_slot_reaches_only_its_row(run):
     lengths = indices(70, 70, 70)
     cache = random_cache(lengths, FP8, width=64)
@@ -41,7 +41,7 @@ def test_a_nan_in_a_live_slot_reaches_only_its_row(run):
 
 
 @pytest.mark.slow
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize("magnitude", [1e7, 1e-9])
 def test_queries_may_lie_outside_float16s_range(run, magnitude):
     cache = random_cache([40], FP8, width=64)

@@ -1,4 +1,4 @@
-from tests.kernels.harness import interpreted_and_on_gpu  # isort: skip
+from tests.kernels.harness import everywhere  # isort: skip
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,14 @@ import pytest
 
 from pallas_kernels.experts_decode import decode_experts
 from tests.kernels.hopper import compile_for_h100
-from tests.kernels.matmul_cases import abstract_operands, assert_weights_are_not_copied, random_weights, slow
+from tests.kernels.matmul_cases import (
+    abstract_operands,
+    assert_weights_are_not_copied,
+    fill_with_nan,
+    options_for,
+    random_weights,
+    slow,
+)
 
 # The reference rounds x and the weights as the kernels do. That leaves one rounding, of the hidden values.
 TOLERANCE = 2.0**-8
@@ -17,7 +24,7 @@ def rounded(values):
     return values.astype(np.float32).astype(jnp.bfloat16).astype(float)
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("weight_format", "hidden", "width", "chosen", "splits"),
     [
@@ -27,40 +34,39 @@ def rounded(values):
         slow("int4-64", 576, 64, [[2, 0]], 2),  # an uneven split, and a short last tile
         slow("fp8-128", 128, 256, [[0, 3]] * 9, 1),
         slow("uint4-32", 128, 64, [[2, 0]], None),
+        slow("uint4-128-f16", 256, 256, [[2]] * 17, 1),  # as AWQ's: each stage has 64 bytes of zero points
+        slow("int8-128", 128, 64, [[2, 0]], None),
         slow("bf16", 64, 128, [[2, 2]], 3),  # one expert twice, and a split with nothing to add
         slow("int4-32", 64, 64, [[-1, -1]], None),
     ],
 )
-def test_matches_float64_with_nan_in_an_unused_expert(run, weight_format, hidden, width, chosen, splits):
+def test_matches_float64_with_nan_in_an_unused_expert(
+    run, weight_format, hidden, width, chosen, splits, count=4
+):
     rng, chosen = np.random.default_rng(0), np.array(chosen, np.int32)
     stacks, exact = [], []
-    for shape in (4, 2 * width, hidden), (4, hidden, width):
+    for shape in (count, 2 * width, hidden), (count, hidden, width):
         weights, scales, values = random_weights(rng, weight_format, shape)
-        if scales is None:
-            weights[1] = np.nan
-        stacks.append(
-            (
-                weights,
-                jax.tree.map(lambda a: a if a.dtype == np.int8 else jnp.asarray(a).at[1].set(np.nan), scales),
-            )
-        )
+        fill_with_nan(weights, scales, expert=1)
+        stacks.append((weights, scales))
         exact.append(rounded(values))
     x = rng.normal(0, 1 / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
     shares = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
 
     expected, magnitude = np.zeros((2, *x.shape))
     for (token, choice), expert in np.ndenumerate(chosen):
-        if 0 <= expert < 4:
+        if 0 <= expert < count:
             gate, up = np.split(exact[0][expert] @ rounded(x[token]), 2)
             terms = exact[1][expert] * (gate / (1 + np.exp(-gate)) * up * shares[token, choice])
             expected[token] += terms.sum(1)
             magnitude[token] += np.abs(terms).sum(1)
-    actual = np.asarray(run(decode_experts, x, *stacks, chosen, shares, splits=splits))
+    block_rows = (options_for(weight_format).get("block_rows", 128),) * 2
+    actual = np.asarray(run(decode_experts, x, *stacks, chosen, shares, block_rows=block_rows, splits=splits))
     assert actual.dtype == np.float32 and (np.abs(actual - expected) <= TOLERANCE * magnitude).all()
 
 
 @pytest.mark.slow
-@interpreted_and_on_gpu
+@everywhere
 def test_a_token_that_is_nan_leaves_the_others_as_they_were(run):
     rng = np.random.default_rng(0)
     stacks = [random_weights(rng, "int4-32", shape)[:2] for shape in ((2, 128, 64), (2, 64, 64))]
@@ -100,7 +106,7 @@ def test_too_many_tokens_are_refused():
 )
 def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(case):
     arguments = operands(*case)
-    compiled, reports = compile_for_h100(decode_experts, *arguments, with_shared_bytes=False)
+    compiled, reports = compile_for_h100(decode_experts, *arguments)
     assert len(reports) == 3 and not any(report.spill_bytes or report.wgmma_serialized for report in reports)
     for weights, _ in arguments[1:3]:
         assert_weights_are_not_copied(compiled, weights)

@@ -1,13 +1,12 @@
-"""The engine on the Hopper kernels, against plain JAX: in the interpreter, and on a GPU if there is one."""
+"""The engine on the Hopper kernels, against plain JAX: interpreted, emulated, and on a GPU."""
 
-import contextlib
 import dataclasses
 
 import jax
 import numpy as np
 import pytest
 
-from tests.kernels.harness import has_hopper_gpu, no_races
+from tests.kernels.harness import run_emulated, run_interpreted, run_on_gpu, runs
 
 # isort: split
 
@@ -55,12 +54,6 @@ CASES += [
 ]
 
 
-def running_on(backend):
-    if backend == "pallas" and not has_hopper_gpu():
-        pytest.skip("needs a Hopper GPU")
-    return no_races() if backend == "interpret" else contextlib.nullcontext()
-
-
 def engine(kind, backend):
     checkpoint = random_checkpoint(TINY[kind], 0)
     source = checkpoint.open_source()
@@ -70,6 +63,7 @@ def engine(kind, backend):
         "decode": mkd.Precision("int4", kv="fp8", activations="bf16"),
         "backend": backend,
         "max_batch": 1,
+        "kv_memory": "1MiB",  # the GPU runner's allocator does not report free memory
         "progress": False,
     }
     return mkd.Engine._open(
@@ -77,57 +71,56 @@ def engine(kind, backend):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "backend"),
+    ("kind", "run"),
     [
-        ("grouped", "interpret"),
-        ("latent", "interpret"),
-        pytest.param("sparse", "interpret", marks=slowest),
-        *(pytest.param(kind, "pallas", marks=gpu) for kind in TINY),
+        pytest.param("grouped", run_interpreted, id="grouped-interpreted", marks=slow),
+        pytest.param("latent", run_interpreted, id="latent-interpreted", marks=slow),
+        pytest.param("sparse", run_interpreted, id="sparse-interpreted", marks=slowest),
+        *(
+            pytest.param(kind, run_emulated, id=f"{kind}-emulated", marks=pytest.mark.emulated)
+            for kind in TINY
+        ),
+        *(pytest.param(kind, run_on_gpu, id=f"{kind}-gpu", marks=gpu) for kind in TINY),
     ],
 )
-def test_generation_agrees_with_plain_jax(kind, backend):
+def test_generation_agrees_with_plain_jax(kind, run):
     # The second decode step opens a page, and there the sparse model must leave one token out.
     prompt = np.random.default_rng(0).integers(100, size=63).tolist()
-    with running_on(backend):
-        llm = engine(kind, backend)
+    with run.kernels():
+        llm = engine(kind, run.backend)
         generated = llm.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
     expected = engine(kind, "xla").score(prompt, generated.token_ids, logits=True)
     assert generated.token_ids == expected.logits.argmax(1).tolist()
     np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
     assert dict(llm.decode_weights.kv_scales) == KV_SCALES
     for phase in ("prefill", "decode"):
-        assert all(f"({backend})" in how for how in llm.describe()[phase]["operations"].values())
+        assert all(f"({run.backend})" in how for how in llm.describe()[phase]["operations"].values())
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("interpret", marks=slow), pytest.param("pallas", marks=gpu)]
-)
+@runs(interpreted=[slow])
 @pytest.mark.parametrize("format", [Uint4(64), OrderedUint4(64), Fp8(1, 128)], ids=repr)
-def test_published_formats_keep_their_values_on_the_kernels(format, backend):
+def test_published_formats_keep_their_values_on_the_kernels(format, run):
     rng = np.random.default_rng(0)
     matrix, x = quantize(rng.normal(size=(64, 256)), format), rng.normal(size=(2, 256)).astype(np.float32)
     if isinstance(format, Uint4):
         matrix = matrix.replace(scales=matrix.scales.astype(np.float16) * np.float16(1.003))
     if matrix.order is not None:
         matrix = matrix.replace(order=rng.permutation(256).astype(np.int32)[None])
-    arranged = mkd.backends.get(backend).arrange(matrix).replace(backend=backend, activations="bf16")
+    arranged = mkd.backends.get(run.backend).arrange(matrix).replace(backend=run.backend, activations="bf16")
     np.testing.assert_array_equal(arranged.dequantize(), matrix.dequantize())
-    with running_on(backend):
-        product = mkd.backends.matmul(x, arranged)
+    with run.kernels():
+        product = np.asarray(mkd.backends.matmul(x, arranged))
     rounded = [np.asarray(one).astype(jax.numpy.bfloat16).astype(float) for one in (x, matrix.dequantize())]
     np.testing.assert_allclose(product, rounded[0] @ rounded[1].T, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("interpret", marks=slow), pytest.param("pallas", marks=gpu)]
-)
-def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(backend):
+@runs(interpreted=[slow])
+def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(run):
     precision = mkd.Precision("uint4", rest="int8", overrides={"*.expert_down": "int8", "head": "uint4"})
-    with running_on(backend):
+    with run.kernels():
         weights = mkd.Model.random(
-            TINY["grouped"], prefill=precision, decode=precision, backend=backend
+            TINY["grouped"], prefill=precision, decode=precision, backend=run.backend
         ).decode_weights
         sequences = mkd.Sequences(cache := mkd.new_cache(weights, 1))
         logits = np.asarray(
@@ -153,23 +146,22 @@ def test_auto_falls_back_for_that_operation_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize(
-    "backend", [pytest.param("interpret", marks=slowest), pytest.param("pallas", marks=gpu)]
-)
-def test_sound_kernels_pass_the_self_check_with_room_to_spare(case, backend):
-    # Dense bfloat16 matrices go to XLA, so there is no kernel to watch for races.
-    is_plain = str(case) == "bf16 x bf16 matmul" and backend == "interpret"
+@runs(interpreted=[slowest], emulated=[slowest])
+def test_sound_kernels_pass_the_self_check_with_room_to_spare(case, run):
     # The interpreter has time for the smallest sample alone.
-    for sample in case.samples()[: 1 if backend == "interpret" else None]:
-        with contextlib.nullcontext() if is_plain else running_on(backend):
-            error = self_check.relative_error(sample, mkd.backends.get(backend))
-        assert error < self_check.tolerance(sample) / 2
+    with run.kernels():
+        for sample in case.samples()[: 1 if run is run_interpreted else None]:
+            error = self_check.relative_error(sample, mkd.backends.get(run.backend))
+            assert error < self_check.tolerance(sample) / 2
 
 
 @gpu
 def test_auto_passes_the_self_check_in_another_process_and_generates_on_the_kernels(tmp_path, monkeypatch):
     monkeypatch.setattr(self_check, "cache_dir", lambda name: tmp_path)
-    with running_on("pallas"):
+    # The test above runs every sample, and many at once.
+    all_samples = MatrixCase.samples
+    monkeypatch.setattr(MatrixCase, "samples", lambda case: all_samples(case)[:1])
+    with run_on_gpu.kernels():
         llm = engine("grouped", "auto")
     assert "(xla)" not in repr(llm) and list(tmp_path.glob("*.json"))
     assert llm.generate([1, 2, 3], max_tokens=3, ignore_eos=True).finish_reason == "length"

@@ -1,4 +1,4 @@
-from tests.kernels.harness import interpreted_and_on_gpu  # isort: skip
+from tests.kernels.harness import everywhere  # isort: skip
 
 import functools
 
@@ -15,7 +15,7 @@ from tests.kernels.matmul_cases import slow
 TOLERANCE = 2.0**-20
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("rows", "shape", "exact"),
     [
@@ -46,5 +46,5 @@ def test_compiles_without_spills(rows, n, exact):
         jax.ShapeDtypeStruct((1, n, 7168), jnp.bfloat16),
     )
     kernel = functools.partial(few_rows_matmul, exact=exact)
-    _, (report,) = compile_for_h100(kernel, x, weights, with_shared_bytes=False)
+    _, (report,) = compile_for_h100(kernel, x, weights)
     assert report.spill_bytes == 0 and report.opcodes["HGMMA"]

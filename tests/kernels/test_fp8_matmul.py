@@ -1,6 +1,6 @@
 import functools
 
-from tests.kernels.harness import interpreted_and_on_gpu, run_interpreted, run_on_gpu  # isort: skip
+from tests.kernels.harness import emulated_and_on_gpu, everywhere, run_on_gpu  # isort: skip
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,10 @@ from tests.kernels.matmul_cases import (
     slow,
 )
 
-# The interpreter sums in float32. The FP8 tensor cores keep only about 14 bits within a block of 128 columns.
-TOLERANCE = {run_interpreted: 1e-5, run_on_gpu: 1e-3}
+
+def tolerance(run):
+    """Real FP8 tensor cores keep only about 14 bits within a block of 128 columns."""
+    return 1e-3 if run is run_on_gpu else 1e-5
 
 
 def exactly_quantizable(rng, m, k):
@@ -36,7 +38,7 @@ def exactly_quantizable(rng, m, k):
     return values * scales.repeat(128, axis=1)[:, :k]
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("weight_format", "m", "n", "k", "tiling"),
     [
@@ -52,10 +54,10 @@ def test_fp8_matmul_matches_float64(run, weight_format, m, n, k, tiling):
     weights, scales, exact = random_weights(rng, weight_format, (n, k))
     x = exactly_quantizable(rng, m, k)
     actual = run(fp8_matmul, x, weights, scales, tiling=tiling, **options_for(weight_format))
-    assert_product(actual, x, exact, tolerance=TOLERANCE[run])
+    assert_product(actual, x, exact, tolerance=tolerance(run))
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("loads", "tiling"),
     [
@@ -64,23 +66,25 @@ def test_fp8_matmul_matches_float64(run, weight_format, m, n, k, tiling):
         slow({-1: 2}, None),
     ],
 )
-def test_grouped_fp8_matmul_matches_float64_with_nan_in_all_that_is_unused(run, loads, tiling):
+def test_grouped_fp8_matmul_matches_float64_with_nan_in_all_that_is_unused(
+    run, loads, tiling, weight_format="fp8-128", n=160, k=256
+):
     rng = np.random.default_rng(1)
     experts = rng.permutation(np.repeat(list(loads), list(loads.values()))).astype(np.int32)
-    weights, scales, exact = random_weights(rng, "fp8-128", (4, 160, 256))
-    x = exactly_quantizable(rng, len(experts), 256)
+    weights, scales, exact = random_weights(rng, weight_format, (4, n, k))
+    x = exactly_quantizable(rng, len(experts), k)
     x[~np.isin(experts, range(4))] = weights[1] = scales[1] = np.nan
-    actual = run(grouped_fp8_matmul, x, weights, scales, experts, tiling=tiling)
-    assert_product(actual, x, exact, experts, tolerance=TOLERANCE[run])
+    actual = run(grouped_fp8_matmul, x, weights, scales, experts, tiling=tiling, **options_for(weight_format))
+    assert_product(actual, x, exact, experts, tolerance=tolerance(run))
 
 
-@pytest.mark.gpu
-def test_error_does_not_grow_over_a_long_sum_of_positive_terms():
+@emulated_and_on_gpu
+def test_error_does_not_grow_over_a_long_sum_of_positive_terms(run):
     rng = np.random.default_rng(2)
     weights, scales, exact = random_weights(rng, "fp8-128", (256, 18432))
     x = np.abs(exactly_quantizable(rng, 256, 18432))
-    actual = run_on_gpu(fp8_matmul, x, np.abs(weights), scales)
-    assert_product(actual, x, np.abs(exact), tolerance=TOLERANCE[run_on_gpu])
+    actual = run(fp8_matmul, x, np.abs(weights), scales)
+    assert_product(actual, x, np.abs(exact), tolerance=tolerance(run))
 
 
 def test_activations_are_scaled_per_row_and_block_and_stay_finite():

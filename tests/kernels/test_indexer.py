@@ -1,6 +1,6 @@
 import functools
 
-from tests.kernels.harness import interpreted_and_on_gpu  # isort: skip
+from tests.kernels.harness import everywhere  # isort: skip
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ def assert_selected(slots, cache, q, head_shares, visible, top_k):
         assert slots[row, token].tolist() == best.tolist() + [0] * (top_k - len(best))
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "visible", "top_k"),
     [
@@ -39,15 +39,15 @@ def assert_selected(slots, cache, q, head_shares, visible, top_k):
         pytest.param(FP8, [[4200]], 2048, id="fp8-two-tiles-of-pages", marks=pytest.mark.slow),
     ],
 )
-def test_matches_float64_and_gives_ties_to_the_earlier_token(run, dtype, visible, top_k):
-    cache, q, head_shares, visible = case(dtype, visible)
+def test_matches_float64_and_gives_ties_to_the_earlier_token(run, dtype, visible, top_k, heads=8, width=64):
+    cache, q, head_shares, visible = case(dtype, visible, heads, width)
     slots, is_damaged = run(select_tokens, q, head_shares, *cache.latent, visible, top_k=top_k)
     assert_selected(slots, cache, q, head_shares, visible, top_k)
     assert not is_damaged.any()
 
 
 @pytest.mark.slow
-@interpreted_and_on_gpu
+@everywhere
 def test_queries_in_batches_and_a_nan_that_only_later_ones_see(run, monkeypatch):
     monkeypatch.setattr(indexer, "_MOST_SCORES", 2 * 128)
     cache, q, head_shares, visible = case(FP8, [[20, 21, 22]])
@@ -68,7 +68,6 @@ def test_compiles_for_a_million_tokens_without_spills_and_in_bounded_memory(dtyp
         array((20000, 1, 64, 128), dtype),
         array((queries[0], 16384), np.int32),
         array(queries, np.int32),
-        with_shared_bytes=False,
     )
     assert len(reports) == 2 and not any(report.spill_bytes for report in reports)
     assert compiled.memory_analysis().temp_size_in_bytes < 400 * 2**20

@@ -10,7 +10,7 @@ import mkd
 from mkd.bench.shapes import TINY
 from mkd.worker.stacking import Stacked
 
-pytestmark = [pytest.mark.slow, pytest.mark.quick_compile]
+pytestmark = pytest.mark.slow
 
 SHAPE = TINY["grouped"] | {"num_hidden_layers": 2}
 INT4 = mkd.Precision("int4", rest="int4")

@@ -5,12 +5,12 @@ pytest.importorskip("jax", minversion="0.11.2")
 
 from pallas_kernels import latent_attention, latent_prefill_attention, selected_attention
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
-from tests.kernels.harness import interpreted_and_on_gpu
+from tests.kernels.harness import everywhere
 
 slow = pytest.mark.slow
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "heads", "width", "value_width", "lengths", "splits"),
     [
@@ -30,7 +30,7 @@ def test_decode_matches_float64(run, dtype, heads, width, value_width, lengths, 
     assert_matches(actual, cache.decode(q, lengths, scale), dtype)
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "shape", "value_width", "starts", "counts", "splits"),
     [
@@ -47,30 +47,32 @@ def test_prefill_matches_float64(run, dtype, shape, value_width, starts, counts,
     assert_matches(actual, cache.prefill(q, starts, counts, scale), dtype)
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
-    ("dtype", "width", "selected", "counts"),
+    ("dtype", "width", "value_width", "selected", "counts"),
     [
-        pytest.param(FP8, 192, 8, (8, 0, 3), id="fp8-with-margins"),
-        pytest.param(FP8, 128, 8, (5,), id="fp8-without-margins", marks=slow),
-        pytest.param(BF16, 128, 128, (128, 65), id="bf16-two-pages", marks=slow),
+        pytest.param(FP8, 192, 64, 8, (8, 0, 3), id="fp8-with-margins"),
+        pytest.param(FP8, 128, 64, 8, (5,), id="fp8-without-margins", marks=slow),
+        pytest.param(BF16, 128, 64, 128, (128, 65), id="bf16-two-pages", marks=slow),
     ],
 )
-def test_selected_matches_float64(run, dtype, width, selected, counts):
-    cache = random_cache([256], dtype, width=width, value_width=64)
+def test_selected_matches_float64(run, dtype, width, value_width, selected, counts):
+    cache = random_cache([256], dtype, width=width, value_width=value_width)
     rng = np.random.default_rng(2)
     slots = np.zeros((len(counts), selected), np.int32)
     for query, count in enumerate(counts):
         slots[query, :count] = rng.choice(cache.slots(0, 256), count, replace=False)
     slots[0, :2] = 64, 64 * len(cache.keys) - 1  # beside the page of NaN, and at the pool's very end
     q = random_queries(len(counts), 4, width)
-    actual = run(selected_attention, q, cache.keys, slots, indices(*counts), scale=0.1, value_width=64)
+    actual = run(
+        selected_attention, q, cache.keys, slots, indices(*counts), scale=0.1, value_width=value_width
+    )
     expected = np.array([cache.attend(q[n], slots[n, :count], 0.1) for n, count in enumerate(counts)])
     assert_matches(actual, expected, dtype)
 
 
 @slow
-@interpreted_and_on_gpu
+@everywhere
 def test_a_nan_in_a_live_slot_reaches_only_its_row(run):
     lengths = indices(70, 70)
     cache = random_cache(lengths, FP8, width=192, value_width=128)

@@ -1,4 +1,4 @@
-from tests.kernels.harness import interpreted_and_on_gpu  # isort: skip
+from tests.kernels.harness import everywhere  # isort: skip
 
 import functools
 
@@ -11,7 +11,7 @@ from pallas_kernels.norm import add_norm
 from tests.kernels.hopper import compile_for_h100
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "has_residual", "first", "width"), [(jnp.bfloat16, True, 0, 256), (np.float32, False, 16, 40)]
 )
@@ -41,5 +41,5 @@ def test_the_widest_row_compiles_without_spills():
         jax.ShapeDtypeStruct((*lead, 8192), np.float32) for lead in [(32,), (4, 32), (9,)]
     )
     kernel = functools.partial(add_norm, eps=1e-6)
-    _, (report,) = compile_for_h100(kernel, residual, parts, (gains, np.int32([1])), with_shared_bytes=False)
+    _, (report,) = compile_for_h100(kernel, residual, parts, (gains, np.int32([1])))
     assert report.spill_bytes == 0

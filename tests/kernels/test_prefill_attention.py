@@ -5,12 +5,12 @@ pytest.importorskip("jax", minversion="0.11.2")
 
 from pallas_kernels.attention_prefill import prefill_attention
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
-from tests.kernels.harness import interpreted_and_on_gpu
+from tests.kernels.harness import everywhere
 
 slow = pytest.mark.slow
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "shape", "kv_heads", "starts", "counts", "splits"),
     [
@@ -32,7 +32,7 @@ def test_matches_float64(run, dtype, shape, kv_heads, starts, counts, splits):
 
 
 @slow
-@interpreted_and_on_gpu
+@everywhere
 def test_a_nan_key_reaches_the_tokens_that_see_it(run):
     starts, counts = indices(60), indices(12)
     cache = random_cache(starts + counts, BF16, width=64)

@@ -1,4 +1,4 @@
-from tests.kernels.harness import interpreted_and_on_gpu  # isort: skip
+from tests.kernels.harness import everywhere  # isort: skip
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ def routed_in_float64(logits, bias, routing):
     return chosen, routing.scale * shares / (shares.sum(1, keepdims=True) if routing.normalise else 1)
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("experts", "has_bias", "routing"),
     [
@@ -71,5 +71,5 @@ def test_compiles_with_groups_and_without_spills():
             logits, (bias, np.int32([7])), Routing(8, groups=8, top_groups=4), np.zeros(32, np.int32), 256
         )
 
-    _, (report,) = compile_for_h100(kernel, logits, bias, with_shared_bytes=False)
+    _, (report,) = compile_for_h100(kernel, logits, bias)
     assert report.spill_bytes == 0

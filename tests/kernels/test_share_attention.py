@@ -15,7 +15,7 @@ from tests.kernels.attention_cases import (
     random_cache,
     random_queries,
 )
-from tests.kernels.harness import interpreted_and_on_gpu
+from tests.kernels.harness import everywhere
 
 slow = pytest.mark.slow
 
@@ -32,13 +32,13 @@ def assert_share_matches(results, cache, q, lengths, scale, dtype):
             assert np.isfinite(log_totals[row]).all() and (log_totals[row] < -1e29).all()
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("dtype", "gpus", "heads", "width", "value_width", "lengths", "splits"),
     [
         pytest.param(FP8, 2, 3, 128, 64, (0, 130), 2, id="fp8-padded-heads", marks=slow),
         pytest.param(FP8, 8, 8, 576, 512, (70,), None, id="fp8-kimi", marks=slow),
-        pytest.param(BF16, 5, 16, 128, 64, (65,), 3, id="bf16-two-tiles-of-heads", marks=pytest.mark.slowest),
+        pytest.param(BF16, 5, 16, 128, 64, (65,), 3, id="bf16-two-tiles-of-heads", marks=slow),
     ],
 )
 def test_latent(run, dtype, gpus, heads, width, value_width, lengths, splits):
@@ -52,7 +52,7 @@ def test_latent(run, dtype, gpus, heads, width, value_width, lengths, splits):
 
 
 @slow
-@interpreted_and_on_gpu
+@everywhere
 def test_grouped(run):
     lengths, q = indices(0, 130), random_queries(2, 12, 64)
     cache = random_cache(lengths, FP8, width=64)
@@ -61,7 +61,7 @@ def test_grouped(run):
 
 
 @slow
-@interpreted_and_on_gpu
+@everywhere
 def test_selected(run):
     counts, q = indices(8, 0), random_queries(2, 9, 128)
     cache = random_cache(counts, FP8, width=128, value_width=64)

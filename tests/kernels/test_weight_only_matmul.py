@@ -1,7 +1,7 @@
 import functools
 import re
 
-from tests.kernels.harness import interpreted_and_on_gpu, run_interpreted, run_on_gpu  # isort: skip
+from tests.kernels.harness import after_zeros, everywhere, run_interpreted, runs  # isort: skip
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_product,
     assert_weights_are_not_copied,
+    fill_with_nan,
     options_for,
     random_weights,
     slow,
@@ -28,7 +29,7 @@ def rounded(values):
     return values.astype(np.float32).astype(jnp.bfloat16)
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("weight_format", "m", "n", "k", "tiling"),
     [
@@ -38,8 +39,10 @@ def rounded(values):
         slow("int8-128", 3, 96, 576, None),
         slow("uint4-32", 3, 96, 576, WeightOnlyTiling(8, 64, 128, stages=2, splits=2)),
         slow("uint4-128", 9, 64, 384, WeightOnlyTiling(16, 64, 64, stages=2, splits=1)),
-        slow("uint4-f16", 3, 96, 576, None),
-        slow("int8-f32", 3, 96, 192, None),
+        # One zero point for each of 64 rows is half of the 128 bytes at which TMA's stages must start.
+        slow("uint4-128", 32, 64, 384, WeightOnlyTiling(32, 64, 128, stages=2, splits=1)),
+        slow("uint4-64-f16", 3, 96, 576, None),
+        slow("int8-32-f32", 3, 96, 192, None),
         slow("fp8-1", 3, 96, 576, None),
         slow("fp8-1", 9, 64, 320, WeightOnlyTiling(16, 64, 64, stages=2, splits=2)),
         slow("int4-32", 1, 32, 576, None),
@@ -58,7 +61,7 @@ def test_matmul_matches_float64(run, weight_format, m, n, k, tiling):
     assert_product(actual, rounded(x), rounded(exact), tolerance=TOLERANCE)
 
 
-@interpreted_and_on_gpu
+@everywhere
 @pytest.mark.parametrize(
     ("weight_format", "experts", "tiling"),
     [
@@ -70,17 +73,16 @@ def test_matmul_matches_float64(run, weight_format, m, n, k, tiling):
         slow("int4-32", [-1, -1], None),
     ],
 )
-def test_grouped_matmul_matches_float64_with_nan_in_all_that_is_unused(run, weight_format, experts, tiling):
+def test_grouped_matmul_matches_float64_with_nan_in_all_that_is_unused(
+    run, weight_format, experts, tiling, n=64, k=256
+):
     rng = np.random.default_rng(1)
     experts = np.array(experts, np.int32)
-    weights, scales, exact = random_weights(rng, weight_format, (4, 64, 256))
-    x = rounded(rng.normal(size=(len(experts), 256)))
+    weights, scales, exact = random_weights(rng, weight_format, (4, n, k))
+    x = rounded(rng.normal(size=(len(experts), k)))
     x[~np.isin(experts, range(4))] = np.nan
-    if scales is None:
-        weights[1] = np.nan
-    else:
-        scales = jnp.asarray(scales).at[1].set(np.nan)
-    actual = run(grouped_matmul, x, weights, scales, experts, tiling=tiling)
+    fill_with_nan(weights, scales, expert=1)
+    actual = run(grouped_matmul, x, weights, scales, experts, tiling=tiling, **options_for(weight_format))
     assert_product(actual, x, rounded(exact), experts, tolerance=TOLERANCE)
 
 
@@ -111,17 +113,14 @@ def test_the_harness_notices_a_missing_fence(monkeypatch):
         run_interpreted(matmul, np.ones((1, 128), np.float32), weights, scales, tiling=tiling)
 
 
-@pytest.mark.gpu
-def test_the_last_expert_of_a_stack_past_2_to_the_32_elements_is_read():
+@runs(interpreted=None, emulated=[pytest.mark.slowest])
+def test_the_last_expert_of_a_stack_past_2_to_the_32_elements_is_read(run, much_memory):
     rng = np.random.default_rng(3)
     weights, scales, exact = random_weights(rng, "int4-32", (1, 2048, 7168))
     x = rounded(rng.normal(size=(2, 7168)))
-
-    def as_last_of_384(x, weights, scales):
-        weights, scales = (jnp.pad(a, ((383, 0), (0, 0), (0, 0))) for a in (weights, scales))
-        return grouped_matmul(x, weights, scales, jnp.array([383, 383], jnp.int32))
-
-    assert_product(run_on_gpu(as_last_of_384, x, weights, scales), x, rounded(exact[0]), tolerance=TOLERANCE)
+    weights, scales = (after_zeros(383, array) for array in (weights, scales))
+    actual = run(grouped_matmul, x, weights, scales, np.int32([383, 383]))
+    assert_product(actual, x, rounded(exact[0]), tolerance=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -172,8 +171,8 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
         ("uint4-128", 384, (64, 2048, 1408)),
         ("int8-128", 1, (1536, 576)),
         ("int8-128", 2048, (32, 512, 1024)),
-        ("uint4-f16", 8, (64, 2048, 1408)),
-        ("uint4-f16", 512, (2048, 4096)),
+        ("uint4-64-f16", 8, (64, 2048, 1408)),
+        ("uint4-64-f16", 512, (2048, 4096)),
         ("fp8-1", 8, (160, 1536, 5120)),  # GLM-4.5's experts
         ("fp8-1", 2048, (5120, 12288)),
         ("fp8-128", 16, (576, 7168)),

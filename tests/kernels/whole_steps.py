@@ -88,9 +88,7 @@ def compile_step(name, phase, layers=None):
     step = mkd.prefill_step if phase == "prefill" else mkd.decode_step
     tokens = jax.ShapeDtypeStruct(token_shape, jnp.int32)
     options = {"donate_argnums": 1, "compiler_options": gpu_compiler_options()}
-    compiled, kernels = compile_for_h100(
-        step, weights, cache, table, tokens, with_shared_bytes=False, **options
-    )
+    compiled, kernels = compile_for_h100(step, weights, cache, table, tokens, **options)
     return CompiledStep(plan, weights, cache, compiled.as_text(), compiled.memory_analysis(), kernels)
 
 
