@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -5,6 +6,9 @@ import pytest
 
 # Mesh tests need these, and they can only be made before JAX first looks for devices.
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Tracing makes millions of objects that live on in JAX's caches, and each collection walks them again.
+gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_configure(config):
@@ -14,20 +18,23 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
 
 
-def _compiles_quickly(test):
-    return test.get_closest_marker("quick_compile") is not None
+def _skips_optimisations(test):
+    """Compiling is most of a test's time, and LLVM's optimisations are a third of that."""
+    return not any(test.get_closest_marker(name) for name in ("optimised", "gpu"))
 
 
 def pytest_collection_modifyitems(items):
     """Each change of mode drops JAX's caches, so there should be only one."""
-    items.sort(key=_compiles_quickly)
+    items.sort(key=_skips_optimisations)
 
 
-@pytest.fixture(autouse=True)
-def _compile_as_marked(request):
-    is_quick = _compiles_quickly(request.node)
-    if is_quick != jax.config.read("jax_disable_most_optimizations"):
-        jax.config.update("jax_disable_most_optimizations", is_quick)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Before any fixture, so that a server which a module shares compiles as its tests do."""
+    skips = _skips_optimisations(item)
+    if skips != jax.config.read("jax_disable_most_optimizations"):
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skips)
+        jax.config.update("jax_disable_most_optimizations", skips)
         jax.clear_caches()  # their keys leave this flag out
 
 

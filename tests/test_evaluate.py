@@ -16,8 +16,6 @@ from tests.models import END, EXACT, SMALL, copy_with_tokenizer, edit_json, tiny
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 400)))
 DECODE_ONLY = "f32,kv=f32/int4,kv=fp8"
 
-pytestmark = pytest.mark.quick_compile
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

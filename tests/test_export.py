@@ -20,7 +20,6 @@ def values(model, **options):
     return {t.path: np.asarray(held.dequantize() if t.is_multiplied else held) for t, held in tensors.items()}
 
 
-@pytest.mark.quick_compile
 @pytest.mark.parametrize(
     ("family", "decode"),
     [

@@ -27,7 +27,6 @@ def test_every_supported_family_has_a_fixture():
     assert sorted(SUPPORTED) == FAMILIES
 
 
-@pytest.mark.quick_compile
 @pytest.mark.parametrize(
     "family", [one if one in EVERYDAY else pytest.param(one, marks=pytest.mark.slow) for one in FAMILIES]
 )
@@ -36,14 +35,12 @@ def test_f32_logits_match_transformers(family):
 
 
 @pytest.mark.slow
-@pytest.mark.quick_compile
 @pytest.mark.parametrize("family", ATTENTION_KINDS)
 def test_plain_jax_logits_match_transformers(family):
     assert logit_error(tiny(family, backend="xla", **EXACT), family) < 1e-4
 
 
 @pytest.mark.slow
-@pytest.mark.quick_compile
 def test_the_sparse_fixture_notices_a_dense_attention():
     checkpoint = open_checkpoint(Location(TINY / "glm_moe_dsa"))
     config, source = checkpoint.config, checkpoint.open_source()

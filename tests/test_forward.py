@@ -11,8 +11,6 @@ import mkd
 from mkd.formats import quantize
 from tests.models import EXACT, expected, random_prompt, tiny
 
-pytestmark = pytest.mark.quick_compile
-
 TOKENS = np.array([random_prompt(seed, 12) for seed in range(2)])
 
 

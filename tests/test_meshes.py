@@ -19,7 +19,6 @@ from mkd.phase.phase_setup import Setup
 from tests.models import EXACT, TINY, edit_json, edit_tensors, expected, random_prompt, tiny
 
 DEVICES = jax.devices("cpu")
-pytestmark = pytest.mark.quick_compile
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
 

@@ -112,7 +112,6 @@ def test_a_list_of_prompts_is_one_call_and_gives_way_to_another():
         llm.submit([1], max_tokens=1, group=[])
 
 
-@pytest.mark.quick_compile
 def test_the_default_prefix_pool_keeps_many_conversations_of_the_longest_length():
     llm, prompts = tiny(), [random_prompt(user, 90) for user in range(8)]
     for _ in range(2):

@@ -57,7 +57,6 @@ def reconfigure(folder, **changes):
     return folder
 
 
-@pytest.mark.quick_compile
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_weight_is_the_librarys_own_to_the_bit(kind):
     found = {}
@@ -83,7 +82,6 @@ def test_the_fixtures_have_every_code_and_the_extreme_zero_points(kind, zeros):
     assert not zeros or (matrix.arrays["zeros"].min(), matrix.arrays["zeros"].max()) == zeros
 
 
-@pytest.mark.quick_compile
 @pytest.mark.filterwarnings("ignore:using plain JAX")
 @pytest.mark.parametrize(
     "kind", [k if k in EVERYDAY else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]

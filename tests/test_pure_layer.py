@@ -107,7 +107,6 @@ copies_on_old_jax = pytest.mark.xfail(
         pytest.param("glm_moe_dsa", "native", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.quick_compile
 def test_no_step_copies_the_pool(family, backend):
     llm, pages = tiny(family, backend=backend), 1 << 15
     source, pool = (

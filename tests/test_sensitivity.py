@@ -15,8 +15,6 @@ from mkd.evaluate.mixing import Mixer
 from mkd.evaluate.windows import read_windows
 from tests.models import SMALL, copy_with_tokenizer
 
-pytestmark = pytest.mark.quick_compile
-
 WINDOWS = {"windows": 2, "positions": [20], "length": 30}
 
 

@@ -21,7 +21,6 @@ def with_scales_of_one(folder):
     return folder
 
 
-@pytest.mark.quick_compile
 def test_derived_scales_keep_what_a_scale_of_one_loses(model_copy):
     llm = tiny("glm4_moe_lite", prefill=F32, decode=FP8_CACHE)
     unscaled = tiny(with_scales_of_one(model_copy("glm4_moe_lite")), prefill=F32, decode=FP8_CACHE)
@@ -54,7 +53,6 @@ def test_no_input_can_pass_the_derived_bounds():
         assert 448 / 8 < value / scales[f"0.{name}"] <= 448
 
 
-@pytest.mark.quick_compile
 def test_small_values_in_grouped_attention_are_counted_too(model_copy):
     def shrink(tensors):
         tensors["model.layers.0.self_attn.v_proj.weight"] /= ml_dtypes.bfloat16(1024)

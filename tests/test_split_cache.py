@@ -20,7 +20,6 @@ from tests.serving import serving
 from tests.test_integrity import CAUGHT_AS, LONG, NEIGHBOUR, VICTIM, attacked
 
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
-pytestmark = pytest.mark.quick_compile
 SPLIT = {"mesh": 8, "prefill_mesh": 1, "kv_sharding": "tokens"}
 
 

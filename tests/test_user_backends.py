@@ -10,8 +10,6 @@ from mkd.backends import Declined, get
 from tests.models import EXACT, edit_tensors, tiny
 from tests.test_user_formats import logits
 
-pytestmark = pytest.mark.quick_compile
-
 
 @pytest.mark.slow
 def test_two_matmuls_under_one_name_are_two_backends_and_reach_the_experts(model_copy):

@@ -15,7 +15,7 @@ from mkd.formats import KvFormat, Simulated, Stored, WeightFormat
 from mkd.formats.activations import round_activations
 from tests.models import EXACT, SMALL, TINY, edit_tensors, expected, tiny
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::mkd.MkdWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::mkd.MkdWarning")
 slow = pytest.mark.slow
 
 
