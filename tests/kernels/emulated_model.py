@@ -31,12 +31,13 @@ def figures():
     logits = []
     with emulating() as launches:
         llm, began = mkd.Engine.load(backend="pallas", progress=False), time.perf_counter()
-        reply = llm.chat(
+        request = llm.submit(
             [{"role": "user", "content": PROMPT}],
             max_tokens=TOKENS,
             temperature=0,
             observe=lambda request, row: logits.append(np.array(row, float)),
         )
+        reply = llm.wait(request)
     result = {
         "model": llm.name,
         "layers": llm.model.config.layers,
