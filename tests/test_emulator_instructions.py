@@ -77,7 +77,8 @@ NAN, INF, ULP = float("nan"), float("inf"), 2.0**-23
         (compared("num.f32"), (INF, 0.0), 1),
         ("setp.gt.bf16x2 %p0|%p1, %r1, %r2; setp.eq.and.b32 %p2, 0, 0, !%p0; and.pred %p2, %p2, %p1; "
          "selp.b32 %r0, 1, 0, %p2", (0x40000000, 0x3F803F80), 1),
-        ("{ .reg .b32 t; mov.b32 t, 1; { .reg .b32 t; mov.b32 t, 2; } mov.b32 %r0, t; } mov.b32 %r1, 0", (), 1,),
+        ("{ .reg .b32 t; mov.b32 t, 1; { .reg .b32 t; mov.b32 t, 2; } mov.b32 %r0, t; } "
+         "mov.b32 %r1, 0", (), 1),
     ],
 )  # fmt: skip
 def test_a_value_worked_out_by_hand(body, operands, expected):
