@@ -47,7 +47,9 @@ def wgmma_from_registers(accumulator: Ref, left: jax.Array, right: Ref, *, inter
 
 def store_uncoalesced(destination: Ref, value: jax.Array) -> None:
     """Store registers to global memory in whatever layout they have, which JAX 0.12 wants spelled out."""
-    if hasattr(plgpu, "store"):
+    if value.shape == (1,):  # JAX 0.12 would refuse it as uncoalesced even so, but takes a scalar
+        destination[0] = value.sum()
+    elif hasattr(plgpu, "store"):
         plgpu.store(destination, value, optimized=False)
     else:
         destination[...] = value

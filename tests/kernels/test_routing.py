@@ -34,6 +34,7 @@ def routed_in_float64(logits, bias, routing):
         pytest.param(40, False, Routing(3, False, 16, 5, 2, 1), id="deepseek-v2", marks=pytest.mark.slow),
         pytest.param(384, True, Routing(8, scale=2.827), id="kimi", marks=pytest.mark.slow),
         pytest.param(7, False, Routing(2, normalise=False), id="not-normalised", marks=pytest.mark.slow),
+        pytest.param(8, True, Routing(1), id="one-expert-a-token", marks=pytest.mark.slow),
     ],
 )
 def test_matches_float64_with_ties_and_a_nan(run, experts, has_bias, routing):

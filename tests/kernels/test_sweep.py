@@ -218,7 +218,7 @@ def test_norm_widths(dtype, width):
     ("experts", "routing"),
     [
         *((count, Routing(8)) for count in (32, 64, 128, 256, 384, 1024)),
-        *((count, Routing(top_k)) for count, top_k in [(8, 1), (8, 2), (60, 4), (72, 10)]),
+        *((count, Routing(top_k)) for count, top_k in [(8, 1), (8, 2), (8, 8), (60, 4), (72, 10)]),
         (160, Routing(6, groups=8, top_groups=3, group_leaders=1)),
         (256, Routing(8, groups=8, top_groups=4)),
     ],
