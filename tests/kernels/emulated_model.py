@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import gc
 import json
 import time
 
@@ -27,7 +28,8 @@ REFERENCES = {
 }
 
 
-def figures():
+def generate():
+    """The reply, each of its tokens' logits, and what was run."""
     logits = []
     with emulating() as launches:
         llm, began = mkd.Engine.load(backend="pallas", progress=False), time.perf_counter()
@@ -38,7 +40,7 @@ def figures():
             observe=lambda request, row: logits.append(np.array(row, float)),
         )
         reply = llm.wait(request)
-    result = {
+    run = {
         "model": llm.name,
         "layers": llm.model.config.layers,
         "operations": {phase: llm.describe()[phase]["operations"] for phase in ("prefill", "decode")},
@@ -48,18 +50,22 @@ def figures():
         "token_ids": reply.token_ids,
         "launches": dict(launches),
         "seconds": time.perf_counter() - began,
-        "plain_jax": {},
-        "machine": machine.describe(),
     }
-    for name, options in REFERENCES.items():
-        plain = mkd.Engine.load(backend="xla", progress=False, **options)
-        wanted = plain.score(reply.prompt_token_ids, reply.token_ids, logits=True).logits.astype(float)
-        p, q = (scipy.special.softmax(one, axis=1) for one in (wanted, np.array(logits)))
-        result["plain_jax"][name] = {
-            "token_ids": wanted.argmax(1).tolist(),
-            "kl": scipy.special.rel_entr(p, q).sum(1).tolist(),
-        }
-    return result
+    return reply, np.array(logits), run
+
+
+def against_plain_jax(reply, logits, options):
+    gc.collect()  # the engine before this one holds gigabytes
+    plain = mkd.Engine.load(backend="xla", progress=False, **options)
+    wanted = plain.score(reply.prompt_token_ids, reply.token_ids, logits=True).logits.astype(float)
+    p, q = (scipy.special.softmax(one, axis=1) for one in (wanted, logits))
+    return {"token_ids": wanted.argmax(1).tolist(), "kl": scipy.special.rel_entr(p, q).sum(1).tolist()}
+
+
+def figures():
+    reply, logits, run = generate()
+    plain = {name: against_plain_jax(reply, logits, options) for name, options in REFERENCES.items()}
+    return run | {"plain_jax": plain, "machine": machine.describe()}
 
 
 if __name__ == "__main__":

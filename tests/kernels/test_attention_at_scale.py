@@ -10,7 +10,7 @@ from pallas_kernels import latent_attention, selected_attention  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402
-from tests.kernels.harness import after_zeros, emulated_and_on_gpu  # noqa: E402
+from tests.kernels.harness import after_zeros, emulated_and_on_gpu, runs  # noqa: E402
 
 
 def last_token_by_prefill(q, keys, values, table, lengths, **options):
@@ -34,9 +34,10 @@ def one_row(kernel, dtype, length):
     return q, pools, table, cache.decode(q, [length], width**-0.5)
 
 
-pytestmark = [emulated_and_on_gpu, pytest.mark.parametrize("dtype", [FP8, BF16], ids=["fp8", "bf16"])]
+pytestmark = pytest.mark.parametrize("dtype", [FP8, BF16], ids=["fp8", "bf16"])
 
 
+@emulated_and_on_gpu
 @pytest.mark.parametrize("length", [1024, pytest.param(131072, marks=pytest.mark.slowest)])
 @pytest.mark.parametrize("kernel", [paged_attention, last_token_by_prefill, latent_attention])
 def test_one_error_bound_holds_from_1k_to_128k_tokens(run, kernel, dtype, length):
@@ -46,6 +47,7 @@ def test_one_error_bound_holds_from_1k_to_128k_tokens(run, kernel, dtype, length
         assert_matches(actual, expected, dtype)
 
 
+@runs(interpreted=None, emulated=[pytest.mark.slowest])
 @pytest.mark.parametrize(
     "kernel", [paged_attention, last_token_by_prefill, latent_attention, every_token_selected]
 )

@@ -63,10 +63,8 @@ def kernel(case: cases.Kernel, timer: Timer, brief: bool) -> Iterator[Figures]:
     _wait_for_the_device()
     yield _attempt(default)
     yield {"xla": _attempt(plain)}
-    for kind, timings in {
-        "sweep": others,
-        "peers": {} if brief else peers.present(case, timer, work.bytes_read),
-    }.items():
+    present = {} if brief else peers.present(case, timer, work.bytes_read)
+    for kind, timings in (("sweep", others), ("peers", present)):
         figures = {}
         for name, timing in timings.items():
             figures[name] = _attempt(timing)
