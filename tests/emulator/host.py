@@ -57,7 +57,7 @@ class Launch:
     grid: tuple[int, ...]
     threads: int
     shared_bytes: int
-    parameters: list[tuple[int, int | None]]  # each one's address, and the pointer that is stored there
+    parameters: list[int]  # each is the address of a buffer, or of the tensor maps
     tensor_maps: dict[int, TensorMap]  # by address
 
     def __post_init__(self) -> None:
@@ -86,7 +86,8 @@ def read_launch(llvm: str, buffer_count: int, parameter_count: int) -> Launch:
     grid, cluster, (threads, *other_threads) = (arguments[first : first + 3] for first in (1, 4, 7))
     if max(cluster + other_threads) > 1 or threads % 32:
         raise NotEmulated("clusters, and blocks that are not one row of whole warps, are not emulated")
-    parameters = [(at, host.memory.get(at)) for at in host.array(arguments[13], parameter_count)]
+    # JAX 0.11 copies the tensor maps in among the other parameters. 0.12 points to where they were made.
+    parameters = [host.memory.get(at, at) for at in host.array(arguments[13], parameter_count)]
     return Launch(tuple(grid), threads, shared_bytes_of(llvm), parameters, host.tensor_maps)
 
 

@@ -21,10 +21,7 @@ class Kernel:
 
         by_type = {type: unwritten(type) for type in set(program.registers.values())}
         symbols = dict.fromkeys(program.shared_symbols, SHARED_START)
-        for (name, is_array), (address, pointer) in zip(
-            program.parameters.items(), self.launch.parameters, strict=True
-        ):
-            symbols[name] = address if is_array else pointer
+        symbols |= zip(program.parameters, self.launch.parameters, strict=True)
         self.first_registers = {name: by_type[type] for name, type in program.registers.items()}
         self.first_registers |= {name: np.full(LANES, value, np.uint64) for name, value in symbols.items()}
 

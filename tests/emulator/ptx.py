@@ -33,8 +33,7 @@ class Statement(NamedTuple):
 @dataclass
 class Program:
     name: str
-    # In order. True for an array, whose symbol is its address, and False for a pointer.
-    parameters: dict[str, bool]
+    parameters: list[str]
     statements: list[Statement] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
     registers: dict[str, str] = field(default_factory=dict)  # each one's type
@@ -47,8 +46,7 @@ def parse(ptx: str) -> Program:
     entry = re.search(r"\.entry (\w+)\((.*?)\).*?(?=\{)", ptx, re.DOTALL)
     if not entry or ptx.count(".entry") > 1:
         raise NotEmulated("the PTX must hold exactly one kernel")
-    parameters = re.findall(r"\.param .* (\w+)(\[\d+\])?,?$", entry[2], re.MULTILINE)
-    program = Program(entry[1], {name: bool(length) for name, length in parameters})
+    program = Program(entry[1], re.findall(r"\.param .* (\w+)(?:\[\d+\])?,?$", entry[2], re.MULTILINE))
     program.shared_symbols = re.findall(r"\.shared \.align \d+ \.b8 ([\w$]+)(?:\[\])?;", ptx)
 
     source = "an unknown line"
