@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -9,6 +10,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 # Tracing makes millions of objects that live on in JAX's caches, and each collection walks them again.
 gc.set_threshold(100_000, 20, 100)
+
+# Each compiled program maps memory of its own, and LLVM fails when Linux's 65,530 mappings run out.
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 40_000
 
 
 def pytest_configure(config):
@@ -36,6 +40,9 @@ def pytest_runtest_setup(item):
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skips)
         jax.config.update("jax_disable_most_optimizations", skips)
         jax.clear_caches()  # their keys leave this flag out
+    elif _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_the_overview_is_the_engine_and_then_every_kernel_in_one_wave_on_an_h100
 @pytest.mark.parametrize(
     "name",
     [
-        name if name.endswith("-16384") else pytest.param(name, marks=pytest.mark.slowest)
+        name if name.endswith(("-16384", "x128k")) else pytest.param(name, marks=pytest.mark.slowest)
         for name in KERNEL_CASES
     ],
 )

@@ -200,10 +200,16 @@ OVERVIEW = {
 def memory_allowance(case: Case) -> int:
     """Bytes of the card to set aside for a case's process, CUDA's own included."""
     if isinstance(case, Steps):
-        return 16 << 30
-    # Weights are drawn in float32 and widened again for the reference, and the allocator rounds up.
-    weights = math.prod(case.shape) * (3 if isinstance(case, Experts) else 1) if hasattr(case, "shape") else 0
-    return (2 << 30) + 16 * weights
+        return 15 << 30  # an estimate; a test holds the other cases to what the compiler reports
+    # Drawing and rounding take up to 32 bytes a value. Stacks are drawn by experts, and then widened whole.
+    drawn = widened = 0
+    if isinstance(case, Matmul | Experts | FewRows):
+        drawn = math.prod(case.shape[-2:])
+        widened = math.prod(case.shape) + case.rows * case.shape[-1]
+    elif isinstance(case, Attention | Indexer):
+        arrays = 2 * case.kv_heads if isinstance(case, Attention) and case.kind == "grouped" else 1
+        drawn = widened = case.rows * case.context * case.width * arrays
+    return (3 << 29) + 24 * drawn + 8 * widened
 
 
 def find(name: str, rehearse: bool) -> Case:

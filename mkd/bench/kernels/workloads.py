@@ -53,6 +53,17 @@ def _normal(seed: int, *shape: int) -> Array:
     return jax.random.normal(jax.random.key(seed), shape)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _random_matrix(seed: int, shape: tuple[int, ...], format: str, scale: float = 1.0) -> Matrix:
+    """A stack is made one expert at a time, since drawing and rounding take about 30 bytes a weight."""
+
+    def draw(key: Array) -> Matrix:
+        return quantize(jax.random.normal(key, shape[-2:]) * scale, format)
+
+    key = jax.random.key(seed)
+    return jax.lax.map(draw, jax.random.split(key, shape[0])) if len(shape) == 3 else draw(key)
+
+
 def routing(case: Matmul) -> np.ndarray:
     """Each row's expert: the first few or all, as evenly as the rows allow."""
     return np.random.default_rng(0).permutation(case.rows).astype(np.int32) % case.shape[0]
@@ -67,7 +78,7 @@ def _places_by_expert(experts: np.ndarray, room: int) -> np.ndarray:
 def _matmul(case: Matmul, interpret: bool) -> Workload:
     *stack, n, k = case.shape
     x = _normal(0, case.rows, k).astype(jnp.bfloat16)
-    matrix = quantize(_normal(1, *case.shape), case.format)
+    matrix = _random_matrix(1, case.shape, case.format)
     arranged = jax.jit(hopper.arrange)(matrix)
     experts = (jnp.asarray(routing(case)),) if stack else ()
 
@@ -124,7 +135,7 @@ def _experts(case: Experts, interpret: bool) -> Workload:
     chosen = np.array([random.permutation(count)[: case.top_k] for _ in range(case.rows)], np.int32)
     x, routed = _normal(0, case.rows, hidden), (jnp.asarray(chosen), jnp.full(chosen.shape, 1 / case.top_k))
     gate, up, down = matrices = [
-        quantize(_normal(seed, count, n, k) * k**-0.5, case.format)
+        _random_matrix(seed, (count, n, k), case.format, k**-0.5)
         for seed, (n, k) in enumerate([(width, hidden), (width, hidden), (hidden, width)], start=1)
     ]
     gate_up = jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=1), gate, up)
