@@ -110,6 +110,7 @@ def _is_on_h100s(leaf):
     return isinstance(leaf, jax.ShapeDtypeStruct) and isinstance(leaf.sharding, jax.sharding.NamedSharding)
 
 
+@functools.cache
 def _assemble(ptx, host):
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import mkd
 from mkd.base.validate import read_toml
 from mkd.bench import machine, shapes
+from mkd.bench.launches.target import reusing_kernels
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
@@ -87,7 +88,7 @@ def compile_step(name, phase, layers=None):
     table = mkd.PageTable(entries.astype(jnp.int32), entries, entries, lengths, lengths)
     step = mkd.prefill_step if phase == "prefill" else mkd.decode_step
     tokens = jax.ShapeDtypeStruct(token_shape, jnp.int32)
-    options = {"donate_argnums": 1, "compiler_options": gpu_compiler_options()}
+    options = {"donate_argnums": 1, "compiler_options": gpu_compiler_options() | reusing_kernels()}
     compiled, kernels = compile_for_h100(step, weights, cache, table, tokens, **options)
     return CompiledStep(plan, weights, cache, compiled.as_text(), compiled.memory_analysis(), kernels)
 

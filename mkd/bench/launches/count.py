@@ -12,7 +12,7 @@ import numpy as np
 
 from mkd import backends
 from mkd.bench import machine
-from mkd.bench.launches.target import hopper_devices
+from mkd.bench.launches.target import hopper_devices, reusing_kernels
 from mkd.bench.launches.thunks import Program, read_program
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.engine.lowering import StepsWithoutData
@@ -56,7 +56,7 @@ class Deployment:
     def program(self, rows: int) -> Program:
         with tempfile.TemporaryDirectory() as folder:
             # A new folder also keeps a cached compilation, which would dump nothing, from being used.
-            options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": "decode_step"}
+            options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": "decode_step"} | reusing_kernels()
             memory: Any = self.steps().lower(rows).compile(options).memory_analysis()
             return read_program(Path(folder), memory.temp_size_in_bytes)
 

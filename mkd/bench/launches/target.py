@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,6 +13,16 @@ import jax
 from jax.experimental import topologies
 
 from mkd.errors import needing_extra
+
+
+def reusing_kernels() -> dict[str, str]:
+    """Compiler options under which XLA compiles each of its own kernels once in this process."""
+    return {"xla_gpu_kernel_cache_file": os.path.join(_scratch_folder().name, "kernels")}
+
+
+@functools.cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
 
 
 @functools.cache
