@@ -43,7 +43,7 @@ run_tests() {
     # A test that hangs or ruins the device ends its worker, and another takes its place. A signal could not
     # interrupt a kernel. This allocator gives memory back, so that all the workers fit on one card.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform within "$1" "$python" -m pytest "${tests[@]}" \
-        -n logical --maxschedchunk 1 --max-worker-restart 1000 --timeout $one_test_seconds --timeout-method thread \
+        -n logical --dist load --maxschedchunk 1 --max-worker-restart 1000 --timeout $one_test_seconds --timeout-method thread \
         -q --tb short -p no:cacheprovider --junitxml "$scratch/tests.xml"
     "$python" - "$scratch/tests.xml" $? "$rehearse" >"$out/tests.json" <<'PYTHON'
 import json, os, sys

@@ -15,6 +15,12 @@ gc.set_threshold(100_000, 20, 100)
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 40_000
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--first-cases", action="store_true", help="one case of each test, and all emulated ones"
+    )
+
+
 def pytest_configure(config):
     """Only `pytest -m gpu` runs on a GPU: the other tests are about the CPU backends."""
     if config.option.markexpr != "gpu":
@@ -27,9 +33,12 @@ def _skips_optimisations(test):
     return not any(test.get_closest_marker(name) for name in ("optimised", "gpu"))
 
 
-def pytest_collection_modifyitems(items):
-    """Each change of mode drops JAX's caches, so there should be only one."""
-    items.sort(key=_skips_optimisations)
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--first-cases"):
+        firsts = {item.function: item for item in reversed(items) if not item.get_closest_marker("emulated")}
+        items[:] = [item for item in items if item.get_closest_marker("emulated") or item in firsts.values()]
+    items.sort(key=_skips_optimisations)  # each change of mode drops JAX's caches
 
 
 @pytest.hookimpl(tryfirst=True)

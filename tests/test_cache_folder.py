@@ -12,7 +12,6 @@ import pytest
 
 import mkd
 from mkd.backends.native import build
-from mkd.base.home import cache_dir
 from mkd.evaluate import kept_answers
 from tests.models import TINY, tiny
 
@@ -29,11 +28,11 @@ def cut_short(paths):
 
 @pytest.mark.slow
 def test_a_folder_whose_every_file_is_cut_in_half_heals_without_a_word(tmp_path):
-    build.load()
-    shutil.copytree(cache_dir("native"), tmp_path / "native")
-
     def run():
-        environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path)}
+        environment = os.environ | {
+            "MKD_CACHE_DIR": str(tmp_path),
+            "MKD_NATIVE_FLAGS": "-O0",
+        }  # builds soonest
         done = subprocess.run(
             [sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True
         )

@@ -53,6 +53,7 @@ def test_the_sparse_fixture_notices_a_dense_attention():
 
 @pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa"])
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_latent_caches_share_prefixes_batch_exactly_and_catch_faults(family):
     llm = tiny(family, max_batch=4, prefill_chunk=32)
     prompts = [random_prompt(0, 20) + random_prompt(n, n) for n in range(1, 5)]

@@ -73,6 +73,7 @@ def rounded(x, format):
     return np.concatenate(parts, -1)
 
 
+@pytest.mark.optimised
 def test_fp8_codes_match_ml_dtypes_and_saturate():
     codes = np.arange(256, dtype=np.uint8)
     exact = codes.view(E4M3).astype(np.float32)
@@ -237,6 +238,7 @@ def rotated_values(arrays, format):
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize("width", [10, 64, 576])
+@pytest.mark.optimised
 def test_an_integer_cache_is_near_its_source_and_the_same_from_either_backend(format, width):
     values = normal(0, 1, 9, 2, width) * np.logspace(-12, 12, 9, dtype=np.float32)[:, None, None]
     values[..., 512:] *= 1000  # as a latent's rotary part may be
@@ -409,6 +411,7 @@ def test_norms_sums_and_rotation(backend):
         ("int8", "int8_bounded"),
     ],
 )
+@pytest.mark.optimised
 def test_a_native_row_is_bitwise_the_same_in_any_batch_and_carries_nan(format, activations):
     matrix = backends.native.arrange(quantize(normal(0, 256, 512), format)).replace(activations=activations)
     x = normal(1, 77, 512)

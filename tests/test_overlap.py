@@ -32,6 +32,7 @@ def mixed_jobs(llm):
     [{}, {"prefill_budget": 5}, {"prefill_mesh": [1]}],
     ids=str,
 )
+@pytest.mark.optimised
 def test_output_is_the_same_overlapped_and_batched_as_alone(model_copy, options):
     folder = model_copy()
     alone = mixed_jobs(tiny(folder, pages=12, overlap=False, max_batch=1))

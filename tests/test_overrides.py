@@ -79,6 +79,7 @@ def test_overrides_give_what_rounding_those_matrices_by_hand_gives():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_mixed_request_is_the_same_in_any_batch(mixed):
     prompts = [random_prompt(seed, 9 + 7 * seed) for seed in range(3)]
     together = mixed.generate(prompts, max_tokens=6, ignore_eos=True)

@@ -9,6 +9,8 @@ import mkd
 from mkd.checkpoint.files import Location
 from tests.models import EXACT, GRANITE, REFERENCE
 
+pytestmark = pytest.mark.optimised
+
 CASES = json.loads((REFERENCE / "real.json").read_text())
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

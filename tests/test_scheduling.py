@@ -16,7 +16,7 @@ from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 POOL = 12
 SETTINGS = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.2, "top_p": 0.8, "top_k": 20, "seed": 1}]
 both_precisions = pytest.mark.parametrize(
-    "precision", [pytest.param(EXACT, marks=pytest.mark.slowest), {}], ids=["f32", "defaults"]
+    "precision", [pytest.param(EXACT, marks=pytest.mark.slow), {}], ids=["f32", "defaults"]
 )
 
 
@@ -30,6 +30,7 @@ def assert_idle(llm):
 
 
 @both_precisions
+@pytest.mark.optimised
 def test_output_is_independent_of_neighbours_chunking_prefix_hits_and_preemption(precision):
     # Lengths on both sides of page borders, most with a shared prefix.
     prompts = [(random_prompt(0, 16) + random_prompt(n, 30))[:n] for n in (1, 7, 8, 9, 16, 17, 24, 33, 41)]

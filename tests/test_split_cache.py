@@ -19,7 +19,7 @@ from tests.models import EXACT, F32, PAGE, SMALL, TINY, expected, random_prompt,
 from tests.serving import serving
 from tests.test_integrity import CAUGHT_AS, LONG, NEIGHBOUR, VICTIM, attacked
 
-slow, slowest = pytest.mark.slow, pytest.mark.slowest
+slow = pytest.mark.slow
 SPLIT = {"mesh": 8, "prefill_mesh": 1, "kv_sharding": "tokens"}
 
 
@@ -64,7 +64,7 @@ def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_share(
     assert "split by tokens" in repr(llm)
 
 
-@slowest
+@slow
 @pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa", "glm4_moe"])
 @pytest.mark.parametrize(
     ("kv", "backend"),
@@ -167,7 +167,7 @@ def test_the_pure_steps_fork_and_take_several_tokens_at_once():
     np.testing.assert_allclose(output.logits[0], logits[11:22], rtol=0, atol=1e-4)
 
 
-@slowest
+@slow
 def test_forward_and_inspect_take_a_split_model():
     model = mkd.Model.load(TINY / "kimi_k25", **EXACT, mesh=8, kv_sharding="tokens")
     tokens, logits = expected("kimi_k25")
@@ -189,7 +189,7 @@ def test_prompts_come_from_a_prefill_process(tmp_path):
         np.testing.assert_allclose(logits_of(llm, tokens, [19]), logits[18:-1], rtol=0, atol=1e-4)
 
 
-@slowest
+@slow
 def test_prompts_come_from_a_prefill_pool_that_is_split_by_heads():
     llm, (tokens, logits) = split("glm4_moe", prefill_mesh=[0, 1]), expected("glm4_moe")
     np.testing.assert_allclose(logits_of(llm, tokens, [19]), logits[18:-1], rtol=0, atol=1e-4)
