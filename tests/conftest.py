@@ -12,7 +12,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(100_000, 20, 100)
 
 # Each compiled program maps memory of its own, and LLVM fails when Linux's 65,530 mappings run out.
-_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 40_000
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 35_000
 
 
 def pytest_addoption(parser):
@@ -48,10 +48,21 @@ def pytest_runtest_setup(item):
     if skips != jax.config.read("jax_disable_most_optimizations"):
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(skips)
         jax.config.update("jax_disable_most_optimizations", skips)
-        jax.clear_caches()  # their keys leave this flag out
-    elif _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > _MOST_MAPPINGS:
-        jax.clear_caches()
-        gc.collect()
+        _drop_compilations()  # their keys leave this flag out
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _tidy_between_modules():
+    if _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        _drop_compilations()
+    gc.collect()
+    gc.freeze()  # what is left is mostly JAX's caches, which no later collection need walk
+
+
+def _drop_compilations():
+    jax.clear_caches()
+    gc.unfreeze()
+    gc.collect()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.models import EXACT, FAMILIES, PAGE, TINY, expected, random_prompt, s
 
 PROMPT = 21  # two chunks, and past `index_topk`
 ATTENTION_KINDS = ["granitemoe", "kimi_k25", "glm_moe_dsa"]
-EVERYDAY = [*ATTENTION_KINDS, "llama", "glm4_moe", "olmoe"]
+EVERYDAY = [*ATTENTION_KINDS, "llama"]
 
 
 def logit_error(llm, family):

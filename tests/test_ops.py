@@ -239,6 +239,7 @@ def rotated_values(arrays, format):
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize("width", [10, 64, 576])
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_an_integer_cache_is_near_its_source_and_the_same_from_either_backend(format, width):
     values = normal(0, 1, 9, 2, width) * np.logspace(-12, 12, 9, dtype=np.float32)[:, None, None]
     values[..., 512:] *= 1000  # as a latent's rotary part may be

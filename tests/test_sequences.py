@@ -84,6 +84,7 @@ def test_a_refusal_changes_nothing_and_a_full_pool_can_be_truncated(weights):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_inspect_has_the_logits_of_a_request_bit_for_bit_and_its_rounded_kv():
     llm, tokens = tiny(), random_prompt(0, 26)
     seen = mkd.inspect(llm, tokens[:20], tokens[20:])

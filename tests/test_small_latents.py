@@ -21,6 +21,7 @@ def with_scales_of_one(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_derived_scales_keep_what_a_scale_of_one_loses(model_copy):
     llm = tiny("glm4_moe_lite", prefill=F32, decode=FP8_CACHE)
     unscaled = tiny(with_scales_of_one(model_copy("glm4_moe_lite")), prefill=F32, decode=FP8_CACHE)

@@ -81,6 +81,7 @@ def test_every_format_gives_what_it_gives_unsplit(family, kv, backend):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4)
 
 
+@slow
 def test_shared_prefixes_preemption_and_overlap_keep_every_token():
     prompts = [random_prompt(0, 2 * PAGE) + random_prompt(n, n + 1) for n in range(2)]
     asked = {"max_tokens": 70, "ignore_eos": True}

@@ -132,6 +132,7 @@ def test_simulated_kv_is_rounded_once_however_it_enters_a_pool(model_copy):
     np.testing.assert_array_equal(logits(decode=precision(kv=as_bf16)), logits(decode=precision(kv="bf16")))
 
 
+@pytest.mark.slow
 def test_a_simulated_format_runs_on_the_fast_backend_and_its_bytes_are_nominal(model_copy):
     (folder := model_copy()).joinpath("sample.txt").write_text("A page table maps tokens to pages. " * 3)
     model = mkd.Model.load(folder, prefill="f32,kv=f32", decode=mkd.Precision(CURVED4, kv=INT8_KV))
