@@ -56,6 +56,19 @@ def whole_steps() -> str:
     return table(["Config", "Phase", "KV tokens", *memory, "Kernels", "Spills"], rows)
 
 
+def emulated_model() -> str:
+    result = measured("emulated_model")
+    rows = [
+        [
+            name,
+            "Yes" if plain["token_ids"] == result["token_ids"] else "No",
+            *(f"{kl:.2g}" for kl in plain["kl"]),
+        ]
+        for name, plain in result["plain_jax"].items()
+    ]
+    return table(["Plain JAX with", "Same tokens", "KL: prefill", "First decode", "Second decode"], rows)
+
+
 def startup() -> str:
     steps = measured("startup")["steps"]
     rows = [[s["phase"].capitalize(), f"{s['rows']} x {s['tokens']:,}", f"{s['seconds']:.0f}"] for s in steps]
