@@ -71,8 +71,8 @@ def serving(model, *flags, folder=None, settings=SETTINGS):
             stdout=output,
             stderr=output,
             cwd=Path(__file__).parents[1],
-            env=os.environ
-            | {"JAX_NUM_CPU_DEVICES": "8"},  # as in the tests, whose compilations it can then use
+            # With as many devices as the tests have, it can use their compilations.
+            env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"},
         )
     try:
         listening = re.compile(r"^(?:serving|prefilling) \S+ at (http://[^/\s]+).*\n", re.MULTILINE)

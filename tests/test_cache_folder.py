@@ -29,10 +29,8 @@ def cut_short(paths):
 @pytest.mark.slow
 def test_a_folder_whose_every_file_is_cut_in_half_heals_without_a_word(tmp_path):
     def run():
-        environment = os.environ | {
-            "MKD_CACHE_DIR": str(tmp_path),
-            "MKD_NATIVE_FLAGS": "-O0",
-        }  # builds soonest
+        # The library is built twice, and -O0 is the quickest.
+        environment = os.environ | {"MKD_CACHE_DIR": str(tmp_path), "MKD_NATIVE_FLAGS": "-O0"}
         done = subprocess.run(
             [sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True
         )
