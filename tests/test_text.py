@@ -19,7 +19,7 @@ def streamed(chunks, stops=()):
     stream = TextStream(stops)
     for chunk in chunks:
         stream.add(chunk)
-    stream.add(b"", is_last=True)
+    stream.close(is_cut=False)
     return stream
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import mkd
 from mkd.checkpoint.tokenizer import load_tokenizer
 from mkd.text.chat.reply import Reply
-from mkd.text.constraint import Cursor
+from mkd.text.cursor import Cursor
 from mkd.text.prompts import PromptReader
 from mkd.text.stream import TextStream
 from tests.chat_models import ARGUMENTS, FAMILIES, NOW, REPLIES, TOOLS, WEATHER, chat_model
@@ -37,10 +37,9 @@ def opened(family, tags="visible", template=None):
     return tokenizer, PromptReader(tokenizer, ends, VOCAB, 2048)
 
 
-def parsed(tokenizer, read, tokens, cuts=None):
+def parsed(tokenizer, read, tokens, cuts=None, is_cut=False):
     """Bytes between two cuts arrive as one token."""
-    reply = Reply(read.reply_form, read.token_ids)
-    stream, held = TextStream((), reply), b""
+    stream, held = TextStream((), Reply(read.reply_form, read.token_ids)), b""
     for index, spelling in enumerate(map(tokenizer.spelling, tokens)):
         if isinstance(spelling, str) or cuts is None or index in cuts:
             stream.add(held)
@@ -49,9 +48,10 @@ def parsed(tokenizer, read, tokens, cuts=None):
             stream.add(spelling)
         else:
             held += spelling
-    stream.add(held, is_last=True)
+    stream.add(held)
+    stream.close(is_cut)
     return mkd.Completion(
-        "".join(reply.answer), [], [], [], "stop", [], [], "".join(reply.reasoning), reply.calls
+        "".join(stream.pieces), [], [], [], "stop", [], [], "".join(stream.reasoning), stream.calls
     )
 
 
@@ -82,7 +82,7 @@ def test_a_reply_that_is_cut_short_loses_nothing(family):
     tokenizer, reader = opened(family)
     read, tokens = reader.read(ASK, tools=TOOLS), tokenizer.encode(REPLIES[family])
     for end in range(len(tokens)):
-        reply = parsed(tokenizer, read, tokens[:end])
+        reply = parsed(tokenizer, read, tokens[:end], is_cut=True)
         assert calls_of(reply) == [("get_weather", ARGUMENTS), ("get", {})][: len(reply.tool_calls)]
         assert ("days" in reply.text or bool(reply.tool_calls)) == ("days" in tokenizer.decode(tokens[:end]))
 
@@ -157,8 +157,9 @@ def test_history_reaches_each_template_in_the_form_that_it_reads(arguments):
         "m.tool_calls[0].function.arguments }}{% else %}{{ m.content }}{% endif %}{% endfor %}"
     )
     assert rendered("qwen", called(arguments), needs_text_and_null) == 'Weather?tide{"port": "Leith"}low'
-    with pytest.raises(mkd.RequestError, match="leave out the tool calls of message 1"):
-        rendered("qwen", called(arguments, "Let me see"), needs_text_and_null)
+    assert rendered("qwen", called(arguments, "Let me see"), needs_text_and_null) == (
+        'Weather?Let me see\n{"name": "tide", "arguments": {"port": "Leith"}}Result of the tool call: low'
+    )
 
 
 def test_reasoning_sent_back_within_the_content_is_put_apart():
@@ -242,7 +243,7 @@ def test_a_strict_tool_leaves_the_answer_free_and_checks_the_call(family, tags):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/no"}}}},
             "cannot be enforced",
         ),
-        ({"template": {"reasoning_effort": "high"}}, "no reasoning_effort"),
+        ({"template": {"reasoning_effort": "hard"}}, "reasoning_effort must be"),
         ({"template": {"documents": ["x" * 200_000]}}, "far over max_context"),
     ],
 )

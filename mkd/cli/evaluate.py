@@ -56,6 +56,10 @@ def evaluate(
     data: Annotated[Path | None, typer.Option(help="Tasks: a folder of JSONL, instead of the hub.")] = None,
     limit: Annotated[int | None, typer.Option(help="Tasks and tools: items of each.")] = None,
     shots: Annotated[int | None, typer.Option(help="Tasks: worked examples before each item.")] = None,
+    hold_tool_calls: Annotated[
+        bool,
+        typer.Option("--hold-tool-calls", help="Tools: hold calls to their schemas, as mkd usually does."),
+    ] = False,
     config: Config = None,
     revision: Revision = None,
     backend: Backend = None,
@@ -65,6 +69,8 @@ def evaluate(
     for_sensitivity = _given(narrow=narrow, wide=wide, budget=budget, out=out, plot=plot)
     if for_sensitivity and not sensitivity:
         raise OptionError(f"--{next(iter(for_sensitivity))} goes with --sensitivity")
+    if hold_tool_calls and not tools:
+        raise OptionError("--hold-tool-calls goes with --tools")
     if sensitivity:
         unused = _given(tasks=tasks, recipe=recipe, no_floor=no_floor or None, config=config, backend=backend)
         if unused := unused | _given(data=data, limit=limit, shots=shots, tools=tools):
@@ -103,7 +109,7 @@ def evaluate(
             settings = _given(windows=windows, positions=position, length=length, stride=stride)
             report = evaluation.text(name, text, noise_floor=not no_floor, **settings, **options)
         elif tools:
-            report = evaluation.tools(name, tools, limit=limit, **options)
+            report = evaluation.tools(name, tools, limit=limit, hold_tool_calls=hold_tool_calls, **options)
         else:
             report = evaluation.tasks(name, str(tasks), **for_tasks, **options)
     if as_json:

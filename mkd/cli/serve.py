@@ -1,6 +1,7 @@
 """`mkd serve`."""
 
 import ipaddress
+import os
 from typing import Annotated
 
 import typer
@@ -26,7 +27,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="MKD_API_KEY", help="Needed by every route but /health.")
+        list[str] | None,
+        typer.Option(help="For every route but /health. May be repeated. [default: MKD_API_KEY's lines]"),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name for clients. [default: MODEL]")] = None,
     max_body: Annotated[str, typer.Option(help="Larger request bodies get 413.")] = "8MiB",
@@ -70,7 +72,8 @@ def serve(
     with needing_extra("serve"):
         from mkd.server import running
         from mkd.server.app import Settings
-    if api_key is not None and not api_key.strip():
+    keys = tuple(key.strip() for key in api_key or os.environ.get("MKD_API_KEY", "").splitlines())
+    if not all(keys):
         raise OptionError("the API key is empty")
     sizes = {"kv_memory": kv_memory, "max_context": max_context, "max_batch": max_batch}
     pools = {"role": role, "prefill_urls": prefill_url or None, "prefill_timeout": prefill_timeout}
@@ -86,16 +89,14 @@ def serve(
         **sizes,
         **pools,
     )
-    options.setdefault("prefill_api_key", api_key)
+    options.setdefault("prefill_api_key", keys[0] if keys else None)
     body_limit = validate.byte_size("--max-body", max_body)
     with running.bind(host, port) as listener:
-        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             say(f"mkd: warning: anyone who can reach {host} can use this server; set MKD_API_KEY")
         llm = Engine.load(model, **options)
         say(repr(llm))
-        settings = Settings(
-            api_key and api_key.strip(), body_limit, max_reply, client_timeout, model_defaults
-        )
+        settings = Settings(keys, body_limit, max_reply, client_timeout, model_defaults)
         server = running.create_server(llm, name or model, settings, drain_seconds)
         if warmup:
             say("compiling every shape; --no-warmup skips this")

@@ -26,7 +26,7 @@ from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Completion, Event, Observer, Place, Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import SETTING_NAMES, Settings
-from mkd.text.chat.history import Messages
+from mkd.text.chat.messages import Messages
 from mkd.text.prompts import PROMPT_OPTIONS, Prompt, ReadPrompt, as_lists, is_many
 from mkd.worker.workers import Workers
 
@@ -175,10 +175,12 @@ class Engine:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         response_format: Mapping[str, Any] | None = None,
+        hold_tool_calls: bool | None = None,
     ) -> ReadPrompt:
         """Render, tokenise and compile once. The result has `token_ids`, and is a prompt for this engine.
 
-        `template` holds the chat template's variables, and the others are as in OpenAI's API.
+        `template` holds the chat template's variables. `hold_tool_calls=False` leaves free the calls that
+        are neither strict nor forced. The others are as in OpenAI's API.
         """
         return self._intake.prompts.read(
             prompt,
@@ -187,6 +189,7 @@ class Engine:
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             response_format=response_format,
+            hold_tool_calls=hold_tool_calls,
         )
 
     def prepare(

@@ -48,7 +48,7 @@ class Intake:
             "stop_token_ids": settings.stop_token_ids,
         }.items():
             validate.integer(f"an id in {name}", max(ids, default=0), 0, last_id, RequestError)
-        if read.constraint and settings.ignore_eos:
+        if read.constraint and read.constraint.reply and settings.ignore_eos:
             raise RequestError(
                 "ignore_eos cannot go with a schema or a forced call, which the end token ends"
             )

@@ -16,7 +16,8 @@ from mkd.base import jax_settings
 from mkd.model.sampler import Sampler, sample
 from mkd.scheduler.plans import Draw
 from mkd.scheduler.settings import Settings
-from mkd.text.constraint import Constraint, Cursor, DeadEnd
+from mkd.text.constraint import Constraint
+from mkd.text.cursor import Cursor
 
 
 class Steering:
@@ -38,9 +39,7 @@ class Steering:
             seen, counts = np.unique(reply, return_counts=True)
             scores[seen] -= settings.frequency_penalty * counts + settings.presence_penalty
         if self._cursor:
-            if not (allowed := self._cursor.allowed_after(reply)).any():
-                raise DeadEnd("no token can follow")
-            scores[~allowed] = -np.inf
+            scores[~self._cursor.allowed_after(reply)] = -np.inf
         if not self._draw:
             return int(scores.argmax())
         if settings.min_p:

@@ -1,4 +1,4 @@
-"""How often each recipe makes a valid tool call, with nothing to constrain it."""
+"""How often each recipe makes a valid tool call, with nothing to hold it to one unless that is asked for."""
 
 import json
 import os
@@ -24,6 +24,7 @@ from mkd.text.chat.tools import ToolCall, Wishes
 from mkd.text.prompt_rows import PROMPT_COLUMNS, interpret
 
 _LONGEST_TOOLS = 2**24  # characters; the engine has its own limit
+_DATE = "2026-01-15"  # for a template that prints one, so that scores are the same on any day
 
 
 class _Case(NamedTuple):
@@ -40,6 +41,7 @@ def tools(
     recipes: Recipes = DEFAULT_RECIPES,
     *,
     limit: int | None = None,
+    hold_tool_calls: bool = False,
     **options: Any,
 ) -> TaskReport:
     """Score recipes on rows that each have a prompt and `tools`, and call for one of them.
@@ -55,7 +57,9 @@ def tools(
     for name, recipe in chosen.items():
         llm = recipe.load(options)
         before = llm.stats()
-        requests = [_request(llm, number, case) for number, case in enumerate(cases, start=1)]
+        requests = [
+            _request(llm, number, case, hold_tool_calls) for number, case in enumerate(cases, start=1)
+        ]
         list(finished_indices(llm, requests, name, shows_progress(options)))
         pairs = list(zip(cases, requests, strict=True))
         scores[task, "valid"][name] = np.array([_is_valid(*pair) for pair in pairs], float)
@@ -76,6 +80,7 @@ def _case(row: dict[str, Any]) -> _Case:
         raise RequestError(
             f"{min(others)} cannot be set, since recipes are paired under plain greedy decoding"
         )
+    asked["template"] = {"now": _DATE, **asked.get("template", {})}
     known, validators = Wishes.parse(_LONGEST_TOOLS, asked.get("tools")).tools, {}
     if not known or any(tool.is_strict for tool in known.values()):
         raise RequestError("a row needs tools, and none may be strict, which would make every call valid")
@@ -96,9 +101,11 @@ def _is_a_call(value: Any) -> bool:
     return isinstance(value, dict) and "name" in value and isinstance(value.get("arguments"), dict)
 
 
-def _request(llm: Engine, number: int, case: _Case) -> Request:
+def _request(llm: Engine, number: int, case: _Case, hold: bool) -> Request:
     try:
-        return decoding_request(llm, llm.read(case.messages, **case.asked), case.max_tokens)
+        return decoding_request(
+            llm, llm.read(case.messages, hold_tool_calls=hold, **case.asked), case.max_tokens
+        )
     except RequestError as error:
         raise RequestError(f"case {number}: {error}") from None
 

@@ -10,7 +10,7 @@ from mkd.scheduler.planning import row_for
 from mkd.scheduler.plans import Answer, HandoffPlan, Pending, Plan, Prediction, Row
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
-from mkd.text.constraint import DeadEnd
+from mkd.text.cursor import DeadEnd
 
 
 class Claim(NamedTuple):

@@ -15,7 +15,7 @@ from mkd.scheduler.ledger import Ledger
 from mkd.scheduler.plans import Answer, Draw
 from mkd.scheduler.settings import Settings
 from mkd.text import marks
-from mkd.text.chat.reply import Reply, ReplyForm
+from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall
 from mkd.text.stream import TextStream
 
@@ -79,6 +79,8 @@ class Event:
     finish_reason: FinishReason | None
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # each once it is whole
+    # The request's tokens, by index, that make up the text, the reasoning and the calls of this event.
+    token_fields: list[tuple[int, Field]] = field(default_factory=list)
 
 
 class Place(NamedTuple):
@@ -88,6 +90,7 @@ class Place(NamedTuple):
     pieces_of_text: int = 0
     pieces_of_reasoning: int = 0
     calls: int = 0
+    token_fields: int = 0
 
 
 @dataclass
@@ -137,6 +140,7 @@ class Request:
         self.observe = observe
         self.ledger = Ledger(prompt, self.token_ids, forced, self.draw)
         self._reply_form = reply_form
+        self._unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
         self._start_text()
         self.group: Hashable = None  # the engine is shared evenly among groups
         self.export: Export | None = None
@@ -146,7 +150,6 @@ class Request:
         self.computed = 0  # tokens, prompt first, whose KV is in the holding
         self.prefix_keys: list[bytes] = []
         self.may_share_decode_pages = True
-        self._unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
         self._end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
         self._spelling = spelling
         self._reported = Place()
@@ -161,11 +164,15 @@ class Request:
 
     @property
     def reasoning_content(self) -> str:
-        return "".join(self._reply.reasoning) if self._reply else ""
+        return "".join(self.stream.reasoning)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return list(self._reply.calls) if self._reply else []
+        return list(self.stream.calls)
+
+    @property
+    def token_fields(self) -> list[tuple[int, Field]]:
+        return list(self.stream.token_fields)
 
     @property
     def wants_logits(self) -> bool:
@@ -225,22 +232,24 @@ class Request:
         is_end = token in self._end_tokens
         is_last = is_end or count == self.settings.max_tokens
         spelling = self._spelling(token)
-        self.stream.add(marks.hidden(spelling) if is_end else spelling, is_last)
+        self.stream.add(marks.hidden(spelling) if is_end else spelling)
+        if is_last:
+            self.stream.close(is_cut=not is_end)
         if is_end or self.stream.has_stopped:
             self._finish("tool_calls" if self.tool_calls else "stop")
         elif is_last:
             self._finish("length")
 
     def _start_text(self) -> None:
-        self._reply = Reply(self._reply_form, self.prompt_token_ids) if self._reply_form else None
-        self.stream = TextStream(self.settings.stop, self._reply)
+        reply = Reply(self._reply_form, self.prompt_token_ids) if self._reply_form else None
+        self.stream = TextStream(self.settings.stop, reply, self._unspoken)
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self.choose = None  # a grammar's state is large, and the request may be kept
 
     def end_early(self, reason: FinishReason) -> None:
-        self.stream.add(b"", is_last=True)
+        self.stream.close(is_cut=True)
         self._finish(reason)
 
     def repair(self) -> None:
@@ -256,19 +265,20 @@ class Request:
         return event
 
     def event_since(self, place: Place) -> tuple[Event, Place]:
-        tokens, pieces, thoughts, calls = place
-        reasoning, made = (self._reply.reasoning, self._reply.calls) if self._reply else ([], [])
+        stream = self.stream
         event = Event(
             self,
-            self.token_ids[tokens:],
-            self.logprobs[tokens:],
-            "".join(self.stream.pieces[pieces:]),
-            self.observations[tokens:],
+            self.token_ids[place.tokens :],
+            self.logprobs[place.tokens :],
+            "".join(stream.pieces[place.pieces_of_text :]),
+            self.observations[place.tokens :],
             self.finish_reason,
-            "".join(reasoning[thoughts:]),
-            made[calls:],
+            "".join(stream.reasoning[place.pieces_of_reasoning :]),
+            stream.calls[place.calls :],
+            stream.token_fields[place.token_fields :],
         )
-        return event, Place(len(self.token_ids), len(self.stream.pieces), len(reasoning), len(made))
+        lists = self.token_ids, stream.pieces, stream.reasoning, stream.calls, stream.token_fields
+        return event, Place(*map(len, lists))
 
     def completion(self) -> Completion:
         assert self.finish_reason

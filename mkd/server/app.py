@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import itertools
 import secrets
 import time
@@ -32,7 +33,7 @@ _LONGEST_MESSAGE = 1000  # one may quote what the client sent
 
 
 class Settings(NamedTuple):
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()
     max_body: int = 8 << 20
     max_reply: int = 2**23  # tokens and listed alternatives
     patience: float = 60  # seconds
@@ -43,7 +44,8 @@ def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings
     offers = Offers(llm, engine.metrics.registry) if llm.model.role == "prefill" else None
     defaults = model_defaults(llm.model.generation_config) if settings.has_model_defaults else OPENAIS
     reader = CallReader(llm, model, defaults, settings.max_reply)
-    traffic, api_key = Traffic(settings.max_body, settings.patience), settings.api_key
+    traffic = Traffic(settings.max_body, settings.patience)
+    tenants = [_tenant_of(key.encode()) for key in settings.api_keys]
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mkd"}
 
     @contextlib.asynccontextmanager
@@ -58,8 +60,9 @@ def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings
 
     async def authorise(http: Http) -> None:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        is_right = api_key and secrets.compare_digest(key.strip().encode("latin-1"), api_key.encode())
-        if api_key and not (is_right and scheme.lower() == "bearer"):
+        http.state.tenant = _tenant_of(key.strip().encode("latin-1")) if tenants else ""
+        is_right = any(secrets.compare_digest(http.state.tenant, tenant) for tenant in tenants)
+        if tenants and not (is_right and scheme.lower() == "bearer"):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
 
     async def start(exchange: Exchange, requests: Mapping[int, Request], is_streamed: bool) -> Job:
@@ -69,16 +72,16 @@ def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings
         await job.admitted()
         return job
 
-    async def read_call(exchange: Exchange, kind: Any) -> Call:
+    async def read_call(exchange: Exchange, kind: Any, tenant: str) -> Call:
         async with exchange.body() as data:
             body = await exchange.work(parse_body, kind, data, llm.max_context)
-            return await exchange.work(reader.read, body, is_slow=is_slow_to_read(body))
+            return await exchange.work(reader.read, body, tenant, is_slow=is_slow_to_read(body))
 
     async def answer(http: Http, kind: type[ChatBody | CompletionBody]) -> Response:
         if offers:
             raise ApiError(404, "this is a prefill process; send completions to its decode process")
         exchange, echoes = Exchange(http, traffic), list[Update]()
-        call = await read_call(exchange, kind)
+        call = await read_call(exchange, kind, http.state.tenant)
         if call.choices[0].echo is not None:
             scoring = {n: choice.scoring for n, choice in enumerate(call.choices) if choice.scoring}
             echoes = await _echoes(call, await start(exchange, scoring, is_streamed=False))
@@ -143,6 +146,11 @@ def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings
     for kind in (ApiError, MkdError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     return app
+
+
+def _tenant_of(api_key: bytes) -> str:
+    """It starts each `cache_salt`, so that no key finds another's prefixes, in any process."""
+    return hashlib.sha256(api_key).hexdigest()
 
 
 async def _echoes(call: Call, scoring: Job) -> list[Update]:

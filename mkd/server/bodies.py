@@ -7,6 +7,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from mkd.server.errors import ApiError
+from mkd.text.chat.client_fields import WITHOUT_EFFECT
 
 MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_BIASES = 256, 20, 1024
 
@@ -20,8 +21,7 @@ _Integer = Annotated[
         lambda value: int(value) if isinstance(value, float) and value.is_integer() else value
     ),
 ]
-_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"}
+_WITHOUT_EFFECT = {*WITHOUT_EFFECT, "parallel_tool_calls"}
 # Unsupported, but many clients send them with the value that turns them off.
 _OFF: dict[str, list[Any]] = {
     "min_tokens": [0],
@@ -51,7 +51,7 @@ class StreamOptions(_Strict):
 class Message(_Strict):
     """The rest of it is the chat template's business."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 
 class Sampling(_Strict):
@@ -76,6 +76,7 @@ class Body(Sampling):
     model: str | None = None
     max_tokens: Annotated[_Integer, Field(ge=0, le=2**31)] | None = None
     n: Annotated[_Integer, Field(ge=1, le=MAX_CHOICES)] = 1
+    do_sample: bool = True
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] | None = None
@@ -95,7 +96,11 @@ class ChatBody(Body):
     tools: _List[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    hold_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    enable_thinking: bool | None = None
+    thinking: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

@@ -13,7 +13,8 @@ from mkd.scheduler.request import Observer, Request
 from mkd.scheduler.settings import Settings
 from mkd.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Sampling
 from mkd.server.errors import ApiError, bad_field
-from mkd.text.prompts import ReadPrompt, is_many
+from mkd.text.chat.client_fields import FOR_THE_TEMPLATE, template_variables
+from mkd.text.prompts import PROMPT_OPTIONS, ReadPrompt, is_many
 
 _COMPLETION_TOKENS, _FEW_CHOICES = 16, 16
 
@@ -50,12 +51,13 @@ class CallReader:
     defaults: Mapping[str, Any]
     max_reply: int  # tokens and listed alternatives, over all of a call's choices
 
-    def read(self, body: ChatBody | CompletionBody) -> Call:
+    def read(self, body: ChatBody | CompletionBody, tenant: str) -> Call:
         """Tokenises, so it may be slow. It changes nothing in the engine, and may run on any thread."""
         if body.model not in (None, self.model):
             raise ApiError(404, f"this server has only the model {self.model!r}", "model_not_found", "model")
         is_echoed = isinstance(body, CompletionBody) and body.echo
-        top, limit, sampling = _top_logprobs(body), _token_limit(body, is_echoed), self._sampling(body)
+        top, limit = _top_logprobs(body), _token_limit(body, is_echoed)
+        sampling = self._sampling(body, tenant)
         prompts, asked = _prompts(body), _asked(body)
         if len(prompts) * body.n > (most := min(MAX_CHOICES, self.llm.sizes.max_queue)):
             raise bad_field(
@@ -85,7 +87,7 @@ class CallReader:
         with_usage = bool(body.stream_options.include_usage)
         return Call(isinstance(body, ChatBody), choices, body.n, top, body.stream, with_usage)
 
-    def _sampling(self, body: Body) -> Settings:
+    def _sampling(self, body: Body, tenant: str) -> Settings:
         given = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
         # As other servers spell "keep every token" and "any seed".
         given |= {name: plain for name, plain in {"top_k": 0, "seed": None}.items() if given.get(name) == -1}
@@ -94,6 +96,9 @@ class CallReader:
                 Settings.parse({name: value})
             except RequestError as error:
                 raise ApiError(400, str(error), param=name) from None
+        if not body.do_sample:
+            given["temperature"] = 0
+        given["cache_salt"] = tenant + given.get("cache_salt", "")
         return Settings.parse({**self.defaults, **given})
 
     def _room_after(self, prompt: list[int]) -> int:
@@ -121,10 +126,7 @@ class CallReader:
 def is_slow_to_read(body: ChatBody | CompletionBody) -> bool:
     """However short it is, since it may compile a grammar or make many requests."""
     has_grammar = body.response_format not in (None, {"type": "text"})
-    if isinstance(body, ChatBody) and body.tools:
-        functions = (tool.get("function", tool) for tool in body.tools)
-        has_grammar |= body.tool_choice not in (None, "auto", "none")
-        has_grammar |= any(isinstance(function, dict) and function.get("strict") for function in functions)
+    has_grammar |= isinstance(body, ChatBody) and bool(body.tools)
     return has_grammar or body.n * len(_prompts(body)) > _FEW_CHOICES
 
 
@@ -149,10 +151,7 @@ def _token_limit(body: ChatBody | CompletionBody, is_echoed: bool) -> int | None
 def _prompts(body: ChatBody | CompletionBody) -> list[Any]:
     if isinstance(body, CompletionBody):
         return list(body.prompt) if is_many(body.prompt) else [body.prompt]
-    roles = ("system" if message.role == "developer" else message.role for message in body.messages)
-    return [
-        [{"role": role, **(one.model_extra or {})} for role, one in zip(roles, body.messages, strict=True)]
-    ]
+    return [[{"role": message.role, **(message.model_extra or {})} for message in body.messages]]
 
 
 def _asked(body: ChatBody | CompletionBody) -> dict[str, Any]:
@@ -161,19 +160,9 @@ def _asked(body: ChatBody | CompletionBody) -> dict[str, Any]:
         return {"response_format": body.response_format}
     if body.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise bad_field("chat_template_kwargs", "may hold neither messages nor tools")
-    names = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
-    variables = {name: value for name in names if (value := getattr(body, name)) is not None}
-    if body.reasoning_effort == "none":
-        variables |= {"reasoning_effort": None, "enable_thinking": False}
-    if clash := [
-        name for name, value in variables.items() if body.chat_template_kwargs.get(name, value) != value
-    ]:
-        raise bad_field(clash[0], "and chat_template_kwargs disagree")
-    asked = {
-        name: getattr(body, name)
-        for name in ("tools", "tool_choice", "parallel_tool_calls", "response_format")
-    }
-    return asked | {"template": body.chat_template_kwargs | variables}
+    names = ("add_generation_prompt", "continue_final_message", "documents", *FOR_THE_TEMPLATE)
+    variables = template_variables({name: getattr(body, name) for name in names}, body.chat_template_kwargs)
+    return {name: variables if name == "template" else getattr(body, name) for name in PROMPT_OPTIONS}
 
 
 def _likeliest(count: int, index: int, logits: np.ndarray) -> Likeliest:

@@ -15,6 +15,7 @@ from mkd.scheduler.request import Event, Request
 from mkd.server.calls import Likeliest
 from mkd.server.errors import ApiError
 from mkd.server.metrics import Metrics
+from mkd.text.chat.reply import Field
 from mkd.text.chat.tools import ToolCall
 
 _log = logging.getLogger("mkd.server")
@@ -32,6 +33,7 @@ class Update(NamedTuple):
     finish_reason: str | None
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
+    token_fields: Sequence[tuple[int, Field]] = ()  # by index among all of the request's tokens
     is_echo: bool = False
 
 
@@ -205,7 +207,8 @@ class EngineThread:
 
 def _update(choice: int, made: Event | Request) -> Update:
     tokens = made.token_ids, made.logprobs, made.observations
-    return Update(choice, made.text, *tokens, made.finish_reason, made.reasoning_content, made.tool_calls)
+    sorted_out = made.reasoning_content, made.tool_calls, made.token_fields
+    return Update(choice, made.text, *tokens, made.finish_reason, *sorted_out)
 
 
 def _error_of(request: Request) -> ApiError | None:

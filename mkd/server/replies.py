@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mkd.server.calls import Call
+from mkd.server.calls import Call, Likeliest
 from mkd.server.engine_thread import Update
 from mkd.text.tokenizer import Tokenizer
 
@@ -63,7 +63,7 @@ class Reply:
         last, is_chat = updates[-1], self._call.is_chat
         choice: dict[str, Any] = {"index": last.choice, "logprobs": None, "finish_reason": last.finish_reason}
         if self._call.top_logprobs is not None:
-            choice["logprobs"] = self._chat_logprobs(updates) if is_chat else self._text_logprobs(updates)
+            choice["logprobs"] = self._chat_logprobs(last) if is_chat else self._text_logprobs(updates)
         if not is_chat:
             return choice | {"text": "".join(update.text for update in updates)}
         return choice | {"delta" if self._call.is_streamed else "message": self._message(last)}
@@ -86,16 +86,23 @@ class Reply:
             }
         return message
 
-    def _chat_logprobs(self, updates: Sequence[Update]) -> dict[str, Any]:
+    def _chat_logprobs(self, update: Update) -> dict[str, Any]:
+        """A list for each field of the message. A token is listed only once its text is sent."""
+        request = self._call.choices[update.choice].request
+        assert request
+
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
             data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
             return {"token": self._name(token), "logprob": logprob, "bytes": list(data)}
 
-        content = (
-            entry(*chosen) | {"top_logprobs": [entry(*one) for one in likeliest]}
-            for chosen, likeliest in _with_likeliest(updates)
-        )
-        return {"content": content}
+        def entries(field: str) -> Iterator[dict[str, Any]]:
+            for index in (index for index, its_field in update.token_fields if its_field == field):
+                chosen = request.token_ids[index], request.logprobs[index]
+                others = _beside(chosen, request.observations[index] if request.observations else None)
+                yield entry(*chosen) | {"top_logprobs": [entry(*one) for one in others]}
+
+        fields = dict.fromkeys(["content", *(field for _, field in update.token_fields)])
+        return {field: entries(field) for field in fields}
 
     def _text_logprobs(self, updates: Sequence[Update]) -> dict[str, Any]:
         offsets = self._offsets[updates[0].choice]
@@ -136,14 +143,15 @@ def json_parts(value: Any) -> Iterator[str]:
 
 
 def _with_likeliest(updates: Sequence[Update]) -> Iterator[tuple[_Scored, list[_Scored]]]:
-    """The chosen token has one log-probability wherever it appears, since clients compare them."""
     for update in updates:
-        for index, (token, logprob) in enumerate(zip(update.token_ids, update.logprobs, strict=True)):
-            likeliest = update.likeliest[index] if update.likeliest else None
-            pairs = (
-                zip(likeliest.tokens.tolist(), likeliest.logprobs.tolist(), strict=True) if likeliest else ()
-            )
-            yield (token, logprob), [(id, logprob if id == token else value) for id, value in pairs]
+        for index, chosen in enumerate(zip(update.token_ids, update.logprobs, strict=True)):
+            yield chosen, _beside(chosen, update.likeliest[index] if update.likeliest else None)
+
+
+def _beside(chosen: _Scored, likeliest: Likeliest | None) -> list[_Scored]:
+    """The chosen token has one log-probability wherever it appears, since clients compare them."""
+    pairs = zip(likeliest.tokens.tolist(), likeliest.logprobs.tolist(), strict=True) if likeliest else ()
+    return [chosen if id == chosen[0] else (id, logprob) for id, logprob in pairs]
 
 
 class _Offsets:

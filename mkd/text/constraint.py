@@ -1,51 +1,32 @@
-"""Which tokens a grammar allows next, from llguidance."""
+"""What a request's tools and schema allow, compiled for one model's tokens."""
 
 import functools
-import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from dataclasses import dataclass
 
-import numpy as np
+import llguidance
 
-from mkd.errors import RequestError, needing_extra
+from mkd.errors import RequestError
+from mkd.text.chat.dialects import Dialect
+from mkd.text.chat.grammar import Grammar
+from mkd.text.chat.parameters import Parameters
+from mkd.text.chat.reply import ReplyForm
+from mkd.text.chat.tools import Wishes
+from mkd.text.schemas.lark import Compiled
+from mkd.text.schemas.schema import Schema, Unenforceable
 from mkd.text.tokenizer import Tokenizer
 
 
-class DeadEnd(Exception):
-    """The tokens so far break the grammar, or following it takes more work than llguidance allows."""
-
-
+@dataclass(frozen=True)
 class Constraint:
-    """A compiled grammar. It never changes, and each request follows it with a `Cursor` of its own."""
+    """It never changes, and each request follows it with a `Cursor` of its own."""
 
-    def __init__(self, matcher: Any, vocab: int) -> None:
-        self._matcher, self.vocab = matcher, vocab
-        self._copying = threading.Lock()
-
-    def new_matcher(self) -> Any:
-        with self._copying:
-            return self._matcher.deep_copy()
-
-
-class Cursor:
-    def __init__(self, constraint: Constraint) -> None:
-        self._constraint, self._matcher, self._taken = constraint, None, 0
-
-    def allowed_after(self, tokens: Sequence[int]) -> np.ndarray:
-        """bool [vocab]. The tokens are the whole reply so far."""
-        # Put back only once it has caught up, so that after an interrupt it starts again.
-        matcher, self._matcher = self._matcher, None
-        if matcher is None:
-            matcher, self._taken = self._constraint.new_matcher(), 0
-        matcher.consume_tokens(list(tokens[self._taken :]))
-        bits = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise DeadEnd(_reason(matcher))
-        self._taken = len(tokens)
-        self._matcher = matcher
-        return (
-            np.unpackbits(np.frombuffer(bits, np.uint8), count=self._constraint.vocab, bitorder="little") > 0
-        )
+    reply: Compiled | None  # all of it, where it must be JSON or calls
+    calls: Compiled | None  # from wherever the model opens one, after the dialect's first tag
+    form: ReplyForm | None
+    tokenizer: Tokenizer
+    vocabulary: llguidance.LLTokenizer
+    vocab: int
 
 
 class Constraints:
@@ -54,30 +35,84 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int], vocab: int) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
         self._end_tokens = sorted(token for token in end_tokens if 0 <= token < vocab)
-        self.compile = functools.lru_cache(8)(self._compile)
+        self._compiled = functools.lru_cache(16)(lambda grammar: Compiled(grammar, self._vocabulary))
 
-    def _compile(self, grammar: str) -> Constraint:
-        with needing_extra("grammar"):
-            import llguidance
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some faults show only now
-        if matcher.is_error():
-            raise RequestError(f"the schema cannot be enforced: {_reason(matcher)}")
-        return Constraint(matcher, self._vocab)
+    def of(self, wishes: Wishes, form: ReplyForm | None) -> Constraint | None:
+        if not wishes.constrains_the_reply and not wishes.holds_calls:
+            return None
+        if wishes.constrains_the_reply and not self._end_tokens:
+            raise RequestError("this model has no end token, so nothing could end a constrained reply")
+        try:
+            return self._constraint(wishes, form, enforces_loose_tools=wishes.holds_loose_tools)
+        except Unenforceable:
+            if not wishes.holds_loose_tools or not wishes.tools:
+                raise
+        # Together the schemas pass a limit. Loose tools are never refused, so they may take any arguments.
+        return self._constraint(wishes, form, enforces_loose_tools=False)
+
+    def _constraint(self, wishes: Wishes, form: ReplyForm | None, enforces_loose_tools: bool) -> Constraint:
+        tokenizer = self._tokenizer
+        grammar = Grammar({name: tokenizer.added[name].id for name in tokenizer.guarded}, time.monotonic())
+        opener, opened, every, reply = "", None, None, None
+        if form and form.call_tags:
+            dialect = form.call_tags.dialect
+            arguments = {
+                name: _arguments(grammar, dialect, name, form.tools[name], enforces_loose_tools)
+                for name in wishes.allowed
+            }
+            opener, (opened, every) = (
+                dialect.tags[0],
+                grammar.calls(dialect, arguments, wishes.allows_many_calls),
+            )
+        if wishes.constrains_the_reply:
+            answer = None if wishes.schema is None or wishes.requires_a_call else Schema(wishes.schema, True)
+            reasoning, trims = (form.reasoning, form.trims) if form else ("never", False)
+            reply = self._compile(grammar, grammar.reply(reasoning, trims, answer, opener, every))
+        calls = self._compile(grammar, opened) if opened else None
+        return Constraint(reply, calls, form, tokenizer, self._vocabulary, self._vocab)
+
+    def _compile(self, grammar: Grammar, start: str) -> Compiled:
+        compiled = self._compiled(grammar.rules.grammar(start))
+        if compiled.error:
+            raise Unenforceable(compiled.error)
+        return compiled
 
     @functools.cached_property
-    def _vocabulary(self) -> Any:
-        import llguidance
-
-        if not self._end_tokens:
-            raise RequestError("this model has no end token, so nothing could end a constrained reply")
-        words = _Words(self._tokenizer, self._end_tokens, self._vocab)
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=self._end_tokens)
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        ends = self._end_tokens or [self._vocab]  # llguidance needs one, though a call does not
+        words = _Words(self._tokenizer, ends, self._vocab)
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
 
 
-def _reason(matcher: Any) -> str:
-    return str(matcher.get_error().strip().partition("\n")[0][:300])
+def parameters_of(wishes: Wishes, dialect: Dialect | None) -> dict[str, Parameters]:
+    """Of each tool."""
+    if not wishes.tools:
+        return {}
+    if not dialect:
+        raise RequestError("mkd cannot read this model's tool calls, so it takes no tools")
+    found, started = {}, time.monotonic()
+    for name, tool in wishes.tools.items():
+        try:
+            found[name] = Parameters(tool.parameters, tool.is_strict, bool(dialect.argument), started)
+        except Unenforceable as error:
+            raise _refusal(name, error) from None
+    return found
+
+
+def _arguments(
+    grammar: Grammar, dialect: Dialect, name: str, tool: Parameters, enforces_loose_tools: bool
+) -> str:
+    if tool.schema.is_strict or enforces_loose_tools:
+        try:
+            return grammar.arguments(dialect, tool)
+        except Unenforceable as error:
+            if tool.schema.is_strict:
+                raise _refusal(name, error) from None
+    return grammar.any_arguments(dialect)
+
+
+def _refusal(name: str, error: Unenforceable) -> RequestError:
+    return RequestError(f"the schema of the strict tool {name} cannot be enforced: {error.reason}")
 
 
 class _Words:
@@ -86,11 +121,18 @@ class _Words:
     def __init__(self, tokenizer: Tokenizer, end_tokens: list[int], vocab: int) -> None:
         self._encode = tokenizer.encode_plain
         self.eos_token_id, self.bos_token_id = end_tokens[0], None
-        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab)]
+        count = max(vocab, end_tokens[-1] + 1)
+        self.tokens = [tokenizer.token_bytes(token) for token in range(count)]
         special = {tokenizer.added[name].id for name in tokenizer.guarded} | set(end_tokens)
-        self.special_token_ids = sorted(token for token in special if token < vocab)
+        self.special_token_ids = sorted(token for token in special if token < count)
         for token in self.special_token_ids:
             self.tokens[token] = f"<{token}>".encode()
+        self._of_bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text.decode())
+        """A tokenizer may normalise a text, but a grammar's must be written exactly."""
+        tokens = self._encode(text.decode())
+        is_exact = b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) == text
+        if is_exact or not self._of_bytes.keys() >= set(text):
+            return tokens
+        return [self._of_bytes[byte] for byte in text]

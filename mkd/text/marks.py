@@ -6,7 +6,8 @@ The marks are lone surrogates, which decoded UTF-8 never holds.
 import re
 
 _CONTROL, _VISIBLE, _END = "\ud800", "\ud801", "\ud802"
-_MARKS = dict.fromkeys(map(ord, _CONTROL + _VISIBLE + _END))
+ALL = _CONTROL + _VISIBLE + _END
+_MARKS = dict.fromkeys(map(ord, ALL))
 _CONTROL_TOKEN = re.compile(f"{_CONTROL}[^{_END}]*{_END}")
 _TOKEN = re.compile(f"[{_CONTROL}{_VISIBLE}][^{_END}]*{_END}")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from mkd.base import validate
 from mkd.errors import RequestError, warn_once
+from mkd.text.chat.client_fields import FOR_THE_TEMPLATE, WITHOUT_EFFECT, template_variables
 from mkd.text.prompts import PROMPT_OPTIONS, as_chat
 from mkd.text.rows import Cell, cell_value, column_name
 
@@ -38,7 +39,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "logprobs": (0, 1),
     "skip_special_tokens": (True,),
 }
-_WITHOUT_EFFECT = ("user", "metadata", "store", "service_tier", "stream", "stream_options")
+_WITHOUT_EFFECT = (*WITHOUT_EFFECT, "stream", "stream_options")
 _ROUTES = {"/v1/chat/completions": False, "/v1/completions": True}  # whether the prompt is raw
 _SHORTEST_SLIP = 8  # shorter names have neighbours that are words: seed and speed
 
@@ -48,7 +49,8 @@ def interpret(row: dict[str, Any], raw: bool, setting_names: Collection[str]) ->
     is_openai = _is_openai_request(row)
     if is_openai:
         row, raw = _openai_body(row), _ROUTES[row.get("url", "/v1/chat/completions")]
-    known = [*setting_names, *PROMPT_OPTIONS, "system", "do_sample", "reasoning_effort"]
+    for_the_template = FOR_THE_TEMPLATE if is_openai else ["reasoning_effort"]  # a data set may hold thinking
+    known = [*setting_names, *PROMPT_OPTIONS, "system", "do_sample", *for_the_template]
     settings = _settings(row, known)
     if is_openai:
         others = [*PROMPT_COLUMNS, *_OTHER_NAMES, *_LACKING, *_WITHOUT_EFFECT, "model"]
@@ -58,11 +60,8 @@ def interpret(row: dict[str, Any], raw: bool, setting_names: Collection[str]) ->
     if (sampled := settings.pop("do_sample", None)) is not None:
         is_random = validate.flag("do_sample", sampled, RequestError)
         settings["temperature"] = settings.get("temperature", 1.0) if is_random else 0.0
-    if "reasoning_effort" in settings:
-        settings["template"] = {
-            **settings.get("template", {}),
-            "reasoning_effort": settings.pop("reasoning_effort"),
-        }
+    if fields := {name: settings.pop(name) for name in for_the_template if name in settings}:
+        settings["template"] = template_variables(fields, settings.get("template", {}))
     prompt, system = _prompt(row, raw), settings.pop("system", None)
     if system:
         if not isinstance(prompt, list) or not all(isinstance(message, dict) for message in prompt):

@@ -8,16 +8,22 @@ import numpy as np
 
 from mkd.base import validate
 from mkd.errors import ContextError, RequestError
-from mkd.text.chat import grammar
-from mkd.text.chat.history import Messages, is_message
+from mkd.text.chat.messages import Messages, is_message
 from mkd.text.chat.reply import ReplyForm
 from mkd.text.chat.tools import Wishes
-from mkd.text.constraint import Constraint, Constraints
+from mkd.text.constraint import Constraint, Constraints, parameters_of
 from mkd.text.tokenizer import Tokenizer
 
 # Tokenising is the slow part, so text that could hardly fit is refused before it.
 _CHARACTERS_PER_TOKEN = 64
-PROMPT_OPTIONS = ("template", "tools", "tool_choice", "parallel_tool_calls", "response_format")
+PROMPT_OPTIONS = (
+    "template",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "hold_tool_calls",
+)
 
 
 @dataclass(frozen=True)
@@ -84,15 +90,14 @@ class PromptReader:
             variables["tools"] = [tool.given for tool in wishes.tools.values()]
         rendered = tokenizer.render(messages, variables, self._room)
         ids = self.tokens(tokenizer.encode_rendered(rendered))
-        form = ReplyForm.of(rendered, wishes, tokenizer.added, tokenizer.prefixes_a_space)
-        constraint = self._constraint(wishes, form) if wishes.needs_a_grammar else None
-        return ReadPrompt(ids, None if form.is_plain else form, constraint)
+        tools = parameters_of(wishes, rendered.dialect)
+        form = ReplyForm.of(rendered, wishes, tools, tokenizer.added, tokenizer.prefixes_a_space)
+        return ReadPrompt(ids, None if form.is_plain else form, self._constraint(wishes, form))
 
-    def _constraint(self, wishes: Wishes, form: ReplyForm | None) -> Constraint:
-        tokenizer = self._required_tokenizer()
+    def _constraint(self, wishes: Wishes, form: ReplyForm | None) -> Constraint | None:
+        self._required_tokenizer()
         assert self._constraints
-        tags = {name: tokenizer.added[name].id for name in tokenizer.guarded}
-        return self._constraints.compile(grammar.of_reply(wishes, form, tags))
+        return self._constraints.of(wishes, form)
 
     def _required_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

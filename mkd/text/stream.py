@@ -1,50 +1,98 @@
 """Text from a growing run of tokens. What it has released is final: whole characters, and no stop string."""
 
 import codecs
+import collections
 from collections.abc import Sequence
 
 from mkd.text import marks
-from mkd.text.chat.reply import Reply
+from mkd.text.chat.reply import Field, Part, Reply
+from mkd.text.chat.tools import ToolCall
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str] = (), reply: Reply | None = None) -> None:
-        """With `reply`, the text goes through that, and only its answer is among the `pieces`."""
-        self.pieces: list[str] = reply.answer if reply else []
+    def __init__(self, stops: Sequence[str] = (), reply: Reply | None = None, first_token: int = 0) -> None:
+        """With `reply`, the text is sorted by that, and stop strings are for its answer alone."""
+        self.pieces: list[str] = []
+        self.reasoning: list[str] = []
+        self.calls: list[ToolCall] = []
+        # Each token that has been released, by its index from `first_token` on, with where it went.
+        self.token_fields: list[tuple[int, Field]] = []
         self.has_stopped = False
         self._stops, self._reply = stops, reply
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""  # may yet turn out to start a stop string
+        self._held = Part("content", 0, "")  # may yet turn out to start a stop string
+        self._next_token, self._characters = first_token, 0
+        self._spans: collections.deque[tuple[int, int, int]] = collections.deque()  # index, start and end
 
-    def add(self, spelling: bytes | str, is_last: bool = False) -> None:
+    def add(self, spelling: bytes | str) -> None:
         """A token's bytes, or an added token's marked name. A stop string can match either."""
         if self.has_stopped:
             return
-        is_bytes = isinstance(spelling, bytes)
-        text = self._decoder.decode(spelling if isinstance(spelling, bytes) else b"", final=is_last)
-        if is_bytes and not self._stops and not self._reply:  # the usual case, and this runs for every token
+        index, self._next_token = self._next_token, self._next_token + 1
+        text = self._decoder.decode(spelling) if isinstance(spelling, bytes) else self._rest() + spelling
+        if isinstance(spelling, bytes) and not self._stops and not self._reply:  # the usual case
             self.pieces += [text] if text else []
+            self.token_fields += [(index, "content")] if spelling else []
             return
-        text = self._before_any_stop(self._held + text + ("" if is_bytes else str(spelling)), is_last)
-        if self._reply:
-            self._reply.add(text, is_last or self.has_stopped)
-            self.has_stopped |= self._reply.is_complete
-        elif text := marks.shown(text):
-            self.pieces.append(text)
+        start, self._characters = self._characters, self._characters + len(text)
+        if spelling if isinstance(spelling, bytes) else marks.shown(spelling):
+            has_begun_a_character = bool(self._decoder.getstate()[0])
+            self._spans.append((index, start, self._characters + has_begun_a_character))
+        self._take(self._reply.add(text) if self._reply else [Part("content", start, text)])
 
-    def _before_any_stop(self, text: str, is_last: bool) -> str:
-        if not self._stops:
-            return text
+    def close(self, is_cut: bool) -> None:
+        """The text `is_cut` unless the model ended it."""
+        if self.has_stopped:
+            return
+        text, reply = self._rest(), self._reply
+        self._take(
+            reply.add(text) + reply.close(is_cut) if reply else [Part("content", self._characters, text)]
+        )
+        self._release_held()
+
+    def _rest(self) -> str:
+        """For the bytes of a character that will never be whole."""
+        return self._decoder.decode(b"", final=True)
+
+    def _take(self, parts: list[Part]) -> None:
+        for part in parts:
+            if self.has_stopped:
+                return
+            if part.field == "content" and self._stops:
+                self._release(self._before_any_stop(part))
+            else:
+                self._release_held()
+                self._release(part)
+        self.has_stopped |= bool(self._reply and self._reply.is_complete)
+
+    def _release_held(self) -> None:
+        self._release(self._held)
+        self._held = self._held._replace(text="")
+
+    def _release(self, part: Part) -> None:
+        if part.call:
+            self.calls.append(part.call)
+        elif text := marks.shown(part.text):
+            (self.pieces if part.field == "content" else self.reasoning).append(text)
+        while part.text and self._spans and self._spans[0][1] < part.start + len(part.text):
+            index, _, end = self._spans.popleft()
+            if end > part.start:  # or it was a tag, or spaces beside one
+                self.token_fields.append((index, part.field))
+
+    def _before_any_stop(self, part: Part) -> Part:
+        start, text = part.start - len(self._held.text), self._held.text + part.text
         plain = marks.spelled(text)
         # The stop string that is complete first wins, so that the cut does not depend on token borders.
         if found := [(at + len(stop), at) for stop in self._stops if (at := plain.find(stop)) >= 0]:
             self.has_stopped = True
-            return marks.start_of(text, min(found)[1], may_cut_a_token=True)
-        cut = len(plain) if is_last else self._earliest_possible_stop(plain)
-        released = marks.start_of(text, cut, may_cut_a_token=False)
-        self._held = text[len(released) :]
-        return released
+            self._held = Part("content", 0, "")
+            return Part("content", start, marks.start_of(text, min(found)[1], may_cut_a_token=True))
+        released = marks.start_of(text, self._earliest_possible_stop(plain), may_cut_a_token=False)
+        self._held = Part("content", start + len(released), text[len(released) :])
+        return Part("content", start, released)
 
     def _earliest_possible_stop(self, text: str) -> int:
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        return next(starts, len(text))
+        nearest = range(max(len(text) - max(map(len, self._stops)), 0), len(text))
+        return next(
+            (at for at in nearest if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )

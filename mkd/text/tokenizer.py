@@ -8,7 +8,7 @@ from typing import Any
 from mkd.errors import RequestError
 from mkd.text import marks
 from mkd.text.chat.dialects import Dialect
-from mkd.text.chat.history import Messages, checked
+from mkd.text.chat.messages import Messages, checked
 from mkd.text.chat.renderer import Rendered, Renderer
 from mkd.text.codecs import Codec
 

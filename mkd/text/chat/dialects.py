@@ -20,7 +20,9 @@ class Dialect:
     between: str = ""
     after: str = ""
     id: str = ""  # with $name and $index, if the model writes a call's id itself
-    other_openers: tuple[str, ...] = ()  # that the model writes for the first tag. "" only starts a reply.
+    other_openers: tuple[str, ...] = ()  # a later part of the layout, or what models write for the first tag
+    other_closers: tuple[str, ...] = ()  # that go with those
+    may_lack_an_opener: bool = False  # if the calls start the reply
     template_adds_spaces: bool = True  # around reasoning and before calls, so they are no part of either
     sorts_tools: bool = False  # by their keys, before the template sees them
 
@@ -32,6 +34,15 @@ class Dialect:
     def tags(self) -> list[str]:
         """The first opens the calls."""
         return re.findall(TAG, self.before + self.call + self.argument + self.after)
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.tags[0], *self.other_openers)
+
+    def skipped_by(self, opener: str) -> str:
+        """The layout after the first tag, as far as this opener's end."""
+        before, found, _ = (self.before + self.call).removeprefix(self.tags[0]).partition(opener)
+        return before + found if found else ""
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         """From names and JSON texts, for a template that leaves this to its caller."""
@@ -47,7 +58,9 @@ GRANITE = Dialect(
     before="<|tool_call|>[",
     between=", ",
     after="]",
-    other_openers=("<tool_call>", ""),
+    other_openers=("<tool_call>",),
+    other_closers=("</tool_call>",),
+    may_lack_an_opener=True,
     template_adds_spaces=False,
 )
 KIMI = Dialect(
@@ -56,6 +69,7 @@ KIMI = Dialect(
     before="<|tool_calls_section_begin|>",
     after="<|tool_calls_section_end|>",
     id="functions.$name:$index",
+    other_openers=("<|tool_call_begin|>",),
     template_adds_spaces=False,
     sorts_tools=True,
 )
@@ -75,6 +89,7 @@ QWEN_CODER = Dialect(
     "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
     argument="<parameter=$key>\n$value\n</parameter>\n",
     between="\n",
+    other_openers=("<function=",),
 )
 QWEN_JSON = Dialect("<tool_call>", "<tool_call>\n$json\n</tool_call>", between="\n")
 

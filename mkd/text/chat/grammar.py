@@ -1,78 +1,95 @@
-"""The replies that a caller allows, as a grammar in llguidance's Lark syntax."""
+"""A dialect's calls, and the replies that a caller allows, as grammars."""
 
-import json
+import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Mapping
 
-from mkd.errors import RequestError
 from mkd.text.chat.dialects import END_THINK, TAG, THINK, Dialect
-from mkd.text.chat.reply import ReplyForm
-from mkd.text.chat.tools import Schema, Tool, Wishes, alternatives
+from mkd.text.chat.parameters import Parameters
+from mkd.text.chat.renderer import Reasoning
+from mkd.text.schemas.json_grammar import JsonGrammar, in_the_schemas_order
+from mkd.text.schemas.lark import ANY_TEXT, Compiled, Rules, one_of, quoted
+from mkd.text.schemas.schema import (
+    TYPES,
+    Branch,
+    Node,
+    Schema,
+    Unenforceable,
+    bounds,
+    listed_values,
+    named_keys,
+    nodes_of_key,
+    types_of,
+)
 
-# Spaces are fixed, as templates write them. Given the choice, a small model may write spaces for ever.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-_ANY_TEXT, _SPACES = "/(?s:.*)/", "/[ \\n]{1,2}/?"
-_DEFINITIONS = {"$defs", "definitions"}
-_NOTES = {"type", "title", "description", "default", "examples", "$schema", "$comment", "deprecated"}
-_OF_A_SIMPLE_OBJECT = _NOTES | _DEFINITIONS | {"properties", "required", "additionalProperties"}
-_OF_A_BARE_STRING = _NOTES | {"enum", "const", "minLength", "maxLength"}
-
-
-def of_reply(wishes: Wishes, form: ReplyForm | None, tokens: Mapping[str, int]) -> str:
-    """`tokens` are the tags that are tokens of their own, which no other text can stand for."""
-    grammar = _Grammar(tokens)
-    dialect = form.parser.dialect if form and form.parser else None
-    choices = []
-    if wishes.schema is not None and not wishes.forced:
-        choices.append(grammar.json(wishes.schema))
-    if dialect:
-        tools = [wishes.tools[name] for name in wishes.forced or wishes.tools]
-        calls, opener = grammar.calls(dialect, tools, wishes.allows_many_calls), dialect.tags[0]
-        if wishes.forced or choices:
-            choices.append(f"{grammar.literal(opener)} {calls}")
-        else:  # the model may answer freely, but a call that it starts is checked
-            openers = filter(None, [opener, *dialect.other_openers])
-            choices += [_ANY_TEXT, *(f"{grammar.text_up_to(_ANY_TEXT, one)} {calls}" for one in openers)]
-    start = grammar.reasoning(form) if form else ""
-    return "\n".join([f"start: {start} {_one_of(choices)}", *grammar.rules])
+_SPACES = "/[ \\n]{1,2}/?"
+_AS_PYTHON_PRINTS = {"null": "None", "true": "True", "false": "False"}  # and so some templates do
+_WORDS = {"null": None, "true": True, "false": False}
 
 
-class _Grammar:
+class Grammar:
     """Each method gives an expression, and may add rules that it needs."""
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        self.rules: list[str] = []
-        self._tokens = tokens
+    def __init__(self, tokens: Mapping[str, int], started: float) -> None:
+        """`tokens` are the tags that are tokens of their own, which no other text can stand for."""
+        self.rules = Rules()
+        self._tokens, self._started = tokens, started
 
-    def reasoning(self, form: ReplyForm) -> str:
-        """The model still reasons freely before it answers."""
-        spaces = _SPACES if form.trims else ""
-        if form.reasoning in ("never", "closed"):
-            return spaces if form.reasoning == "closed" else ""
-        rest = f"{self.text_up_to(_ANY_TEXT, END_THINK)} {spaces}"
-        return rest if form.reasoning == "open" else f"({spaces} {self.literal(THINK)} {rest})?"
+    def reply(
+        self, reasoning: Reasoning, trims: bool, answer: Schema | None, opener: str, calls: str | None
+    ) -> str:
+        """Free reasoning, then JSON or calls. `calls` follows the `opener`, which also ends reasoning."""
+        choices = [self.rules.rule(in_the_schemas_order(answer))] if answer else []
+        if calls:
+            choices.append(f"{self.literal(opener)} {calls}")
+        spaces = _SPACES if trims and reasoning != "never" else ""
+        direct = f"{spaces} {one_of(choices)}"
+        if reasoning in ("never", "closed"):
+            return direct
+        reasoned = [f"{self._text_up_to(END_THINK)} {direct}"]
+        if calls:
+            reasoned.append(f"{self._text_up_to(opener)} {calls}")
+        if reasoning == "open":
+            return one_of(reasoned)
+        return f"{spaces} ({self.literal(THINK)} {one_of(reasoned)} | {one_of(choices)})"
 
-    def calls(self, dialect: Dialect, tools: Sequence[Tool], many: bool) -> str:
-        """What follows the first tag."""
+    def arguments(self, dialect: Dialect, parameters: Parameters) -> str:
+        values = JsonGrammar(self.rules, parameters.schema, self._started)
+        choices = []
+        for branch in parameters.branches:
+            # A small model invents arguments wherever it may, and a strict tool wants none.
+            is_closed = parameters.schema.is_strict and _says_nothing_of_other_keys(branch)
+            if dialect.argument:
+                choices.append(self._tagged(dialect, values, branch, is_closed))
+            elif listed_values(branch):
+                choices += values.choices(branch, ["object"])
+            else:
+                choices.append(values.object(branch, is_closed))
+        if not any(choices):
+            raise Unenforceable("no arguments fit it")
+        return self.rules.rule(one_of(list(filter(None, choices))))
+
+    def any_arguments(self, dialect: Dialect) -> str:
+        values = JsonGrammar(self.rules, Schema({}, is_strict=False), time.monotonic())
+        rule = self._tagged(dialect, values, [], False) if dialect.argument else values.object([])
+        assert rule
+        return rule
+
+    def calls(self, dialect: Dialect, arguments: Mapping[str, str], many: bool) -> tuple[str, str]:
+        """What follows the first tag: as far as one opener reaches, and for all of a reply's calls."""
         head, tail = dialect.full_call.split("$arguments")
-        arguments = {tool.name: self._rule(self._arguments(dialect, tool)) for tool in tools}
 
         def call(head: str) -> str:
-            choices = (
+            choices = [
                 f"{self.literal(head.replace('$name', name))} {rule}" for name, rule in arguments.items()
-            )
-            return f"{_one_of(list(choices))} {self.literal(tail)}"
+            ]
+            return self.rules.rule(f"{one_of(choices)} {self.literal(tail)}")
 
         first = call((dialect.before + head).removeprefix(dialect.tags[0]))
-        later = f"({call(dialect.between + head)})*" if many else ""
-        return f"{first} {later} {self.literal(dialect.after)}"
-
-    def json(self, schema: Schema) -> str:
-        try:
-            return self._rule("%json " + json.dumps({**schema, **_LAYOUT}, allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise RequestError(f"a schema must be plain JSON: {error}") from None
+        later = f"{call(dialect.between + head)}*" if many else ""
+        every = self.rules.rule(f"{first} {later} {self.literal(dialect.after)}")
+        return every if dialect.after else first, every
 
     def literal(self, layout: str) -> str:
         parts = [""]
@@ -81,60 +98,110 @@ class _Grammar:
                 parts += [part, ""]
             else:
                 parts[-1] += part
-        expressions = [json.dumps(part, ensure_ascii=False) if part else "" for part in parts]
+        expressions = [quoted(part) if part else "" for part in parts]
         expressions[1::2] = [
             f"<[{self._tokens[tag]}]>" if tag in self._tokens else "/[0-9]{1,4}/" for tag in parts[1::2]
         ]
         return " ".join(expressions)
 
-    def text_up_to(self, text: str, ending: str) -> str:
-        """Text that ends where `ending` first appears, and that ending."""
-        first, space, rest = ending.partition(">")
-        if (first + space).strip() in self._tokens:
-            return f"{text} {self.literal(ending)}"
-        return f"{self._rule(f'{text} {json.dumps(first + space)}', '[lazy]')} {self.literal(rest)}"
+    def _text_up_to(self, tag: str) -> str:
+        """Text that ends where the tag first appears, and that tag."""
+        if tag in self._tokens:
+            return f"{ANY_TEXT} {self.literal(tag)}"
+        return self.rules.rule(f"{ANY_TEXT} {quoted(tag)}", "[lazy]")
 
-    def _arguments(self, dialect: Dialect, tool: Tool) -> str:
-        schema = tool.parameters
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        is_simple = schema.keys() <= _OF_A_SIMPLE_OBJECT and all(str(key) in properties for key in required)
-        if not dialect.argument:  # a small model invents arguments wherever it is allowed to
-            closed = {"additionalProperties": False} if is_simple and "properties" in schema else {}
-            return self.json({"type": "object", **closed, **schema})
-        if not is_simple:
-            raise RequestError(
-                f"for this model, the parameters of {tool.name} must be a plain list of properties"
-            )
-        before, after = dialect.argument.split("$value")
-        expressions = []
-        for key, value in properties.items():
-            values = [self._bare_value(one, schema, after) for one in alternatives(value, schema)]
-            argument = f"{self.literal(before.replace('$key', str(key)))} {_one_of(values)}"
-            expressions.append(argument if key in required else f"({argument})?")
-        return " ".join(expressions) or '""'
+    def _tagged(self, dialect: Dialect, values: JsonGrammar, branch: Branch, is_closed: bool) -> str | None:
+        if not values.has_plain_keys(branch) or listed_values(branch):
+            raise Unenforceable("this model's arguments must be a plain list of properties")
+        before_key, after_key, ending = re.split(r"\$key|\$value", dialect.argument)
 
-    def _bare_value(self, schema: Schema, root: Schema, ending: str) -> str:
-        if schema.get("type") != "string":
-            definitions = {name: root[name] for name in _DEFINITIONS if name in root}
-            return f"{self.json({**definitions, **schema})} {self.literal(ending)}"
-        if unknown := schema.keys() - _OF_A_BARE_STRING:
-            raise RequestError(
-                f"this model writes strings bare, so {min(unknown)!r} cannot be enforced on one"
-            )
-        values: Any = schema.get("enum", [schema["const"]] if "const" in schema else None)
-        if isinstance(values, list):
-            texts = [json.dumps(value, ensure_ascii=False) for value in values if isinstance(value, str)]
-            return f"{_one_of(texts)} {self.literal(ending)}"
-        shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
-        if not re.fullmatch(r"\d+,\d*", lengths := f"{shortest},{longest}"):
-            raise RequestError("minLength and maxLength must be integers")
-        return self.text_up_to(f"/(?s:.{{{lengths}}})/", ending)
+        def pair(key: str | None) -> str | None:
+            if not (value := self._bare_value(values, nodes_of_key(branch, key), ending)):
+                return None
+            others = "".join(f" & ~{quoted(one)}" for one in named_keys(branch))
+            written = self.rules.terminal(rf"/[^<>\s]{{1,128}}/{others}") if key is None else quoted(key)
+            return f"{self.literal(before_key)} {written} {self.literal(after_key)} {value}"
 
-    def _rule(self, expression: str, options: str = "") -> str:
-        name = f"rule_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {expression}")
-        return name
+        return values.members(branch, pair, "", is_closed)
+
+    def _bare_value(self, values: JsonGrammar, nodes: list[Node], ending: str) -> str | None:
+        """A value, in which a string has no quotes, and its ending."""
+        is_strict = values.schema.is_strict
+        try:
+            branches = values.schema.branches(nodes)
+        except Unenforceable:
+            if is_strict:
+                raise
+            branches = [[]]
+        texts, others = [], []
+        for branch in branches:
+            texts += _bare_strings(values, branch) + _words(branch)
+            others += values.choices(branch, TYPES - {"string", "null", "boolean"})
+        has_open_strings = any("string" in types_of(one) and not listed_values(one) for one in branches)
+        # The lexer takes the longest match, so an open string would swallow the start of any other value.
+        if ANY_TEXT in texts or (has_open_strings and others and not is_strict):
+            texts, others = [ANY_TEXT], []
+        choices = [f"{one_of(others)} {self.literal(ending)}"] if others else []
+        if texts:
+            choices.append(self._bare_text(one_of(texts), ending, has_open_strings and not is_strict))
+        return self.rules.rule(one_of(choices)) if choices else None
+
+    def _bare_text(self, text: str, ending: str, may_end_in_its_line: bool) -> str:
+        closer = ending.strip()
+        if closer in self._tokens:
+            return f"{self.rules.terminal(text)} {self.literal(ending)}"
+        before, after = ending.split(closer)
+        end = quoted(closer + after)
+        newline = quoted(before) + "?" * may_end_in_its_line if before else ""
+        return self.rules.terminal(f"({text} {newline} {end}) & ~({ANY_TEXT} {end} /(?s:.+)/)")
 
 
-def _one_of(choices: Sequence[str]) -> str:
-    return f"({' | '.join(choices)})"
+def _says_nothing_of_other_keys(branch: Branch) -> bool:
+    mentioned = {keyword for part in branch for keyword in part}
+    return "properties" in mentioned and "additionalProperties" not in mentioned
+
+
+def _words(branch: Branch) -> list[str]:
+    """Of null, true and false, those that fit."""
+    types, words = types_of(branch), []
+    for word, value in _WORDS.items():
+        is_listed = all(any(one is value for one in listed) for listed in listed_values(branch))
+        if is_listed and ("null" if value is None else "boolean") in types:
+            words += [quoted(word), quoted(_AS_PYTHON_PRINTS[word])]
+    return words
+
+
+def _bare_strings(values: JsonGrammar, branch: Branch) -> list[str]:
+    if "string" not in types_of(branch):
+        return []
+    if listed_values(branch):
+        return [quoted(value) for value in values.listed_strings(branch)]
+    if not values.scalar(branch, "string"):
+        return []
+    least, most = bounds(branch, "Length")
+    limits = [f"/(?s:.{{{least},{'' if most is None else most}}})/"] if least or most is not None else []
+    patterns = [_as_regex(part["pattern"]) for part in branch if "pattern" in part]
+    if values.schema.is_strict and None in patterns:
+        raise Unenforceable("this model writes strings bare, so a pattern's ^ and $ must be at its ends")
+    if values.schema.is_strict and any("format" in part for part in branch):
+        raise Unenforceable("this model writes strings bare, so 'format' cannot be enforced on one")
+    limits += filter(None, patterns)
+    return [f"({' & '.join(limits)})" if limits else ANY_TEXT]
+
+
+@functools.lru_cache(256)
+def _as_regex(pattern: str) -> str | None:
+    """A schema's pattern may match anywhere, and its classes are ASCII. A lexeme matches a whole text."""
+    pieces = re.findall(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL)
+    is_at_start, is_at_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+    pieces = pieces[is_at_start : len(pieces) - is_at_end]
+    depth = 0
+    for piece in pieces:
+        depth += (piece == "(") - (piece == ")")
+        if piece in ("^", "$") or (piece == "|" and not depth and (is_at_start or is_at_end)):
+            return None
+    spellings = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\D": "[^0-9]"}
+    spellings |= {r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
+    body = re.sub(r"(?s)\\.|[/\n]", lambda found: spellings.get(found[0], found[0]), "".join(pieces))
+    regex = f"/{'' if is_at_start else '(?s:.*)'}({body}){'' if is_at_end else '(?s:.*)'}/"
+    return None if Compiled(f"start: {regex}").error else regex

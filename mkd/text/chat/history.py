@@ -7,59 +7,19 @@ each is tried on a small conversation, and gets the form that it showed.
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mkd.errors import RequestError
+from mkd.text.chat import rewriting
 from mkd.text.chat.dialects import END_THINK, THINK, Dialect
+from mkd.text.chat.messages import ROLES, Message, with_reasoning
+from mkd.text.chat.plain_data import bounded_copy
 from mkd.text.chat.template import Template
 
-Messages = Sequence[Mapping[str, Any]]
-Message = dict[str, Any]
-
-ROLES = ("system", "user", "assistant", "tool")
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_QUESTION, _PROBE = {"role": "user", "content": "?"}, "xprobex"
-
-
-def is_message(value: Any) -> bool:
-    """A dictionary, or a message object of OpenAI's client."""
-    return isinstance(value, Mapping) or hasattr(value, "model_dump")
-
-
-def checked(messages: Any) -> list[Message]:
-    """Messages with no None and with a string for content, since templates print either literally."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a non-empty list of objects with a role and content")
-    return [_checked(index, message) for index, message in enumerate(messages)]
-
-
-def _checked(index: int, given: Any) -> Message:
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise RequestError(f"message {index} must be an object with a role and content")
-    message = {key: value for key, value in given.items() if value is not None}
-    content = message.get("content", "" if "content" in given or "tool_calls" in given else None)
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"the content of message {index} must be a string or a list of text parts")
-    calls = message.get("tool_calls", [])
-    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-        raise RequestError(f"the tool_calls of message {index} must be a list of objects")
-    if "function_call" in message:
-        raise RequestError(f"message {index} has a function_call; give it in tool_calls")
-    if not calls:
-        message.pop("tool_calls", None)
-    reasoning = next((message[name] for name in REASONING_FIELDS if name in message), None)
-    return message | {"content": content} | ({} if reasoning is None else _with_reasoning(reasoning))
-
-
-def _with_reasoning(text: Any) -> Message:
-    return dict.fromkeys(REASONING_FIELDS[:2], text)
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+_QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
+_PROBE = "xprobex"
 
 
 class History:
@@ -68,13 +28,27 @@ class History:
         self._shows_call = functools.cache(self._probe_call)
         self._shows_role = functools.lru_cache(64)(self._probe_role)
 
+    def versions(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """The conversation, and then ever plainer forms of it for a template that refuses that."""
+        if "developer" not in self._template.source:
+            messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
+        roles = [message["role"] for message in messages]
+        for index, role in enumerate(roles):
+            if role not in ROLES and not self._shows_role(role):
+                raise RequestError(
+                    f"the chat template would leave out message {index}, whose role is {role!r}"
+                )
+        if "tool" in roles and not self._shows_results:
+            messages = rewriting.with_results_as_text(messages)
+        if "system" not in roles or self._shows_role("system"):
+            if "system" not in roles[1:] or self._shows_later_system_messages:
+                yield messages
+            yield (gathered := rewriting.with_one_system_message(messages))
+            yield rewriting.with_tools_as_text(gathered)
+        yield rewriting.as_a_dialogue(messages)
+
     def adapted(self, messages: list[Message], hide: Callable[[Any], Any]) -> list[Message]:
         """`hide` is for the strings within a call, once they have the form that the template will see."""
-        for index, message in enumerate(messages):
-            if message["role"] not in ROLES and not self._shows_role(message["role"]):
-                raise RequestError(
-                    f"the chat template would leave out message {index}, whose role is {message['role']!r}"
-                )
         if self._dialect and self._dialect.id:
             messages = _with_own_ids(messages, self._dialect.id)
         return [
@@ -91,7 +65,7 @@ class History:
         reasoning = reasoning.rpartition(THINK)[2]
         if not self._dialect or self._dialect.template_adds_spaces:
             reasoning, answer = reasoning.strip("\n"), answer.lstrip("\n")
-        return message | _with_reasoning(reasoning) | {"content": answer}
+        return message | with_reasoning(reasoning) | {"content": answer}
 
     def _with_calls_shown(self, index: int, message: Message, hide: Callable[[Any], Any]) -> Message:
         calls, text = message["tool_calls"], message["content"]
@@ -106,16 +80,14 @@ class History:
         ]
         for content, as_text in forms:
             if self._shows_call(content, as_text):
-                converted = [_converted(index, call, as_text) for call in calls]
+                converted = [_converted(call, as_text) for call in calls]
                 return message | {"content": text or content, "tool_calls": hide(converted)}
         if self._dialect and not self._dialect.argument and not self._dialect.id:
-            pairs = [
-                (hide(one["name"]), hide(_converted(index, one, True)["arguments"])) for one in functions
-            ]
+            pairs = [(hide(one["name"]), hide(_converted(one, True)["arguments"])) for one in functions]
             others = {key: value for key, value in message.items() if key != "tool_calls"}
             return others | {"content": text + self._dialect.write(pairs)}
         if all(self._shows_call(*form) is None for form in forms):  # nothing was learnt
-            return message | {"tool_calls": hide([_converted(index, call, False) for call in calls])}
+            return message | {"tool_calls": hide([_converted(call, False) for call in calls])}
         raise RequestError(f"the chat template would leave out the tool calls of message {index}")
 
     def _probe_call(self, content: str | None, as_text: bool) -> bool | None:
@@ -132,26 +104,44 @@ class History:
             return json.dumps(arguments) in text
         return f"{_PROBE}value" in text and repr(arguments) not in text
 
+    @functools.cached_property
+    def _shows_results(self) -> bool:
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+        result = {"role": "tool", "tool_call_id": call["id"], "content": _PROBE}
+        text = self._template.probe(_QUESTION, _ANSWER | {"tool_calls": [call]}, result)
+        return text is None or _PROBE in text
+
+    @functools.cached_property
+    def _shows_later_system_messages(self) -> bool:
+        first, later = ({"role": "system", "content": text} for text in (f"{_PROBE}1", f"{_PROBE}2"))
+        text = self._template.probe(first, _QUESTION, _ANSWER, later, _QUESTION)
+        return text is None or (first["content"] in text and later["content"] in text)
+
     def _probe_role(self, role: str) -> bool:
         message = {"role": role, "content": _PROBE}
         texts = self._template.probe(message, _QUESTION), self._template.probe(_QUESTION, message)
         return any(text is None or _PROBE in text for text in texts)
 
 
-def _converted(index: int, call: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
+def _converted(call: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
     if "function" in call:
-        return {**call, "function": _converted(index, call["function"], as_text)}
+        return {**call, "function": _converted(call["function"], as_text)}
     arguments = call.get("arguments") or {}
     if as_text and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False, default=str)
     elif isinstance(arguments, str) and not as_text:
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
-            raise RequestError(f"the arguments of a tool call in message {index} must be a JSON object")
+        arguments = _as_an_object(arguments)
     return {**call, "arguments": arguments}
+
+
+def _as_an_object(text: str) -> dict[str, Any]:
+    """A call's arguments may be any text, such as JSON that was cut short. That is shown as one argument."""
+    try:
+        value = bounded_copy(json.loads(text.strip() or "{}"), sys.maxsize, "the arguments")
+        json.dumps(value, ensure_ascii=False).encode()  # an escape may be half of a character
+    except (ValueError, RecursionError):
+        value = None
+    return value if isinstance(value, dict) else {"arguments": text}
 
 
 def _with_own_ids(messages: list[Message], layout: str) -> list[Message]:

@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from mkd.base import validate
-from mkd.errors import CheckpointError, RequestError
+from mkd.errors import CheckpointError, ContextError, RequestError
+from mkd.text.chat import typescript
 from mkd.text.chat.dialects import END_THINK, THINK, Dialect
-from mkd.text.chat.history import REASONING_FIELDS, ROLES, History, Message, checked
+from mkd.text.chat.history import History
+from mkd.text.chat.messages import REASONING_FIELDS, ROLES, Message, checked
 from mkd.text.chat.plain_data import bounded_copy, map_strings, with_sorted_keys
 from mkd.text.chat.template import Template
 from mkd.text.codecs import Added
@@ -18,6 +20,7 @@ from mkd.text.codecs import Added
 _RESERVED = {"tokenize": True, "sanitize_control_tokens": True, "return_dict": False}
 _RESERVED |= dict.fromkeys(["padding", "truncation", "return_assistant_tokens_mask"], False)
 _NEVER_VARIABLES = ("messages", "conversation", "max_length", "return_tensors", "tokenizer_kwargs")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's, beside "none"
 
 # Where a prompt leaves the model: unable to reason, free to, in the middle of it, or just after it.
 Reasoning = Literal["never", "may", "open", "closed"]
@@ -75,6 +78,24 @@ class Renderer:
         form = self._form(self._choose(variables.pop("chat_template", None), variables.get("tools")))
         continued = _continued_field(variables, messages[-1])
         variables = _checked_variables(variables, form)
+        refusals = []
+        for version in form.history.versions(messages):
+            try:
+                return self._rendered(form, version, variables, continued, room)
+            except ContextError:
+                raise
+            except RequestError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _rendered(
+        self,
+        form: _Form,
+        messages: list[Message],
+        variables: dict[str, Any],
+        continued: str | None,
+        room: int,
+    ) -> Rendered:
         disguise = _Disguise(self.guarded_pattern)
         finished = messages[:-1] if continued else messages
         messages = [*map(form.history.with_reasoning_apart, finished), *messages[len(finished) :]]
@@ -157,7 +178,8 @@ class _Disguise:
 
 def _continued_field(variables: dict[str, Any], last: Message) -> str | None:
     """Takes `continue_final_message` out of the variables."""
-    if not (asked := variables.pop("continue_final_message", None)):
+    is_partial = last["role"] == "assistant" and last.get("partial") is True  # as Moonshot's clients ask
+    if not (asked := variables.pop("continue_final_message", None) or is_partial):
         return None
     field = "content" if asked is True else asked
     if field not in ("content", *REASONING_FIELDS) or not isinstance(last.get(field), str):
@@ -181,13 +203,34 @@ def _checked_variables(variables: dict[str, Any], form: _Form) -> dict[str, Any]
         validate.flag("add_generation_prompt", variables["add_generation_prompt"], RequestError)
     if form.dialect and form.dialect.sorts_tools and variables.get("tools"):
         variables["tools"] = with_sorted_keys(variables["tools"])
+    if (
+        variables.get("tools")
+        and "tools_ts_str" in form.template.variables
+        and "tools_ts_str" not in variables
+    ):
+        variables["tools_ts_str"] = typescript.declarations(variables["tools"])
+    if (effort := variables.pop("reasoning_effort", None)) is not None:
+        variables = _for_an_effort(effort, form.template, "thinking" in variables) | variables
     # Qwen and GLM have one name for this switch, and Kimi and DeepSeek the other.
     for given, read in (("enable_thinking", "thinking"), ("thinking", "enable_thinking")):
         if given in variables and given not in form.template.variables:
             variables.setdefault(read, variables[given])
-    if variables.get("reasoning_effort") is not None and "reasoning_effort" not in form.template.variables:
-        raise RequestError("this model's chat template has no reasoning_effort")
     return {name: value for name, value in variables.items() if name not in _NEVER_VARIABLES}
+
+
+def _for_an_effort(effort: Any, template: Template, has_a_switch: bool) -> dict[str, Any]:
+    """A template that has no levels reasons or does not. One that lacks this level gets the next above it."""
+    named = [level for level in ("none", *_EFFORTS) if re.search(f"['\"]{level}['\"]", template.source)]
+    has_levels = "reasoning_effort" in template.variables
+    if effort not in ("none", *_EFFORTS):
+        if not has_levels:
+            raise RequestError(f"reasoning_effort must be none, {', '.join(_EFFORTS)}, not {effort!r}")
+        return {"reasoning_effort": effort}
+    variables: dict[str, Any] = {} if has_a_switch else {"enable_thinking": effort != "none"}
+    if has_levels and (effort != "none" or effort in named):
+        above = _EFFORTS[_EFFORTS.index(effort) :] if effort in _EFFORTS else ()
+        variables["reasoning_effort"] = next((level for level in above if level in named), effort)
+    return variables
 
 
 def _is_unclosed(content: str) -> bool:

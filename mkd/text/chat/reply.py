@@ -1,45 +1,55 @@
 """An assistant's reply, sorted as it arrives into reasoning, answer and tool calls.
 
 What is released is final, and does not depend on where tokens break. Text that only looked like a call
-stays in the answer.
+stays where it was written.
 """
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from mkd.errors import RequestError
 from mkd.text import marks
-from mkd.text.chat.call_parser import CallParser
+from mkd.text.chat.call_parser import CallParser, CallTags, Parsed
 from mkd.text.chat.dialects import END_THINK, THINK
+from mkd.text.chat.parameters import Parameters
 from mkd.text.chat.renderer import Reasoning, Rendered
+from mkd.text.chat.scanner import Reading, Scanner
 from mkd.text.chat.tools import ToolCall, Wishes
 from mkd.text.codecs import Added
+
+Field = Literal["content", "reasoning_content", "tool_calls"]  # of the assistant's message
+_LONGEST_TOKEN = 1024  # characters
 
 
 @dataclass(frozen=True)
 class ReplyForm:
     reasoning: Reasoning
     think_tags: tuple[str, str]  # as they appear in marked text
-    parser: CallParser | None
+    call_tags: CallTags | None
+    tools: Mapping[str, Parameters]
     wishes: Wishes
     trims: bool  # the spaces around reasoning and calls
     drops_a_space: bool  # the first, which is the tokenizer's own
 
     @classmethod
     def of(
-        cls, rendered: Rendered, wishes: Wishes, added: Mapping[str, Added], prefixes_a_space: bool
+        cls,
+        rendered: Rendered,
+        wishes: Wishes,
+        tools: Mapping[str, Parameters],
+        added: Mapping[str, Added],
+        prefixes_a_space: bool,
     ) -> "ReplyForm":
         def as_marked(tag: str) -> str:
             return marks.marked(tag, added[tag].is_control) if tag in added and tag.startswith("<") else tag
 
         dialect = rendered.dialect
-        if wishes.tools and not dialect:
-            raise RequestError("mkd cannot read this model's tool calls, so it takes no tools")
         return cls(
             rendered.reasoning,
             (as_marked(THINK), as_marked(END_THINK)),
-            CallParser(dialect, wishes.tools, as_marked) if dialect and wishes.tools else None,
+            CallTags(dialect, as_marked) if dialect and tools else None,
+            tools,
             wishes,
             trims=not dialect or dialect.template_adds_spaces,
             drops_a_space=prefixes_a_space and not rendered.is_continued,
@@ -47,126 +57,175 @@ class ReplyForm:
 
     @property
     def is_plain(self) -> bool:
-        return self.reasoning == "never" and not self.parser and not self.drops_a_space
+        return self.reasoning == "never" and not self.call_tags and not self.drops_a_space
+
+
+class Part(NamedTuple):
+    field: Field
+    start: int  # in the reply's marked text
+    text: str  # marked
+    call: ToolCall | None = None
+
+
+class Opening(NamedTuple):
+    """The start of a call."""
+
+    written: str  # after the dialect's first tag, with any parts that the model left out
+    is_sure: bool  # or it may be plain text until it has named a tool
 
 
 class Reply:
-    """Each state takes what it can of the held text, and returns the next state, or None to wait."""
-
     def __init__(self, form: ReplyForm, prompt: Sequence[int]) -> None:
-        self.reasoning: list[str] = []
-        self.answer: list[str] = []
-        self.calls: list[ToolCall] = []
+        self.opening: Opening | None = None  # the latest
         self.is_complete = False  # it has made the only call that it may
         self._form, self._prompt = form, prompt
-        self._held, self._is_last = "", False
-        self._opening = ""  # the spaces and the tag before a call that is still being read
-        self._has_reasoned = form.reasoning in ("open", "closed")
-        self._state: Callable[[], object] = self._at_start
+        self._text = Scanner()
+        tags, is_single = form.call_tags, not form.wishes.allows_many_calls
+        self._parser = CallParser(tags, form.tools, is_single, self._text) if tags else None
+        self._parts: list[Part] = []
+        self._spaces: list[str] = []  # that have been read, and are dropped if a tag follows
+        self._last_character, self._calls = "", 0
+        self._reading = self._read()
 
-    def add(self, text: str, is_last: bool) -> None:
-        self._held, self._is_last = self._held + text, is_last
-        while not self.is_complete and callable(state := self._state()):
-            self._state = state
+    def add(self, text: str) -> list[Part]:
+        self._text.add(text)
+        if not self.is_complete:
+            next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
 
-    def _at_start(self) -> object:
-        if not self._held:
-            return None
-        if self._form.drops_a_space:
-            self._held = self._held.removeprefix(" ")
-        states = {"open": self._in_reasoning, "may": self._before_reasoning}
-        return states.get(self._form.reasoning, self._before_answer)
+    def close(self, is_cut: bool) -> list[Part]:
+        """A reply `is_cut` unless the model ended it, and then a call that lacks its closer may lack more."""
+        self._text.is_over, self._text.is_cut = True, is_cut
+        return self.add("")
 
-    def _before_reasoning(self) -> object:
-        tag, text = self._form.think_tags[0], self._held.lstrip()
-        if text.startswith(tag):
-            self._held, self._has_reasoned = text.removeprefix(tag), True
-            return self._in_reasoning
-        return None if tag.startswith(text) and not self._is_last else self._before_answer
+    def _read(self) -> Reading[None]:
+        form, text = self._form, self._text
+        if form.drops_a_space and (yield from text.character()) != " ":
+            text.rewind(0)
+        text.flush()
+        has_opened = form.reasoning == "may" and bool((yield from text.take(form.think_tags[0])))
+        if has_opened or form.reasoning == "open":
+            yield from self._drop_spaces()
+            yield from self._reasoning()
+        if has_opened or form.reasoning in ("open", "closed"):
+            yield from self._drop_spaces()
+        yield from self._answer()
 
-    def _in_reasoning(self) -> object:
-        if self._form.trims and not self.reasoning:
-            self._held = self._held.lstrip()
-        return self._release_up_to([self._form.think_tags[1]], self.reasoning) and self._before_answer
-
-    def _before_answer(self) -> object:
-        parser, text, self._opening = self._form.parser, self._held.lstrip(), ""
-        if self._form.trims and (self._has_reasoned or self.calls):
-            self._held = text
-            if not text:
-                return None
-        # Under a grammar, a bare list would be an answer, or a call that nothing has checked.
-        if (
-            parser
-            and "" in parser.dialect.other_openers
-            and not (self._form.wishes.needs_a_grammar or self.calls)
+    def _reasoning(self) -> Reading[None]:
+        """It ends at its closer, or where the calls that end the reply begin."""
+        closer, tags = self._form.think_tags[1], self._form.call_tags
+        while tag := (
+            yield from self._release_until("reasoning_content", closer, *(tags.own_openers if tags else ()))
         ):
-            start = "".join(text[:64].split())[:2]
-            if start == "[{":
-                return self._in_first_call
-            if "[{".startswith(start) and len(text) < 64 and not self._is_last:
-                return None
-        return self._in_answer
+            if tag == closer:
+                self._text.advance(len(closer))
+                break
+            if (yield from self._are_calls_meant()):
+                self._text.rewind(0)
+                break
+            self._release("reasoning_content")
+        self._spaces.clear()
 
-    def _in_answer(self) -> object:
-        parser = self._form.parser
-        return self._release_up_to(parser.openers if parser else [], self.answer) and self._in_first_call
+    def _are_calls_meant(self) -> Reading[bool]:
+        """A model may draft a call as it reasons. It then writes more, and closes its reasoning."""
+        assert self._form.call_tags
+        text, closer, openers = self._text, self._form.think_tags[1], self._form.call_tags.own_openers
+        calls: list[Parsed] = []
+        yield from self._calls_from_here(calls.append)
+        if not calls or not self._form.wishes.allows_many_calls:
+            return bool(calls)
+        end_of_calls = text.mark()
+        while (tag := (yield from text.until(closer, *openers))) in openers:
+            yield from self._calls_from_here(calls.append)
+            end_of_calls = text.mark()
+        if not tag:
+            return True
+        at_closer, has_reasoned_on = text.mark(), bool(text.since(end_of_calls).strip())
+        text.advance(len(closer))
+        is_meant = not has_reasoned_on and (yield from text.has_only_spaces_left())
+        text.rewind(at_closer)
+        return is_meant
 
-    def _in_first_call(self) -> object:
-        assert self._form.parser
-        if self._take_call(is_first=True):
-            return self._among_calls if self._form.parser.dialect.after else self._between_calls
-        return self._give_up()
+    def _answer(self) -> Reading[None]:
+        tags, text = self._form.call_tags, self._text
+        openers = tuple(tags.openers) if tags else ()
+        if self._form.wishes.schema is not None:  # JSON may hold any text, so a call can only replace it
+            if not (yield from text.peek(*openers)):
+                openers = ()
+            text.rewind(0)
+        elif tags and tags.dialect.may_lack_an_opener and (yield from self._is_at_a_list_of_objects()):
+            yield from self._take_calls()
+        while not self.is_complete and (yield from self._release_until("content", *openers)):
+            yield from self._take_calls()
 
-    def _among_calls(self) -> object:
-        assert self._form.parser
-        if self._take_call(is_first=False):
-            return self._among_calls
-        if closer := self._form.parser.closer.match(self._held):
-            self._held = self._held[closer.end() :]
-            return self._between_calls
-        return self._give_up()
+    def _is_at_a_list_of_objects(self) -> Reading[bool]:
+        is_one = (yield from self._text.take("[")) and (yield from self._text.take("{"))
+        self._text.rewind(0)
+        return bool(is_one)
 
-    def _between_calls(self) -> object:
-        return self._before_answer if self._held.strip() else None
+    def _take_calls(self) -> Reading[None]:
+        if not (yield from self._calls_from_here(self._take_call)):
+            self._release("content")
+        elif not self.is_complete:
+            if self._form.reasoning != "never":
+                yield from self._text.take(self._form.think_tags[1])
+            self._text.flush()
+            if self._form.trims or (yield from self._text.has_only_spaces_left()):
+                yield from self._drop_spaces(always=True)
 
-    def _give_up(self) -> object:
-        """Only the end shows that a call will never be whole."""
-        if not self._is_last:
-            return None
-        _release(self._opening, self.answer)
-        return self._in_answer
+    def _calls_from_here(self, take: Callable[[Parsed], None]) -> Reading[bool]:
+        tags = self._form.call_tags
+        assert tags and self._parser
+        ahead = self._text.unread(_LONGEST_TOKEN)
+        opener = next((one for one in tags.openers if ahead.startswith(one)), "")
+        skipped = tags.openers.get(opener, "")
+        is_sure = bool(opener) and (not skipped or opener in tags.own_openers)
+        self.opening = Opening(skipped + marks.spelled(ahead.removeprefix(opener)), is_sure)
+        return (yield from self._parser.calls(take))
 
-    def _take_call(self, is_first: bool) -> bool:
-        assert self._form.parser
-        call = self._form.parser.parse(self._held, is_first)
-        if not call or (is_first and not self._opening and call.name not in self._form.wishes.tools):
-            return False
-        # Not random, so that a request gives the same result whenever it is run.
-        digest = hashlib.sha256(ascii([self._prompt, len(self.calls), call.name, call.arguments]).encode())
-        self.calls.append(ToolCall(call.id or f"call_{digest.hexdigest()[:24]}", call.name, call.arguments))
-        self._held, self._opening = self._held[call.end :], ""
+    def _take_call(self, call: Parsed) -> None:
+        assert self._form.call_tags
+        if layout := self._form.call_tags.dialect.id:
+            id = layout.replace("$index", call.index or str(self._calls)).replace("$name", call.name)
+        else:  # not random, so that a request gives the same result whenever it is run
+            if not self._calls:
+                self._id_source = hashlib.sha256(ascii(self._prompt).encode())
+            self._id_source.update(ascii(call).encode())
+            id = f"call_{self._id_source.hexdigest()[:24]}"
+        self._parts.append(Part("tool_calls", *self._text.flush(), ToolCall(id, call.name, call.arguments)))
+        self._spaces.clear()
+        self._last_character = ""
+        self._calls += 1
         self.is_complete = not self._form.wishes.allows_many_calls
-        return True
 
-    def _release_up_to(self, tags: Sequence[str], pieces: list[str]) -> bool:
-        """True if a tag was reached, and taken. Whatever may yet lead up to one is held."""
-        text = self._held
-        found = [(at, at + len(tag)) for tag in tags if (at := text.find(tag)) >= 0]
-        if found:
-            start, end = min(found)
-        elif self._is_last or not tags:
-            start = end = len(text)
-        else:
-            nearest = range(max(len(text) - max(map(len, tags)), 0), len(text) + 1)
-            start = end = next(at for at in nearest if any(tag.startswith(text[at:]) for tag in tags))
-        if self._form.trims and tags and (found or not self._is_last):
-            start = len(text[:start].rstrip())
-        _release(text[:start], pieces)
-        self._opening, self._held = (text[start:end], text[end:]) if found else ("", text[start:])
-        return bool(found)
+    def _release_until(self, field: Field, *tags: str) -> Reading[str]:
+        """Gives the tag that is next, or "" at the end. An opener just after a backtick is only mentioned."""
+        while True:
+            tag = self._text.seek(tags)
+            self._release(
+                field, holds_spaces=self._form.trims and bool(tag or (tags and not self._text.is_over))
+            )
+            is_quoted = self._last_character == "`" and not self._form.wishes.constrains_the_reply
+            if tag and is_quoted and tag != self._form.think_tags[1]:
+                self._text.advance(len(tag))
+            elif tag or self._text.is_over:
+                return tag
+            else:
+                yield
 
+    def _release(self, field: Field, holds_spaces: bool = False) -> None:
+        start, text = self._text.flush()
+        self._last_character = text[-1:] or self._last_character
+        words = text.rstrip() if holds_spaces else text
+        if words or (self._spaces and not holds_spaces):
+            spaces = "".join(self._spaces)
+            self._parts.append(Part(field, start - len(spaces), spaces + words))
+            self._spaces.clear()
+        if len(words) < len(text):
+            self._spaces.append(text[len(words) :])
 
-def _release(text: str, pieces: list[str]) -> None:
-    if text := marks.shown(text):
-        pieces.append(text)
+    def _drop_spaces(self, always: bool = False) -> Reading[None]:
+        if always or self._form.trims:
+            yield from self._text.peek()
+        self._text.flush()

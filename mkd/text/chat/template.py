@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.meta
+import jinja2.runtime
 import jinja2.sandbox
 
 from mkd.errors import CheckpointError, ContextError, RequestError
@@ -40,7 +41,7 @@ class Template:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals["raise_exception"] = _reject
-        sandbox.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
+        sandbox.globals["strftime_now"] = _format_now
         # These tags mark the assistant's turns for training, and print nothing.
         plain = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
         plain = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", plain)
@@ -91,6 +92,13 @@ def _to_json(
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+@jinja2.pass_context
+def _format_now(context: jinja2.runtime.Context, format: str) -> str:
+    """The variable `now` fixes the date, so that a prompt is the same on any day."""
+    now = context.get("now")
+    return (datetime.datetime.fromisoformat(str(now)) if now else datetime.datetime.now()).strftime(format)
 
 
 def _reject(message: str) -> NoReturn:

@@ -10,7 +10,7 @@ from mkd.errors import RequestError
 from mkd.text.chat.plain_data import bounded_copy
 
 NAME = r"[\w.-]{1,128}"
-Schema = Mapping[str, Any]
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ToolCall:
 @dataclass(frozen=True)
 class Tool:
     name: str
-    parameters: Schema
+    parameters: Mapping[str, Any]
     is_strict: bool
     given: Mapping[str, Any]  # for the template
 
@@ -39,14 +39,25 @@ class Tool:
 @dataclass(frozen=True)
 class Wishes:
     tools: Mapping[str, Tool]
-    forced: tuple[str, ...]  # the reply must call some of these, if there are any
+    allowed: tuple[str, ...]  # the tools that the reply may call
+    requires_a_call: bool
     allows_many_calls: bool
-    schema: Schema | None  # of the answer
+    holds_loose_tools: bool  # to as much of their schemas as can be enforced
+    schema: Mapping[str, Any] | None  # of the answer
 
     @property
-    def needs_a_grammar(self) -> bool:
-        is_strict = any(tool.is_strict for tool in self.tools.values())
-        return is_strict or bool(self.forced) or self.schema is not None
+    def constrains_the_reply(self) -> bool:
+        """From its start, and not only within calls."""
+        return self.requires_a_call or self.schema is not None
+
+    @property
+    def has_a_strict_tool(self) -> bool:
+        return any(self.tools[name].is_strict for name in self.allowed)
+
+    @property
+    def holds_calls(self) -> bool:
+        is_restricted = len(self.allowed) < len(self.tools)
+        return bool(self.tools) and (self.holds_loose_tools or self.has_a_strict_tool or is_restricted)
 
     @classmethod
     def parse(
@@ -56,6 +67,7 @@ class Wishes:
         tool_choice: Any = None,
         parallel_tool_calls: Any = None,
         response_format: Any = None,
+        hold_tool_calls: Any = None,
     ) -> "Wishes":
         tools, response_format = bounded_copy([tools, response_format], room, "the tools and response_format")
         if not isinstance(tools, list | None):
@@ -63,13 +75,14 @@ class Wishes:
         known = {tool.name: tool for tool in map(_tool, tools or [])}
         if len(known) < len(tools or []):
             raise RequestError("two tools have the same name")
-        many = parallel_tool_calls is None or validate.flag(
-            "parallel_tool_calls", parallel_tool_calls, RequestError
-        )
-        forced, is_named = _forced(tool_choice, known), isinstance(tool_choice, Mapping)
-        return cls(
-            {} if tool_choice == "none" else known, forced, many and not is_named, _schema(response_format)
-        )
+        allowed, is_required, is_named = _choice(tool_choice, known)
+        many = _is_on("parallel_tool_calls", parallel_tool_calls) and not is_named
+        holds = _is_on("hold_tool_calls", hold_tool_calls) or is_required
+        return cls(known if allowed else {}, allowed, is_required, many, holds, _schema(response_format))
+
+
+def _is_on(name: str, given: Any) -> bool:
+    return given is None or validate.flag(name, given, RequestError)
 
 
 def _tool(given: Any) -> Tool:
@@ -77,10 +90,7 @@ def _tool(given: Any) -> Tool:
     function = given.get("function", given) if is_function else None
     if not isinstance(function, dict):
         raise RequestError('each of the tools must be {"type": "function", "function": {"name": ..., ...}}')
-    name, parameters = (
-        function.get("name"),
-        function.get("parameters") or {"type": "object", "properties": {}},
-    )
+    name, parameters = function.get("name"), function.get("parameters") or _NO_PARAMETERS
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         raise RequestError(f"a tool's name has up to 128 letters, digits, dots, - and _, unlike {name!r}")
     is_object = isinstance(parameters, dict) and parameters.get("type", "object") == "object"
@@ -91,24 +101,37 @@ def _tool(given: Any) -> Tool:
     return Tool(name, parameters, function.get("strict") is True, given)
 
 
-def _forced(choice: Any, tools: Mapping[str, Tool]) -> tuple[str, ...]:
+def _choice(choice: Any, tools: Mapping[str, Tool]) -> tuple[tuple[str, ...], bool, bool]:
+    """The tools that may be called, whether one must be, and whether just one call was asked for."""
     if choice in (None, "auto", "none"):
-        return ()
-    function = choice.get("function") if isinstance(choice, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if choice != "required" and not isinstance(name, str):
-        raise RequestError(
-            'tool_choice must be auto, none, required or {"type": "function", "function": {"name": ...}}'
+        return () if choice == "none" else tuple(tools), False, False
+    mode, names, is_named = choice, list(tools), False
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        mode, listed = (
+            allowed.get(key) if isinstance(allowed, Mapping) else None for key in ("mode", "tools")
         )
-    if not tools:
+        names = list(map(_name_in, listed)) if isinstance(listed, list) else [""]
+    elif isinstance(choice, Mapping):
+        mode, names, is_named = "required", [_name_in(choice)], True
+    if mode not in ("auto", "required") or not all(names):
+        raise RequestError(
+            'tool_choice must be auto, none, required, {"type": "function", "function": {"name": ...}} or '
+            '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
+        )
+    if mode == "required" and not (tools and names):
         raise RequestError("tool_choice asks for a call, but there are no tools")
-    if name is None:
-        return tuple(tools)
-    validate.known_names("tool in tool_choice", [name], tools, RequestError)
-    return (name,)
+    validate.known_names("tool in tool_choice", names, tools, RequestError)
+    return tuple(dict.fromkeys(names)), mode == "required", is_named
 
 
-def _schema(given: Any) -> Schema | None:
+def _name_in(choice: Any) -> str:
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    return name if isinstance(name, str) else ""
+
+
+def _schema(given: Any) -> Mapping[str, Any] | None:
     kind = given.get("type") if isinstance(given, dict) else given and "other"
     if given is None or kind == "text":
         return None
@@ -121,21 +144,3 @@ def _schema(given: Any) -> Schema | None:
             '{"type": "json_schema", "json_schema": {"schema": {...}}}'
         )
     return described["schema"]
-
-
-def alternatives(schema: Any, root: Schema, depth: int = 4) -> list[Schema]:
-    """The simple schemas of which a value matches one: each has at most one type, and no reference."""
-    if not isinstance(schema, dict) or not depth:
-        return [schema if isinstance(schema, dict) else {}]
-    if found := re.fullmatch(r"#/(\$defs|definitions)/(.+)", str(schema.get("$ref"))):
-        definitions = root.get(found[1])
-        if isinstance(definitions, dict) and found[2] in definitions:
-            return alternatives(definitions[found[2]], root, depth - 1)
-    if isinstance(choices := schema.get("anyOf", schema.get("oneOf")), list) and depth > 2:
-        return [one for choice in choices for one in alternatives(choice, root, depth - 1)]
-    if isinstance(schema.get("type"), list):
-        return [schema | {"type": kind} for kind in schema["type"]]
-    values = schema.get("enum", [schema["const"]] if "const" in schema else None)
-    if "type" not in schema and isinstance(values, list) and all(isinstance(value, str) for value in values):
-        return [schema | {"type": "string"}]
-    return [schema]

@@ -1,0 +1,1 @@
+"""JSON schemas as grammars, which llguidance follows."""
