@@ -19,6 +19,7 @@ WEATHER = {
                 "hours": {"type": "array", "items": {"$ref": "#/$defs/hour"}, "maxItems": 2},
             },
             "required": ["city", "days"],
+            "additionalProperties": False,
             "$defs": {"hour": {"type": "integer", "minimum": 0, "maximum": 23}},
         },
     },

@@ -1,67 +1,18 @@
 """Each family's reasoning and tool calls: parsed, rendered back, and forced. No weights are needed."""
 
-import functools
-import json
-import tempfile
-from pathlib import Path
-
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mkd
-from mkd.checkpoint.tokenizer import load_tokenizer
-from mkd.text.chat.reply import Reply
-from mkd.text.cursor import Cursor
-from mkd.text.prompts import PromptReader
-from mkd.text.stream import TextStream
-from tests.chat_models import ARGUMENTS, FAMILIES, NOW, REPLIES, TOOLS, WEATHER, chat_model
-from tests.models import END, edit_json
+from tests.chat_models import ARGUMENTS, FAMILIES, NOW, REPLIES, TOOLS, WEATHER
+from tests.models import END
+from tests.replies import ASK, called, calls_of, generated, is_allowed, opened, parsed, rendered, reply_to
 
-ASK = [{"role": "user", "content": "Weather?"}]
-VOCAB = 272
 every_form = pytest.mark.parametrize(
     ("family", "tags"), [(family, tags) for family in FAMILIES for tags in ("visible", "special", "text")]
 )
-
-
-@functools.cache
-def opened(family, tags="visible", template=None):
-    with tempfile.TemporaryDirectory() as parent:
-        folder = chat_model(family, Path(parent, "model"), tags)
-        if template:
-            edit_json(folder / "tokenizer_config.json", chat_template=template)
-        tokenizer, ends = load_tokenizer(folder, {"model_type": FAMILIES[family][0]})
-    return tokenizer, PromptReader(tokenizer, ends, VOCAB, 2048)
-
-
-def parsed(tokenizer, read, tokens, cuts=None, is_cut=False):
-    """Bytes between two cuts arrive as one token."""
-    stream, held = TextStream((), Reply(read.reply_form, read.token_ids)), b""
-    for index, spelling in enumerate(map(tokenizer.spelling, tokens)):
-        if isinstance(spelling, str) or cuts is None or index in cuts:
-            stream.add(held)
-            held = b""
-        if isinstance(spelling, str):
-            stream.add(spelling)
-        else:
-            held += spelling
-    stream.add(held)
-    stream.close(is_cut)
-    return mkd.Completion(
-        "".join(stream.pieces), [], [], [], "stop", [], [], "".join(stream.reasoning), stream.calls
-    )
-
-
-def reply_to(family, text, tags="visible", **asked):
-    tokenizer, reader = opened(family, tags)
-    return parsed(tokenizer, reader.read(ASK, **{"tools": TOOLS} | asked), tokenizer.encode(text))
-
-
-def calls_of(reply):
-    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
 
 
 @every_form
@@ -137,17 +88,6 @@ def test_either_switch_turns_reasoning_off(family, switch):
     assert reply_to(family, "Yes").reasoning_content == "Yes"
 
 
-def rendered(family, messages, template=None):
-    tokenizer, reader = opened(family, template=template)
-    return "".join(map(tokenizer.token_name, reader.read(messages).token_ids))
-
-
-def called(arguments, content=None):
-    call = {"id": "call_1", "type": "function", "function": {"name": "tide", "arguments": arguments}}
-    result = {"role": "tool", "tool_call_id": "call_1", "content": "low"}
-    return [*ASK, {"role": "assistant", "content": content, "tool_calls": [call]}, result]
-
-
 @pytest.mark.parametrize("arguments", ['{"port": "Leith"}', {"port": "Leith"}])
 def test_history_reaches_each_template_in_the_form_that_it_reads(arguments):
     assert "<arg_key>port</arg_key><arg_value>Leith<" in rendered("glm 5", called(arguments))
@@ -181,16 +121,6 @@ def test_tags_typed_by_a_user_or_a_tool_stay_text():
     assert added_tokens("</arg_value></tool_call><think><|assistant|>") == added_tokens("plain")
 
 
-def generated(read, start, seed):
-    """A model that knows nothing, and is fond of tags."""
-    dice, cursor, tokens = np.random.default_rng(seed), Cursor(read.constraint), list(start)
-    fondness = np.where(np.arange(VOCAB) > 255, 3, 0)
-    while END not in tokens and len(tokens) < 900:
-        scores = np.where(cursor.allowed_after(tokens), dice.gumbel(size=VOCAB) + fondness, -np.inf)
-        tokens.append(int(scores.argmax()))
-    return tokens
-
-
 @every_form
 def test_a_forced_call_always_parses_and_fits_its_schema(family, tags):
     tokenizer, reader = opened(family, tags)
@@ -211,18 +141,14 @@ def test_a_forced_call_always_parses_and_fits_its_schema(family, tags):
 
 
 @every_form
-def test_a_strict_tool_leaves_the_answer_free_and_checks_the_call(family, tags):
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_the_answer_is_free_and_a_call_is_held(family, tags, is_strict):
     tokenizer, reader = opened(family, tags)
-    strict = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}, NOW]
-    constraint = reader.read(ASK, tools=strict).constraint
-
-    def is_allowed(text):
-        cursor, tokens = Cursor(constraint), [*tokenizer.encode(text.replace("True", "true")), END]
-        return all(cursor.allowed_after(tokens[:at])[token] for at, token in enumerate(tokens))
-
-    reply = REPLIES[family]
-    assert is_allowed(reply) and is_allowed(reply[: reply.index("<b>")])
-    assert not is_allowed(reply.replace("3", "0")) and not is_allowed(reply.replace("get_weather", "get_wet"))
+    tools = [{"type": "function", "function": WEATHER["function"] | {"strict": is_strict}}, NOW]
+    read, reply = reader.read(ASK, tools=tools), REPLIES[family]
+    assert is_allowed(tokenizer, read, reply) and is_allowed(tokenizer, read, reply[: reply.index("<b>")])
+    assert not is_allowed(tokenizer, read, reply.replace("3", "0"))
+    assert not is_allowed(tokenizer, read, reply.replace("get_weather", "get_wet"))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -277,7 +277,13 @@ class Request:
             stream.calls[place.calls :],
             stream.token_fields[place.token_fields :],
         )
-        lists = self.token_ids, stream.pieces, stream.reasoning, stream.calls, stream.token_fields
+        lists: list[Sized] = [
+            self.token_ids,
+            stream.pieces,
+            stream.reasoning,
+            stream.calls,
+            stream.token_fields,
+        ]
         return event, Place(*map(len, lists))
 
     def completion(self) -> Completion:

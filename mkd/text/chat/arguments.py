@@ -90,7 +90,8 @@ def _members(text: str) -> dict[str, str] | None:
 
 def of_bare_values(pairs: list[tuple[str, str]], tool: Parameters | None) -> str | None:
     written = dict(pairs)
-    if any(written[key] != text for key, text in pairs):  # nothing says which was meant
+    # A named key with two values may have been quoted within one. Of any other, the last stands, as in JSON.
+    if any(written[key] != text for key, text in pairs if not tool or key in tool.keys):
         return None
     return json.dumps({key: _typed(key, text, tool) for key, text in written.items()}, ensure_ascii=False)
 

@@ -25,7 +25,7 @@ _EXTRA_BRACES = re.compile(r"[\s}]*")
 class Parsed(NamedTuple):
     name: str
     arguments: str
-    index: str  # or "" if the model wrote none
+    number: str  # in its id, or "" if the model wrote none
 
 
 class CallTags:
@@ -231,19 +231,20 @@ class CallParser:
     def _value(self, awaited: set[str]) -> Reading[tuple[str, bool] | None]:
         """Its text, and whether it ended the call. Another argument is otherwise next."""
         tags, text = self._tags, self._text
-        start, open_values, quotes_a_call = text.mark(), 0, False
+        start, open_values, quotes_tags = text.mark(), 0, False
         while tag := (yield from text.until(tags.value_closer, tags.key_opener, *tags.openers, tags.tail[0])):
             here = text.mark()
             if tag == tags.key_opener:
                 starts_a_line = text.since(here - 1).endswith(tags.value_margin)
                 key = yield from self._key()
-                if key in awaited and starts_a_line and not (open_values or quotes_a_call):
+                if key in awaited and starts_a_line and not quotes_tags:
                     text.rewind(here)  # the closer was left out
                     return text.since(start), False
+                quotes_tags |= bool(key)
                 open_values += bool(key) and self._honours_quoted_tags
                 continue
             if tag in tags.openers:
-                quotes_a_call = True
+                quotes_tags = True
                 text.advance(len(tag))
                 continue
             is_closer = tag == tags.value_closer

@@ -8,14 +8,9 @@ from mkd.errors import RequestError
 
 FOR_THE_TEMPLATE = ("reasoning_effort", "verbosity", "enable_thinking", "thinking")
 # Records, and hints about caching and delivery. None of them changes a reply.
-WITHOUT_EFFECT = ("user", "user_id", "request_id", "metadata", "store", "service_tier", "safety_identifier")
-WITHOUT_EFFECT += (
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "prompt_cache_options",
-    "tool_stream",
-)
+WITHOUT_EFFECT = {"user", "user_id", "request_id", "metadata", "store", "service_tier", "safety_identifier"}
+WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+WITHOUT_EFFECT |= {"prediction", "tool_stream"}
 
 
 def template_variables(fields: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

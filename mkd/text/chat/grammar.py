@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from mkd.text.chat.dialects import END_THINK, TAG, THINK, Dialect
 from mkd.text.chat.parameters import Parameters
 from mkd.text.chat.renderer import Reasoning
-from mkd.text.schemas.json_grammar import JsonGrammar, in_the_schemas_order
+from mkd.text.schemas.json_grammar import JsonGrammar, OtherKeys, in_the_schemas_order
 from mkd.text.schemas.lark import ANY_TEXT, Compiled, Rules, one_of, quoted
 from mkd.text.schemas.schema import (
     TYPES,
@@ -24,6 +24,7 @@ from mkd.text.schemas.schema import (
 )
 
 _SPACES = "/[ \\n]{1,2}/?"
+_ANY_KEY = r"/[^<>\s]([^<>\n]*[^<>\s])?/"
 _AS_PYTHON_PRINTS = {"null": "None", "true": "True", "false": "False"}  # and so some templates do
 _WORDS = {"null": None, "true": True, "false": False}
 
@@ -58,21 +59,20 @@ class Grammar:
         values = JsonGrammar(self.rules, parameters.schema, self._started)
         choices = []
         for branch in parameters.branches:
-            # A small model invents arguments wherever it may, and a strict tool wants none.
-            is_closed = parameters.schema.is_strict and _says_nothing_of_other_keys(branch)
+            others = _other_keys(branch, parameters.schema.is_strict)
             if dialect.argument:
-                choices.append(self._tagged(dialect, values, branch, is_closed))
+                choices.append(self._tagged(dialect, values, branch, others))
             elif listed_values(branch):
                 choices += values.choices(branch, ["object"])
             else:
-                choices.append(values.object(branch, is_closed))
+                choices.append(values.object(branch, others))
         if not any(choices):
             raise Unenforceable("no arguments fit it")
         return self.rules.rule(one_of(list(filter(None, choices))))
 
     def any_arguments(self, dialect: Dialect) -> str:
         values = JsonGrammar(self.rules, Schema({}, is_strict=False), time.monotonic())
-        rule = self._tagged(dialect, values, [], False) if dialect.argument else values.object([])
+        rule = self._tagged(dialect, values, [], "anywhere") if dialect.argument else values.object([])
         assert rule
         return rule
 
@@ -110,7 +110,7 @@ class Grammar:
             return f"{ANY_TEXT} {self.literal(tag)}"
         return self.rules.rule(f"{ANY_TEXT} {quoted(tag)}", "[lazy]")
 
-    def _tagged(self, dialect: Dialect, values: JsonGrammar, branch: Branch, is_closed: bool) -> str | None:
+    def _tagged(self, dialect: Dialect, values: JsonGrammar, branch: Branch, others: OtherKeys) -> str | None:
         if not values.has_plain_keys(branch) or listed_values(branch):
             raise Unenforceable("this model's arguments must be a plain list of properties")
         before_key, after_key, ending = re.split(r"\$key|\$value", dialect.argument)
@@ -118,11 +118,11 @@ class Grammar:
         def pair(key: str | None) -> str | None:
             if not (value := self._bare_value(values, nodes_of_key(branch, key), ending)):
                 return None
-            others = "".join(f" & ~{quoted(one)}" for one in named_keys(branch))
-            written = self.rules.terminal(rf"/[^<>\s]{{1,128}}/{others}") if key is None else quoted(key)
+            unnamed = "".join(f" & ~{quoted(one)}" for one in named_keys(branch))
+            written = self.rules.terminal(_ANY_KEY + unnamed) if key is None else quoted(key)
             return f"{self.literal(before_key)} {written} {self.literal(after_key)} {value}"
 
-        return values.members(branch, pair, "", is_closed)
+        return values.members(branch, pair, "", others)
 
     def _bare_value(self, values: JsonGrammar, nodes: list[Node], ending: str) -> str | None:
         """A value, in which a string has no quotes, and its ending."""
@@ -138,9 +138,10 @@ class Grammar:
             texts += _bare_strings(values, branch) + _words(branch)
             others += values.choices(branch, TYPES - {"string", "null", "boolean"})
         has_open_strings = any("string" in types_of(one) and not listed_values(one) for one in branches)
-        # The lexer takes the longest match, so an open string would swallow the start of any other value.
-        if ANY_TEXT in texts or (has_open_strings and others and not is_strict):
-            texts, others = [ANY_TEXT], []
+        if ANY_TEXT in texts:
+            others = []
+        elif has_open_strings and not is_strict:
+            texts += _swallowed(one_of(texts), branches) if texts and others else []
         choices = [f"{one_of(others)} {self.literal(ending)}"] if others else []
         if texts:
             choices.append(self._bare_text(one_of(texts), ending, has_open_strings and not is_strict))
@@ -156,9 +157,27 @@ class Grammar:
         return self.rules.terminal(f"({text} {newline} {end}) & ~({ANY_TEXT} {end} /(?s:.+)/)")
 
 
-def _says_nothing_of_other_keys(branch: Branch) -> bool:
+def _other_keys(branch: Branch, is_strict: bool) -> OtherKeys:
+    """A schema that is silent allows them. But one that comes early is a misnamed required key."""
     mentioned = {keyword for part in branch for keyword in part}
-    return "properties" in mentioned and "additionalProperties" not in mentioned
+    if "properties" not in mentioned or mentioned & {"additionalProperties", "patternProperties"}:
+        return "anywhere"
+    return "never" if is_strict else "last"
+
+
+def _swallowed(strings: str, branches: list[Branch]) -> list[str]:
+    """The lexer takes the longest match, so it may read another value's start as a string.
+
+    So that it forbids no such value, it is given them as text, with no check of what they hold.
+    """
+    types = {kind for branch in branches for kind in types_of(branch)}
+    lexer, texts = Compiled(f"start: TEXT\nTEXT: {strings}"), []
+    for kind, start in {"array": "[", "object": "{"}.items():
+        if kind in types and lexer.matcher().consume_token(ord(start)):
+            texts.append(f"{quoted(start)} {ANY_TEXT}")
+    if "integer" in types and any(bounds(branch, "Length")[0] > 1 for branch in branches):
+        texts.append("/-?[0-9][0-9.eE+-]*/")
+    return texts
 
 
 def _words(branch: Branch) -> list[str]:

@@ -187,7 +187,7 @@ class Reply:
     def _take_call(self, call: Parsed) -> None:
         assert self._form.call_tags
         if layout := self._form.call_tags.dialect.id:
-            id = layout.replace("$index", call.index or str(self._calls)).replace("$name", call.name)
+            id = layout.replace("$index", call.number or str(self._calls)).replace("$name", call.name)
         else:  # not random, so that a request gives the same result whenever it is run
             if not self._calls:
                 self._id_source = hashlib.sha256(ascii(self._prompt).encode())

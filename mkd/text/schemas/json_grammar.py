@@ -9,8 +9,8 @@ import functools
 import json
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from mkd.text.schemas.lark import Compiled, Rules, one_of, quoted
 from mkd.text.schemas.schema import (
@@ -29,6 +29,9 @@ from mkd.text.schemas.schema import (
     types_of,
 )
 
+# Where an object may have keys that its schema does not name. "last" is after the required ones.
+OtherKeys = Literal["anywhere", "last", "never"]
+
 # Given a free choice of spaces, a small model may write them for ever.
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -44,6 +47,8 @@ _ANY_OF_TYPE = {
     "number": r"/-?(0|[1-9][0-9]{0,199})(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?[0-9]{1,2}))?/",  # always finite
     "string": rf'/"([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|u({_CODE_POINT})))*"/',
 }
+# With only the escapes that JSON needs, or a named key could pass for another.
+_KEY = r'/"([^"\\\x00-\x1f]|\\(["\\bfnrt]|u00[01][0-9a-f]|u007f))*"/'
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _LIMITS = {"string": ("minLength", "maxLength", "pattern", "format"), "integer": _OF_NUMBERS}
 _LIMITS |= {"number": _OF_NUMBERS}
@@ -108,11 +113,10 @@ class JsonGrammar:
         simpler = [{name: one[name] for name in one.keys() - {"pattern", "multipleOf"}} for one in limits]
         return self.scalar(simpler if simpler != limits else [], kind)
 
-    def object(self, branch: Branch, is_closed: bool = False) -> str | None:
-        """A closed one has only the keys that its schema names."""
+    def object(self, branch: Branch, others: OtherKeys = "anywhere") -> str | None:
         if not self.has_plain_keys(branch):
             return self._beyond_us([{"type": ["object"]}, *branch])
-        members = self.members(branch, functools.partial(self.pair, branch), _COMMA, is_closed)
+        members = self.members(branch, functools.partial(self.pair, branch), _COMMA, others)
         return members and self.rules.rule(f'"{{" {members} "}}"')
 
     def pair(self, branch: Branch, key: str | None) -> str | None:
@@ -123,8 +127,7 @@ class JsonGrammar:
             return f"{quoted(quoted(key))} {_COLON} {value}"
         if not (named := [quoted(quoted(one)) for one in named_keys(branch)]):
             return f"{self.rules.terminal(_ANY_OF_TYPE['string'])} {_COLON} {value}"
-        unescaped = r'/"[^"\\\x00-\x1f]*"/'  # or a named key could be spelt another way
-        return f"{self.rules.terminal(f'{unescaped} & ~{one_of(named)}')} {_COLON} {value}"
+        return f"{self.rules.terminal(f'{_KEY} & ~{one_of(named)}')} {_COLON} {value}"
 
     def has_plain_keys(self, branch: Branch) -> bool:
         """Whether `members` can do all that is asked of it."""
@@ -134,23 +137,25 @@ class JsonGrammar:
         return not self.schema.is_strict or not (has_more or len(required_keys(branch)) > _TRACKED_KEYS)
 
     def members(
-        self, branch: Branch, pair: Callable[[str | None], str | None], separator: str, is_closed: bool
+        self, branch: Branch, pair: Callable[[str | None], str | None], separator: str, others: OtherKeys
     ) -> str | None:
         """An object's pairs in any order. The rules' parameter has a bit for each key written."""
         required = required_keys(branch)
-        pairs = {key: pair(key) for key in [*named_keys(branch), *([] if is_closed else [None])]}
+        pairs = {key: pair(key) for key in [*named_keys(branch), *([] if others == "never" else [None])]}
         if not all(pairs[key] for key in required):
             return None
         first, later = self.rules.new_name(), self.rules.new_name()
         steps = []
+        once_complete = f" %if is_ones([0:{min(len(required), _TRACKED_KEYS)}])" if required else ""
         for bit, (key, written) in enumerate(pairs.items()):
             if written and key is not None and bit < _TRACKED_KEYS:
                 steps.append(f"{self.rules.rule(written)} {later}::set_bit({bit}) %if bit_clear({bit})")
             elif written:
-                steps.append(f"{self.rules.rule(written)} {later}::_")
+                condition = once_complete if key is None and others == "last" else ""
+                steps.append(f"{self.rules.rule(written)} {later}::_{condition}")
         if not steps:
             return '""'
-        ending = f'"" %if is_ones([0:{min(len(required), _TRACKED_KEYS)}])' if required else '""'
+        ending = f'""{once_complete}'
         self.rules.define(f"{first}::_", " | ".join([*steps, ending]))
         self.rules.define(f"{later}::_", " | ".join([*(f"{separator} {step}" for step in steps), ending]))
         return f"{first}::0x0"
@@ -194,7 +199,7 @@ class JsonGrammar:
             after = self.rules.rule(f"({_COMMA if index else ''} {item} {after}){optional}")
         return self.rules.rule(f'"[" {after} "]"')
 
-    def _beyond_us(self, nodes: list[Node]) -> str | None:
+    def _beyond_us(self, nodes: Sequence[Node]) -> str | None:
         """Strictness is worth a fixed order of keys. Otherwise any value will do."""
         if self.schema.is_strict:
             return self._translated(self.schema.standalone({"allOf": nodes}))
