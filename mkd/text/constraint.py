@@ -1,6 +1,7 @@
 """What a request's tools and schema allow, compiled for one model's tokens."""
 
 import functools
+import json
 import time
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int], vocab: int) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
         self._end_tokens = sorted(token for token in end_tokens if 0 <= token < vocab)
-        self._compiled = functools.lru_cache(16)(lambda grammar: Compiled(grammar, self._vocabulary))
+        self._compiled = functools.lru_cache(8)(lambda grammar: Compiled(grammar, self._vocabulary))
 
     def of(self, wishes: Wishes, form: ReplyForm | None) -> Constraint | None:
         if not wishes.constrains_the_reply and not wishes.holds_calls:
@@ -90,10 +91,17 @@ def parameters_of(wishes: Wishes, dialect: Dialect | None) -> dict[str, Paramete
         return {}
     if not dialect:
         raise RequestError("mkd cannot read this model's tool calls, so it takes no tools")
+    tools = [[name, tool.parameters, tool.is_strict] for name, tool in wishes.tools.items()]
+    return _parameters(json.dumps(tools, default=str), bool(dialect.argument))
+
+
+@functools.lru_cache(8)
+def _parameters(tools: str, has_bare_values: bool) -> dict[str, Parameters]:
+    """An agent sends the same tools at every turn."""
     found, started = {}, time.monotonic()
-    for name, tool in wishes.tools.items():
+    for name, schema, is_strict in json.loads(tools):
         try:
-            found[name] = Parameters(tool.parameters, tool.is_strict, bool(dialect.argument), started)
+            found[name] = Parameters(schema, is_strict, has_bare_values, started)
         except Unenforceable as error:
             raise _refusal(name, error) from None
     return found

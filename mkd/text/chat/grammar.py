@@ -154,7 +154,7 @@ class Grammar:
         before, after = ending.split(closer)
         end = quoted(closer + after)
         newline = quoted(before) + "?" * may_end_in_its_line if before else ""
-        return self.rules.terminal(f"({text} {newline} {end}) & ~({ANY_TEXT} {end} /(?s:.+)/)")
+        return self.rules.rule(self.rules.terminal(f"{text} {newline} {end}"), "[lazy]")
 
 
 def _other_keys(branch: Branch, is_strict: bool) -> OtherKeys:

@@ -52,6 +52,7 @@ _KEY = r'/"([^"\\\x00-\x1f]|\\(["\\bfnrt]|u00[01][0-9a-f]|u007f))*"/'
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _LIMITS = {"string": ("minLength", "maxLength", "pattern", "format"), "integer": _OF_NUMBERS}
 _LIMITS |= {"number": _OF_NUMBERS}
+_UNSATISFIABLE = "Unsatisfiable"  # in llguidance's error
 _OF_WHOLE_OBJECTS = ("patternProperties", "minProperties", "maxProperties")
 _TRACKED_KEYS, _MOST_KEYS = 64, 500  # a rule's parameter has 64 bits, and the parser's rows a limit
 _DEEPEST, _MOST_CHARACTERS, _MOST_SECONDS = 32, 4 << 20, 10
@@ -163,8 +164,8 @@ class JsonGrammar:
     def listed_strings(self, branch: Branch) -> list[str]:
         """Those of an enum that fit the rest of the branch too."""
         strings = [value for value in listed_values(branch)[0] if isinstance(value, str)]
-        rest = _translation(_as_rule(_listing(branch, {"string"}, has_limits=True)))
-        if rest.error and not _is_unsatisfiable(rest):
+        rest = Compiled(f"start: {_as_rule(_listing(branch, {'string'}, has_limits=True))}")
+        if rest.error and _UNSATISFIABLE not in rest.error:
             if self.schema.is_strict:
                 raise Unenforceable(rest.error)
             return strings
@@ -207,10 +208,11 @@ class JsonGrammar:
 
     def _translated(self, schema: Mapping[str, Any]) -> str | None:
         rule = _as_rule(schema)
-        if _is_unsatisfiable(translation := _translation(rule)):
+        error = _error_in_a_short_rule(rule) if len(rule) < 1000 else _error_in(rule)
+        if _UNSATISFIABLE in error:
             return None
-        if translation.error:
-            raise Unenforceable(translation.error)
+        if error:
+            raise Unenforceable(error)
         return self.rules.rule(rule)
 
     def _require_room(self) -> None:
@@ -225,7 +227,7 @@ def in_the_schemas_order(schema: Schema) -> str:
 
 def require_exclusive_choices(schema: Schema) -> None:
     """`oneOf` is `anyOf` only if no value fits two of its choices. llguidance refuses it if unsure."""
-    if schema.has_one_of and (error := Compiled(f"start: {in_the_schemas_order(schema)}").error):
+    if schema.has_one_of and (error := _error_in(in_the_schemas_order(schema))):
         raise Unenforceable(error)
 
 
@@ -253,14 +255,8 @@ def _as_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
 
 
-def _translation(rule: str) -> Compiled:
-    return (_short_translation if len(rule) < 1000 else _short_translation.__wrapped__)(rule)
+def _error_in(rule: str) -> str:
+    return Compiled(f"start: {rule}").error
 
 
-@functools.lru_cache(256)
-def _short_translation(rule: str) -> Compiled:
-    return Compiled(f"start: {rule}")
-
-
-def _is_unsatisfiable(translation: Compiled) -> bool:
-    return "Unsatisfiable" in translation.error
+_error_in_a_short_rule = functools.lru_cache(1024)(_error_in)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -61,6 +62,8 @@ class Compiled:
 
     def __init__(self, grammar: str, vocabulary: llguidance.LLTokenizer | None = None) -> None:
         """With no vocabulary, the tokens are bytes."""
+        if vocabulary is None:  # looking ahead for bytes that are forced can take much memory
+            grammar = '%llguidance {"no_forcing": true}\n' + grammar
         with ThreadPoolExecutor(1) as thread:
             with _sizing_the_stack:
                 usual = threading.stack_size(_STACK_BYTES)
@@ -83,7 +86,8 @@ class Compiled:
 
 
 def error_of(matcher: Any) -> str:
-    return str(matcher.get_error().strip().partition("\n")[0][:300])
+    line = matcher.get_error().strip().partition("\n")[0][:300]
+    return re.sub(r"^at \d+\(\d+\): ", "", line)  # a place in our grammar, and not in the caller's schema
 
 
 def _new_matcher(grammar: str, vocabulary: llguidance.LLTokenizer) -> Any:
