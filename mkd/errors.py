@@ -71,7 +71,7 @@ class Fault:
     page: int | None = None
     expected: Stamp | None = None
     found: Stamp | None = None
-    detail: str = ""  # of a transfer, what went wrong with each process; of sampling, with the grammar
+    detail: str = ""  # what else is known, such as what went wrong with each prefill process
 
     def __str__(self) -> str:
         text = f"request {self.request_id}: {self.kind} fault in {self.stage}"

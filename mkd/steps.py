@@ -16,15 +16,16 @@ from mkd.backends import Backend
 from mkd.base import jax_settings
 from mkd.cache.check import Verdict, check
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
-from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, seal
-from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults, Stamps
+from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, logits_word, seal
+from mkd.cache.shares import misplaced_rows, without_rows
+from mkd.cache.table import NON_FINITE, NONE, SHARE, PageTable, RowFaults, Stamps
 from mkd.config import Phase
 from mkd.errors import OptionError
 from mkd.model.context import Context, Notes
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
 from mkd.model.weights import Weights
-from mkd.phase.sharding import ALL_AXES, per_device
+from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS, per_device
 
 
 class StepOutput(struct.PyTreeNode):
@@ -79,7 +80,7 @@ def decode_step(
 
 
 def _choose_tokens(
-    logits: Array, receipts: Array, sampler: Sampler | None, backend: Backend
+    logits: Array, receipts: Array, sampler: Sampler | None, wants_logits: Array | None, backend: Backend
 ) -> tuple[Array, Array, Array]:
     """Each row's token and its log-probability, and the receipts sealed with them."""
     receipt = Receipt(*receipts.T)
@@ -93,10 +94,35 @@ def _choose_tokens(
         if sampler.draws:
             settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
             draw = jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
+    of_logits = 0 if wants_logits is None else _logits_words(logits, wants_logits)
     sealed = receipt._replace(
-        seal=seal(receipt.page, receipt.digest, draw, forced, _bits(tokens), _bits(logprobs))
+        seal=seal(receipt.page, receipt.digest, draw, forced, _bits(tokens), _bits(logprobs), of_logits)
     )
     return tokens, logprobs, jnp.stack(sealed, axis=-1)
+
+
+def _logits_words(logits: Array, wants_logits: Array) -> Array:
+    """A step in which no row wants its logits does not read them again."""
+
+    def words() -> Array:
+        ids = jnp.arange(logits.shape[1], dtype=jnp.uint32)
+        return jnp.where(wants_logits, logits_word(_bits(logits), ids[None]), 0)
+
+    return lax.cond(wants_logits.any(), words, lambda: jnp.zeros(len(logits), jnp.uint32))
+
+
+def _check_shares(
+    context: Context, verdict: Verdict, cache: Cache, page_ids: Array
+) -> tuple[Context, Verdict]:
+    """A row whose pages some device mistakes is faulted. It reads and writes none, and keeps its stamps."""
+    assert context.share
+    table, codes, copies = verdict.table, verdict.faults.codes, context.setup.mesh.shape[KV_AXIS]
+    is_misplaced = misplaced_rows(context.share, table, page_ids, cache.page_size, ALL_AXES, copies)
+    share = without_rows(context.share, is_misplaced, len(page_ids))
+    unwritten = jnp.where(is_misplaced[:, None], context.by_row(table.write_pages), len(cache.stamps))
+    stamps = verdict.stamps.at[unwritten].set(cache.stamps.at[unwritten].get(mode="clip"), mode="drop")
+    faults = verdict.faults.replace(codes=jnp.where((codes == NONE) & is_misplaced, SHARE, codes))
+    return context.replace(share=share, page_ids=page_ids), Verdict(table, faults, stamps)
 
 
 def _bits(array: Array) -> Array:
@@ -123,8 +149,12 @@ def step(
     *,
     every_position: bool = False,
     noted: Collection[str] = (),
+    wants_logits: Array | None = None,
 ) -> tuple[Cache, StepOutput]:
-    """`noted` names notes to return. They must be ones that are the same on every device."""
+    """`noted` names notes to return. They must be ones that are the same on every device.
+
+    `wants_logits`, bool [rows], marks the rows whose receipts are also to seal their logits.
+    """
     if any(matrix.gradient_path is not None for _, matrix in weights.matrices()):
         raise OptionError(f"no gradient passes through quantised weights in {phase}_step; use mkd.forward")
     if tokens.ndim != 2 or len(tokens) != len(table.pages):
@@ -132,13 +162,21 @@ def step(
     setup, whole = weights.setup, PartitionSpec()
 
     def on_device(
-        weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler | None
+        weights: Weights,
+        cache: Cache,
+        page_ids: Array | None,
+        table: PageTable,
+        tokens: Array,
+        sampler: Sampler | None,
+        wants_logits: Array | None,
     ) -> tuple[Cache, StepOutput]:
         across = ALL_AXES if setup.token_ways > 1 else ()
         verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity, across)
         context = Context.create(verdict.table, setup, takes_notes=bool(noted))
         if setup.token_ways > 1:
             context = context.for_share(len(cache.stamps), cache.page_size)
+        if page_ids is not None:
+            context, verdict = _check_shares(context, verdict, cache, page_ids)
         layers, logits, saturated, notes = forward(
             weights, cache.layers, context, tokens, every_position=every_position
         )
@@ -146,7 +184,7 @@ def step(
         if every_position:
             last = logits[jnp.arange(len(tokens)), jnp.maximum(verdict.table.rows.counts - 1, 0)]
         receipts = unsealed_receipts(verdict, cache.page_size)
-        chosen, logprobs, receipts = _choose_tokens(last, receipts, sampler, setup.backend)
+        chosen, logprobs, receipts = _choose_tokens(last, receipts, sampler, wants_logits, setup.backend)
         has_run, is_finite, codes = (
             verdict.table.rows.counts > 0,
             jnp.isfinite(logprobs),
@@ -155,20 +193,25 @@ def step(
         faults = verdict.faults.replace(
             codes=jnp.where((codes == NONE) & has_run & ~is_finite, NON_FINITE, codes)
         )
-        chosen = jnp.where(has_run & is_finite, chosen, -1)
+        chosen = jnp.where(has_run & (faults.codes == NONE), chosen, -1)
         kept = tuple({name: one[name] for name in noted if name in one} for one in notes if one)
         output = StepOutput(chosen, logprobs, logits, faults, saturated, receipts, kept)
         return Cache(layers, verdict.stamps), output
 
-    def on_device_padded(weights: Weights, cache: Cache, *by_row: Any) -> tuple[Cache, StepOutput]:
+    def on_device_padded(
+        weights: Weights, cache: Cache, page_ids: Array | None, *by_row: Any
+    ) -> tuple[Cache, StepOutput]:
         rows = len(tokens)
         padding = (0, setup.backend.fewest_rows - rows)
         padded = jax.tree.map(lambda array: jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)), by_row)
-        cache, output = on_device(weights, cache, *padded)
+        cache, output = on_device(weights, cache, page_ids, *padded)
         return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output)
 
     specs = cache_specs(setup)
-    in_specs = (weights.partition_specs(), specs, whole, whole, whole)
+    in_specs = (weights.partition_specs(), specs, PartitionSpec(REPEAT_AXIS), whole, whole, whole, whole)
     is_short = phase == "decode" and len(tokens) < setup.backend.fewest_rows
     run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
-    return run(weights, cache, table.in_own_dtypes(), tokens, sampler and sampler.in_own_dtypes())
+    checks_shares = setup.token_ways > 1 and integrity != "off"
+    page_ids = jnp.arange(len(cache.stamps)) if checks_shares else None  # split as the pages are
+    sampler = sampler and sampler.in_own_dtypes()
+    return run(weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits)

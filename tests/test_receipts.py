@@ -1,7 +1,10 @@
 """Bugs planted on the way from a request to its row and back. None may let a wrong token out."""
 
+import numpy as np
 import pytest
 
+import mkd
+from mkd.cache.receipt import host_logits_word, logits_word
 from mkd.scheduler import planning
 from mkd.scheduler.plans import result_of_row
 from mkd.scheduler.request import Request
@@ -16,6 +19,8 @@ PAIRS = {
     "twins": [
         (random_prompt(0, 12), {"temperature": 1.5, "seed": seed, "forced": [5, 6]}) for seed in (1, 2)
     ],
+    "steered": [(random_prompt(n, 12), {"repetition_penalty": 3.0}) for n in (0, 1)],
+    "observed": [(random_prompt(n, 12), {"observe": lambda _, logits: logits.tobytes()}) for n in (0, 1)],
 }
 
 
@@ -49,6 +54,25 @@ def crossing(field):
         return [own._replace(**{field: getattr(other, field)}) for own, other in pairs]
 
     return changing_outcomes(change)
+
+
+def changing_logits(change):
+    """On their way down from the device, [rows, vocab]."""
+
+    def plant(patch, first, second):
+        right = Worker._outcomes
+
+        def outcomes(worker, rows, result):
+            return right(worker, rows, result._replace(logits=change(np.array(result.logits))))
+
+        patch.setattr(Worker, "_outcomes", outcomes)
+
+    return plant
+
+
+def repeat_the_first_logits(patch, first, second):
+    seen = {}
+    changing_logits(lambda logits: seen.setdefault(len(logits), logits))(patch, first, second)
 
 
 def swap_holdings(patch, first, second):
@@ -103,6 +127,14 @@ BUGS = {
     "sampling forgotten": (changing_rows(lambda row: row._replace(draw=None)), "twins"),
     "a token forced by mistake": (changing_rows(lambda row: row._replace(forced=7)), "strangers"),
 }
+LOGIT_BUGS = {
+    "a row does not ask for them": changing_rows(lambda row: row._replace(wants_logits=False)),
+    "dropped": changing_outcomes(lambda outcomes: [one._replace(logits=None) for one in outcomes]),
+    "crossed": crossing("logits"),
+    "a neighbour's": changing_logits(lambda logits: np.roll(logits, 1, axis=0)),
+    "an earlier step's": repeat_the_first_logits,
+    "negated": changing_logits(np.negative),
+}
 
 
 def run(pair, integrity, plant=None):
@@ -112,14 +144,16 @@ def run(pair, integrity, plant=None):
     with pytest.MonkeyPatch.context() as patch:
         if plant:
             plant(patch, *requests)
-        return [llm.wait(request) for request in requests]
+        for request in requests:
+            llm.wait(request)
+    return requests
 
 
 def is_wrong(outputs, clean):
     return any(
-        (out.token_ids, out.logprobs)
-        != (right.token_ids[: len(out.token_ids)], right.logprobs[: len(out.logprobs)])
+        getattr(out, field) != getattr(right, field)[: len(out.token_ids)]
         for out, right in zip(outputs, clean, strict=True)
+        for field in ("token_ids", "logprobs", "observations")
     )
 
 
@@ -130,6 +164,40 @@ def test_a_planted_bug_corrupts_output_unless_the_check_is_on(bug):
     assert [out.finish_reason for out in clean] == ["length", "length"]
     assert is_wrong(run(pair, "off", plant), clean)
     assert not is_wrong(checked, clean) and "aborted" in [out.finish_reason for out in checked]
+
+
+@pytest.mark.parametrize("pair", ["steered", "observed"])
+@pytest.mark.parametrize("bug", LOGIT_BUGS)
+def test_the_host_gets_a_rows_own_logits_or_a_fault(bug, pair):
+    clean, checked = run(pair, "full"), run(pair, "full", LOGIT_BUGS[bug])
+    assert not any(out.faults for out in clean)
+    assert is_wrong(run(pair, "off", LOGIT_BUGS[bug]), clean)
+    assert not is_wrong(checked, clean)
+    assert [[fault.kind for fault in out.faults] for out in checked] == [["receipt"], ["receipt"]]
+
+
+def test_a_score_from_damaged_logits_raises_even_in_prefill(monkeypatch):
+    llm = tiny(pages=12)
+    changing_logits(lambda logits: np.nextafter(logits, 0))(monkeypatch, None, None)
+    with pytest.raises(mkd.PageFault, match="receipt fault in prefill"):
+        llm.score([1, 2, 3], [4, 5], logits=True)
+
+
+def test_a_request_may_begin_and_cease_to_want_logits_while_a_step_is_in_flight(monkeypatch):
+    llm, prompt = tiny(pages=12), random_prompt(0, 12)
+    wanted = llm.generate(prompt, **LONG)
+    monkeypatch.setattr(Request, "wants_logits", property(lambda request: len(request.token_ids) % 3 == 1))
+    assert llm.generate(prompt, **LONG) == wanted
+
+
+def test_the_word_of_logits_sees_any_changed_bit_any_two_signs_and_any_two_swapped():
+    logits, ids = np.random.default_rng(0).normal(size=64).astype(np.float32), np.arange(64, dtype=np.uint32)
+    bits, others = logits.view(np.uint32), range(1, 64)
+    flipped = [bits ^ (ids == at).astype(np.uint32) << bit for at in ids for bit in range(32)]
+    signs = [bits ^ np.isin(ids, [0, at]).astype(np.uint32) << 31 for at in others]
+    swapped = [np.r_[bits[at], bits[1:at], bits[0], bits[at + 1 :]] for at in others]
+    assert host_logits_word(logits) == logits_word(bits, ids)
+    assert host_logits_word(logits) not in logits_word(np.array(flipped + signs + swapped), ids)
 
 
 def test_a_prompt_that_is_prefilled_wrongly_gives_no_token_and_leaves_no_prefix(monkeypatch):

@@ -17,10 +17,10 @@ _PHASE_SALTS = {"prefill": 0x243F6A88, "decode": 0x13198A2E}
 
 def token_hash(tokens: Any, positions: Any, phase: Phase) -> Any:
     """Tokens and positions are both Python integers, or both uint32 arrays."""
-    return _mix(_mix(positions ^ _PHASE_SALTS[phase]) ^ tokens)
+    return mix(mix(positions ^ _PHASE_SALTS[phase]) ^ tokens)
 
 
-def _mix(x: Any) -> Any:
+def mix(x: Any) -> Any:
     """A bijection of 32-bit words in which each input bit flips about half of the output."""
     word = WORD if isinstance(x, int) else _WORD_OF_AN_ARRAY
     x = (x ^ x >> 16) * 0x21F0AAAD & word

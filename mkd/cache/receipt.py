@@ -1,16 +1,20 @@
 """What a step says that it did for a row. The host compares it with the request before it emits a token.
 
 The table's check proves that a row's pages hold the tokens that the table names. The receipt proves that
-the row is this request's, and that it took this request's input and settings.
+the row is this request's, that it took this request's input and settings, and that any logits which the host
+is given are the ones that this row computed.
 """
 
+import functools
 import operator
 from typing import Any, NamedTuple
 
-from mkd.cache.digest import WORD
+import numpy as np
+
+from mkd.cache.digest import WORD, mix
 
 # Odd, so that a change to any one word changes the sum.
-_WEIGHTS = (0x2545F491, 0x4F6CDD1D, 0x6C078965, 0x41C64E6D, 0x5851F42D, 0x27D4EB2F)
+_WEIGHTS = (0x2545F491, 0x4F6CDD1D, 0x6C078965, 0x41C64E6D, 0x5851F42D, 0x27D4EB2F, 0x165667B1)
 NOT_FORCED = WORD  # -1, as a word
 
 
@@ -21,7 +25,7 @@ class Receipt(NamedTuple):
     generation: Any  # these three are that page's stamp after the write
     digest: Any
     length: Any
-    seal: Any  # ties the token to all of the above, and to how it was chosen
+    seal: Any  # ties the token to all of the above, to how it was chosen, and to any logits for the host
 
 
 def draw_word(temperature: Any, top_p: Any, top_k: Any, seed_high: Any, seed_low: Any) -> Any:
@@ -29,8 +33,38 @@ def draw_word(temperature: Any, top_p: Any, top_k: Any, seed_high: Any, seed_low
     return _weighted_sum(temperature, top_p, top_k, seed_high, seed_low)
 
 
-def seal(page: Any, digest: Any, draw: Any, forced: Any, token: Any, logprob_bits: Any) -> Any:
-    return _weighted_sum(page, digest, draw, forced, token, logprob_bits)
+def logits_word(bits: Any, ids: Any) -> Any:
+    """One word for each row of logits, from their bits and token ids. Any one changed logit changes it."""
+    return _sum_of_logits(bits, _logit_weights(ids))
+
+
+def host_logits_word(logits: np.ndarray | None) -> int:
+    """The same for one row on the host. A row whose logits stay on the device has 0."""
+    if logits is None:
+        return 0
+    bits = np.asarray(logits, np.float32).view(np.uint32)
+    return int(_sum_of_logits(bits, _host_logit_weights(len(bits))))
+
+
+def seal(
+    page: Any, digest: Any, draw: Any, forced: Any, token: Any, logprob_bits: Any, logits: Any = 0
+) -> Any:
+    """`draw` and `logits` are their words."""
+    return _weighted_sum(page, digest, draw, forced, token, logprob_bits, logits)
+
+
+def _logit_weights(ids: Any) -> Any:
+    return mix(ids + 1) | 1
+
+
+@functools.cache
+def _host_logit_weights(vocab: int) -> np.ndarray:
+    return _logit_weights(np.arange(vocab, dtype=np.uint32))
+
+
+def _sum_of_logits(bits: Any, weights: Any) -> Any:
+    # The high bits are folded down, or any two changes of sign would cancel.
+    return ((bits ^ bits >> 16) * weights).sum(-1, dtype=np.uint32)
 
 
 def _weighted_sum(*words: Any) -> Any:

@@ -1,14 +1,18 @@
 """One device's share of a pool that is split by tokens.
 
 Each page lies whole on one device: the first holds the first run of page ids, the second the next, and so on.
-Tables and stamps stay whole everywhere, so the host and the check know nothing of shares.
+Tables and stamps stay whole everywhere, so the host knows nothing of shares.
+
+A device works out which pages are its own. That is checked against `page_ids`: the pool's ids, which JAX
+deals out to the devices just as it deals out the pages.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from mkd.cache.digest import mix
 from mkd.cache.table import CheckedTable
 from mkd.formats import Rows
 
@@ -29,7 +33,7 @@ def share_of(table: CheckedTable, first_page: Array, page_count: int, page_size:
     chunk = len(table.positions) // len(table.rows.pages)
     pages, is_here = own(jnp.repeat(table.rows.pages, chunk, axis=0))
     seen = jnp.where(table.is_live, table.positions + 1, 0)
-    seen_of_each = jnp.clip(seen[:, None] - jnp.arange(pages.shape[1]) * page_size, 0, page_size)
+    seen_of_each = _slots_by_page(seen, pages.shape[1], page_size)
     # Only a row's last page is partly filled, and it stays last, so a length says which slots to read.
     lengths = jnp.where(is_here, seen_of_each, 0).sum(1)
     rows = Rows(_kept_first(pages, is_here), jnp.maximum(lengths - 1, 0), jnp.minimum(lengths, 1))
@@ -43,6 +47,76 @@ def own_slots(share: Share, slots: Array, counts: Array, page_size: int) -> tupl
     is_here = (local >= 0) & (slots < share.end_page * page_size)
     is_here &= jnp.arange(slots.shape[1]) < counts[:, None]
     return _kept_first(local, is_here), is_here.sum(1, dtype=jnp.int32)
+
+
+def misplaced_rows(
+    share: Share, table: CheckedTable, page_ids: Array, page_size: int, axes: tuple[str, ...], copies: int
+) -> Array:
+    """bool [rows]: the shares do not add up to what the table says that the row reads and writes.
+
+    Every device gets the same answer. Together the devices on `axes` hold so many `copies` of the pool.
+    """
+    rows, width = table.rows.pages.shape
+    wanted = _sum_of_uses(
+        jnp.repeat(table.rows.pages, len(table.positions) // rows, axis=0),
+        _slots_by_page((table.positions + 1) * table.is_live, width, page_size),
+        table.write_pages,
+        table.is_live,
+    )
+    taken = _sum_of_uses(
+        _in_the_pool(share.rows.pages, page_ids),
+        _slots_by_page((share.rows.starts + 1) * share.rows.counts, width, page_size),
+        _in_the_pool(share.write_pages, page_ids),
+        share.write_pages < len(page_ids),
+    )
+    has_other_borders = (share.first_page != page_ids[0]) | (share.end_page != page_ids[-1] + 1)
+    taken, objections = lax.psum(jnp.stack([taken, jnp.full_like(taken, has_other_borders)]), axes)
+    is_misplaced = (taken != wanted * copies) | (table.is_live & (objections > 0))
+    return is_misplaced.reshape(rows, -1).any(1)
+
+
+def without_rows(share: Share, is_dropped: Array, page_count: int) -> Share:
+    """The share in which those rows of the step read and write nothing."""
+    is_dropped = jnp.repeat(is_dropped, len(share.write_pages) // len(is_dropped))
+    rows = Rows(
+        jnp.where(is_dropped[:, None], 0, share.rows.pages),
+        jnp.where(is_dropped, 0, share.rows.starts),
+        jnp.where(is_dropped, 0, share.rows.counts),
+    )
+    return share._replace(rows=rows, write_pages=jnp.where(is_dropped, page_count, share.write_pages))
+
+
+def misplaced_slots(
+    slots: Array, counts: Array, own: Array, own_counts: Array, page_ids: Array, page_size: int
+) -> Array:
+    """bool [tokens]: `own` is not exactly those of the pool's `slots` that lie on this device."""
+    places = jnp.arange(slots.shape[1])
+    is_here = (slots // page_size >= page_ids[0]) & (slots // page_size <= page_ids[-1])
+    wanted = _sum_of_hashes(slots // page_size, slots % page_size, is_here & (places < counts[:, None]))
+    taken = _sum_of_hashes(
+        _in_the_pool(own // page_size, page_ids), own % page_size, places < own_counts[:, None]
+    )
+    return taken != wanted
+
+
+def _slots_by_page(lengths: Array, width: int, page_size: int) -> Array:
+    return jnp.clip(lengths[:, None] - jnp.arange(width) * page_size, 0, page_size)
+
+
+def _in_the_pool(own_pages: Array, page_ids: Array) -> Array:
+    """-1 for a page that this device does not have."""
+    return page_ids.at[own_pages].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+
+
+def _sum_of_uses(read_pages: Array, read_slots: Array, write_pages: Array, is_written: Array) -> Array:
+    """A word for each token. A write counts as a read of no slots, which no true read is."""
+    reads = _sum_of_hashes(read_pages, read_slots, read_slots > 0)
+    return reads + _sum_of_hashes(write_pages[:, None], jnp.int32(0), is_written[:, None])
+
+
+def _sum_of_hashes(pages: Array, slots: Array, is_counted: Array) -> Array:
+    hashes = mix(mix(pages.astype(jnp.uint32) + 2) ^ slots.astype(jnp.uint32))  # mix(0) is 0
+    return jnp.where(is_counted, hashes, 0).sum(1)
 
 
 def _kept_first(values: Array, is_kept: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from mkd.errors import Fault, Stamp
 from mkd.formats import Rows
 
-# A row's fault code is an index into this. Only the host can find the last kind.
+# A row's fault code is an index into this. Only the host can find a wrong receipt.
 FAULT_KINDS = (
     "none",
     "range",
@@ -22,8 +22,9 @@ FAULT_KINDS = (
     "conflict",
     "non_finite",
     "receipt",
+    "share",
 )
-NONE, RANGE, GENERATION, LENGTH, DIGEST, FENCE, CONFLICT, NON_FINITE, RECEIPT = range(len(FAULT_KINDS))
+NONE, RANGE, GENERATION, LENGTH, DIGEST, FENCE, CONFLICT, NON_FINITE, RECEIPT, SHARE = range(len(FAULT_KINDS))
 
 
 class PageTable(struct.PyTreeNode):
@@ -85,7 +86,7 @@ def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fa
     code = int(np.asarray(faults.codes)[index])
     if code == NONE:
         return None
-    if code == NON_FINITE:
+    if code in (NON_FINITE, SHARE):
         return Fault(request_id, FAULT_KINDS[code], stage)
     page, expected, found = (
         np.asarray(field)[index].tolist() for field in (faults.pages, faults.expected, faults.found)

@@ -14,7 +14,7 @@ from mkd.engine.options import Options
 from mkd.engine.sizing import DEFAULT_CHUNK
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.plans import LARGEST_BATCH, Sizes
-from mkd.worker import batch, compiled, crossing
+from mkd.worker import batch, compiled
 from mkd.worker.stacking import packed
 
 _PAGES = 16384  # the pool's size changes no kernel
@@ -54,7 +54,7 @@ class StepsWithoutData:
 
     def _others(self, rows: int, tokens: int) -> dict[str, Any]:
         table = batch.page_table([], rows, self._sizes.table_width)
-        words = crossing.upload(table, batch.sampler([], rows), batch.tokens([], rows, tokens))
+        words = batch.words([], table, tokens)
         return {
             "weights": self._weights,
             "words": jax.ShapeDtypeStruct(words.shape, words.dtype, sharding=self._whole),

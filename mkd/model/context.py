@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from mkd import backends
 from mkd.backends.deferred import StackedVector, Sum
-from mkd.cache.shares import Share, share_of
+from mkd.cache.shares import Share, misplaced_slots, own_slots, share_of
 from mkd.cache.table import CheckedTable
 from mkd.formats import Matrix, Pages
 from mkd.phase.phase_setup import Setup
@@ -25,6 +25,7 @@ class Context(struct.PyTreeNode):
     setup: Setup = struct.field(pytree_node=False)
     notes: Notes | None = None  # None unless someone is looking. Each trace of a layer has a copy to add to.
     share: Share | None = None  # of a cache that is split by tokens
+    page_ids: Array | None = None  # of the pages that really lie on this device, if the share is checked
 
     @classmethod
     def create(cls, table: CheckedTable, setup: Setup, *, takes_notes: bool = False) -> "Context":
@@ -36,6 +37,14 @@ class Context(struct.PyTreeNode):
     def for_share(self, pool_size: int, page_size: int) -> "Context":
         count = pool_size // self.setup.token_ways
         return self.replace(share=share_of(self.table, lax.axis_index(REPEAT_AXIS) * count, count, page_size))
+
+    def own_slots(self, slots: Array, counts: Array, page_size: int) -> tuple[Array, Array, Array]:
+        """This device's part of each token's slots, how many they are, and whether that fails its check."""
+        assert self.share
+        own, own_counts = own_slots(self.share, slots, counts, page_size)
+        if self.page_ids is None:
+            return own, own_counts, jnp.zeros(len(slots), bool)
+        return own, own_counts, misplaced_slots(slots, counts, own, own_counts, self.page_ids, page_size)
 
     def note(self, **values: Array) -> None:
         if self.notes is not None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mkd.cache.digest import WORD, token_hash
-from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, seal
+from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, host_logits_word, seal
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.plans import Draw
 
@@ -33,14 +33,16 @@ class Ledger:
             self._catch_up()
         return self._digests[page_size:length:page_size] + self._digests[length : length + 1]
 
-    def receipt(self, length: int, lease: Lease, token: int, logprob: float) -> Receipt:
-        """The one that must come with `token`, from a step that left `length` tokens cached."""
+    def receipt(
+        self, length: int, lease: Lease, token: int, logprob: float, logits: np.ndarray | None = None
+    ) -> Receipt:
+        """The one that must come with `token` and `logits`, from a step that left `length` tokens cached."""
         digests, index = self._digests, len(self._generated)
         if length >= len(digests):
             self._catch_up()
         digest = digests[length] if length < len(digests) else digests[-1]
         forced = self._forced[index] if index < len(self._forced) else NOT_FORCED
-        sealed = seal(lease.page, digest, self._draw, forced, token, _bits(logprob))
+        sealed = seal(lease.page, digest, self._draw, forced, token, _bits(logprob), host_logits_word(logits))
         return Receipt(lease.page, lease.generation, digest, length, sealed)
 
     def _catch_up(self) -> None:

@@ -18,10 +18,11 @@ class Claim(NamedTuple):
 
     request: Request
     evictions: int
+    wants_logits: bool  # when the work was planned. It is the request's own word, and not its row's.
 
     @classmethod
     def of(cls, request: Request) -> "Claim":
-        return cls(request, request.evictions)
+        return cls(request, request.evictions, request.wants_logits)
 
     @property
     def holds(self) -> bool:
@@ -69,17 +70,18 @@ class Recorder:
             counts.decode_tokens += plan.phase == "decode"
             if isinstance(outcome, Fault):
                 self.fail(request, outcome)
-            elif self._accepts(request, count, outcome, self._last_lease(request, count), plan.phase):
+            elif self._accepts(claim, count, outcome, self._last_lease(request, count), plan.phase):
                 if plan.phase == "prefill":
                     counts.prompt_tokens += count
                     self._publish(request, request.computed, request.computed + count)
                 self._advance(request, count, outcome)
 
-    def record_answer(self, request: Request, answer: Answer) -> None:
+    def record_answer(self, claim: Claim, answer: Answer) -> None:
         """From a prefill process. Its pages are its own affair, but the rest of its receipt must agree."""
+        request = claim.request
         prompt, receipt = len(request.prompt_token_ids), answer.prediction.receipt
         count, lease = prompt - request.computed, Lease(receipt.page, receipt.generation)
-        if self._accepts(request, count, answer.prediction, lease, "prefill"):
+        if self._accepts(claim, count, answer.prediction, lease, "prefill"):
             request.note_cached(answer.cached_tokens)
             self._stages.counts.prefix_hit_tokens += answer.cached_tokens
             self._stages.counts.prompt_tokens += prompt - answer.cached_tokens
@@ -101,14 +103,18 @@ class Recorder:
         leases = request.holding.leases
         return leases[min(self._stages.sizes.pages_for(request.computed + count), len(leases)) - 1]
 
-    def _accepts(
-        self, request: Request, count: int, prediction: Prediction, lease: Lease, stage: str
-    ) -> bool:
-        """A request that is given the wrong receipt fails."""
+    def _accepts(self, claim: Claim, count: int, prediction: Prediction, lease: Lease, stage: str) -> bool:
+        """A request that is given the wrong receipt fails, and so does one that lacks its logits."""
         if not self._check_receipts:
             return True
+        request = claim.request
+        if claim.wants_logits and prediction.logits is None:
+            self.fail(
+                request, Fault(request.id, FAULT_KINDS[RECEIPT], stage, detail="it was given no logits")
+            )
+            return False
         expected = request.ledger.receipt(
-            request.computed + count, lease, prediction.token, prediction.logprob
+            request.computed + count, lease, prediction.token, prediction.logprob, prediction.logits
         )
         if prediction.receipt == expected:
             return True

@@ -52,7 +52,7 @@ class RemotePrefill:
             if isinstance(outcome, Fault):
                 self._recorder.fail(request, outcome)
                 continue
-            self._recorder.record_answer(request, outcome)
+            self._recorder.record_answer(errand.claim, outcome)
             if errand.claim.holds:
                 yield planning.arrival(self._stages, request, errand.ask.entries.start, outcome.parts)
 

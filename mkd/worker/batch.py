@@ -10,6 +10,14 @@ import numpy as np
 from mkd.cache.table import PageTable
 from mkd.model.sampler import Sampler
 from mkd.scheduler.plans import Row
+from mkd.worker import crossing
+
+
+def words(rows: Sequence[Row], table: PageTable, chunk: int) -> np.ndarray:
+    """All that a step is sent, with as many rows as `table` has."""
+    height = len(table.starts)
+    inputs = crossing.upload(table, sampler(rows, height), tokens(rows, height, chunk))
+    return crossing.with_flags(inputs, padded([row.wants_logits for row in rows], height, np.uint32))
 
 
 def page_table(rows: Sequence[Row], height: int, width: int) -> PageTable:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from mkd import steps
 from mkd.cache import parcel
 from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
-from mkd.steps import decode_step, prefill_step
 from mkd.worker import crossing
 
 # What XLA puts in CUDA graphs by default, and loops: outside a graph, one waits for the host on every turn.
@@ -54,7 +54,7 @@ class FlatCache(NamedTuple):
 
 class StepResult(NamedTuple):
     report: jax.Array  # for the host
-    logits: jax.Array  # which stay on the device unless a request observes them
+    logits: jax.Array  # which stay on the device unless a request wants them
     tokens: jax.Array  # for the next step; as long as `previous`, so that any height can follow any other
 
 
@@ -96,13 +96,15 @@ def step(phase: Phase, mesh: Mesh, specs: Specs, table_width: int, draws: bool) 
     def run(
         weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str
     ) -> tuple[Cache, StepResult]:
+        words, wants_logits = crossing.without_flags(words)
         table, sampler, tokens = crossing.uploaded(words, table_width)
         sampler = sampler.replace(draws=draws)
-        if phase == "prefill":
-            cache, output = prefill_step(weights, cache, table, tokens, sampler, integrity=integrity)
-        else:
-            inputs = jnp.where(tokens[:, 0] < 0, previous[~tokens[:, 0]], tokens[:, 0])  # see `result_of_row`
-            cache, output = decode_step(weights.unpack(), cache, table, inputs, sampler, integrity=integrity)
+        if phase == "decode":
+            weights = weights.unpack()
+            tokens = jnp.where(tokens < 0, previous[~tokens], tokens)  # see `result_of_row`
+        cache, output = steps.step(
+            weights, cache, table, tokens, sampler, phase, integrity, wants_logits=wants_logits
+        )
         chosen = jnp.pad(output.tokens, (0, len(previous) - len(words)))
         return cache, StepResult(crossing.report(output), output.logits, chosen)
 

@@ -49,6 +49,16 @@ def uploaded(words: Array, table_width: int) -> Inputs:
     )
 
 
+def with_flags(words: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """An upload with one more word for each row."""
+    return np.concatenate([words, flags[:, None]], axis=1, dtype=np.uint32)
+
+
+def without_flags(words: Array) -> tuple[Array, Array]:
+    """The inverse of `with_flags`, on the device."""
+    return words[:, :-1], words[:, -1] != 0
+
+
 def report(output: StepOutput) -> Array:
     """uint32 [rows, words]: all of the output but its logits."""
     rows, faults = len(output.tokens), output.faults

@@ -126,9 +126,7 @@ class Worker:
         return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
 
     def _run(self, rows: Sequence[Row], height: int, width: int) -> StepResult:
-        words = crossing.upload(
-            self._table(rows, height), batch.sampler(rows, height), batch.tokens(rows, height, width)
-        )
+        words = batch.words(rows, self._table(rows, height), width)
         setup = self._setup
         step = compiled.step(setup.phase, setup.mesh, self._specs, self._sizes.table_width, self._draws)
         return self._change_cache(step, weights=self.packed, words=words, previous=self._last_tokens)
