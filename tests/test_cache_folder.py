@@ -8,10 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import mkd
 from mkd.backends.native import build
+from mkd.base import compilation_cache
 from mkd.evaluate import kept_answers
 from tests.models import TINY, tiny
 
@@ -47,6 +49,18 @@ def test_a_folder_whose_every_file_is_cut_in_half_heals_without_a_word(tmp_path)
     assert all(path.stat().st_size > 0.9 * size for path, size in sizes.items())
     cut_short(tmp_path.glob("xla/*"))
     assert run() == first
+
+
+def test_entries_that_jax_wrote_are_kept_unless_they_are_cut_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(compilation_cache, "_sound_folder", lambda: str(tmp_path))
+    with compilation_cache.on_disk():
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # put back on the way out
+        jax.jit(lambda x: x + 12345)(1)
+        jax.jit(lambda x: x * 12345)(1)
+    whole, damaged = tmp_path.glob("*-cache")
+    cut_short([damaged])
+    compilation_cache.remove_damaged_entries(tmp_path)
+    assert list(tmp_path.glob("*-cache")) == [whole]
 
 
 def test_a_library_is_trusted_only_with_its_whole_checksum(tmp_path):

@@ -8,7 +8,9 @@ import pytest
 from mkd.base.validate import read_toml
 from mkd.cli import main
 from mkd.engine.options import Options
-from tests.models import ASSISTANT, END, TINY, USER, tiny
+from mkd.errors import Fault
+from mkd.worker.worker import Worker
+from tests.models import ASSISTANT, END, TINY, USER, edit_json, edit_tensors, tiny
 
 ENGINE = "page_size = 8\nmax_context = 96\nprefill_chunk = 16\nkv_memory = '12KiB'\nmax_queue = 2\n"
 
@@ -124,6 +126,79 @@ def test_a_stopped_batch_is_finished_and_no_run_harms_another(generate, tmp_path
     assert sorted(results.read_text().splitlines(keepends=True)) == sorted(lines) and len(lines) == 3
     source.write_text("prompt,note\na,1\nchanged,2\n")
     assert "answers another input" in generate(*files, "--resume")[2]
+
+
+@pytest.fixture
+def batch(generate, tmp_path):
+    """Resume a file of these prompts. Gives the status, the results that were added, and stderr."""
+    source, results = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    results.touch()
+
+    def run(prompts, *flags):
+        source.write_text("\n".join(prompts))
+        before = results.read_text()
+        status, _, err = generate("--input", source, "--output", results, "--resume", *flags)
+        assert results.read_text().startswith(before)
+        return status, [json.loads(line) for line in results.read_text()[len(before) :].splitlines()], err
+
+    return run
+
+
+def test_resuming_runs_the_rows_that_failed_through_no_fault_of_their_own(batch, monkeypatch):
+    kinds, right = {"a": "unavailable", "b": "checksum", "c": "digest", "d": "non_finite"}, Worker._outcomes
+
+    def failing(worker, rows, result):
+        letters = [chr(row.tokens[1]) if row.tokens[1:] else "" for row in rows]
+        return [
+            Fault(row.request_id, kinds[letter], "transfer") if letter in kinds else outcome
+            for row, letter, outcome in zip(rows, letters, right(worker, rows, result), strict=True)
+        ]
+
+    prompts = ["a", "b", "c", "d", "e", "x" * 99]
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "_outcomes", failing)
+        assert "5 of 6 rows failed" in batch(prompts)[2]
+        assert sorted(result["line"] for result in batch(prompts)[1]) == [1, 2, 3]
+    _, added, err = batch(prompts)
+    assert sorted((result["line"], result["finish_reason"]) for result in added) == [
+        (n, "length") for n in (1, 2, 3)
+    ]
+    assert "2 of 6 rows failed" in err and batch(prompts)[:2] == (2, [])
+
+
+def test_resuming_runs_a_row_that_was_too_long_once_there_is_room(batch):
+    assert batch(["x" * 88])[0] == 2
+    status, (result,), _ = batch(["x" * 88], "--max-context", "104", "--kv-memory", "13KiB")
+    assert status == 0 and "error" not in result
+
+
+def change_the_last_value(tensors):
+    next(tensor for tensor in tensors.values() if tensor.ndim == 3)[-1, -1, -1] += 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda folder: edit_tensors(folder, change_the_last_value),
+        lambda folder: edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"}),
+        lambda folder: edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}"),
+    ],
+)
+def test_results_are_not_finished_by_another_model(batch, tmp_path, edit):
+    assert batch(["a"])[0] == 0
+    edit(tmp_path / "granitemoe")
+    status, added, err = batch(["a", "b"])
+    assert (status, added) == (2, []) and "another model" in err
+
+
+def test_results_that_name_their_model_by_a_sample_are_resumed(batch, tmp_path):
+    """Commit cab62cd gave this run its name."""
+    stored = {"line": 1, "input": {"prompt": "a"}, "finish_reason": "length", "run": "e723cba94fff"}
+    (tmp_path / "out.jsonl").write_text(json.dumps(stored) + "\n")
+    assert "other flags" in batch(["a", "b"], "--raw")[2]
+    for prompts in (["a", "b"], ["a", "b", "c"]):
+        status, added, _ = batch(prompts)
+        assert (status, [result["line"] for result in added]) == (0, [len(prompts)])
 
 
 def test_chat_keeps_the_conversation_and_survives_bad_turns(generate, tmp_path, monkeypatch, capsys):

@@ -1,13 +1,16 @@
 """Prefill in other processes."""
 
 import contextlib
+import datetime
 import gc
 import json
 import re
 import signal
 import socket
 import threading
+import time
 import weakref
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,6 +20,8 @@ import pytest
 import mkd
 from mkd.cache import parcel
 from mkd.cli import main
+from mkd.remote import messages
+from mkd.remote import transfer as transferring
 from mkd.remote.peers import Peers
 from mkd.remote.transfer import Transfer
 from mkd.scheduler.plans import Ask
@@ -54,6 +59,15 @@ def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down
     assert (chosen([2] * 9), chosen([2] * 9, tried=[a])) == (a, b)
 
 
+def test_a_prompt_goes_to_a_process_with_room_for_it_even_if_that_is_busy_or_has_failed():
+    peers = Peers(["short", "long"], page_size=2)
+    short, long = peers.all
+    peers.mark_up(short, pool_pages=6, longest_prompt=8)
+    peers.mark_up(long, pool_pages=6, longest_prompt=9)
+    peers.mark_down(long)
+    assert [peers.take(ask_for([1] * length), [long])[0] for length in (8, 9)] == [short, long]
+
+
 def test_a_checksum_sees_any_changed_bit_and_any_two_bytes_swapped():
     data = np.random.default_rng(0).permutation(256).astype(np.uint8)
     flipped = [data ^ (np.arange(256) == at).astype(np.uint8) << at % 8 for at in range(256)]
@@ -76,6 +90,34 @@ def test_an_offer_that_nobody_pulls_is_freed_once_it_runs_out():
 
     assert not is_freed()
     wait_until(is_freed, 20)
+
+
+def test_a_deadline_is_one_instant_in_the_hour_when_clocks_go_back(monkeypatch):
+    now = datetime.datetime(2026, 11, 1, 6, 30, tzinfo=datetime.UTC).timestamp()  # 1:30 for the second time
+
+    class Stopped(datetime.datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return cls.fromtimestamp(now, tz)
+
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "EST5EDT,M3.2.0,M11.1.0")
+            time.tzset()
+            patch.setattr(datetime, "datetime", Stopped)
+            assert transferring._in(30).timestamp() == now + 30
+    finally:
+        time.tzset()
+
+
+def test_a_transfer_sets_little_memory_aside_and_moves_an_array_of_many_pieces():
+    before = psutil.Process().memory_info().vms
+    transfer = Transfer("127.0.0.1", jax.devices()[0])
+    assert psutil.Process().memory_info().vms - before < 2 << 30
+    sent = jax.device_put(np.arange(20_000_001, dtype=np.int32))
+    shape = jax.ShapeDtypeStruct(sent.shape, sent.dtype, sharding=sent.sharding)
+    (arrived,) = transfer.pull(transfer.address, transfer.offer([sent], 60), [shape], 60)
+    assert np.array_equal(arrived, sent)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +166,7 @@ def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_h
         cluster = Cluster(stack, folder, SETTINGS)
         check_features(cluster)
         check_refusals(cluster, folder, tmp_path)
+        check_the_first_logits(cluster)
         check_a_decode_server(cluster, folder, capsys)
         for trouble in TROUBLES:
             cluster.run_until_both_serve()
@@ -163,6 +206,21 @@ def check_features(cluster):
     assert sharded.generate(prompt, **LONG) == local.generate(prompt, **LONG)
 
 
+def check_the_first_logits(cluster):
+    right = messages.read_answer
+    for change in (np.negative, lambda logits: None):
+
+        def changed(offer, parts, change=change):
+            answer = right(offer, parts)
+            return answer._replace(
+                prediction=answer.prediction._replace(logits=change(answer.prediction.logits))
+            )
+
+        with mock.patch.object(messages, "read_answer", changed):
+            out = cluster.llm.generate([1, 2, 3], repetition_penalty=2, **LONG)
+        assert (out.token_ids, [fault.kind for fault in out.faults]) == ([], ["receipt"])
+
+
 def check_refusals(cluster, folder, tmp_path):
     for changes, message in (
         ({"page_size": 16}, "another page size: 8, where this process has 16"),
@@ -175,8 +233,11 @@ def check_refusals(cluster, folder, tmp_path):
             cluster.decode_engine(**changes)
     remote = cluster.options | {"prefill_urls": cluster.urls, "prefill_api_key": KEY}
     copy = copy_with_tokenizer("granitemoe", tmp_path / "copy")
-    mkd.Engine.load(copy, **remote)
-    edit_tensors(copy, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].fill(1))
+    roomier = mkd.Engine.load(copy, **remote | {"max_context": 200})
+    assert roomier.generate([1] * 95, max_tokens=1).finish_reason == "length"
+    with pytest.raises(mkd.ContextError, match=r"96 prompt tokens exceed the 95 that a prefill.*max_context"):
+        roomier.generate([1] * 96, max_tokens=1)
+    edit_tensors(copy, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"][-1].fill(1))
     with pytest.raises(mkd.OptionError, match=f"another model.*it serves {folder}"):
         mkd.Engine.load(copy, **remote)
 

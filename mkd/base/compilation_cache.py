@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import threading
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +82,7 @@ def remove_damaged_entries(folder: Path) -> None:
 
     The sizes of those found sound are kept, so that each is read only once.
     """
-    from jax._src.compilation_cache import decompress_executable  # there is no public reader
-
+    decompress = _decompressor()
     record = folder / "sound-sizes.json"
     try:
         known = dict(json.loads(record.read_bytes()))
@@ -92,9 +93,17 @@ def remove_damaged_entries(folder: Path) -> None:
         try:
             size = entry.stat().st_size
             if known.get(entry.name) != size:
-                decompress_executable(entry.read_bytes())
+                decompress(entry.read_bytes())
             sound[entry.name] = size
         except Exception:  # each compressor has its own error
             entry.unlink(missing_ok=True)
     if sound != known:
         write_whole(record, json.dumps(sound))
+
+
+def _decompressor() -> Callable[[bytes], bytes]:
+    """JAX has no public reader. It compresses with the first of these that is installed."""
+    for name in ("compression.zstd", "zstandard"):
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(name).decompress
+    return zlib.decompress

@@ -3,11 +3,11 @@
 Every tensor in the files is accounted for before any is read: used, skipped by name, or refused.
 """
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import jax
 import ml_dtypes
 import numpy as np
 
@@ -20,9 +20,10 @@ from mkd.checkpoint.tensor_files import FLOATS, TensorFiles
 from mkd.config import LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
 from mkd.formats import Matrix, WeightFormat
+from mkd.model.identity import matrix_hash
 from mkd.model.inventory import Tensor, inventory
 
-_FINGERPRINT_VALUES = 1024
+_SAMPLED_VALUES = 1024
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 # Vision, frequencies that config.json already gives, and scales for activations, which mkd works out itself.
 _SKIPPED = re.compile(
@@ -41,17 +42,27 @@ class HuggingFaceSource:
         self._files = TensorFiles(paths)
         self._published = Published(config, quantization, self._files.dtypes())
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
+        self._hashes: dict[str, str] = {}  # by path, of the tensors that have been read
         stored_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
         self.kv_scales = derived_scales(config, stored_scales, lambda tensor: self._readers[tensor]())
 
     def fingerprint(self) -> bytes:
-        """The start of each tensor, with the first expert standing for its layer's."""
+        for tensor in self._readers:
+            if tensor.path not in self._hashes:
+                self.read(tensor, [])
+        return json.dumps(self._hashes, sort_keys=True).encode()
+
+    def sample(self) -> bytes:
+        """The start of each tensor and of each layer's first expert, by which older results name a model."""
         entries = sorted(one for one in self._files.taken().items() if not _LATER_EXPERT.search(one[0]))
-        return b"".join(entry.read().ravel()[:_FINGERPRINT_VALUES].tobytes() for _, entry in entries)
+        return b"".join(entry.read().ravel()[:_SAMPLED_VALUES].tobytes() for _, entry in entries)
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
-        return [self._readers[tensor]()] * len(formats)
+        matrix = self._readers[tensor]()
+        if tensor.path not in self._hashes:
+            self._hashes[tensor.path] = matrix_hash(matrix)
+        return [matrix] * len(formats)
 
     def _reader(self, tensor: Tensor) -> Reader:
         name = self._published.name_of(tensor)
@@ -62,7 +73,7 @@ class HuggingFaceSource:
             return self._absorbed(name, tensor.name)
         if "{}" in name:
             experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
-            return lambda: _stack([read() for read in experts])
+            return lambda: _stack(experts)
         if tensor.name in ("expert_gate", "expert_up"):
             return self._half(name, tensor)
         read = self._matrix(name, tensor.shape)
@@ -143,7 +154,16 @@ def _widened(matrix: Matrix) -> Matrix:
     return _unquantised(np.asarray(matrix.dequantize()))
 
 
-def _stack(experts: list[Matrix]) -> Matrix:
-    if len({expert.weight_format for expert in experts}) > 1:
-        experts = list(map(_widened, experts))
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *experts)
+def _stack(experts: Sequence[Reader]) -> Matrix:
+    """They are read one at a time, since each array that is mapped holds a file descriptor."""
+    first = experts[0]()
+    stacks = {name: np.empty((len(experts), *a.shape), a.dtype) for name, a in first.arrays.items()}
+    for index, read in enumerate(experts):
+        expert = read() if index else first
+        if expert.weight_format != first.weight_format:
+            return _stack([lambda read=read: _widened(read()) for read in experts])  # type: ignore[misc]
+        for name, array in expert.arrays.items():
+            if array.dtype != stacks[name].dtype:  # scales, which any float may hold
+                stacks[name] = stacks[name].astype(np.float32, copy=False)
+            stacks[name][index] = array
+    return Matrix.of(first.weight_format, stacks)

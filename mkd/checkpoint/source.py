@@ -31,7 +31,7 @@ class Source(Protocol):
 
 class Stored(Source, Protocol):
     def fingerprint(self) -> bytes:
-        """Cheap to take, and the same wherever the same weights lie."""
+        """It covers every weight as it was read, and is the same wherever the same weights lie."""
         ...
 
 

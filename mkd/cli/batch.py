@@ -7,6 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mkd.base import progress
+from mkd.base.hashing import content_hash
+from mkd.checkpoint import open_checkpoint
+from mkd.checkpoint.files import Location, pinned
+from mkd.checkpoint.huggingface import HuggingFaceSource
 from mkd.cli.common import say
 from mkd.cli.results_file import Results
 from mkd.engine import Engine
@@ -16,10 +20,12 @@ from mkd.scheduler.settings import SETTING_NAMES, Settings
 from mkd.text.prompt_rows import interpret
 from mkd.text.rows import Row
 
+_RUN_DIGITS, _SAMPLED_RUN_DIGITS = 16, 12
+
 
 def run(llm: Engine, rows: Sequence[Row], raw: bool, sampling: dict[str, Any], results: Results) -> int:
     """Write each result as it finishes, and return the number of rows that failed."""
-    results.begin(_run_name(llm, raw, sampling))
+    _begin(results, llm, raw, sampling)
     running: dict[Request, Row] = {}
     with progress.bar() as bar:
         task = bar.add_task("Generating", total=len(rows), completed=len(results.finished))
@@ -28,20 +34,25 @@ def run(llm: Engine, rows: Sequence[Row], raw: bool, sampling: dict[str, Any], r
             if error:
                 say(f"line {row.line}: {error}")
             results.write(row, result | ({"error": error} if error else {}))
-            bar.advance(task)
+            bar.update(task, completed=len(results.finished))
+
+        def refuse(row: Row, error: str) -> None:
+            if row.line not in results.refused:
+                write(row, {}, error)
 
         def requests() -> Iterator[Request]:
             for row in rows:
-                if row.line in results.finished:
+                # A row that was refused is offered again, since this engine may have more room.
+                if row.line in results.finished and row.line not in results.refused:
                     continue
                 if row.error:
-                    write(row, {}, row.error)
+                    refuse(row, row.error)
                     continue
                 try:
                     prompt, settings = interpret(row.fields, raw, SETTING_NAMES)
                     request = llm.prepare(prompt, **sampling | settings)
                 except MkdError as error:
-                    write(row, {}, str(error))
+                    refuse(row, str(error))
                     continue
                 running[request] = row
                 yield request
@@ -54,13 +65,27 @@ def run(llm: Engine, rows: Sequence[Row], raw: bool, sampling: dict[str, Any], r
     return results.failures
 
 
-def _run_name(llm: Engine, raw: bool, sampling: dict[str, Any]) -> str:
-    """Equal for two runs whose results belong in one file."""
-    terms = llm.model.terms(llm.sizes.page_size, llm.options["integrity"])
-    model = [terms[name] for name in ("model", "prefill recipe", "decode recipe")]
+def _begin(results: Results, llm: Engine, raw: bool, sampling: dict[str, Any]) -> None:
+    """A run's name is equal for two runs whose results belong in one file."""
     changed = {
         name: value
         for name, value in vars(Settings.parse(sampling)).items()
         if value != getattr(Settings, name)
     }
-    return hashlib.sha256(json.dumps([model, raw, changed], sort_keys=True).encode()).hexdigest()[:12]
+    name = content_hash([llm.model.identity, raw, changed])[:_RUN_DIGITS]
+    if any(len(run) == _SAMPLED_RUN_DIGITS for run in results.earlier_runs):
+        results.begin(name, [_sampled_run_name(llm, raw, changed)])
+        say("an earlier mkd began these results, so only the flags and a sample of weights are compared")
+    else:
+        results.begin(name)
+
+
+def _sampled_run_name(llm: Engine, raw: bool, changed: dict[str, Any]) -> str:
+    """What this run is called in files from before models had an identity."""
+    commit, identity = llm.model.revision, llm.model.identity
+    checkpoint = open_checkpoint(Location(pinned(llm.name.partition("@")[0], commit) if commit else llm.name))
+    source = checkpoint.open_source()
+    sample = source.sample() if isinstance(source, HuggingFaceSource) else source.fingerprint()
+    model = hashlib.sha256(checkpoint.config_text.encode() + sample).hexdigest()[:16]
+    facts = [[model, identity.prefill_recipe, identity.decode_recipe], raw, changed]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:_SAMPLED_RUN_DIGITS]

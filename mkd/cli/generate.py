@@ -50,7 +50,9 @@ def generate(
     output: Annotated[
         Path | None, typer.Option(help="New JSONL file for --input. The default is stdout.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Run only the rows that --output lacks.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Run the rows that --output lacks, or that an outage failed.")
+    ] = False,
     config: Config = None,
     revision: Revision = None,
     prefill: Prefill = None,

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,13 +12,15 @@ from mkd.errors import RequestError
 from mkd.text.rows import Row
 
 _START = '{"line": '  # of every result
+_ROWS_OWN_FAULTS = ("grammar", "non_finite")  # these come again whenever the row is run
 
 
 class Results:
     def __init__(self, file: TextIO) -> None:
         self.finished: dict[int, bool] = {}  # by line: whether it failed
+        self.refused: set[int] = set()  # of those, the lines that an earlier run would not start
+        self.earlier_runs: set[str] = set()
         self._file, self._run = file, ""
-        self._earlier_runs: set[str] = set()
         self._whole_bytes: int | None = None  # if a line that was cut short follows
 
     @property
@@ -26,7 +28,10 @@ class Results:
         return sum(self.finished.values())
 
     def take_up(self, path: Path, rows: Sequence[Row]) -> None:
-        """Note the results that a stopped run left. A failed row that has been mended runs again."""
+        """Note the results that a stopped run left. The last for each row stands.
+
+        A row that failed is not finished if it has been changed, or if the failure was not its own.
+        """
         inputs, whole_bytes = {row.line: row.fields for row in rows}, 0
         with path.open("rb") as lines:
             for number, line in enumerate(lines, start=1):
@@ -41,14 +46,15 @@ class Results:
                         f"{path} answers another input: line {result['line']} of this one differs"
                     )
                 if is_same:
-                    self.finished[result["line"]] = "error" in result
+                    self._note(result)
                 if "run" in result:
-                    self._earlier_runs.add(str(result["run"]))
+                    self.earlier_runs.add(str(result["run"]))
 
-    def begin(self, run: str) -> None:
-        if self._earlier_runs - {run}:
+    def begin(self, run: str, other_names: Collection[str] = ()) -> None:
+        if self.earlier_runs - {run, *other_names}:
             raise RequestError(
-                f"{self._file.name} was made with another model or other flags, so it is not resumed"
+                f"{self._file.name} was made with another model, tokenizer or template, or other flags, "
+                "so it is not resumed"
             )
         if self._whole_bytes is not None:
             self._file.truncate(self._whole_bytes)
@@ -60,6 +66,23 @@ class Results:
         )
         self._file.flush()
         self.finished[row.line] = "error" in result
+
+    def _note(self, result: dict[str, Any]) -> None:
+        line = result["line"]
+        self.finished.pop(line, None)
+        self.refused.discard(line)
+        if not _was_interrupted(result):
+            self.finished[line] = "error" in result
+        if "error" in result and "finish_reason" not in result:
+            self.refused.add(line)
+
+
+def _was_interrupted(result: dict[str, Any]) -> bool:
+    """Whether its row was aborted by an outage or a failed check, and so may well succeed next time."""
+    match result:
+        case {"finish_reason": "aborted", "faults": [*_, {"kind": kind}]}:
+            return kind not in _ROWS_OWN_FAULTS
+    return False
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """A model on its devices: both phases' weights, and a tokenizer. It has no pools and no requests."""
 
 import dataclasses
-import hashlib
+import functools
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,18 @@ from mkd.backends import self_check
 from mkd.backends.cases import Case, NormCase, RoutingCase, obstacle
 from mkd.backends.native.arena import Arena, Packed
 from mkd.base import jax_settings, validate
+from mkd.base.hashing import content_hash
 from mkd.base.progress import tracker
 from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
 from mkd.checkpoint.loader import abstract_weights, arena_for, load_weights, matrix_uses
+from mkd.checkpoint.source import Stored
 from mkd.config import KvChoice, ModelConfig
 from mkd.engine import sizing
 from mkd.engine.options import MODEL_OPTIONS, Options, phases_of
 from mkd.errors import OptionError
+from mkd.model.identity import Identity, Origin
 from mkd.model.weights import Weights
 from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
@@ -31,6 +35,7 @@ from mkd.text.tokenizer import Tokenizer
 from mkd.worker.stacking import Stacked, packed
 
 _LOAD_OPTIONS = (*MODEL_OPTIONS, "kv_sharding")  # which an engine may change
+_ABOUT_THE_FILE = ("_name_or_path", "transformers_version")  # keys of config.json that decide nothing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +49,7 @@ class Model:
     end_tokens: frozenset[int]
     _arena: Arena
     role: str  # both, prefill or decode. The weights of a phase that runs elsewhere have shapes, and no data.
-    _fingerprint: str
+    _origin: Origin
     revision: str | None = None  # the commit, for a model from the hub
     generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the server's defaults
 
@@ -74,9 +79,16 @@ class Model:
         prefill, decode = self.prefill_weights.setup, self.decode_weights.setup
         return f"{prefill.precision.as_text()}/{decode.precision.as_text()} on {decode.backend}"
 
+    @functools.cached_property
+    @jax_settings.standalone
+    def identity(self) -> Identity:
+        """All that decides its output. Edited weights are read for it once, when it is first needed."""
+        return self._origin.identity(
+            self.prefill_weights, self.decode_weights, self.tokenizer, self.end_tokens
+        )
+
     def with_weights(self, *, prefill: Weights | None = None, decode: Weights | None = None) -> "Model":
         """A model with these weights, such as the result of `Weights.with_tensors`. The rest is shared."""
-        fingerprint = "edited prefill weights" if prefill else self._fingerprint
         prefill, decode = prefill or self.prefill_weights, decode or self.decode_weights
         for phase, weights in {"prefill": prefill, "decode": decode}.items():
             if not isinstance(weights, Weights) or (weights.setup.config, weights.setup.phase) != (
@@ -84,9 +96,7 @@ class Model:
                 phase,
             ):
                 raise OptionError(f"{phase} must be {phase} weights of the same architecture as {self.name}")
-        return dataclasses.replace(
-            self, prefill_weights=prefill, decode_weights=decode, _fingerprint=fingerprint
-        )
+        return dataclasses.replace(self, prefill_weights=prefill, decode_weights=decode)
 
     @jax_settings.standalone
     def with_kv(self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None) -> "Model":
@@ -116,7 +126,7 @@ class Model:
     @jax_settings.standalone
     def terms(self, page_size: int, integrity: str) -> Terms:
         """What a process that runs the other phase must have in common with this one."""
-        return terms_of(self._fingerprint, self.prefill_weights, self.decode_weights, page_size, integrity)
+        return terms_of(self.identity, self.decode_weights.setup, page_size, integrity)
 
     @jax_settings.standalone
     def packed_decode_weights(self) -> Packed | Stacked:
@@ -158,7 +168,6 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
     loaded = load_weights(source, here, arena, tracker("Loading", options.progress))
     weights = {phase: shapes.replace(kv_scales=loaded[0].kv_scales) for phase, shapes in weights.items()}
     weights |= {one.setup.phase: one for one in loaded}
-    fingerprint = hashlib.sha256(checkpoint.config_text.encode() + source.fingerprint()).hexdigest()[:16]
     return Model(
         checkpoint.name,
         weights["prefill"],
@@ -167,10 +176,17 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
         end_tokens,
         arena,
         options.role,
-        fingerprint,
+        Origin(_checkpoint_hash(checkpoint, source), weights["prefill"], weights["decode"]),
         checkpoint.commit,
         checkpoint.generation_config,
     )
+
+
+def _checkpoint_hash(checkpoint: Checkpoint, source: Stored) -> str:
+    config = {
+        key: value for key, value in json.loads(checkpoint.config_text).items() if key not in _ABOUT_THE_FILE
+    }
+    return content_hash([config, source.fingerprint().decode()])
 
 
 def _load_alone(checkpoint: Checkpoint, options: Options) -> Model:

@@ -9,9 +9,6 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
-import jax
-import numpy as np
-
 import mkd
 from mkd import backends
 from mkd.base import jax_settings
@@ -19,15 +16,19 @@ from mkd.base.home import cache_dir
 from mkd.engine import Engine
 from mkd.errors import MkdWarning
 from mkd.memory import byte_counts
+from mkd.model.identity import is_built_in
 from mkd.model.weights import Weights
 
 _LIBRARIES = ("jax", "jaxlib", "numpy", "tokenizers")
 _ENVIRONMENT = ("XLA_FLAGS", "MKD_NATIVE_FLAGS", "CXX")
+_DECIDE_NOTHING = ("model", "revision", "pool_limit")  # of `Engine.describe`
 
 
 def answers_file(llm: Engine) -> Path | None:
-    """None where part of the model cannot be seen: a user's own code, or weights in another process."""
-    if llm.model.role != "both" or not all(map(_is_built_in, (llm.prefill_weights, llm.decode_weights))):
+    """None where a user's own code runs, or a process whose code and machine cannot be seen."""
+    if llm.describe()["role"] != "both" or not all(
+        map(_is_built_in, (llm.prefill_weights, llm.decode_weights))
+    ):
         return None
     path = cache_dir("answers") / f"{_fingerprint(llm)}.db"
     try:
@@ -52,20 +53,17 @@ def _is_built_in(weights: Weights) -> bool:
         *setup.config.cached_formats(setup.precision),
         *(matrix.weight_format for _, matrix in weights.matrices()),
     ]
-    is_ours = all(type(one).__module__.startswith("mkd.") and not one.is_nominal for one in formats)
-    return is_ours and isinstance(backends.label(setup.backend), str)
+    labels = [backends.label(setup.backend), *(matrix.backend for _, matrix in weights.matrices())]
+    return all(map(is_built_in, formats)) and all(isinstance(label, str) for label in labels)
 
 
 @jax_settings.reading
 def _fingerprint(llm: Engine) -> str:
-    tokenizer, sizes = llm.tokenizer, llm.sizes
+    sizes = llm.sizes
     facts = [
-        {name: value for name, value in llm.describe().items() if name != "pool_limit"},
-        repr(llm.model.config),
+        llm.model.identity,
+        {name: value for name, value in llm.describe().items() if name not in _DECIDE_NOTHING},
         [sizes.page_size, sizes.prefill_chunk, sizes.max_batch, sizes.has_few_shapes],
-        [tokenizer.fingerprint, tokenizer.token_before_any_text] if tokenizer else None,
-        sorted(llm.model.end_tokens),
-        [llm.prefill_weights.kv_scales, llm.decode_weights.kv_scales],
         [metadata.version(name) for name in _LIBRARIES],
         [os.environ.get(name) for name in _ENVIRONMENT],
         llm.score(list(range(1, 9)), list(range(9, 17))).logprobs,  # for whatever else this machine changes
@@ -76,7 +74,4 @@ def _fingerprint(llm: Engine) -> str:
         for path in sorted((installed / package).rglob("*")):
             if path.suffix in (".py", ".cc", ".h"):
                 digest.update(path.read_bytes())
-    for array in jax.tree.leaves((llm.prefill_weights, llm.decode_weights)):
-        for shard in array.addressable_shards:
-            digest.update(np.asarray(shard.data).tobytes())
     return digest.hexdigest()[:24]

@@ -16,7 +16,7 @@ import jax
 from mkd.base import jax_settings
 from mkd.base.http_call import http_call
 from mkd.cache import parcel
-from mkd.errors import Fault, MkdWarning, OptionError
+from mkd.errors import ContextError, Fault, MkdWarning, OptionError
 from mkd.remote import messages
 from mkd.remote.messages import Message
 from mkd.remote.peers import Peer, Peers
@@ -70,6 +70,15 @@ class PrefillClient:
         for message in unreachable:
             warnings.warn(f"{message}; it will be used once it answers", MkdWarning, stacklevel=5)
 
+    def require_room(self, prompt: int) -> None:
+        """Refuse a prompt of so many tokens if every process has said that it takes fewer."""
+        if prompt > (longest := max(peer.longest_prompt for peer in self._peers.all)):
+            self._probe_those_down()  # one may have come back with more room
+            raise ContextError(
+                f"{prompt} prompt tokens exceed the {longest} that a prefill process takes; "
+                "raise max_context or prefill_kv_memory there"
+            )
+
     def fetch(self, ask: Ask) -> Future[Answer | Fault]:
         outcome: Future[Answer | Fault] = Future()
 
@@ -80,9 +89,12 @@ class PrefillClient:
                 outcome.set_exception(error)
 
         threading.Thread(target=run, name="mkd-prefill").start()
+        self._probe_those_down()
+        return outcome
+
+    def _probe_those_down(self) -> None:
         for peer in self._peers.take_those_to_probe():
             threading.Thread(target=self._probe, args=(peer,), name="mkd-probe", daemon=True).start()
-        return outcome
 
     def _try_each(self, ask: Ask) -> Answer | Fault:
         """Every process once if need be, and one more attempt, in case one has come back meanwhile."""
@@ -141,7 +153,7 @@ class PrefillClient:
             raise _Refusal(f"{problem} (it serves {message['model']})")
         if _is_loopback(f"//{message['address']}") and not _is_loopback(peer.url):
             raise _Refusal("it offers pages only on its own loopback; start it with --transfer-host")
-        self._peers.mark_up(peer, int(message["pool_pages"]))
+        self._peers.mark_up(peer, int(message["pool_pages"]), int(message["longest_prompt"]))
 
     @contextlib.contextmanager
     def _call(self, peer: Peer, body: Message | None) -> Iterator[http.client.HTTPResponse]:

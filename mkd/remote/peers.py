@@ -1,6 +1,7 @@
 """Which prefill process gets a prompt: the one with the fewest tokens to compute before it could answer."""
 
 import itertools
+import sys
 import threading
 import time
 from collections import OrderedDict
@@ -17,6 +18,7 @@ _REPORTS_LAST_SECONDS = 2.0
 class Peer:
     url: str
     pool_pages: int = 0
+    longest_prompt: int = sys.maxsize  # until it has said
     prefixes: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # a guess at its prefix cache
     own_load: int = 0  # tokens that this process has asked of it, and not yet had
     others_load: int = 0  # the same for other decode processes, as it last reported
@@ -33,17 +35,21 @@ class Peers:
         self._page_size, self._lock = page_size, threading.Lock()
 
     def take(self, ask: Ask, tried: Collection[Peer]) -> tuple[Peer, int]:
-        """A peer, and the tokens added to its load. One that is down or has been tried is a last resort."""
+        """A peer, and the tokens added to its load.
+
+        One that is down or has been tried is a last resort, and after it one that has no room for the prompt.
+        """
 
         def tokens_to_compute(peer: Peer) -> int:
             cached = sum(1 for _ in itertools.takewhile(peer.prefixes.__contains__, ask.prefix_keys))
             return len(ask.prompt) - cached * self._page_size
 
-        def cost(peer: Peer) -> tuple[bool, float, int, int]:
+        def cost(peer: Peer) -> tuple[bool, bool, float, int, int]:
             is_recent = time.monotonic() - peer.reported_at < _REPORTS_LAST_SECONDS
-            load = peer.own_load + peer.others_load * is_recent
+            load = peer.own_load + peer.others_load * is_recent + tokens_to_compute(peer)
+            is_too_short = peer.longest_prompt < len(ask.prompt)
             # Among equals, the one that caches least, so that conversations spread over all the pools.
-            return peer in tried, peer.failed_at or 0, load + tokens_to_compute(peer), len(peer.prefixes)
+            return is_too_short, peer in tried, peer.failed_at or 0, load, len(peer.prefixes)
 
         with self._lock:
             peer = min(self.all, key=cost)
@@ -64,9 +70,9 @@ class Peers:
         with self._lock:
             peer.others_load, peer.reported_at = tokens, time.monotonic()
 
-    def mark_up(self, peer: Peer, pool_pages: int) -> None:
+    def mark_up(self, peer: Peer, pool_pages: int, longest_prompt: int = sys.maxsize) -> None:
         with self._lock:
-            peer.failed_at, peer.pool_pages = None, pool_pages
+            peer.failed_at, peer.pool_pages, peer.longest_prompt = None, pool_pages, longest_prompt
 
     def mark_down(self, peer: Peer) -> None:
         with self._lock:

@@ -1,32 +1,35 @@
 """What two processes must agree on before pages may pass between them."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 
 from mkd.cache.kv_cache import abstract_cache
-from mkd.model.weights import Weights
+from mkd.model.identity import Identity
+from mkd.phase.phase_setup import Setup
 
-_PROTOCOL = "2"
+_PROTOCOL = "3"
 
 Terms = dict[str, str]
 
 
-def terms_of(fingerprint: str, prefill: Weights, decode: Weights, page_size: int, integrity: str) -> Terms:
+def terms_of(identity: Identity, decode: Setup, page_size: int, integrity: str) -> Terms:
+    """Prompts travel as token ids, so no tokenizer is involved. Nor are decode's weights."""
     layout = dict.fromkeys(
         f"{name} as {array.dtype}{' transposed' * pages.transposed}"
-        for layer in abstract_cache(decode.setup, 1, page_size, {}).layers
+        for layer in abstract_cache(decode, 1, page_size, {}).layers
         for name, pages in layer.items()
         for array in pages.arrays.values()
     )
     return {
         "protocol": _PROTOCOL,
-        "model": fingerprint,
-        "prefill recipe": prefill.setup.precision.as_text(),
-        "decode recipe": decode.setup.precision.as_text(),
+        "model": identity.checkpoint,
+        "prefill recipe": identity.prefill_recipe,
+        "decode recipe": identity.decode_recipe,
+        "definition of prefill's formats": identity.prefill_formats,
+        "set of edits to prefill's weights": identity.prefill_edits,
+        "definition of the KV formats": identity.kv_formats,
+        "set of KV scales": identity.kv_scales,
         "page size": str(page_size),
         "integrity level": integrity,  # stamps travel with the pages, and hold only what that level keeps
-        "set of KV scales": hashlib.sha256(json.dumps(decode.kv_scales).encode()).hexdigest()[:16],
         "page layout": ", ".join(layout),
     }
 

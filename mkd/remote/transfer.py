@@ -13,6 +13,9 @@ import jax
 from mkd.errors import OptionError
 
 _POLL_SECONDS = 0.001
+# Arrays move in pieces of this size, which both ends must share. JAX sets aside 24 pieces of host memory, so
+# its default of 256 MiB would take 6 GiB.
+_PIECE_BYTES = 8 << 20
 
 
 class Transfer:
@@ -30,7 +33,9 @@ class Transfer:
                     f"transfer_host must be one address that the other process can reach, not {host}"
                 )
             anywhere = f"[{address}]:0" if address.version == 6 else f"{address}:0"
-            self._server = transfer.start_transfer_server(device.client, anywhere, [anywhere])
+            self._server = transfer.start_transfer_server(
+                device.client, anywhere, [anywhere], transfer_size=_PIECE_BYTES
+            )
         except (OSError, UnicodeError, jax.errors.JaxRuntimeError) as error:
             raise OptionError(f"cannot listen for transfers on {host}: {error}") from None
         self.address: str = self._server.address()
@@ -70,4 +75,5 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def _in(seconds: float) -> datetime.datetime:
-    return datetime.datetime.now() + datetime.timedelta(seconds=seconds)
+    # Local time would name two instants in the hour when clocks go back.
+    return datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=seconds)

@@ -47,6 +47,8 @@ class Offers:
             "terms": llm.model.terms(llm.sizes.page_size, llm.options["integrity"]),
             "address": self._transfer.address,
             "pool_pages": llm.sizes.prefill_pages,
+            # The first token counts towards max_context, and needs no page.
+            "longest_prompt": min(llm.max_context - 1, llm.sizes.prefill_pages * llm.sizes.page_size),
         }
 
     def parse(self, body: bytes) -> Asked:
