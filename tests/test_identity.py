@@ -138,6 +138,21 @@ def test_a_users_format_is_known_by_what_it_does():
     assert not differences(with_table(levels.copy()), with_table(levels.copy()))
     assert "definition of the KV formats" in refusal(with_table(levels.copy()), with_table(one_level_moved))
 
+    def in_a_branch(table):
+        rounded = jax.jit(
+            lambda x: jax.lax.cond(x.sum() > 0, lambda: x, lambda: x * jnp.asarray(table)[x.astype(int)])
+        )
+        return model.with_kv(decode=Simulated("mine", rounded, bits=12))
+
+    assert differences(in_a_branch(levels), in_a_branch(one_level_moved)) == {"kv_formats"}
+
+    def dithered(seed):
+        key = jax.random.key(seed)
+        return model.with_kv(decode=Simulated("mine", lambda x: x + jax.random.uniform(key), bits=12))
+
+    assert not differences(dithered(0), dithered(0))
+    assert differences(dithered(0), dithered(1)) == {"kv_formats"}
+
     def through_the_host(function):
         called = Simulated(
             "mine", lambda x: jax.pure_callback(function, x, x, vmap_method="expand_dims"), bits=4

@@ -235,7 +235,9 @@ def check_refusals(cluster, folder, tmp_path):
     copy = copy_with_tokenizer("granitemoe", tmp_path / "copy")
     roomier = mkd.Engine.load(copy, **remote | {"max_context": 200})
     assert roomier.generate([1] * 95, max_tokens=1).finish_reason == "length"
-    with pytest.raises(mkd.ContextError, match=r"96 prompt tokens exceed the 95 that a prefill.*max_context"):
+    with pytest.raises(
+        mkd.errors.ContextError, match=r"96 prompt tokens exceed the 95 that a prefill.*max_context"
+    ):
         roomier.generate([1] * 96, max_tokens=1)
     edit_tensors(copy, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"][-1].fill(1))
     with pytest.raises(mkd.OptionError, match=f"another model.*it serves {folder}"):

@@ -6,6 +6,7 @@ Every tensor in the files is accounted for before any is read: used, skipped by 
 import json
 import re
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -42,7 +43,8 @@ class HuggingFaceSource:
         self._files = TensorFiles(paths)
         self._published = Published(config, quantization, self._files.dtypes())
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
-        self._hashes: dict[str, str] = {}  # by path, of the tensors that have been read
+        self._hashes: dict[str, Future[str]] = {}  # by path, of the tensors that have been read
+        self._hasher = ThreadPoolExecutor(1)
         stored_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
         self.kv_scales = derived_scales(config, stored_scales, lambda tensor: self._readers[tensor]())
@@ -51,7 +53,8 @@ class HuggingFaceSource:
         for tensor in self._readers:
             if tensor.path not in self._hashes:
                 self.read(tensor, [])
-        return json.dumps(self._hashes, sort_keys=True).encode()
+        hashes = {path: future.result() for path, future in self._hashes.items()}
+        return json.dumps(hashes, sort_keys=True).encode()
 
     def sample(self) -> bytes:
         """The start of each tensor and of each layer's first expert, by which older results name a model."""
@@ -59,9 +62,12 @@ class HuggingFaceSource:
         return b"".join(entry.read().ravel()[:_SAMPLED_VALUES].tobytes() for _, entry in entries)
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
+        """The tensor is hashed while the caller converts it."""
+        if self._hashes:  # so that no more than one is kept waiting in memory
+            next(reversed(self._hashes.values())).result()
         matrix = self._readers[tensor]()
         if tensor.path not in self._hashes:
-            self._hashes[tensor.path] = matrix_hash(matrix)
+            self._hashes[tensor.path] = self._hasher.submit(matrix_hash, matrix)
         return [matrix] * len(formats)
 
     def _reader(self, tensor: Tensor) -> Reader:
@@ -161,7 +167,7 @@ def _stack(experts: Sequence[Reader]) -> Matrix:
     for index, read in enumerate(experts):
         expert = read() if index else first
         if expert.weight_format != first.weight_format:
-            return _stack([lambda read=read: _widened(read()) for read in experts])  # type: ignore[misc]
+            return _stack([lambda read=read: _widened(read()) for read in experts])
         for name, array in expert.arrays.items():
             if array.dtype != stacks[name].dtype:  # scales, which any float may hold
                 stacks[name] = stacks[name].astype(np.float32, copy=False)

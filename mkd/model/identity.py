@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from mkd.base.hashing import content_hash
 from mkd.formats import KvFormat, Matrix
@@ -133,6 +134,8 @@ def _on_the_host(arrays: Iterable[Any]) -> Iterator[np.ndarray]:
     for array in arrays:
         if isinstance(array, jax.ShapeDtypeStruct):  # it lies in another process, and could hold anything
             yield np.array(secrets.randbits(63))
+        elif isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            yield np.asarray(jax.random.key_data(array))
         elif isinstance(array, jax.Array) and not array.is_fully_addressable:
             yield from (np.asarray(shard.data) for shard in array.addressable_shards)
         else:
@@ -185,6 +188,18 @@ def _program(format: Format, shapes: list[tuple[int, ...]]) -> str:
         return [encoded, [format.decode(arrays) for arrays in encoded]]
 
     inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    text = jax.jit(round_trips).trace(inputs).lower(lowering_platforms=("cpu",)).as_text()
-    # What a callback does cannot be seen, so it is taken to differ from every other.
-    return secrets.token_hex() if "callback" in text else text
+    traced = jax.jit(round_trips).trace(inputs)
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    if "callback" in text:  # what that does cannot be seen, so it is taken to differ from every other
+        return secrets.token_hex()
+    return content_hash(text, _on_the_host(_constants(traced.jaxpr)))
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    """At any depth. A program's text leaves out the large ones, such as a codebook."""
+    yield from getattr(jaxpr, "consts", ())
+    for equation in jaxpr.eqns:
+        yield from (value.val for value in equation.invars if isinstance(value, Literal))
+        for parameter in jax.tree.leaves(equation.params):
+            if hasattr(parameter, "eqns"):
+                yield from _constants(parameter)
