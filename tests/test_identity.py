@@ -171,6 +171,21 @@ def test_a_users_weight_format_is_known_as_it_was_when_it_was_loaded():
     assert "definition of prefill's formats" in refusal(*models)
 
 
+def test_experts_of_different_types_are_stacked_with_no_rounding(tmp_path):
+    folder = shutil.copytree(TINY / "qwen3_moe", tmp_path / "mixed")
+
+    def widen_one(tensors):
+        for name in [name for name in tensors if ".experts.1." in name]:
+            tensors[name] = np.full(tensors[name].shape, 1 + 2**-20, np.float32)
+
+    edit_tensors(folder, widen_one)
+    source = source_of(folder)
+    tensor = next(tensor for tensor in inventory(source.config) if tensor.is_expert)
+    (mixed,), (original,) = (one.read(tensor, [None]) for one in (source, source_of(TINY / "qwen3_moe")))
+    assert (mixed.codes[1] == np.float32(1 + 2**-20)).all() and original.format == "bf16"
+    assert np.array_equal(np.delete(mixed.codes, 1, 0), np.delete(original.codes, 1, 0).astype(np.float32))
+
+
 def test_a_stack_of_experts_is_read_with_a_few_file_descriptors(tmp_path):
     folder, count = shutil.copytree(TINY / "qwen3_moe", tmp_path / "wide"), 64
 

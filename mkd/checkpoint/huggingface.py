@@ -163,7 +163,7 @@ def _widened(matrix: Matrix) -> Matrix:
 def _stack(experts: Sequence[Reader]) -> Matrix:
     """They are read one at a time, since each array that is mapped holds a file descriptor."""
     first = experts[0]()
-    stacks = {name: np.empty((len(experts), *a.shape), a.dtype) for name, a in first.arrays.items()}
+    stacks = {name: np.zeros((len(experts), *a.shape), a.dtype) for name, a in first.arrays.items()}
     for index, read in enumerate(experts):
         expert = read() if index else first
         if expert.weight_format != first.weight_format:
