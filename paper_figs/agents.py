@@ -33,6 +33,7 @@ SCHEMAS = {
     ),
     "Describe a city.": closed(city=closed(name=WORD, river={"anyOf": [WORD, {"type": "null"}]})),
 }
+DATE = "2026-01-15"  # Granite's template prints one
 STRICT = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
 LOOPS = {  # the tool, and whether replies are streamed
     "Tool loops": (WEATHER, False),
@@ -45,6 +46,7 @@ PRECISIONS = {"BF16": ["--prefill=bf16", "--decode=bf16,kv=bf16"], "Default: INT
 
 def ask(client: openai.OpenAI, messages: list, tool: dict, is_streamed: bool) -> Any:
     asked = {"model": "m", "messages": messages, "tools": [tool], "temperature": 0, "max_tokens": 128}
+    asked["extra_body"] = {"chat_template_kwargs": {"now": DATE}}
     if not is_streamed:
         return client.chat.completions.create(**asked).choices[0]
     state = ChatCompletionStreamState()

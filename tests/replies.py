@@ -44,7 +44,7 @@ def parsed(tokenizer, read, tokens, cuts=None, is_cut=False, stops=()):
         else:
             held += spelling
     stream.add(held)
-    stream.close(is_cut)
+    stream.close(None if is_cut else tokenizer.spelling(END))
     return mkd.Completion(
         "".join(stream.pieces), [], [], [], "stop", [], [], "".join(stream.reasoning), stream.calls
     )

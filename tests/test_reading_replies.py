@@ -218,7 +218,7 @@ def test_the_work_of_reading_grows_as_the_reply_does(family, start, piece):
         try:
             for text in [start, *[piece] * count]:
                 stream.add(text.encode())
-            stream.close(is_cut=False)
+            stream.close(b"")
         finally:
             sys.setprofile(None)
         return done

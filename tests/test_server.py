@@ -57,7 +57,7 @@ def test_streamed_unstreamed_and_python_text_are_equal(server, llm, sampling):
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
 
     expected = llm.chat(HELLO, max_tokens=12, **sampling)
-    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Hel", "lo")]}]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     assert client.chat.completions.create(messages=parts, **asked).choices[0].message.content == expected.text
     *chunks, last = client.chat.completions.create(
         messages=HELLO, stream=True, stream_options={"include_usage": True}, **asked
@@ -158,6 +158,25 @@ def test_a_tool_loop_and_a_schema_through_the_official_client(server):
         assert isinstance(one.message.parsed, Verdict)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_log_probabilities_are_listed_by_field_and_vendors_fields_are_taken(server, stream):
+    vendors = {"thinking": {"type": "disabled"}, "tool_stream": True, "do_sample": False, "request_id": "r"}
+    vendors["repetition_penalty"] = 10
+    asked = {"model": "tiny", "messages": HELLO, "logprobs": True, "stream": stream, "extra_body": vendors}
+    asked |= {"verbosity": "low", "reasoning_effort": "medium", "prompt_cache_options": {"mode": "implicit"}}
+
+    def listed(field, **more):
+        reply = server.client().chat.completions.create(**asked, **more)
+        fields = [one.choices[0].logprobs.model_dump() for one in (reply if stream else [reply])]
+        return "".join(entry["token"] for one in fields for entry in one.get(field) or [])
+
+    in_turn = {ord("O"): 100, ord("K"): 80, ord("!"): 60}  # each once, under the penalty
+    assert listed("content", stop="!", logit_bias=in_turn, max_tokens=3) == "OK"
+    forced = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "get"}}}
+    assert listed("content", **forced) == ""
+    assert listed("tool_calls", **forced) == '[{"name": "get", "arguments": {}}]'
+
+
 def test_harmless_fields_pass_and_seed_minus_one_is_random(server):
     harmless = {"functions": [], "function_call": "none", "prompt_cache_retention": "24h", "echo": False}
     body = {"messages": HELLO, "skip_special_tokens": True, "seed": -1, "temperature": 9, "max_tokens": 8.0}
@@ -245,8 +264,16 @@ def test_a_disconnect_frees_pages(server):
 
 
 @pytest.mark.slow
-def test_key_full_queue_and_drain(model_copy):
-    with serving(model_copy(), "--api-key=sesame", "--max-batch=1", "--max-queue=1") as server:
+def test_keys_full_queue_and_drain(model_copy):
+    with serving(
+        model_copy(), "--api-key=sesame", "--api-key=other", "--max-batch=1", "--max-queue=1"
+    ) as server:
+
+        def cached(key):
+            reply = server.client(api_key=key).completions.create(prompt="a" * 33, **GREEDY)
+            return reply.usage.prompt_tokens_details.cached_tokens
+
+        assert [cached(key) for key in ("sesame", "other", "other", "sesame")] == [0, 0, 32, 32]
         assert (server.call("/health")[0], server.call("/metrics")[0]) == (200, 401)
         with pytest.raises(openai.AuthenticationError):
             server.client(api_key="wrong").models.list()

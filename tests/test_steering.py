@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mkd
-from tests.chat_models import REPLIES, TOOLS, chat_model
+from tests.chat_models import NOW, REPLIES, TOOLS, chat_model
 from tests.models import ASSISTANT, END, USER, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
@@ -133,6 +133,18 @@ def test_calls_stream_as_events_and_end_the_request(llm):
         last.request.tool_calls == llm.chat("Now?", **forced).tool_calls
         and last.finish_reason == "tool_calls"
     )
+
+
+def test_a_call_is_held_by_default_and_forced_tokens_are_never_refused(llm):
+    def reply(forced, **asked):
+        return llm.wait(
+            llm.submit("Now?", tools=[NOW], forced=forced, max_tokens=60, logit_bias={END: 100}, **asked)
+        )
+
+    assert [call.name for call in reply("<|tool_call|>").tool_calls] == ["get"]
+    assert reply("<|tool_call|>", hold_tool_calls=False).token_ids[1:] == [END]
+    assert (out := reply("<|tool_call|>no")).text == "no" and not out.faults
+    assert reply('<|tool_call|>{"name": "get"}').finish_reason == "tool_calls"
 
 
 @pytest.mark.parametrize(

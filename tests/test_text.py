@@ -19,7 +19,7 @@ def streamed(chunks, stops=()):
     stream = TextStream(stops)
     for chunk in chunks:
         stream.add(chunk)
-    stream.close(is_cut=False)
+    stream.close()
     return stream
 
 
@@ -96,7 +96,7 @@ def tokenizer_with(folder, **settings):
     [
         ("", ""),
         (None, ""),
-        ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "ab"),
+        ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "a\nb"),
         ("<|end|>{{ 1 }}",) * 2,
     ],
 )

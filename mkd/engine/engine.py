@@ -337,7 +337,10 @@ class Engine:
 
     def _request(self, prompt: Prompt, given: Mapping[str, Any], *extras: Any) -> Request:
         asked, sampling = _sorted_settings(given)
-        return self._intake.request(self.read(prompt, **asked), sampling, *extras)
+        read = self.read(prompt, **asked)
+        if self._client:
+            self._client.require_room(len(read.token_ids))
+        return self._intake.request(read, sampling, *extras)
 
     def _complete(self, prompts: Any, sampling: dict[str, Any]) -> Any:
         Settings.parse(_sorted_settings(sampling)[1])  # a bad setting is no fault of the first prompt

@@ -35,7 +35,7 @@ def open_pools(model: Model, options: Options, sizes: Sizes) -> Pools:
             model.terms(sizes.page_size, options.integrity),
             Transfer(options.transfer_host, mesh.devices.flat[0]),
             workers.decode.parcel_shape,
-            options.prefill_api_key or os.environ.get("MKD_API_KEY", "").strip(),
+            options.prefill_api_key or os.environ.get("MKD_API_KEY", "").strip().partition("\n")[0].strip(),
             options.prefill_timeout,
         )
     scheduler = Scheduler(

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd import backends
-from mkd.cache.shares import own_slots
 from mkd.config import Indexer
 from mkd.formats import Pages
 from mkd.model.context import Context
@@ -18,7 +17,7 @@ _NORM_EPS = 1e-6
 class Selection(NamedTuple):
     slots: Array  # int32 [tokens, top_k]: page * page_size + offset; of a split cache, this device's
     counts: Array  # int32 [tokens]: how many are in use
-    is_damaged: Array  # bool [tokens]: some score was not a number
+    is_damaged: Array  # bool [tokens]: some score was not a number, or this device took the wrong slots
 
 
 def keys(projected: Array, layer: Layer, context: Context, shape: Indexer) -> Array:
@@ -38,6 +37,7 @@ def select(
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
     slots, is_damaged = backends.select(q, head_shares, index_keys, table.rows.pages, visible, shape.top_k)
     slots, counts = slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel()
-    if context.share:
-        slots, counts = own_slots(context.share, slots, counts, index_keys.page_size)
-    return Selection(slots, counts, is_damaged.ravel())
+    if not context.share:
+        return Selection(slots, counts, is_damaged.ravel())
+    slots, counts, is_misplaced = context.own_slots(slots, counts, index_keys.page_size)
+    return Selection(slots, counts, is_damaged.ravel() | is_misplaced)

@@ -14,7 +14,6 @@ from mkd.scheduler.holding import Holding
 from mkd.scheduler.ledger import Ledger
 from mkd.scheduler.plans import Answer, Draw
 from mkd.scheduler.settings import Settings
-from mkd.text import marks
 from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall
 from mkd.text.stream import TextStream
@@ -230,11 +229,13 @@ class Request:
         if count <= self._unspoken:
             return
         is_end = token in self._end_tokens
-        is_last = is_end or count == self.settings.max_tokens
-        spelling = self._spelling(token)
-        self.stream.add(marks.hidden(spelling) if is_end else spelling)
-        if is_last:
-            self.stream.close(is_cut=not is_end)
+        is_last = count == self.settings.max_tokens
+        if is_end:
+            self.stream.close(self._spelling(token))
+        else:
+            self.stream.add(self._spelling(token))
+            if is_last:
+                self.stream.close()
         if is_end or self.stream.has_stopped:
             self._finish("tool_calls" if self.tool_calls else "stop")
         elif is_last:
@@ -249,7 +250,7 @@ class Request:
         self.choose = None  # a grammar's state is large, and the request may be kept
 
     def end_early(self, reason: FinishReason) -> None:
-        self.stream.close(is_cut=True)
+        self.stream.close()
         self._finish(reason)
 
     def repair(self) -> None:

@@ -128,7 +128,7 @@ def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings
         async def prefill(http: Http) -> Response:
             exchange = Exchange(http, traffic)
             async with exchange.body() as data:
-                asked = await exchange.work(offers.parse, data)
+                asked = await exchange.work(offers.parse, data, http.state.tenant)
             job = await start(exchange, {0: asked.request}, is_streamed=False)
             return exchange.streamed(offers.lines(asked, job), "application/x-ndjson")
 

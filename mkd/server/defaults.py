@@ -23,7 +23,7 @@ _LACKING = {
     "min_new_tokens": 0,
     "penalty_alpha": 0,
 }
-_LACKING |= dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "stop_strings"], 0)
+_LACKING |= dict.fromkeys(["begin_suppress_tokens", "bad_words_ids"], 0)
 
 
 def model_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +34,10 @@ def model_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
         defaults["temperature"] = 0.0
     if config.get("max_new_tokens") is not None:
         defaults["max_tokens"] = config["max_new_tokens"]
+    if config.get("stop_strings"):
+        defaults["stop"] = config["stop_strings"]
+    if isinstance(suppressed := config.get("suppress_tokens"), list):
+        defaults["logit_bias"] = dict.fromkeys(map(str, suppressed), -100)
     try:
         Settings.parse(defaults)
     except RequestError as error:

@@ -51,14 +51,15 @@ class Offers:
             "longest_prompt": min(llm.max_context - 1, llm.sizes.prefill_pages * llm.sizes.page_size),
         }
 
-    def parse(self, body: bytes) -> Asked:
+    def parse(self, body: bytes, tenant: str) -> Asked:
         given = json_object(body)
         if given.keys() != _FIELDS or not isinstance(given["sampling"], dict):
             raise RequestError(f"an ask must have the fields {', '.join(sorted(_FIELDS))}")
         validate.known_names("sampling option", given["sampling"], _SAMPLING, RequestError)
+        sampling = given["sampling"] | {"cache_salt": f"{tenant}{given['sampling'].get('cache_salt', '')}"}
         observe: Callable[..., Any] | None = (lambda *_: None) if given["wants_logits"] else None
         request = self._llm.prepare(
-            given["prompt"], forced=given["forced"], observe=observe, max_tokens=1, **given["sampling"]
+            given["prompt"], forced=given["forced"], observe=observe, max_tokens=1, **sampling
         )
         request.export = Export(validate.integer("first_entry", given["first_entry"], 0, error=RequestError))
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)

@@ -16,11 +16,6 @@ def marked(name: str, is_control: bool) -> str:
     return f"{_CONTROL if is_control else _VISIBLE}{name}{_END}"
 
 
-def hidden(spelling: bytes | str) -> bytes | str:
-    """A token that ends a reply shows nothing, though a stop string may still run into its name."""
-    return marked(spelled(spelling), is_control=True) if isinstance(spelling, str) else b""
-
-
 def spelled(text: str) -> str:
     """With every token's name."""
     return text.translate(_MARKS)

@@ -40,14 +40,18 @@ class TextStream:
             self._spans.append((index, start, self._characters + has_begun_a_character))
         self._take(self._reply.add(text) if self._reply else [Part("content", start, text)])
 
-    def close(self, is_cut: bool) -> None:
-        """The text `is_cut` unless the model ended it."""
+    def close(self, end: bytes | str | None = None) -> None:
+        """`end` spells the token that ended the text. With none, the text was cut short."""
         if self.has_stopped:
             return
         text, reply = self._rest(), self._reply
         self._take(
-            reply.add(text) + reply.close(is_cut) if reply else [Part("content", self._characters, text)]
+            reply.add(text) + reply.close(is_cut=end is None)
+            if reply
+            else [Part("content", self._characters, text)]
         )
+        if isinstance(end, str):  # it shows nothing, but a stop string may run into its name
+            self._take([Part("content", self._characters, marks.marked(marks.spelled(end), is_control=True))])
         self._release_held()
 
     def _rest(self) -> str:

@@ -25,6 +25,7 @@ class Tokenizer:
         self.added, self.prefixes_a_space = codec.added, codec.prefixes_a_space
         self.opening, self.fingerprint = codec.opening, codec.fingerprint
         self.has_chat_template = bool(templates)
+        self.template_inputs = dict(templates), dict(named_tokens)  # for the model's identity
         self._codec, self._named_tokens = codec, named_tokens
         self._renderer = Renderer(templates, named_tokens, codec.added, dialects)
         self._control_names = {token.id: name for name, token in codec.added.items() if token.is_control}
