@@ -14,18 +14,30 @@ def agents() -> str:
     return table(["Calls that went right", *by_precision], list(rows.values()))
 
 
+_RECIPES = {
+    "fp8": "FP8, BF16 KV",
+    "fp8/fp8,kv=fp8": "FP8, FP8 KV",
+    "fp8/int4,kv=bf16": "INT4, BF16 KV",
+    "fp8/int4,kv=fp8": "INT4, FP8 KV (the default)",
+    "granite-best.toml": "The tuned mix",
+}
+
+
 def tool_calls() -> str:
-    by_metric: dict[str, list[str]] = {}
-    for row in measured("tool_calls")["rows"]:
-        cells = by_metric.setdefault(row["metric"].capitalize(), [str(row["items"])])
-        if row["difference"]:
-            cells.append(
-                f"{row['score']['mean']:.1%}; {interval(row['difference'], '{:+.1%}')}".replace("%", "")
-            )
-        else:
-            cells.append(interval(row["score"], "{:.1%}").replace("%", ""))
-    header = ["Replies", "Cases", "FP8, BF16 KV", "FP8, FP8 KV", "INT4, FP8 KV"]
-    return table(header, [[metric, *cells] for metric, cells in by_metric.items()])
+    return _calls("tool_calls")
+
+
+def held_tool_calls() -> str:
+    return _calls("held_tool_calls")
+
+
+def _calls(result: str) -> str:
+    by_recipe: dict[str, list[str]] = {}
+    for row in measured(result)["rows"]:
+        cells = by_recipe.setdefault(row["recipe"], [_RECIPES[row["recipe"]]])
+        difference = interval(row["difference"], "{:+.1%}").replace("%", "") if row["difference"] else ""
+        cells += [f"{round(row['score']['mean'] * row['items'])} of {row['items']}", difference]
+    return table(["Decode", "Valid", "Difference", "As expected", "Difference"], list(by_recipe.values()))
 
 
 def hostile() -> str:

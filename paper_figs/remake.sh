@@ -109,10 +109,14 @@ best_code() { best_on --text code.jsonl --windows 8; }
 held_out_prose() { mkd eval $model --json "${prose[@]}" "${plain_and_calibrated[@]}" --windows 8; }
 held_out_chat() { mkd eval $model --json --text chat.jsonl "${plain_and_calibrated[@]}" --windows 24; }
 held_out_code() { mkd eval $model --json --text code.jsonl "${plain_and_calibrated[@]}" --windows 8; }
-tool_calls() {
+calls_with() {
     python "$here/tool_cases.py" > cases.jsonl
-    mkd eval $model --json --tools cases.jsonl
+    mkd eval $model --json --tools cases.jsonl "$@"
 }
+tool_calls() {
+    calls_with --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe fp8/int4,kv=bf16 --recipe fp8/int4,kv=fp8 --recipe $best
+}
+held_tool_calls() { calls_with --hold-tool-calls --recipe fp8 --recipe fp8/int4,kv=fp8 --recipe $best; }
 tasks() {
     echo "page_size = 32" > small-pages.toml  # the choices of one question then share more of its prefix
     mkd eval $model --json --tasks gsm8k,arc_easy,arc_challenge,mmlu --data data --limit 300 \

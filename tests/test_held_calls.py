@@ -174,6 +174,15 @@ def test_arguments_come_in_any_order_and_a_loose_tool_is_taken_beside_a_strict_o
     assert not allows("find", at={"y": 1}, url="u") and not allows("find", at={"y": 1, "x": 2})
 
 
+@pytest.mark.parametrize("family", ["granite", "qwen"])
+def test_the_name_may_come_last_and_is_then_that_of_a_tool_which_the_arguments_fit(family):
+    tokenizer, reader = opened(family)
+    read = reader.read(ASK, tools=[tool(f"f{n}", [f"x{n}"], **{f"x{n}": {}}) for n in range(200)])
+    call = written(family, "f7", {"x7": 1}).replace('"name": "f7", ', "")
+    assert is_allowed(tokenizer, read, call.replace("}}", '}, "name": "f7"}'))
+    assert not is_allowed(tokenizer, read, call.replace("}}", '}, "name": "f8"}'))
+
+
 @pytest.mark.parametrize(
     ("family", "start"),
     [

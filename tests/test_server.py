@@ -12,6 +12,8 @@ import openai
 import pydantic
 import pytest
 
+from mkd.scheduler.settings import Settings
+from mkd.server.defaults import model_defaults
 from tests.chat_models import TOOLS, chat_model
 from tests.models import edit_json, random_prompt, tiny
 from tests.serving import serving, wait_until
@@ -204,6 +206,11 @@ def posted(server, body, length=None):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
     connection.sendall(head % (length or len(data)) + data)
     return connection
+
+
+def test_the_models_stop_strings_and_suppressed_tokens_are_defaults():
+    settings = Settings.parse(model_defaults({"stop_strings": ["END"], "suppress_tokens": [7]}))
+    assert (settings.stop, settings.logit_bias) == (("END",), ((7, -100),))
 
 
 @pytest.mark.slow

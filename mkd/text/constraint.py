@@ -17,6 +17,9 @@ from mkd.text.schemas.lark import Compiled
 from mkd.text.schemas.schema import Schema, Unenforceable
 from mkd.text.tokenizer import Tokenizer
 
+# Arguments that come before the name may be any tool's, and llguidance follows only so many choices at once.
+_MOST_KEYS_AT_ONCE = 400
+
 
 @dataclass(frozen=True)
 class Constraint:
@@ -61,10 +64,9 @@ class Constraints:
                 name: _arguments(grammar, dialect, name, form.tools[name], enforces_loose_tools)
                 for name in wishes.allowed
             }
-            opener, (opened, every) = (
-                dialect.tags[0],
-                grammar.calls(dialect, arguments, wishes.allows_many_calls),
-            )
+            may_name_last = sum(1 + len(form.tools[name].keys) for name in arguments) <= _MOST_KEYS_AT_ONCE
+            opened, every = grammar.calls(dialect, arguments, wishes.allows_many_calls, may_name_last)
+            opener = dialect.tags[0]
         if wishes.constrains_the_reply:
             answer = None if wishes.schema is None or wishes.requires_a_call else Schema(wishes.schema, True)
             reasoning, trims = (form.reasoning, form.trims) if form else ("never", False)

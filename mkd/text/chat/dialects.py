@@ -8,6 +8,7 @@ from dataclasses import dataclass
 THINK, END_THINK = "<think>", "</think>"
 TAG = r"<[^<>$]+>"
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
+_NAME_LAST = '{"arguments": $arguments, "name": "$name"}'
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Dialect:
     @property
     def full_call(self) -> str:
         return self.call.replace("$json", _JSON_CALL)
+
+    @property
+    def full_calls(self) -> list[str]:
+        """With every order of a JSON call's keys. Granite often writes the name last."""
+        return list(dict.fromkeys([self.full_call, self.call.replace("$json", _NAME_LAST)]))
 
     @property
     def tags(self) -> list[str]:

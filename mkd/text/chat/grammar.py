@@ -1,6 +1,7 @@
 """A dialect's calls, and the replies that a caller allows, as grammars."""
 
 import functools
+import itertools
 import re
 import time
 from collections.abc import Mapping
@@ -76,18 +77,21 @@ class Grammar:
         assert rule
         return rule
 
-    def calls(self, dialect: Dialect, arguments: Mapping[str, str], many: bool) -> tuple[str, str]:
+    def calls(
+        self, dialect: Dialect, arguments: Mapping[str, str], many: bool, may_name_last: bool
+    ) -> tuple[str, str]:
         """What follows the first tag: as far as one opener reaches, and for all of a reply's calls."""
-        head, tail = dialect.full_call.split("$arguments")
+        layouts = dialect.full_calls if may_name_last else [dialect.full_call]
 
-        def call(head: str) -> str:
-            choices = [
-                f"{self.literal(head.replace('$name', name))} {rule}" for name, rule in arguments.items()
-            ]
-            return self.rules.rule(f"{one_of(choices)} {self.literal(tail)}")
+        def call(start: str, opener: str) -> str:
+            choices = []
+            for layout, (name, rule) in itertools.product(layouts, arguments.items()):
+                head, tail = (start + layout).removeprefix(opener).replace("$name", name).split("$arguments")
+                choices.append(f"{self.literal(head)} {rule} {self.literal(tail)}")
+            return self.rules.rule(one_of(choices))
 
-        first = call((dialect.before + head).removeprefix(dialect.tags[0]))
-        later = f"{call(dialect.between + head)}*" if many else ""
+        first = call(dialect.before, dialect.tags[0])
+        later = f"{call(dialect.between, '')}*" if many else ""
         every = self.rules.rule(f"{first} {later} {self.literal(dialect.after)}")
         return every if dialect.after else first, every
 
