@@ -15,16 +15,17 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from mkd import backends
 from mkd.backends import xla
 from mkd.base import jax_settings
 from mkd.cache.check import unchecked_rows
-from mkd.cache.kv_cache import scaling
-from mkd.errors import RequestError
+from mkd.cache.kv_cache import check_cached_formats
+from mkd.cache.scales import scaling
+from mkd.errors import OptionError, RequestError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Stored
 from mkd.formats.gradients import straight_through
 from mkd.formats.interface import Arrays
-from mkd.formats.kv import F32_KV
-from mkd.formats.pages import Tail
+from mkd.formats.kv import F32_KV, FP8_KV
 from mkd.model import decoder
 from mkd.model.context import Context
 from mkd.model.weights import Weights
@@ -42,6 +43,8 @@ def forward(weights: Weights, tokens: Array | Sequence[Sequence[int]]) -> Array:
         raise RequestError(
             f"forward takes weights such as model.decode_weights, not {type(weights).__name__}"
         )
+    _refuse_users_backends(weights)
+    check_cached_formats(weights.setup)
     config, tokens = weights.setup.config, jnp.asarray(tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise RequestError(f"tokens must be integers [rows, T], not {tokens.dtype}{list(tokens.shape)}")
@@ -56,6 +59,15 @@ def forward(weights: Weights, tokens: Array | Sequence[Sequence[int]]) -> Array:
     return _forward(weights, tokens.astype(jnp.int32))
 
 
+def _refuse_users_backends(weights: Weights) -> None:
+    for backend in (weights.setup.backend, *(matrix.backend for _, matrix in weights.matrices())):
+        if not isinstance(backends.label(backends.get(backend)), str):
+            raise OptionError(
+                f"forward runs in plain JAX, so it would ignore the backend {backend}; load the model "
+                "with a built-in backend, or run these weights with mkd.prefill_step"
+            )
+
+
 @jax.jit
 def _forward(weights: Weights, tokens: Array) -> Array:
     setup = dataclasses.replace(weights.setup, backend=_BACKEND, may_fall_back=False, token_ways=1)
@@ -64,9 +76,8 @@ def _forward(weights: Weights, tokens: Array) -> Array:
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:
         format = setup.precision.cached_format(layer, name)
         codes = jnp.zeros((rows, heads // setup.mesh.shape[KV_AXIS], length, width), jnp.float32)
-        return Pages(
-            {"codes": codes}, _RoundedKv(format, *scaling(setup, scales, layer, name)), backend=_BACKEND
-        )
+        scale, transform = scaling(setup, scales, layer, name)
+        return Pages({"codes": codes}, _RoundedKv(format, scale), backend=_BACKEND, transform=transform)
 
     def on_device(weights: Weights, tokens: Array) -> Array:
         weights = jax.tree.map(
@@ -93,7 +104,6 @@ class _RoundedKv(KvFormat):
 
     real: KvFormat
     scale: float
-    tail: Tail | None
     name = "rounded"
 
     @property
@@ -105,8 +115,15 @@ class _RoundedKv(KvFormat):
         return F32_KV
 
     def before_storing(self, values: Array) -> Array:
-        scale = self.scale * self.tail.by_column(values.shape[-1]) if self.tail else self.scale
-        return straight_through(lambda x: self.real.decode(self.real.encode(x / scale)) * scale, values)
+        return straight_through(self._rounded, values)
+
+    def _rounded(self, values: Array) -> Array:
+        scale: Any = self.scale
+        if self.real == FP8_KV:
+            # Scales cannot be fitted to traced weights. An engine would fit them, and so would never clip.
+            excess = jnp.abs(values) / (scale * FP8_KV.largest)
+            scale *= jnp.where(excess > 1, jnp.ldexp(1.0, jnp.frexp(excess)[1]), 1)
+        return self.real.decode(self.real.encode(values / scale)) * scale
 
     def encode(self, values: Array) -> Arrays:
         return {"codes": self.before_storing(values)}

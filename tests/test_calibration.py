@@ -107,14 +107,10 @@ def test_kv_scales_cover_the_rotary_part_of_a_latent(model_copy):
     edit_tensors(folder, enlarge)
     out, manifest = calibrate(folder, words(0, 200))
     assert {"0.latents", "0.rotary", "0.index_keys"} <= manifest["kv_scales"].keys()
-    one = {"model.layers.0.self_attn.k_scale": np.ones(1, np.float32)}
-    edit_tensors(folder, lambda tensors: tensors.update(one))
-    unscaled, calibrated = tiny(folder), tiny(out)
-    with pytest.warns(mkd.MkdWarning) as warned:
-        unscaled.generate(words(1, 6), max_tokens=8, ignore_eos=True)
-    assert any("clipped" in str(warning.message) for warning in warned)
+    assert manifest["kv_scales"]["0.rotary"] > 448 * manifest["kv_scales"]["0.latents"]
+    calibrated = tiny(out)
     calibrated.generate(words(1, 6), max_tokens=8, ignore_eos=True)
-    assert calibrated.stats().saturated_values == 0 < unscaled.stats().saturated_values
+    assert calibrated.stats().saturated_values == 0
 
 
 @pytest.mark.parametrize(

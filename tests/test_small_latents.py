@@ -1,5 +1,7 @@
 """Latents as small as GLM 5.2's, in an FP8 cache."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,16 +17,15 @@ def logit_error(llm, family):
     return np.abs(llm.score(tokens[:21], tokens[21:], logits=True).logits - logits[20:-1]).mean()
 
 
-def with_scales_of_one(folder):
-    ones = {f"model.layers.{layer}.self_attn.k_scale": np.ones(1, np.float32) for layer in range(2)}
-    edit_tensors(folder, lambda tensors: tensors.update(ones))
-    return folder
+def without_scales(llm):
+    model = dataclasses.replace(llm.model, decode_weights=llm.decode_weights.replace(kv_scales=()))
+    return mkd.Engine.from_model(model, **llm.options)
 
 
 @pytest.mark.slow
-def test_derived_scales_keep_what_a_scale_of_one_loses(model_copy):
+def test_derived_scales_keep_what_a_scale_of_one_loses():
     llm = tiny("glm4_moe_lite", prefill=F32, decode=FP8_CACHE)
-    unscaled = tiny(with_scales_of_one(model_copy("glm4_moe_lite")), prefill=F32, decode=FP8_CACHE)
+    unscaled = without_scales(llm)
     with pytest.warns(mkd.MkdWarning, match="underflowed to zero"):
         assert logit_error(llm, "glm4_moe_lite") < logit_error(unscaled, "glm4_moe_lite") / 1.5
     assert llm.stats().underflowed_values == llm.stats().saturated_values == 0
@@ -54,10 +55,13 @@ def test_no_input_can_pass_the_derived_bounds():
         assert 448 / 8 < value / scales[f"0.{name}"] <= 448
 
 
-def test_small_values_in_grouped_attention_are_counted_too(model_copy):
-    def shrink(tensors):
-        tensors["model.layers.0.self_attn.v_proj.weight"] /= ml_dtypes.bfloat16(1024)
+@pytest.mark.parametrize(
+    ("factor", "message"), [(1 / 1024, r"1\d% of KV values underflowed"), (512, "clipped to the FP8 range")]
+)
+def test_values_that_do_not_fit_are_counted(model_copy, factor, message):
+    def resize(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] *= ml_dtypes.bfloat16(factor)
 
-    edit_tensors(folder := model_copy(), shrink)
-    with pytest.warns(mkd.MkdWarning, match=r"1\d% of KV values underflowed"):
-        tiny(folder).generate(list(range(20)), max_tokens=2)
+    edit_tensors(folder := model_copy(), resize)
+    with pytest.warns(mkd.MkdWarning, match=message):
+        without_scales(tiny(folder)).generate(list(range(20)), max_tokens=2)

@@ -9,10 +9,10 @@ from jax import Array
 
 from mkd.backends import native, xla
 from mkd.backends.backend import Backend, Declined
-from mkd.backends.composed import experts_by_tiles
+from mkd.backends.composed import experts_by_tiles, with_key_centre_added
 from mkd.base import validate
 from mkd.errors import OptionError, warn_once
-from mkd.formats import Matrix, Pages, Rows
+from mkd.formats import Matrix, Pages, Rows, kv_format
 
 __all__ = ["Backend", "Declined", "get"]
 
@@ -90,37 +90,34 @@ def joined_experts(
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
-    x, tail = pages.format.before_storing(x), pages.tail
-    if tail:
-        x, pages = x / tail.by_column(x.shape[-1]), pages.replace(tail=None)
-    written, saturated = get(pages.backend).write(pages, page_ids, slots, x)
-    return written.replace(tail=tail), saturated
+    return get(pages.backend).write(pages, page_ids, slots, pages.format.before_storing(x))
 
 
-def _tail_in_queries(q: Array, keys: Pages) -> tuple[Array, Pages]:
-    """Scores stay as they are if the queries take the factor."""
-    return (q * keys.tail.by_column(q.shape[-1]), keys.replace(tail=None)) if keys.tail else (q, keys)
+def _as_taken(keys: Pages, values: Pages | int, rows: Rows) -> tuple[Pages, Pages | int, Rows]:
+    backend = get(keys.backend)
+    if rows.key_centre is None or backend.adds_key_centres:
+        return keys, values, rows
+    assert isinstance(values, Pages)
+    return with_key_centre_added(keys, values, rows, kv_format(backend.wide_format), backend.page_layout)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
-    return get(keys.backend).attend(*_tail_in_queries(q, keys), values, rows, scale)
+    return get(keys.backend).attend(q, *_as_taken(keys, values, rows), scale)
 
 
 def attend_selected(
     q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
 ) -> Array:
-    q, latents = _tail_in_queries(q, latents)
     return get(latents.backend).attend_selected(q, latents, value_width, slots, counts, scale)
 
 
 def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
-    return get(keys.backend).attend_share(*_tail_in_queries(q, keys), values, rows, scale)
+    return get(keys.backend).attend_share(q, *_as_taken(keys, values, rows), scale)
 
 
 def attend_selected_share(
     q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
 ) -> tuple[Array, Array]:
-    q, latents = _tail_in_queries(q, latents)
     return get(latents.backend).attend_selected_share(q, latents, value_width, slots, counts, scale)
 
 

@@ -76,6 +76,8 @@ class Backend:
     # For a cache that is split by tokens.
     attend_share: Callable[..., tuple[Array, Array]] = takes_no_shares
     attend_selected_share: Callable[..., tuple[Array, Array]] = takes_no_shares
+    # Whether attention reads `Rows.key_centre`. Otherwise it is given a wide copy of pages that have one.
+    adds_key_centres: bool = False
 
     def replace(self, **changes: Any) -> "Backend":
         """A new backend with some functions replaced, and with them whatever rests on those.
@@ -100,6 +102,8 @@ class Backend:
             )
         if changes.keys() & {"attend", "attend_selected"}:
             implied["attend_selected_share"] = takes_no_shares
+        if changes.keys() & {"attend", "attend_share"}:
+            implied["adds_key_centres"] = False
         if "attend_share" in changes:
             implied["attend_selected_share"] = functools.partial(
                 composed.attend_gathered_share, changes["attend_share"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mkd.backends.backend import Backend, Declined
 from mkd.backends.deferred import StackedVector, Sum
@@ -16,6 +16,7 @@ from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts, Indexer
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat, quantize
+from mkd.formats.kv_transform import RotatingCentre
 
 Random = Callable[..., Array]  # from a shape
 
@@ -93,6 +94,8 @@ class AttentionCase:
     indexer: Indexer | None = None  # which chooses the selected tokens
     second_format: KvFormat | None = None  # of the values or the index keys, if it is another
     token_ways: int = 1  # if more, the pages are one device's share, and every device's queries attend
+    may_be_centred: bool = False  # the keys have a bias, which the loaded weights may show to be large
+    is_centred: bool = False
 
     def __str__(self) -> str:
         formats = f"{self.format} and {self.second_format}" if self.second_format else self.format
@@ -114,6 +117,8 @@ class AttentionCase:
             shape = self.indexer.heads, self.indexer.head_dim
             selection = SelectionCase(self.second_format or self.format, *shape, self.page_size)
             return dataclasses.replace(self, indexer=None, second_format=None), selection
+        if self.queries == 1 and self.may_be_centred:
+            return self, dataclasses.replace(self, is_centred=True)
         if self.queries == 1 or self.is_selected:
             return (self,)
         return self, dataclasses.replace(self, queries=_LONG_PREFILL)
@@ -146,6 +151,11 @@ class AttentionCase:
             )
         table = jnp.arange(page_count, dtype=jnp.int32)[::-1].reshape(table_width, 2).T
         rows = Rows(table, jnp.int32([self.page_size, 2]), jnp.int32([self.queries, 1]))
+        if self.is_centred and backend.adds_key_centres:
+            shape = self.kv_heads, self.width
+            phases, rates = (lax.bitcast_convert_type(draw(*shape), jnp.uint32) * 2**9 for _ in range(2))
+            entries = 1000 + 3 * table
+            rows = rows.replace(key_centre=RotatingCentre(draw(*shape), phases, rates), entries=entries)
         if self.latent_value_width:
             return attend(q, written("latents"), self.latent_value_width, rows, scale)
         return attend(q, written("keys"), written("values"), rows, scale)

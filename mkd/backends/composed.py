@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends.deferred import StackedVector, Sum
-from mkd.formats import Matrix, Pages, Rows
+from mkd.formats import KvFormat, Matrix, Pages, Rows
+from mkd.formats.pages import slot_positions
 
 _EXPERT_TILE = 64  # rows multiplied by one expert at a time
 _TOKEN_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each token
@@ -90,6 +91,31 @@ def attend_gathered(
 
     output = lax.map(attend_tile, (tiled(q), tiled(slots), tiled(counts)))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], output)
+
+
+def with_key_centre_added(
+    keys: Pages,
+    values: Pages,
+    rows: Rows,
+    wide: KvFormat,
+    page_layout: Callable[[str, KvFormat], tuple[Any, bool]],
+) -> tuple[Pages, Pages, Rows]:
+    """A wide copy of every row's pages, with whole keys, for an `attend` that knows nothing of centres."""
+    assert rows.key_centre is not None and rows.entries is not None
+    page_ids = rows.pages.ravel()
+
+    def copy(name: str, vectors: Array) -> Pages:
+        dtype, transposed = page_layout(name, wide)
+        pages = Pages({"codes": jnp.empty(0, dtype)}, wide, transposed=transposed, backend=keys.backend)
+        return pages.replace(arrays=pages.orient(pages.encode(vectors)))
+
+    centres = rows.key_centre.at(slot_positions(rows.entries.ravel(), keys.page_size)).swapaxes(1, 2)
+    table = jnp.arange(page_ids.size, dtype=jnp.int32).reshape(rows.pages.shape)
+    return (
+        copy("keys", keys.read(page_ids) + centres),
+        copy("values", values.read(page_ids)),
+        Rows(table, rows.starts, rows.counts),
+    )
 
 
 def with_heads_joined(attend: Callable[..., Any], q: Array, *others: Any) -> tuple[Array, Array]:

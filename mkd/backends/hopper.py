@@ -199,6 +199,9 @@ def select(
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool) -> Array:
+    if rows.key_centre is not None and q.shape[1] > 1:
+        warn_once("prefill attends to centred FP8 keys in plain JAX, which is much slower; give it kv='bf16'")
+        return xla.attend(q, keys, values, rows, scale)
     options: dict = {"scale": scale * keys.scale, "interpret": interpret}
     decode: Any
     prefill: Any
@@ -210,9 +213,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float,
         cached, value_scale = [_codes(keys), _codes(values)], values.scale
     if q.shape[1] > 1:
         return _launch(prefill, q, *cached, rows.pages, rows.starts, rows.counts, **options) * value_scale
-    return (
-        _launch(decode, q[:, 0], *cached, rows.pages, _decode_lengths(rows), **options)[:, None] * value_scale
-    )
+    return _launch(decode, q[:, 0], *cached, *_decode_table(rows, keys), **options)[:, None] * value_scale
 
 
 def attend_selected(
@@ -226,7 +227,7 @@ def attend_share(
     q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool
 ) -> tuple[Array, Array]:
     options = {"scale": scale * keys.scale, "interpret": interpret}
-    table = rows.pages, _decode_lengths(rows)
+    table = _decode_table(rows, keys)
     if isinstance(values, int):
         latent = functools.partial(kernels.latent_share_attention, value_width=values)
         mixed, log_totals = _launch(latent, q, _codes(keys), *table, **options)
@@ -245,8 +246,13 @@ def attend_selected_share(
     return mixed * latents.scale, log_totals
 
 
-def _decode_lengths(rows: Rows) -> Array:
-    return jnp.where(rows.counts > 0, rows.starts + 1, 0)
+def _decode_table(rows: Rows, keys: Pages) -> tuple[Any, ...]:
+    """Each row's pages and length, and the keys' centre if they have one."""
+    table = rows.pages, jnp.where(rows.counts > 0, rows.starts + 1, 0)
+    if (centre := rows.key_centre) is None:
+        return table
+    angles = (lax.bitcast_convert_type(turns, jnp.int32) for turns in (centre.phases, centre.rates))
+    return *table, (rows.entries, centre.amplitudes / keys.scale, *angles)
 
 
 def _launch(kernel: Callable[..., Any], *operands: Any, **options: Any) -> Any:

@@ -5,6 +5,7 @@ The signatures here are the contract for all backends. Activations are float32 o
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,6 +18,7 @@ from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.activations import round_activations
+from mkd.formats.pages import slot_positions
 from mkd.formats.weights import F32
 
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time
@@ -103,7 +105,8 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, sha
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
     """Causal attention of [rows, queries, heads, width] over paged KV. Unused queries give zeros.
 
-    An integer for `values` means that so many leading columns of each key are its value, as in MLA.
+    An integer for `values` means that so many leading columns of each key are its value, as in MLA. Where
+    `rows` has a key centre, each key is what the pages hold plus the centre at its position.
     """
     return _attend_with_log_totals(q, keys, values, rows, scale)[0]
 
@@ -116,20 +119,27 @@ def _attend_with_log_totals(
     value_width = values if isinstance(values, int) else values.width
     block_pages = min(max(_ATTENTION_BLOCK // page_size, 1), rows.pages.shape[1])
     block = block_pages * page_size
-    table = jnp.pad(rows.pages, ((0, 0), (0, -rows.pages.shape[1] % block_pages)))
+    table, entries = jax.tree.map(
+        lambda a: jnp.pad(a, ((0, 0), (0, -a.shape[1] % block_pages))), (rows.pages, rows.entries)
+    )
     lengths = rows.starts + rows.counts
     offsets = jnp.arange(queries)
     last_visible = jnp.where(offsets < rows.counts[:, None], rows.starts[:, None] + offsets, -1)
     q = q.reshape(row_count, queries, kv_heads, heads // kv_heads, width) * scale
 
+    def in_block(by_entry: Array, index: Array) -> Array:
+        return lax.dynamic_slice_in_dim(by_entry, index * block_pages, block_pages, axis=1)
+
     def read(pages: Pages, index: Array) -> Array:
-        page_ids = lax.dynamic_slice_in_dim(table, index * block_pages, block_pages, axis=1)
-        return pages.read(page_ids).swapaxes(1, 2).reshape(row_count, kv_heads, block, -1)
+        return pages.read(in_block(table, index)).swapaxes(1, 2).reshape(row_count, kv_heads, block, -1)
 
     def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, mass, output = state
         positions = index * block + jnp.arange(block)
         k = read(keys, index)
+        if rows.key_centre is not None:
+            places = slot_positions(in_block(entries, index), page_size).reshape(row_count, block)
+            k += rows.key_centre.at(places).swapaxes(1, 2)
         v = k[..., :values] if isinstance(values, int) else read(values, index)
         v = jnp.where((positions < lengths[:, None])[:, None, :, None], v, 0)
         scores = jnp.einsum("rtkgd,rksd->rtkgs", q, k, precision="highest")
@@ -213,4 +223,5 @@ BACKEND = Backend(
     fastest_activations=fastest_activations,
     page_layout=page_layout,
     empty=jnp.zeros,
+    adds_key_centres=True,
 )

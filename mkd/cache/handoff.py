@@ -1,5 +1,7 @@
 """Moving a prompt's KV from the prefill pool to the decode pool. One device takes the same path as many."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,8 @@ from mkd.cache.kv_cache import Cache
 from mkd.cache.table import CONFLICT, FENCE, NONE, RANGE, PageTable, RowFaults, Stamps
 from mkd.formats import Pages
 from mkd.formats.interface import Arrays
+from mkd.formats.kv_transform import KvTransform
+from mkd.formats.pages import slot_positions
 
 
 class Handoff(struct.PyTreeNode):
@@ -43,13 +47,18 @@ def export_with_counts(
         table, source.stamps, jnp.zeros((1, 1), jnp.int32), page_size, "prefill", integrity
     )
     page_ids = checked.rows.pages[0].at[entries].get(mode="clip")
-    is_filled = entries[:, None] * page_size + jnp.arange(page_size) < checked.rows.starts[0]
+    positions = slot_positions(entries, page_size)
+    is_filled = positions < checked.rows.starts[0]
     layers, counts = [], jnp.zeros(3, jnp.int32)
     for cached, targets in zip(source.layers, destination.layers, strict=True):
         layer = {}
         for name, target in targets.items():
             blank = jax.tree.map(lambda a: np.empty(0, a.dtype), target)  # the destination may be abstract
-            layer[name], more = _cast(cached[name], page_ids, is_filled, blank)
+            both = cached[name], blank
+            is_alike = len({(pages.format, pages.scale, pages.transform) for pages in both}) == 1
+            plain = [pages.replace(transform=None) for pages in both]
+            transforms = [pages.transform for pages in both]
+            layer[name], more = _cast(plain, transforms, page_ids, positions, is_filled, is_alike)
             counts += more
         layers.append(layer)
     stamps = Stamps.of(source.stamps[page_ids])
@@ -59,13 +68,28 @@ def export_with_counts(
 
 
 # This and `_store` are jitted so that pages of one kind are traced once.
-@jax.jit
-def _cast(source: Pages, page_ids: Array, is_filled: Array, target: Pages) -> tuple[Arrays, Array]:
+@functools.partial(jax.jit, static_argnames="is_alike")
+def _cast(
+    pages: list[Pages],
+    transforms: list[KvTransform | None],
+    page_ids: Array,
+    positions: Array,
+    is_filled: Array,
+    is_alike: bool,
+) -> tuple[Arrays, Array]:
+    """Each list has the source's and then the target's."""
+
     def filled(array: Array) -> Array:
         return jnp.where(is_filled[:, None, :, None], array, jnp.zeros((), array.dtype))
 
-    values = target.format.before_storing(filled(source.read(page_ids)))
-    if (source.format, source.scale, source.tail) == (target.format, target.scale, target.tail):
+    (source, target), (old, new) = pages, transforms
+    by_token = source.read(page_ids).swapaxes(1, 2)
+    if old is not None:
+        by_token = old.undo(by_token, positions)
+    if new is not None:
+        by_token = new.apply(by_token, positions)
+    values = target.format.before_storing(filled(by_token.swapaxes(1, 2)))
+    if is_alike:
         held = target.adopt(jax.tree.map(filled, source.gather(page_ids)))  # not rounded a second time
         saturated, was_nonzero = jnp.int32(0), filled(jnp.ones(values.shape, bool))  # true zeros are rare
     else:

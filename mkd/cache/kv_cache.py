@@ -1,7 +1,7 @@
 """A pool's contents on its devices: pages for every layer, and a stamp for every page."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,17 +11,13 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.cases import abstract_pages
-from mkd.config import LatentAttention
+from mkd.cache.scales import KvScales, scaling
 from mkd.formats import Pages
-from mkd.formats.conformance import check_round_trip
-from mkd.formats.pages import Tail
+from mkd.formats.conformance import check_kv_format
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import KV_AXIS, REPEAT_AXIS, Split, follows_tokens, partition, per_device
 
 PAGES_SPEC = partition(Split(1, "kv"))
-
-# By "<layer>.<what is cached>", and 1 where absent. With "<layer>.rotary", that part of a latent has its own.
-KvScales = Mapping[str, float]
 
 
 class Cache(struct.PyTreeNode):
@@ -58,35 +54,25 @@ def cache_specs(setup: Setup) -> Cache:
     return Cache(layers, PartitionSpec())  # type: ignore[arg-type]
 
 
-def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[float, Tail | None]:
-    """What one kind of pages' values are divided by."""
-    if not setup.precision.cached_format(layer, name).takes_stored_scales:
-        return 1.0, None
-    shape, scale = setup.config.attention, kv_scales.get(f"{layer}.{name}", 1.0)
-    rotary = kv_scales.get(f"{layer}.rotary", scale)
-    if isinstance(shape, LatentAttention) and name == "latents" and rotary != scale:
-        return scale, Tail(shape.kv_rank, rotary / scale)
-    return scale, None
+def check_cached_formats(setup: Setup) -> None:
+    for layer in range(setup.config.layers):
+        for name, (heads, width) in setup.config.cached(layer).items():
+            check_kv_format(setup.precision.cached_format(layer, name), name, heads, width)
 
 
 def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales) -> Cache:
     """The cache with a `jax.ShapeDtypeStruct` for each array."""
     specs: Any = cache_specs(setup)
-    for layer in range(setup.config.layers):
-        for name, (heads, width) in setup.config.cached(layer).items():
-            format = setup.precision.cached_format(layer, name)
-            format.require_whole_blocks(f"a vector of {name}", (width,))
-            check_round_trip(format, (1, heads, width))
+    check_cached_formats(setup)
 
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:
-        scale, tail = scaling(setup, kv_scales, layer, name)
+        scale, transform = scaling(setup, kv_scales, layer, name)
         format, backend = (
             setup.precision.cached_format(layer, name),
             setup.attention_backend(page_size, layer),
         )
-        made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend).replace(
-            tail=tail
-        )
+        made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend)
+        made = made.replace(transform=transform)
         sharding = NamedSharding(setup.mesh, specs.layers[layer][name])
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
 

@@ -14,13 +14,18 @@ from mkd import backends
 from mkd.backends import Backend
 from mkd.backends.backend import keep_plain
 from mkd.backends.native.arena import Arena
+from mkd.cache.scales import KvScales
 from mkd.checkpoint.joining import Made, joined_layer
 from mkd.checkpoint.shares import abstract_with_own_shares, with_own_shares
 from mkd.checkpoint.source import Source, convert
+from mkd.config import Precision
+from mkd.errors import OptionError
 from mkd.formats import Matrix, WeightFormat
 from mkd.formats.conformance import check_round_trip
 from mkd.formats.weights import BuiltIn
 from mkd.model.inventory import Tensor, check_divisible, check_overrides, inventory
+from mkd.model.kv_fitting import fitted
+from mkd.model.kv_ranges import decides_ranges, layer_ranges
 from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
 from mkd.phase.sharding import per_device, place, undone_by_share
@@ -31,31 +36,54 @@ def load_weights(
     setups: Sequence[Setup],
     arena: Arena,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]],
+    decode: Precision,
 ) -> list[Weights]:
-    """Weights for each setup, the first's in `arena`. A tensor that two of them hold alike is one buffer."""
+    """Weights for each setup, the first's in `arena`. A tensor that two of them hold alike is one buffer.
+
+    An FP8 cache is fitted to what `decode` is made from, so a process that holds one phase fits it alike.
+    """
+    config = source.config
     layers: list[dict[int | None, dict[str, Any]]] = [{} for _ in setups]
-    for index, tensors in itertools.groupby(track(inventory(source.config)), lambda tensor: tensor.layer):
-        values = {tensor: load_tensor(source, tensor, setups, arena) for tensor in tensors}
+    kv_scales: KvScales = source.kv_scales
+    deciding: dict[str, Matrix] = {}  # the embedding waits here for the first layer
+    for index, tensors in itertools.groupby(track(inventory(config)), lambda tensor: tensor.layer):
+        values = {}
+        for tensor in tensors:
+            formats = [tensor.format(config, setup.precision) for setup in setups]
+            if decides_ranges(tensor):
+                *stored, deciding[tensor.name] = source.read(
+                    tensor, [*formats, tensor.format(config, decode)]
+                )
+            else:
+                stored = list(source.read(tensor, formats))
+            values[tensor] = _held(tensor, stored, setups, arena)
         made: Made = {}
         for which, setup in enumerate(setups):
             layers[which][index] = joined_layer({t: held[which] for t, held in values.items()}, setup, made)
-    return [assemble(held, setup, source.kv_scales) for held, setup in zip(layers, setups, strict=True)]
+        if index is not None:
+            kv_scales = fitted(config, kv_scales, index, layer_ranges(config, deciding))
+            deciding = {}
+    return [assemble(held, setup, kv_scales) for held, setup in zip(layers, setups, strict=True)]
 
 
-def load_tensor(
-    source: Source, tensor: Tensor, setups: Sequence[Setup], arena: Arena | None = None
-) -> list[Any]:
+def load_tensor(source: Source, tensor: Tensor, setups: Sequence[Setup]) -> list[Any]:
     """The tensor as each setup holds it."""
+    formats = [tensor.format(setup.config, setup.precision) for setup in setups]
+    return _held(tensor, source.read(tensor, formats), setups, None)
+
+
+def _held(
+    tensor: Tensor, sources: Sequence[Matrix], setups: Sequence[Setup], arena: Arena | None
+) -> list[Any]:
     placed: dict[Any, Matrix] = {}
     held = []
-    formats = [tensor.format(setup.config, setup.precision) for setup in setups]
-    for setup, format, stored in zip(setups, formats, source.read(tensor, formats), strict=True):
+    for setup, stored in zip(setups, sources, strict=True):
         backend = _backend_of(tensor, setup)
         spec = tensor.partition(*setup.placement)
         key = (_held_format(tensor, setup), setup.mesh, spec, backend and backend.arrange)
         if key not in placed:
             put = functools.partial(place, mesh=setup.mesh, spec=spec)
-            matrix = jax.tree.map(put, _cut(tensor, convert(tensor, stored, format), setup))
+            matrix = jax.tree.map(put, _cut(tensor, _converted(tensor, stored, setup), setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
             placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
             is_whole = not tensor.has_column_order(setup.config, setup.precision)  # else XLA slices it
@@ -63,6 +91,15 @@ def load_tensor(
                 placed[key] = jax.tree.map(arena.keep, placed[key])
         held.append(_labelled(tensor, placed[key], setup, backend))
     return held
+
+
+def _converted(tensor: Tensor, stored: Matrix, setup: Setup) -> Matrix:
+    format = tensor.format(setup.config, setup.precision)
+    matrix = convert(tensor, stored, format)
+    # The vocabulary's padding is never read, so a format may divide by its zeros.
+    if not isinstance(format, BuiltIn) and not jnp.isfinite(matrix.dequantize()[: tensor.shape[0]]).all():
+        raise OptionError(f"in the format {format}, {tensor.path} has values that are not finite")
+    return matrix
 
 
 def arena_for(abstract: Weights) -> Arena:

@@ -80,12 +80,12 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
 
 
 def range_warning(counts: Counts, workers: Workers) -> str | None:
-    """If KV does not fit its format, at either end."""
+    """If KV does not fit its format, at either end. FP8's range is fitted at load, but a user's format's is not."""
     share = workers.meter.underflowed_values / max(workers.meter.values_watched_for_underflow, 1)
     if share > _UNDERFLOW_THAT_MATTERS:
         return (
             f"{share:.0%} of KV values underflowed to zero, being too small for the cache's scale; "
-            "calibration or kv='bf16' avoids that"
+            "kv='bf16' avoids that"
         )
     if not (saturated := workers.meter.saturated_values):
         return None

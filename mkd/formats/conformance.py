@@ -1,4 +1,4 @@
-"""Whether a user's format does what it declares, found by tracing it before anything is loaded."""
+"""Whether a user's format does what it declares, found by tracing and trying it before anything is loaded."""
 
 import functools
 from collections.abc import Mapping
@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from mkd.errors import OptionError
+from mkd.errors import OptionError, first_line
 from mkd.formats.interface import Format, KvFormat, Stored
+from mkd.formats.kv import KV_FORMATS
 
 _NOT_TRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 
@@ -44,8 +46,48 @@ def check_round_trip(format: Format, shape: tuple[int, ...]) -> None:
         raise OptionError(
             f"{format} needs concrete values; write it in jax.numpy, or wrap it in jax.pure_callback"
         ) from None
+    except OptionError:
+        raise
+    except (TypeError, ValueError, KeyError, IndexError) as error:
+        raise OptionError(
+            f"{format} fails on values of shape {shape} ({type(error).__name__}: {first_line(error)})"
+        ) from error
     if _described(decoded) != _described(values):
         raise OptionError(f"{format} must decode to {_described(values)}, not {_described(decoded)}")
+
+
+@functools.cache
+def check_kv_format(format: KvFormat, name: str, heads: int, width: int) -> None:
+    format.require_whole_blocks(f"a vector of {name}", (width,))
+    if format in KV_FORMATS.values():
+        return
+    check_round_trip(format, (1, heads, width))
+    # As a step writes them, and as the handoff does.
+    for shape in ((4, max(heads, 2), width), (2, max(heads, 2), 4, width)):
+        check_round_trip(format, shape)
+        _check_vectors_stand_alone(format, shape)
+
+
+def _check_vectors_stand_alone(format: KvFormat, shape: tuple[int, ...]) -> None:
+    """Otherwise a request's output would depend on its neighbours, and on what padding holds."""
+    dice = np.random.default_rng(0)
+    sample, others = dice.normal(size=(2, *shape)).astype(np.float32)
+    round_trip = jax.jit(lambda values: format.decode(format.encode(values)))
+
+    def run(values: np.ndarray) -> np.ndarray:
+        with jax.core.eval_context():  # this may be called inside a user's `jit`
+            return np.asarray(round_trip(values))
+
+    if not np.isfinite(wanted := run(sample)).all():
+        raise OptionError(f"{format} gives values that are not finite, from ordinary ones")
+    for kept in ((0,) * (len(shape) - 1), (-1,) * (len(shape) - 1)):
+        changed = others * 37 + 5
+        changed[kept] = sample[kept]
+        if not np.array_equal(run(changed)[kept], wanted[kept]):
+            raise OptionError(
+                f"{format} rounds a vector differently beside other vectors; a KV format may mix only "
+                "the last axis, since the others hold other requests"
+            )
 
 
 def _described(arrays: Any) -> Any:

@@ -1,19 +1,23 @@
 """The one type that holds a matrix in any format."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
 from mkd.base import jax_settings
 from mkd.errors import OptionError
+from mkd.formats.conformance import check_declaration, check_round_trip
 from mkd.formats.gradients import watching_for_gradients
 from mkd.formats.interface import Arrays, WeightFormat
-from mkd.formats.weights import BuiltIn, Float, weight_format, with_block
+from mkd.formats.simulated import Simulated, SimulatedWeights
+from mkd.formats.weights import F32, BuiltIn, Float, weight_format, with_block
 
 _FIELDS = ("codes", "scales", "gain")
 
@@ -93,12 +97,12 @@ class Matrix(struct.PyTreeNode):
 
 
 @jax_settings.traceable
-def quantize(values: Array, format: str | WeightFormat, group: int = 32) -> Matrix:
+def quantize(values: Array, format: str | WeightFormat | Simulated, group: int = 32) -> Matrix:
     """Round [..., N, K] to the nearest values that `format` can hold. A 4-bit group must divide K.
 
     Under `jax.grad`, the gradient of the matrix's values passes straight through to `values`.
     """
-    format = weight_format(format, group) if isinstance(format, str) else format
+    format = _checked(format, group, np.shape(values))
     if isinstance(format, Float):
         return _encode(values, format)
     wants_gradient, has_returned = False, False
@@ -119,9 +123,34 @@ def quantize(values: Array, format: str | WeightFormat, group: int = 32) -> Matr
     return matrix.replace(gradient_path=(values - lax.stop_gradient(values)).astype(jnp.float32))
 
 
+def _checked(choice: Any, group: int, shape: tuple[int, ...]) -> WeightFormat:
+    if isinstance(choice, str):
+        format: WeightFormat = weight_format(choice, group)
+    elif isinstance(choice, Simulated):
+        format = SimulatedWeights(choice, F32)
+    elif isinstance(choice, WeightFormat):
+        format = choice
+    else:
+        raise OptionError(f"quantize takes a format's name, a Simulated or a WeightFormat, not {choice!r}")
+    if isinstance(format, Float):
+        return format
+    if len(shape) < 2:
+        raise OptionError(f"{format} holds matrices [..., N, K], and not values of shape {shape}")
+    if not isinstance(format, BuiltIn):
+        check_declaration(format)
+        format.require_whole_blocks(f"a matrix of shape {shape}", shape)
+        check_round_trip(format, shape[-2:])
+    return format
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _encode(values: Array, format: WeightFormat) -> Matrix:
-    return Matrix.of(format.stored_as, format.encode(values.astype(jnp.float32)))
+    values, stack = values.astype(jnp.float32), values.shape[:-2]
+    if isinstance(format, BuiltIn) or math.prod(stack) == 1:
+        return Matrix.of(format.stored_as, format.encode(values))
+    # One matrix at a time, so that a scale for the whole of it means what it says.
+    arrays = lax.map(format.encode, values.reshape(-1, *values.shape[-2:]))
+    return Matrix.of(format.stored_as, jax.tree.map(lambda a: a.reshape(*stack, *a.shape[1:]), arrays))
 
 
 @jax_settings.traceable

@@ -1,25 +1,15 @@
 """One layer's cached keys, values or latents, in any KV format."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array, lax
 
 from mkd.formats.gradients import refusing_gradients
 from mkd.formats.interface import Arrays, KvFormat
-
-
-class Tail(NamedTuple):
-    """The columns from `first` on, which are stored divided by a further `factor`: a latent's rotary part."""
-
-    first: int
-    factor: float
-
-    def by_column(self, width: int) -> np.ndarray:
-        return np.where(np.arange(width) < self.first, 1, self.factor).astype(np.float32)
+from mkd.formats.kv_transform import KvTransform, RotatingCentre
 
 
 class Pages(struct.PyTreeNode):
@@ -34,7 +24,8 @@ class Pages(struct.PyTreeNode):
     scale: float = struct.field(pytree_node=False, default=1.0)  # values are stored divided by it
     transposed: bool = struct.field(pytree_node=False, default=False)
     backend: Any = struct.field(pytree_node=False, default="xla")  # which one attends over it
-    tail: Tail | None = struct.field(pytree_node=False, default=None)  # no backend's operation sees one
+    # Applied before `encode`, and undone by `read`. No backend's operation sees one.
+    transform: KvTransform | None = struct.field(pytree_node=False, default=None)
 
     @property
     def data(self) -> Array:
@@ -49,23 +40,13 @@ class Pages(struct.PyTreeNode):
     def width(self) -> int:
         return self.format.columns_in(self.data.shape[2 if self.transposed else 3])
 
-    def _column_scales(self, values: Array) -> Any:
-        return self.scale * self.tail.by_column(values.shape[-1]) if self.tail else self.scale
-
-    @property
-    def _is_scaled(self) -> bool:
-        return self.scale != 1 or self.tail is not None
-
     def encode(self, values: Array) -> Arrays:
         """Float32 [..., width], as these pages hold it."""
         if not jnp.issubdtype(self.format.arrays["codes"].dtype, jnp.floating):
             values = refusing_gradients(
                 values, f"no gradient passes through {self.format} pages; use mkd.forward"
             )
-        encoded = self.format.stored_as.encode(
-            values / self._column_scales(values) if self._is_scaled else values
-        )
-        return self.adopt(encoded)
+        return self.adopt(self.format.stored_as.encode(values if self.scale == 1 else values / self.scale))
 
     def adopt(self, encoded: Arrays) -> Arrays:
         """The same bits in these pages' dtypes."""
@@ -74,13 +55,13 @@ class Pages(struct.PyTreeNode):
     def decode(self, held: Arrays) -> Array:
         declared = self.format.arrays
         values = self.format.decode({name: _as_bits(held[name], declared[name].dtype) for name in held})
-        return values * self._column_scales(values) if self._is_scaled else values
+        return values if self.scale == 1 else values * self.scale
 
     def saturated(self, values: Array) -> Array:
         """1 for each value that `encode` would clip, or a single 0 if it never does."""
         if self.format.largest == math.inf:
             return jnp.int32(0)
-        return (jnp.abs(values) > self.format.largest * self._column_scales(values)).astype(jnp.int32)
+        return (jnp.abs(values) > self.format.largest * self.scale).astype(jnp.int32)
 
     def count_saturated(self, values: Array) -> Array:
         return self.saturated(values).sum()
@@ -96,8 +77,20 @@ class Pages(struct.PyTreeNode):
         return self.orient({name: array.at[page_ids].get(mode="clip") for name, array in self.arrays.items()})
 
     def read(self, page_ids: Array) -> Array:
-        """Float32 [*page_ids.shape, heads, slots, width]."""
-        return self.decode(self.gather(page_ids))
+        """Float32 [*page_ids.shape, heads, slots, width]. Pages that follow each other in the last axis of
+        `page_ids` are taken to be a sequence's, from its start.
+        """
+        held = self.decode(self.gather(page_ids))
+        if self.transform is None:
+            return held
+        entries = jnp.arange(held.shape[-4]) if held.ndim > 3 else jnp.int32(0)
+        positions = slot_positions(entries, self.page_size)
+        return self.transform.undo(held.swapaxes(-3, -2), positions).swapaxes(-3, -2)
+
+
+def slot_positions(entries: Array, page_size: int) -> Array:
+    """[*entries.shape, slots], for the pages at these places in their sequence."""
+    return entries[..., None] * page_size + jnp.arange(page_size)
 
 
 def _as_bits(array: Array, dtype: Any) -> Array:
@@ -110,3 +103,6 @@ class Rows(struct.PyTreeNode):
     pages: Array  # int32 [rows, table width], all in range
     starts: Array  # int32 [rows]
     counts: Array  # int32 [rows]: queries in use; their own KV is already written
+    # Only for a backend that `adds_key_centres`: what each key lacks, and each page's place in its sequence.
+    key_centre: RotatingCentre | None = None
+    entries: Array | None = None  # int32 [rows, table width]

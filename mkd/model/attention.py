@@ -1,6 +1,7 @@
 """Grouped-query and latent attention. Both write the step's KV first, then attend over the pages.
 
 Each returns this device's part of the output, the updated cache, and the count of saturated values.
+Pages hold vectors as their `KvTransform` leaves them, and attention makes up for that.
 """
 
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jax import Array
 
 from mkd import backends
 from mkd.config import GroupedAttention, LatentAttention
-from mkd.formats import Pages
+from mkd.formats import Pages, Rows
+from mkd.formats.kv_transform import KvTransform
 from mkd.model import indexer
 from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
@@ -17,9 +19,16 @@ from mkd.model.split_attention import over_shares
 from mkd.model.weights import Layer
 from mkd.phase.sharding import ALL_AXES, KV_AXIS
 
+Transforms = dict[str, KvTransform]  # of the pages that have one, for this device's heads
+
 
 def grouped(
-    x: Array, layer: Layer, cached: dict[str, Pages], context: Context, shape: GroupedAttention
+    x: Array,
+    layer: Layer,
+    cached: dict[str, Pages],
+    transforms: Transforms,
+    context: Context,
+    shape: GroupedAttention,
 ) -> tuple[Array, dict[str, Pages], Saturated]:
     projected = project(x, layer, "q", "k", "v")
 
@@ -39,8 +48,16 @@ def grouped(
     if "key_centre" in layer:  # a query's scores all move alike, so its weights stay as they were
         centre, balance = (layer[name].reshape(keys.shape[1:]) for name in ("key_centre", "key_balance"))
         q, keys = q * balance.repeat(q.shape[1] // len(balance), axis=0), (keys - centre) / balance
-    cached, saturated = context.write(cached, {"keys": keys, "values": in_heads("v")})
-    mixed = _attend(q, cached["keys"], cached["values"], context).reshape(len(x), -1)
+    cached, saturated = _write(cached, {"keys": keys, "values": in_heads("v")}, transforms, context)
+    rows = _rows(context)
+    if of_keys := transforms.get("keys"):
+        q = of_keys.to_queries(q)
+        if of_keys.rotating:
+            rows = rows.replace(key_centre=of_keys.rotating, entries=_entries(context))
+    mixed = _attend(q, cached["keys"], cached["values"], rows, context)
+    if "values" in transforms:
+        mixed = transforms["values"].undo_mixed(mixed)
+    mixed = mixed.reshape(len(x), -1)
     context.note(queries=q, mixed_values=mixed)
     return backends.matmul(mixed, layer["o"]), cached, saturated
 
@@ -49,6 +66,7 @@ def latent(
     x: Array,
     layer: Layer,
     cached: dict[str, Pages],
+    transforms: Transforms,
     selection: Selection | None,
     context: Context,
     shape: LatentAttention,
@@ -80,16 +98,21 @@ def latent(
         new["latents"] -= layer["key_centre"]
     if shape.indexer and "index_keys" in cached:
         new["index_keys"] = indexer.keys(projected["index_k"].value()[:, None], layer, context, shape.indexer)
-    cached, saturated = context.write(cached, new)
+    cached, saturated = _write(cached, new, transforms, context)
 
     if shape.indexer and "index_keys" in cached:
-        selection = indexer.select(
-            x, projected["index_q"].value(), layer, cached["index_keys"], context, shape.indexer
-        )
+        index_q = indexer.queries(projected["index_q"].value(), context, shape.indexer)
+        if "index_keys" in transforms:
+            index_q = transforms["index_keys"].to_queries(index_q)
+        selection = indexer.select(x, index_q, layer, cached["index_keys"], context, shape.indexer)
+    if "latents" in transforms:
+        q = transforms["latents"].to_queries(q)
     if selection is None:
-        mixed = _attend(q, cached["latents"], rank, context)
+        mixed = _attend(q, cached["latents"], rank, _rows(context), context)
     else:
         mixed = _attend_selected(q, cached["latents"], rank, selection, context)
+    if "latents" in transforms:
+        mixed = transforms["latents"].undo_mixed(mixed)
     if "key_centre" in layer:  # latents are the values too
         mixed += layer["key_centre"][:rank]
     values = per_head(mixed.reshape(len(x), -1, rank), "v_up").reshape(len(x), -1)
@@ -97,13 +120,32 @@ def latent(
     return backends.matmul(values, layer["o"]), cached, saturated, selection
 
 
-def _attend(q: Array, keys: Pages, values: Pages | int, context: Context) -> Array:
+def _write(
+    cached: dict[str, Pages], new: dict[str, Array], transforms: Transforms, context: Context
+) -> tuple[dict[str, Pages], Saturated]:
+    held = {name: one.apply(new[name], context.table.positions) for name, one in transforms.items()}
+    return context.write(cached, new | held)
+
+
+def _rows(context: Context) -> Rows:
+    return context.share.rows if context.share else context.table.rows
+
+
+def _entries(context: Context) -> Array:
+    """For each page of `_rows`, its place in its sequence."""
+    pages = context.table.rows.pages
+    if not (share := context.share):
+        return jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape)
+    is_elsewhere = (pages < share.first_page) | (pages >= share.end_page)
+    entries = jnp.argsort(is_elsewhere, axis=1, stable=True)
+    return entries.repeat(len(share.rows.pages) // len(pages), axis=0)
+
+
+def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, context: Context) -> Array:
     scale = context.setup.config.softmax_scale
-    if share := context.share:
-        return over_shares(
-            lambda gathered: backends.attend_share(gathered, keys, values, share.rows, scale), q
-        )
-    return backends.attend(context.by_row(q), keys, values, context.table.rows, scale)
+    if context.share:
+        return over_shares(lambda gathered: backends.attend_share(gathered, keys, values, rows, scale), q)
+    return backends.attend(context.by_row(q), keys, values, rows, scale)
 
 
 def _attend_selected(q: Array, latents: Pages, rank: int, selection: Selection, context: Context) -> Array:

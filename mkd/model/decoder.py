@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mkd import backends
 from mkd.config import GroupedAttention, ModelConfig
 from mkd.formats import Pages
 from mkd.model import attention, moe
+from mkd.model.attention import Transforms
 from mkd.model.context import Context, Notes, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.weights import Layer, Weights
@@ -102,14 +103,34 @@ def embed(embedding: Array, tokens: Array, context: Context) -> Stream:
     return Stream(jnp.where(context.table.is_live[:, None], x, 0), jnp.zeros_like(x), None)
 
 
-# Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
-@jax.jit
 def run_layer(
     stream: Stream, layer: Layer, cached: LayerCache, context: Context
 ) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
+    transforms = {name: pages.transform for name, pages in cached.items() if pages.transform}
+    plain = {name: pages.replace(transform=None) for name, pages in cached.items()}
+    own = jax.tree.map(lambda by_head: _own_heads(by_head, context), transforms)
+    stream, written, saturated, notes = _run_layer(stream, layer, plain, own, context)
+    written = {name: pages.replace(transform=transforms.get(name)) for name, pages in written.items()}
+    return stream, written, saturated, notes
+
+
+def _own_heads(by_head: Array, context: Context) -> Array:
+    if (ways := context.setup.mesh.shape[KV_AXIS]) == 1:
+        return by_head
+    count = len(by_head) // ways
+    return lax.dynamic_slice_in_dim(by_head, lax.axis_index(KV_AXIS) * count, count)
+
+
+# Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
+@jax.jit
+def _run_layer(
+    stream: Stream, layer: Layer, cached: LayerCache, transforms: Transforms, context: Context
+) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
     x, normed = context.add_and_norm(stream.x, stream.update, layer["attention_norm"])
     context.note(attention_input=normed)
-    update, cached, saturated, selection = _attend(normed, layer, cached, stream.selection, context)
+    update, cached, saturated, selection = _attend(
+        normed, layer, cached, transforms, stream.selection, context
+    )
     x, normed = context.add_and_norm(x, update, layer["mlp_norm"])
     stream = Stream(x, _feed_forward(normed, layer, context), selection)
     if context.notes is not None:
@@ -118,13 +139,20 @@ def run_layer(
 
 
 def _attend(
-    x: Array, layer: Layer, cached: LayerCache, selection: Selection | None, context: Context
+    x: Array,
+    layer: Layer,
+    cached: LayerCache,
+    transforms: Transforms,
+    selection: Selection | None,
+    context: Context,
 ) -> tuple[Array, LayerCache, Saturated, Selection | None]:
     shape = context.setup.config.attention
     if isinstance(shape, GroupedAttention):
-        update, cached, saturated = attention.grouped(x, layer, cached, context, shape)
+        update, cached, saturated = attention.grouped(x, layer, cached, transforms, context, shape)
     else:
-        update, cached, saturated, selection = attention.latent(x, layer, cached, selection, context, shape)
+        update, cached, saturated, selection = attention.latent(
+            x, layer, cached, transforms, selection, context, shape
+        )
     update = context.total(update, layer["o"])
     return update + layer["o_bias"] if "o_bias" in layer else update, cached, saturated, selection
 

@@ -27,12 +27,16 @@ def keys(projected: Array, layer: Layer, context: Context, shape: Indexer) -> Ar
     return context.rotate(normed, shape.interleaved)
 
 
+def queries(projected: Array, context: Context, shape: Indexer) -> Array:
+    return context.rotate(projected.reshape(len(projected), shape.heads, shape.head_dim), shape.interleaved)
+
+
 def select(
     x: Array, q: Array, layer: Layer, index_keys: Pages, context: Context, shape: Indexer
 ) -> Selection:
     """Each token's best `top_k` earlier tokens, by the sum over heads of a share times relu(q . key)."""
     table = context.table
-    q = context.by_row(context.rotate(q.reshape(len(x), shape.heads, shape.head_dim), shape.interleaved))
+    q = context.by_row(q)
     # The published model also scales these by a positive constant, which cannot change the order.
     head_shares = context.by_row(backends.matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))

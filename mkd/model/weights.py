@@ -1,15 +1,20 @@
 """One phase's weights on its devices."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 from flax import struct
 
-from mkd.base import validate
+from mkd.base import jax_settings, validate
+from mkd.cache.scales import KvScales
+from mkd.errors import OptionError
 from mkd.formats import Matrix
+from mkd.model.edits import check_runnable, checked, has_data, on_host
 from mkd.model.inventory import Tensor, inventory
 from mkd.model.joined import Joined, holder
+from mkd.model.kv_fitting import fitted
+from mkd.model.kv_ranges import Range, decides_ranges, layer_ranges
 from mkd.phase.phase_setup import Setup
 
 
@@ -55,7 +60,7 @@ class Weights(struct.PyTreeNode):
     outer: Layer  # the embedding, the last norm and the head
     layers: tuple[Layer, ...]
     setup: Setup = struct.field(pytree_node=False)
-    kv_scales: tuple[tuple[str, float], ...] = struct.field(pytree_node=False, default=())
+    kv_scales: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())  # see KvScales
 
     def tensors(self) -> dict[Tensor, Any]:
         return {tensor: self._layer(tensor.layer)[tensor.name] for tensor in inventory(self.setup.config)}
@@ -68,8 +73,14 @@ class Weights(struct.PyTreeNode):
                 joined = holder(layer, tensor.name)
                 yield tensor, joined.matrix if joined else layer[tensor.name]
 
+    @jax_settings.traceable
     def with_tensors(self, changes: Mapping[str, Any]) -> "Weights":
-        """A copy with some tensors replaced, by path: "head", or "layers.3.expert_up"."""
+        """A copy with some tensors replaced, by path: "head", or "layers.3.expert_up".
+
+        Each is checked, and an FP8 cache is fitted again to the layers whose keys or values change.
+        """
+        if not isinstance(changes, Mapping):
+            raise OptionError(f"with_tensors takes a dictionary by path, not {type(changes).__name__}")
         by_path = {tensor.path: tensor for tensor in inventory(self.setup.config)}
         validate.known_names("tensor", changes, by_path)
         layers = {index: dict(self._layer(index)) for index in (None, *range(len(self.layers)))}
@@ -78,8 +89,9 @@ class Weights(struct.PyTreeNode):
             if joined := holder(layer, name):
                 del layer[joined.key]
                 layer |= {other: joined.part(other) for other in joined.names if other != name}
-            layer[name] = value
-        return assemble(layers, self.setup, dict(self.kv_scales))
+            layer[name] = checked(by_path[path], value, self.setup)
+        edited = assemble(layers, self.setup, dict(self.kv_scales))
+        return edited._refitted(_layers_decided_by(by_path[path] for path in changes))
 
     def partition_specs(self) -> "Weights":
         tensors = {(tensor.layer, tensor.name): tensor for tensor in inventory(self.setup.config)}
@@ -94,13 +106,67 @@ class Weights(struct.PyTreeNode):
         }
         return assemble(specs, self.setup, dict(self.kv_scales))
 
+    def _held(self, tensor: Tensor) -> Any:
+        """The tensor, or what it is joined in. Neither is a copy."""
+        layer = self._layer(tensor.layer)
+        return holder(layer, tensor.name) or layer.get(tensor.name)
+
+    def _changed_from(self, old: "Weights") -> list[Tensor]:
+        def arrays(weights: Weights, tensor: Tensor) -> list[int]:
+            return list(map(id, jax.tree.leaves(weights._held(tensor))))
+
+        return [
+            tensor for tensor in inventory(self.setup.config) if arrays(self, tensor) != arrays(old, tensor)
+        ]
+
+    def _ranges(self, layer: int) -> dict[str, Range]:
+        """Empty if the weights are being traced, or are another process's."""
+        config = self.setup.config
+        tensors = [tensor for tensor in inventory(config) if _layers_decided_by([tensor]) == {layer}]
+        if not all(has_data(self._held(tensor)) for tensor in tensors):
+            return {}
+        with jax.core.eval_context():  # an edit that has data may be made inside a user's `jit`
+            values = {t.name: on_host(self._layer(t.layer)[t.name], self.setup.mesh) for t in tensors}
+        return layer_ranges(config, values)
+
+    def _refitted(self, layers: Iterable[int], also_holding: "Weights | None" = None) -> "Weights":
+        scales: KvScales = dict(self.kv_scales)
+        for layer in layers:
+            ranges = self._ranges(layer)
+            if ranges and also_holding and (others := also_holding._ranges(layer)):
+                ranges = {name: range.covering(others[name]) for name, range in ranges.items()}
+            scales = fitted(self.setup.config, scales, layer, ranges)
+        return self.replace(kv_scales=tuple(sorted(scales.items())))
+
     def _layer(self, index: int | None) -> Layer:
         return self.outer if index is None else self.layers[index]
 
 
-def assemble(
-    layers: Mapping[int | None, Mapping[str, Any]], setup: Setup, kv_scales: Mapping[str, float]
-) -> Weights:
+@jax_settings.standalone
+def replacing(old: Sequence[Weights], new: Sequence[Weights]) -> tuple[Weights, Weights]:
+    """Prefill's and decode's `new` weights, ready to run in place of the `old`, however they were made.
+
+    Decode's cache holds the keys of prompts too, so it is fitted to both.
+    """
+    stale: set[int] = set()
+    for before, after in zip(old, new, strict=True):
+        if len(after.layers) != len(before.layers):
+            raise OptionError(f"the model has {len(before.layers)} layers, not {len(after.layers)}")
+        changed = after._changed_from(before)
+        for tensor in changed:
+            check_runnable(tensor, after._layer(tensor.layer), after.setup)
+        stale |= _layers_decided_by(changed)
+        if after.kv_scales != before.kv_scales:
+            stale |= {int(key.partition(".")[0]) for key, _ in set(after.kv_scales) ^ set(before.kv_scales)}
+    prefill, decode = new
+    return prefill._refitted(stale), decode._refitted(stale, also_holding=prefill)
+
+
+def _layers_decided_by(tensors: Iterable[Tensor]) -> set[int]:
+    return {tensor.layer or 0 for tensor in tensors if decides_ranges(tensor)}
+
+
+def assemble(layers: Mapping[int | None, Mapping[str, Any]], setup: Setup, kv_scales: KvScales) -> Weights:
     """`layers` is by `Tensor.layer`."""
     inner = tuple(Layer(layers[index]) for index in range(setup.config.layers))
     return Weights(Layer(layers[None]), inner, setup, tuple(sorted(kv_scales.items())))

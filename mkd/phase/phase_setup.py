@@ -10,7 +10,7 @@ from mkd import backends
 from mkd.backends import Backend, xla
 from mkd.backends.cases import AttentionCase, Case, MatrixCase, NormCase, RoutingCase, obstacle
 from mkd.base.interning import interned
-from mkd.config import LatentAttention, ModelConfig, Phase, Precision
+from mkd.config import GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
 from mkd.formats import WeightFormat
 from mkd.phase.devices import MeshLike, devices_of
@@ -109,6 +109,9 @@ class Setup:
             indexer=config.indexer,
             second_format=others[0] if others and others[0] != first else None,
             token_ways=self.token_ways,
+            may_be_centred=isinstance(shape, GroupedAttention)
+            and shape.qkv_bias
+            and first.takes_stored_scales,
         )
 
     def matrix_backend(self, uses: Sequence[MatrixUse], name: str) -> Backend:

@@ -178,10 +178,16 @@ def _attend_with_log_totals(q: Array, keys: Pages, values: Pages | int, rows: Ro
     cached = [one.arrays.get(name, one.data) for one in (keys, value_pages) for name in ("codes", "scales")]
     operands = q, *cached, rows.pages
     _require_shapes(heads_fit and pages_fit and len(q) == len(rows.pages), "attend", *operands)
+    centre = []
+    if rows.key_centre is not None and rows.entries is not None:
+        centre = [rows.entries, *jax.tree.leaves(rows.key_centre)]
+        shapes = [rows.pages.shape, *[(keys.data.shape[1], keys.width)] * 3]
+        _require_shapes([array.shape for array in centre] == shapes, "attend", *centre)
+        centre[1] /= keys.scale
     build.load()
     results = tuple(jax.ShapeDtypeStruct(q.shape[:3] + last, jnp.float32) for last in ((width,), ()))
     return jax.ffi.ffi_call("mkd_attend", results, vmap_method="sequential")(
-        *(*operands, rows.starts, rows.counts),
+        *(*operands, rows.starts, rows.counts, *centre),
         layout=np.array([*_layout(keys), *_layout(value_pages)], np.int64),
         score_scale=np.float32(scale * keys.scale),
         value_scale=np.float32(value_pages.scale),
@@ -216,5 +222,6 @@ BACKEND = Backend(
     arrange=arrange,
     rounds_all_reduces=False,
     reads_arena=True,
+    adds_key_centres=True,
     require=require,
 )

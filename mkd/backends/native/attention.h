@@ -20,12 +20,33 @@ struct Query {
   int64_t length;  // tokens it may see
 };
 
+// What one head's keys lack, as `RotatingCentre` in Python describes it.
+struct KeyCentre {
+  const int32_t* entries = nullptr;  // each page's place in its sequence; null if the keys are whole
+  const float* amplitudes;
+  const uint32_t *phases, *rates;
+};
+
+// Of kLanes angles, from `first` in steps of `rate`. A whole turn is 2^32.
+MKD_INLINE Floats Cosines(uint32_t first, uint32_t rate) {
+  float sizes[kLanes];
+  for (int i = 0; i < kLanes; ++i) sizes[i] = std::abs(float(int32_t(first + i * rate)));
+  // cos(x) is sin(pi / 2 - |x|), whose series is exact in float32 after six terms.
+  const Floats x = MulAdd(Load<Floats>(sizes), Splat(-M_PI / 0x1p31), Splat(M_PI / 2)), square = x * x;
+  Floats sum = Splat(-1.0f / 39916800);
+  for (const float term : {1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6, 1.0f}) {
+    sum = MulAdd(sum, square, Splat(term));
+  }
+  return sum * x;
+}
+
 class Attention {
  public:
   // Queries are of one row and one KV head, by rising length.
-  Attention(const Pages& keys, const Pages& values, int64_t value_width, std::vector<Query> queries)
+  Attention(const Pages& keys, const Pages& values, int64_t value_width, std::vector<Query> queries, KeyCentre centre)
       : keys_(keys),
         values_(values),
+        centre_(centre),
         queries_(std::move(queries)),
         value_width_(value_width),
         mixed_width_(values.is_rotated() ? RoundUp(value_width, RotationBlock(values.width)) : value_width),
@@ -42,6 +63,10 @@ class Attention {
       Hadamard(vector, keys.width, RotationBlock(keys.width));
       queries_[i].vector = vector;
     }
+    for (int64_t column = 0; centre.entries && column < keys.width; ++column) {
+      if (centre.amplitudes[column] != 0) centred_columns_.push_back(column);
+    }
+    page_centres_.resize(centred_columns_.size() * padded_slots_);
   }
 
   void Run(const int32_t* pages, int64_t head, float score_scale, float value_scale) {
@@ -52,6 +77,7 @@ class Attention {
       const int64_t used = std::min(keys_.page_size, queries_.back().length - start);
       const Lines keys = keys_.View(*pages, next_page, head, used, true, key_scratch);
       const Lines values = values_.View(*pages, next_page, head, used, false, value_scratch);
+      if (centre_.entries) FindCentres(centre_.entries[start / keys_.page_size] * keys_.page_size, used);
       for (int64_t first = 0; first < count; first += kTileRows) {
         WithRows(std::min<int64_t>(kTileRows, count - first), [&](auto rows) {
           AddPage<decltype(rows)::value>(keys, values, start, first, score_scale);
@@ -68,6 +94,18 @@ class Attention {
   }
 
  private:
+  // For the page that starts at `position`, in the units in which its codes are read.
+  void FindCentres(uint32_t position, int64_t used) {
+    for (size_t i = 0; i < centred_columns_.size(); ++i) {
+      const int64_t column = centred_columns_[i];
+      const uint32_t phase = centre_.phases[column], rate = centre_.rates[column];
+      const float amplitude = centre_.amplitudes[column] / Gain(keys_.format);
+      for (uint32_t slot = 0; slot < RoundUp(used, kPanel); slot += kLanes) {
+        Store(&page_centres_[i * padded_slots_ + slot], Cosines(phase + (position + slot) * rate, rate) * amplitude);
+      }
+    }
+  }
+
   template <int R>
   void AddPage(Lines keys, Lines values, int64_t start, int64_t first, float score_scale) {
     const int64_t slots = std::min(keys_.page_size, queries_[first + R - 1].length - start);
@@ -89,6 +127,10 @@ class Attention {
     for (int64_t slot = 0; slot < slots; slot += kPanel) {
       Floats sums[R][2] = {};
       Accumulate<F, R>(vectors, keys, slot, keys_.width, sums);
+      for (size_t i = 0; i < centred_columns_.size(); ++i) {
+        const float* centres = &page_centres_[i * padded_slots_ + slot];
+        AddOuterProduct<R>(vectors, centred_columns_[i], {Load<Floats>(centres), Load<Floats>(centres + kLanes)}, sums);
+      }
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         Store(&weights_[r * padded_slots_ + slot], sums[r][0] * (score_scale * Gain(F)));
         Store(&weights_[r * padded_slots_ + slot + kLanes], sums[r][1] * (score_scale * Gain(F)));
@@ -133,9 +175,11 @@ class Attention {
   }
 
   const Pages &keys_, &values_;
+  const KeyCentre centre_;
   std::vector<Query> queries_;
   const int64_t value_width_, mixed_width_, padded_slots_, padded_width_;
-  std::vector<float> peaks_, masses_, mixed_, weights_, rotated_;
+  std::vector<float> peaks_, masses_, mixed_, weights_, rotated_, page_centres_;
+  std::vector<int64_t> centred_columns_;
 };
 
 }  // namespace mkd

@@ -174,10 +174,11 @@ Pages PagesOf(const Any& codes, const Any& scales, int64_t format, bool is_trans
           is_transposed, shape[1], shape[is_transposed ? 3 : 2], width};
 }
 
-// `layout` is the keys' format and whether they are transposed, and then the same for the values.
+// `layout` is the keys' format and whether they are transposed, and then the same for the values. Keys that
+// lack a centre come with each page's place in its sequence, and the centre's amplitudes, phases and rates.
 ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales, Any value_codes, Any value_scales,
-                  S32 table, S32 starts, S32 counts, Output out, Output log_totals, Spec layout, float score_scale,
-                  float value_scale) {
+                  S32 table, S32 starts, S32 counts, ffi::RemainingArgs centre, Output out, Output log_totals,
+                  Spec layout, float score_scale, float value_scale) {
   const Pages keys = PagesOf(key_codes, key_scales, layout[0], layout[1]);
   const Pages values = PagesOf(value_codes, value_scales, layout[2], layout[3]);
   const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
@@ -200,7 +201,14 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
                          log_totals->typed_data() + at, starts.typed_data()[row] + token + 1});
     }
     if (queries.empty()) return;
-    Attention(keys, values, value_width, std::move(queries))
+    KeyCentre own_centre;
+    if (!centre.empty()) {
+      own_centre = {centre.get<S32>(0)->typed_data() + row * table.dimensions()[1],
+                    centre.get<F32>(1)->typed_data() + head * keys.width,
+                    centre.get<U32>(2)->typed_data() + head * keys.width,
+                    centre.get<U32>(3)->typed_data() + head * keys.width};
+    }
+    Attention(keys, values, value_width, std::move(queries), own_centre)
         .Run(table.typed_data() + row * table.dimensions()[1], head, score_scale, value_scale);
   });
   return ffi::Error::Success();
@@ -309,8 +317,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
                                   .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("up_spec").Attr<Spec>("down_spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
                               Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-                                  .Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>().Ret<F32>().Attr<Spec>("layout")
-                                  .Attr<float>("score_scale").Attr<float>("value_scale"));
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().RemainingArgs().Ret<F32>().Ret<F32>()
+                                  .Attr<Spec>("layout").Attr<float>("score_scale").Attr<float>("value_scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
                               Threaded().Arg<F32>().Arg<S32>().Arg<S32>().RemainingArgs()
                                   .Ret<S32>().RemainingRets().Attr<Spec>("layout").Attr<float>("scale"));
