@@ -106,7 +106,7 @@ def own_attention():
     ],
 )
 def test_fitting_removes_most_of_the_error(model_copy, family, edit, options, unfitted):
-    """`unfitted` is the logits' error with no centres or factors. About a fifth of it is FP8's usual error."""
+    """`unfitted` is the logits' error with no centres or factors. Ordinary weights have 5% to 23% of it."""
     assert error(load(edited(model_copy(family), edit), **options)) < unfitted / 4
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mkd.config import LatentAttention, ModelConfig
+from mkd.formats.codes import FP8_MAX
 from mkd.formats.kv_transform import KvTransform, RotatingCentre, as_turns
 from mkd.phase.phase_setup import Setup
 
@@ -30,11 +31,14 @@ def column_scales(config: ModelConfig, kv_scales: KvScales, layer: int, name: st
 
 def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[float, KvTransform | None]:
     """The `scale` and the `transform` of one kind of pages."""
-    if not setup.precision.cached_format(layer, name).takes_stored_scales:
+    format = setup.precision.cached_format(layer, name)
+    if not format.takes_stored_scales:
         return 1.0, None
     scale, shape = kv_scales.get(f"{layer}.{name}", 1.0), setup.config.cached(layer)[name]
     keys = {part: f"{layer}.{name}.{part}" for part in BY_COLUMN}
     given = {part: np.reshape(kv_scales[key], shape) for part, key in keys.items() if key in kv_scales}
+    if format.largest < FP8_MAX:  # a user's format, whose range they would overshoot
+        given = {}
     factors = column_scales(setup.config, kv_scales, layer, name) / scale * given.get("factors", 1)
     if not given and (factors == 1).all():
         return scale, None
@@ -47,4 +51,4 @@ def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[f
         frequencies, rates = np.tile(setup.config.rope.frequencies, 2), np.zeros(shape)
         rates[:, : len(frequencies)] = frequencies
         rotating = RotatingCentre(held("amplitudes"), as_turns(given["phases"]), as_turns(rates))  # type: ignore[arg-type]
-    return scale, KvTransform(factors.astype(np.float32), held("centre"), rotating)  # type: ignore[arg-type]
+    return scale, KvTransform(factors.astype(np.float32), held("centre"), rotating)

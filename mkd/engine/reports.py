@@ -80,7 +80,7 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
 
 
 def range_warning(counts: Counts, workers: Workers) -> str | None:
-    """If KV does not fit its format, at either end. FP8's range is fitted at load, but a user's format's is not."""
+    """If KV does not fit its format, at either end. Only a user's format or scales can cause that."""
     share = workers.meter.underflowed_values / max(workers.meter.values_watched_for_underflow, 1)
     if share > _UNDERFLOW_THAT_MATTERS:
         return (

@@ -70,14 +70,14 @@ class KvTransform(struct.PyTreeNode):
         return mixed * _for_each_query_head(self.factors, mixed)
 
     @functools.cached_property
-    def _contents(self) -> tuple[bytes, ...]:
+    def contents(self) -> tuple[bytes, ...]:
         return tuple(np.asarray(array).tobytes() for array in jax.tree.leaves(self))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, KvTransform) and self._contents == other._contents
+        return isinstance(other, KvTransform) and self.contents == other.contents
 
     def __hash__(self) -> int:
-        return hash(self._contents)
+        return hash(self.contents)
 
 
 def _for_each_query_head(by_kv_head: Array, like: Array) -> Array:

@@ -63,13 +63,13 @@ class Weights(struct.PyTreeNode):
     kv_scales: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())  # see KvScales
 
     def tensors(self) -> dict[Tensor, Any]:
-        return {tensor: self._layer(tensor.layer)[tensor.name] for tensor in inventory(self.setup.config)}
+        return {tensor: self.layer(tensor.layer)[tensor.name] for tensor in inventory(self.setup.config)}
 
     def matrices(self) -> Iterator[tuple[Tensor, Matrix]]:
         """Each tensor that is multiplied, with the matrix that holds it, and perhaps others joined to it."""
         for tensor in inventory(self.setup.config):
             if tensor.is_multiplied:
-                layer = self._layer(tensor.layer)
+                layer = self.layer(tensor.layer)
                 joined = holder(layer, tensor.name)
                 yield tensor, joined.matrix if joined else layer[tensor.name]
 
@@ -83,7 +83,7 @@ class Weights(struct.PyTreeNode):
             raise OptionError(f"with_tensors takes a dictionary by path, not {type(changes).__name__}")
         by_path = {tensor.path: tensor for tensor in inventory(self.setup.config)}
         validate.known_names("tensor", changes, by_path)
-        layers = {index: dict(self._layer(index)) for index in (None, *range(len(self.layers)))}
+        layers = {index: dict(self.layer(index)) for index in (None, *range(len(self.layers)))}
         for path, value in changes.items():
             name, layer = by_path[path].name, layers[by_path[path].layer]
             if joined := holder(layer, name):
@@ -91,7 +91,7 @@ class Weights(struct.PyTreeNode):
                 layer |= {other: joined.part(other) for other in joined.names if other != name}
             layer[name] = checked(by_path[path], value, self.setup)
         edited = assemble(layers, self.setup, dict(self.kv_scales))
-        return edited._refitted(_layers_decided_by(by_path[path] for path in changes))
+        return _refitted(edited, _layers_decided_by(by_path[path] for path in changes))
 
     def partition_specs(self) -> "Weights":
         tensors = {(tensor.layer, tensor.name): tensor for tensor in inventory(self.setup.config)}
@@ -100,45 +100,14 @@ class Weights(struct.PyTreeNode):
                 name: held.spec
                 if isinstance(held, Joined)
                 else tensors[index, name].partition(*self.setup.placement)
-                for name, held in self._layer(index).items()
+                for name, held in self.layer(index).items()
             }
             for index in (None, *range(len(self.layers)))
         }
         return assemble(specs, self.setup, dict(self.kv_scales))
 
-    def _held(self, tensor: Tensor) -> Any:
-        """The tensor, or what it is joined in. Neither is a copy."""
-        layer = self._layer(tensor.layer)
-        return holder(layer, tensor.name) or layer.get(tensor.name)
-
-    def _changed_from(self, old: "Weights") -> list[Tensor]:
-        def arrays(weights: Weights, tensor: Tensor) -> list[int]:
-            return list(map(id, jax.tree.leaves(weights._held(tensor))))
-
-        return [
-            tensor for tensor in inventory(self.setup.config) if arrays(self, tensor) != arrays(old, tensor)
-        ]
-
-    def _ranges(self, layer: int) -> dict[str, Range]:
-        """Empty if the weights are being traced, or are another process's."""
-        config = self.setup.config
-        tensors = [tensor for tensor in inventory(config) if _layers_decided_by([tensor]) == {layer}]
-        if not all(has_data(self._held(tensor)) for tensor in tensors):
-            return {}
-        with jax.core.eval_context():  # an edit that has data may be made inside a user's `jit`
-            values = {t.name: on_host(self._layer(t.layer)[t.name], self.setup.mesh) for t in tensors}
-        return layer_ranges(config, values)
-
-    def _refitted(self, layers: Iterable[int], also_holding: "Weights | None" = None) -> "Weights":
-        scales: KvScales = dict(self.kv_scales)
-        for layer in layers:
-            ranges = self._ranges(layer)
-            if ranges and also_holding and (others := also_holding._ranges(layer)):
-                ranges = {name: range.covering(others[name]) for name, range in ranges.items()}
-            scales = fitted(self.setup.config, scales, layer, ranges)
-        return self.replace(kv_scales=tuple(sorted(scales.items())))
-
-    def _layer(self, index: int | None) -> Layer:
+    def layer(self, index: int | None) -> Layer:
+        """By `Tensor.layer`."""
         return self.outer if index is None else self.layers[index]
 
 
@@ -152,14 +121,44 @@ def replacing(old: Sequence[Weights], new: Sequence[Weights]) -> tuple[Weights, 
     for before, after in zip(old, new, strict=True):
         if len(after.layers) != len(before.layers):
             raise OptionError(f"the model has {len(before.layers)} layers, not {len(after.layers)}")
-        changed = after._changed_from(before)
+        changed = [t for t in inventory(after.setup.config) if _ids(after, t) != _ids(before, t)]
         for tensor in changed:
-            check_runnable(tensor, after._layer(tensor.layer), after.setup)
+            check_runnable(tensor, after.layer(tensor.layer), after.setup)
         stale |= _layers_decided_by(changed)
-        if after.kv_scales != before.kv_scales:
-            stale |= {int(key.partition(".")[0]) for key, _ in set(after.kv_scales) ^ set(before.kv_scales)}
+        stale |= {int(key.partition(".")[0]) for key, _ in set(after.kv_scales) ^ set(before.kv_scales)}
     prefill, decode = new
-    return prefill._refitted(stale), decode._refitted(stale, also_holding=prefill)
+    return _refitted(prefill, stale), _refitted(decode, stale, also_holding=prefill)
+
+
+def _arrays(weights: Weights, tensor: Tensor) -> list[Any]:
+    """Of the tensor, or of what it is joined in. None is a copy."""
+    layer = weights.layer(tensor.layer)
+    return jax.tree.leaves(holder(layer, tensor.name) or layer.get(tensor.name))
+
+
+def _ids(weights: Weights, tensor: Tensor) -> list[int]:
+    return list(map(id, _arrays(weights, tensor)))
+
+
+def _refitted(weights: Weights, layers: Iterable[int], also_holding: Weights | None = None) -> Weights:
+    scales: KvScales = dict(weights.kv_scales)
+    for layer in layers:
+        ranges = _ranges(weights, layer)
+        if ranges and also_holding and (others := _ranges(also_holding, layer)):
+            ranges = {name: range.covering(others[name]) for name, range in ranges.items()}
+        scales = fitted(weights.setup.config, scales, layer, ranges)
+    return weights.replace(kv_scales=tuple(sorted(scales.items())))
+
+
+def _ranges(weights: Weights, layer: int) -> dict[str, Range]:
+    """Empty if the weights are being traced, or are another process's."""
+    config, mesh = weights.setup.config, weights.setup.mesh
+    tensors = [tensor for tensor in inventory(config) if _layers_decided_by([tensor]) == {layer}]
+    if not all(has_data(_arrays(weights, tensor)) for tensor in tensors):
+        return {}
+    with jax.core.eval_context():  # an edit that has data may be made inside a user's `jit`
+        values = {tensor.name: on_host(weights.layer(tensor.layer)[tensor.name], mesh) for tensor in tensors}
+    return layer_ranges(config, values)
 
 
 def _layers_decided_by(tensors: Iterable[Tensor]) -> set[int]:
