@@ -5,8 +5,10 @@ A normalised vector of n values has length sqrt(n), and that bounds its product 
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mkd.config import GroupedAttention, LatentAttention, ModelConfig
@@ -22,7 +24,7 @@ _DECIDING = frozenset(
 _ROUNDING_MARGIN = 1.125  # for a matmul whose weights and input are quantised
 _CENTRE_ERROR = 2**-6  # of a centre: what a BF16 cache and float32 angles can leave of it
 _MOST_ROWS_TRIED = 64  # on the whole vocabulary; more would slow loading
-_TOKENS_AT_ONCE = 64  # few enough to stay in a core's cache
+_TOKENS_AT_ONCE = 512
 
 Tensors = Mapping[str, Matrix]
 
@@ -136,15 +138,24 @@ def _over_vocabulary(
 ) -> np.ndarray:
     """The first layer's only inputs are the tokens' embeddings, which gives a tighter radius."""
     wanted, table = rows[is_wanted].T, np.asarray(embedding.codes)
-    eps, peaks = config.norm_eps / config.embedding_scale**2, np.zeros(is_wanted.sum(), np.float32)
-    for first in range(0, len(table), _TOKENS_AT_ONCE):
-        x = table[first : first + _TOKENS_AT_ONCE].astype(np.float32)
-        sizes = np.sqrt(np.einsum("td,td->t", x, x) / config.hidden + eps)
-        peaks = np.maximum(peaks, (np.abs(x @ wanted) / sizes[:, None]).max(0))
+    eps, count = config.norm_eps / config.embedding_scale**2, min(_TOKENS_AT_ONCE, len(table))
+    starts = [
+        *range(0, len(table) - count, count),
+        len(table) - count,
+    ]  # the last overlaps, to keep one shape
+    with jax.core.eval_context():  # weights may be edited inside a user's `jit`
+        peaks = np.max([_peaks(table[at : at + count], wanted, eps) for at in starts], axis=0)
     radius = np.full(is_wanted.shape, np.inf, np.float32)
     radius[is_wanted] = peaks * _ROUNDING_MARGIN
     radius[:, pairs] = np.hypot(radius[:, pairs[0]], radius[:, pairs[1]])[:, None]
     return radius
+
+
+@jax.jit
+def _peaks(embeddings: Any, columns: Any, eps: float) -> jax.Array:
+    x = embeddings.astype(jnp.float32)
+    sizes = jnp.sqrt(jnp.mean(x * x, axis=1, keepdims=True) + eps)
+    return (jnp.abs(jnp.matmul(x, columns, precision="highest")) / sizes).max(0)
 
 
 def _normed(columns: _Columns, gain: np.ndarray, is_over_all_heads: bool, eps: float) -> _Columns:
