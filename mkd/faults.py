@@ -175,7 +175,7 @@ def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, vi
     cache = engine.workers.decode.cache
     for layer in cache.layers:
         for name, pages in layer.items():
-            edited = pages.orient(pages.encode(edit(pages.read(jnp.int32(page)))))
+            edited = pages.orient(pages.encode(edit(pages.decode(pages.gather(jnp.int32(page))))))
             arrays = jax.tree.map(
                 lambda held, new: jax.device_put(held.at[page].set(new), held.sharding), pages.arrays, edited
             )

@@ -4,6 +4,7 @@ A page is wgmma's left operand, converted in registers. That is why values are s
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ def paged_attention(
     values: jax.Array,
     table: jax.Array,
     lengths: jax.Array,
+    centre: tuple[jax.Array, ...] = (),
     *,
     scale: float,
     splits: int | None = None,
@@ -43,6 +45,9 @@ def paged_attention(
         values: `[pages, kv_heads, head_dim, 64]`, of the same type.
         table: `[rows, width]` int32 page ids. Entries past a row's length are not read.
         lengths: `[rows]` int32. Slots past a row's length may hold anything. An empty row gives zeros.
+        centre: What FP8 keys lack: `amplitude * cos(phase + position * rate)`. It has each table entry's
+            place in its sequence, as int32, and then float32 amplitudes, int32 phases and int32 rates, each
+            `[kv_heads, head_dim]`. A whole turn is 2^32.
         scale: Multiplies the scores before the softmax.
         splits: How many blocks share a row's pages. By default, enough to fill the GPU.
         with_log_totals: Also return the log of each head's sum of exponentials, as a merge needs.
@@ -61,6 +66,9 @@ def paged_attention(
     if group > MOST_COLUMNS:
         raise ValueError(f"at most {MOST_COLUMNS} query heads can share a key/value head, got {group}")
 
+    if centre and [array.shape for array in centre] != [table.shape, *[(kv_heads, head_dim)] * 3]:
+        raise ValueError(f"a centre of shapes {[array.shape for array in centre]} does not fit the keys")
+
     dtype, columns = operands.compute_dtype(keys), pl.cdiv(group, 8) * 8
     stages = 2 if head_dim * keys.dtype.itemsize > 128 else 4  # At most 64 KiB of pages a block.
     wave = max(MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR // kv_heads, 1)
@@ -75,7 +83,7 @@ def paged_attention(
         functools.partial(_attend_to_split, scale, interpret),
         scratch_types,
         q.reshape(rows, kv_heads, group, head_dim),
-        (keys, values, table),
+        (keys, values, table, centre),  # type: ignore[arg-type]
         plan_splits(lengths, table.shape[1], wave, splits),
         value_width=head_dim,
         name="paged_attention",
@@ -83,6 +91,16 @@ def paged_attention(
     )
     mixed = mixed.reshape(q.shape)
     return (mixed, log_totals.reshape(rows, heads)) if with_log_totals else mixed
+
+
+def _with_centre(keys: jax.Array, entry: jax.Array, by_column: list[Ref]) -> jax.Array:
+    amplitudes, phases, rates = (
+        tiles.spread(plgpu.load(vector, layout=tiles.WGMMA.reduce(0), optimized=False), keys, 1)
+        for vector in by_column
+    )
+    positions = entry * PAGE_TOKENS + plgpu.broadcasted_iota(jnp.int32, keys.shape, 0, layout=tiles.WGMMA)
+    angles = (phases + positions * rates).astype(jnp.float32) * (math.tau / 2**32)
+    return (keys.astype(jnp.float32) + amplitudes * jnp.cos(angles)).astype(keys.dtype)
 
 
 def _attend_to_split(
@@ -93,6 +111,7 @@ def _attend_to_split(
     keys: Ref,
     values: Ref,
     table: Ref,
+    centre: tuple[Ref, ...],
     query_tile: Ref,
     key_tiles: Ref,
     value_tiles: Ref,
@@ -120,7 +139,12 @@ def _attend_to_split(
         next_page = table[row, first + jnp.minimum(step + stages, steps - 1)]
         plgpu.barrier_wait(page_loaded.at[stage])
 
-        scores = multiply(tiles.load_converted(key_tiles.at[stage], dtype), query_tile)
+        page_keys = tiles.load_converted(key_tiles.at[stage], dtype)
+        if centre:
+            page_keys = _with_centre(
+                page_keys, centre[0][row, first + step], [a.at[head] for a in centre[1:]]
+            )
+        scores = multiply(page_keys, query_tile)
         softmax, rescale = softmax.add_page(scores, factor, live, weight_tile)
         page_values = tiles.load_converted(value_tiles.at[stage], dtype)
         # The barrier keeps this a branch, and not selects that every page pays for.

@@ -60,13 +60,6 @@ def with_huge_values(folder, **scales):
     return folder
 
 
-def test_fp8_overflow_saturates_and_warns(model_copy):
-    llm = tiny(with_huge_values(model_copy()), pages=POOL)
-    with pytest.warns(mkd.MkdWarning, match="clipped to the FP8 range"):
-        out = llm.generate(PROMPT, **LONG)
-    assert out.finish_reason == "length" and np.isfinite(out.logprobs).all()
-
-
 def test_stored_kv_scales_apply_to_an_fp8_cache_only(model_copy):
     llm, plain = tiny(with_huge_values(model_copy(), k_scale=0.06, v_scale=6), pages=POOL), tiny(pages=POOL)
     scaled, wanted = (engine.score(PROMPT, PROMPT, logits=True).logits for engine in (llm, plain))

@@ -26,7 +26,7 @@ from mkd.engine import sizing
 from mkd.engine.options import MODEL_OPTIONS, Options, phases_of
 from mkd.errors import OptionError
 from mkd.model.identity import Identity, Origin
-from mkd.model.weights import Weights
+from mkd.model.weights import Weights, replacing
 from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import KV_SHARDINGS
@@ -96,6 +96,7 @@ class Model:
                 phase,
             ):
                 raise OptionError(f"{phase} must be {phase} weights of the same architecture as {self.name}")
+        prefill, decode = replacing((self.prefill_weights, self.decode_weights), (prefill, decode))
         return dataclasses.replace(self, prefill_weights=prefill, decode_weights=decode)
 
     @jax_settings.standalone
@@ -165,7 +166,7 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
     arena = arena_for(weights["decode"]) if decode in here else Arena([])
     tokenizer, end_tokens = checkpoint.open_tokenizer()
     source = checkpoint.open_source()
-    loaded = load_weights(source, here, arena, tracker("Loading", options.progress))
+    loaded = load_weights(source, here, arena, tracker("Loading", options.progress), decode.precision)
     weights = {phase: shapes.replace(kv_scales=loaded[0].kv_scales) for phase, shapes in weights.items()}
     weights |= {one.setup.phase: one for one in loaded}
     return Model(

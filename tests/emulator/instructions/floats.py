@@ -25,6 +25,7 @@ _IN_FLOAT64 = {
     "ex2": np.exp2,
     "lg2": np.log2,
     "tanh": np.tanh,
+    "cos": np.cos,
 }
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
