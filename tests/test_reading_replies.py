@@ -85,7 +85,9 @@ def test_a_slip_is_taken(family, text, calls, tags):
 def test_a_value_may_quote_any_tag_or_a_whole_call(family):
     inner = written(family, *SAVE)
     tags = opened(family)[1].read(ASK, tools=TOOLS).reply_form.call_tags.dialect.tags
-    bodies = [f"a {tag} b" for tag in [*tags, "</think>", "<parameter=path>"]] + tags
+    bodies = [
+        f"a {tag} b" for tag in [*tags, "</think>", "<parameter=path>", "<arg_key>path</arg_key>"]
+    ] + tags
     bodies += [inner, f"Say\n{inner}\nand then\n{inner}\n", f"End with {inner[inner.rindex('hi') + 2 :]} so"]
     for body in bodies:
         call = ("save", {"body": body, "path": "a"})
@@ -121,6 +123,8 @@ def test_a_reply_that_is_cut_short_gives_no_part_of_a_call(family):
             ),
         ),
         ("qwen coder", written("qwen coder", *TIDE).partition("th\n")[0]),
+        ("qwen coder", without(written("qwen coder", "tide", {"port": "Leith", "day": 1}), "</parameter>\n")),
+        ("glm 5", without(written("glm 5", "tide", {"port": "Leith", "day": 1}), "</arg_value>")),
         ("qwen coder", "<function=print>\n</function>"),
     ],
 )

@@ -237,11 +237,15 @@ class CallParser:
             if tag == tags.key_opener:
                 starts_a_line = text.since(here - 1).endswith(tags.value_margin)
                 key = yield from self._key()
+                if not key or (tags.value_openers and not (yield from text.peek(*tags.value_openers))):
+                    continue
                 if key in awaited and starts_a_line and not quotes_tags:
                     text.rewind(here)  # the closer was left out
                     return text.since(start), False
-                quotes_tags |= bool(key)
-                open_values += bool(key) and self._honours_quoted_tags
+                if starts_a_line and not self._honours_quoted_tags:
+                    return None  # it may be quoted, or an argument that the tool lacks
+                quotes_tags = True
+                open_values += self._honours_quoted_tags
                 continue
             if tag in tags.openers:
                 quotes_tags = True

@@ -85,6 +85,7 @@ class Reply:
         self._parts: list[Part] = []
         self._spaces: list[str] = []  # that have been read, and are dropped if a tag follows
         self._last_character, self._calls = "", 0
+        self._id_source = hashlib.sha256()
         self._reading = self._read()
 
     def add(self, text: str) -> list[Part]:
@@ -189,9 +190,7 @@ class Reply:
         if layout := self._form.call_tags.dialect.id:
             id = layout.replace("$index", call.number or str(self._calls)).replace("$name", call.name)
         else:  # not random, so that a request gives the same result whenever it is run
-            if not self._calls:
-                self._id_source = hashlib.sha256(ascii(self._prompt).encode())
-            self._id_source.update(ascii(call).encode())
+            self._id_source.update(ascii([() if self._calls else self._prompt, call]).encode())
             id = f"call_{self._id_source.hexdigest()[:24]}"
         self._parts.append(Part("tool_calls", *self._text.flush(), ToolCall(id, call.name, call.arguments)))
         self._spaces.clear()
