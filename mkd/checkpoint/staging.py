@@ -13,26 +13,57 @@ _NO_ROOM = tuple(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errn
 
 
 def require_new(out: Path) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise CheckpointError(f"{out} already exists; remove it or name another folder")
+    with _writing(out):
+        if out.exists() and not out.is_dir():
+            raise CheckpointError(f"{out} already exists; remove it or name another folder")
+        if out.exists():
+            _require_empty(out)
 
 
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """A hidden folder beside `out`, renamed to it at the end. Write what makes it loadable last."""
-    target = out.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+    """A hidden folder whose contents become `out`'s at the end. Write what makes it loadable last.
+
+    A folder that is already there is filled and never replaced, so it keeps its mode, owner and mount.
+    """
+    with _writing(out):
+        target = out.resolve()
+        place = target if target.is_dir() else target.parent
+        place.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
-            prefix=f".{target.name}.partial-", dir=target.parent, ignore_cleanup_errors=True
+            prefix=f".{target.name}.partial-", dir=place, ignore_cleanup_errors=True
         ) as staging:
             folder = Path(staging, "checkpoint")
             folder.mkdir()
             yield folder
             os.sync()
-            folder.rename(target)  # fails, and harms nothing, if `out` has been filled meanwhile
+            if target.is_dir():
+                _require_empty(target, Path(staging).name)
+                _move_contents(folder, target)
+            else:
+                folder.rename(target)
+
+
+@contextlib.contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise CheckpointError(f"cannot write {out}: {error.strerror or first_line(error)}") from None
+
+
+def _require_empty(folder: Path, *own: str) -> None:
+    """The root of a new file system has a lost+found."""
+    if others := set(os.listdir(folder)) - {"lost+found", *own}:
+        raise CheckpointError(f"{folder} already exists and holds {min(others)}; name a new or empty folder")
+
+
+def _move_contents(folder: Path, target: Path) -> None:
+    """All or nothing. config.json goes last, since nothing loads without it."""
+    with contextlib.ExitStack() as undo:
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
+            undo.callback(path.rename(target / path.name).rename, path)
+        undo.pop_all()
 
 
 def require_room(folder: Path, size: int) -> None:

@@ -15,7 +15,7 @@ from mkd.errors import OptionError
 
 def quantize(
     model: Annotated[str, typer.Argument(help="Hub name or folder.")],
-    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     config: Config = None,
     revision: Revision = None,
     prefill: Prefill = None,

@@ -54,7 +54,7 @@ def quantize(
     revision: str | None = None,
     progress: bool = True,
 ) -> Quantized:
-    """Write both phases' weights and the tokenizer to the new folder `out`. Nothing there is replaced.
+    """Write both phases' weights and the tokenizer to `out`, a new or empty folder.
 
     `calibrate` is prose, code, or JSONL with text or messages, to which rounding and the cache are fitted.
     """
