@@ -5,14 +5,17 @@ import json
 import shutil
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import mkd
 from mkd.bench.shapes import KIMI_K2_6
 from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.families import FAMILIES
 from mkd.checkpoint.files import Location
+from mkd.checkpoint.tensor_files import index_tensors
 from mkd.evaluate.recipes import parse_recipes
 from mkd.formats.codes import unpack_nibbles
 from mkd.model.inventory import inventory
@@ -205,3 +208,38 @@ def ct(format, **weights):
 def test_what_cannot_be_read_exactly_is_refused_by_name(packed_copy, kind, changes, message):
     with pytest.raises(mkd.CheckpointError, match=message):
         list(stored_matrices(reconfigure(packed_copy(kind), **changes)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "suffix", "settings"),
+    [
+        ((), "_scale", {"activation_scheme": "static", "ignored_layers": ["lm_head"]}),
+        ((1,), "_scale", {"activation_scheme": "dynamic", "kv_cache_scheme": "static"}),
+        ((1, 1), "_scale_inv", {"weight_block_size": None, "modules_to_not_convert": None}),
+    ],
+)
+def test_fp8_with_one_scale_for_each_matrix(packed_copy, shape, suffix, settings):
+    folder = packed_copy("ct-fp8-tensor")
+    tensors = {"model.layers.0.self_attn.kv_scale": np.array(0.5, np.float32)}
+    for name, entry in index_tensors([folder / "model.safetensors"]).items():
+        array = entry.read().view(ml_dtypes.float8_e4m3fn) if entry.dtype == "F8_E4M3" else entry.read()
+        if name.endswith("weight_scale"):
+            name, array = name.replace("_scale", suffix), array.reshape(shape)
+        tensors[name] = array.copy()
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"} | settings)
+    for (_, found), (_, wanted) in zip(
+        *map(stored_matrices, (folder, PACKED / "ct-fp8-tensor")), strict=True
+    ):
+        np.testing.assert_array_equal(found.dequantize(), wanted.dequantize())
+    checkpoint = open_checkpoint(Location(folder))
+    assert checkpoint.open_source().kv_scales["0.values"] == 0.5
+    assert checkpoint.as_stored()[1].kv == ("fp8" if "kv_cache_scheme" in settings else "bf16")
+
+
+@pytest.mark.parametrize("key", ["ignored_layers", "modules_to_not_convert"])
+def test_fp8s_skipped_modules_are_planned_wide_from_the_config_alone(key):
+    config = json.loads((PACKED / "ct-fp8-tensor/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", key: [Q_PROJ]}
+    precision = mkd.plan(config).precision
+    assert (precision.weights, precision.overrides["layers.*.q"]) == ("fp8", "bf16")

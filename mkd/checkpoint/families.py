@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from mkd.checkpoint.fields import Fields
 from mkd.checkpoint.names import Naming, any_of, expert_names, fused_names
-from mkd.checkpoint.rope import parse_rope
+from mkd.checkpoint.rope import parse_rope, rope_settings, stretched_positions
 from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, ModelConfig
 from mkd.errors import CheckpointError
 from mkd.text.chat.dialects import GLM, GRANITE, KIMI, QWEN, Dialect
@@ -91,7 +91,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     config = Fields({**family.defaults, **text_section(raw)})
     config.only("hidden_act", "silu", "swish")
     config.only("mlp_bias", False)
-    _refuse_sliding_windows(config)
+    rotation = Fields(rope_settings(Fields(text_section(raw)), family.defaults))
 
     hidden, layers = config.integer("hidden_size"), config.integer("num_hidden_layers")
     heads = config.integer("num_attention_heads")
@@ -99,11 +99,11 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if family.attention == "grouped":
         attention = _grouped_attention(config, family, hidden, heads)
         config.only("rope_interleaved", False)
-        rope, _ = parse_rope(config, attention.head_dim, False, family.rotated_share)
+        rope, _ = parse_rope(rotation, attention.head_dim, False, family.rotated_share)
         softmax_scale = attention.head_dim**-0.5
     else:
         attention = _latent_attention(config, family, layers)
-        rope, sharpening = parse_rope(config, attention.rope_dim, config.flag("rope_interleave", True), 1.0)
+        rope, sharpening = parse_rope(rotation, attention.rope_dim, config.flag("rope_interleave", True), 1.0)
         softmax_scale = (attention.nope_dim + attention.rope_dim) ** -0.5 * sharpening
 
     granite = config if family.has_multipliers else Fields({"attention_multiplier": softmax_scale})
@@ -115,7 +115,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         layers=layers,
         heads=heads,
         mlp_width=config.integer("intermediate_size"),
-        max_positions=config.integer("max_position_embeddings"),
+        max_positions=_positions(config, rotation),
         norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         softmax_scale=granite.number("attention_multiplier", 1.0),
         rope=rope,
@@ -129,17 +129,22 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     )
 
 
-def _refuse_sliding_windows(config: Fields) -> None:
-    """A window that spans the whole context never slides."""
+def _positions(config: Fields, rotation: Fields) -> int:
+    """Sliding windows are refused. One that spans the whole context never slides."""
     config.only("use_sliding_window", False)
     positions = config.integer("max_position_embeddings")
-    if config.get("use_sliding_window") is None and config.integer("sliding_window", positions) < positions:
+    longest = max(positions, stretched_positions(rotation))
+    window = (
+        config.integer("sliding_window", longest) if config.get("use_sliding_window") is None else longest
+    )
+    if window < positions:
         raise CheckpointError(
             f"config.json has a sliding_window of {config.get('sliding_window')}, which mkd lacks; "
             "it runs the model if max_position_embeddings is lowered to that"
         )
     if "sliding_attention" in config.texts("layer_types"):
         raise CheckpointError("config.json's layer_types has sliding_attention, which mkd does not support")
+    return min(longest, window)
 
 
 def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) -> GroupedAttention:

@@ -53,7 +53,6 @@ class Bytes:
 
     kind: Literal["fp8", "int8"]
     block: Block
-    scale_suffix: str = "_scale"  # DeepSeek's "_scale_inv" multiplies too, despite its name
 
     def format(self, name: str, shape: Shape) -> BuiltIn:
         rows, columns = self.block
@@ -64,7 +63,9 @@ class Bytes:
     def reader(self, files: TensorFiles, name: str, shape: Shape) -> Reader:
         format = self.format(name, shape)
         codes = files.take(name, shape, ("F8_E4M3" if self.kind == "fp8" else "I8",))
-        scales = _scales(files, name + self.scale_suffix, shape, self.block)
+        # DeepSeek's and transformers' "_scale_inv" multiplies too, despite its name.
+        suffix = "_scale_inv" if f"{name}_scale_inv" in files else "_scale"
+        scales = _scales(files, name + suffix, shape, self.block)
         files.take_if_zero(f"{name}_zero_point")
 
         def read() -> Matrix:

@@ -11,9 +11,10 @@ from mkd.checkpoint.fields import Fields
 from mkd.checkpoint.packings import Awq, Block, Bytes, Fp4, Gptq, Packing, Words
 from mkd.errors import CheckpointError
 
-_BLOCK_FP8 = Bytes("fp8", (128, 128), "_scale_inv")
+_BLOCK_FP8 = Bytes("fp8", (128, 128))
+_TENSOR_FP8 = Bytes("fp8", (None, None))
 _MODELOPT: dict[str, Packing] = {
-    "FP8": Bytes("fp8", (None, None)),
+    "FP8": _TENSOR_FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": Bytes("fp8", (1, None)),
     "NVFP4": Fp4(divides=False),
     "W4A16_NVFP4": Fp4(divides=False),
@@ -58,7 +59,7 @@ def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Q
 
 def _refuse(what: str) -> NoReturn:
     raise CheckpointError(
-        f"{what} quantisation is not supported; mkd reads block FP8, 4-bit GPTQ and AWQ, ModelOpt's FP8 and "
+        f"{what} quantisation is not supported; mkd reads FP8, 4-bit GPTQ and AWQ, ModelOpt's FP8 and "
         "NVFP4, and compressed-tensors' FP8, INT8, INT4 and NVFP4"
     )
 
@@ -75,16 +76,20 @@ def _is_head(module: str) -> bool:
 
 
 def _not_converted(fields: Fields) -> Callable[[str], bool]:
-    parts = [f".{part}." for part in fields.texts("modules_to_not_convert")]
+    listed = fields.texts("modules_to_not_convert") + fields.texts("ignored_layers")
+    parts = [f".{part}." for part in listed]
     return lambda module: _is_head(module) or any(part in f".{module}." for part in parts)
 
 
-def _block_fp8(fields: Fields) -> Quantization:
+def _fp8(fields: Fields) -> Quantization:
     fields.only("fmt", "e4m3", "float8_e4m3fn")
-    fields.only("activation_scheme", "dynamic")
+    fields.only("activation_scheme", "dynamic", "static")
+    has_fp8_cache = fields.get("kv_cache_scheme") == "static"  # as AutoFP8 writes it
+    if fields.get("weight_block_size") is None:
+        return Quantization(lambda module: _TENSOR_FP8, _not_converted(fields), has_fp8_cache)
     if fields.get("weight_block_size") != [128, 128]:
         _refuse(f"fp8 (with blocks of {fields.get('weight_block_size')})")
-    return Quantization(lambda module: _BLOCK_FP8, _not_converted(fields), is_block_fp8=True)
+    return Quantization(lambda module: _BLOCK_FP8, _not_converted(fields), has_fp8_cache, is_block_fp8=True)
 
 
 def _group(fields: Fields) -> int | None:
@@ -248,7 +253,7 @@ def _block(weights: Fields) -> Block:
 
 
 _METHODS: dict[str, Callable[[Fields], Quantization]] = {
-    "fp8": _block_fp8,
+    "fp8": _fp8,
     "awq": _awq,
     "gptq": _gptq,
     "modelopt": _modelopt,
