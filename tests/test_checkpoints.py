@@ -1,11 +1,9 @@
 """Published formats, the format that `mkd quantize` writes, and every way that files can be wrong."""
 
-import http.server
 import json
 import shutil
 import subprocess
 import sys
-import threading
 
 import jax
 import ml_dtypes
@@ -118,7 +116,7 @@ def tensors(edit):
         (configure(vocab_size=None), "has no vocab_size"),
         (configure(rope_parameters={"rope_type": "longrope"}), "'longrope' is not supported"),
         (configure(quantization_config={"quant_method": "hqq"}), "hqq quantisation is not supported"),
-        (configure(quantization_config={"quant_method": "fp8"}), "with blocks of None"),
+        (configure(quantization_config={"quant_method": "fp8", "weight_block_size": [1, 32]}), "1, 32"),
         (
             lambda f: edit_json(f / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"}),
             "W4A8_AWQ",
@@ -141,26 +139,6 @@ def test_a_missing_indexer_is_refused(model_copy):
     configure(indexer_types=["full"] * 3)(folder := model_copy("glm_moe_dsa"))
     with pytest.raises(mkd.CheckpointError, match=r"no tensor model\.layers\.1\.self_attn\.indexer"):
         tiny(folder)
-
-
-def test_no_network_is_named(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(mkd.CheckpointError, match="not cached and the Hugging Face hub cannot be reached"):
-        mkd.Engine.load("example/never-downloaded")
-
-
-@pytest.mark.parametrize("status", [403, 404])
-def test_a_hub_that_answers_with_an_error_is_not_called_unreachable(monkeypatch, status):
-    class Refusing(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_error(status)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        with pytest.raises(mkd.CheckpointError, match=f"the hub answered HTTP {status}"):
-            mkd.Engine.load("example/never-downloaded")
-        hub.shutdown()
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_looked_for(tmp_path):

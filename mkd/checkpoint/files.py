@@ -1,5 +1,6 @@
 """Finding a model's files, on disk or on the Hugging Face hub. No pickle or code is ever fetched."""
 
+import contextlib
 import json
 import os
 import re
@@ -31,6 +32,7 @@ _METADATA = (
 )
 WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
 _ADAPTER = "adapter_config.json"
+_SMALL_FILES = [*_METADATA, WEIGHT_INDEX, _ADAPTER]
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 
 
@@ -93,12 +95,28 @@ class Location:
         return dict.fromkeys(_index(self.folder)) or None
 
     def _fetch_metadata(self) -> Path:
-        revision, held = self._revision, hub.cached_snapshot(self._repository, self._revision)
+        repository, revision = self._repository, self._revision
+        held = hub.cached_snapshot(repository, revision)
         if held and _has_weights(held):
-            # By commit. A branch would be moved to one whose weights are not here, and then fail offline.
-            revision = hub.latest_commit(self._repository, revision) or held.name
-        folder = hub.fetch(self._repository, revision, [*_METADATA, WEIGHT_INDEX, _ADAPTER])
-        if held and folder != held and _has_weights(folder):
+            with contextlib.suppress(TimeoutError, CheckpointError):
+                if folder := hub.in_time(lambda: self._refreshed(held)):
+                    return folder
+            return hub.fetch(repository, held.name, _SMALL_FILES, offline=True)
+        try:
+            hub.in_time(lambda: hub.latest_commit(repository, revision))
+        except TimeoutError:
+            raise CheckpointError(
+                f"cannot load {repository}: it is not cached and the Hugging Face hub does not answer; "
+                "check the network, or raise HF_HUB_ETAG_TIMEOUT"
+            ) from None
+        return hub.fetch(repository, revision, _SMALL_FILES)
+
+    def _refreshed(self, held: Path) -> Path | None:
+        # By commit. A branch would be moved to one whose weights are not here, and then fail offline.
+        if not (commit := hub.latest_commit(self._repository, self._revision)):
+            return None
+        folder = hub.fetch(self._repository, commit, _SMALL_FILES)
+        if folder != held and _has_weights(folder):
             hub.fetch(self._repository, self._revision, ["config.json"])
         return folder
 

@@ -1,10 +1,16 @@
 """Fetching files from the Hugging Face hub into its cache."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
 from mkd.errors import CheckpointError, first_line
 
 # huggingface_hub is imported where it is used: that is slow, and folders need none of it.
+
+Answer = TypeVar("Answer")
 
 
 def cached_snapshot(repository: str, revision: str | None) -> Path | None:
@@ -24,7 +30,25 @@ def latest_commit(repository: str, revision: str | None) -> str | None:
         return None
 
 
-def fetch(repository: str, revision: str | None, names: list[str], progress: bool = False) -> Path:
+def in_time(ask: Callable[[], Answer]) -> Answer:
+    """Raises TimeoutError after HF_HUB_ETAG_TIMEOUT seconds in all. The library itself can wait for ever."""
+    from huggingface_hub import constants
+
+    answer: Future[Answer] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # an executor's thread would hold up the exit
+    return answer.result(constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def fetch(
+    repository: str, revision: str | None, names: list[str], progress: bool = False, offline: bool = False
+) -> Path:
     """The snapshot's folder, named for its commit. Names that the repository lacks are passed over."""
     from huggingface_hub import errors, snapshot_download, utils
 
@@ -32,7 +56,9 @@ def fetch(repository: str, revision: str | None, names: list[str], progress: boo
     if not progress:
         utils.disable_progress_bars()
     try:
-        return Path(snapshot_download(repository, allow_patterns=names, revision=revision))
+        return Path(
+            snapshot_download(repository, allow_patterns=names, revision=revision, local_files_only=offline)
+        )
     except errors.GatedRepoError:
         reason = "it is gated; accept its terms on the hub and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
