@@ -54,8 +54,17 @@ def _build(name: str, part: str, folder: Path | None, shots: int | None) -> Any:
         task = _manager().load([{"group": "mkd", "task": [changes]}])["tasks"][part]
     except MkdError:
         raise
+    except ImportError as error:
+        raise OptionError(
+            f"task {name} needs a package that is not installed ({first_line(error)})"
+        ) from None
     except Exception as error:  # from the hub, from datasets, or from a template that misses a field
-        where = f"from {folder}" if folder else "from the hub; a folder of JSONL files can stand in"
+        if folder:
+            where = f"from {folder}"
+        elif config.get("custom_dataset"):
+            where = "from the harness's own code, which makes its items"
+        else:
+            where = "from the hub; a folder of JSONL files can stand in"
         raise OptionError(f"cannot load task {name} {where} ({first_line(error)})") from None
     if hasattr(task, "sampler"):  # every item gets the same examples, so the prefix cache computes them once
         task.sampler = FirstNSampler(list(task.fewshot_docs()), rnd=None)
