@@ -4,49 +4,61 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from mkd.errors import OptionError
 from mkd.formats import Matrix
-from mkd.formats.weights import FourBit, Fp8, Int8, Nvfp4, Uint4
+from mkd.formats.weights import Fp8, Int8, Nvfp4, Uint4
 
-_FP8_CACHE = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+_PACKED = "pack-quantized"
 
-
-class Compressed(NamedTuple):
-    scheme: dict[str, Any]  # an entry of `config_groups`, but for its targets
-    tensors: dict[str, np.ndarray]  # by what follows "weight" in their names, with the matrix's leading axes
+Scheme = dict[str, Any]  # an entry of `config_groups`, but for its targets
 
 
-def compress(subject: str, matrix: Matrix) -> Compressed:
+def has_one_scale_a_row(matrix: Matrix) -> bool:
+    scales = np.asarray(matrix.scales)
+    return bool((scales == scales[..., :1]).all())
+
+
+def scheme_of(matrices: Sequence[Matrix], by_row: bool, rounds_activations: bool) -> Scheme:
+    """The one scheme of `matrices`, which have one format. `rounds_activations` matters only to FP8."""
+    format = matrices[0].weight_format
+    if isinstance(format, Nvfp4):
+        return _scheme("nvfp4-pack-quantized", _rounding("float", 4, "tensor_group", group_size=16))
+    if isinstance(format, Fp8):
+        if by_row:
+            weights, inputs = _rounding("float", 8, "channel"), _rounding("float", 8, "token", dynamic=True)
+        else:
+            weights = _rounding("float", 8, "block", block_structure=list(format.block))
+            inputs = _rounding("float", 8, "group", group_size=format.columns, dynamic=True)
+        return _scheme("float-quantized", weights, inputs if rounds_activations else None)
+    bits = 8 if isinstance(format, Int8) else 4
+    if by_row:
+        return _scheme(_PACKED, _rounding("int", bits, "channel"))
+    group = math.gcd(matrices[0].block[1], *(one.shape[-1] for one in matrices))  # no last group may be short
+    is_symmetric = not isinstance(format, Uint4)
+    return _scheme(_PACKED, _rounding("int", bits, "group", group_size=group, symmetric=is_symmetric))
+
+
+def compress(subject: str, matrix: Matrix, scheme: Scheme) -> dict[str, np.ndarray]:
+    """Tensors by what follows "weight" in their names, with the matrix's leading axes."""
     format, (*leading, rows, columns) = matrix.weight_format, matrix.shape
     arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
     codes, scales = arrays["codes"], arrays["scales"]
     if isinstance(format, Nvfp4):
-        divisor = arrays["divisor"] if "divisor" in arrays else 1 / arrays["gain"]
-        scheme = _scheme("nvfp4-pack-quantized", "float", 4, strategy="tensor_group", group_size=16)
-        return Compressed(
-            scheme, {"_packed": codes, "_scale": _as_fp8(scales), "_global_scale": divisor[..., 0]}
-        )
+        return {"_packed": codes, "_scale": _as_fp8(scales), "_global_scale": global_scale(matrix)}
 
-    is_by_row = matrix.block[0] == 1 and not isinstance(format, FourBit) and (scales == scales[..., :1]).all()
-    sharing: dict[str, Any]
-    if is_by_row:
-        scales, sharing = scales[..., :1], {"strategy": "channel"}
-    elif isinstance(format, Fp8):
-        sharing = {"strategy": "block", "block_structure": list(format.block)}
-    else:
-        group = math.gcd(matrix.block[1], columns)  # it allows no short last group
-        scales = scales[..., np.arange(0, columns, group) // matrix.block[1]]
-        sharing = {"strategy": "group", "group_size": group}
+    weights = scheme["weights"]
+    if weights["strategy"] == "channel":
+        scales = scales[..., np.arange(rows) // matrix.block[0], :1]
+    elif weights["strategy"] == "group":
+        scales = scales[..., np.arange(0, columns, weights["group_size"]) // matrix.block[1]]
     if isinstance(format, Fp8):
-        return Compressed(
-            _scheme("naive-quantized", "float", 8, **sharing), {"": _as_fp8(codes), "_scale": scales}
-        )
+        return {"": _as_fp8(codes), "_scale": scales}
 
     if isinstance(format, Int8):
         codes = np.pad(codes.view(np.uint8) ^ 0x80, [(0, 0)] * (codes.ndim - 1) + [(0, -columns % 4)])
@@ -54,12 +66,17 @@ def compress(subject: str, matrix: Matrix) -> Compressed:
     tensors = {"_packed": np.ascontiguousarray(codes).view(np.int32), "_scale": scales, "_shape": shape}
     if isinstance(format, Uint4):
         tensors["_zero_point"] = _zero_points(subject, arrays["zeros"])
-    bits, is_symmetric = 8 if isinstance(format, Int8) else 4, not isinstance(format, Uint4)
-    return Compressed(_scheme("pack-quantized", "int", bits, symmetric=is_symmetric, **sharing), tensors)
+    return tensors
+
+
+def global_scale(nvfp4: Matrix) -> np.ndarray:
+    """[..., 1], by which the format divides."""
+    arrays = nvfp4.arrays
+    return (np.asarray(arrays["divisor"]) if "divisor" in arrays else 1 / np.asarray(arrays["gain"]))[..., 0]
 
 
 def quantization_config(
-    schemes: Mapping[str, dict[str, Any]], wide: Iterable[str], has_fp8_cache: bool
+    schemes: Mapping[str, Scheme], wide: Iterable[str], has_fp8_cache: bool
 ) -> dict[str, Any]:
     """`schemes` is by module, with "{}" for an expert's number. `wide` is the modules that have none."""
     modules = defaultdict(list)
@@ -67,33 +84,38 @@ def quantization_config(
         modules[json.dumps(scheme)].append(module)
     groups = [json.loads(scheme) | {"targets": _patterns(its)} for scheme, its in modules.items()]
     formats = {group["format"] for group in groups} or {"dense"}
+    if _PACKED in formats:  # each group's own format wins, but SGLang's integer experts insist on this too
+        formats = {_PACKED}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": _patterns(wide),
-        "kv_cache_scheme": _FP8_CACHE if has_fp8_cache else None,
+        "kv_cache_scheme": _rounding("float", 8, "tensor") if has_fp8_cache else None,
     }
 
 
 def _patterns(modules: Iterable[str]) -> list[str]:
-    """One for each kind of module, which lists its layers."""
+    """One for each kind of module, which lists its layers. What an engine puts before "layers" varies."""
     layers, outside = defaultdict(list), []
     for module in modules:
-        if found := re.fullmatch(r"(.*layers\.)(\d+)(\..*)", module):
-            layers[found[1], found[3]].append(found[2])
+        if found := re.fullmatch(r".*layers\.(\d+)(\..*)", module):
+            layers[found[2]].append(found[1])
         else:
             outside.append(module)
     return outside + [
-        f"re:{re.escape(before)}({'|'.join(numbers)})" + r"\d+".join(map(re.escape, after.split("{}"))) + "$"
-        for (before, after), numbers in layers.items()
+        rf"re:.*layers\.({'|'.join(numbers)})" + r"\d+".join(map(re.escape, after.split("{}"))) + "$"
+        for after, numbers in layers.items()
     ]
 
 
-def _scheme(format: str, kind: str, bits: int, **more: Any) -> dict[str, Any]:
-    weights = {"type": kind, "num_bits": bits, "symmetric": True, "dynamic": False} | more
-    return {"format": format, "weights": weights, "input_activations": None, "output_activations": None}
+def _rounding(kind: str, bits: int, strategy: str, **more: Any) -> dict[str, Any]:
+    return {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True, "dynamic": False} | more
+
+
+def _scheme(format: str, weights: dict[str, Any], inputs: dict[str, Any] | None = None) -> Scheme:
+    return {"format": format, "weights": weights, "input_activations": inputs, "output_activations": None}
 
 
 def _as_fp8(bits: np.ndarray) -> np.ndarray:

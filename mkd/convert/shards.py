@@ -41,10 +41,14 @@ class Shards:
         return self._folder / f"{index}.shard"
 
     def _flush(self) -> None:
+        path = self._unnamed(len(self._written))
+        path.touch()
+        mode = path.stat().st_mode  # the umask's; the library's own file could be read by its owner alone
         try:
-            safetensors.numpy.save_file(self._pending, self._unnamed(len(self._written)), {"format": "pt"})
+            safetensors.numpy.save_file(self._pending, path, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise as_os_error(error) from None
+        path.chmod(mode)
         self._written.append(list(self._pending))
         self._total_bytes += self._pending_bytes
         self._pending, self._pending_bytes = {}, 0
