@@ -19,7 +19,7 @@ from paper_figs import estimates
 SERVED = {"gpus": 8, "weights": "int4", "rest": "bf16", "kv": "fp8"}
 TRAFFIC = {"requests_per_second": 20, "prompt_tokens": 8192, "output_tokens": 1000, "gpus": 8}
 TRAFFIC |= {"prefill": "int4,rest=bf16,kv=bf16", "decode": "int4,rest=bf16,kv=fp8"}
-H200 = {"memory": "140.4GiB", "bandwidth_tb_s": 4.8, "bf16_tflops": 989, "fp8_tflops": 1979, "link_gb_s": 450}
+H200 = {"memory": "139.8GiB", "bandwidth_tb_s": 4.8, "bf16_tflops": 989, "fp8_tflops": 1979, "link_gb_s": 450}
 
 
 def test_a_split_cache_holds_eight_times_the_latents_and_repeats_index_keys():

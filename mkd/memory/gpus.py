@@ -36,7 +36,7 @@ class Gpu:
             validate.number("fp8_tflops", self.fp8_tflops, 1, 1e5)
 
 
-# The SXM parts. Memory is what the driver reports.
+# The SXM parts. Memory is what CUDA reports, which is a little less than nvidia-smi does.
 GPUS = {
     name: Gpu(
         name=name,
@@ -48,8 +48,8 @@ GPUS = {
     )
     for name, gib, hbm, bf16, fp8, link in [
         ("h100", 79.1, 3.35, 989, 1979, 450),
-        ("h200", 140.4, 4.8, 989, 1979, 450),
-        ("b200", 179.0, 8.0, 2250, 4500, 900),
+        ("h200", 139.8, 4.8, 989, 1979, 450),
+        ("b200", 178.35, 8.0, 2250, 4500, 900),
     ]
 }
 GpuChoice = str | os.PathLike[str] | Mapping[str, Any] | Gpu
