@@ -15,7 +15,7 @@ from mkd.bench import machine
 from mkd.checkpoint.files import DEFAULT_MODEL
 
 HALF = 256
-GRANITE_RECIPES = ("int4,kv=fp8", "uint4,rest=int8,kv=fp8,*.expert_down=int8")
+GRANITE_RECIPES = ("int4,kv=fp8", "uint4,rest=int8,kv=fp8,layers.0.expert_*=int8")
 IN_TRANSFORMERS = """
 import json, sys, numpy, torch, transformers
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -39,8 +39,10 @@ def main(oracle: str, calibrated: str, file: str) -> None:
     text, kl, between_backends, is_identical = Path(file).read_text()[:10_000], {}, {}, {}
     for kv in ("f32", "fp8"):
         with tempfile.TemporaryDirectory() as folder:
-            out, saved = mkd.export(calibrated, Path(folder, "out"), kv=kv), Path(folder, "logits.npy")
-            precision = dataclasses.replace(out.decode, activations="f32")
+            stored = mkd.plan(calibrated).precision
+            precision = dataclasses.replace(stored, kv=kv, activations="f32")
+            out = mkd.export(calibrated, Path(folder, "out"), decode=precision)
+            saved = Path(folder, "logits.npy")
             tokens, ours = scored(calibrated, precision, text)
             # Sums in another order flip some of an FP8 cache's roundings, so no two programs agree exactly.
             between_backends[kv] = mean_kl(ours, scored(calibrated, precision, text, "xla")[1])
@@ -50,7 +52,7 @@ def main(oracle: str, calibrated: str, file: str) -> None:
     for recipe in GRANITE_RECIPES:
         with tempfile.TemporaryDirectory() as folder:
             out = mkd.export(DEFAULT_MODEL, Path(folder, "out"), decode=recipe)
-            _, again = scored(out.path, mkd.plan(out.path).precision, text)
+            _, again = scored(out.path, recipe, text)  # which rounds the head back to its codes
             is_identical[recipe] = np.array_equal(scored(DEFAULT_MODEL, recipe, text)[1], again)
     found = {"kl": kl, "kl_between_backends": between_backends, "is_identical": is_identical}
     print(json.dumps(found | {"machine": machine.describe()}))

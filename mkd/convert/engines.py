@@ -163,4 +163,4 @@ def why_fp8_cache_differs(config: ModelConfig, scales: Mapping[str, float]) -> s
         return "neither engine centres keys, so large biases would use up FP8's precision"
     if config.family in ("qwen3", "qwen3_moe", "glm4_moe") and set(scales.values()) - {1.0}:
         return f"SGLang does not load KV scales for {config.family}"
-    return None
+    return None if scales else "the checkpoint has no KV scales, and the engines would use 1"

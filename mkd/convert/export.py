@@ -135,8 +135,7 @@ def _why_no_default_cache(source: Source, precision: Precision) -> str | None:
         return None
     if unheld := _unheld_cache(config, precision):
         return f"compressed-tensors cannot hold {unheld}"
-    reason = engines.why_fp8_cache_differs(config, source.kv_scales)
-    return reason or (None if source.kv_scales else "the model has no KV scales")
+    return engines.why_fp8_cache_differs(config, source.kv_scales)
 
 
 def _unheld_cache(config: ModelConfig, precision: Precision) -> str | None:
