@@ -164,7 +164,7 @@ def test_what_the_format_cannot_hold_is_refused_by_name(tmp_path, model, options
     [
         (
             TINY / "granitemoe",
-            "uint4,kv=int8,*.expert_down=int8",
+            "uint4,*.expert_down=int8",
             "expert_gate and layers.0.expert_down .* int8",
         ),
         (TINY / "granitemoe", "int4,layers.1.expert_up=int4-64", "1.expert_up .* blocks of 1 x 64"),
