@@ -15,7 +15,8 @@ from mkd.bench import machine
 from mkd.checkpoint.files import DEFAULT_MODEL
 
 HALF = 256
-GRANITE_RECIPES = ("int4,kv=fp8", "uint4,rest=int8,kv=fp8,layers.0.expert_*=int8")
+# A quantised head is exported dequantised, and then its sums are taken in another order.
+GRANITE_RECIPES = ("int4,head=bf16", "uint4,rest=int8,layers.0.expert_*=int8,head=bf16")
 IN_TRANSFORMERS = """
 import json, sys, numpy, torch, transformers
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -52,7 +53,7 @@ def main(oracle: str, calibrated: str, file: str) -> None:
     for recipe in GRANITE_RECIPES:
         with tempfile.TemporaryDirectory() as folder:
             out = mkd.export(DEFAULT_MODEL, Path(folder, "out"), decode=recipe)
-            _, again = scored(out.path, recipe, text)  # which rounds the head back to its codes
+            _, again = scored(out.path, dataclasses.replace(mkd.plan(out.path).precision, kv="bf16"), text)
             is_identical[recipe] = np.array_equal(scored(DEFAULT_MODEL, recipe, text)[1], again)
     found = {"kl": kl, "kl_between_backends": between_backends, "is_identical": is_identical}
     print(json.dumps(found | {"machine": machine.describe()}))
