@@ -88,11 +88,11 @@ def test_the_shipped_deployments_get_the_planned_pool(shape, config, options):
 
 def test_a_model_that_is_already_loaded_is_not_counted_twice():
     loaded = {"in_use": planned(KIMI_K2_6).weight_bytes_per_gpu}
-    assert fit(KIMI_K2_6, card=loaded, is_loaded=True) == (1_392_832, None, [])
+    assert fit(KIMI_K2_6, card=loaded, is_loaded=True) == (1_377_664, None, [])
 
 
 def test_an_allocator_that_reports_the_whole_card_gets_no_more_than_the_plan():
-    assert fit(KIMI_K2_6, card={"share": 1.0})[0] == 1_392_832
+    assert fit(KIMI_K2_6, card={"share": 1.0})[0] == 1_377_664
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_an_allocator_that_reports_the_whole_card_gets_no_more_than_the_plan():
 )
 def test_a_smaller_pool_names_the_setting_that_stands_in_the_way(changes, named, warns):
     tokens, limit, warned = fit(KIMI_K2_6, **changes)
-    assert f"holds {tokens:,} tokens of the 1,392,832 planned" in limit and named in limit
+    assert f"holds {tokens:,} tokens of the 1,377,664 planned" in limit and named in limit
     assert warned == [limit] * warns
 
 

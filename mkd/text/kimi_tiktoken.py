@@ -19,7 +19,7 @@ _WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 class KimiTiktoken:
     """A `tiktoken.model` holds only ranks. The split pattern and the limits here are Kimi's."""
 
-    _PATTERN = "|".join(
+    PATTERN = "|".join(
         [
             r"[\p{Han}]+",
             _WORD % f"{_UPPER}*{_LOWER}+",
@@ -53,7 +53,7 @@ class KimiTiktoken:
         self.prefixes_a_space = False
         self.fingerprint = hashlib.sha256(path.read_bytes() + repr(self.added).encode()).hexdigest()
         self._encoding = tiktoken.Encoding(
-            "kimi", pat_str=self._PATTERN, mergeable_ranks=ranks, special_tokens=names
+            "kimi", pat_str=self.PATTERN, mergeable_ranks=ranks, special_tokens=names
         )
 
     def encode(self, text: str, *, is_start: bool) -> list[int]:
