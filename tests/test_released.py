@@ -1,5 +1,6 @@
 """Every name, argument, flag and route of commit 11bbd44 is still there, with the same default."""
 
+import dataclasses
 import json
 import pickle
 
@@ -9,6 +10,7 @@ import pytest
 
 import mkd
 from mkd.engine.options import Options
+from mkd.memory.gpus import GPUS
 from mkd.scheduler.settings import Settings
 from tests.models import REFERENCE, tiny
 from tests.reference import make_released as current
@@ -77,7 +79,11 @@ def test_results_pickled_by_the_release_open():
     completion, score, stats, plan, precision, pages = stored
     assert isinstance(completion, mkd.Completion) and completion.faults[0].kind == "generation"
     assert isinstance(score, mkd.Score) and isinstance(stats, mkd.Stats) and "ok" in repr(pages)
-    then, now = plan.to_dict(), mkd.plan(current.find("mkd.bench.shapes.KIMI_K2_6"), gpus=8).to_dict()
+    h200 = dataclasses.replace(GPUS["h200"], memory=int(140.4 * 2**30))  # as that commit had it
+    then, now = (
+        plan.to_dict(),
+        mkd.plan(current.find("mkd.bench.shapes.KIMI_K2_6"), gpus=8, device=h200).to_dict(),
+    )
     assert all(then[name] == now[name] for name in vars(plan).keys() - {"assumptions"})
     assert len(vars(plan)) == 14 and f"{plan.kv_tokens:,}" in repr(plan)
     assert precision == mkd.Precision("int4", kv="fp8")

@@ -176,7 +176,7 @@ def test_log_probabilities_are_listed_by_field_and_vendors_fields_are_taken(serv
     assert listed("content", stop="!", logit_bias=in_turn, max_tokens=3) == "OK"
     forced = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "get"}}}
     assert listed("content", **forced) == ""
-    assert listed("tool_calls", **forced) == '[{"name": "get", "arguments": {}}]'
+    assert json.loads(listed("tool_calls", **forced)) == [{"name": "get", "arguments": {}}]
 
 
 def test_harmless_fields_pass_and_seed_minus_one_is_random(server):
