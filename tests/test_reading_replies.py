@@ -47,6 +47,7 @@ def without(text, *parts):
             '<|tool_call|>[{"type": "function", "function": {"name": "now", "arguments": ""}}]',
             [NOW],
         ),
+        ("granite", f'<tool_call>[{{"name": "tide", "arguments": {PORT}, "label": "sea"}}]', [TIDE]),
         ("kimi", f"{BEGIN}functions.tide:0{ARGUMENTS}{PORT}{CLOSE}", [TIDE]),
         ("kimi", f"{SECTION}{BEGIN} tide:0 {ARGUMENTS} {PORT} {END_SECTION}", [TIDE]),
         (

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from mkd.text.chat.parameters import Parameters
@@ -57,7 +58,7 @@ def as_an_object(text: str) -> str | None:
     return text
 
 
-def of_a_named_call(text: str) -> tuple[str, str] | None:
+def of_a_named_call(text: str, tools: Mapping[str, Parameters]) -> tuple[str, str] | None:
     """The name too, from an object that holds both."""
     if not (members := _members(text)):
         return None
@@ -65,14 +66,17 @@ def of_a_named_call(text: str) -> tuple[str, str] | None:
         members = _members(members["function"]) or {}
     name = _JSON.decode(members.get("name", "null"))
     field = "parameters" if members.keys() == {"name", "parameters"} else "arguments"
-    # Under any other name, or beside that one, arguments would be lost.
-    if not isinstance(name, str) or members.keys() - {"name", field, "type", "id"}:
-        return None
+    others = members.keys() - {"name", field}
+    if not isinstance(name, str) or (field not in members and others - {"type", "id"}):
+        return None  # its arguments are under another name
     written = members.get(field, "null")
     if written.startswith('"'):
         written = _JSON.decode(written).strip()
-    found = as_an_object("{}" if written in ("null", "") else written)
-    return None if found is None else (name, found)
+    if (found := as_an_object("{}" if written in ("null", "") else written)) is None:
+        return None
+    # Models add keys of their own, such as a label. But an argument that is put there would be lost.
+    misplaced = others & tools[name].keys if name in tools else set()
+    return None if misplaced - json.loads(found).keys() else (name, found)
 
 
 def _members(text: str) -> dict[str, str] | None:

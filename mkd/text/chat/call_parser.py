@@ -110,7 +110,7 @@ class CallParser:
             written, is_closed = yield from self._json()
             if not is_closed and (yield from text.peek(*self._tags.tail, "]")):
                 written += "}"  # the call's own, after its arguments
-            found = arguments.of_a_named_call(written)
+            found = arguments.of_a_named_call(written, self._tools)
             if not found or not (name := self._known_name(found[0], is_regular)):
                 return False
             yield from text.run(_EXTRA_BRACES)

@@ -16,7 +16,7 @@ Node = dict[str, Any] | bool  # a reduced subschema
 Branch = list[dict[str, Any]]  # a value must fit all of these, whose references and choices are already made
 
 TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
-MOST_SUBSCHEMAS, LONGEST_PATTERN = 20_000, 1000
+MOST_SUBSCHEMAS, LONGEST_PATTERN = 20_000, 4000
 _MOST_BRANCHES, _MOST_STEPS = 512, 20_000
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _AS_PYTHON_NAMES_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
