@@ -56,7 +56,8 @@ class Offers:
         if given.keys() != _FIELDS or not isinstance(given["sampling"], dict):
             raise RequestError(f"an ask must have the fields {', '.join(sorted(_FIELDS))}")
         validate.known_names("sampling option", given["sampling"], _SAMPLING, RequestError)
-        sampling = given["sampling"] | {"cache_salt": f"{tenant}{given['sampling'].get('cache_salt', '')}"}
+        sampling: dict[str, Any] = given["sampling"]
+        sampling["cache_salt"] = tenant + str(sampling.get("cache_salt", ""))
         observe: Callable[..., Any] | None = (lambda *_: None) if given["wants_logits"] else None
         request = self._llm.prepare(
             given["prompt"], forced=given["forced"], observe=observe, max_tokens=1, **sampling
