@@ -99,9 +99,8 @@ def _step_with_sabotage(llm, step=mkd.Engine.step_events):
 
 def _offer_with_sabotage(offers, asked, offer=Offers._offer):
     """One bit changes after the checksum was taken."""
-    if asked.request.settings.cache_salt.startswith(
-        ("damage everywhere", f"damage in process {os.getpid()} ")
-    ):
+    salt = asked.request.settings.cache_salt  # each server has put its API key's word before it
+    if "damage everywhere" in salt or f"damage in process {os.getpid()} " in salt:
         parts = asked.request.export.answer.parts
         parcel, checksum = parts[0]
         parts[0] = parcel.at[100].set(parcel[100] ^ 1), checksum

@@ -126,8 +126,9 @@ def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(run
         logits = np.asarray(
             jax.jit(mkd.decode_step)(weights, cache, *sequences.for_decode({sequences.new(): 7}))[1].logits
         )
+        expected = mkd.forward(weights, [[7]])[:, 0]  # the emulator's backend is a built-in one only in here
     assert {"q+k+v", "expert_gate+expert_up"} <= weights.layers[0].keys()
-    np.testing.assert_allclose(logits, mkd.forward(weights, [[7]])[:, 0], atol=0.03)
+    np.testing.assert_allclose(logits, expected, atol=0.03)
 
 
 def test_a_named_backend_refuses_a_shape_that_it_cannot_run():
