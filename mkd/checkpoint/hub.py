@@ -1,11 +1,10 @@
 """Fetching files from the Hugging Face hub into its cache."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
+from mkd.base.threads import in_a_thread
 from mkd.errors import CheckpointError, first_line
 
 # huggingface_hub is imported where it is used: that is slow, and folders need none of it.
@@ -34,15 +33,7 @@ def in_time(ask: Callable[[], Answer]) -> Answer:
     """Raises TimeoutError after HF_HUB_ETAG_TIMEOUT seconds in all. The library itself can wait for ever."""
     from huggingface_hub import constants
 
-    answer: Future[Answer] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()  # an executor's thread would hold up the exit
+    answer = in_a_thread(ask, "mkd-hub", daemon=True)  # an executor's thread would hold up the exit
     return answer.result(constants.HF_HUB_ETAG_TIMEOUT)
 
 

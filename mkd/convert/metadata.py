@@ -12,6 +12,7 @@ from mkd.checkpoint.rope import ALSO_AT_THE_TOP, rope_settings
 from mkd.config import ModelConfig
 from mkd.convert.engines import ARCHITECTURES
 from mkd.text.kimi_tiktoken import KimiTiktoken
+from mkd.text.tokenizer_json import BYTE_LEVEL_LETTERS
 
 
 def plain_config(raw: Mapping[str, Any], parsed: ModelConfig) -> dict[str, Any]:
@@ -65,12 +66,9 @@ def write_metadata(source: Path, folder: Path, config: Mapping[str, Any]) -> Non
 def tokenizer_json(codec: KimiTiktoken) -> dict[str, Any]:
     """The same ranks as a byte-level BPE. tiktoken merges whichever pair makes the lowest rank."""
     ranks = {codec.token_bytes(token): token for token in range(min(one.id for one in codec.added.values()))}
-    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in shown]
-    letters = {byte: chr(256 + index) for index, byte in enumerate(hidden)}
 
     def spelt(token: bytes) -> str:
-        return token.decode("latin-1").translate(letters)
+        return token.decode("latin-1").translate(BYTE_LEVEL_LETTERS)
 
     merges = [
         [spelt(token[:cut]), spelt(token[cut:])]

@@ -15,6 +15,7 @@ import jax
 
 from mkd.base import jax_settings
 from mkd.base.http_call import http_call
+from mkd.base.threads import in_a_thread
 from mkd.cache import parcel
 from mkd.errors import ContextError, Fault, MkdWarning, OptionError
 from mkd.remote import messages
@@ -80,15 +81,7 @@ class PrefillClient:
             )
 
     def fetch(self, ask: Ask) -> Future[Answer | Fault]:
-        outcome: Future[Answer | Fault] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(self._try_each(ask))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, name="mkd-prefill").start()
+        outcome = in_a_thread(lambda: self._try_each(ask), "mkd-prefill")
         self._probe_those_down()
         return outcome
 

@@ -14,6 +14,9 @@ from mkd.errors import CheckpointError
 from mkd.text.codecs import Added
 
 _PARTS_THAT_PREFIX = ("normalizer", "pre_tokenizer")
+# In a byte-level vocabulary printable bytes stand for themselves, and the rest are code points from 256 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+BYTE_LEVEL_LETTERS = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class TokenizerJson:
@@ -130,10 +133,7 @@ def _without_prefix(part: Any) -> Any:
 def _piece_decoder(decoder: Mapping[str, Any]) -> Callable[[str], bytes]:
     kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
     if kinds == {"ByteLevel"}:
-        # Printable bytes stand for themselves, and the rest for the code points from 256 on.
-        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        others = [byte for byte in range(256) if byte not in printable]
-        to_latin1 = {256 + index: byte for index, byte in enumerate(others)}
+        to_latin1 = {letter: byte for byte, letter in BYTE_LEVEL_LETTERS.items()}
         return lambda piece: piece.translate(to_latin1).encode("latin-1", "replace")
     if kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
         is_byte = re.compile("<0x[0-9A-F]{2}>").fullmatch

@@ -26,7 +26,6 @@ from mkd.text.schemas.schema import (
 
 _SPACES = "/[ \\n]{1,2}/?"
 _ANY_KEY = r"/[^<>\s]([^<>\n]*[^<>\s])?/"
-_AS_PYTHON_PRINTS = {"null": "None", "true": "True", "false": "False"}  # and so some templates do
 _WORDS = {"null": None, "true": True, "false": False}
 
 
@@ -190,7 +189,7 @@ def _words(branch: Branch) -> list[str]:
     for word, value in _WORDS.items():
         is_listed = all(any(one is value for one in listed) for listed in listed_values(branch))
         if is_listed and ("null" if value is None else "boolean") in types:
-            words += [quoted(word), quoted(_AS_PYTHON_PRINTS[word])]
+            words += [quoted(word), quoted(str(value))]  # some templates print them as Python does
     return words
 
 
