@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import gc
 import json
+import os
 import re
 import signal
 import socket
@@ -275,8 +276,12 @@ def check_a_decode_server(cluster, folder, capsys):
         body = json.dumps({"prompt": random_prompt(4, 20), "cache_salt": "damage everywhere"}).encode()
         status, text = server.call("/v1/completions", body, KEY)
         assert status == 503 and "no prefill process could serve this request (checksum)" in text
-        flags = f"--url={server.url}/v1", f"--api-key={KEY}", f"--trace={trace}", f"--plot={picture}"
-        assert main(["bench", "load", *flags]) == 0 and picture.read_bytes().startswith(b"%PDF")
+        flags = f"--url={server.url}/v1", f"--trace={trace}", f"--plot={picture}"
+        assert main(["bench", "load", f"--api-key={KEY}", *flags]) == 0
+        assert picture.read_bytes().startswith(b"%PDF")
+        assert re.search("2 of 3.*1 failed.*max_context", capsys.readouterr().out, re.DOTALL)
+        with mock.patch.dict(os.environ, MKD_API_KEY=f"{KEY}\nanother"):
+            assert main(["bench", "load", *flags]) == 0
         assert re.search("2 of 3.*1 failed.*max_context", capsys.readouterr().out, re.DOTALL)
         with pytest.raises(mkd.OptionError, match="not a prefill process"):
             cluster.decode_engine(prefill_urls=[server.url + "/v1"])

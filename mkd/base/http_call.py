@@ -3,9 +3,15 @@
 import contextlib
 import http.client
 import json
+import os
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
+
+
+def key_from_environment() -> str:
+    """A server takes every line of MKD_API_KEY, and a client sends the first."""
+    return os.environ.get("MKD_API_KEY", "").strip().partition("\n")[0].strip()
 
 
 @contextlib.contextmanager

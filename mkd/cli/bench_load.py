@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from mkd.base import validate
+from mkd.base.http_call import key_from_environment
 from mkd.bench import arrivals, machine
 from mkd.bench.load import Endpoint, Served, against_engine, summary
 from mkd.cli import tables
@@ -33,7 +34,9 @@ def load(
     config: Config = None,
     backend: Backend = None,
     url: Annotated[str | None, typer.Option(help="A running server to measure, not an engine.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="MKD_API_KEY", help="That server's key.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="That server's key. [default: MKD_API_KEY's first line]")
+    ] = None,
     rate: Annotated[
         list[float] | None, typer.Option(help="Requests a second. May be repeated. [default: 0.1, 0.2, 0.4]")
     ] = None,
@@ -70,7 +73,7 @@ def load(
 
     run: Callable[[Sequence[arrivals.Arrival]], list[Served]]
     if url:
-        endpoint = Endpoint(server_url("--url", url), api_key)
+        endpoint = Endpoint(server_url("--url", url), api_key or key_from_environment())
         result: dict[str, Any] = {"model": endpoint.model, "url": endpoint.url}
         run, vocab = endpoint.run, vocab or _IDS_THAT_EVERY_MODEL_HAS
     else:

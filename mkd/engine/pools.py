@@ -1,8 +1,8 @@
 """Joining an engine's parts: its workers, its scheduler, and its way to any prefill processes."""
 
-import os
 from typing import NamedTuple
 
+from mkd.base.http_call import key_from_environment
 from mkd.engine.model import Model
 from mkd.engine.options import Options
 from mkd.errors import OptionError
@@ -35,7 +35,7 @@ def open_pools(model: Model, options: Options, sizes: Sizes) -> Pools:
             model.terms(sizes.page_size, options.integrity),
             Transfer(options.transfer_host, mesh.devices.flat[0]),
             workers.decode.parcel_shape,
-            options.prefill_api_key or os.environ.get("MKD_API_KEY", "").strip().partition("\n")[0].strip(),
+            options.prefill_api_key or key_from_environment(),
             options.prefill_timeout,
         )
     scheduler = Scheduler(
