@@ -3,7 +3,7 @@
 The names here, and those that the docs use, are the public interface. The rest may change between releases.
 """
 
-from mkd import backends, evaluate, faults, formats, moved
+from mkd import backends, evaluate, faults, formats
 from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
@@ -32,8 +32,6 @@ from mkd.scheduler.request import Completion, Event, Request
 from mkd.sequences import Sequences
 from mkd.steps import decode_step, new_cache, prefill_step
 from mkd.text.chat.tools import ToolCall
-
-moved.install()
 
 __version__ = "0.1.0"
 

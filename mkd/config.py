@@ -61,8 +61,6 @@ class Precision:
         settle("kv", _chosen("kv", self.kv, KvFormat, KV_FORMATS))
         settle("activations", validate.choice("activations", self.activations, ("auto", *ROUNDINGS)))
         settle("overrides", Overrides.parse(self.overrides))
-        if not self.overrides:  # the class's default serves, and `vars` gives released programs what it gave
-            object.__delattr__(self, "overrides")
 
     @property
     def rules(self) -> Overrides:
