@@ -9,11 +9,13 @@ from pallas_kernels.attention_latent import latent_prefill_attention
 from pallas_kernels.attention_latent_decode import latent_attention, selected_attention
 from pallas_kernels.attention_latent_share import latent_share_attention
 from pallas_kernels.attention_prefill import prefill_attention
+from pallas_kernels.launch import Unsupported
 from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul
 from pallas_kernels.matmul_operands import arrange_scales
 from pallas_kernels.matmul_weight_only import grouped_matmul, matmul
 
 __all__ = [
+    "Unsupported",
     "arrange_scales",
     "fp8_matmul",
     "grouped_fp8_matmul",

@@ -17,7 +17,7 @@ from pallas_kernels import attention_operands as operands
 from pallas_kernels import attention_tiles as tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import MOST_COLUMNS, Softmax, Split, attend_in_splits, plan_splits
-from pallas_kernels.launch import MULTIPROCESSORS, Ref
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported
 
 # A block works through a page serially, so several share a multiprocessor to hide each other's latency.
 _BLOCKS_PER_MULTIPROCESSOR = 3
@@ -64,10 +64,10 @@ def paged_attention(
     kv_heads = keys.shape[1]
     group = heads // kv_heads
     if group > MOST_COLUMNS:
-        raise ValueError(f"at most {MOST_COLUMNS} query heads can share a key/value head, got {group}")
+        raise Unsupported(f"at most {MOST_COLUMNS} query heads can share a key/value head, got {group}")
 
     if centre and [array.shape for array in centre] != [table.shape, *[(kv_heads, head_dim)] * 3]:
-        raise ValueError(f"a centre of shapes {[array.shape for array in centre]} does not fit the keys")
+        raise Unsupported(f"a centre of shapes {[array.shape for array in centre]} does not fit the keys")
 
     dtype, columns = operands.compute_dtype(keys), pl.cdiv(group, 8) * 8
     stages = 2 if head_dim * keys.dtype.itemsize > 128 else 4  # At most 64 KiB of pages a block.

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.launch import Unsupported
+
 PAGE_TOKENS = 64
 LOG2_E = math.log2(math.e)  # logits are in base 2
 
@@ -17,15 +19,15 @@ _MAX_GRID_SIDE = 65535
 def check_queries(q: jax.Array, axes: str) -> None:
     """`axes` names the expected dimensions, separated by commas."""
     if q.ndim != len(axes.split(",")) or 0 in q.shape:
-        raise ValueError(f"q must be a non-empty [{axes}] array, got shape {q.shape}")
+        raise Unsupported(f"q must be a non-empty [{axes}] array, got shape {q.shape}")
     if q.dtype not in (jnp.float32, jnp.bfloat16):
-        raise ValueError(f"q must be float32 or bfloat16, got {q.dtype}")
+        raise Unsupported(f"q must be float32 or bfloat16, got {q.dtype}")
 
 
 def check_indices(rows: int, *, ndim: int, **arrays: jax.Array) -> None:
     for name, array in arrays.items():
         if array.dtype != jnp.int32 or array.ndim != ndim or array.shape[0] != rows or array.size == 0:
-            raise ValueError(
+            raise Unsupported(
                 f"{name} must be a non-empty {ndim}-D int32 array with q's {rows} rows, "
                 f"got {array.dtype}{list(array.shape)}"
             )
@@ -34,45 +36,45 @@ def check_indices(rows: int, *, ndim: int, **arrays: jax.Array) -> None:
 def check_grouped_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> None:
     heads, head_dim = q.shape[-2:]
     if head_dim not in (64, 128):
-        raise ValueError(f"the head dimension must be 64 or 128, got {head_dim}")
+        raise Unsupported(f"the head dimension must be 64 or 128, got {head_dim}")
     _check_pages("keys", keys, head_dim)
     transposed = (*keys.shape[:2], head_dim, PAGE_TOKENS)
     if values.shape != transposed or values.dtype != keys.dtype:
-        raise ValueError(
+        raise Unsupported(
             f"values must be transposed pages, {keys.dtype}{list(transposed)}, "
             f"got {values.dtype}{list(values.shape)}"
         )
     if heads % keys.shape[1]:
-        raise ValueError(f"{heads} query heads do not divide among {keys.shape[1]} key/value heads")
+        raise Unsupported(f"{heads} query heads do not divide among {keys.shape[1]} key/value heads")
 
 
 def check_latent_pages(q: jax.Array, pages: jax.Array, value_width: int) -> None:
     width = q.shape[-1]
     if width % 64 or not 128 <= width <= 576:
-        raise ValueError(f"the latent width must be a multiple of 64 from 128 to 576, got {width}")
+        raise Unsupported(f"the latent width must be a multiple of 64 from 128 to 576, got {width}")
     if value_width not in (64, 128, 256, 512) or value_width > width:
-        raise ValueError(f"value_width must be 64, 128, 256 or 512 and at most {width}, got {value_width}")
+        raise Unsupported(f"value_width must be 64, 128, 256 or 512 and at most {width}, got {value_width}")
     _check_pages("pages", pages, width)
     if pages.shape[1] != 1:
-        raise ValueError(f"latent pages must have one key/value head, got {pages.shape[1]}")
+        raise Unsupported(f"latent pages must have one key/value head, got {pages.shape[1]}")
 
 
 def check_index_keys(q: jax.Array, keys: jax.Array) -> None:
     heads, width = q.shape[-2:]
     if heads not in range(8, 65, 8) or width not in (64, 128):
-        raise ValueError(
+        raise Unsupported(
             f"an indexer needs 8 to 64 heads in eights, of width 64 or 128, got {heads} of {width}"
         )
     _check_pages("keys", keys, width)
     if keys.shape[1] != 1:
-        raise ValueError(f"an indexer's keys must have one head, got {keys.shape[1]}")
+        raise Unsupported(f"an indexer's keys must have one head, got {keys.shape[1]}")
 
 
 def _check_pages(name: str, pages: jax.Array, width: int) -> None:
     if pages.shape[2:] != (PAGE_TOKENS, width) or 0 in pages.shape:
-        raise ValueError(f"{name} must have shape [pages, heads, {PAGE_TOKENS}, {width}], got {pages.shape}")
+        raise Unsupported(f"{name} must have shape [pages, heads, {PAGE_TOKENS}, {width}], got {pages.shape}")
     if pages.dtype not in (jnp.float8_e4m3fn, jnp.bfloat16):
-        raise ValueError(f"{name} must be float8_e4m3fn or bfloat16, got {pages.dtype}")
+        raise Unsupported(f"{name} must be float8_e4m3fn or bfloat16, got {pages.dtype}")
 
 
 def compute_dtype(pages: jax.Array) -> Any:
@@ -117,8 +119,10 @@ def choose_splits(splits: int | None, *, rows: int, row_blocks: int, wave: int, 
 
 
 def check_splits(rows: int, splits: int) -> None:
-    if not 1 <= rows * splits <= _MAX_GRID_SIDE:
-        raise ValueError(f"rows x splits must be from 1 to {_MAX_GRID_SIDE}, got {rows} x {splits}")
+    if splits < 1:
+        raise ValueError(f"splits must be at least 1, got {splits}")
+    if rows * splits > _MAX_GRID_SIDE:
+        raise Unsupported(f"rows x splits must be at most {_MAX_GRID_SIDE}, got {rows} x {splits}")
 
 
 def merge_splits(outputs: jax.Array, log_totals: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from pallas_kernels.launch import (
     MULTIPROCESSORS,
     STRIP_ROWS,
     Ref,
+    Unsupported,
     interpret_params,
     store_uncoalesced,
 )
@@ -80,18 +81,18 @@ def _check(
         or len(chosen) != len(x)
         or shares.dtype != jnp.float32
     ):
-        raise ValueError(
+        raise Unsupported(
             f"chosen and float32 shares must be [{len(x)}, top_k], got {chosen.shape} and {shares.shape}"
         )
     check_operands(x, *gate_up, chosen[:, 0], block_rows[0])
     count, both, hidden = gate_up[0].shape
     if down[0].shape != (count, hidden, both // 2) or both % 2:
-        raise ValueError(
+        raise Unsupported(
             f"down must be [E, H, W] for gate_up [E, 2 W, H], got {down[0].shape} for {gate_up[0].shape}"
         )
     check_operands(jnp.zeros((len(x), both // 2), x.dtype), *down, chosen[:, 0], block_rows[1])
     if len(x) > MOST_TOKENS:
-        raise ValueError(f"at most {MOST_TOKENS} tokens are multiplied by every expert in use, got {len(x)}")
+        raise Unsupported(f"at most {MOST_TOKENS} tokens are multiplied by every expert in use, got {len(x)}")
 
 
 def _prepare(

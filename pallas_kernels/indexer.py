@@ -17,7 +17,14 @@ from pallas_kernels import attention_tiles as tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import Plan, Split, for_own_split, plan_splits
 from pallas_kernels.attention_tiles import WGMMA
-from pallas_kernels.launch import LANE_PARAMS, MULTIPROCESSORS, Ref, interpret_params, store_uncoalesced
+from pallas_kernels.launch import (
+    LANE_PARAMS,
+    MULTIPROCESSORS,
+    Ref,
+    Unsupported,
+    interpret_params,
+    store_uncoalesced,
+)
 from pallas_kernels.top_slots import TILE_PAGES, best_slots, sortable
 
 _STAGES, _BLOCKS_PER_MULTIPROCESSOR = 4, 3
@@ -55,7 +62,7 @@ def select_tokens(
     operands.check_indices(len(q), ndim=2, table=table, visible=visible)
     rows, tokens, heads, width = q.shape
     if head_shares.shape != q.shape[:3] or head_shares.dtype != jnp.float32 or visible.shape[1] != tokens:
-        raise ValueError(f"head_shares must be float32{list(q.shape[:3])}, and visible {list(q.shape[:2])}")
+        raise Unsupported(f"head_shares must be float32{list(q.shape[:3])}, and visible {list(q.shape[:2])}")
     queries, capacity = rows * tokens, table.shape[1] * PAGE_TOKENS
 
     def select(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:

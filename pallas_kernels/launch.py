@@ -24,6 +24,10 @@ STRIP_ROWS = 8
 MULTIPROCESSORS = 132
 
 
+class Unsupported(ValueError):
+    """A kernel does not take an operand's shape or dtype. The caller may compute the result another way."""
+
+
 def interpret_params(interpret: bool) -> Any:
     """Return `plgpu.kernel`'s `interpret` argument: the race-detecting interpreter, or None to compile."""
     return plgpu.InterpretGPUParams(detect_races=True) if interpret else None

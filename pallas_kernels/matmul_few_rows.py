@@ -14,7 +14,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_tiles as tiles
 from pallas_kernels.attention_tiles import WGMMA
-from pallas_kernels.launch import LANE_PARAMS, STRIP_ROWS, Ref, interpret_params, store_uncoalesced
+from pallas_kernels.launch import (
+    LANE_PARAMS,
+    STRIP_ROWS,
+    Ref,
+    Unsupported,
+    interpret_params,
+    store_uncoalesced,
+)
 
 _TILE_N = 64
 _MOST_ROWS, _MOST_SPLITS = 32, 32
@@ -46,7 +53,7 @@ def few_rows_matmul(
         or weights.shape[::2] != (stack, k)
         or not suits(x, weights, exact)
     ):
-        raise ValueError(
+        raise Unsupported(
             f"few_rows_matmul cannot take {x.dtype}{list(x.shape)} and {weights.dtype}{list(weights.shape)}"
         )
     tile_k, n = _tile_k(k, exact), weights.shape[1]

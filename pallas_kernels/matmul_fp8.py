@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params, swizzled
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, interpret_params, swizzled
 from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 
@@ -124,10 +124,10 @@ def _check_fp8_operands(
     x: jax.Array, weights: jax.Array, scales: jax.Array, experts: jax.Array | None, block_rows: int
 ) -> None:
     if weights.dtype != jnp.float8_e4m3fn:
-        raise ValueError(f"weights must be float8_e4m3fn, got {weights.dtype}")
+        raise Unsupported(f"weights must be float8_e4m3fn, got {weights.dtype}")
     check_operands(x, weights, scales, experts, block_rows)
     if block_rows == 1:
-        raise ValueError("FP8 activations need block_rows of 64 or 128; `matmul` takes a scale for each row")
+        raise Unsupported("FP8 activations need block_rows of 64 or 128; `matmul` takes a scale for each row")
 
 
 def _multiply(

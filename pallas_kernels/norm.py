@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import vectors
-from pallas_kernels.launch import EXACT_PARAMS, Ref, interpret_params, store_uncoalesced
+from pallas_kernels.launch import EXACT_PARAMS, Ref, Unsupported, interpret_params, store_uncoalesced
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 8192  # more rows are bound by memory, and XLA fuses their casts too
 
@@ -42,7 +42,7 @@ def add_norm(
     if not (
         suits(rows, first_column, width, columns) and first_column + width <= columns and is_residual_right
     ):
-        raise ValueError(f"add_norm cannot take {width} columns from {first_column} of {list(parts.shape)}")
+        raise Unsupported(f"add_norm cannot take {width} columns from {first_column} of {list(parts.shape)}")
 
     def add_and_norm(residual: Ref, parts: Ref, gain: tuple[Ref, Ref], total: Ref, normed: Ref) -> None:
         row = lax.axis_index("row")

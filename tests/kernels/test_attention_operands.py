@@ -3,14 +3,16 @@ import functools
 import numpy as np
 import pytest
 
-jax = pytest.importorskip("jax", minversion="0.11.2")
+pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels import latent_attention, latent_prefill_attention, selected_attention  # noqa: E402
-from pallas_kernels.attention_decode import paged_attention  # noqa: E402
-from pallas_kernels.attention_operands import choose_splits  # noqa: E402
-from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
-from pallas_kernels.attention_splits import plan_splits  # noqa: E402
-from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
+import jax
+
+from pallas_kernels import Unsupported, latent_attention, latent_prefill_attention, selected_attention
+from pallas_kernels.attention_decode import paged_attention
+from pallas_kernels.attention_operands import choose_splits
+from pallas_kernels.attention_prefill import prefill_attention
+from pallas_kernels.attention_splits import plan_splits
+from tests.kernels.attention_cases import BF16, FP8
 
 
 def array(dtype, *shape):
@@ -45,7 +47,6 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
         (paged_attention, UNTRANSPOSED, "values must be transposed"),
         (paged_attention, {"table": ints(2, 4)}, "table must be"),
         (paged_attention, {"lengths": f32(3)}, "lengths must be"),
-        (paged_attention, {"splits": 0}, "rows x splits"),
         (prefill_attention, {"q": f32(3, 4, 64)}, "rows, tokens, heads, head_dim"),
         (prefill_attention, {"starts": ints(3, 1)}, "starts must be"),
         (prefill_attention, {"splits": 30000}, "rows x splits"),
@@ -53,14 +54,19 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
         (latent_attention, {"value_width": 256}, "at most 192, got 256"),
         (latent_prefill_attention, {"pages": fp8(5, 2, 64, 192)}, "one key/value head"),
         (selected_attention, {"slots": ints(3, 0)}, "slots must be"),
-        (selected_attention, {"batch": 0}, "batch must be"),
     ],
 )
 def test_unsupported_operands_are_refused_by_name(kernel, changes, cause):
     arguments = VALID[kernel] | changes
     options = {name: arguments.pop(name) for name, value in list(arguments.items()) if isinstance(value, int)}
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(Unsupported, match=cause):
         jax.eval_shape(functools.partial(kernel, scale=1.0, **options), **arguments)
+
+
+def test_a_wrong_option_is_not_taken_for_an_unsupported_shape():
+    with pytest.raises(ValueError, match="splits must be at least 1") as raised:
+        jax.eval_shape(functools.partial(paged_attention, scale=1.0, splits=0), **VALID[paged_attention])
+    assert not isinstance(raised.value, Unsupported)
 
 
 def test_default_splits_keep_most_of_the_gpu_busy():

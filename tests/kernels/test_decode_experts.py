@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import Unsupported
 from pallas_kernels.experts_decode import decode_experts
 from tests.kernels.hopper import compile_for_h100
 from tests.kernels.matmul_cases import (
@@ -88,7 +89,7 @@ def operands(weight_format, tokens, experts, width, hidden):
 
 
 def test_too_many_tokens_are_refused():
-    with pytest.raises(ValueError, match="at most 64 tokens"):
+    with pytest.raises(Unsupported, match="at most 64 tokens"):
         jax.eval_shape(decode_experts, *operands("int4-32", 65, 8, 64, 64))
 
 

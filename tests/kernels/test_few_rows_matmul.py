@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import Unsupported
 from pallas_kernels.matmul_few_rows import few_rows_matmul
 from tests.kernels.hopper import compile_for_h100
 from tests.kernels.matmul_cases import slow
@@ -34,7 +35,7 @@ def test_matches_float64(run, rows, shape, exact):
 
 
 def test_many_rows_are_refused():
-    with pytest.raises(ValueError, match=r"cannot take float32\[33, 1, 64\]"):
+    with pytest.raises(Unsupported, match=r"cannot take float32\[33, 1, 64\]"):
         few_rows_matmul(np.zeros((33, 1, 64), np.float32), np.zeros((1, 64, 64), jnp.bfloat16))
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import Unsupported
 from pallas_kernels.matmul_fp8 import (
     Fp8Tiling,
     choose_fp8_tiling,
@@ -100,7 +101,7 @@ def test_activations_are_scaled_per_row_and_block_and_stay_finite():
 
 
 def test_weights_that_are_not_fp8_are_refused():
-    with pytest.raises(ValueError, match="must be float8_e4m3fn, got int4"):
+    with pytest.raises(Unsupported, match="must be float8_e4m3fn, got int4"):
         jax.eval_shape(fp8_matmul, *abstract_operands("int4-32", 8, (64, 128)))
 
 

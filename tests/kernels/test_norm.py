@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import Unsupported
 from pallas_kernels.norm import add_norm
 from tests.kernels.hopper import compile_for_h100
 
@@ -31,7 +32,7 @@ def test_matches_float64_and_reads_only_its_own_columns_and_gain(run, dtype, has
 
 def test_columns_past_the_end_are_refused():
     gain = np.ones((1, 64), np.float32), np.int32([0])
-    with pytest.raises(ValueError, match="cannot take 64 columns from 8"):
+    with pytest.raises(Unsupported, match="cannot take 64 columns from 8"):
         add_norm(None, np.zeros((1, 1, 64), np.float32), gain, first_column=8, eps=1e-6)
 
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels import Unsupported
 from pallas_kernels.routing import Routing, route
 from tests.kernels.hopper import compile_for_h100
 
@@ -56,7 +57,7 @@ def test_matches_float64_with_ties_and_a_nan(run, experts, has_bias, routing):
 
 
 def test_too_many_experts_are_refused():
-    with pytest.raises(ValueError, match="8 to 1024 experts"):
+    with pytest.raises(Unsupported, match="8 to 1024 experts"):
         route(np.zeros((1, 1, 2048), np.float32), None, Routing(8), np.int32([0]), 2048)
 
 

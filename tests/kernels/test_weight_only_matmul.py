@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import Unsupported
 from pallas_kernels.matmul_weight_only import WeightOnlyTiling, grouped_matmul, matmul
 from tests.kernels.hopper import compile_for_h100
 from tests.kernels.matmul_cases import (
@@ -153,7 +154,7 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
     operands = list(abstract_operands(weight_format, 4, shape))
     if replacement:
         operands[position] = jax.ShapeDtypeStruct(*replacement)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(Unsupported, match=message):
         jax.eval_shape(matmul if len(shape) == 2 else grouped_matmul, *operands)
 
 
