@@ -38,7 +38,7 @@ class Block:
     queries: Ref  # [queries, width]
     factors: Ref  # [queries]
     outputs: Ref  # [queries, value_width]
-    log_totals: Ref  # [queries]
+    logsumexps: Ref  # [queries]
     ring: PageRing
     first_query: jax.Array
     live_queries: jax.Array
@@ -49,7 +49,7 @@ class Block:
     def softmax_over_pages(
         self, query_tiles: Ref, tile: jax.Array, output: Any, add_values: Callable[..., Any]
     ) -> tuple[Any, jax.Array, jax.Array]:
-        """Run the online softmax for `query_tiles[tile]`; return `output`, its normaliser and log total.
+        """Run the online softmax for `query_tiles[tile]`; return `output`, its normaliser and logsumexp.
 
         For each page, `add_values(step, output, weights, rescale)` returns the new output.
         """
@@ -78,10 +78,10 @@ class Block:
 
         total, peak = (tiles.filled((TILE_QUERIES,), v, WGMMA.reduce(1)) for v in (0, tiles.NO_LOGIT))
         output, total, peak = lax.fori_loop(0, self.ring.steps, attend_to_page, (output, total, peak))
-        normaliser, log_total = tiles.softmax_finish(total, peak)
+        normaliser, logsumexp = tiles.softmax_finish(total, peak)
         # Padding may hold NaN, which must not reach the merge.
         live = self.live_queries - first_query
-        return output, normaliser, tiles.keep_first(log_total, live, 0, 0, WGMMA.reduce(1))
+        return output, normaliser, tiles.keep_first(logsumexp, live, 0, 0, WGMMA.reduce(1))
 
     def normalise(self, output: jax.Array, normaliser: jax.Array, first_query: jax.Array) -> jax.Array:
         output *= tiles.spread(normaliser, output, 0)
@@ -98,7 +98,7 @@ class BlockKernel(NamedTuple):
     """What differs between the kernels of this frame."""
 
     name: str
-    consume: Callable[..., None]  # (block, warpgroup, *scratch) writes a block's outputs and log totals
+    consume: Callable[..., None]  # (block, warpgroup, *scratch) writes a block's outputs and logsumexps
     scratch_types: Sequence[Any]
     block_queries: int
     value_width: int
@@ -121,7 +121,7 @@ def attend_in_blocks(
     """Map `q`, `[rows, tokens, heads, width]`, to `[rows, tokens, heads, value_width]`.
 
     `pools` are the keys and, unless those serve as values too, the transposed values. The list of queries is
-    padded to a multiple of `query_multiple`; the factors and log totals always cover whole blocks.
+    padded to a multiple of `query_multiple`; the factors and logsumexps always cover whole blocks.
     """
     rows, tokens, heads, width = q.shape
     operands.check_indices(rows, ndim=2, table=table)
@@ -132,10 +132,10 @@ def attend_in_blocks(
     dtype = operands.compute_dtype(pools[0])
     queries, factors = operands.prepare_queries(listed, dtype, scale, query_multiple)
     factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % kernel.block_queries)))
-    outputs, log_totals = run_blocks(
+    outputs, logsumexps = run_blocks(
         kernel, (queries, factors, pools, table, starts, counts), tokens, group, splits, interpret
     )
-    merged = operands.merge_splits(outputs[:, :, :, : tokens * group], log_totals[..., : tokens * group])
+    merged = operands.merge_splits(outputs[:, :, :, : tokens * group], logsumexps[..., : tokens * group])
     by_token = merged.reshape(rows, kv_heads, tokens, group, kernel.value_width).swapaxes(1, 2)
     return by_token.reshape(rows, tokens, heads, kernel.value_width)
 
@@ -143,7 +143,7 @@ def attend_in_blocks(
 def run_blocks(
     kernel: BlockKernel, inputs: tuple[Any, ...], tokens: int, group: int, splits: int | None, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Each split's outputs and log totals, `[rows, splits, kv_heads, queries, ...]`.
+    """Each split's outputs and logsumexps, `[rows, splits, kv_heads, queries, ...]`.
 
     `inputs` are the prepared queries and their factors, the pools, the table, the starts and the counts.
     """
@@ -179,7 +179,7 @@ def _run_block(
     starts: Ref,
     counts: Ref,
     outputs: Ref,
-    log_totals: Ref,
+    logsumexps: Ref,
     ring_scratch: tuple[Any, Ref, Ref],
     scratch: Sequence[Ref],
     *,
@@ -213,7 +213,7 @@ def _run_block(
             queries=queries.at[row, head],
             factors=factors.at[row, head],
             outputs=outputs.at[row, split, head],
-            log_totals=log_totals.at[row, split, head],
+            logsumexps=logsumexps.at[row, split, head],
             ring=ring,
             first_query=first_query,
             live_queries=count * group,

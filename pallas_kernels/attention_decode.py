@@ -54,7 +54,7 @@ def paged_attention(
         interpret: Run in the race-detecting interpreter.
 
     Returns:
-        `[rows, heads, head_dim]` float32. Log totals are `[rows, heads]`, and below -1e29 for an empty row.
+        `[rows, heads, head_dim]` float32. Logsumexps are `[rows, heads]`, and below -1e29 for an empty row.
     """
     operands.check_queries(q, "rows, heads, head_dim")
     operands.check_grouped_pages(q, keys, values)
@@ -79,7 +79,7 @@ def paged_attention(
         tiles.swizzled((columns, PAGE_TOKENS), dtype),
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     )
-    mixed, log_totals = attend_in_splits(
+    mixed, logsumexps = attend_in_splits(
         functools.partial(_attend_to_split, scale, interpret),
         scratch_types,
         q.reshape(rows, kv_heads, group, head_dim),
@@ -90,7 +90,7 @@ def paged_attention(
         interpret=interpret,
     )
     mixed = mixed.reshape(q.shape)
-    return (mixed, log_totals.reshape(rows, heads)) if with_log_totals else mixed
+    return (mixed, logsumexps.reshape(rows, heads)) if with_log_totals else mixed
 
 
 def _with_centre(keys: jax.Array, entry: jax.Array, by_column: list[Ref]) -> jax.Array:

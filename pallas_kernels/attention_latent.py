@@ -143,7 +143,7 @@ def _consume(
         return plgpu.load(multipliers, layout=WGMMA.reduce(1), optimized=False)
 
     def lead() -> None:
-        def share_and_add(
+        def hand_over_and_add(
             step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array
         ) -> jax.Array:
             hand_over(rescale, weights)
@@ -152,11 +152,11 @@ def _consume(
         plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS, action="increase")
         plgpu.copy_gmem_to_smem(block.queries.at[mine], query_tiles.at[0, :moved], queries_loaded)
         plgpu.barrier_wait(queries_loaded)
-        output, normaliser, log_total = block.softmax_over_pages(
-            query_tiles, jnp.int32(0), tiles.filled((TILE_QUERIES, half), 0), share_and_add
+        output, normaliser, logsumexp = block.softmax_over_pages(
+            query_tiles, jnp.int32(0), tiles.filled((TILE_QUERIES, half), 0), hand_over_and_add
         )
         hand_over(normaliser)
-        store_uncoalesced(block.log_totals.at[pl.ds(block.first_query, TILE_QUERIES)], log_total)
+        store_uncoalesced(block.logsumexps.at[pl.ds(block.first_query, TILE_QUERIES)], logsumexp)
         write(0, output, normaliser)
 
     def follow() -> None:

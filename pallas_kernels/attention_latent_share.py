@@ -1,4 +1,4 @@
-"""Latent attention in decode over one GPU's share of a cache that is split by tokens.
+"""Latent attention in decode over one GPU's shard of a cache that is split by tokens.
 
 Every GPU's heads attend here, which fills the 64 query rows of the latent kernel. Queries arrive by GPU from
 an all-gather, and results leave by GPU for an all-to-all. One small kernel on each side converts between that
@@ -53,7 +53,7 @@ def latent_share_attention(
     inputs = queries, factors, (pages,), table, lengths - 1, jnp.ones_like(lengths)
     kernel = latent_kernel(pages, value_width, interpret)
     partials = run_blocks(kernel, inputs, 1, gpus * q.shape[2], splits, interpret)
-    mixed, log_totals = plgpu.kernel(
+    mixed, logsumexps = plgpu.kernel(
         _merge_by_gpu,
         out_type=(
             jax.ShapeDtypeStruct((*q.shape[:3], value_width), jnp.float32),
@@ -65,7 +65,7 @@ def latent_share_attention(
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
     )(*partials, lengths)
-    return mixed[:, :, :heads], log_totals[:, :, :heads]
+    return mixed[:, :, :heads], logsumexps[:, :, :heads]
 
 
 def _listed_queries(
@@ -102,17 +102,17 @@ def _list_queries(scale: float, q: Ref, queries: Ref, factors: Ref) -> None:
     store_uncoalesced(factors.at[row, 0, listed], factor * (scale * operands.LOG2_E))
 
 
-def _merge_by_gpu(outputs: Ref, log_totals: Ref, lengths: Ref, merged: Ref, merged_log_totals: Ref) -> None:
+def _merge_by_gpu(outputs: Ref, logsumexps: Ref, lengths: Ref, merged: Ref, merged_logsumexps: Ref) -> None:
     piece, row = lax.axis_index("value_piece"), lax.axis_index("merged_row")
     (listed, gpu, heads), splits = _own_heads(merged.shape[2]), outputs.shape[1]
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
     # Only the first few splits of a short row have pages; see `split_pages`.
     pages = tiles.divide_up(lengths[row], PAGE_TOKENS)
-    share = jnp.maximum(tiles.divide_up(pages, splits), 1)
-    count = lax.div(pages + share - 1, share)
+    pages_each = jnp.maximum(tiles.divide_up(pages, splits), 1)
+    count = lax.div(pages + pages_each - 1, pages_each)
 
     def load(split: jax.Array) -> tuple[jax.Array, Ref]:
         output = tiles.load_transposed(outputs.at[row, split, 0, listed, values])
-        return plgpu.layout_cast(output, tiles.WGMMA), log_totals.at[row, split, 0, listed]
+        return plgpu.layout_cast(output, tiles.WGMMA), logsumexps.at[row, split, 0, listed]
 
-    merge_into(merged.at[gpu, row, heads], merged_log_totals.at[gpu, row, heads], piece, load, count, splits)
+    merge_into(merged.at[gpu, row, heads], merged_logsumexps.at[gpu, row, heads], piece, load, count, splits)

@@ -125,9 +125,9 @@ def check_splits(rows: int, splits: int) -> None:
         raise Unsupported(f"rows x splits must be at most {_MAX_GRID_SIDE}, got {rows} x {splits}")
 
 
-def merge_splits(outputs: jax.Array, log_totals: jax.Array) -> jax.Array:
-    """Merge `[rows, splits, ..., width]` outputs by their `[rows, splits, ...]` base-2 log softmax totals."""
+def merge_splits(outputs: jax.Array, logsumexps: jax.Array) -> jax.Array:
+    """Merge `[rows, splits, ..., width]` outputs by their `[rows, splits, ...]` base-2 logsumexps."""
     if outputs.shape[1] == 1:
         return outputs[:, 0]
-    shares = jnp.exp2(log_totals - log_totals.max(axis=1, keepdims=True))
-    return (outputs * (shares / shares.sum(axis=1, keepdims=True))[..., None]).sum(axis=1)
+    weights = jnp.exp2(logsumexps - logsumexps.max(axis=1, keepdims=True))
+    return (outputs * (weights / weights.sum(axis=1, keepdims=True))[..., None]).sum(axis=1)

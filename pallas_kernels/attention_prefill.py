@@ -92,8 +92,8 @@ def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref, 
         block.ring.release(step)
         return output * tiles.spread(rescale, output, 0) + page_output
 
-    output, normaliser, log_total = block.softmax_over_pages(
+    output, normaliser, logsumexp = block.softmax_over_pages(
         query_tiles, warpgroup, tiles.filled(query_tile.shape, 0), add_values
     )
     store_uncoalesced(block.outputs.at[mine], block.normalise(output, normaliser, first_query))
-    store_uncoalesced(block.log_totals.at[mine], log_total)
+    store_uncoalesced(block.logsumexps.at[mine], logsumexp)

@@ -26,7 +26,7 @@ _FEWEST_PAGES = 2  # in a split, unless the row has only one
 _MERGED_AT_ONCE = 8  # so that their loads are in flight together
 
 
-class Plan(NamedTuple):
+class SplitPlan(NamedTuple):
     """Which block does what. It depends on the lengths alone, so XLA works it out once for all layers."""
 
     block_rows: Any  # int32 [blocks]: the number of rows for a block with nothing to do
@@ -71,7 +71,7 @@ class Softmax(NamedTuple):
         return Softmax(self.totals * tiles.spread(rescale, weights, 1) + weights, peak), rescale
 
 
-def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | None) -> Plan:
+def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | None) -> SplitPlan:
     """Blocks of about equal work, or `splits` for each row. The GPU holds `wave` blocks at once."""
     rows = len(lengths)
     lengths = jnp.clip(lengths, 0, table_width * PAGE_TOKENS)
@@ -81,17 +81,17 @@ def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | N
     if splits is None:
         # Rounding up costs each row a block at most, so take enough whole waves for that to be a small part.
         blocks = wave * pl.cdiv(4 * rows, wave)
-        share = jnp.maximum(pl.cdiv(pages.sum(), blocks - rows), _FEWEST_PAGES)
-        counts, blocks = pl.cdiv(pages, share), min(blocks, rows * pl.cdiv(table_width, _FEWEST_PAGES))
+        pages_each = jnp.maximum(pl.cdiv(pages.sum(), blocks - rows), _FEWEST_PAGES)
+        counts, blocks = pl.cdiv(pages, pages_each), min(blocks, rows * pl.cdiv(table_width, _FEWEST_PAGES))
     else:
         check_splits(rows, splits)
         counts, blocks = jnp.minimum(pages, splits), rows * splits
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     block_rows = jnp.sum(jnp.arange(blocks)[:, None] >= ends, axis=1, dtype=jnp.int32)
-    return Plan(block_rows, ends - counts, counts, lengths)
+    return SplitPlan(block_rows, ends - counts, counts, lengths)
 
 
-def for_own_split(plan: Plan, block: jax.Array, group: jax.Array, run: Callable[[Split], None]) -> None:
+def for_own_split(plan: SplitPlan, block: jax.Array, group: jax.Array, run: Callable[[Split], None]) -> None:
     """Inside a kernel, call `run` if the plan gives this block any work."""
     row = plan.block_rows[block]
 
@@ -108,13 +108,13 @@ def attend_in_splits(
     scratch_types: Sequence[Any],
     q: jax.Array,
     operands: tuple[jax.Array, ...],
-    plan: Plan,
+    plan: SplitPlan,
     *,
     value_width: int,
     name: str,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """Map `q`, `[rows, groups, heads of a group, width]`, to outputs of `value_width`, and their log totals.
+    """Map `q`, `[rows, groups, heads of a group, width]`, to outputs of `value_width`, and their logsumexps.
 
     `attend(split, queries, *operands, *scratch)` returns an unnormalised output, `[value_width, columns]`.
     """
@@ -134,7 +134,7 @@ def attend_in_splits(
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
     )(queries, operands, plan)
-    merged, log_totals = plgpu.kernel(
+    merged, logsumexps = plgpu.kernel(
         _merge,
         out_type=(
             jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
@@ -146,42 +146,42 @@ def attend_in_splits(
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
     )(*partials, plan.first_blocks, plan.block_counts)
-    return merged[:, :, :heads], log_totals[:, :, :heads]
+    return merged[:, :, :heads], logsumexps[:, :, :heads]
 
 
 def _run_block(
     attend: Callable[..., tuple[jax.Array, Softmax]],
     queries: Ref,
     operands: tuple[Ref, ...],
-    plan: Plan,
+    plan: SplitPlan,
     outputs: Ref,
-    log_totals: Ref,
+    logsumexps: Ref,
     scratch: Sequence[Ref],
 ) -> None:
     block, group = lax.axis_index("split"), lax.axis_index("head_group")
 
     def run(split: Split) -> None:
         output, softmax = attend(split, queries.at[split.row, group], *operands, *scratch)
-        normaliser, log_total = tiles.softmax_finish(softmax.totals.sum(axis=0), softmax.peak)
+        normaliser, logsumexp = tiles.softmax_finish(softmax.totals.sum(axis=0), softmax.peak)
         store_uncoalesced(outputs.at[block, group], output * tiles.spread(normaliser, output, 1))
-        store_uncoalesced(log_totals.at[block, group], log_total)
+        store_uncoalesced(logsumexps.at[block, group], logsumexp)
 
     for_own_split(plan, block, group, run)
 
 
 def _merge(
-    outputs: Ref, log_totals: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref, merged_log_totals: Ref
+    outputs: Ref, logsumexps: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref, merged_logsumexps: Ref
 ) -> None:
     piece, group, row = (lax.axis_index(name) for name in ("value_piece", "head_group", "merged_row"))
     values, first = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH), first_blocks[row]
 
     def load(split: jax.Array) -> tuple[jax.Array, Ref]:
         output = plgpu.load(outputs.at[first + split, group, values], layout=WGMMA, optimized=False)
-        return output, log_totals.at[first + split, group]
+        return output, logsumexps.at[first + split, group]
 
     merge_into(
         merged.at[row, group],
-        merged_log_totals.at[row, group],
+        merged_logsumexps.at[row, group],
         piece,
         load,
         block_counts[row],
@@ -191,7 +191,7 @@ def _merge(
 
 def merge_into(
     merged: Ref,
-    merged_log_totals: Ref,
+    merged_logsumexps: Ref,
     piece: jax.Array,
     load: Callable[[jax.Array], tuple[jax.Array, Ref]],
     count: jax.Array,
@@ -199,7 +199,7 @@ def merge_into(
 ) -> None:
     """Merge `count` splits, which is at most `most`, into one piece of `merged`, `[columns, value_width]`.
 
-    `load(split)` gives that piece of its output, `[MERGED_WIDTH, columns]`, and where its log totals are.
+    `load(split)` gives that piece of its output, `[MERGED_WIDTH, columns]`, and where its logsumexps are.
     """
     columns, at_once = merged.shape[0], min(_MERGED_AT_ONCE, most)
 
@@ -207,20 +207,20 @@ def merge_into(
         output, total, peak = carry
         for offset in range(at_once):
             index = turn * at_once + offset
-            part, log_totals = load(jnp.minimum(index, count - 1))
-            log_total = plgpu.load(log_totals, layout=WGMMA.reduce(0), optimized=False)
-            new_peak = jnp.maximum(peak, log_total)
+            part, logsumexps = load(jnp.minimum(index, count - 1))
+            logsumexp = plgpu.load(logsumexps, layout=WGMMA.reduce(0), optimized=False)
+            new_peak = jnp.maximum(peak, logsumexp)
             rescale = jnp.exp2(peak - new_peak)
-            share = jnp.exp2(log_total - new_peak) * jnp.where(index < count, 1.0, 0.0)
-            output = output * tiles.spread(rescale, output, 1) + part * tiles.spread(share, output, 1)
-            total, peak = total * rescale + share, new_peak
+            weight = jnp.exp2(logsumexp - new_peak) * jnp.where(index < count, 1.0, 0.0)
+            output = output * tiles.spread(rescale, output, 1) + part * tiles.spread(weight, output, 1)
+            total, peak = total * rescale + weight, new_peak
         return output, total, peak
 
     total, peak = (tiles.filled((columns,), value, WGMMA.reduce(0)) for value in (0, tiles.NO_LOGIT))
     start = tiles.filled((MERGED_WIDTH, columns), 0), total, peak
     output, total, peak = lax.fori_loop(0, tiles.divide_up(count, at_once), add_splits, start)
-    normaliser, log_total = tiles.softmax_finish(total, peak)
+    normaliser, logsumexp = tiles.softmax_finish(total, peak)
     output *= tiles.spread(normaliser, output, 1)
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
     store_uncoalesced(merged.at[:, values].transpose((1, 0)), tiles.for_transposing(output))
-    pl.when(piece == 0)(lambda: store_uncoalesced(merged_log_totals, tiles.natural_log_totals(log_total)))
+    pl.when(piece == 0)(lambda: store_uncoalesced(merged_logsumexps, tiles.natural_logsumexps(logsumexp)))

@@ -23,7 +23,7 @@ _WEIGHT_EXPONENT = 14.0
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory that TMA can fill and that wgmma and register loads read with no bank conflicts."""
-    return plgpu.SMEM(shape, dtype, transforms=launch.swizzled(dtype, shape[-1]))
+    return plgpu.SMEM(shape, dtype, transforms=launch.swizzle_transforms(dtype, shape[-1]))
 
 
 def divide_up(count: jax.Array, divisor: int) -> jax.Array:
@@ -33,9 +33,9 @@ def divide_up(count: jax.Array, divisor: int) -> jax.Array:
 def split_pages(length: jax.Array, split: jax.Array, splits: int) -> tuple[jax.Array, jax.Array]:
     """Return the first table entry of one split of a row, and how many it has (possibly none)."""
     pages = divide_up(length, PAGE_TOKENS)
-    share = divide_up(pages, splits)
-    first = split * share
-    return first, jnp.maximum(jnp.minimum(share, pages - first), 0)
+    pages_each = divide_up(pages, splits)
+    first = split * pages_each
+    return first, jnp.maximum(jnp.minimum(pages_each, pages - first), 0)
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> jax.Array:
@@ -107,9 +107,9 @@ def softmax_finish(total: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Ar
     return 1.0 / total, peak + jnp.log(total) * LOG2_E
 
 
-def natural_log_totals(log_totals: jax.Array) -> jax.Array:
+def natural_logsumexps(logsumexps: jax.Array) -> jax.Array:
     """From those of `softmax_finish`: the log of the sum of the exponentials of each query's scores."""
-    return (log_totals - _WEIGHT_EXPONENT) * (1 / LOG2_E)
+    return (logsumexps - _WEIGHT_EXPONENT) * (1 / LOG2_E)
 
 
 def product(left: Ref, right: Ref, *, onto: jax.Array | None = None, interpret: bool = False) -> jax.Array:

@@ -1,8 +1,8 @@
 """A layer's routed experts for a few tokens, with no sort, no gather and no repeated row.
 
 Reading an expert's weights is the whole cost, so each expert in use multiplies all the tokens, and a token
-that did not choose it gets a share of 0. One kernel lists the experts in use. The next applies gate, up
-and the shares. The last sums over the experts and their width together, as one long matmul.
+that did not choose it gets a gate weight of 0. One kernel lists the experts in use. The next applies gate, up
+and the gate weights. The last sums over the experts and their width together, as one long matmul.
 """
 
 import functools
@@ -43,26 +43,26 @@ def decode_experts(
     gate_up: Stack,
     down: Stack,
     chosen: jax.Array,
-    shares: jax.Array,
+    gate_weights: jax.Array,
     *,
     block_rows: tuple[int, int] = (128, 128),
     splits: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """Return the sum over j of `shares[m, j]` times expert `chosen[m, j]` applied to `x[m]`, as float32.
+    """Return the float32 sum over j of `gate_weights[m, j]` times expert `chosen[m, j]` applied to `x[m]`.
 
     Args:
         x: `[M, H]`, float32 or bfloat16, with at most 64 rows.
         gate_up: Weights `[E, 2 W, H]`, an expert's gate and then its up, and their scales, as for `matmul`.
         down: Weights `[E, H, W]` and their scales.
         chosen: `[M, top_k]` int32. An id outside [0, E), such as -1, adds nothing.
-        shares: `[M, top_k]` float32.
+        gate_weights: `[M, top_k]` float32.
         block_rows: The height of an FP8 scale block, in `gate_up` and in `down`.
         splits: How many blocks share each sum. By default, enough to fill the GPU.
         interpret: Run in the race-detecting interpreter.
     """
-    _check(x, gate_up, down, chosen, shares, block_rows)
-    rounded, experts, mix, count = _prepare(x, chosen, shares, len(down[0]), interpret)
+    _check(x, gate_up, down, chosen, gate_weights, block_rows)
+    rounded, experts, mix, count = _prepare(x, chosen, gate_weights, len(down[0]), interpret)
     hidden = _gate_and_up(rounded, *gate_up, experts, mix, count, block_rows[0], splits, interpret)
     return add_splits(_down(hidden, *down, experts, count, block_rows[1], splits, interpret)[:, : len(x)])
 
@@ -72,17 +72,18 @@ def _check(
     gate_up: Stack,
     down: Stack,
     chosen: jax.Array,
-    shares: jax.Array,
+    gate_weights: jax.Array,
     block_rows: tuple[int, int],
 ) -> None:
     if (
         chosen.ndim != 2
-        or chosen.shape != shares.shape
+        or chosen.shape != gate_weights.shape
         or len(chosen) != len(x)
-        or shares.dtype != jnp.float32
+        or gate_weights.dtype != jnp.float32
     ):
         raise Unsupported(
-            f"chosen and float32 shares must be [{len(x)}, top_k], got {chosen.shape} and {shares.shape}"
+            f"chosen and float32 gate_weights must be [{len(x)}, top_k],"
+            f" got {chosen.shape} and {gate_weights.shape}"
         )
     check_operands(x, *gate_up, chosen[:, 0], block_rows[0])
     count, both, hidden = gate_up[0].shape
@@ -96,17 +97,17 @@ def _check(
 
 
 def _prepare(
-    x: jax.Array, chosen: jax.Array, shares: jax.Array, expert_count: int, interpret: bool
+    x: jax.Array, chosen: jax.Array, gate_weights: jax.Array, expert_count: int, interpret: bool
 ) -> tuple[jax.Array, ...]:
-    """`x` in whole strips of bfloat16, the experts in use, their shares of each token, and their count."""
+    """`x` in whole strips of bfloat16, the experts in use, their gate weights by token, and their count."""
     tokens, top_k = chosen.shape
     places, rows = min(chosen.size, expert_count), pl.cdiv(tokens, STRIP_ROWS) * STRIP_ROWS
 
     def list_experts(
-        x: Ref, chosen: Ref, shares: Ref, rounded: Ref, experts: Ref, mix: Ref, count: Ref
+        x: Ref, chosen: Ref, gate_weights: Ref, rounded: Ref, experts: Ref, mix: Ref, count: Ref
     ) -> None:
         place, ids = lax.axis_index("place"), vectors.indices(expert_count)
-        # A row of padding repeats the last token, with no share of any expert.
+        # A row of padding repeats the last token, with gate weights of 0.
         pl.loop(place, rows, step=places)(
             lambda row: _copy_row(x.at[jnp.minimum(row, tokens - 1)], rounded.at[row])
         )
@@ -123,12 +124,14 @@ def _prepare(
             trial = expert + (1 << bit)
             expert = jnp.where(jnp.where(ids < trial, used, 0).sum() <= place, trial, expert)
 
-        def add_share(token: jax.Array, found: jax.Array) -> jax.Array:
-            share = sum(jnp.where(chosen[token, c] == expert, shares[token, c], 0.0) for c in range(top_k))
-            return jnp.where(vectors.indices(rows) == token, share, found)
+        def add_token(token: jax.Array, found: jax.Array) -> jax.Array:
+            weight = sum(
+                jnp.where(chosen[token, c] == expert, gate_weights[token, c], 0.0) for c in range(top_k)
+            )
+            return jnp.where(vectors.indices(rows) == token, weight, found)
 
         store_uncoalesced(
-            mix.at[place], lax.fori_loop(0, tokens, add_share, vectors.filled(rows, 0, jnp.float32))
+            mix.at[place], lax.fori_loop(0, tokens, add_token, vectors.filled(rows, 0, jnp.float32))
         )
         experts[place] = expert
         total = used.sum()
@@ -149,7 +152,7 @@ def _prepare(
         grid_names=("place",),
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
-    )(x, chosen, shares)
+    )(x, chosen, gate_weights)
 
 
 def _copy_row(source: Ref, destination: Ref) -> None:
@@ -205,8 +208,8 @@ def _gate_and_up(
                 store_transposed(result.at[split, 0, place, :, columns], gate)
                 store_transposed(result.at[split, 1, place, :, columns], up)
             else:
-                shares = plgpu.load(mix.at[place], layout=_WGMMA.reduce(0), optimized=False)
-                spread = plgpu.layout_cast(lax.broadcast_in_dim(shares, gate.shape, [1]), _WGMMA)
+                by_token = plgpu.load(mix.at[place], layout=_WGMMA.reduce(0), optimized=False)
+                spread = plgpu.layout_cast(lax.broadcast_in_dim(by_token, gate.shape, [1]), _WGMMA)
                 store_transposed(result.at[place, :, columns], _activate(gate, up, spread))
 
     hidden = jax.ShapeDtypeStruct((places, rows, width), jnp.bfloat16)

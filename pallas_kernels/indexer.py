@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import attention_tiles as tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_splits import Plan, Split, for_own_split, plan_splits
+from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits
 from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import (
     LANE_PARAMS,
@@ -34,7 +34,7 @@ _MOST_SCORES = 2**26  # held at once: 256 MiB
 @functools.partial(jax.jit, static_argnames=("top_k", "interpret"))
 def select_tokens(
     q: jax.Array,
-    head_shares: jax.Array,
+    head_weights: jax.Array,
     keys: jax.Array,
     table: jax.Array,
     visible: jax.Array,
@@ -42,11 +42,11 @@ def select_tokens(
     top_k: int,
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """Choose the `top_k` tokens with the highest sum over heads of `head_shares * relu(q . key)`.
+    """Choose the `top_k` tokens with the highest sum over heads of `head_weights * relu(q . key)`.
 
     Args:
         q: `[rows, tokens, heads, width]`, float32 or bfloat16: 8 to 64 heads in eights, of width 64 or 128.
-        head_shares: `[rows, tokens, heads]` float32.
+        head_weights: `[rows, tokens, heads]` float32.
         keys: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
         table: `[rows, table_width]` int32 page ids.
         visible: `[rows, tokens]` int32: how many of its row's tokens each query chooses from.
@@ -61,18 +61,18 @@ def select_tokens(
     operands.check_index_keys(q, keys)
     operands.check_indices(len(q), ndim=2, table=table, visible=visible)
     rows, tokens, heads, width = q.shape
-    if head_shares.shape != q.shape[:3] or head_shares.dtype != jnp.float32 or visible.shape[1] != tokens:
-        raise Unsupported(f"head_shares must be float32{list(q.shape[:3])}, and visible {list(q.shape[:2])}")
+    if head_weights.shape != q.shape[:3] or head_weights.dtype != jnp.float32 or visible.shape[1] != tokens:
+        raise Unsupported(f"head_weights must be float32{list(q.shape[:3])}, and visible {list(q.shape[:2])}")
     queries, capacity = rows * tokens, table.shape[1] * PAGE_TOKENS
 
     def select(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        q, head_shares, lengths, table_rows = arrays
-        scores = _score(q, head_shares, keys, table, table_rows, lengths, interpret)
+        q, head_weights, lengths, table_rows = arrays
+        scores = _score(q, head_weights, keys, table, table_rows, lengths, interpret)
         return best_slots(scores, table, table_rows, lengths, top_k, interpret)
 
     arrays = (
         q.astype(jnp.float32).reshape(queries, heads, width),
-        head_shares.reshape(queries, heads),
+        head_weights.reshape(queries, heads),
         jnp.clip(visible.ravel(), 0, capacity),
         jnp.arange(queries, dtype=jnp.int32) // tokens,
     )
@@ -89,7 +89,7 @@ def select_tokens(
 
 def _score(
     q: jax.Array,
-    head_shares: jax.Array,
+    head_weights: jax.Array,
     keys: jax.Array,
     table: jax.Array,
     table_rows: jax.Array,
@@ -102,11 +102,11 @@ def _score(
 
     def score_tokens(
         q: Ref,
-        head_shares: Ref,
+        head_weights: Ref,
         keys: Ref,
         table: Ref,
         table_rows: Ref,
-        plan: Plan,
+        plan: SplitPlan,
         scores: Ref,
         *scratch: Ref,
     ) -> None:
@@ -122,8 +122,8 @@ def _score(
                 )
 
             pl.loop(0, jnp.minimum(split.steps, _STAGES))(fetch)
-            shares = plgpu.load(head_shares.at[split.row], layout=WGMMA.reduce(0), optimized=False)
-            shares *= tiles.stage_queries(q.at[split.row], query_tile)
+            weights = plgpu.load(head_weights.at[split.row], layout=WGMMA.reduce(0), optimized=False)
+            weights *= tiles.stage_queries(q.at[split.row], query_tile)
 
             @pl.loop(0, split.steps)
             def _(step: jax.Array) -> None:
@@ -133,7 +133,7 @@ def _score(
                 plgpu.commit_smem()  # orders this stage's reads before its refill
                 pl.when(step + _STAGES < split.steps)(lambda: fetch(step + _STAGES))
                 dots = tiles.product(page, query_tile.transpose((1, 0)), interpret=interpret)
-                total = (jnp.where(dots < 0, 0.0, dots) * tiles.spread(shares, dots, 1)).sum(axis=1)
+                total = (jnp.where(dots < 0, 0.0, dots) * tiles.spread(weights, dots, 1)).sum(axis=1)
                 store_uncoalesced(scores.at[split.row, split.first + step], sortable(total))
 
         for_own_split(plan, lax.axis_index("split"), jnp.int32(0), score_split)
@@ -151,4 +151,4 @@ def _score(
         grid_names=("split",),
         compiler_params=LANE_PARAMS,
         interpret=interpret_params(interpret),
-    )(q, head_shares, keys, table, table_rows, plan)
+    )(q, head_weights, keys, table, table_rows, plan)

@@ -59,7 +59,7 @@ def store_uncoalesced(destination: Ref, value: jax.Array) -> None:
         destination[...] = value
 
 
-def swizzled(dtype: Any, *widths: int) -> tuple[Any, Any]:
+def swizzle_transforms(dtype: Any, *widths: int) -> tuple[Any, Any]:
     """Return the shared-memory transforms with the widest swizzle that divides every one of `widths`.
 
     TMA fills whole swizzle tiles past an array's edge with zeros but cannot fetch part of one, so

@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, interpret_params, swizzled
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, interpret_params, swizzle_transforms
 from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 
@@ -185,7 +185,7 @@ def _multiply(
         block_scaled_matmul,
         out_type=jax.ShapeDtypeStruct((tiles.result_rows, n), jnp.float32),
         scratch_types=[
-            plgpu.SMEM(staging_shape, jnp.float32, transforms=swizzled(jnp.float32, _STORE_COLUMNS))
+            plgpu.SMEM(staging_shape, jnp.float32, transforms=swizzle_transforms(jnp.float32, _STORE_COLUMNS))
         ],
         grid=(blocks,),
         grid_names=("block",),
@@ -208,7 +208,7 @@ def _tile_at(
 
 def _pipeline(k: int, tiling: Fp8Tiling, step: Any, around_steps: Any) -> Any:
     """Return the pipeline over one tile's x, x scales and weights. TMA reads zeros past any edge."""
-    transforms = swizzled(jnp.float8_e4m3fn, k, FP8_BLOCK_COLUMNS)
+    transforms = swizzle_transforms(jnp.float8_e4m3fn, k, FP8_BLOCK_COLUMNS)
     return plgpu.emit_pipeline_warp_specialized(
         step,
         grid=(pl.cdiv(k, FP8_BLOCK_COLUMNS),),

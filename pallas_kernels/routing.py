@@ -1,4 +1,4 @@
-"""From a router's logits to each token's experts and their shares, in one kernel and with no sort."""
+"""From a router's logits to each token's experts and their gate weights, in one kernel and with no sort."""
 
 import functools
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ MOST_EXPERTS = vectors.LONGEST
 @dataclass(frozen=True)
 class Routing:
     top_k: int
-    normalise: bool = True  # the chosen shares add up to 1 before `scale`
+    normalise: bool = True  # the chosen gate weights add up to 1 before `scale`
     scale: float = 1.0
     groups: int = 1  # equal runs of experts, each ranked by the sum of its leaders
     top_groups: int = 1
@@ -35,14 +35,14 @@ def route(
     *,
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """Return int32 experts and float32 shares, both `[tokens, top_k]` and best first.
+    """Return int32 experts and float32 gate weights, both `[tokens, top_k]` and best first.
 
-    `logits` is float32 `[parts, tokens, experts]`, and is added up over its parts. With no `bias`, shares are
-    their softmax. With one, shares are their sigmoid, and the bias is added for choosing alone. It is given
-    as a float32 stack, `[n, experts]`, and its row in that, int32 `[1]`.
+    `logits` is float32 `[parts, tokens, experts]`, and is added up over its parts. With no `bias`, gate
+    weights are their softmax. With one, they are their sigmoid, and the bias is added for choosing alone. It
+    is given as a float32 stack, `[n, experts]`, and its row in that, int32 `[1]`.
 
-    Of equals, the first expert wins. A NaN counts as the best, so that it shows in the shares. A token's
-    experts are numbered from `first[token]`, and those that then fall outside [0, `count`) become -1.
+    Of equals, the first expert wins. A NaN counts as the best, so that it shows in the gate weights. A
+    token's experts are numbered from `first[token]`, and those that then fall outside [0, `count`) become -1.
     """
     if (
         logits.ndim != 3
@@ -78,7 +78,7 @@ def _route_token(
     bias: tuple[Ref, Ref] | None,
     first: Ref,
     chosen: Ref,
-    shares: Ref,
+    gate_weights: Ref,
 ) -> None:
     token = lax.axis_index("token")
     ranking = functools.reduce(
@@ -105,7 +105,7 @@ def _route_token(
     if routing.normalise:
         weights /= weights.sum() + 1e-20
     store_uncoalesced(chosen.at[token], best)
-    store_uncoalesced(shares.at[token], weights * routing.scale)
+    store_uncoalesced(gate_weights.at[token], weights * routing.scale)
 
 
 def _take_best(ranking: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

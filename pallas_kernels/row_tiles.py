@@ -105,9 +105,9 @@ def tiles_by_expert(experts: jax.Array, expert_count: int, tile_rows: int) -> Ex
     experts = jnp.where(has_expert, experts, expert_count)
     ranks, loads = _ranks_and_loads(experts, expert_count + 1)
 
-    # Where each expert's share starts, counted in strips and in tiles.
-    shares = jnp.stack([pl.cdiv(loads, STRIP_ROWS), pl.cdiv(loads, tile_rows)])
-    first_strip, first_tile = jnp.cumsum(shares, axis=1) - shares
+    # Where each expert's rows start, counted in strips and in tiles.
+    sizes = jnp.stack([pl.cdiv(loads, STRIP_ROWS), pl.cdiv(loads, tile_rows)])
+    first_strip, first_tile = jnp.cumsum(sizes, axis=1) - sizes
     arranged = jnp.where(has_expert, first_strip[experts] * STRIP_ROWS + ranks, arranged_rows)
 
     tiles = jnp.arange(tile_count, dtype=jnp.int32)

@@ -41,7 +41,7 @@ class Cache:
         weights /= weights.sum(axis=-1, keepdims=True)
         return (weights @ values.swapaxes(0, 1)).reshape(len(q), -1)
 
-    def log_totals(self, q, slots, scale):
+    def logsumexps(self, q, slots, scale):
         """For one KV head: the log of each head's sum of exponentials."""
         return np.logaddexp.reduce(
             scale * q.astype(float) @ self.keys[slots // 64, 0, slots % 64].astype(float).T, 1

@@ -98,7 +98,7 @@ def test_latent_decode():
     assert_registers_can_be_traded(compile_cleanly(latent_attention, (32, 64, 576), *args))
 
 
-def test_latent_share():
+def test_latent_shard():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
     assert_registers_can_be_traded(compile_cleanly(latent_share_attention, (8, 32, 8, 576), *args))
 

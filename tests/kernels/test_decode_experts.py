@@ -52,17 +52,19 @@ def test_matches_float64_with_nan_in_an_unused_expert(
         stacks.append((weights, scales))
         exact.append(rounded(values))
     x = rng.normal(0, 1 / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
-    shares = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
+    gate_weights = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
 
     expected, magnitude = np.zeros((2, *x.shape))
     for (token, choice), expert in np.ndenumerate(chosen):
         if 0 <= expert < count:
             gate, up = np.split(exact[0][expert] @ rounded(x[token]), 2)
-            terms = exact[1][expert] * (gate / (1 + np.exp(-gate)) * up * shares[token, choice])
+            terms = exact[1][expert] * (gate / (1 + np.exp(-gate)) * up * gate_weights[token, choice])
             expected[token] += terms.sum(1)
             magnitude[token] += np.abs(terms).sum(1)
     block_rows = (options_for(weight_format).get("block_rows", 128),) * 2
-    actual = np.asarray(run(decode_experts, x, *stacks, chosen, shares, block_rows=block_rows, splits=splits))
+    actual = np.asarray(
+        run(decode_experts, x, *stacks, chosen, gate_weights, block_rows=block_rows, splits=splits)
+    )
     assert actual.dtype == np.float32 and (np.abs(actual - expected) <= TOLERANCE * magnitude).all()
 
 
@@ -71,14 +73,14 @@ def test_matches_float64_with_nan_in_an_unused_expert(
 def test_a_token_that_is_nan_leaves_the_others_as_they_were(run):
     rng = np.random.default_rng(0)
     stacks = [random_weights(rng, "int4-32", shape)[:2] for shape in ((2, 128, 64), (2, 64, 64))]
-    x, chosen, shares = (
+    x, chosen, gate_weights = (
         rng.normal(size=(2, 64)).astype(np.float32),
         np.int32([[0], [1]]),
         np.float32([[1], [1]]),
     )
-    before = run(decode_experts, x, *stacks, chosen, shares)
+    before = run(decode_experts, x, *stacks, chosen, gate_weights)
     x[1] = np.nan
-    after = run(decode_experts, x, *stacks, chosen, shares)
+    after = run(decode_experts, x, *stacks, chosen, gate_weights)
     assert (after[0] == before[0]).all() and np.isnan(after[1]).all()
 
 

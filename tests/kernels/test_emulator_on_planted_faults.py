@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import LANE_PARAMS, store_uncoalesced, swizzled
+from pallas_kernels.launch import LANE_PARAMS, store_uncoalesced, swizzle_transforms
 from tests.emulator import KernelFault
 
 pytestmark = pytest.mark.emulated
@@ -59,7 +59,7 @@ def squares(x, planted):
             plgpu.copy_gmem_to_smem(x.at[0], arrived, loaded)
 
     def tile(dtype):
-        return plgpu.SMEM(TILE, dtype, transforms=swizzled(dtype, TILE[1]))
+        return plgpu.SMEM(TILE, dtype, transforms=swizzle_transforms(dtype, TILE[1]))
 
     arrivals = 2 if planted == "an arrival too many is expected" else 1
     return plgpu.kernel(

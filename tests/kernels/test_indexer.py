@@ -21,11 +21,11 @@ def case(dtype, visible, heads=8, width=64):
     return cache, q, rng.integers(-1, 2, q.shape[:3]).astype(np.float32), visible
 
 
-def assert_selected(slots, cache, q, head_shares, visible, top_k):
+def assert_selected(slots, cache, q, head_weights, visible, top_k):
     for (row, token), length in np.ndenumerate(visible):
         seen = cache.slots(row, length)
         keys = cache.keys[seen // 64, 0, seen % 64].astype(float)
-        scores = np.maximum(keys @ q[row, token].T, 0) @ head_shares[row, token]
+        scores = np.maximum(keys @ q[row, token].T, 0) @ head_weights[row, token]
         best = seen[np.sort(np.argsort(-scores, kind="stable")[:top_k])]
         assert slots[row, token].tolist() == best.tolist() + [0] * (top_k - len(best))
 
@@ -40,9 +40,9 @@ def assert_selected(slots, cache, q, head_shares, visible, top_k):
     ],
 )
 def test_matches_float64_and_gives_ties_to_the_earlier_token(run, dtype, visible, top_k, heads=8, width=64):
-    cache, q, head_shares, visible = case(dtype, visible, heads, width)
-    slots, is_damaged = run(select_tokens, q, head_shares, *cache.latent, visible, top_k=top_k)
-    assert_selected(slots, cache, q, head_shares, visible, top_k)
+    cache, q, head_weights, visible = case(dtype, visible, heads, width)
+    slots, is_damaged = run(select_tokens, q, head_weights, *cache.latent, visible, top_k=top_k)
+    assert_selected(slots, cache, q, head_weights, visible, top_k)
     assert not is_damaged.any()
 
 
@@ -50,11 +50,11 @@ def test_matches_float64_and_gives_ties_to_the_earlier_token(run, dtype, visible
 @everywhere
 def test_queries_in_batches_and_a_nan_that_only_later_ones_see(run, monkeypatch):
     monkeypatch.setattr(indexer, "_MOST_SCORES", 2 * 128)
-    cache, q, head_shares, visible = case(FP8, [[20, 21, 22]])
+    cache, q, head_weights, visible = case(FP8, [[20, 21, 22]])
     cache.keys[cache.table[0, 0], 0, 21, 3] = np.nan
-    slots, is_damaged = run(select_tokens, q, head_shares, *cache.latent, visible, top_k=5)
+    slots, is_damaged = run(select_tokens, q, head_weights, *cache.latent, visible, top_k=5)
     assert is_damaged.tolist() == [[False, False, True]]
-    assert_selected(slots, cache, q, head_shares, visible[:, :2], 5)
+    assert_selected(slots, cache, q, head_weights, visible[:, :2], 5)
 
 
 @pytest.mark.hopper

@@ -22,8 +22,10 @@ def routed_in_float64(logits, bias, routing):
             grouped[token, order[routing.top_groups :]] = -np.inf
         ranking = grouped.reshape(ranking.shape)
     chosen = np.argsort(-ranking, kind="stable")[:, : routing.top_k]
-    shares = np.take_along_axis(scores, chosen, 1)
-    return chosen, routing.scale * shares / (shares.sum(1, keepdims=True) if routing.normalise else 1)
+    gate_weights = np.take_along_axis(scores, chosen, 1)
+    return chosen, routing.scale * gate_weights / (
+        gate_weights.sum(1, keepdims=True) if routing.normalise else 1
+    )
 
 
 @everywhere
@@ -43,17 +45,20 @@ def test_matches_float64_with_ties_and_a_nan(run, experts, has_bias, routing):
     logits = rng.normal(0, 2, (4, experts)).astype(np.float32)
     bias = rng.integers(-2, 1, experts).astype(np.float32) / 4 if has_bias else None
     logits[2] = 0
-    expected_experts, expected_shares = routed_in_float64(logits[:3], bias, routing)
+    expected_experts, expected_weights = routed_in_float64(logits[:3], bias, routing)
     logits[3, 5] = np.nan
     stacked = (np.stack([bias * np.nan, bias]), np.int32([1])) if has_bias else None
     first = np.int32([0, 3, -3, 0])
-    chosen, shares = run(
+    chosen, gate_weights = run(
         lambda *a, **k: route(*a[:2], routing, a[2], experts, **k), np.stack([logits / 2] * 2), stacked, first
     )
     local = expected_experts - first[:3, None]
     np.testing.assert_array_equal(chosen[:3], np.where((local >= 0) & (local < experts), local, -1))
-    np.testing.assert_allclose(shares[:3], expected_shares, rtol=1e-5)
-    assert np.isnan(shares[3]).any() and len(set(chosen[3].tolist()) & set(range(experts))) == routing.top_k
+    np.testing.assert_allclose(gate_weights[:3], expected_weights, rtol=1e-5)
+    assert (
+        np.isnan(gate_weights[3]).any()
+        and len(set(chosen[3].tolist()) & set(range(experts))) == routing.top_k
+    )
 
 
 def test_too_many_experts_are_refused():

@@ -33,10 +33,10 @@ from tests.kernels import (
     test_fp8_matmul,
     test_indexer,
     test_latent_attention,
+    test_logsumexp,
     test_norm,
     test_prefill_attention,
     test_routing,
-    test_share_attention,
     test_weight_only_matmul,
 )
 from tests.kernels.attention_cases import BF16, FP8
@@ -192,8 +192,8 @@ def test_latent_attention_widths(dtype, width, value_width, subtests):
         test_latent_attention.test_prefill_matches_float64(
             run_emulated, dtype, (1, 8, 8, width), value_width, (125,), (7,), 1
         )
-    with subtests.test("one share of a split cache"):
-        test_share_attention.test_latent(run_emulated, dtype, 2, 8, *sizes, (130,), 2)
+    with subtests.test("one shard of a split cache"):
+        test_logsumexp.test_latent(run_emulated, dtype, 2, 8, *sizes, (130,), 2)
 
 
 @PAGE_TYPES

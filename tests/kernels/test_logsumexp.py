@@ -1,4 +1,4 @@
-"""The log totals by which the shares of a split cache are merged, against float64."""
+"""The logsumexps by which the shards of a split cache are merged, against float64."""
 
 import numpy as np
 import pytest
@@ -20,16 +20,16 @@ from tests.kernels.harness import everywhere
 slow = pytest.mark.slow
 
 
-def assert_share_matches(results, cache, q, lengths, scale, dtype):
-    mixed, log_totals = map(np.asarray, results)
+def assert_shard_matches(results, cache, q, lengths, scale, dtype):
+    mixed, logsumexps = map(np.asarray, results)
     assert_matches(mixed, cache.decode(q, lengths, scale), dtype)
     for row, length in enumerate(lengths):
         if length:
-            # A log total's error is its weights' relative error, which comes of rounding the queries.
-            wanted = cache.log_totals(q[row], cache.slots(row, length), scale)
-            np.testing.assert_allclose(log_totals[row], wanted, rtol=0, atol=TOLERANCE[dtype])
+            # A logsumexp's error is its weights' relative error, which comes of rounding the queries.
+            wanted = cache.logsumexps(q[row], cache.slots(row, length), scale)
+            np.testing.assert_allclose(logsumexps[row], wanted, rtol=0, atol=TOLERANCE[dtype])
         else:
-            assert np.isfinite(log_totals[row]).all() and (log_totals[row] < -1e29).all()
+            assert np.isfinite(logsumexps[row]).all() and (logsumexps[row] < -1e29).all()
 
 
 @everywhere
@@ -48,7 +48,7 @@ def test_latent(run, dtype, gpus, heads, width, value_width, lengths, splits):
     options = {"scale": scale, "value_width": value_width, "splits": splits}
     results = run(latent_share_attention, by_gpu, *cache.latent, indices(*lengths), **options)
     by_row = [np.concatenate(np.asarray(result), axis=1) for result in results]
-    assert_share_matches(by_row, cache, q, lengths, scale, dtype)
+    assert_shard_matches(by_row, cache, q, lengths, scale, dtype)
 
 
 @slow
@@ -57,7 +57,7 @@ def test_grouped(run):
     lengths, q = indices(0, 130), random_queries(2, 12, 64)
     cache = random_cache(lengths, FP8, width=64)
     results = run(paged_attention, q, *cache.grouped, lengths, scale=0.125, splits=2, with_log_totals=True)
-    assert_share_matches(results, cache, q, lengths, 0.125, FP8)
+    assert_shard_matches(results, cache, q, lengths, 0.125, FP8)
 
 
 @slow
@@ -68,4 +68,4 @@ def test_selected(run):
     slots = np.stack([cache.slots(0, 8)] * 2).astype(np.int32)
     options = {"scale": 0.1, "value_width": 64, "with_log_totals": True}
     results = run(selected_attention, q, cache.keys, slots, counts, **options)
-    assert_share_matches(results, cache, q, counts, 0.1, FP8)
+    assert_shard_matches(results, cache, q, counts, 0.1, FP8)
