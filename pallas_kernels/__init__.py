@@ -5,9 +5,8 @@ function's docstring, and in docs/kernels.md.
 """
 
 from pallas_kernels.attention_decode import paged_attention
-from pallas_kernels.attention_latent import latent_prefill_attention
+from pallas_kernels.attention_latent import latent_prefill_attention, latent_share_attention
 from pallas_kernels.attention_latent_decode import latent_attention, selected_attention
-from pallas_kernels.attention_latent_share import latent_share_attention
 from pallas_kernels.attention_prefill import prefill_attention
 from pallas_kernels.launch import Unsupported
 from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul
