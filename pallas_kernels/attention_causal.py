@@ -17,11 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import attention_tiles as tiles
+from pallas_kernels import tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS, PageRing
-from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import LANE_PARAMS, MULTIPROCESSORS, Ref, interpret_params
+from pallas_kernels.tiles import WGMMA
 
 # The queries that one warpgroup multiplies at once.
 TILE_QUERIES = 64

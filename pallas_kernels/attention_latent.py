@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import attention_tiles as tiles
+from pallas_kernels import tiles
 from pallas_kernels.attention_causal import (
     LAUNCH_REGISTERS,
     SPARE_REGISTERS,
@@ -27,8 +27,8 @@ from pallas_kernels.attention_causal import (
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS
 from pallas_kernels.attention_splits import MERGED_WIDTH, merge_into
-from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import LANE_PARAMS, Ref, RefUnion, interpret_params, store_uncoalesced
+from pallas_kernels.tiles import WGMMA
 
 # At width 576, two pages and the queries take 216 of a multiprocessor's 227 KiB.
 _STAGES = 2

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import attention_tiles as tiles
+from pallas_kernels import tiles
 from pallas_kernels.attention_causal import (
     LAUNCH_REGISTERS,
     SPARE_REGISTERS,

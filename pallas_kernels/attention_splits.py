@@ -14,10 +14,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import attention_tiles as tiles
+from pallas_kernels import tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS, check_splits
-from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import LANE_PARAMS, Ref, interpret_params, store_uncoalesced
+from pallas_kernels.tiles import WGMMA
 
 MOST_COLUMNS = 16
 MERGED_WIDTH = 64  # output columns that one block merges

@@ -17,10 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import attention_tiles as tiles
+from pallas_kernels import tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits
-from pallas_kernels.attention_tiles import WGMMA
 from pallas_kernels.launch import (
     LANE_PARAMS,
     MULTIPROCESSORS,
@@ -29,6 +28,7 @@ from pallas_kernels.launch import (
     interpret_params,
     store_uncoalesced,
 )
+from pallas_kernels.tiles import WGMMA
 
 _STAGES, _BLOCKS_PER_MULTIPROCESSOR = 4, 3
 _MOST_SCORES = 2**26  # held at once: 256 MiB

@@ -12,8 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import attention_tiles as tiles
-from pallas_kernels.attention_tiles import WGMMA
+from pallas_kernels import tiles
 from pallas_kernels.launch import (
     LANE_PARAMS,
     STRIP_ROWS,
@@ -22,6 +21,7 @@ from pallas_kernels.launch import (
     interpret_params,
     store_uncoalesced,
 )
+from pallas_kernels.tiles import WGMMA
 
 _TILE_N = 64
 _MOST_ROWS, _MOST_SPLITS = 32, 32
