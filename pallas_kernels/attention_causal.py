@@ -89,7 +89,8 @@ class Block:
 
 
 def _hide_later_keys(logits: jax.Array, first_reader: jax.Array, group: int) -> jax.Array:
-    query, slot = (plgpu.broadcasted_iota(jnp.int32, logits.shape, axis, layout=WGMMA) for axis in (0, 1))
+    query = tiles.indices(logits.shape, 0)
+    slot = tiles.indices(logits.shape, 1)
     # The barrier keeps this a branch, which pages before the diagonal skip.
     return jnp.where(slot * group + lax.optimization_barrier(first_reader) <= query, logits, -jnp.inf)
 

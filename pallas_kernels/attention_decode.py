@@ -17,7 +17,7 @@ from pallas_kernels import attention_operands as operands
 from pallas_kernels import tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import MOST_COLUMNS, Softmax, Split, attend_in_splits, plan_splits
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported
+from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, whole_strips
 
 # A block works through a page serially, so several share a multiprocessor to hide each other's latency.
 _BLOCKS_PER_MULTIPROCESSOR = 3
@@ -69,7 +69,7 @@ def paged_attention(
     if centre and [array.shape for array in centre] != [table.shape, *[(kv_heads, head_dim)] * 3]:
         raise Unsupported(f"a centre of shapes {[array.shape for array in centre]} does not fit the keys")
 
-    dtype, columns = operands.compute_dtype(keys), pl.cdiv(group, 8) * 8
+    dtype, columns = operands.compute_dtype(keys), whole_strips(group)
     stages = 2 if head_dim * keys.dtype.itemsize > 128 else 4  # At most 64 KiB of pages a block.
     wave = max(MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR // kv_heads, 1)
     scratch_types = (
@@ -98,7 +98,7 @@ def _with_centre(keys: jax.Array, entry: jax.Array, by_column: list[Ref]) -> jax
         tiles.spread(plgpu.load(vector, layout=tiles.WGMMA.reduce(0), optimized=False), keys, 1)
         for vector in by_column
     )
-    positions = entry * PAGE_TOKENS + plgpu.broadcasted_iota(jnp.int32, keys.shape, 0, layout=tiles.WGMMA)
+    positions = entry * PAGE_TOKENS + tiles.indices(keys.shape, 0)
     angles = (phases + positions * rates).astype(jnp.float32) * (math.tau / 2**32)
     return (keys.astype(jnp.float32) + amplitudes * jnp.cos(angles)).astype(keys.dtype)
 

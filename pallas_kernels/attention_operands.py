@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.launch import Unsupported
+from pallas_kernels.launch import Unsupported, describe
 
 PAGE_TOKENS = 64
 LOG2_E = math.log2(math.e)  # logits are in base 2
@@ -28,8 +28,7 @@ def check_indices(rows: int, *, ndim: int, **arrays: jax.Array) -> None:
     for name, array in arrays.items():
         if array.dtype != jnp.int32 or array.ndim != ndim or array.shape[0] != rows or array.size == 0:
             raise Unsupported(
-                f"{name} must be a non-empty {ndim}-D int32 array with q's {rows} rows, "
-                f"got {array.dtype}{list(array.shape)}"
+                f"{name} must be a non-empty {ndim}-D int32 array with q's {rows} rows, got {describe(array)}"
             )
 
 
@@ -41,8 +40,7 @@ def check_grouped_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> Non
     transposed = (*keys.shape[:2], head_dim, PAGE_TOKENS)
     if values.shape != transposed or values.dtype != keys.dtype:
         raise Unsupported(
-            f"values must be transposed pages, {keys.dtype}{list(transposed)}, "
-            f"got {values.dtype}{list(values.shape)}"
+            f"values must be transposed pages, {keys.dtype}{list(transposed)}, got {describe(values)}"
         )
     if heads % keys.shape[1]:
         raise Unsupported(f"{heads} query heads do not divide among {keys.shape[1]} key/value heads")

@@ -13,15 +13,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import vectors
+from pallas_kernels import tiles, vectors
 from pallas_kernels.launch import (
     LANE_PARAMS,
     MULTIPROCESSORS,
-    STRIP_ROWS,
     Ref,
     Unsupported,
     interpret_params,
     store_uncoalesced,
+    whole_strips,
 )
 from pallas_kernels.matmul_operands import Scales, check_operands
 from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
@@ -30,7 +30,6 @@ MOST_TOKENS = 64
 
 Stack = tuple[jax.Array, Scales]  # weights and their scales
 
-_WGMMA = plgpu.Layout.WGMMA
 _TILE_N = 64
 _FEWEST_STEPS = 4  # for which a split of K is worth the launch that adds it up
 _MOST_SPLITS = 16
@@ -101,7 +100,7 @@ def _prepare(
 ) -> tuple[jax.Array, ...]:
     """`x` in whole strips of bfloat16, the experts in use, their gate weights by token, and their count."""
     tokens, top_k = chosen.shape
-    places, rows = min(chosen.size, expert_count), pl.cdiv(tokens, STRIP_ROWS) * STRIP_ROWS
+    places, rows = min(chosen.size, expert_count), whole_strips(tokens)
 
     def list_experts(
         x: Ref, chosen: Ref, gate_weights: Ref, rounded: Ref, experts: Ref, mix: Ref, count: Ref
@@ -208,8 +207,8 @@ def _gate_and_up(
                 store_transposed(result.at[split, 0, place, :, columns], gate)
                 store_transposed(result.at[split, 1, place, :, columns], up)
             else:
-                by_token = plgpu.load(mix.at[place], layout=_WGMMA.reduce(0), optimized=False)
-                spread = plgpu.layout_cast(lax.broadcast_in_dim(by_token, gate.shape, [1]), _WGMMA)
+                by_token = plgpu.load(mix.at[place], layout=tiles.WGMMA.reduce(0), optimized=False)
+                spread = tiles.spread(by_token, gate, 1)
                 store_transposed(result.at[place, :, columns], _activate(gate, up, spread))
 
     hidden = jax.ShapeDtypeStruct((places, rows, width), jnp.bfloat16)

@@ -216,7 +216,8 @@ def _choose(
     query = lax.axis_index("query")
     length = lengths[query]
     tile_count = tiles.divide_up(length, _TILE_PAGES * PAGE_TOKENS)
-    down, across = (plgpu.broadcasted_iota(jnp.int32, _SQUARE, axis, layout=WGMMA) for axis in (0, 1))
+    down = tiles.indices(_SQUARE, 0)
+    across = tiles.indices(_SQUARE, 1)
 
     def tile_at(index: jax.Array) -> jax.Array:
         held = plgpu.load(
@@ -287,7 +288,7 @@ def _look_up(
     interpret: bool,
 ) -> None:
     """Fill in the slots on this tile's pages. Page p has numbers `borders[0, p]` to `borders[1, p]`."""
-    down = plgpu.broadcasted_iota(jnp.int32, _SQUARE, 0, layout=WGMMA)
+    down = tiles.indices(_SQUARE, 0)
     starts, ends, ids = (
         tiles.spread(plgpu.load(vector, layout=WGMMA.reduce(0), optimized=False), down, 1)
         for vector in (borders.at[0], borders.at[1], page_ids)

@@ -28,6 +28,15 @@ class Unsupported(ValueError):
     """A kernel does not take an operand's shape or dtype. The caller may compute the result another way."""
 
 
+def describe(array: jax.Array | None) -> str:
+    """An operand's dtype and shape, for an error message."""
+    return "None" if array is None else f"{array.dtype}{list(array.shape)}"
+
+
+def whole_strips(rows: int) -> int:
+    return pl.cdiv(rows, STRIP_ROWS) * STRIP_ROWS
+
+
 def interpret_params(interpret: bool) -> Any:
     """Return `plgpu.kernel`'s `interpret` argument: the race-detecting interpreter, or None to compile."""
     return plgpu.InterpretGPUParams(detect_races=True) if interpret else None

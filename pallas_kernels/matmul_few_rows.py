@@ -18,8 +18,10 @@ from pallas_kernels.launch import (
     STRIP_ROWS,
     Ref,
     Unsupported,
+    describe,
     interpret_params,
     store_uncoalesced,
+    whole_strips,
 )
 from pallas_kernels.tiles import WGMMA
 
@@ -53,11 +55,9 @@ def few_rows_matmul(
         or weights.shape[::2] != (stack, k)
         or not suits(x, weights, exact)
     ):
-        raise Unsupported(
-            f"few_rows_matmul cannot take {x.dtype}{list(x.shape)} and {weights.dtype}{list(weights.shape)}"
-        )
+        raise Unsupported(f"few_rows_matmul cannot take {describe(x)} and {describe(weights)}")
     tile_k, n = _tile_k(k, exact), weights.shape[1]
-    x_tile = tiles.swizzled((pl.cdiv(rows, STRIP_ROWS) * STRIP_ROWS, tile_k), jnp.bfloat16)
+    x_tile = tiles.swizzled((whole_strips(rows), tile_k), jnp.bfloat16)
     return plgpu.kernel(
         _multiply_tile,
         out_type=jax.ShapeDtypeStruct((k // tile_k, rows, stack, n), jnp.float32),
@@ -107,7 +107,7 @@ def _load_strip(strip: Ref) -> jax.Array:
     tile = tiles.filled((width, STRIP_ROWS), 0)
     for row in range(height):
         values = plgpu.load(strip.at[row], layout=WGMMA.reduce(1), optimized=False)
-        tile = jnp.where(_columns_of(tile) == row, tiles.spread(values, tile, 0), tile)
+        tile = jnp.where(tiles.indices(tile.shape, 1) == row, tiles.spread(values, tile, 0), tile)
     return tiles.for_transposing(tile)
 
 
@@ -116,8 +116,4 @@ def _store_strip(strip: Ref, tile: jax.Array) -> None:
         store_uncoalesced(strip.transpose((1, 0)), tiles.for_transposing(tile))
         return
     for row in range(strip.shape[0]):
-        store_uncoalesced(strip.at[row], jnp.where(_columns_of(tile) == row, tile, 0).sum(axis=1))
-
-
-def _columns_of(tile: jax.Array) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=WGMMA)
+        store_uncoalesced(strip.at[row], jnp.where(tiles.indices(tile.shape, 1) == row, tile, 0).sum(axis=1))

@@ -24,6 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, interpret_params, swizzle_transforms
 from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
+from pallas_kernels.tiles import filled, swizzled
 
 _FP8_MAX = 448.0
 _WARPGROUP_ROWS = 64
@@ -159,9 +160,7 @@ def _multiply(
             step = functools.partial(_multiply_step, scales.at[expert], first_scale_row, warpgroup)
 
             def accumulate_and_store(run_steps: Callable[..., list[jax.Array]]) -> None:
-                zeros = plgpu.layout_cast(
-                    jnp.zeros((_WARPGROUP_ROWS, block_rows), jnp.float32), plgpu.Layout.WGMMA
-                )
+                zeros = filled((_WARPGROUP_ROWS, block_rows), 0)
                 totals = run_steps([zeros] * (tiling.tile_n // block_rows))
                 own_rows = pl.ds(tile * tiling.tile_m + warpgroup * _WARPGROUP_ROWS, _WARPGROUP_ROWS)
                 _store(result.at[own_rows, columns], totals, staging.at[warpgroup])
@@ -184,9 +183,7 @@ def _multiply(
     result = plgpu.kernel(
         block_scaled_matmul,
         out_type=jax.ShapeDtypeStruct((tiles.result_rows, n), jnp.float32),
-        scratch_types=[
-            plgpu.SMEM(staging_shape, jnp.float32, transforms=swizzle_transforms(jnp.float32, _STORE_COLUMNS))
-        ],
+        scratch_types=[swizzled(staging_shape, jnp.float32)],
         grid=(blocks,),
         grid_names=("block",),
         num_threads=multipliers + 1,

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Unsupported
+from pallas_kernels.launch import Unsupported, describe
 
 FP8_BLOCK_COLUMNS = 128
 INT4_GROUPS = (32, 64, 128)
@@ -45,14 +45,12 @@ def check_operands(
 ) -> None:
     """Raise Unsupported unless the kernels can multiply these. `experts` is None for a dense matmul."""
     if x.ndim != 2 or x.shape[0] == 0 or x.dtype not in (jnp.float32, jnp.bfloat16):
-        raise Unsupported(f"x must be float32 or bfloat16 [M, K] with M > 0, got {_describe(x)}")
+        raise Unsupported(f"x must be float32 or bfloat16 [M, K] with M > 0, got {describe(x)}")
     rank, layout = (2, "[N, K]") if experts is None else (3, "[E, N, K]")
     if weights.ndim != rank or weights.size == 0 or weights.shape[-1] != x.shape[1]:
-        raise Unsupported(f"weights must be {layout} with x's K = {x.shape[1]}, got {_describe(weights)}")
+        raise Unsupported(f"weights must be {layout} with x's K = {x.shape[1]}, got {describe(weights)}")
     if experts is not None and (experts.shape != x.shape[:1] or experts.dtype != jnp.int32):
-        raise Unsupported(
-            f"experts must be int32[{x.shape[0]}], an id per row of x, got {_describe(experts)}"
-        )
+        raise Unsupported(f"experts must be int32[{x.shape[0]}], an id per row of x, got {describe(experts)}")
     n, k = weights.shape[-2:]
     if n % 32 or k % 64:
         raise Unsupported(f"N must be a multiple of 32 and K of 64, got N = {n} and K = {k}")
@@ -66,15 +64,15 @@ def _check_scales(weights: jax.Array, scales: Scales, block_rows: int) -> None:
         if weights.dtype != jnp.int4 or zeros.dtype != jnp.int8 or zeros.shape != scales.shape:
             raise Unsupported(
                 f"zero points go with int4 weights, and must be int8{list(scales.shape)} as the scales are;"
-                f" got {_describe(zeros)} for {_describe(weights)}"
+                f" got {describe(zeros)} for {describe(weights)}"
             )
     if weights.dtype in (jnp.int4, jnp.int8):
         groups = [group for group in INT4_GROUPS if k % group == 0 or weights.dtype == jnp.int8]
         shapes = [(*stack, pl.cdiv(k, group), n) for group in groups]
         if scales is None or scales.dtype not in _INTEGER_SCALES or scales.shape not in shapes:
             raise Unsupported(
-                f"weights {_describe(weights)} need float scales [.., K / group, N] from arrange_scales,"
-                f" for a group in {INT4_GROUPS} that for int4 divides K, got {_describe(scales)}"
+                f"weights {describe(weights)} need float scales [.., K / group, N] from arrange_scales,"
+                f" for a group in {INT4_GROUPS} that for int4 divides K, got {describe(scales)}"
             )
     elif weights.dtype == jnp.float8_e4m3fn:
         if block_rows not in (1, 64, 128):
@@ -83,14 +81,10 @@ def _check_scales(weights: jax.Array, scales: Scales, block_rows: int) -> None:
         shape = (*stack, across, n) if block_rows == 1 else (*stack, pl.cdiv(n, block_rows), across)
         if scales is None or scales.dtype != jnp.float32 or scales.shape != shape:
             raise Unsupported(
-                f"weights {_describe(weights)} in blocks of {block_rows} x {FP8_BLOCK_COLUMNS} need scales"
-                f" float32{list(shape)}, got {_describe(scales)}"
+                f"weights {describe(weights)} in blocks of {block_rows} x {FP8_BLOCK_COLUMNS} need scales"
+                f" float32{list(shape)}, got {describe(scales)}"
             )
     elif weights.dtype != jnp.bfloat16:
         raise Unsupported(f"weights must be int4, int8, float8_e4m3fn or bfloat16, got {weights.dtype}")
     elif scales is not None:
-        raise Unsupported(f"bfloat16 weights take scales=None, got {_describe(scales)}")
-
-
-def _describe(array: jax.Array | None) -> str:
-    return "None" if array is None else f"{array.dtype}{list(array.shape)}"
+        raise Unsupported(f"bfloat16 weights take scales=None, got {describe(scales)}")

@@ -10,7 +10,14 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import vectors
-from pallas_kernels.launch import EXACT_PARAMS, Ref, Unsupported, interpret_params, store_uncoalesced
+from pallas_kernels.launch import (
+    EXACT_PARAMS,
+    Ref,
+    Unsupported,
+    describe,
+    interpret_params,
+    store_uncoalesced,
+)
 
 MOST_EXPERTS = vectors.LONGEST
 
@@ -51,14 +58,12 @@ def route(
     ):
         raise Unsupported(
             f"logits must be float32 [parts, tokens, experts], with {routing.top_k} to {MOST_EXPERTS} "
-            f"experts, got {logits.dtype}{list(logits.shape)}"
+            f"experts, got {describe(logits)}"
         )
     if bias is not None and (bias[0].shape[1:], bias[0].dtype) != (logits.shape[2:], jnp.float32):
-        raise Unsupported(
-            f"biases must be float32 [n, {logits.shape[2]}], got {bias[0].dtype}{list(bias[0].shape)}"
-        )
+        raise Unsupported(f"biases must be float32 [n, {logits.shape[2]}], got {describe(bias[0])}")
     if (first.shape, first.dtype) != (logits.shape[1:2], jnp.int32):
-        raise Unsupported(f"first must be int32[{logits.shape[1]}], got {first.dtype}{list(first.shape)}")
+        raise Unsupported(f"first must be int32[{logits.shape[1]}], got {describe(first)}")
     shape = (logits.shape[1], routing.top_k)
     return plgpu.kernel(
         functools.partial(_route_token, routing, count),

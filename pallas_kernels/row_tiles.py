@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import STRIP_ROWS, Ref
+from pallas_kernels.launch import STRIP_ROWS, Ref, whole_strips
 
 _RUN = 128  # rows compared with one another
 
@@ -31,7 +31,7 @@ class DenseTiles:
 
     @property
     def result_rows(self) -> int:
-        return _whole_strips(self.rows)
+        return whole_strips(self.rows)
 
     def arrange(self, x: jax.Array) -> jax.Array:
         return jnp.pad(x, ((0, self.result_rows - self.rows), (0, 0)))
@@ -136,7 +136,3 @@ def _ranks_and_loads(experts: jax.Array, expert_count: int) -> tuple[jax.Array, 
     so_far = jnp.cumsum(loads, axis=0)
     ranks = in_own_run + jnp.take_along_axis(so_far - loads, runs, axis=1, mode="promise_in_bounds")
     return ranks.ravel()[: len(experts)], so_far[-1]
-
-
-def _whole_strips(rows: int) -> int:
-    return pl.cdiv(rows, STRIP_ROWS) * STRIP_ROWS

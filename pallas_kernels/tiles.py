@@ -1,4 +1,4 @@
-"""What the attention kernels share inside the kernel: page ranges, tiles, masks and the online softmax."""
+"""What kernels do with tiles in wgmma's layout: loads, masks, products and the online softmax."""
 
 from typing import Any
 
@@ -42,6 +42,10 @@ def filled(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> jax.Arr
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
+def indices(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
 def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
     """Broadcast `vector` so that it runs along `axis` of the tile `like`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), WGMMA)
@@ -49,8 +53,7 @@ def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
 
 def keep_first(tile: jax.Array, live: jax.Array, axis: int, fill: float, layout: Any = WGMMA) -> jax.Array:
     """Replace all but the first `live` slots along `axis`. It selects, since dead slots may hold NaN."""
-    slots = plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=layout)
-    return jnp.where(slots < live, tile, jnp.asarray(fill, tile.dtype))
+    return jnp.where(indices(tile.shape, axis, layout) < live, tile, jnp.asarray(fill, tile.dtype))
 
 
 def for_transposing(tile: jax.Array) -> jax.Array:
