@@ -28,7 +28,8 @@ TILE_QUERIES = 64
 
 # Each warpgroup starts with 168 registers a thread. The producer gives some up, and the consumers may claim
 # that many between them, in eights. A claim for more would wait forever.
-LAUNCH_REGISTERS, SPARE_REGISTERS = 168, 72
+LAUNCH_REGISTERS = 168
+SPARE_REGISTERS = 72
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Block:
             total = total * rescale + weights.sum(axis=1)
             return add_values(step, output, weights.astype(query_tile.dtype), rescale), total, peak
 
-        total, peak = (tiles.filled((TILE_QUERIES,), v, WGMMA.reduce(1)) for v in (0, tiles.NO_LOGIT))
+        total = tiles.filled((TILE_QUERIES,), 0, WGMMA.reduce(1))
+        peak = tiles.filled((TILE_QUERIES,), tiles.NO_LOGIT, WGMMA.reduce(1))
         output, total, peak = lax.fori_loop(0, self.ring.steps, attend_to_page, (output, total, peak))
         normaliser, logsumexp = tiles.softmax_finish(total, peak)
         # Padding may hold NaN, which must not reach the merge.
@@ -195,7 +197,8 @@ def _run_block(
     block_queries = factors.shape[2] // runs
     # Later queries see more pages. Starting them first leaves short blocks to fill the last wave.
     first_query = (runs - 1 - run) * block_queries
-    start, count = starts[row], jnp.minimum(counts[row], tokens)
+    start = starts[row]
+    count = jnp.minimum(counts[row], tokens)
     end = start + jnp.minimum(count, tiles.divide_up(first_query + block_queries, group))
     visible = jnp.where(first_query < count * group, jnp.clip(end, 0, table.shape[1] * PAGE_TOKENS), 0)
     first_page, steps = tiles.split_pages(visible, split, outputs.shape[1])

@@ -69,7 +69,8 @@ def paged_attention(
     if centre and [array.shape for array in centre] != [table.shape, *[(kv_heads, head_dim)] * 3]:
         raise Unsupported(f"a centre of shapes {[array.shape for array in centre]} does not fit the keys")
 
-    dtype, columns = operands.compute_dtype(keys), whole_strips(group)
+    dtype = operands.compute_dtype(keys)
+    columns = whole_strips(group)
     stages = 2 if head_dim * keys.dtype.itemsize > 128 else 4  # At most 64 KiB of pages a block.
     wave = max(MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR // kv_heads, 1)
     scratch_types = (
@@ -119,7 +120,8 @@ def _attend_to_split(
     page_loaded: Ref,
 ) -> tuple[jax.Array, Softmax]:
     stages, head_dim, _ = value_tiles.shape
-    columns, dtype = query_tile.shape[0], query_tile.dtype
+    columns = query_tile.shape[0]
+    dtype = query_tile.dtype
     row, head, first, steps, _ = split
 
     def fetch(page: jax.Array, stage: jax.Array) -> None:
@@ -134,7 +136,8 @@ def _attend_to_split(
 
     def attend_to_page(step: jax.Array, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
         output, softmax = carry
-        stage, live = lax.rem(step, stages), split.live_tokens(step)
+        stage = lax.rem(step, stages)
+        live = split.live_tokens(step)
         # Read early, so that the lookup's latency passes while this page is worked on.
         next_page = table[row, first + jnp.minimum(step + stages, steps - 1)]
         plgpu.barrier_wait(page_loaded.at[stage])

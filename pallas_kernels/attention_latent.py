@@ -82,7 +82,8 @@ def _query_multiple(queries: int) -> int:
 
 def _latent_kernel(pages: jax.Array, value_width: int, interpret: bool) -> BlockKernel:
     """Its outputs may be wider than `value_width`."""
-    dtype, half = operands.compute_dtype(pages), max(64, value_width // CONSUMERS)
+    dtype = operands.compute_dtype(pages)
+    half = max(64, value_width // CONSUMERS)
     scratch_types = (
         # Outputs leave through the memory that held the queries.
         RefUnion(
@@ -247,21 +248,25 @@ def _listed_queries(
 
 def _own_heads(heads_of_each: int) -> tuple[pl.Slice, jax.Array, pl.Slice]:
     """This block's heads in the list of all, and then their GPU and their place among that GPU's."""
-    group, groups_of_each = lax.axis_index("head_group"), heads_of_each // _COLUMNS
+    group = lax.axis_index("head_group")
+    groups_of_each = heads_of_each // _COLUMNS
     among_own = pl.ds(lax.rem(group, groups_of_each) * _COLUMNS, _COLUMNS)
     return pl.ds(group * _COLUMNS, _COLUMNS), lax.div(group, groups_of_each), among_own
 
 
 def _list_queries(scale: float, q: Ref, queries: Ref, factors: Ref) -> None:
-    row, (listed, gpu, heads) = lax.axis_index("query_row"), _own_heads(q.shape[2])
+    row = lax.axis_index("query_row")
+    listed, gpu, heads = _own_heads(q.shape[2])
     rounded, factor = tiles.round_queries(q.at[gpu, row, heads], queries.dtype)
     store_uncoalesced(queries.at[row, 0, listed].transpose((1, 0)), rounded)
     store_uncoalesced(factors.at[row, 0, listed], factor * (scale * operands.LOG2_E))
 
 
 def _merge_by_gpu(outputs: Ref, logsumexps: Ref, lengths: Ref, merged: Ref, merged_logsumexps: Ref) -> None:
-    piece, row = lax.axis_index("value_piece"), lax.axis_index("merged_row")
-    (listed, gpu, heads), splits = _own_heads(merged.shape[2]), outputs.shape[1]
+    piece = lax.axis_index("value_piece")
+    row = lax.axis_index("merged_row")
+    listed, gpu, heads = _own_heads(merged.shape[2])
+    splits = outputs.shape[1]
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
     # Only the first few splits of a short row have pages; see `split_pages`.
     pages = tiles.divide_up(lengths[row], PAGE_TOKENS)

@@ -27,6 +27,8 @@ _BYTES_IN_FLIGHT = 28 * 1024
 
 @dataclass(frozen=True)
 class PageRing:
+    """The stages through which one block's `steps` pages pass, and the barriers that guard them."""
+
     # Keys, [stages, 64, width], then transposed values, [stages, width, 64], if there are any.
     buffers: Sequence[Ref]
     filled: Ref
@@ -66,7 +68,8 @@ class PageRing:
 
         @pl.loop(0, self.steps)
         def _fill(step: jax.Array) -> None:
-            page, stage = page_at(step), self._stage(step)
+            page = page_at(step)
+            stage = self._stage(step)
             live_here = live - step * PAGE_TOKENS
             moves = [
                 (pool.at[page, head], buffer.at[stage])

@@ -82,10 +82,12 @@ def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | N
         # Rounding up costs each row a block at most, so take enough whole waves for that to be a small part.
         blocks = wave * pl.cdiv(4 * rows, wave)
         pages_each = jnp.maximum(pl.cdiv(pages.sum(), blocks - rows), _FEWEST_PAGES)
-        counts, blocks = pl.cdiv(pages, pages_each), min(blocks, rows * pl.cdiv(table_width, _FEWEST_PAGES))
+        counts = pl.cdiv(pages, pages_each)
+        blocks = min(blocks, rows * pl.cdiv(table_width, _FEWEST_PAGES))
     else:
         check_splits(rows, splits)
-        counts, blocks = jnp.minimum(pages, splits), rows * splits
+        counts = jnp.minimum(pages, splits)
+        blocks = rows * splits
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     block_rows = jnp.sum(jnp.arange(blocks)[:, None] >= ends, axis=1, dtype=jnp.int32)
     return SplitPlan(block_rows, ends - counts, counts, lengths)
@@ -97,9 +99,12 @@ def for_own_split(plan: SplitPlan, block: jax.Array, group: jax.Array, run: Call
 
     @pl.when(row < plan.lengths.shape[0])
     def _() -> None:
-        length, index, count = plan.lengths[row], block - plan.first_blocks[row], plan.block_counts[row]
+        length = plan.lengths[row]
+        index = block - plan.first_blocks[row]
+        count = plan.block_counts[row]
         pages = tiles.divide_up(length, PAGE_TOKENS)
-        first, end = lax.div(index * pages, count), lax.div((index + 1) * pages, count)
+        first = lax.div(index * pages, count)
+        end = lax.div((index + 1) * pages, count)
         run(Split(row, group, first, end - first, length))
 
 
@@ -120,7 +125,8 @@ def attend_in_splits(
     """
     rows, groups, heads, _ = q.shape
     queries = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % 8), (0, 0)))
-    blocks, columns = len(plan.block_rows), queries.shape[2]
+    blocks = len(plan.block_rows)
+    columns = queries.shape[2]
     partials = plgpu.kernel(
         functools.partial(_run_block, attend),
         out_type=(
@@ -158,7 +164,8 @@ def _run_block(
     logsumexps: Ref,
     scratch: Sequence[Ref],
 ) -> None:
-    block, group = lax.axis_index("split"), lax.axis_index("head_group")
+    block = lax.axis_index("split")
+    group = lax.axis_index("head_group")
 
     def run(split: Split) -> None:
         output, softmax = attend(split, queries.at[split.row, group], *operands, *scratch)
@@ -173,7 +180,8 @@ def _merge(
     outputs: Ref, logsumexps: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref, merged_logsumexps: Ref
 ) -> None:
     piece, group, row = (lax.axis_index(name) for name in ("value_piece", "head_group", "merged_row"))
-    values, first = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH), first_blocks[row]
+    values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
+    first = first_blocks[row]
 
     def load(split: jax.Array) -> tuple[jax.Array, Ref]:
         output = plgpu.load(outputs.at[first + split, group, values], layout=WGMMA, optimized=False)
@@ -201,7 +209,8 @@ def merge_into(
 
     `load(split)` gives that piece of its output, `[MERGED_WIDTH, columns]`, and where its logsumexps are.
     """
-    columns, at_once = merged.shape[0], min(_MERGED_AT_ONCE, most)
+    columns = merged.shape[0]
+    at_once = min(_MERGED_AT_ONCE, most)
 
     def add_splits(turn: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         output, total, peak = carry
@@ -213,10 +222,12 @@ def merge_into(
             rescale = jnp.exp2(peak - new_peak)
             weight = jnp.exp2(logsumexp - new_peak) * jnp.where(index < count, 1.0, 0.0)
             output = output * tiles.spread(rescale, output, 1) + part * tiles.spread(weight, output, 1)
-            total, peak = total * rescale + weight, new_peak
+            total = total * rescale + weight
+            peak = new_peak
         return output, total, peak
 
-    total, peak = (tiles.filled((columns,), value, WGMMA.reduce(0)) for value in (0, tiles.NO_LOGIT))
+    total = tiles.filled((columns,), 0, WGMMA.reduce(0))
+    peak = tiles.filled((columns,), tiles.NO_LOGIT, WGMMA.reduce(0))
     start = tiles.filled((MERGED_WIDTH, columns), 0), total, peak
     output, total, peak = lax.fori_loop(0, tiles.divide_up(count, at_once), add_splits, start)
     normaliser, logsumexp = tiles.softmax_finish(total, peak)

@@ -100,12 +100,14 @@ def _prepare(
 ) -> tuple[jax.Array, ...]:
     """`x` in whole strips of bfloat16, the experts in use, their gate weights by token, and their count."""
     tokens, top_k = chosen.shape
-    places, rows = min(chosen.size, expert_count), whole_strips(tokens)
+    places = min(chosen.size, expert_count)
+    rows = whole_strips(tokens)
 
     def list_experts(
         x: Ref, chosen: Ref, gate_weights: Ref, rounded: Ref, experts: Ref, mix: Ref, count: Ref
     ) -> None:
-        place, ids = lax.axis_index("place"), vectors.indices(expert_count)
+        place = lax.axis_index("place")
+        ids = vectors.indices(expert_count)
         # A row of padding repeats the last token, with gate weights of 0.
         pl.loop(place, rows, step=places)(
             lambda row: _copy_row(x.at[jnp.minimum(row, tokens - 1)], rounded.at[row])
@@ -185,8 +187,10 @@ def _gate_and_up(
     interpret: bool,
 ) -> jax.Array:
     """Return bfloat16 `[places, rows, W]`. Places past `count` are left as they were found."""
-    (places, rows), width = mix.shape, weights.shape[1] // 2
-    tiling, n_tiles = choose_expert_tiling(rows, weights, 2), width // _TILE_N
+    places, rows = mix.shape
+    width = weights.shape[1] // 2
+    tiling = choose_expert_tiling(rows, weights, 2)
+    n_tiles = width // _TILE_N
     k_tiles = pl.cdiv(x.shape[1], tiling.tile_k)
     wanted = splits or min(2 * MULTIPROCESSORS // (places * n_tiles), k_tiles // _FEWEST_STEPS, _MOST_SPLITS)
     steps = pl.cdiv(k_tiles, max(wanted, 1))
@@ -199,7 +203,8 @@ def _gate_and_up(
 
         @pl.when(place < count[0])
         def _() -> None:
-            expert, columns = experts[place], pl.ds(n_tile * _TILE_N, _TILE_N)
+            expert = experts[place]
+            columns = pl.ds(n_tile * _TILE_N, _TILE_N)
             gate, up = TileLoop(x, weights, scales, tiling, block_rows, interpret).products(
                 (n_tile, n_tiles + n_tile), steps, lambda step: Step(0, expert, split * steps + step)
             )
@@ -233,13 +238,15 @@ def _down(
     interpret: bool,
 ) -> jax.Array:
     """Return float32 `[splits, rows, H]`."""
-    (places, rows, width), n_tiles = hidden.shape, weights.shape[1] // _TILE_N
+    places, rows, width = hidden.shape
+    n_tiles = weights.shape[1] // _TILE_N
     tiling = choose_expert_tiling(rows, weights, 1)
     k_tiles = pl.cdiv(width, tiling.tile_k)
     splits = splits or max(min(4 * MULTIPROCESSORS // n_tiles, places * k_tiles // 2, _MOST_SPLITS), 1)
 
     def down(hidden: Ref, weights: Ref, scales: Ref, experts: Ref, count: Ref, partials: Ref) -> None:
-        split, n_tile = lax.axis_index("split"), lax.axis_index("n_tile")
+        split = lax.axis_index("split")
+        n_tile = lax.axis_index("n_tile")
         first, end = (lax.div(border * count[0] * k_tiles, splits) for border in (split, split + 1))
 
         def locate(step: jax.Array) -> Step:

@@ -30,14 +30,16 @@ from pallas_kernels.launch import (
 )
 from pallas_kernels.tiles import WGMMA
 
-_STAGES, _BLOCKS_PER_MULTIPROCESSOR = 4, 3
+_STAGES = 4
+_BLOCKS_PER_MULTIPROCESSOR = 3
 _MOST_SCORES = 2**26  # held at once: 256 MiB
 
 _TILE_PAGES = 64  # read at a time
 _SQUARE = _TILE_PAGES, PAGE_TOKENS
 _RUN = 64  # slots looked up at a time
 
-_LOWEST, _DAMAGED = -(2**31), int(np.float32(np.inf).view(np.int32))
+_LOWEST = -(2**31)
+_DAMAGED = int(np.float32(np.inf).view(np.int32))
 _TIED_BITS = 13  # one sum counts both: tokens above the threshold below this bit, and those at it above
 
 
@@ -73,7 +75,8 @@ def select_tokens(
     rows, tokens, heads, width = q.shape
     if head_weights.shape != q.shape[:3] or head_weights.dtype != jnp.float32 or visible.shape[1] != tokens:
         raise Unsupported(f"head_weights must be float32{list(q.shape[:3])}, and visible {list(q.shape[:2])}")
-    queries, capacity = rows * tokens, table.shape[1] * PAGE_TOKENS
+    queries = rows * tokens
+    capacity = table.shape[1] * PAGE_TOKENS
 
     def select(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         q, head_weights, lengths, table_rows = arrays
@@ -93,7 +96,8 @@ def select_tokens(
         padding = -queries % batches
         padded = [jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1)) for a in arrays]
         slots, damaged = lax.map(select, tuple(a.reshape(batches, -1, *a.shape[1:]) for a in padded))
-        slots, damaged = slots.reshape(-1, top_k)[:queries], damaged.ravel()[:queries]
+        slots = slots.reshape(-1, top_k)[:queries]
+        damaged = damaged.ravel()[:queries]
     return slots.reshape(rows, tokens, top_k), damaged.reshape(rows, tokens) > 0
 
 
@@ -247,7 +251,10 @@ def _choose(
     above, damaged[query] = counts_reaching(threshold + 1, _DAMAGED)
     room_for_ties = jnp.minimum(length, top_k) - above
 
-    up_to[...], before[...] = _as_operand(down <= across), _as_operand(across < down)
+    upper_triangle = _as_operand(down <= across)
+    lower_triangle = _as_operand(across < down)
+    up_to[...] = upper_triangle
+    before[...] = lower_triangle
     pl.loop(0, slots.shape[1], step=_RUN)(
         lambda first: store_uncoalesced(slots.at[query, pl.ds(first, _RUN)], _zeros())
     )
@@ -265,7 +272,8 @@ def _choose(
         plgpu.commit_smem()
         on_earlier_pages = tiles.product(before, square).astype(jnp.int32).sum(axis=1)
         running = tiles.product(square, up_to).astype(jnp.int32) + tiles.spread(on_earlier_pages, tile, 0)
-        starts, numbers = chosen(*add_counts(on_earlier_pages)), chosen(*add_counts(running))
+        starts = chosen(*add_counts(on_earlier_pages))
+        numbers = chosen(*add_counts(running))
         square[...] = _as_operand(numbers - tiles.spread(starts, tile, 0))
         store_uncoalesced(borders.at[0], starts)
         store_uncoalesced(borders.at[1], numbers.max(axis=1))
@@ -296,7 +304,8 @@ def _look_up(
 
     @pl.loop(*runs)
     def _(run: jax.Array) -> None:
-        destination, number = slots.at[pl.ds(run * _RUN, _RUN)], down + run * _RUN
+        destination = slots.at[pl.ds(run * _RUN, _RUN)]
+        number = down + run * _RUN
         from_earlier_tiles = plgpu.load(destination, layout=WGMMA.reduce(1), optimized=False)
         is_on_page = (starts <= number) & (number < ends)
         counts = tiles.product(_as_operand(is_on_page), counts_in_page, interpret=interpret).astype(jnp.int32)

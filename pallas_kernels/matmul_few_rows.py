@@ -26,7 +26,8 @@ from pallas_kernels.launch import (
 from pallas_kernels.tiles import WGMMA
 
 _TILE_N = 64
-_MOST_ROWS, _MOST_SPLITS = 32, 32
+_MOST_ROWS = 32
+_MOST_SPLITS = 32
 _MOST_WEIGHTS = 2**25  # beyond which rereading x for every tile costs more than the launches saved
 
 
@@ -35,7 +36,8 @@ def _tile_k(k: int, exact: bool) -> int:
 
 
 def suits(x: jax.Array, weights: jax.Array, exact: bool) -> bool:
-    (n, k), tile_k = weights.shape[-2:], _tile_k(weights.shape[-1], exact)
+    n, k = weights.shape[-2:]
+    tile_k = _tile_k(weights.shape[-1], exact)
     is_small = len(x) <= _MOST_ROWS and weights.size <= _MOST_WEIGHTS
     return is_small and n % _TILE_N == 0 and 0 < k <= tile_k * _MOST_SPLITS
 
@@ -56,7 +58,8 @@ def few_rows_matmul(
         or not suits(x, weights, exact)
     ):
         raise Unsupported(f"few_rows_matmul cannot take {describe(x)} and {describe(weights)}")
-    tile_k, n = _tile_k(k, exact), weights.shape[1]
+    tile_k = _tile_k(k, exact)
+    n = weights.shape[1]
     x_tile = tiles.swizzled((whole_strips(rows), tile_k), jnp.bfloat16)
     return plgpu.kernel(
         _multiply_tile,
@@ -78,8 +81,10 @@ def _multiply_tile(
     x: Ref, weights: Ref, partials: Ref, term_tiles: list[Ref], weight_tile: Ref, loaded: Ref
 ) -> None:
     matrix, split, n_tile = map(lax.axis_index, ("matrix", "split", "n_tile"))
-    rows, tile_k = x.shape[0], weight_tile.shape[1]
-    columns, outputs = pl.ds(split * tile_k, tile_k), pl.ds(n_tile * _TILE_N, _TILE_N)
+    rows = x.shape[0]
+    tile_k = weight_tile.shape[1]
+    columns = pl.ds(split * tile_k, tile_k)
+    outputs = pl.ds(n_tile * _TILE_N, _TILE_N)
     strips = [(top, min(STRIP_ROWS, rows - top)) for top in range(0, rows, STRIP_ROWS)]
 
     plgpu.copy_gmem_to_smem(weights.at[matrix, outputs, columns], weight_tile, loaded)

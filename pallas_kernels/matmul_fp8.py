@@ -155,7 +155,8 @@ def _multiply(
         def multiply_tile(index: jax.Array, buffers: Ref) -> None:
             tile, n_tile = _tile_at(index, tiles_in_use, n_tiles, tiling.band)
             expert, first_row = tiles.locate(tables, tile)
-            rows, columns = pl.ds(first_row, tiling.tile_m), pl.ds(n_tile * tiling.tile_n, tiling.tile_n)
+            rows = pl.ds(first_row, tiling.tile_m)
+            columns = pl.ds(n_tile * tiling.tile_n, tiling.tile_n)
             first_scale_row = n_tile * (tiling.tile_n // block_rows)
             step = functools.partial(_multiply_step, scales.at[expert], first_scale_row, warpgroup)
 

@@ -82,7 +82,8 @@ def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> Weigh
     stage_bytes = tile_k * (tile_n * bits // 8 + tile_m * 2)
     stages = min(max(208 * 1024 // blocks_per_multiprocessor // stage_bytes, 2), 4)
 
-    n_tiles, steps = pl.cdiv(n, tile_n), pl.cdiv(k, tile_k)
+    n_tiles = pl.cdiv(n, tile_n)
+    steps = pl.cdiv(k, tile_k)
     blocks = max(matrices, pl.cdiv(rows, tile_m)) * n_tiles
     blocks_per_wave = blocks_per_multiprocessor * MULTIPROCESSORS
     if blocks >= 2 * blocks_per_wave:

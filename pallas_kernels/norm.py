@@ -11,7 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import vectors
 from pallas_kernels.launch import EXACT_PARAMS, Ref, Unsupported, interpret_params, store_uncoalesced
 
-_MOST_ROWS, _MOST_COLUMNS = 64, 8192  # more rows are bound by memory, and XLA fuses their casts too
+_MOST_ROWS = 64  # more rows are bound by memory, and XLA fuses their casts too
+_MOST_COLUMNS = 8192
 
 
 def suits(rows: int, first_column: int, width: int, all_columns: int) -> bool:
@@ -36,7 +37,8 @@ def add_norm(
     `parts` is float32 or bfloat16 `[parts, rows, columns]`, of which `width` are read, from `first_column`.
     `gain` is a float32 stack, `[n, width]`, and its row in that, int32 `[1]`.
     """
-    (count, rows, columns), width = parts.shape, gain[0].shape[1]
+    count, rows, columns = parts.shape
+    width = gain[0].shape[1]
     shape = jax.ShapeDtypeStruct((rows, width), jnp.float32)
     is_residual_right = residual is None or (residual.shape, residual.dtype) == (shape.shape, shape.dtype)
     if not (

@@ -24,6 +24,8 @@ MOST_EXPERTS = vectors.LONGEST
 
 @dataclass(frozen=True)
 class Routing:
+    """How a router chooses experts and sets their gate weights."""
+
     top_k: int
     normalise: bool = True  # the chosen gate weights add up to 1 before `scale`
     scale: float = 1.0
@@ -100,8 +102,10 @@ def _route_token(
     if routing.groups > 1:
         ranking = _within_best_groups(ranking, routing)
 
-    experts, places = vectors.indices(len(ranking)), vectors.indices(routing.top_k)
-    best, weights = vectors.filled(routing.top_k, 0, jnp.int32), vectors.filled(routing.top_k, 0, jnp.float32)
+    experts = vectors.indices(len(ranking))
+    places = vectors.indices(routing.top_k)
+    best = vectors.filled(routing.top_k, 0, jnp.int32)
+    weights = vectors.filled(routing.top_k, 0, jnp.float32)
     for place in range(routing.top_k):
         _, expert, ranking = _take_best(ranking)
         local = expert - first[token]
@@ -115,13 +119,15 @@ def _route_token(
 
 def _take_best(ranking: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The largest value, its first index, and the rest."""
-    indices, value = vectors.indices(len(ranking)), ranking.max()
+    indices = vectors.indices(len(ranking))
+    value = ranking.max()
     index = jnp.where(ranking == value, indices, len(ranking) - 1).min()
     return value, index, jnp.where(indices == index, -jnp.inf, ranking)
 
 
 def _within_best_groups(ranking: jax.Array, routing: Routing) -> jax.Array:
-    experts, groups = vectors.indices(len(ranking)), vectors.indices(routing.groups)
+    experts = vectors.indices(len(ranking))
+    groups = vectors.indices(routing.groups)
     size = len(ranking) // routing.groups
 
     def only(group: jax.Array | int, otherwise: jax.Array | float) -> jax.Array:

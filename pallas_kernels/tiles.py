@@ -92,7 +92,8 @@ def round_queries(queries: Ref, dtype: Any) -> tuple[jax.Array, jax.Array]:
     if dtype == jnp.float16:
         q = plgpu.layout_cast(loaded, WGMMA)
         power_of_two = power_of_two_below(jnp.abs(q).max(axis=0))
-        loaded, factor = for_transposing(q * spread(1.0 / power_of_two, q, 1)), power_of_two
+        loaded = for_transposing(q * spread(1.0 / power_of_two, q, 1))
+        factor = power_of_two
     return loaded.astype(dtype), factor
 
 

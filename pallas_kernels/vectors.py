@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.launch import Ref
 
-_LANES, _WARPS = 32, 4
+_LANES = 32
+_WARPS = 4
 THREADS = _LANES * _WARPS
 LONGEST = 1024  # 32 registers
 

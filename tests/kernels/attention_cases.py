@@ -14,6 +14,8 @@ TOLERANCE = {FP8: 2 * 2.0**-11, BF16: 2 * 2.0**-8}
 
 @dataclass
 class Cache:
+    """Pools of pages and each row's table, with attention over them in float64."""
+
     keys: np.ndarray  # [pages, kv_heads, 64, width]
     values: np.ndarray  # [pages, kv_heads, 64, value_width]; for latent pages, a view of `keys`
     table: np.ndarray  # [rows, width]

@@ -31,6 +31,8 @@ _CUDA_BIN = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
 
 @dataclass(frozen=True)
 class KernelReport:
+    """What ptxas made of one kernel."""
+
     registers: int
     spill_bytes: int
     shared_bytes: int
