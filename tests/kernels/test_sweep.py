@@ -27,13 +27,13 @@ from pallas_kernels.matmul_fp8 import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
 from pallas_kernels.routing import Routing
 from tests.kernels import (
+    test_attention_logsumexp,
     test_decode_attention,
     test_decode_experts,
     test_few_rows_matmul,
     test_fp8_matmul,
     test_indexer,
     test_latent_attention,
-    test_logsumexp,
     test_norm,
     test_prefill_attention,
     test_routing,
@@ -193,7 +193,7 @@ def test_latent_attention_widths(dtype, width, value_width, subtests):
             run_emulated, dtype, (1, 8, 8, width), value_width, (125,), (7,), 1
         )
     with subtests.test("one shard of a split cache"):
-        test_logsumexp.test_latent(run_emulated, dtype, 2, 8, *sizes, (130,), 2)
+        test_attention_logsumexp.test_latent(run_emulated, dtype, 2, 8, *sizes, (130,), 2)
 
 
 @PAGE_TYPES
