@@ -189,8 +189,9 @@ def test_a_format_1_checkpoint_still_opens():
     `mkd quantize tiny/kimi_k25 --decode int4,kv=f32,rest=bf16,activations=f32`
     with the same for --prefill. It must never be written again."""
     llm, (tokens, logits) = tiny(REFERENCE / "format-1"), expected("kimi_k25")
-    assert llm.describe()["decode"]["precision"] == vars(
-        mkd.Precision("int4", "f32", "bf16", activations="f32")
+    assert (
+        llm.describe()["decode"]["precision"]
+        == mkd.Precision("int4", "f32", "bf16", activations="f32").to_dict()
     )
     np.testing.assert_allclose(llm.score(tokens[:9], tokens[9:], logits=True).logits, logits[8:-1], atol=1e-4)
 
