@@ -1,7 +1,10 @@
+import traceback
+
 import numpy as np
 import pytest
 
 import mkd
+from mkd.scheduler.settings import Settings
 from tests.models import TINY, copy_with_tokenizer, tiny
 
 
@@ -54,12 +57,25 @@ def test_a_bad_option_is_named(options, message):
         ("a", {"top_p": 1.5}, "top_p must be"),
         ("a", {"stop": ""}, "1 to 256 characters"),
         ("a", {"stop": ["x"] * 17}, "at most 16"),
+        ("a", {"stop_token_ids": iter([1])}, "must be a list of token ids"),
+        ("a", {"logit_bias": {1: 101}}, "logit_bias must be .* from -100 to 100, not 101"),
     ],
 )
 def test_a_bad_request_is_named_and_queues_nothing(llm, prompt, sampling, message):
     with pytest.raises(mkd.RequestError, match=message):
         llm.generate(prompt, **{"max_tokens": 2} | sampling)
     assert llm.stats().waiting == 0
+
+
+def test_settings_may_be_numpy_numbers():
+    given = {"top_k": np.int64(3), "top_p": np.float32(0.5), "stop_token_ids": [np.int32(7)]}
+    assert repr(Settings.parse(given)) == repr(Settings(top_k=3, top_p=0.5, stop_token_ids=(7,)))
+
+
+def test_a_refused_key_is_not_shown():
+    with pytest.raises(mkd.OptionError, match="prefill_api_key must be one line") as refusal:
+        mkd.Engine.load(TINY / "granitemoe", prefill_api_key="first\nsecond")
+    assert "second" not in "".join(traceback.format_exception_only(refusal.value))
 
 
 def test_prompts_may_be_arrays(llm):

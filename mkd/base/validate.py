@@ -1,19 +1,31 @@
-"""Checks for the values that users type, shared by engine options and sampling settings."""
+"""Checks for the values that users type. Each error names the value and says what it must be.
+
+A function's argument is checked by a call, such as `integer`. A dataclass of options declares each field's
+check in its annotation, and `parse` has pydantic apply them.
+"""
 
 import difflib
+import functools
 import io
 import json
 import math
 import numbers
 import os
 import re
+import reprlib
 import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, TypeVar, cast
+
+import numpy as np
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic_core import core_schema
 
 from mkd.errors import MkdError, OptionError
 
+_Parsed = TypeVar("_Parsed")
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -33,14 +45,13 @@ def integer(
 ) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
-    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-    raise error(f"{name} must be an integer {bounds}, not {value!r}")
+    raise error(f"{name} must be {integers(low, high).description}, not {value!r}")
 
 
 def number(name: str, value: object, low: float, high: float, error: type[MkdError] = OptionError) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= cast(float, value) <= high:
         return float(value)
-    raise error(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+    raise error(f"{name} must be {reals(low, high).description}, not {value!r}")
 
 
 def flag(name: str, value: object, error: type[MkdError] = OptionError) -> bool:
@@ -67,6 +78,48 @@ def known_names(
             close = difflib.get_close_matches(str(name), known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(known)}"
             raise error(f"unknown {what} {name!r}; {hint}")
+
+
+Flag = Annotated[bool, pydantic.Field(strict=True, description="true or false")]
+Integer = Annotated[
+    pydantic.StrictInt,
+    pydantic.BeforeValidator(lambda value: int(value) if isinstance(value, np.integer) else value),
+]
+
+
+def integers(low: int, high: float = math.inf) -> Any:
+    if high == math.inf:
+        return pydantic.Field(ge=low, description=f"an integer of at least {low}")
+    return pydantic.Field(ge=low, le=high, description=f"an integer from {low} to {high}")
+
+
+def reals(low: float, high: float) -> Any:
+    return pydantic.Field(strict=True, ge=low, le=high, description=f"a number from {low:g} to {high:g}")
+
+
+def checked_by(check: Callable[..., Any], *arguments: Any) -> pydantic.GetPydanticSchema:
+    """For a field that is whatever `check(name, value, *arguments)` returns. Its type is not looked into."""
+    schema = core_schema.with_info_plain_validator_function(
+        lambda value, field: check(field.field_name, value, *arguments)
+    )
+    return pydantic.GetPydanticSchema(lambda *_: schema)
+
+
+_adapter = functools.cache(pydantic.TypeAdapter)
+
+
+def parse(kind: type[_Parsed], what: str, given: Mapping[str, Any], error: type[MkdError]) -> _Parsed:
+    """A dataclass from its fields' values. None stands for the default."""
+    known_names(what, given, kind.__annotations__, error)
+    try:
+        return _adapter(kind).validate_python({name: one for name, one in given.items() if one is not None})
+    except pydantic.ValidationError as refusal:
+        first = refusal.errors()[0]
+    if isinstance(cause := first.get("ctx", {}).get("error"), MkdError):
+        raise cause
+    name = str(first["loc"][0])
+    wanted = FieldInfo.from_annotation(kind.__annotations__[name]).description
+    raise error(f"{name} must be {wanted}, not {reprlib.repr(first['input'])}")
 
 
 def format_bytes(size: float) -> str:

@@ -4,11 +4,12 @@ import dataclasses
 import urllib.parse
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from mkd import backends
 from mkd.backends import Backend
 from mkd.base import validate
+from mkd.base.validate import Flag, Integer, byte_size, checked_by, choice, integers, reals
 from mkd.cache.check import INTEGRITY_LEVELS
 from mkd.config import Phase, Precision, parse_precision
 from mkd.errors import OptionError
@@ -19,62 +20,80 @@ from mkd.scheduler.plans import LARGEST_BATCH
 MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "revision", "progress")
 ROLES = ("both", "prefill", "decode")
 
-_CHOICES = {
-    "integrity": INTEGRITY_LEVELS,
-    "on_fault": ("abort", "replay"),
-    "role": ROLES,
-    "kv_sharding": KV_SHARDINGS,
-    "step_shapes": ("auto", "few", "many"),
-    "backend": ("auto", *backends.NAMES),
-}
-_LARGEST = {
-    "max_context": 2**24,
-    "max_batch": LARGEST_BATCH,
-    "max_queue": 2**24,
-    "page_size": 1024,
-    "prefill_chunk": 16384,
-    "prefill_budget": 2**24,
-}
+
+def _urls(name: str, given: Any) -> tuple[str, ...]:
+    urls = [given] if isinstance(given, str) else given
+    if not isinstance(urls, list | tuple):
+        raise OptionError(f"{name} must be a list of URLs, not {given!r}")
+    return tuple(dict.fromkeys(server_url(f"each of {name}", url) for url in urls))
+
+
+def server_url(name: str, given: Any) -> str:
+    """The root of a server, from that or from the address that OpenAI's clients take."""
+    try:
+        url = urllib.parse.urlsplit(given.strip())
+        is_sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        if is_sound and not (url.username or url.query or url.fragment):
+            return url.geturl().rstrip("/").removesuffix("/v1")
+    except (AttributeError, ValueError):
+        pass
+    raise OptionError(f"{name} must look like http://127.0.0.1:8001, not {given!r}")
+
+
+def _one_line(name: str, given: Any) -> str:
+    """The error leaves the value out, since it may be a key."""
+    if not isinstance(given, str) or not given.strip() or not given.strip().isprintable():
+        raise OptionError(f"{name} must be one line of text")
+    return given.strip()
+
+
+def _backend(name: str, given: Any) -> str | Backend:
+    return given if isinstance(given, Backend) else choice(name, given, ("auto", *backends.NAMES))
+
+
+_Mesh = Annotated[MeshLike, checked_by(lambda name, given: given)]  # checked once JAX's devices have started
 
 
 @dataclass(frozen=True)
 class Options:
-    """None means a default that depends on the model or the machine; docs/api.md lists them."""
+    """An engine's options. None means a default that depends on the model or the machine; see docs/api.md."""
 
-    prefill: Precision | None = None
-    decode: Precision | None = None
-    kv_memory: int | None = None
-    prefill_kv_memory: int | None = None
-    max_context: int | None = None
-    max_batch: int = 64
-    max_queue: int = 4096
-    page_size: int = 64
-    prefill_chunk: int | None = None
-    prefill_budget: int | None = None
-    step_shapes: str = "auto"
-    prefix_cache: bool = True
-    overlap: bool = True
-    integrity: str = "full"
-    on_fault: str = "abort"
-    prefill_urls: tuple[str, ...] = ()
-    prefill_timeout: float = 30.0
-    prefill_api_key: str | None = dataclasses.field(default=None, repr=False)
-    transfer_host: str = "127.0.0.1"
-    backend: str | Backend = "auto"
-    mesh: MeshLike = None
-    prefill_mesh: MeshLike = None
-    role: str = "both"
-    progress: bool = True
-    revision: str | None = None
-    kv_sharding: str | None = None
+    prefill: Annotated[Precision | None, checked_by(parse_precision)] = None
+    decode: Annotated[Precision | None, checked_by(parse_precision)] = None
+    kv_memory: Annotated[int | None, checked_by(byte_size)] = None
+    prefill_kv_memory: Annotated[int | None, checked_by(byte_size)] = None
+    max_context: Annotated[Integer | None, integers(1, 2**24)] = None
+    max_batch: Annotated[Integer, integers(1, LARGEST_BATCH)] = 64
+    max_queue: Annotated[Integer, integers(1, 2**24)] = 4096
+    page_size: Annotated[Integer, integers(1, 1024)] = 64
+    prefill_chunk: Annotated[Integer | None, integers(1, 16384)] = None
+    prefill_budget: Annotated[Integer | None, integers(1, 2**24)] = None
+    step_shapes: Annotated[str, checked_by(choice, ("auto", "few", "many"))] = "auto"
+    prefix_cache: Flag = True
+    overlap: Flag = True
+    integrity: Annotated[str, checked_by(choice, INTEGRITY_LEVELS)] = "full"
+    on_fault: Annotated[str, checked_by(choice, ("abort", "replay"))] = "abort"
+    prefill_urls: Annotated[tuple[str, ...], checked_by(_urls)] = ()
+    prefill_timeout: Annotated[float, reals(1, 3600)] = 30.0
+    prefill_api_key: Annotated[str | None, checked_by(_one_line)] = dataclasses.field(
+        default=None, repr=False
+    )
+    transfer_host: Annotated[str, checked_by(_one_line)] = "127.0.0.1"
+    backend: Annotated[str | Backend, checked_by(_backend)] = "auto"
+    mesh: _Mesh = None
+    prefill_mesh: _Mesh = None
+    role: Annotated[str, checked_by(choice, ROLES)] = "both"
+    progress: Flag = True
+    revision: Annotated[str | None, checked_by(_one_line)] = None
+    kv_sharding: Annotated[str | None, checked_by(choice, KV_SHARDINGS)] = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], only: Collection[str] | None = None) -> "Options":
-        validate.known_names("option", given, [field.name for field in dataclasses.fields(cls)])
+        options = validate.parse(cls, "option", given, OptionError)
         if only is not None and (misplaced := sorted(given.keys() - only)):
             owner = "Model.load" if misplaced[0] in MODEL_OPTIONS else "Engine.from_model"
             raise OptionError(f"{misplaced[0]} is an option of {owner}")
-        return cls(**{name: _checked(name, value) for name, value in given.items() if value is not None})
+        return options
 
     def for_an_engine(self, loaded_role: str) -> "Options":
         """With the role of an engine that has these options, on a model that was loaded for that role."""
@@ -92,44 +111,3 @@ ENGINE_OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if fi
 
 def phases_of(role: str) -> tuple[Phase, ...]:
     return ("prefill", "decode") if role == "both" else ("prefill",) if role == "prefill" else ("decode",)
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name == "backend" and isinstance(value, Backend):
-        return value
-    if name in ("prefill", "decode"):
-        return parse_precision(name, value)
-    if name in _CHOICES:
-        return validate.choice(name, value, _CHOICES[name])
-    if name in _LARGEST:
-        return validate.integer(name, value, 1, _LARGEST[name])
-    if name.endswith("kv_memory"):
-        return validate.byte_size(name, value)
-    if name == "prefill_urls":
-        return _urls(value)
-    if name == "prefill_timeout":
-        return validate.number(name, value, 1, 3600)
-    if name in ("prefill_api_key", "transfer_host", "revision"):
-        if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
-            raise OptionError(f"{name} must be one line of text")
-        return value.strip()
-    return value if name.endswith("mesh") else validate.flag(name, value)
-
-
-def _urls(given: Any) -> tuple[str, ...]:
-    urls = [given] if isinstance(given, str) else given
-    if not isinstance(urls, list | tuple):
-        raise OptionError(f"prefill_urls must be a list of URLs, not {given!r}")
-    return tuple(dict.fromkeys(server_url("each of prefill_urls", url) for url in urls))
-
-
-def server_url(name: str, given: Any) -> str:
-    """The root of a server, from that or from the address that OpenAI's clients take."""
-    try:
-        url = urllib.parse.urlsplit(given.strip())
-        is_sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        if is_sound and not (url.username or url.query or url.fragment):
-            return url.geturl().rstrip("/").removesuffix("/v1")
-    except (AttributeError, ValueError):
-        pass
-    raise OptionError(f"{name} must look like http://127.0.0.1:8001, not {given!r}")

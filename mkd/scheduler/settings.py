@@ -1,34 +1,65 @@
 """What a user may set for one request, checked."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from mkd.base import validate
+from mkd.base.validate import Flag, Integer, integers, reals
 from mkd.errors import RequestError
 
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
 _COLDEST = 1e-5  # anything less is greedy
 _LARGEST_ID = 2**31 - 1
 
 
+def _pairs(biases: Any) -> list[tuple[Any, Any]]:
+    """In JSON, the ids are strings."""
+    try:
+        return [(int(id) if isinstance(id, str) else id, bias) for id, bias in dict(biases).items()]
+    except (TypeError, ValueError):
+        raise RequestError("logit_bias must map token ids to numbers") from None
+
+
+# No other iterable is taken, since a generator would be empty for a call's second prompt.
+_LISTED = BeforeValidator(lambda given: tuple(given) if isinstance(given, list | set | frozenset) else given)
+_TokenId = Annotated[Integer, integers(0, _LARGEST_ID)]
+_TokenIds = Annotated[tuple[_TokenId, ...], Field(strict=True, description="a list of token ids"), _LISTED]
+_Biases = Annotated[
+    tuple[tuple[_TokenId, Annotated[float, reals(-100, 100)]], ...],
+    BeforeValidator(_pairs),
+    Field(description="a map from token ids to numbers from -100 to 100"),
+]
+_Stops = Annotated[
+    tuple[Annotated[str, Field(strict=True, min_length=1, max_length=MAX_STOP_LENGTH)], ...],
+    Field(strict=True, max_length=MAX_STOPS),
+    _LISTED,
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    Field(description=f"a string of 1 to {MAX_STOP_LENGTH} characters, or a list of at most {MAX_STOPS}"),
+]
+
+
 @dataclass(frozen=True)
 class Settings:
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
+    """How one request's tokens are chosen, and where it ends. docs/api.md says what each field means."""
+
+    max_tokens: Annotated[Integer, integers(1)] = 256
+    temperature: Annotated[float, reals(0, 1e6)] = 0.0
+    top_p: Annotated[float, reals(0, 1)] = 1.0
+    top_k: Annotated[Integer, integers(0, _LARGEST_ID)] = 0
+    seed: Annotated[Integer | None, integers(-(2**63), 2**64 - 1)] = None
+    stop: _Stops = ()
+    ignore_eos: Flag = False
+    cache_salt: Annotated[str, Field(strict=True, description="a string")] = ""
+    min_p: Annotated[float, reals(0, 1)] = 0.0
+    presence_penalty: Annotated[float, reals(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, reals(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, reals(0.01, 100)] = 1.0
+    logit_bias: _Biases = ()
+    stop_token_ids: _TokenIds = ()
 
     @property
     def is_greedy(self) -> bool:
@@ -42,60 +73,7 @@ class Settings:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
-        validate.known_names("sampling option", given, SETTING_NAMES, RequestError)
-        asked = cls(**{name: value for name, value in given.items() if value is not None})
-        if not isinstance(asked.cache_salt, str):
-            raise RequestError(f"cache_salt must be a string, not {asked.cache_salt!r}")
-        return cls(
-            validate.integer("max_tokens", asked.max_tokens, 1, error=RequestError),
-            validate.number("temperature", asked.temperature, 0, 1e6, RequestError),
-            validate.number("top_p", asked.top_p, 0, 1, RequestError),
-            validate.integer("top_k", asked.top_k, 0, 2**31 - 1, RequestError),
-            None
-            if asked.seed is None
-            else validate.integer("seed", asked.seed, -(2**63), 2**64 - 1, RequestError),
-            _stops(asked.stop),
-            validate.flag("ignore_eos", asked.ignore_eos, RequestError),
-            asked.cache_salt,
-            validate.number("min_p", asked.min_p, 0, 1, RequestError),
-            validate.number("presence_penalty", asked.presence_penalty, -2, 2, RequestError),
-            validate.number("frequency_penalty", asked.frequency_penalty, -2, 2, RequestError),
-            validate.number("repetition_penalty", asked.repetition_penalty, 0.01, 100, RequestError),
-            _biases(asked.logit_bias),
-            _stop_tokens(asked.stop_token_ids),
-        )
+        return validate.parse(cls, "sampling option", given, RequestError)
 
 
-SETTING_NAMES = tuple(setting.name for setting in dataclasses.fields(Settings))
-
-
-def _biases(given: Any) -> tuple[tuple[int, float], ...]:
-    """In JSON, the ids are strings."""
-    try:
-        pairs = [(int(id) if isinstance(id, str) else id, bias) for id, bias in dict(given).items()]
-    except (TypeError, ValueError):
-        raise RequestError("logit_bias must map token ids to numbers") from None
-    return tuple(
-        (
-            validate.integer("an id in logit_bias", id, 0, _LARGEST_ID, RequestError),
-            validate.number("a logit_bias", bias, -100, 100, RequestError),
-        )
-        for id, bias in pairs
-    )
-
-
-def _stop_tokens(given: Any) -> tuple[int, ...]:
-    if not isinstance(given, list | tuple | set | frozenset):
-        raise RequestError(f"stop_token_ids must be a list of token ids, not {given!r}")
-    return tuple(
-        validate.integer("an id in stop_token_ids", id, 0, _LARGEST_ID, RequestError) for id in given
-    )
-
-
-def _stops(given: Any) -> tuple[str, ...]:
-    stops = [given] if isinstance(given, str) else given
-    if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
-        raise RequestError(f"stop must be a string or a list of at most {MAX_STOPS} strings")
-    if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-        raise RequestError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters")
-    return tuple(stops)
+SETTING_NAMES = tuple(Settings.__annotations__)
