@@ -3,7 +3,7 @@
 import pytest
 
 import mkd
-from mkd.text.chat.client_fields import template_variables
+from mkd.text.chat.messages import template_variables
 from tests.chat_models import FAMILIES
 from tests.replies import ASK, called, opened, rendered, tool
 

@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from mkd.scheduler.settings import Settings
-from mkd.server.defaults import model_defaults
+from mkd.server.calls import model_defaults
 from tests.chat_models import TOOLS, chat_model
 from tests.models import edit_json, random_prompt, tiny
 from tests.serving import serving, wait_until

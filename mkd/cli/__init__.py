@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from mkd.cli import bench, chat, evaluate, export, generate, plan, quantize, serve
+from mkd.cli import bench, chat, convert, evaluate, generate, plan, serve
 from mkd.cli.common import say
 from mkd.errors import MkdError
 
@@ -21,8 +21,8 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(plan.plan)
-app.command()(quantize.quantize)
-app.command()(export.export)
+app.command()(convert.quantize)
+app.command()(convert.export)
 app.command("eval")(evaluate.evaluate)
 app.command()(serve.serve)
 app.add_typer(bench.app, name="bench")

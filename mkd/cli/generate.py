@@ -23,7 +23,6 @@ from mkd.cli.common import (
     print_json,
     say,
 )
-from mkd.cli.results_file import open_results
 from mkd.engine import Engine
 from mkd.engine.describe import phase_summaries
 from mkd.errors import PageFault, RequestError
@@ -88,7 +87,7 @@ def generate(
         raise RequestError("--resume goes with --input and --output")
     if input:
         rows = read_rows(input, PROMPT_COLUMNS)
-        with open_results(output, rows, resume) as results:
+        with batch.open_results(output, rows, resume) as results:
             llm = Engine.load(name, **options)
             failures = batch.run(llm, rows, raw, sampling, results)
         _report(llm)

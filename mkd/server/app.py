@@ -20,8 +20,7 @@ from mkd.errors import ContextError, MkdError
 from mkd.remote import messages
 from mkd.scheduler.request import Request
 from mkd.server.bodies import ChatBody, CompletionBody, parse_body
-from mkd.server.calls import Call, CallReader, is_slow_to_read
-from mkd.server.defaults import OPENAIS, model_defaults
+from mkd.server.calls import OPENAI_DEFAULTS, Call, CallReader, is_slow_to_read, model_defaults
 from mkd.server.engine_thread import EngineThread, Job, Update
 from mkd.server.errors import ApiError
 from mkd.server.exchange import Exchange, Traffic
@@ -42,7 +41,7 @@ class Settings(NamedTuple):
 
 def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings) -> FastAPI:
     offers = Offers(llm, engine.metrics.registry) if llm.model.role == "prefill" else None
-    defaults = model_defaults(llm.model.generation_config) if settings.has_model_defaults else OPENAIS
+    defaults = model_defaults(llm.model.generation_config) if settings.has_model_defaults else OPENAI_DEFAULTS
     reader = CallReader(llm, model, defaults, settings.max_reply)
     traffic = Traffic(settings.max_body, settings.patience)
     tenants = [_tenant_of(key.encode()) for key in settings.api_keys]

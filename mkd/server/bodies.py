@@ -7,7 +7,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from mkd.server.errors import ApiError
-from mkd.text.chat.client_fields import WITHOUT_EFFECT
+from mkd.text.chat.messages import WITHOUT_EFFECT
 
 MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_BIASES = 256, 20, 1024
 

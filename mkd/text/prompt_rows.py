@@ -9,7 +9,7 @@ from typing import Any
 
 from mkd.base import validate
 from mkd.errors import RequestError, warn_once
-from mkd.text.chat.client_fields import FOR_THE_TEMPLATE, WITHOUT_EFFECT, template_variables
+from mkd.text.chat.messages import FOR_THE_TEMPLATE, WITHOUT_EFFECT, template_variables
 from mkd.text.prompts import PROMPT_OPTIONS, as_chat
 from mkd.text.rows import Cell, cell_value, column_name
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mkd.errors import RequestError
-from mkd.text.chat import rewriting
 from mkd.text.chat.dialects import END_THINK, THINK, Dialect
 from mkd.text.chat.messages import ROLES, Message, with_reasoning
 from mkd.text.chat.plain_data import bounded_copy
@@ -39,13 +38,13 @@ class History:
                     f"the chat template would leave out message {index}, whose role is {role!r}"
                 )
         if "tool" in roles and not self._shows_results:
-            messages = rewriting.with_results_as_text(messages)
+            messages = _with_results_as_text(messages)
         if "system" not in roles or self._shows_role("system"):
             if "system" not in roles[1:] or self._shows_later_system_messages:
                 yield messages
-            yield (gathered := rewriting.with_one_system_message(messages))
-            yield rewriting.with_tools_as_text(gathered)
-        yield rewriting.as_a_dialogue(messages)
+            yield (gathered := _with_one_system_message(messages))
+            yield _with_tools_as_text(gathered)
+        yield _as_a_dialogue(messages)
 
     def adapted(self, messages: list[Message], hide: Callable[[Any], Any]) -> list[Message]:
         """`hide` is for the strings within a call, once they have the form that the template will see."""
@@ -163,3 +162,61 @@ def _with_own_ids(messages: list[Message], layout: str) -> list[Message]:
             message = message | {"tool_call_id": replaced[answered]}
         result.append(message)
     return result
+
+
+# A conversation rewritten for a template that refuses it, or would leave some of it out. No text is lost.
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """At the start. Turns that one speaker takes in a row are joined."""
+    systems = [message for message in messages if message["role"] == "system"]
+    return _joined(systems + [message for message in messages if message["role"] != "system"])
+
+
+def _with_tools_as_text(messages: list[Message]) -> list[Message]:
+    return _joined([_calls_as_text(_result_as_text(message)) for message in messages])
+
+
+def _with_results_as_text(messages: list[Message]) -> list[Message]:
+    return _joined([_result_as_text(message) for message in messages])
+
+
+def _as_a_dialogue(messages: list[Message]) -> list[Message]:
+    """The user and the assistant by turns, and the user first."""
+    turns = [
+        one | {"role": "user"} if one["role"] == "system" else one for one in _with_tools_as_text(messages)
+    ]
+    return _joined(turns if turns[0]["role"] == "user" else [{"role": "user", "content": ""}, *turns])
+
+
+def _result_as_text(message: Message) -> Message:
+    if message["role"] != "tool":
+        return message
+    return {"role": "user", "content": f"Result of the tool call: {message['content']}"}
+
+
+def _calls_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    lines = [message["content"], *(_described(call.get("function", call)) for call in message["tool_calls"])]
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, lines))}
+
+
+def _described(function: Any) -> str:
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return json.dumps(function, ensure_ascii=False, default=str)
+    return (
+        f'{{"name": {json.dumps(function.get("name"), default=str)}, "arguments": {function["arguments"]}}}'
+    )
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else {}
+        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[-1] | {"content": "\n\n".join(filter(None, (one["content"] for one in run)))} for run in runs]
