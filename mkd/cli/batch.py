@@ -21,7 +21,7 @@ from mkd.errors import MkdError, PageFault, RequestError
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import SETTING_NAMES, Settings
 from mkd.text.prompt_rows import interpret
-from mkd.text.rows import Row
+from mkd.text.rows import FileRow
 
 _START = '{"line": '  # of every result
 _ROWS_OWN_FAULTS = ("grammar", "non_finite")  # these come again whenever the row is run
@@ -40,7 +40,7 @@ class Results:
     def failures(self) -> int:
         return sum(self.finished.values())
 
-    def take_up(self, path: Path, rows: Sequence[Row]) -> None:
+    def take_up(self, path: Path, rows: Sequence[FileRow]) -> None:
         """Note the results that a stopped run left. The last for each row stands.
 
         A row that failed is not finished if it has been changed, or if the failure was not its own.
@@ -73,7 +73,7 @@ class Results:
             self._file.truncate(self._whole_bytes)
         self._run = run
 
-    def write(self, row: Row, result: dict[str, Any]) -> None:
+    def write(self, row: FileRow, result: dict[str, Any]) -> None:
         self._file.write(
             json.dumps({"line": row.line, "input": row.fields, **result, "run": self._run}) + "\n"
         )
@@ -99,7 +99,7 @@ def _was_interrupted(result: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def open_results(path: Path | None, rows: Sequence[Row], resume: bool) -> Iterator[Results]:
+def open_results(path: Path | None, rows: Sequence[FileRow], resume: bool) -> Iterator[Results]:
     if path is None:
         yield Results(sys.stdout)
         return
@@ -126,20 +126,20 @@ def _result(line: bytes, where: str) -> dict[str, Any]:
     raise RequestError(f"{where} is not a result of mkd generate, so that file is not resumed")
 
 
-def run(llm: Engine, rows: Sequence[Row], raw: bool, sampling: dict[str, Any], results: Results) -> int:
+def run(llm: Engine, rows: Sequence[FileRow], raw: bool, sampling: dict[str, Any], results: Results) -> int:
     """Write each result as it finishes, and return the number of rows that failed."""
     _begin(results, llm, raw, sampling)
-    running: dict[Request, Row] = {}
+    running: dict[Request, FileRow] = {}
     with progress.bar() as bar:
         task = bar.add_task("Generating", total=len(rows), completed=len(results.finished))
 
-        def write(row: Row, result: dict[str, Any], error: str | None) -> None:
+        def write(row: FileRow, result: dict[str, Any], error: str | None) -> None:
             if error:
                 say(f"line {row.line}: {error}")
             results.write(row, result | ({"error": error} if error else {}))
             bar.update(task, completed=len(results.finished))
 
-        def refuse(row: Row, error: str) -> None:
+        def refuse(row: FileRow, error: str) -> None:
             if row.line not in results.refused:
                 write(row, {}, error)
 

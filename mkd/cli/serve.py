@@ -71,7 +71,7 @@ def serve(
     """Serve a model behind an OpenAI-compatible endpoint."""
     with needing_extra("serve"):
         from mkd.server import running
-        from mkd.server.app import Settings
+        from mkd.server.app import ServerOptions
     keys = tuple(key.strip() for key in api_key or os.environ.get("MKD_API_KEY", "").splitlines())
     if not all(keys):
         raise OptionError("the API key is empty")
@@ -96,8 +96,8 @@ def serve(
             say(f"mkd: warning: anyone who can reach {host} can use this server; set MKD_API_KEY")
         llm = Engine.load(model, **options)
         say(repr(llm))
-        settings = Settings(keys, body_limit, max_reply, client_timeout, model_defaults)
-        server = running.create_server(llm, name or model, settings, drain_seconds)
+        server_options = ServerOptions(keys, body_limit, max_reply, client_timeout, model_defaults)
+        server = running.create_server(llm, name or model, server_options, drain_seconds)
         if warmup:
             say("compiling every shape; --no-warmup skips this")
             llm.warmup()

@@ -25,13 +25,13 @@ from mkd.server.engine_thread import EngineThread, Job, Update
 from mkd.server.errors import ApiError
 from mkd.server.exchange import Exchange, Traffic
 from mkd.server.prefill import Offers
-from mkd.server.replies import Reply, as_json, json_parts
+from mkd.server.replies import ResponseWriter, as_json, json_parts
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000  # one may quote what the client sent
 
 
-class Settings(NamedTuple):
+class ServerOptions(NamedTuple):
     api_keys: tuple[str, ...] = ()
     max_body: int = 8 << 20
     max_reply: int = 2**23  # tokens and listed alternatives
@@ -39,12 +39,12 @@ class Settings(NamedTuple):
     has_model_defaults: bool = True
 
 
-def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings) -> FastAPI:
+def create_app(llm: Engine, engine: EngineThread, model: str, options: ServerOptions) -> FastAPI:
     offers = Offers(llm, engine.metrics.registry) if llm.model.role == "prefill" else None
-    defaults = model_defaults(llm.model.generation_config) if settings.has_model_defaults else OPENAI_DEFAULTS
-    reader = CallReader(llm, model, defaults, settings.max_reply)
-    traffic = Traffic(settings.max_body, settings.patience)
-    tenants = [_tenant_of(key.encode()) for key in settings.api_keys]
+    defaults = model_defaults(llm.model.generation_config) if options.has_model_defaults else OPENAI_DEFAULTS
+    reader = CallReader(llm, model, defaults, options.max_reply)
+    traffic = Traffic(options.max_body, options.patience)
+    tenants = [_tenant_of(key.encode()) for key in options.api_keys]
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mkd"}
 
     @contextlib.asynccontextmanager
@@ -85,15 +85,18 @@ def create_app(llm: Engine, engine: EngineThread, model: str, settings: Settings
             scoring = {n: choice.scoring for n, choice in enumerate(call.choices) if choice.scoring}
             echoes = await _echoes(call, await start(exchange, scoring, is_streamed=False))
         requests = {n: choice.request for n, choice in enumerate(call.choices) if choice.request}
-        job, reply = await start(exchange, requests, call.is_streamed), Reply(call, model, llm.tokenizer)
+        job, writer = (
+            await start(exchange, requests, call.is_streamed),
+            ResponseWriter(call, model, llm.tokenizer),
+        )
         if call.is_streamed:
             return exchange.streamed(
-                _events(reply, echoes, job, call.streams_usage, traffic), "text/event-stream"
+                _events(writer, echoes, job, call.streams_usage, traffic), "text/event-stream"
             )
         updates = echoes + [update async for update in job.updates()]
-        if reply.is_large(updates):
-            return exchange.streamed(traffic.slices(json_parts(reply.whole(updates))), "application/json")
-        return _json(reply.whole(updates))
+        if writer.is_large(updates):
+            return exchange.streamed(traffic.slices(json_parts(writer.whole(updates))), "application/json")
+        return _json(writer.whole(updates))
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(authorise)])
@@ -167,22 +170,22 @@ async def _echoes(call: Call, scoring: Job) -> list[Update]:
 
 
 async def _events(
-    reply: Reply, echoes: list[Update], job: Job, with_usage: bool, traffic: Traffic
+    writer: ResponseWriter, echoes: list[Update], job: Job, with_usage: bool, traffic: Traffic
 ) -> AsyncGenerator[str, None]:
     """An error takes the place of the finish reason and of [DONE], so it never looks like an end."""
     try:
         for update in echoes:
             async for text in traffic.slices(
-                itertools.chain(["data: "], json_parts(reply.chunk(update)), ["\n\n"])
+                itertools.chain(["data: "], json_parts(writer.chunk(update)), ["\n\n"])
             ):
                 yield text
         async for update in job.updates():
-            yield _event(reply.chunk(update))
+            yield _event(writer.chunk(update))
     except ApiError as error:
         yield _event(error.body())
         return
     if with_usage:
-        yield _event(reply.usage())
+        yield _event(writer.usage())
     yield "data: [DONE]\n\n"
 
 

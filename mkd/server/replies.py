@@ -18,7 +18,7 @@ from mkd.text.tokenizer import Tokenizer
 _Scored = tuple[int, float | None]  # a token, and its log-probability if it has one
 
 
-class Reply:
+class ResponseWriter:
     def __init__(self, call: Call, model: str, tokenizer: Tokenizer | None) -> None:
         self._call, self._tokenizer = call, tokenizer
         kind = "chat.completion" + ".chunk" * call.is_streamed if call.is_chat else "text_completion"

@@ -8,7 +8,7 @@ import uvicorn
 
 from mkd.engine import Engine
 from mkd.errors import OptionError
-from mkd.server.app import Settings, create_app
+from mkd.server.app import ServerOptions, create_app
 from mkd.server.engine_thread import EngineThread
 from mkd.server.errors import ApiError
 
@@ -53,12 +53,12 @@ class _Server(uvicorn.Server):
 
 
 def create_server(
-    llm: Engine, model: str, settings: Settings | None = None, drain_seconds: int | None = None
+    llm: Engine, model: str, options: ServerOptions | None = None, drain_seconds: int | None = None
 ) -> uvicorn.Server:
     if llm.decode_weights.setup.mesh.is_multi_process:
         raise OptionError("mkd serve runs in one process, and this mesh spans several")
     engine = EngineThread(llm)
-    app = create_app(llm, engine, model, settings or Settings())
+    app = create_app(llm, engine, model, options or ServerOptions())
     # No access log: a careless client's URL could hold a prompt or a key.
     return _Server(uvicorn.Config(app, log_level="warning", access_log=False), engine, drain_seconds)
 

@@ -83,7 +83,7 @@ class Constraints:
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
         ends = self._end_tokens or [self._vocab]  # llguidance needs one, though a call does not
-        words = _Words(self._tokenizer, ends, self._vocab)
+        words = _GuidanceTokenizer(self._tokenizer, ends, self._vocab)
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(words), eos_token=ends)
 
 
@@ -125,7 +125,7 @@ def _refusal(name: str, error: Unenforceable) -> RequestError:
     return RequestError(f"the schema of the strict tool {name} cannot be enforced: {error.reason}")
 
 
-class _Words:
+class _GuidanceTokenizer:
     """A tokenizer, as llguidance reads one. Its special tokens never match text in a grammar."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: list[int], vocab: int) -> None:

@@ -24,20 +24,20 @@ class DeadEnd(Exception):
 class Cursor:
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint
-        self._place: _Place | None = None
+        self._progress: _Progress | None = None
 
     def allowed_after(self, tokens: Sequence[int]) -> np.ndarray:
         """bool [vocab]. The tokens are the whole reply so far."""
         # Put back only once it has caught up, so that after an interrupt it starts again.
-        place, self._place = self._place or _Place(self._constraint), None
-        for token in tokens[place.taken :]:
-            place.take(token)
-        allowed = place.allowed()
-        self._place = place
+        progress, self._progress = self._progress or _Progress(self._constraint), None
+        for token in tokens[progress.taken :]:
+            progress.take(token)
+        allowed = progress.allowed()
+        self._progress = progress
         return allowed
 
 
-class _Place:
+class _Progress:
     def __init__(self, constraint: Constraint) -> None:
         self.taken = 0
         self._constraint = constraint

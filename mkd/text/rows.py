@@ -19,7 +19,7 @@ JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _LONGEST_CELL = 2**31 - 1
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     line: int  # on which it starts; in a JSON array, its place
     fields: dict[str, Any]
     error: str | None = None
@@ -41,7 +41,7 @@ def read_text(path: Path, errors: str = "strict") -> str:
     return re.sub("(?m)^\ufeff", "", text)  # files joined by `cat` each bring their mark
 
 
-def read_rows(path: Path, columns: Collection[str] = ()) -> list[Row]:
+def read_rows(path: Path, columns: Collection[str] = ()) -> list[FileRow]:
     """A bad row costs only itself.
 
     A table must have one of `columns`, and a bare text is given the first as its name.
@@ -55,7 +55,7 @@ def read_rows(path: Path, columns: Collection[str] = ()) -> list[Row]:
     ):
         found = _json_rows(path, text, bare)
     else:
-        found = [Row(number, {bare: line}) for number, line in _lines(text)]
+        found = [FileRow(number, {bare: line}) for number, line in _lines(text)]
     if not found:
         raise RequestError(f"{path} has no rows")
     return [row if row.error else _checked(row) for row in found]
@@ -105,11 +105,11 @@ def _parse(text: str) -> Any:
     return json.loads(text, parse_constant=number, parse_float=number)
 
 
-def _json_rows(path: Path, text: str, bare: str | None) -> list[Row]:
-    def row(number: int, value: Any) -> Row:
+def _json_rows(path: Path, text: str, bare: str | None) -> list[FileRow]:
+    def row(number: int, value: Any) -> FileRow:
         if isinstance(value, str) and bare:
-            return Row(number, {bare: value})
-        return Row(number, value) if isinstance(value, dict) else Row(number, {}, "not a JSON object")
+            return FileRow(number, {bare: value})
+        return FileRow(number, value) if isinstance(value, dict) else FileRow(number, {}, "not a JSON object")
 
     try:
         whole = _parse(text)
@@ -128,11 +128,11 @@ def _json_rows(path: Path, text: str, bare: str | None) -> list[Row]:
             rows.append(row(number, _parse(line)))
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            rows.append(Row(number, {}, f"not valid JSON ({reason}); write one object a line"))
+            rows.append(FileRow(number, {}, f"not valid JSON ({reason}); write one object a line"))
     return rows
 
 
-def _table(path: Path, text: str, columns: Collection[str]) -> list[Row]:
+def _table(path: Path, text: str, columns: Collection[str]) -> list[FileRow]:
     lines = [f"{line}\n" for line in text.split("\n")]
     limit = csv.field_size_limit(_LONGEST_CELL)
     try:
@@ -174,22 +174,24 @@ def _records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str] 
             start += 1
 
 
-def _table_row(line: int, names: list[str], cells: list[str] | csv.Error) -> Row:
+def _table_row(line: int, names: list[str], cells: list[str] | csv.Error) -> FileRow:
     if isinstance(cells, csv.Error):
-        return Row(line, {}, f"badly quoted ({cells}); quote the whole cell, and double each quote within it")
+        return FileRow(
+            line, {}, f"badly quoted ({cells}); quote the whole cell, and double each quote within it"
+        )
     if "".join(cells[len(names) :]).strip():
-        return Row(
+        return FileRow(
             line, {}, f"it has {len(cells)} cells, and the header {len(names)}; quote a cell with a separator"
         )
     pairs = zip(names, cells, strict=False)
-    return Row(line, {name: Cell(cell) for name, cell in pairs if cell or not name.startswith("column ")})
+    return FileRow(line, {name: Cell(cell) for name, cell in pairs if cell or not name.startswith("column ")})
 
 
-def _checked(row: Row) -> Row:
+def _checked(row: FileRow) -> FileRow:
     try:
         bounded_copy(row.fields, sys.maxsize, "its values")
     except RequestError as error:
-        return Row(row.line, {}, str(error))
+        return FileRow(row.line, {}, str(error))
     try:
         json.dumps(row.fields, ensure_ascii=False).encode()
     except UnicodeEncodeError:

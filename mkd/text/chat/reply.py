@@ -60,7 +60,7 @@ class ReplyForm:
         return self.reasoning == "never" and not self.call_tags and not self.drops_a_space
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     field: Field
     start: int  # in the reply's marked text
     text: str  # marked
@@ -82,20 +82,20 @@ class Reply:
         self._text = Scanner()
         tags, is_single = form.call_tags, not form.wishes.allows_many_calls
         self._parser = CallParser(tags, form.tools, is_single, self._text) if tags else None
-        self._parts: list[Part] = []
+        self._segments: list[Segment] = []
         self._spaces: list[str] = []  # that have been read, and are dropped if a tag follows
         self._last_character, self._calls = "", 0
         self._id_source = hashlib.sha256()
         self._reading = self._read()
 
-    def add(self, text: str) -> list[Part]:
+    def add(self, text: str) -> list[Segment]:
         self._text.add(text)
         if not self.is_complete:
             next(self._reading, None)
-        parts, self._parts = self._parts, []
-        return parts
+        segments, self._segments = self._segments, []
+        return segments
 
-    def close(self, is_cut: bool) -> list[Part]:
+    def close(self, is_cut: bool) -> list[Segment]:
         """A reply `is_cut` unless the model ended it, and then a call that lacks its closer may lack more."""
         self._text.is_over, self._text.is_cut = True, is_cut
         return self.add("")
@@ -192,7 +192,9 @@ class Reply:
         else:  # not random, so that a request gives the same result whenever it is run
             self._id_source.update(ascii([() if self._calls else self._prompt, call]).encode())
             id = f"call_{self._id_source.hexdigest()[:24]}"
-        self._parts.append(Part("tool_calls", *self._text.flush(), ToolCall(id, call.name, call.arguments)))
+        self._segments.append(
+            Segment("tool_calls", *self._text.flush(), ToolCall(id, call.name, call.arguments))
+        )
         self._spaces.clear()
         self._last_character = ""
         self._calls += 1
@@ -219,7 +221,7 @@ class Reply:
         words = text.rstrip() if holds_spaces else text
         if words or (self._spaces and not holds_spaces):
             spaces = "".join(self._spaces)
-            self._parts.append(Part(field, start - len(spaces), spaces + words))
+            self._segments.append(Segment(field, start - len(spaces), spaces + words))
             self._spaces.clear()
         if len(words) < len(text):
             self._spaces.append(text[len(words) :])
