@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,19 +11,8 @@ import typer
 from mkd.bench import integrity as integrity_bench
 from mkd.bench import throughput
 from mkd.bench.workload import Load
-from mkd.cli import bench_kernels, bench_launches, bench_load, tables
-from mkd.cli.common import (
-    AsJson,
-    Backend,
-    Config,
-    Decode,
-    Model,
-    RandomWeights,
-    bench_engine,
-    engine_settings,
-    print_json,
-    say,
-)
+from mkd.cli import bench_kernels, bench_launches, bench_load, common, tables
+from mkd.cli.common import bench_engine, engine_settings, say, show
 from mkd.errors import OptionError, needing_extra
 from mkd.evaluate.recipes import parse_recipes
 
@@ -45,17 +34,10 @@ def _loads(given: Sequence[str] | None, defaults: Sequence[str], steps: int) -> 
     return loads
 
 
-def _show(result: dict[str, Any], as_json: bool, render: Callable[[dict[str, Any]], str]) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        print(render(result))
-
-
 @app.command()
 def speed(
-    model: Model = None,
-    config: Config = None,
+    model: common.Model = None,
+    config: common.Config = None,
     decode: Annotated[
         list[str] | None, typer.Option(help="A decode precision to compare. May be repeated.")
     ] = None,
@@ -80,8 +62,8 @@ def speed(
     gguf: Annotated[
         list[Path] | None, typer.Option(exists=True, help="A model for them. May be repeated.")
     ] = None,
-    random: RandomWeights = False,
-    as_json: AsJson = False,
+    random: common.RandomWeights = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Prefill and decode speed by concurrency and context."""
     loads = _loads(load, ["1x128", "8x128", "32x128", "1x512", "1x4096"], steps)
@@ -103,43 +85,40 @@ def speed(
         for label, choice in choices.items()
         for name in backend or unset
     }
-    _show(
-        throughput.speed(engines, loads, repeats, say, llama_bench, gguf or [], ik_bench),
-        as_json,
-        tables.throughput,
-    )
+    result = throughput.speed(engines, loads, repeats, say, llama_bench, gguf or [], ik_bench)
+    show(result, as_json, tables.throughput)
 
 
 @app.command()
 def kv(
-    model: Model = None,
-    config: Config = None,
-    decode: Decode = None,
-    backend: Backend = None,
+    model: common.Model = None,
+    config: common.Config = None,
+    decode: common.Decode = None,
+    backend: common.Backend = None,
     bf16_requests: Annotated[int, typer.Option(min=1, help="Requests that the budget holds in BF16.")] = 32,
     context: Annotated[int, typer.Option(min=1, help="Prompt tokens in each request.")] = 128,
     steps: Steps = 32,
     repeats: Repeats = 3,
-    random: RandomWeights = False,
-    as_json: AsJson = False,
+    random: common.RandomWeights = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """BF16 against FP8 KV in the same bytes, by concurrency, until each runs out of pages."""
     llm = bench_engine(
         config, random, model=model, decode=decode, backend=backend, max_batch=4 * bf16_requests
     )
-    _show(throughput.kv(llm, bf16_requests, context, steps, repeats, say), as_json, tables.throughput)
+    show(throughput.kv(llm, bf16_requests, context, steps, repeats, say), as_json, tables.throughput)
 
 
 @app.command()
 def weights(
-    model: Model = None,
-    config: Config = None,
-    backend: Backend = None,
+    model: common.Model = None,
+    config: common.Config = None,
+    backend: common.Backend = None,
     load: Loads = None,
     steps: Steps = 32,
     repeats: Repeats = 3,
-    random: RandomWeights = False,
-    as_json: AsJson = False,
+    random: common.RandomWeights = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """FP8 against INT4 weights, in prefill and in decode, with their sizes."""
     loads = _loads(load, ["1x512", "32x64", "64x64"], steps)
@@ -150,43 +129,43 @@ def weights(
         )
         for name, recipe in recipes.items()
     }
-    _show(throughput.speed(engines, loads, repeats, say), as_json, tables.throughput)
+    show(throughput.speed(engines, loads, repeats, say), as_json, tables.throughput)
 
 
 @app.command()
 def integrity(
-    model: Model = None,
-    config: Config = None,
-    backend: Backend = None,
+    model: common.Model = None,
+    config: common.Config = None,
+    backend: common.Backend = None,
     load: Loads = None,
     steps: Steps = 200,
     trials: Annotated[int, typer.Option(min=1, help="Injections of each kind at each level.")] = 3,
-    random: RandomWeights = False,
-    as_json: AsJson = False,
+    random: common.RandomWeights = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Which faults each level of the page check catches, and what the full check costs."""
     loads = _loads(load, ["1x128", "32x128"], steps)
     llm = bench_engine(config, random, model=model, backend=backend)
-    _show(integrity_bench.integrity(llm, loads, trials, say), as_json, tables.integrity)
+    show(integrity_bench.integrity(llm, loads, trials, say), as_json, tables.integrity)
 
 
 @app.command()
 def serve(
-    model: Model = None,
-    config: Config = None,
-    backend: Backend = None,
+    model: common.Model = None,
+    config: common.Config = None,
+    backend: common.Backend = None,
     load: Annotated[str, typer.Option(help="Clients x prompt tokens.")] = "32x32",
     steps: Annotated[int, typer.Option(min=1, help="Tokens generated for each client.")] = 64,
     repeats: Repeats = 3,
-    random: RandomWeights = False,
-    as_json: AsJson = False,
+    random: common.RandomWeights = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Throughput through the HTTP server, on loopback, against the engine's own."""
     with needing_extra("serve"):
         from mkd.bench.serving import serving
     (clients,) = _loads([load], [], steps)
     llm = bench_engine(config, random, model=model, backend=backend)
-    _show(serving(llm, clients, repeats, say), as_json, tables.serving)
+    show(serving(llm, clients, repeats, say), as_json, tables.serving)
 
 
 app.command()(bench_load.load)

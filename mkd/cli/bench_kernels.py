@@ -8,7 +8,7 @@ import typer
 
 from mkd.bench.kernels import runner
 from mkd.bench.kernels.cases import PARTS
-from mkd.cli.common import AsJson, print_json, say
+from mkd.cli.common import AsJson, say, show
 
 
 def kernels(
@@ -28,10 +28,7 @@ def kernels(
         say(f"{finished} of {len(report['cases'])} cases measured")
         if output:
             output.write_text(json.dumps(report, indent=2) + "\n")
-    if as_json:
-        print_json(report)
-    else:
-        print(runner.as_text(report))
+    show(report, as_json, runner.as_text)
     if runner.has_failures(report):
         raise typer.Exit(1)
 

@@ -11,7 +11,7 @@ from mkd.bench import shapes
 from mkd.bench.launches import count, thunks
 from mkd.checkpoint import read_config
 from mkd.checkpoint.families import parse_config
-from mkd.cli.common import AsJson, Decode, KvSharding, print_json, say
+from mkd.cli.common import AsJson, Decode, KvSharding, say, show
 from mkd.config import DEFAULT_DECODE
 from mkd.engine.options import Options
 from mkd.phase.sharding import KV_SHARDINGS
@@ -41,17 +41,14 @@ def launches(
     """Count what a decode step launches on Hopper GPUs. It needs the hopper extra, but no GPU or weights."""
     config = parse_config(shapes.MODELS.get(model) or read_config(model))
     usual_gpus, usual_precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
+    if context is None:
+        context = min(8192, config.max_positions)
     deployment = count.Deployment(
         config,
         Options.parse({"decode": decode}).decode or usual_precision,
         gpus or usual_gpus,
         validate.choice("--backend", backend, ("pallas", "xla")),
-        validate.integer(
-            "--context",
-            min(8192, config.max_positions) if context is None else context,
-            1,
-            config.max_positions,
-        ),
+        validate.integer("--context", context, 1, config.max_positions),
         validate.choice("--kv-sharding", kv_sharding or "heads", KV_SHARDINGS),
     )
     heights = [validate.integer("--rows", height, 1, 4096) for height in rows or (1, 32)]
@@ -59,10 +56,7 @@ def launches(
     if not listing:
         for height in result["rows"]:
             del height["listing"]
-    if as_json:
-        print_json(result)
-    else:
-        print(_as_text(result))
+    show(result, as_json, _as_text)
 
 
 def _as_text(result: dict[str, Any]) -> str:
@@ -76,21 +70,16 @@ def _as_text(result: dict[str, Any]) -> str:
         columns = {"a layer": height["layer"], "an indexer": height["indexer"], step: height["step"]}
         columns = {title: counts for title, counts in columns.items() if counts}
         kinds = sorted({name for counts in columns.values() for name in counts} - set(thunks.TOTALS))
-        names = (
-            {name: name for name in thunks.TOTALS[:1]}
-            | {f"- {kind}": kind for kind in kinds}
-            | {name: name for name in thunks.TOTALS[1:]}
-        )
+        first, *others = thunks.TOTALS
+        labels = {first: first, **{kind: f"- {kind}" for kind in kinds}, **{name: name for name in others}}
         cells = [
-            [shown, *(f"{counts.get(name, 0):,g}" for counts in columns.values())]
-            for shown, name in names.items()
+            [label, *(f"{counts.get(name, 0):,g}" for counts in columns.values())]
+            for name, label in labels.items()
         ]
         lines += ["", table([f"{height['rows']} x {result['context']:,} tokens", *columns], cells), ""]
         read = format_bytes(height["slowest_gpu_bytes"])
         lines.append(f"The slowest GPU reads {read}, calculated for uniform routing.")
         if "listing" in height:
-            lines += [
-                "",
-                table(["kind", "result", "source"], [list(launch.values()) for launch in height["listing"]]),
-            ]
+            listed = [list(launch.values()) for launch in height["listing"]]
+            lines += ["", table(["kind", "result", "source"], listed)]
     return "\n".join(lines)

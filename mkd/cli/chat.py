@@ -7,20 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd.cli.common import (
-    Backend,
-    Config,
-    Decode,
-    KvMemory,
-    MaxContext,
-    Prefill,
-    Revision,
-    engine_settings,
-    say,
-)
+from mkd.cli import common
+from mkd.cli.common import say
 from mkd.engine import Engine
 from mkd.errors import PageFault, RequestError
-from mkd.scheduler.settings import Settings
 
 _HELP = (
     "/reset forgets the conversation, and /exit or Ctrl-D leaves. "
@@ -29,33 +19,25 @@ _HELP = (
 
 
 def chat(
-    model: Annotated[str | None, typer.Argument(help="Hub name or folder.")] = None,
+    context: typer.Context,
+    model: common.ModelArgument = None,
     system: Annotated[str | None, typer.Option(help="A system message to start with.")] = None,
     max_tokens: Annotated[int, typer.Option(help="The most tokens in a reply.")] = 1024,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_p: float = 1.0,
     seed: int | None = None,
     thinking: Annotated[bool | None, typer.Option(help="For a model that can reason first.")] = None,
-    config: Config = None,
-    revision: Revision = None,
-    prefill: Prefill = None,
-    decode: Decode = None,
-    backend: Backend = None,
-    kv_memory: KvMemory = None,
-    max_context: MaxContext = None,
+    config: common.Config = None,
+    revision: common.Revision = None,
+    prefill: common.Prefill = None,
+    decode: common.Decode = None,
+    backend: common.Backend = None,
+    kv_memory: common.KvMemory = None,
+    max_context: common.MaxContext = None,
 ) -> None:
     """Talk to a model. Answers go to stdout, and reasoning to stderr."""
-    sampling: dict[str, Any] = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "seed": seed,
-    }
-    Settings.parse(sampling)
-    sizes = {"kv_memory": kv_memory, "max_context": max_context}
-    name, options = engine_settings(
-        config, model=model, revision=revision, prefill=prefill, decode=decode, backend=backend, **sizes
-    )
+    sampling = common.sampling_flags(context)
+    name, options = common.engine_flags(context)
     llm = Engine.load(name, **options)
     if not llm.tokenizer or not llm.tokenizer.has_chat_template:
         raise RequestError(f"{llm.name} has no chat template; use mkd generate --raw")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,13 +11,16 @@ import typer
 from mkd.base.validate import read_toml
 from mkd.checkpoint.files import DEFAULT_MODEL, pinned
 from mkd.engine import Engine
+from mkd.engine.options import ENGINE_OPTIONS, MODEL_OPTIONS
 from mkd.errors import OptionError
+from mkd.scheduler.settings import SETTING_NAMES, Settings
 
 _PICTURES = (".png", ".pdf", ".svg")
 
 Model = Annotated[
     str | None, typer.Option("--model", "-m", help=f"Hub name or folder. The default is {DEFAULT_MODEL}.")
 ]
+ModelArgument = Annotated[str | None, typer.Argument(help="Hub name or folder.")]
 Config = Annotated[Path | None, typer.Option(help="TOML file with `model` and any engine option. Flags win.")]
 Prefill = Annotated[str | None, typer.Option(help="Prefill precision, such as fp8,kv=bf16.")]
 Decode = Annotated[str | None, typer.Option(help="Decode precision, such as int4,kv=fp8,rest=int4.")]
@@ -34,11 +38,30 @@ RandomWeights = Annotated[bool, typer.Option("--random", help="Random weights: o
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def given(**flags: Any) -> dict[str, Any]:
+    """The flags that the user set."""
+    return {name: value for name, value in flags.items() if value not in (None, (), [])}
+
+
+def engine_flags(context: typer.Context) -> tuple[str, dict[str, Any]]:
+    """`engine_settings`, from those of a command's parameters that are named as options are."""
+    names = ("config", "model", *MODEL_OPTIONS, *ENGINE_OPTIONS)
+    return engine_settings(**{name: context.params.get(name) for name in names})
+
+
+def sampling_flags(context: typer.Context) -> dict[str, Any]:
+    """Those of a command's parameters that are named as a request's settings are, checked."""
+    sampling = given(**{name: context.params.get(name) for name in SETTING_NAMES})
+    Settings.parse(sampling)
+    return sampling
+
+
 def engine_settings(config: Path | None, **flags: Any) -> tuple[str, dict[str, Any]]:
     """The model, and the options for `Engine.load`."""
     settings = read_toml(config) if config else {}
-    settings |= {name: value for name, value in flags.items() if value is not None}
-    model, revision = settings.pop("model", DEFAULT_MODEL), settings.pop("revision", None)
+    settings |= given(**flags)
+    model = settings.pop("model", DEFAULT_MODEL)
+    revision = settings.pop("revision", None)
     return (model if revision is None else str(pinned(model, revision))), settings
 
 
@@ -59,3 +82,10 @@ def say(message: str) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def show(result: dict[str, Any], as_json: bool, render: Callable[[dict[str, Any]], str]) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(render(result))

@@ -13,7 +13,8 @@ from mkd.base.validate import format_bytes
 from mkd.bench import machine
 from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.cli.common import AsJson, Backend, Config, Revision, check_plot, engine_settings, print_json, say
+from mkd.cli import common
+from mkd.cli.common import check_plot, engine_settings, given, print_json, say
 from mkd.errors import OptionError, needing_extra
 from mkd.evaluate.mixing import NARROW, WIDE, Mixer
 from mkd.memory import byte_counts
@@ -64,38 +65,33 @@ def evaluate(
         bool,
         typer.Option("--hold-tool-calls", help="Tools: hold calls to their schemas, as mkd usually does."),
     ] = False,
-    config: Config = None,
-    revision: Revision = None,
-    backend: Backend = None,
-    as_json: AsJson = False,
+    config: common.Config = None,
+    revision: common.Revision = None,
+    backend: common.Backend = None,
+    as_json: common.AsJson = False,
 ) -> None:
     """What each precision recipe loses in decode: KL on a text, accuracy on tasks, or valid tool calls."""
-    for_sensitivity = _given(narrow=narrow, wide=wide, budget=budget, out=out, plot=plot)
+    for_sensitivity = given(narrow=narrow, wide=wide, budget=budget, out=out, plot=plot)
     if for_sensitivity and not sensitivity:
         raise OptionError(f"--{next(iter(for_sensitivity))} goes with --sensitivity")
     if hold_tool_calls and not tools:
         raise OptionError("--hold-tool-calls goes with --tools")
+    places = given(windows=windows, positions=position, length=length, stride=stride)
     if sensitivity:
-        unused = _given(tasks=tasks, recipe=recipe, no_floor=no_floor or None, config=config, backend=backend)
-        if unused := unused | _given(data=data, limit=limit, shots=shots, tools=tools):
+        unused = given(tasks=tasks, recipe=recipe, no_floor=no_floor or None, config=config, backend=backend)
+        if unused := unused | given(data=data, limit=limit, shots=shots, tools=tools):
             raise OptionError(f"--sensitivity takes no --{next(iter(unused)).replace('_', '-')}")
         if text is None:
             raise OptionError("--sensitivity needs --text FILE")
-        settings = _given(windows=windows, positions=position, length=length, stride=stride)
-        _run_sensitivity(
-            str(pinned(model or DEFAULT_MODEL, revision)),
-            text,
-            as_json=as_json,
-            **for_sensitivity,
-            **settings,
-        )
+        name = str(pinned(model or DEFAULT_MODEL, revision))
+        _run_sensitivity(name, text, as_json=as_json, **for_sensitivity, **places)
         return
-    if len(_given(text=text, tasks=tasks, tools=tools)) != 1:
+    if len(given(text=text, tasks=tasks, tools=tools)) != 1:
         raise OptionError("give either --text FILE or --tasks NAMES or --tools FILE")
-    for_text = _given(
+    for_text = given(
         windows=windows, position=position, length=length, stride=stride, no_floor=no_floor or None
     )
-    for_tasks = _given(data=data, limit=limit, shots=shots)
+    for_tasks = given(data=data, limit=limit, shots=shots)
     taken = for_text if text else for_tasks if tasks else {"limit": limit}
     for flag in for_text | for_tasks:
         if flag not in taken:
@@ -103,27 +99,25 @@ def evaluate(
                 f"--{flag.replace('_', '-')} goes with --{'text' if flag in for_text else 'tasks'}"
             )
     name, options = engine_settings(config, model=model, revision=revision, backend=backend)
-    recipes = list(recipe or [])
-    if "prefill" in options and "decode" in options and not recipes:
+    if "prefill" in options and "decode" in options and not recipe:
         options["recipes"] = {str(config): (options.pop("prefill"), options.pop("decode"))}
-    options |= _given(recipes=recipes or None)
+    options |= given(recipes=recipe)
     report: evaluation.TextReport | evaluation.TaskReport
     with contextlib.redirect_stdout(sys.stderr):  # the harness prints
         if text:
-            settings = _given(windows=windows, positions=position, length=length, stride=stride)
-            report = evaluation.text(name, text, noise_floor=not no_floor, **settings, **options)
+            report = evaluation.text(name, text, noise_floor=not no_floor, **places, **options)
         elif tools:
             report = evaluation.tools(name, tools, limit=limit, hold_tool_calls=hold_tool_calls, **options)
         else:
             report = evaluation.tasks(name, str(tasks), **for_tasks, **options)
+    _print(report, as_json)
+
+
+def _print(report: Any, as_json: bool) -> None:
     if as_json:
         print_json(report.to_dict() | {"machine": machine.describe()})
     else:
         print(report)
-
-
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _run_sensitivity(
@@ -153,10 +147,7 @@ def _run_sensitivity(
         with needing_extra("plots"):
             importlib.import_module("matplotlib")
     report = evaluation.sensitivity(model, text, narrow=narrow, wide=wide, **windows)
-    if as_json:
-        print_json(report.to_dict() | {"machine": machine.describe()})
-    else:
-        print(report)
+    _print(report, as_json)
     if plot:
         report.figure().savefig(plot, dpi=200)
     if budget:

@@ -8,33 +8,20 @@ from typing import Annotated, Any
 import typer
 
 from mkd.base import validate
-from mkd.cli import batch
-from mkd.cli.common import (
-    AsJson,
-    Backend,
-    Config,
-    Decode,
-    KvMemory,
-    MaxContext,
-    Model,
-    Prefill,
-    Revision,
-    engine_settings,
-    print_json,
-    say,
-)
+from mkd.cli import batch, common
+from mkd.cli.common import print_json, say
 from mkd.engine import Engine
 from mkd.engine.describe import phase_summaries
 from mkd.errors import PageFault, RequestError
-from mkd.scheduler.settings import Settings
 from mkd.text.prompt_rows import PROMPT_COLUMNS
 from mkd.text.prompts import as_chat
 from mkd.text.rows import read_rows
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="The prompt, or - for standard input.")] = None,
-    model: Model = None,
+    model: common.Model = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
@@ -52,35 +39,19 @@ def generate(
     resume: Annotated[
         bool, typer.Option("--resume", help="Run the rows that --output lacks, or that an outage failed.")
     ] = False,
-    config: Config = None,
-    revision: Revision = None,
-    prefill: Prefill = None,
-    decode: Decode = None,
-    backend: Backend = None,
-    kv_memory: KvMemory = None,
-    max_context: MaxContext = None,
-    as_json: AsJson = False,
-) -> int:
+    config: common.Config = None,
+    revision: common.Revision = None,
+    prefill: common.Prefill = None,
+    decode: common.Decode = None,
+    backend: common.Backend = None,
+    kv_memory: common.KvMemory = None,
+    max_context: common.MaxContext = None,
+    as_json: common.AsJson = False,
+) -> None:
     """Answer a prompt, or a file of prompts."""
-    sampling: dict[str, Any] = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-    }
-    sampling |= {"seed": seed, "stop": stop, "ignore_eos": ignore_eos}
-    name, options = engine_settings(
-        config,
-        model=model,
-        revision=revision,
-        prefill=prefill,
-        decode=decode,
-        backend=backend,
-        kv_memory=kv_memory,
-        max_context=max_context,
-    )
     # Everything that can be refused without the model is refused before it loads.
-    Settings.parse(sampling)
+    name, options = common.engine_flags(context)
+    sampling = common.sampling_flags(context)
     if (prompt is None) == (input is None):
         raise RequestError("give either a prompt or --input FILE")
     if resume and not (input and output):
@@ -93,14 +64,13 @@ def generate(
         _report(llm)
         if failures:
             raise RequestError(f"{failures} of {len(rows)} rows failed; the others are written")
-        return 0
+        return
     if output:
         raise RequestError("--output goes with --input")
     text = validate.decode_text(sys.stdin.buffer.read(), "surrogateescape") if prompt == "-" else prompt
     if not text or not (raw or text.strip()):
         raise RequestError("the prompt is empty")
     _answer(Engine.load(name, **options), text if raw else as_chat(text), sampling, as_json)
-    return 0
 
 
 def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mkd.cli.common import AsJson, Config, KvSharding, Prefill, Revision, engine_settings, print_json
+from mkd.cli.common import AsJson, Config, KvSharding, Prefill, Revision, engine_settings, given, print_json
 from mkd.engine.options import Options
 from mkd.errors import OptionError
 from mkd.memory import planner, traffic
@@ -14,23 +14,13 @@ from mkd.memory.gpus import GPUS
 
 def _overrides(flags: list[str], from_file: Mapping[str, Any]) -> dict[str, Any]:
     """The flags come first, so that they win."""
-    given: dict[str, Any] = {}
+    rules: dict[str, Any] = {}
     for flag in flags:
         pattern, has_format, format = flag.partition("=")
         if not has_format:
             raise OptionError(f"--override must be PATTERN=FORMAT, such as 'layers.0.*=int8', not {flag!r}")
-        given.setdefault(pattern, format)
-    return given | {pattern: format for pattern, format in from_file.items() if pattern not in given}
-
-
-def _traffic(**flags: float | None) -> dict[str, Any]:
-    given = {name: value for name, value in flags.items() if value is not None}
-    lacking = [
-        name for name in ("requests_per_second", "prompt_tokens", "output_tokens") if name not in given
-    ]
-    if given and lacking:
-        raise OptionError(f"sizing a deployment also needs --{' and --'.join(lacking).replace('_', '-')}")
-    return given
+        rules.setdefault(pattern, format)
+    return rules | {pattern: format for pattern, format in from_file.items() if pattern not in rules}
 
 
 def plan(
@@ -84,8 +74,7 @@ def plan(
     if decode := options.decode:
         formats = {"weights": decode.weights, "kv": decode.kv, "group": decode.group}
         formats["rest"] = None if weights else decode.rest
-    flags = {"weights": weights, "rest": rest, "kv": kv, "group": group}
-    formats |= {name: value for name, value in flags.items() if value is not None}
+    formats |= given(weights=weights, rest=rest, kv=kv, group=group)
     replica: dict[str, Any] = {
         "device": device,
         "gpus": (options.mesh or 1) if gpus is None else gpus,
@@ -94,7 +83,7 @@ def plan(
     }
     overrides = _overrides(override or [], decode.overrides if decode else {})
     one_phase = planner.plan(name, overrides=overrides, context=context, **replica, **formats)
-    load = _traffic(
+    load = given(
         requests_per_second=requests_per_second,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -102,6 +91,9 @@ def plan(
         token_seconds=token_seconds,
         prefill_tokens_per_second=prefill_tokens_per_second,
     )
+    lacking = [name for name in ("requests_per_second", "prompt_tokens", "output_tokens") if name not in load]
+    if load and lacking:
+        raise OptionError(f"sizing a deployment also needs --{' and --'.join(lacking).replace('_', '-')}")
     if load and context is not None:
         raise OptionError("--context does not go with traffic, whose lengths are its own")
     if prefill and not load:

@@ -7,23 +7,15 @@ from typing import Annotated
 import typer
 
 from mkd.base import validate
-from mkd.cli.common import (
-    Backend,
-    Config,
-    Decode,
-    KvMemory,
-    MaxContext,
-    Prefill,
-    Revision,
-    engine_settings,
-    say,
-)
+from mkd.cli import common
+from mkd.cli.common import say
 from mkd.engine import Engine
 from mkd.errors import OptionError, needing_extra
 
 
 def serve(
-    model: Annotated[str | None, typer.Argument(help="Hub name or folder.")] = None,
+    context: typer.Context,
+    model: common.ModelArgument = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -43,20 +35,21 @@ def serve(
     ] = True,
     drain_seconds: Annotated[int, typer.Option(min=1, help="How long SIGTERM waits for requests.")] = 300,
     warmup: Annotated[bool, typer.Option(help="Compile every shape before listening.")] = True,
-    config: Config = None,
-    revision: Revision = None,
-    prefill: Prefill = None,
-    decode: Decode = None,
-    backend: Backend = None,
-    kv_memory: KvMemory = None,
-    max_context: MaxContext = None,
+    config: common.Config = None,
+    revision: common.Revision = None,
+    prefill: common.Prefill = None,
+    decode: common.Decode = None,
+    backend: common.Backend = None,
+    kv_memory: common.KvMemory = None,
+    max_context: common.MaxContext = None,
     max_batch: Annotated[int | None, typer.Option(help="The most requests in one decode step.")] = None,
     max_queue: Annotated[int | None, typer.Option(help="Requests that may wait. More get 429.")] = None,
     role: Annotated[
         str | None, typer.Option(help="prefill loads that phase alone, and serves decode processes.")
     ] = None,
-    prefill_url: Annotated[
-        list[str] | None, typer.Option(help="A prefill process to use, not our own weights. May be repeated.")
+    prefill_urls: Annotated[
+        list[str] | None,
+        typer.Option("--prefill-url", help="A prefill process to use, not our own weights. May be repeated."),
     ] = None,
     prefill_timeout: Annotated[
         float | None, typer.Option(help="Seconds of silence after which a prefill process has failed.")
@@ -75,20 +68,7 @@ def serve(
     keys = tuple(key.strip() for key in api_key or os.environ.get("MKD_API_KEY", "").splitlines())
     if not all(keys):
         raise OptionError("the API key is empty")
-    sizes = {"kv_memory": kv_memory, "max_context": max_context, "max_batch": max_batch}
-    pools = {"role": role, "prefill_urls": prefill_url or None, "prefill_timeout": prefill_timeout}
-    pools |= {"transfer_host": transfer_host, "prefill_budget": prefill_budget}
-    model, options = engine_settings(
-        config,
-        model=model,
-        revision=revision,
-        prefill=prefill,
-        decode=decode,
-        backend=backend,
-        max_queue=max_queue,
-        **sizes,
-        **pools,
-    )
+    model, options = common.engine_flags(context)
     options.setdefault("prefill_api_key", keys[0] if keys else None)
     body_limit = validate.byte_size("--max-body", max_body)
     with running.bind(host, port) as listener:

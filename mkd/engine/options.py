@@ -4,7 +4,7 @@ import dataclasses
 import urllib.parse
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from mkd import backends
 from mkd.backends import Backend
@@ -110,4 +110,4 @@ ENGINE_OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if fi
 
 
 def phases_of(role: str) -> tuple[Phase, ...]:
-    return ("prefill", "decode") if role == "both" else ("prefill",) if role == "prefill" else ("decode",)
+    return tuple(phase for phase in get_args(Phase) if role in (phase, "both"))

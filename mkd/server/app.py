@@ -22,7 +22,7 @@ from mkd.scheduler.request import Request
 from mkd.server.bodies import ChatBody, CompletionBody, parse_body
 from mkd.server.calls import OPENAI_DEFAULTS, Call, CallReader, is_slow_to_read, model_defaults
 from mkd.server.engine_thread import EngineThread, Job, Update
-from mkd.server.errors import ApiError
+from mkd.server.errors import ApiError, require_model
 from mkd.server.exchange import Exchange, Traffic
 from mkd.server.prefill import Offers
 from mkd.server.replies import ResponseWriter, as_json, json_parts
@@ -115,8 +115,7 @@ def create_app(llm: Engine, engine: EngineThread, model: str, options: ServerOpt
 
     @guarded.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != model:
-            raise ApiError(404, f"this server has only the model {model!r}", "model_not_found", "model")
+        require_model(name, model)
         return _json(card)
 
     if offers:
@@ -159,10 +158,8 @@ async def _echoes(call: Call, scoring: Job) -> list[Update]:
     scored = {update.choice: update async for update in scoring.updates()}
     echoes = []
     for index, choice in enumerate(call.choices):
-        later, reason = (
-            scored.get(index, Update(index, "", [], [], [], None)),
-            None if choice.request else "length",
-        )
+        later = scored.get(index, Update(index, "", [], [], [], None))
+        reason = None if choice.request else "length"
         likeliest = [None, *later.likeliest] if later.likeliest else []
         tokens = choice.prompt[: 1 + len(later.token_ids)], [None, *later.logprobs], likeliest
         echoes.append(Update(index, choice.echo or "", *tokens, reason, is_echo=True))
@@ -175,9 +172,8 @@ async def _events(
     """An error takes the place of the finish reason and of [DONE], so it never looks like an end."""
     try:
         for update in echoes:
-            async for text in traffic.slices(
-                itertools.chain(["data: "], json_parts(writer.chunk(update)), ["\n\n"])
-            ):
+            event = itertools.chain(["data: "], json_parts(writer.chunk(update)), ["\n\n"])
+            async for text in traffic.slices(event):
                 yield text
         async for update in job.updates():
             yield _event(writer.chunk(update))
@@ -201,11 +197,8 @@ async def _refuse(http: Http, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
     elif isinstance(error, MkdError | ClientDisconnect):
-        error = ApiError(
-            400,
-            str(error)[:_LONGEST_MESSAGE],
-            "context_length_exceeded" if isinstance(error, ContextError) else None,
-        )
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        error = ApiError(400, str(error)[:_LONGEST_MESSAGE], code)
     elif not isinstance(error, ApiError):
         error = ApiError(500, "an internal error; see the server's log")
     return _json(error.body(), error.status)

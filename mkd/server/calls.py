@@ -15,7 +15,7 @@ from mkd.errors import CheckpointError, RequestError, warn_once
 from mkd.scheduler.request import Observer, Request
 from mkd.scheduler.settings import Settings
 from mkd.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Sampling
-from mkd.server.errors import ApiError, bad_field
+from mkd.server.errors import ApiError, bad_field, require_model
 from mkd.text.chat.messages import FOR_THE_TEMPLATE, template_variables
 from mkd.text.prompts import PROMPT_OPTIONS, ReadPrompt, is_many
 
@@ -74,8 +74,7 @@ class CallReader:
 
     def read(self, body: ChatBody | CompletionBody, tenant: str) -> Call:
         """Tokenises, so it may be slow. It changes nothing in the engine, and may run on any thread."""
-        if body.model not in (None, self.model):
-            raise ApiError(404, f"this server has only the model {self.model!r}", "model_not_found", "model")
+        require_model(body.model, self.model)
         is_echoed = isinstance(body, CompletionBody) and body.echo
         top, limit = _top_logprobs(body), _token_limit(body, is_echoed)
         sampling = self._sampling(body, tenant)
@@ -91,7 +90,8 @@ class CallReader:
             read = self.llm.read(prompt, **asked)
             tokens = read.token_ids
             count = self._room_after(tokens) if limit is None else limit
-            size += body.n * (min(count, self.llm.max_context) + len(tokens) * is_echoed) * (1 + (top or 0))
+            echoed = len(tokens) if is_echoed else 0
+            size += body.n * (min(count, self.llm.max_context) + echoed) * (1 + (top or 0))
             if size > self.max_reply:
                 problem = f"the reply could hold over {self.max_reply} tokens and alternatives"
                 raise ApiError(
@@ -136,12 +136,8 @@ class CallReader:
     ) -> Request:
         """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
         first, *others = read.token_ids
-        settings: dict[str, Any] = {
-            "max_tokens": len(others),
-            "ignore_eos": True,
-            "cache_salt": sampling.cache_salt,
-        }
-        return self.llm.prepare([first], forced=others, observe=observe, group=group, **settings)
+        settings: dict[str, Any] = {"ignore_eos": True, "cache_salt": sampling.cache_salt, "group": group}
+        return self.llm.prepare([first], forced=others, max_tokens=len(others), observe=observe, **settings)
 
 
 def is_slow_to_read(body: ChatBody | CompletionBody) -> bool:

@@ -17,3 +17,8 @@ class ApiError(Exception):
 
 def bad_field(name: str, problem: str) -> ApiError:
     return ApiError(400, f"{name} {problem}", param=name)
+
+
+def require_model(asked: str | None, served: str) -> None:
+    if asked not in (None, served):
+        raise ApiError(404, f"this server has only the model {served!r}", "model_not_found", "model")

@@ -21,7 +21,9 @@ _Scored = tuple[int, float | None]  # a token, and its log-probability if it has
 class ResponseWriter:
     def __init__(self, call: Call, model: str, tokenizer: Tokenizer | None) -> None:
         self._call, self._tokenizer = call, tokenizer
-        kind = "chat.completion" + ".chunk" * call.is_streamed if call.is_chat else "text_completion"
+        kind = "text_completion"
+        if call.is_chat:
+            kind = "chat.completion.chunk" if call.is_streamed else "chat.completion"
         self._heading = {
             "id": ("chatcmpl-" if call.is_chat else "cmpl-") + secrets.token_hex(12),
             "object": kind,

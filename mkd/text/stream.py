@@ -31,13 +31,15 @@ class TextStream:
         index, self._next_token = self._next_token, self._next_token + 1
         text = self._decoder.decode(spelling) if isinstance(spelling, bytes) else self._rest() + spelling
         if isinstance(spelling, bytes) and not self._stops and not self._reply:  # the usual case
-            self.pieces += [text] if text else []
-            self.token_fields += [(index, "content")] if spelling else []
+            if text:
+                self.pieces.append(text)
+            if spelling:
+                self.token_fields.append((index, "content"))
             return
         start, self._characters = self._characters, self._characters + len(text)
         if spelling if isinstance(spelling, bytes) else marks.shown(spelling):
-            has_begun_a_character = bool(self._decoder.getstate()[0])
-            self._spans.append((index, start, self._characters + has_begun_a_character))
+            begun = 1 if self._decoder.getstate()[0] else 0  # a character that later tokens will complete
+            self._spans.append((index, start, self._characters + begun))
         self._take(self._reply.add(text) if self._reply else [Segment("content", start, text)])
 
     def close(self, end: bytes | str | None = None) -> None:

@@ -107,8 +107,8 @@ class Tokenizer:
     def _marked_name(self, name: str) -> str:
         """A token that is matched after normalising may have taken a space with it."""
         token = self.added[name]
-        has_a_space = self.token_bytes(token.id) == f" {name}".encode()
-        return " " * has_a_space + marks.marked(name, token.is_control)
+        space = " " if self.token_bytes(token.id) == f" {name}".encode() else ""
+        return space + marks.marked(name, token.is_control)
 
 
 def _valid_unicode(text: str) -> str:

@@ -35,9 +35,11 @@ class CallTags:
         def parts(layout: str) -> list[str]:
             return [as_marked(part) for part in re.findall(rf"{TAG}|\$[a-z]+|<?[^\s<$]+", layout)]
 
-        head, tail = re.split(r"\$json|\$arguments", dialect.call)
+        head, ending = re.split(r"\$json|\$arguments", dialect.call)
         self.dialect = dialect
-        self.head, self.tail, self.after = parts(dialect.before + head), parts(tail), parts(dialect.after)
+        self.head = parts(dialect.before + head)
+        self.closers = parts(ending)  # of one call
+        self.after = parts(dialect.after)  # all the calls
         self.after += map(as_marked, dialect.other_closers)
         # Each opener, with what a regular call has between its first tag and what follows that opener.
         self.openers = {as_marked(one): dialect.skipped_by(one) for one in dialect.openers}
@@ -46,7 +48,7 @@ class CallTags:
             around_key, around_value = dialect.argument.split("$value")
             self.key_opener, _, self.key_closer, *self.value_openers = parts(around_key)
             (self.value_closer,) = parts(around_value)
-            self.value_margin = "\n" * around_key.endswith("\n")
+            self.value_margin = "\n" if around_key.endswith("\n") else ""
 
 
 class CallParser:
@@ -91,13 +93,13 @@ class CallParser:
         """At the reply's end, or at whatever may follow a call."""
         tags, text = self._tags, self._text
         mark = text.mark()
-        follower = yield from text.peek(*tags.tail, *tags.after, *tags.openers)
+        follower = yield from text.peek(*tags.closers, *tags.after, *tags.openers)
         is_at_end = not text.unread(1)
         text.rewind(mark)
         return bool(follower) or is_at_end
 
-    def _take_tail(self) -> Reading[None]:
-        for part in self._tags.tail:
+    def _take_closers(self) -> Reading[None]:
+        for part in self._tags.closers:
             yield from self._text.take(part)
 
     # Calls that are JSON objects with a name.
@@ -108,7 +110,7 @@ class CallParser:
         yield from text.take("[")
         while True:
             written, is_closed = yield from self._json()
-            if not is_closed and (yield from text.peek(*self._tags.tail, "]")):
+            if not is_closed and (yield from text.peek(*self._tags.closers, "]")):
                 written += "}"  # the call's own, after its arguments
             found = arguments.of_a_named_call(written, self._tools)
             if not found or not (name := self._known_name(found[0], is_regular)):
@@ -125,7 +127,7 @@ class CallParser:
             if not (call := self._checked(Parsed(name, found[1], ""))):
                 return False
             if not has_another:
-                yield from self._take_tail()
+                yield from self._take_closers()
             take(call)
             if not has_another or self._is_single:
                 return True
@@ -182,7 +184,7 @@ class CallParser:
             yield from self._text.run(_EXTRA_BRACES)
         if not (yield from self._is_at_a_border()) or (not written and (yield from self._is_cut_here())):
             return None
-        yield from self._take_tail()
+        yield from self._take_closers()
         return arguments.as_an_object(written or "{}")
 
     def _is_cut_here(self) -> Reading[bool]:
@@ -207,7 +209,7 @@ class CallParser:
         if not (yield from text.peek(tags.key_opener)):
             if not (yield from self._is_at_a_border()) or (yield from self._is_cut_here()):
                 return None
-            yield from self._take_tail()
+            yield from self._take_closers()
             return pairs
         while key := (yield from self._key()):
             awaited.discard(key)
@@ -232,7 +234,9 @@ class CallParser:
         """Its text, and whether it ended the call. Another argument is otherwise next."""
         tags, text = self._tags, self._text
         start, open_values, quotes_tags = text.mark(), 0, False
-        while tag := (yield from text.until(tags.value_closer, tags.key_opener, *tags.openers, tags.tail[0])):
+        while tag := (
+            yield from text.until(tags.value_closer, tags.key_opener, *tags.openers, tags.closers[0])
+        ):
             here = text.mark()
             if tag == tags.key_opener:
                 starts_a_line = text.since(here - 1).endswith(tags.value_margin)
@@ -245,7 +249,8 @@ class CallParser:
                 if starts_a_line and not self._honours_quoted_tags:
                     return None  # it may be quoted, or an argument that the tool lacks
                 quotes_tags = True
-                open_values += self._honours_quoted_tags
+                if self._honours_quoted_tags:
+                    open_values += 1
                 continue
             if tag in tags.openers:
                 quotes_tags = True
@@ -255,7 +260,8 @@ class CallParser:
             if is_closer and open_values:
                 open_values -= 1
             elif is_closer or not self._honours_quoted_tags:
-                text.advance(len(tag) * is_closer)
+                if is_closer:
+                    text.advance(len(tag))
                 has_another = is_closer and bool((yield from text.peek(tags.key_opener)))
                 if has_another or (yield from self._ends_the_call()):
                     value, rest = text.since(start), text.since(here)
@@ -269,7 +275,7 @@ class CallParser:
         tags, text = self._tags, self._text
         if not (yield from self._is_at_a_border()) or (yield from self._is_cut_here()):
             return False
-        yield from self._take_tail()
+        yield from self._take_closers()
         if self._is_single:
             return True
         end = text.mark()

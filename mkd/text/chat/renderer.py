@@ -48,12 +48,10 @@ class Renderer:
         added: Mapping[str, Added],
         dialects: Sequence[Dialect],
     ) -> None:
-        self._sources, self._named_tokens, self._added, self._dialects = (
-            sources,
-            named_tokens,
-            added,
-            dialects,
-        )
+        self._sources = sources
+        self._named_tokens = named_tokens
+        self._added = added
+        self._dialects = dialects
         self._form = functools.cache(self._compile)
 
     @functools.cached_property
