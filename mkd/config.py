@@ -169,6 +169,8 @@ DEFAULT_DECODE = Precision("int4", kv="fp8")
 
 @dataclass(frozen=True)
 class Rope:
+    """A rotary position embedding, with any scaling for long contexts already in its frequencies."""
+
     frequencies: tuple[float, ...]  # radians per position, one for each rotated pair
     magnitude: float = 1.0
     interleaved: bool = False  # pairs are neighbours, not the two halves
@@ -176,6 +178,8 @@ class Rope:
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """Attention in which a group of query heads shares each cached key and value head."""
+
     kv_heads: int
     head_dim: int
     qk_norm: bool = False
@@ -198,6 +202,8 @@ class Indexer:
 
 @dataclass(frozen=True)
 class LatentAttention:
+    """Multi-head latent attention: a token caches one vector, from which keys and values are projected."""
+
     q_rank: int | None
     kv_rank: int
     nope_dim: int
@@ -208,6 +214,8 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class Experts:
+    """A model's routed and shared experts, and how its router chooses among them."""
+
     count: int
     top_k: int
     width: int
@@ -232,6 +240,8 @@ def _by_path(variants: frozenset[tuple[str, BuiltIn]]) -> dict[str, BuiltIn]:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model's architecture, in the same terms for every family."""
+
     family: str
     vocab: int
     hidden: int

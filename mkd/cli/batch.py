@@ -29,6 +29,8 @@ _RUN_DIGITS, _SAMPLED_RUN_DIGITS = 16, 12
 
 
 class Results:
+    """A batch's output. One run at a time holds the file, and only ever adds to it."""
+
     def __init__(self, file: TextIO) -> None:
         self.finished: dict[int, bool] = {}  # by line: whether it failed
         self.refused: set[int] = set()  # of those, the lines that an earlier run would not start

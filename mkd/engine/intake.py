@@ -21,6 +21,8 @@ from mkd.text.prompts import PromptReader, ReadPrompt
 
 
 class Intake:
+    """Checks what is asked of one engine, and gives each request its id and its seed."""
+
     def __init__(self, model: Model, sizes: Sizes) -> None:
         self.prompts = PromptReader(model.tokenizer, model.end_tokens, model.config.vocab, sizes.max_context)
         self.unqueued: weakref.WeakSet[Request] = weakref.WeakSet()

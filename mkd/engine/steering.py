@@ -21,6 +21,8 @@ from mkd.text.cursor import Cursor
 
 
 class Steering:
+    """Chooses one request's tokens, after its biases, penalties and grammar."""
+
     def __init__(
         self, settings: Settings, seed: int, prompt: Sequence[int], constraint: Constraint | None
     ) -> None:

@@ -32,6 +32,8 @@ _LONGEST_MESSAGE = 1000  # one may quote what the client sent
 
 
 class ServerOptions(NamedTuple):
+    """The server's keys and limits, as the flags of `mkd serve` set them."""
+
     api_keys: tuple[str, ...] = ()
     max_body: int = 8 << 20
     max_reply: int = 2**23  # tokens and listed alternatives

@@ -41,21 +41,25 @@ _OFF: dict[str, list[Any]] = {
 
 
 class _Strict(BaseModel):
+    """A JSON object whose values are never converted to another type."""
+
     model_config = ConfigDict(strict=True, extra="allow")
 
 
 class StreamOptions(_Strict):
+    """A body's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class Message(_Strict):
-    """The rest of it is the chat template's business."""
+    """A chat message. All but its role is the chat template's business."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 
 class Sampling(_Strict):
-    """Their ranges are the engine's."""
+    """The JSON types of a request's settings. The engine checks their ranges."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -73,6 +77,8 @@ class Sampling(_Strict):
 
 
 class Body(Sampling):
+    """The fields that completions and chats share."""
+
     model: str | None = None
     max_tokens: Annotated[_Integer, Field(ge=0, le=2**31)] | None = None
     n: Annotated[_Integer, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -83,12 +89,16 @@ class Body(Sampling):
 
 
 class CompletionBody(Body):
+    """The body of `POST /v1/completions`."""
+
     prompt: str | _List[int] | _List[str | _List[int]]
     echo: bool = False
     logprobs: Annotated[_Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
 
 class ChatBody(Body):
+    """The body of `POST /v1/chat/completions`."""
+
     messages: Annotated[_List[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[_Integer, Field(ge=1, le=2**31)] | None = None
     logprobs: bool = False

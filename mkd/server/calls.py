@@ -42,6 +42,8 @@ _LACKING |= dict.fromkeys(["begin_suppress_tokens", "bad_words_ids"], 0)
 
 @dataclass(frozen=True)
 class Choice:
+    """One of the completions that a call asks for, with the requests that make it."""
+
     prompt: list[int]
     request: Request | None  # None where only the echo is wanted
     echo: str | None
@@ -50,6 +52,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Call:
+    """A checked call: its choices, and the form that its response takes."""
+
     is_chat: bool
     choices: list[Choice]
     choices_per_prompt: int
@@ -59,7 +63,7 @@ class Call:
 
 
 class Likeliest(NamedTuple):
-    """Arrays, which take a fifth of the memory of lists."""
+    """The likeliest tokens at one position, in arrays, which take a fifth of the memory of lists."""
 
     tokens: np.ndarray
     logprobs: np.ndarray
@@ -67,6 +71,8 @@ class Likeliest(NamedTuple):
 
 @dataclass(frozen=True)
 class CallReader:
+    """Turns bodies into calls, within one server's defaults and limits."""
+
     llm: Engine
     model: str
     defaults: Mapping[str, Any]

@@ -6,6 +6,8 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status, and OpenAI's error code and parameter."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(status, message, code, param)
         self.status, self.message, self.code, self.param = status, message, code, param

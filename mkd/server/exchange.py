@@ -43,6 +43,8 @@ class Traffic:
 
 
 class Exchange:
+    """One call's connection: it reads the body, streams the response, and sees the client leave."""
+
     def __init__(self, http: Request, traffic: Traffic) -> None:
         self._http, self._traffic = http, traffic
         self._is_large = False
@@ -102,7 +104,7 @@ class Exchange:
 
 
 class _Streamed(StreamingResponse):
-    """It stops as soon as its client leaves, or has taken nothing for too long."""
+    """A response that stops as soon as its client leaves, or has taken nothing for too long."""
 
     def __init__(
         self, parts: AsyncGenerator[str, None], media_type: str, end: asyncio.Task[None], patience: float

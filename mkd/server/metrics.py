@@ -29,6 +29,8 @@ _COUNTERS = {
 
 
 class Metrics:
+    """A Prometheus registry of the engine's counts and the server's latencies."""
+
     def __init__(self, stats: Stats) -> None:
         self.stats = stats  # replaced by the engine's thread, so that a scrape never waits for a step
         self.registry = CollectorRegistry()

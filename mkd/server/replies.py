@@ -19,6 +19,8 @@ _Scored = tuple[int, float | None]  # a token, and its log-probability if it has
 
 
 class ResponseWriter:
+    """Writes one call's response, whole or in chunks."""
+
     def __init__(self, call: Call, model: str, tokenizer: Tokenizer | None) -> None:
         self._call, self._tokenizer = call, tokenizer
         kind = "text_completion"

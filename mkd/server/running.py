@@ -33,7 +33,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Server(uvicorn.Server):
-    """At the drain's deadline uvicorn would cancel its handlers, and their clients would get no error."""
+    """A server that gives its clients an error at the drain's deadline, where uvicorn would just cancel."""
 
     def __init__(self, config: uvicorn.Config, engine: EngineThread, drain_seconds: int | None) -> None:
         super().__init__(config)

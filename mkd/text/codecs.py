@@ -12,6 +12,8 @@ class Added(NamedTuple):
 
 
 class Codec(Protocol):
+    """Turns text into token ids, and a token into bytes, for one format of tokenizer file."""
+
     added: dict[str, Added]
     opening: list[int]  # what starts a sequence
     prefixes_a_space: bool  # to a text's first word, as SentencePiece does

@@ -23,7 +23,7 @@ _MOST_KEYS_AT_ONCE = 400
 
 @dataclass(frozen=True)
 class Constraint:
-    """It never changes, and each request follows it with a `Cursor` of its own."""
+    """The grammars for one prompt's reply. They never change, and each request has its own `Cursor`."""
 
     reply: Compiled | None  # all of it, where it must be JSON or calls
     calls: Compiled | None  # from wherever the model opens one, after the dialect's first tag

@@ -22,6 +22,8 @@ class DeadEnd(Exception):
 
 
 class Cursor:
+    """Follows one request's tokens through its constraint, and survives an interrupt."""
+
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint
         self._progress: _Progress | None = None
@@ -38,6 +40,8 @@ class Cursor:
 
 
 class _Progress:
+    """The state of the grammar and of the reply after the first `taken` tokens."""
+
     def __init__(self, constraint: Constraint) -> None:
         self.taken = 0
         self._constraint = constraint

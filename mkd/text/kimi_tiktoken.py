@@ -17,7 +17,7 @@ _WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 
 
 class KimiTiktoken:
-    """A `tiktoken.model` holds only ranks. The split pattern and the limits here are Kimi's."""
+    """A codec on `tiktoken`. The file holds only ranks, so the split pattern and limits here are Kimi's."""
 
     PATTERN = "|".join(
         [

@@ -28,7 +28,7 @@ PROMPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class ReadPrompt:
-    """Any number of requests can be made from one."""
+    """A prompt that is tokenised and compiled. Any number of requests can be made from one."""
 
     token_ids: list[int]
     reply_form: ReplyForm | None = None  # None where the reply is plain text
@@ -39,6 +39,8 @@ Prompt = str | Sequence[int] | np.ndarray | Messages | ReadPrompt
 
 
 class PromptReader:
+    """Tokenises and checks prompts for one engine, and compiles their tools and schemas."""
+
     def __init__(
         self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab: int, max_context: int
     ) -> None:

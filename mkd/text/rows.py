@@ -20,6 +20,8 @@ _LONGEST_CELL = 2**31 - 1
 
 
 class FileRow(NamedTuple):
+    """One record of a file, or the reason that it cannot be read."""
+
     line: int  # on which it starts; in a JSON array, its place
     fields: dict[str, Any]
     error: str | None = None

@@ -10,6 +10,8 @@ from mkd.text.chat.tools import ToolCall
 
 
 class TextStream:
+    """Detokenises one request's output, and holds back whatever may start a stop string."""
+
     def __init__(self, stops: Sequence[str] = (), reply: Reply | None = None, first_token: int = 0) -> None:
         """With `reply`, the text is sorted by that, and stop strings are for its answer alone."""
         self.pieces: list[str] = []

@@ -14,6 +14,8 @@ from mkd.text.codecs import Codec
 
 
 class Tokenizer:
+    """Turns a model's text and conversations into token ids, and its tokens back into text."""
+
     def __init__(
         self,
         codec: Codec,

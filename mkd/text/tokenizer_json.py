@@ -20,8 +20,9 @@ BYTE_LEVEL_LETTERS = {byte: 256 + index for index, byte in enumerate(_UNPRINTABL
 
 
 class TokenizerJson:
-    """A fragment or a guarded text goes through a variant of the tokenizer, which is built when first needed.
+    """A codec on the `tokenizers` library.
 
+    A fragment or a guarded text goes through a variant of the tokenizer, which is built when first needed.
     So the library always sees a whole text, and applies its own rules for the spaces around added tokens.
     """
 

@@ -23,6 +23,8 @@ _EXTRA_BRACES = re.compile(r"[\s}]*")
 
 
 class Parsed(NamedTuple):
+    """A tool call as the model wrote it, before it has an id."""
+
     name: str
     arguments: str
     number: str  # in its id, or "" if the model wrote none
@@ -52,6 +54,8 @@ class CallTags:
 
 
 class CallParser:
+    """Reads one reply's tool calls as its text arrives."""
+
     def __init__(
         self, tags: CallTags, tools: Mapping[str, Parameters], is_single: bool, text: Scanner
     ) -> None:

@@ -13,6 +13,8 @@ _NAME_LAST = '{"arguments": $arguments, "name": "$name"}'
 
 @dataclass(frozen=True)
 class Dialect:
+    """The layout in which one kind of model writes tool calls."""
+
     sign: str  # a chat template that holds this text writes this dialect
     # With $name, $arguments and perhaps $index. Or with $json, an object that has name and arguments.
     call: str

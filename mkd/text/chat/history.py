@@ -22,6 +22,8 @@ _PROBE = "xprobex"
 
 
 class History:
+    """Puts conversations in the form that one template shows, which it learns by probing the template."""
+
     def __init__(self, template: Template, dialect: Dialect | None) -> None:
         self._template, self._dialect = template, dialect
         self._shows_call = functools.cache(self._probe_call)

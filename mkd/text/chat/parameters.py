@@ -10,7 +10,7 @@ from mkd.text.schemas.schema import Branch, Schema, Unenforceable, named_keys, n
 
 
 class Parameters:
-    """It is made before a request runs, so that reading a call never waits for a compilation."""
+    """A tool's schema, compiled before a request runs, so that reading a call never waits for that."""
 
     def __init__(
         self, given: Mapping[str, Any], is_strict: bool, has_bare_values: bool, started: float

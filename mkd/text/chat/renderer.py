@@ -27,6 +27,8 @@ Reasoning = Literal["never", "may", "open", "closed"]
 
 
 class Rendered(NamedTuple):
+    """A conversation as text, and the state in which that leaves the model."""
+
     parts: list[str]  # one text; or if a guarded name was typed, texts and the template's own names by turns
     has_typed_names: bool
     dialect: Dialect | None
@@ -35,12 +37,16 @@ class Rendered(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """A compiled template, with its dialect and the form in which it takes messages."""
+
     template: Template
     dialect: Dialect | None
     history: History
 
 
 class Renderer:
+    """Renders conversations with one model's templates. A control token typed in a message stays text."""
+
     def __init__(
         self,
         sources: Mapping[str, str],

@@ -24,6 +24,8 @@ _LONGEST_TOKEN = 1024  # characters
 
 @dataclass(frozen=True)
 class ReplyForm:
+    """What a reply to one prompt may hold, and the tags that mark its reasoning and calls."""
+
     reasoning: Reasoning
     think_tags: tuple[str, str]  # as they appear in marked text
     call_tags: CallTags | None
@@ -61,6 +63,8 @@ class ReplyForm:
 
 
 class Segment(NamedTuple):
+    """A stretch of a reply, and the field of the message that it belongs to."""
+
     field: Field
     start: int  # in the reply's marked text
     text: str  # marked
@@ -75,6 +79,8 @@ class Opening(NamedTuple):
 
 
 class Reply:
+    """Sorts one reply's text into segments as it arrives."""
+
     def __init__(self, form: ReplyForm, prompt: Sequence[int]) -> None:
         self.opening: Opening | None = None  # the latest
         self.is_complete = False  # it has made the only call that it may

@@ -15,6 +15,8 @@ _SPACES = re.compile(r"\s*")
 
 
 class Scanner:
+    """A position in a growing text, which can go back to any mark since the last flush."""
+
     def __init__(self) -> None:
         self.is_over = False  # no more text will come
         self.is_cut = False  # and the model had not finished

@@ -36,6 +36,8 @@ def _take_a_step() -> None:
 
 
 class Template:
+    """A compiled chat template."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         # Whitespace rules and helpers are those that templates are written for, in transformers.
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])

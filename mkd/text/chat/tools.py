@@ -15,6 +15,8 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model made to one of the request's tools."""
+
     id: str
     name: str
     arguments: str  # a JSON object
@@ -30,6 +32,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     parameters: Mapping[str, Any]
     is_strict: bool
@@ -38,6 +42,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Wishes:
+    """A request's tools, `tool_choice` and `response_format`, checked."""
+
     tools: Mapping[str, Tool]
     allowed: tuple[str, ...]  # the tools that the reply may call
     requires_a_call: bool

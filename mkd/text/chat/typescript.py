@@ -24,6 +24,8 @@ def declarations(tools: Sequence[Any]) -> str | None:
 
 
 class _Function:
+    """Writes one tool's declaration, and collects the definitions that it refers to."""
+
     def __init__(self, function: Mapping[str, Any]) -> None:
         self._function = function
         self._definitions: dict[str, Any] = {}

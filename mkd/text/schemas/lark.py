@@ -17,6 +17,8 @@ _sizing_the_stack = threading.Lock()
 
 
 class Rules:
+    """A grammar that is being written."""
+
     def __init__(self) -> None:
         self._bodies: dict[str, str] = {}  # by the rule's head
         self._names: dict[tuple[str, str], str] = {}
@@ -58,7 +60,7 @@ def one_of(choices: list[str]) -> str:
 
 
 class Compiled:
-    """It never changes, and any thread may take a matcher of its own."""
+    """A compiled grammar. It never changes, and any thread may take a matcher of its own."""
 
     def __init__(self, grammar: str, vocabulary: llguidance.LLTokenizer | None = None) -> None:
         """With no vocabulary, the tokens are bytes."""

@@ -33,6 +33,8 @@ _FORBID_NOTHING: dict[str, list[Any]] = {
 
 
 class Unenforceable(RequestError):
+    """A schema that no grammar can enforce, or that passes one of the limits on size."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"the schema cannot be enforced: {reason}")
         self.reason = reason
@@ -71,6 +73,8 @@ _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "m
 
 
 class Schema:
+    """A JSON schema with only the keywords that a grammar can enforce."""
+
     def __init__(self, given: Mapping[str, Any], is_strict: bool) -> None:
         self.is_strict = is_strict
         self.has_one_of = False
