@@ -211,3 +211,21 @@ def test_chat_keeps_the_conversation_and_survives_bad_turns(generate, tmp_path, 
     out, err = capsys.readouterr()
     assert out == f"{first.text}\n{second.text}\n{first.text}\n"
     assert "max_context is 96" in err and "not valid Unicode" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "urls"),
+    [([], ["http://127.0.0.1:1"]), (["--prefill-url", "http://127.0.0.1:2"], ["http://127.0.0.1:2"])],
+)
+def test_a_flag_wins_over_the_config_file_only_if_it_is_given(tmp_path, monkeypatch, flags, urls):
+    loaded = {}
+
+    def load(name, **options):
+        loaded.update(options, model=name)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mkd.engine.Engine.load", load)
+    (config := tmp_path / "engine.toml").write_text('prefill_urls = ["http://127.0.0.1:1"]\nmax_batch = 2')
+    assert main(["serve", "mine", "--port=0", f"--config={config}", "--max-queue=3", *flags]) == 130
+    assert list(loaded["prefill_urls"]) == urls
+    assert (loaded["model"], loaded["max_batch"], loaded["max_queue"]) == ("mine", 2, 3)
