@@ -8,8 +8,7 @@ import numpy as np
 
 import mkd
 from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
-from mkd.evaluate.intervals import mean_with_interval
-from mkd.evaluate.reports import TOKENS_PER_BLOCK
+from mkd.evaluate.reports import TOKENS_PER_BLOCK, mean_with_interval
 
 RESULTS = Path(__file__).with_name("results")
 

@@ -14,7 +14,7 @@ from mkd.checkpoint.files import Location
 from mkd.checkpoint.source import convert
 from mkd.checkpoint.tensor_files import index_tensors
 from mkd.cli import main
-from mkd.convert import shards
+from mkd.convert import writer
 from mkd.model.inventory import inventory
 from tests import engine_rules
 from tests.models import FAMILIES, REFERENCE, TINY, edit_json, edit_tensors, random_prompt, same_output, tiny
@@ -123,7 +123,7 @@ def test_what_compressed_tensors_wrote_is_written_again_as_it_was(tmp_path, kind
 
 @pytest.mark.slow
 def test_a_calibrated_checkpoint_comes_back_with_identical_output(model_copy, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 50_000)
     (text := tmp_path / "text.txt").write_text(
         "".join(chr(32 + byte % 90) for byte in random_prompt(0, 3000))
     )

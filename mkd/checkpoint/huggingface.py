@@ -13,10 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from mkd.checkpoint.families import FAMILIES
-from mkd.checkpoint.kv_scales import derived_scales
 from mkd.checkpoint.packings import Reader
 from mkd.checkpoint.published import Published
 from mkd.checkpoint.quantization import Quantization
+from mkd.checkpoint.source import derived_scales
 from mkd.checkpoint.tensor_files import FLOATS, TensorFiles
 from mkd.config import LatentAttention, ModelConfig
 from mkd.errors import CheckpointError

@@ -1,17 +1,20 @@
-"""Where tensors come from, and how a stored one becomes the format that was asked for."""
+"""Where tensors and KV scales come from, and how a stored tensor becomes the format that was asked for."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mkd.config import ModelConfig
+from mkd.config import LatentAttention, ModelConfig
 from mkd.formats import Matrix, WeightFormat, quantize
+from mkd.formats.codes import FP8_MAX
 from mkd.formats.weights import F32, BuiltIn
-from mkd.model.inventory import Tensor
+from mkd.model.inventory import Tensor, inventory
+from mkd.model.kv_ranges import decides_ranges, layer_ranges
 
 # Of a stack of experts at a time. Temporaries this small are recycled by malloc, and larger ones are
 # mapped afresh, which costs more than the arithmetic.
@@ -61,3 +64,30 @@ def convert(tensor: Tensor, stored: Matrix, format: WeightFormat) -> Matrix:
 def _requantize(stored: Matrix, format: WeightFormat, added_rows: int) -> Matrix:
     values = stored.dequantize()
     return quantize(jnp.pad(values, [(0, added_rows), (0, 0)]) if added_rows else values, format)
+
+
+def derived_scales(
+    config: ModelConfig, stored: Mapping[str, float], read: Callable[[Tensor], Matrix]
+) -> dict[str, float]:
+    """`stored`, with one FP8 scale added for each part of a latent cache that has none.
+
+    With a scale of 1, latents as small as GLM 5.2's lose most of their bits, or become zero.
+    """
+    shape, scales = config.attention, dict(stored)
+    if not isinstance(shape, LatentAttention):
+        return scales
+    for layer in range(config.layers):
+        if all(f"{layer}.{name}" in stored for name in config.cached(layer)):
+            continue
+        tensors = {t.name: read(t) for t in inventory(config) if t.layer == layer and decides_ranges(t)}
+        bounds = {name: range.largest for name, range in layer_ranges(config, tensors).items()}
+        if f"{layer}.latents" not in stored:
+            bounds["rotary"] = bounds["latents"][:, shape.kv_rank :]
+            bounds["latents"] = bounds["latents"][:, : shape.kv_rank]
+        scales = {f"{layer}.{name}": _scale_for(bound.max()) for name, bound in bounds.items()} | scales
+    return scales
+
+
+def _scale_for(bound: float) -> float:
+    """A power of four: it adds no rounding, and layers with equal scales share one trace."""
+    return 4.0 ** math.ceil(math.log(bound / FP8_MAX, 4)) if 0 < bound < math.inf else 1.0

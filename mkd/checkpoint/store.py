@@ -16,8 +16,7 @@ import jax
 import numpy as np
 
 from mkd.checkpoint.files import copy_metadata, read_json
-from mkd.checkpoint.kv_scales import derived_scales
-from mkd.checkpoint.source import Source, convert
+from mkd.checkpoint.source import Source, convert, derived_scales
 from mkd.checkpoint.staging import as_os_error, require_room, staged
 from mkd.config import ModelConfig, Precision
 from mkd.errors import CheckpointError, OptionError, first_line

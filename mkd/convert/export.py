@@ -16,8 +16,7 @@ from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.convert import engines
 from mkd.convert.compressed import quantization_config
 from mkd.convert.metadata import plain_config, write_metadata
-from mkd.convert.shards import Shards
-from mkd.convert.writer import Writer
+from mkd.convert.writer import Shards, Writer
 from mkd.errors import MkdWarning, OptionError
 from mkd.formats.kv import FP8_KV, FloatKv
 from mkd.formats.weights import BuiltIn, Float, OrderedUint4

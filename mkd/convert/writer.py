@@ -1,21 +1,25 @@
 """An export's tensors, written a module at a time in a scheme that vLLM and SGLang take."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 
 from mkd.checkpoint.families import FAMILIES
+from mkd.checkpoint.files import SINGLE_WEIGHT_FILE, WEIGHT_INDEX
 from mkd.checkpoint.names import module_of
 from mkd.checkpoint.source import Source, convert
+from mkd.checkpoint.staging import as_os_error
 from mkd.config import Precision
 from mkd.convert import engines
 from mkd.convert.compressed import Scheme, compress, global_scale, has_one_scale_a_row, scheme_of
-from mkd.convert.shards import Shards
 from mkd.errors import OptionError
 from mkd.formats import Matrix, quantize
 from mkd.formats.weights import Float, Fp8, Int8, Nvfp4
@@ -25,13 +29,14 @@ _NARROW_FLOATS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _FOR_A_QUANTISED_CACHE = ("key_centre", "key_balance")  # without one, they change no score
 
 Matrices = Mapping[Tensor, Matrix]
+SHARD_BYTES = 1 << 30  # which bounds memory
 
 
 class Writer:
     """No weight changes its value. A matrix that the engines cannot take in its format is dequantised."""
 
     def __init__(
-        self, source: Source, precision: Precision, config: Mapping[str, Any], shards: Shards
+        self, source: Source, precision: Precision, config: Mapping[str, Any], shards: "Shards"
     ) -> None:
         self._source, self._precision, self._shards = source, precision, shards
         self._naming = FAMILIES[config["model_type"]].naming
@@ -175,3 +180,45 @@ def _require_one_global_scale(joined: engines.Joined, matrices: Matrices) -> Non
                 f"vLLM and SGLang take one NVFP4 global scale for {first.path} and {other.path}, and this "
                 "checkpoint has two; export the unquantised model, which is then rounded with one"
             )
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pending: dict[str, np.ndarray] = {}
+        self._written: list[list[str]] = []
+        self._pending_bytes = self._total_bytes = 0
+
+    def add(self, name: str, array: np.ndarray) -> None:
+        if self._pending and self._pending_bytes + array.nbytes > SHARD_BYTES:
+            self._flush()
+        self._pending[name] = np.ascontiguousarray(array)  # the library writes memory as it lies
+        self._pending_bytes += array.nbytes
+
+    def finish(self) -> None:
+        self._flush()
+        count = len(self._written)
+        owners: dict[str, str] = {}
+        for index, names in enumerate(self._written):
+            file = SINGLE_WEIGHT_FILE if count == 1 else f"model-{index + 1:05d}-of-{count:05d}.safetensors"
+            self._unnamed(index).rename(self._folder / file)
+            owners |= dict.fromkeys(names, file)
+        if count > 1:
+            index_file = {"metadata": {"total_size": self._total_bytes}, "weight_map": owners}
+            (self._folder / WEIGHT_INDEX).write_text(json.dumps(index_file, indent=2))
+
+    def _unnamed(self, index: int) -> Path:
+        return self._folder / f"{index}.shard"
+
+    def _flush(self) -> None:
+        path = self._unnamed(len(self._written))
+        path.touch()
+        mode = path.stat().st_mode  # the umask's; the library's own file could be read by its owner alone
+        try:
+            safetensors.numpy.save_file(self._pending, path, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise as_os_error(error) from None
+        path.chmod(mode)
+        self._written.append(list(self._pending))
+        self._total_bytes += self._pending_bytes
+        self._pending, self._pending_bytes = {}, 0

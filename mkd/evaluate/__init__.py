@@ -2,8 +2,8 @@
 
 from mkd.evaluate.divergence import text
 from mkd.evaluate.harness import tasks
+from mkd.evaluate.mixing import SensitivityReport
 from mkd.evaluate.perturbation import sensitivity
-from mkd.evaluate.ranking import SensitivityReport
 from mkd.evaluate.reports import TaskReport, TextReport
 from mkd.evaluate.tool_calls import tools
 

@@ -11,9 +11,8 @@ import numpy as np
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location, pinned
 from mkd.config import Precision
-from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes, shows_progress
-from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport
+from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport, mean_with_interval
 from mkd.evaluate.scoring import finished_indices, scoring_request
 from mkd.evaluate.windows import PLACES, POSITIONS, TOKENS, Window, read_windows
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from mkd.base import validate
 from mkd.base.display import html_table, table
-from mkd.evaluate.intervals import mean_with_interval
 
 TOKENS_PER_BLOCK = 16  # one bad token tends to spoil the next few
 
 Table = tuple[str, list[str], list[list[str]]]  # caption, header, rows
+_RESAMPLES = 4000
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,3 +124,13 @@ def interval(figure: dict[str, float], form: str) -> str:
 
 def _as_text(tables: list[Table]) -> str:
     return "\n\n".join(f"{caption}\n{table(header, rows)}" for caption, header, rows in tables)
+
+
+def mean_with_interval(values: np.ndarray, block: int = 1) -> dict[str, float]:
+    """Runs of `block` values are resampled together, for neighbours that are not independent."""
+    starts = np.arange(0, len(values), block)
+    sums, sizes = np.add.reduceat(values, starts), np.diff(starts, append=len(values))
+    dice = np.random.default_rng(0)
+    draws = (dice.integers(len(starts), size=len(starts)) for _ in range(_RESAMPLES))
+    low, high = np.percentile([sums[draw].sum() / sizes[draw].sum() for draw in draws], [2.5, 97.5])
+    return {"mean": float(values.mean()), "low": float(low), "high": float(high)}
