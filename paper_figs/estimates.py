@@ -27,7 +27,7 @@ def kimi(kv: str, token_ways: int = 1) -> speed.Replica:
 
 
 def fit() -> speed.Constants:
-    """Least squares on the relative error of each step's time. The share of the peak may not pass 1."""
+    """Least squares on the relative error of each step's time. The fraction of the peak may not pass 1."""
     terms, unexplained = [], []
     for kv, speeds in data.PUBLISHED_KV_TOK_S.items():
         for rows, published in speeds.items():
@@ -110,7 +110,7 @@ def constants() -> str:
         ["A launch", f"{fitted.launch_seconds * 1e6:.2f} µs", "Fitted"],
         [
             "The share of their peaks that reading and arithmetic reach",
-            f"{fitted.share_of_peak:.2f}, its bound",
+            f"{fitted.fraction_of_peak:.2f}, its bound",
             "Fitted",
         ],
         ["A layer that converts its cache", f"{fitted.converting_layer_seconds * 1e6:.1f} µs", "Fitted"],

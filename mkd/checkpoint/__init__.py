@@ -13,7 +13,7 @@ from mkd.checkpoint.families import parse_config, text_section
 from mkd.checkpoint.fields import Fields
 from mkd.checkpoint.files import Location, read_json
 from mkd.checkpoint.huggingface import HuggingFaceSource
-from mkd.checkpoint.published import Contents, Published, default_precisions, precision_holding, with_variants
+from mkd.checkpoint.published import Published, default_precisions, precision_holding, with_variants
 from mkd.checkpoint.quantization import Quantization, parse_quantization
 from mkd.checkpoint.random import RandomSource
 from mkd.checkpoint.source import Stored
@@ -24,9 +24,13 @@ from mkd.text.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
 
+_DEFAULT_PRECISIONS = DEFAULT_PREFILL, DEFAULT_DECODE
+
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model whose config has been read and checked. Its weights and tokenizer are opened on request."""
+
     name: str
     config: ModelConfig
     config_text: str  # config.json, with its keys in order
@@ -64,12 +68,12 @@ def open_checkpoint(location: Location) -> Checkpoint:
             open_source=stored.with_kv_scales,
             as_stored=lambda: stored.precisions,
         )
-    quantization = _quantization(raw, folder)
+    quantization = _quantization(raw, location)
     text = Fields(text_section(raw))
     mtp_layers = text.integer("num_nextn_predict_layers", text.get("num_mtp_layers", 0), low=0)
     if quantization.packs_weights and location.commit and location.contents() is None:
         location.weight_files()  # a repository of one file has no index to say what is quantised
-    config, precisions = _as_published(config, quantization, location.contents)
+    config, precisions = _as_published(config, quantization, location)
 
     def as_stored() -> tuple[Precision, Precision]:
         location.weight_files()
@@ -86,45 +90,40 @@ def open_checkpoint(location: Location) -> Checkpoint:
 
 
 class Outline(NamedTuple):
-    """What loading would give, as far as that is known with no weights downloaded."""
+    """What loading a model would give, as far as that is known with no weights downloaded."""
 
+    name: str
     config: ModelConfig
     precisions: tuple[Precision, Precision]  # in which prefill and decode would be loaded
     obstacle: str | None = None  # why it cannot be loaded
 
 
 def outline(model: Mapping[str, Any] | ModelName) -> Outline:
-    is_config_alone = isinstance(model, Mapping) or (
-        isinstance(model, str | os.PathLike) and os.path.isfile(model)
-    )
-    location = None if is_config_alone else Location(model)  # type: ignore[arg-type]
+    """From the contents of a config.json, that file, a folder or a hub name."""
+    location = None if isinstance(model, Mapping) or _is_file(model) else Location(model)
     raw = read_config(location.folder if location else model)
     config = parse_config(raw)
+    name = config.family if isinstance(model, Mapping) else str(model)
     if location and (location.folder / store.MANIFEST).exists():
         stored = store.StoredSource(location.folder, config)
-        return Outline(stored.config, stored.precisions)
+        return Outline(name, stored.config, stored.precisions)
     try:
-        quantization = _quantization(raw, location.folder if location else None)
-        config, precisions = _as_published(
-            config, quantization, location.contents if location else lambda: None
-        )
+        return Outline(name, *_as_published(config, _quantization(raw, location), location))
     except CheckpointError as error:
-        return Outline(config, (DEFAULT_PREFILL, DEFAULT_DECODE), str(error))
-    return Outline(config, precisions)
+        return Outline(name, config, _DEFAULT_PRECISIONS, str(error))
 
 
-def _quantization(raw: Mapping[str, Any], folder: Path | None) -> Quantization:
-    return parse_quantization(
-        raw, read_json(folder / "hf_quant_config.json", required=False) if folder else {}
-    )
+def _quantization(raw: Mapping[str, Any], location: Location | None) -> Quantization:
+    modelopt = read_json(location.folder / "hf_quant_config.json", required=False) if location else {}
+    return parse_quantization(raw, modelopt)
 
 
 def _as_published(
-    config: ModelConfig, quantization: Quantization, contents: Callable[[], Contents | None]
+    config: ModelConfig, quantization: Quantization, location: Location | None
 ) -> tuple[ModelConfig, tuple[Precision, Precision]]:
     if not quantization.packs_weights:
-        return config, (DEFAULT_PREFILL, DEFAULT_DECODE)
-    formats = Published(config, quantization, contents()).formats()
+        return config, _DEFAULT_PRECISIONS
+    formats = Published(config, quantization, location.contents() if location else None).formats()
     return with_variants(config, formats), default_precisions(quantization, formats)
 
 
@@ -132,16 +131,14 @@ def random_checkpoint(config: Mapping[str, Any] | ModelName, seed: int) -> Check
     """From the contents of a config.json, that file, or a model that has one."""
     raw = read_config(config)
     parsed = parse_config(raw)
-    defaults = DEFAULT_PREFILL, DEFAULT_DECODE
-    name = f"random {parsed.family}"
     return Checkpoint(
-        name,
-        parsed,
-        _as_text(raw),
-        defaults,
-        lambda: RandomSource(parsed, seed),
-        lambda: (None, end_tokens(raw)),
-        lambda: (Precision(parsed.stored_format), Precision(parsed.stored_format)),
+        name=f"random {parsed.family}",
+        config=parsed,
+        config_text=_as_text(raw),
+        default_precisions=_DEFAULT_PRECISIONS,
+        open_source=lambda: RandomSource(parsed, seed),
+        open_tokenizer=lambda: (None, end_tokens(raw)),
+        as_stored=lambda: (Precision(parsed.stored_format), Precision(parsed.stored_format)),
     )
 
 
@@ -152,6 +149,8 @@ def _as_text(raw: Mapping[str, Any]) -> str:
 def read_config(config: Mapping[str, Any] | ModelName) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
-    if isinstance(config, str | os.PathLike) and os.path.isfile(config):
-        return read_json(Path(config))
-    return read_json(Location(config).folder / "config.json")
+    return read_json(Path(config) if _is_file(config) else Location(config).folder / "config.json")
+
+
+def _is_file(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and os.path.isfile(model)

@@ -16,11 +16,14 @@ from mkd.memory.gpus import GPUS, Gpu
 from mkd.phase.phase_setup import Setup
 
 # The rest is for activations. On the planner's GPUs, whole steps compile to under 1 GiB of those.
-_USABLE_SHARE, _USABLE_SHARE_OF_A_PLANNED_GPU = 0.9, 0.96
+_USABLE_FRACTION = 0.9
+_USABLE_FRACTION_IF_PLANNED = 0.96
 _PREFILL, _DECODE = range(2)
 
 
 class _Memory(NamedTuple):
+    """One device's memory, in bytes."""
+
     limit: int  # what JAX may allocate on a device
     in_use: int
 
@@ -32,7 +35,7 @@ def planned_gpu(setup: Setup) -> Gpu | None:
 
 
 class Budget:
-    """Bytes on each device, as pairs for prefill and decode. A process's CPU devices share one memory."""
+    """The bytes that each device has for the two phases. A process's CPU devices share one memory."""
 
     def __init__(self, prefill: Setup, decode: Setup, role: str, weights_are_loaded: bool) -> None:
         self._setups = prefill, decode
@@ -67,9 +70,9 @@ class Budget:
         return ((self._usable(_PREFILL) or 0) - self._needed(0, decode_kv)[_PREFILL]) // sharers
 
     def require(self, prefill_kv: int, decode_kv: int) -> None:
-        for phase, (need, weights) in enumerate(
-            zip(self._needed(prefill_kv, decode_kv), self._needed(0, 0), strict=True)
-        ):
+        for phase in (_PREFILL, _DECODE):
+            need = self._needed(prefill_kv, decode_kv)[phase]
+            weights = self._needed(0, 0)[phase]
             if (usable := self._usable(phase)) is not None and need > usable:
                 advice = self._small_reservation(phase) or (
                     "try a narrower precision, a smaller kv_memory or max_context, or more devices"
@@ -86,7 +89,9 @@ class Budget:
             return reservation
         if byte_counts.simulated_formats(self._setups[_DECODE].config, self._setups[_DECODE].precision):
             return "simulated formats are stored wide, and the plan counts their nominal bytes"
-        prefill_weights = self._own_weights[_PREFILL] if self._shares_devices else 0
+        prefill_weights = self._own_weights[_PREFILL]
+        if not self._shares_devices:
+            prefill_weights = prefill_kv = 0
         memory = self._memory[_DECODE]
         others = memory.in_use if memory else 0
         if self._weights_are_loaded:
@@ -94,7 +99,7 @@ class Budget:
         size, cause, remedy = max(
             (others, "other arrays take", "free them, or set kv_memory"),
             (prefill_weights, "prefill's own weights take", "give it a prefill_mesh, or decode's formats"),
-            (prefill_kv * self._shares_devices, "the prefill pool takes", "lower prefill_kv_memory"),
+            (prefill_kv, "the prefill pool takes", "lower prefill_kv_memory"),
         )
         return f"{cause} {format_bytes(size)} of each GPU; {remedy}"
 
@@ -111,10 +116,10 @@ class Budget:
     def _usable(self, phase: int) -> int | None:
         if not (memory := self._memory[phase]):
             return None
-        share = _USABLE_SHARE_OF_A_PLANNED_GPU if planned_gpu(self._setups[phase]) else _USABLE_SHARE
+        fraction = _USABLE_FRACTION_IF_PLANNED if planned_gpu(self._setups[phase]) else _USABLE_FRACTION
         if self._is_cpu:
-            return int((memory.limit - memory.in_use) * share)
-        return int(memory.limit * share) - memory.in_use
+            return int((memory.limit - memory.in_use) * fraction)
+        return int(memory.limit * fraction) - memory.in_use
 
     def _needed(self, prefill_kv: int, decode_kv: int) -> list[int]:
         weights = [0, 0] if self._weights_are_loaded else self._own_weights

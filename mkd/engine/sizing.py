@@ -14,14 +14,17 @@ from mkd.phase.phase_setup import Setup
 from mkd.scheduler.plans import Sizes
 
 # A CPU shares its memory with everything else, so its defaults are modest.
-_CPU_KV_MEMORY, _CPU_PREFILL_KV_MEMORY = 1 << 30, 2 << 30
+_CPU_KV_MEMORY = 1 << 30
+_CPU_PREFILL_KV_MEMORY = 2 << 30
 # Of the free memory, what the decode pool leaves for the prefix cache, unless `mkd plan` has promised it.
-_PREFIX_SHARE = 0.25
+_PREFIX_FRACTION = 0.25
 _DEFAULT_CONTEXT = {"cpu": 8192, "accelerator": 32768}
 DEFAULT_CHUNK = {"cpu": 256, "accelerator": 2048}
 
 
 class Fit(NamedTuple):
+    """The sizes of an engine's pools and steps on this machine."""
+
     sizes: Sizes
     pool_limit: str | None  # why the decode pool is smaller than `mkd plan` says, if it is
 
@@ -99,7 +102,7 @@ def _default_decode_pages(
         prefill_kv = prefill_page = 0
     spare = budget.spare(prefill_kv)
     if not planned and options.role == "both" and options.prefix_cache and not options.prefill_kv_memory:
-        spare = min(spare, budget.spare(int(budget.spare(0) * _PREFIX_SHARE)))
+        spare = min(spare, budget.spare(int(budget.spare(0) * _PREFIX_FRACTION)))
     if decode.platform == "cpu":
         spare = min(spare, _CPU_KV_MEMORY // decode.mesh.size)
     ways = decode.token_ways  # each holds as many pages
@@ -121,7 +124,7 @@ def _default_prefill_pages(
     page = _page_bytes(prefill, options.page_size)
     spare = budget.spare_for_prefill(decode_pages * _page_bytes(decode, options.page_size))
     if planned_gpu(prefill) and options.role == "both" and options.prefill_mesh is None:
-        spare //= 2  # what the plan leaves over is also all that the user's other arrays have
+        spare //= 2  # the user's other arrays must also fit in what the plan leaves
     if prefill.platform == "cpu":
         spare = min(spare // 2, _CPU_PREFILL_KV_MEMORY // prefill.mesh.size)
     # With no prefix cache, the pool need only hold a short prompt beside a long one.

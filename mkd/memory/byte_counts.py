@@ -36,9 +36,9 @@ def weight_bytes(
     for precision in precisions:
         check_overrides(config, precision)
     return sum(
-        _bytes(format, share, nominal)
+        _bytes(format, shard, nominal)
         for tensor in inventory(config)
-        for format, share in {
+        for format, shard in {
             (tensor.held_format(config, p, devices), tensor.share(config, p, devices)) for p in precisions
         }
     )
@@ -71,12 +71,12 @@ def decode_step_bytes(
 ) -> float:
     """What each device must read in a decode step, if every expert is equally likely."""
     experts = config.experts
-    share_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
+    fraction_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
     weights = math.fsum(  # plain `sum` rounds differently before Python 3.12
         _bytes(
             tensor.held_format(config, precision, devices), tensor.share(config, precision, devices), nominal
         )
-        * (share_used if tensor.is_expert else 1)
+        * (fraction_used if tensor.is_expert else 1)
         for tensor in inventory(config)
         if tensor.role != "embedding"
     )
@@ -86,7 +86,6 @@ def decode_step_bytes(
             _bytes(precision.cached_format(layer, "index_keys"), (1, indexer.head_dim), nominal)
             for layer in indexer.layers
         )
-        return weights + rows * (
-            index_keys * context + (per_token - index_keys) * min(context, indexer.top_k)
-        )
+        selected = min(context, indexer.top_k)
+        return weights + rows * (index_keys * context + (per_token - index_keys) * selected)
     return weights + rows * per_token * context

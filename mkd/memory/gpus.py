@@ -13,7 +13,7 @@ from mkd.errors import OptionError
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """Rates are a data sheet's peaks, without sparsity."""
+    """A GPU as the planner sees it. Rates are a data sheet's peaks, without sparsity."""
 
     name: str = "custom"
     memory: Any  # bytes, which may be given as text such as "96GiB"

@@ -1,17 +1,18 @@
 """How much of a model fits on some GPUs and how fast it should run, from its config.json alone."""
 
+import abc
 import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from mkd.base import validate
 from mkd.base.arithmetic import ceil_div, round_down
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
-from mkd.checkpoint import ModelName, outline
+from mkd.checkpoint import ModelName, Outline, outline
 from mkd.checkpoint.files import pinned
 from mkd.config import KvChoice, ModelConfig, Precision, WeightChoice
 from mkd.errors import MkdWarning, OptionError
@@ -28,15 +29,31 @@ HOW_SPEED_IS_ESTIMATED = (
 )
 
 
-class _Unstated(str):
-    """A default that gives way to what the checkpoint holds."""
+class PrintedPlan(abc.ABC):
+    """A plan that prints, in a terminal or a notebook, as a title, its figures and its assumptions."""
+
+    assumptions: list[str]
+
+    @abc.abstractmethod
+    def _title(self) -> str: ...
+
+    @abc.abstractmethod
+    def _figures(self) -> dict[str, str]: ...
+
+    def __repr__(self) -> str:
+        figures = self._figures()
+        width = max(map(len, figures)) + 2
+        lines = [f"  {name:{width}}{figure}" for name, figure in figures.items()]
+        return "\n".join([self._title(), *lines, "Assumptions", *(f"  - {one}" for one in self.assumptions)])
+
+    def _repr_html_(self) -> str:
+        return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
 
 
-_INT4, _FP8 = _Unstated("int4"), _Unstated("fp8")
+@dataclass(frozen=True, repr=False)
+class Plan(PrintedPlan):
+    """The memory and the estimated speed of one phase of a model on some GPUs."""
 
-
-@dataclass(frozen=True)
-class Plan:
     model: str
     device: str
     gpus: int
@@ -51,27 +68,17 @@ class Plan:
     concurrent_requests: int  # of `context` tokens each
     estimated_decode_ceiling: dict[int, float]  # tokens a second, by concurrent requests
     assumptions: list[str]
-    # The defaults are for plans that an earlier release pickled.
-    kv_sharding: str = "heads"
-    estimated_decode: dict[int, float] | None = None  # as the ceiling is given
-    estimated_prefill: float = 0.0  # tokens a second for a prompt of `context`, were these GPUs to prefill
+    kv_sharding: str
+    estimated_decode: dict[int, float]  # tokens a second, by concurrent requests
+    estimated_prefill: float  # tokens a second for a prompt of `context`, or 0 if that does not fit
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(dataclasses.replace(self, precision=self.precision.to_dict()))  # type: ignore[arg-type]
-
-    def __repr__(self) -> str:
-        figures = (f"  {name:27}{figure}" for name, figure in self._figures().items())
-        return "\n".join(
-            [self._title(), *figures, "Assumptions", *(f"  - {one}" for one in self.assumptions)]
-        )
-
-    def _repr_html_(self) -> str:
-        return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
+        return vars(self) | {"precision": self.precision.to_dict()}
 
     def _title(self) -> str:
         formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
         if count := len(self.precision.overrides):
-            formats += f", {count} override{'s' * (count > 1)}"
+            formats += f", {count} {'override' if count == 1 else 'overrides'}"
         split = ", split by tokens" if self.kv_sharding == "tokens" else ""
         return f"{self.model} on {self.gpus} x {display_name(self.device)}: {formats}{split}"
 
@@ -79,37 +86,28 @@ class Plan:
         def by_rows(speeds: dict[int, float]) -> str:
             return ", ".join(f"{speed:,.0f} tok/s at {rows}" for rows, speed in speeds.items()) or "none"
 
+        prefill = f"{self.estimated_prefill:,.0f} tok/s" if self.estimated_prefill else "none"
         return {
             "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} a GPU",
             "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B a GPU",
             "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else "0: the weights do not fit",
             "concurrent requests": f"{self.concurrent_requests:,} of {self.context:,} tokens",
-            "decode (estimate)": by_rows(self.estimated_decode or {}),
+            "decode (estimate)": by_rows(self.estimated_decode),
             "decode ceiling (estimate)": by_rows(self.estimated_decode_ceiling),
-            "prefill (estimate)": f"{self.estimated_prefill:,.0f} tok/s"
-            if self.estimated_prefill
-            else "none",
+            "prefill (estimate)": prefill,
         }
 
 
-class Subject(NamedTuple):
-    """The model that a plan is for."""
-
-    name: str
-    config: ModelConfig
-    precisions: tuple[Precision, Precision]  # in which prefill and decode would be loaded
-    caveats: list[str]
-
-
-def read_subject(model: Mapping[str, Any] | ModelName, revision: str | None) -> Subject:
+def read_outline(model: Mapping[str, Any] | ModelName, revision: str | None) -> tuple[Outline, list[str]]:
+    """The model to plan for, and any caveats for the plan's assumptions."""
     if isinstance(model, Mapping) and revision is not None:
         raise OptionError("revision goes with a hub name, and not with the contents of a config.json")
-    config, precisions, obstacle = outline(model if isinstance(model, Mapping) else pinned(model, revision))
-    caveats = []
-    if obstacle:
-        caveats = [f"mkd cannot load this checkpoint, so the plan is for its architecture: {obstacle}."]
-        warnings.warn(caveats[0], MkdWarning, stacklevel=3)
-    return Subject(config.family if isinstance(model, Mapping) else str(model), config, precisions, caveats)
+    found = outline(model if isinstance(model, Mapping) else pinned(model, revision))
+    if not found.obstacle:
+        return found, []
+    caveat = f"mkd cannot load this checkpoint, so the plan is for its architecture: {found.obstacle}."
+    warnings.warn(caveat, MkdWarning, stacklevel=3)
+    return found, [caveat]
 
 
 def planned_kv_bytes(
@@ -135,10 +133,10 @@ def plan(
     *,
     device: GpuChoice = "h200",
     gpus: int = 1,
-    weights: WeightChoice = _INT4,
+    weights: WeightChoice | None = None,
     rest: WeightChoice | None = None,
-    kv: KvChoice = _FP8,
-    group: int = 32,
+    kv: KvChoice | None = None,
+    group: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     memory_fraction: float = DEFAULT_MEMORY_FRACTION,
     context: int | None = None,
@@ -147,25 +145,21 @@ def plan(
 ) -> Plan:
     """Plan one phase. `model` is a hub name, a folder, a config.json or its contents.
 
-    With no `weights`, the formats are those in which the model's decode phase would be loaded. `device` is a
-    GPU's name, an `mkd.Gpu`, its fields, or a TOML file of them.
+    With no `weights`, the formats that are not given are those in which the decode phase would be loaded.
+    Otherwise `kv` defaults to FP8. `device` is a GPU's name, an `mkd.Gpu`, its fields or a TOML file of them.
     """
-    precision, gpu = Precision(weights, kv, rest, group, overrides=overrides or {}), gpu_of(device)
+    gpu = gpu_of(device)
     kv_sharding = validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS)
     gpus = validate.integer("gpus", gpus, 1, 4096)
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
-    name, config, (_, loaded), caveats = read_subject(model, revision)
-    if weights is _INT4:
-        own = {
-            pattern: one for pattern, one in loaded.overrides.items() if pattern not in precision.overrides
-        }
-        precision = dataclasses.replace(
-            loaded,
-            kv=loaded.kv if kv is _FP8 else kv,
-            rest=rest or loaded.rest,
-            group=loaded.group if group == Precision.group else group,
-            overrides={**precision.overrides, **own},
-        )
+    subject, caveats = read_outline(model, revision)
+    config = subject.config
+    formats: dict[str, Any] = {"kv": kv, "rest": rest, "group": group}
+    given = {name: one for name, one in formats.items() if one is not None}
+    if weights is None:
+        precision = _amended(subject.precisions[1], overrides or {}, **given)
+    else:
+        precision = Precision(weights, **{"kv": "fp8", **given}, overrides=overrides or {})
     context = min(8192, config.max_positions) if context is None else context
     context = validate.integer("context", context, 1, config.max_positions)
 
@@ -175,13 +169,13 @@ def plan(
     token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision, nominal=True)
     pages = planned_pages(replica, memory_fraction)
     requests = pages // ceil_div(context, PAGE_SIZE)
-    heights = [rows for rows in sorted({1, 32, requests}) if 0 < rows <= requests]
+    batches = [rows for rows in sorted({1, 32, requests}) if 0 < rows <= requests]
     step_bytes = functools.partial(byte_counts.decode_step_bytes, config, precision, gpus, nominal=True)
     prefiller = Replica(config, precision, gpu, gpus)
     can_prefill = planned_pages(prefiller, memory_fraction) * PAGE_SIZE >= context
     simulated = byte_counts.simulated_formats(config, precision)
     return Plan(
-        model=name,
+        model=subject.name,
         device=gpu.name,
         gpus=gpus,
         precision=precision,
@@ -194,10 +188,10 @@ def plan(
         kv_tokens=pages * PAGE_SIZE,
         concurrent_requests=requests,
         estimated_decode_ceiling={
-            rows: rows * (gpu.bandwidth_tb_s * 1e12) / step_bytes(rows, context, ways) for rows in heights
+            rows: rows * (gpu.bandwidth_tb_s * 1e12) / step_bytes(rows, context, ways) for rows in batches
         },
         kv_sharding="tokens" if ways > 1 else "heads",
-        estimated_decode={rows: rows / replica.decode_step(rows, context).seconds() for rows in heights},
+        estimated_decode={rows: rows / replica.decode_step(rows, context).seconds() for rows in batches},
         estimated_prefill=context / prefiller.prefill_seconds(context) if can_prefill else 0.0,
         assumptions=[
             *caveats,
@@ -212,3 +206,10 @@ def plan(
             *(f"{name} is simulated, so its bytes are nominal." for name in simulated),
         ],
     )
+
+
+def _amended(loaded: Precision, overrides: Mapping[str, Any], **formats: Any) -> Precision:
+    """The first pattern that matches wins, so the checkpoint's own overrides go last."""
+    amended = dataclasses.replace(loaded, overrides=overrides, **formats)
+    own = {pattern: one for pattern, one in loaded.overrides.items() if pattern not in amended.overrides}
+    return dataclasses.replace(amended, overrides={**amended.overrides, **own})

@@ -16,8 +16,10 @@ from mkd.phase.sharding import Split, follows_tokens
 
 
 class Constants(NamedTuple):
+    """What the estimate fits to published speeds."""
+
     launch_seconds: float
-    share_of_peak: float  # that reading and arithmetic reach
+    fraction_of_peak: float  # that reading and arithmetic reach
     converting_layer_seconds: float  # for each layer whose cache is narrower than bfloat16
     converting_per_reading: float  # the time to convert such a cache, over the time to read it
 
@@ -30,12 +32,13 @@ PREFILL_CHUNK = 2048
 
 # Rounded from `mkd bench launches`, without the collectives.
 _LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24}
-_LAUNCHES_TO_SPLIT, _LAUNCHES_A_STEP = 3, 100
+_LAUNCHES_TO_SPLIT = 3
+_LAUNCHES_A_STEP = 100
 _LAUNCHES_AN_INDEXER = {False: 8, True: 19}  # by whether the cache is split
 
 
 class Work(NamedTuple):
-    """Of one step on one GPU. The seconds are at the GPU's peak rates."""
+    """What one step asks of one GPU. The seconds are at the GPU's peak rates."""
 
     launches: int
     collectives: int
@@ -50,7 +53,7 @@ class Work(NamedTuple):
             self.launches * constants.launch_seconds
             + self.collectives * COLLECTIVE_SECONDS
             + self.sending_seconds
-            + (self.reading_seconds + self.arithmetic_seconds) / constants.share_of_peak
+            + (self.reading_seconds + self.arithmetic_seconds) / constants.fraction_of_peak
             + self.converting_layers * constants.converting_layer_seconds
             + self.narrow_reading_seconds * constants.converting_per_reading
         )
@@ -73,25 +76,25 @@ class Replica:
 
     def prefill_seconds(self, prompt: int) -> float:
         """In equal chunks, whose tokens each see half of the prompt on average."""
-        chunks, seen = math.ceil(prompt / PREFILL_CHUNK), math.ceil(prompt / 2)
-        tokens, placement = math.ceil(prompt / chunks), (self.config, self.precision, self.gpus)
+        chunks = math.ceil(prompt / PREFILL_CHUNK)
+        tokens = math.ceil(prompt / chunks)
+        seen = math.ceil(prompt / 2)
+        placement = self.config, self.precision, self.gpus
         read = byte_counts.decode_step_bytes(*placement, tokens, 0, nominal=True)
         read += seen * byte_counts.kv_bytes_per_token(*placement, nominal=True)
         return chunks * self._work(1, tokens, seen, read, may_use_fp8=True).seconds()
 
     def _work(self, rows: int, tokens: int, seen: int, read: float, may_use_fp8: bool) -> Work:
-        config, is_split = self.config, self.token_ways > 1
-        kind = "latent" if isinstance(config.attention, LatentAttention) else "grouped"
-        launches = _LAUNCHES_A_STEP + config.layers * (
-            _LAUNCHES_A_LAYER[kind] + _LAUNCHES_TO_SPLIT * is_split
-        )
-        launches += len(config.indexer.layers) * _LAUNCHES_AN_INDEXER[is_split] if config.indexer else 0
+        config = self.config
         attention_seconds = tokens * self._attention_operations(seen) / (self.gpu.bf16_tflops * 1e12)
         narrow = [size for layer in range(config.layers) if (size := self._narrow_bytes_a_token(layer))]
         bandwidth = self.gpu.bandwidth_tb_s * 1e12
+        collectives_a_layer = 0 if self.gpus == 1 else 2
+        if self.token_ways > 1:
+            collectives_a_layer += 2
         return Work(
-            launches=launches,
-            collectives=config.layers * 2 * ((self.gpus > 1) + is_split),
+            launches=self._launches(),
+            collectives=config.layers * collectives_a_layer,
             sending_seconds=tokens * self._bytes_sent_a_token() / (self.gpu.link_gb_s * 1e9),
             reading_seconds=read / bandwidth,
             arithmetic_seconds=self._matmul_seconds(rows, tokens, may_use_fp8) + attention_seconds,
@@ -99,16 +102,26 @@ class Replica:
             narrow_reading_seconds=rows * self._attended(seen) * sum(narrow) / bandwidth,
         )
 
+    def _launches(self) -> int:
+        config = self.config
+        is_split = self.token_ways > 1
+        a_layer = _LAUNCHES_A_LAYER["latent" if isinstance(config.attention, LatentAttention) else "grouped"]
+        if is_split:
+            a_layer += _LAUNCHES_TO_SPLIT
+        indexers = len(config.indexer.layers) if config.indexer else 0
+        return _LAUNCHES_A_STEP + config.layers * a_layer + indexers * _LAUNCHES_AN_INDEXER[is_split]
+
     @property
     def _widths(self) -> int:
         """Of a head's query and its output together, as attention sees them."""
         shape = self.config.attention
-        return (
-            2 * shape.kv_rank + shape.rope_dim if isinstance(shape, LatentAttention) else 2 * shape.head_dim
-        )
+        if isinstance(shape, LatentAttention):
+            return 2 * shape.kv_rank + shape.rope_dim
+        return 2 * shape.head_dim
 
     def _matmul_seconds(self, rows: int, tokens: int, may_use_fp8: bool) -> float:
-        config, gpu, seconds = self.config, self.gpu, 0.0
+        config, gpu = self.config, self.gpu
+        seconds = 0.0
         for tensor in inventory(config):
             if tensor.is_multiplied:
                 uses: float = rows if tensor.name == "head" else tokens
@@ -116,9 +129,8 @@ class Replica:
                     uses *= config.experts.top_k / config.experts.count
                 is_fp8 = may_use_fp8 and isinstance(tensor.format(config, self.precision), Fp8)
                 tflops = gpu.fp8_tflops if is_fp8 and gpu.fp8_tflops else gpu.bf16_tflops
-                seconds += (
-                    2 * uses * math.prod(tensor.share(config, self.precision, self.gpus)) / (tflops * 1e12)
-                )
+                shard = tensor.share(config, self.precision, self.gpus)
+                seconds += 2 * uses * math.prod(shard) / (tflops * 1e12)
         return seconds
 
     def _attended(self, seen: int) -> int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from mkd.base import validate
-from mkd.base.display import html_fields
 from mkd.checkpoint import ModelName
 from mkd.config import Precision, parse_precision
 from mkd.errors import CapacityError
@@ -20,9 +19,9 @@ from mkd.scheduler.plans import LARGEST_BATCH
 _SPARE_DEVIATIONS = 2  # of a Poisson count of requests, which a decode replica has room for beyond its mean
 
 
-@dataclass(frozen=True)
-class DeploymentPlan:
-    """Every figure is an estimate."""
+@dataclass(frozen=True, repr=False)
+class DeploymentPlan(planner.PrintedPlan):
+    """The prefill and decode GPUs that some traffic needs. Every figure is an estimate."""
 
     model: str
     device: str
@@ -39,13 +38,6 @@ class DeploymentPlan:
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
-
-    def __repr__(self) -> str:
-        figures = (f"  {name:13}{figure}" for name, figure in self._figures().items())
-        return "\n".join([self._title(), *figures, "Assumptions", *(f"  - {a}" for a in self.assumptions)])
-
-    def _repr_html_(self) -> str:
-        return html_fields(self._title(), self._figures() | {"assumptions": "\n".join(self.assumptions)})
 
     def _title(self) -> str:
         return f"{self.model} on replicas of {self.gpus_per_replica} x {display_name(self.device)} (estimate)"
@@ -85,10 +77,12 @@ def plan_deployment(
     rate = validate.number("requests_per_second", requests_per_second, 1e-6, 1e6)
     first_target = validate.number("first_token_seconds", first_token_seconds, 1e-6, 1e4)
     token_target = validate.number("token_seconds", token_seconds, 1e-6, 10)
-    gpu, gpus = gpu_of(device), validate.integer("gpus", gpus, 1, 4096)
+    gpu = gpu_of(device)
+    gpus = validate.integer("gpus", gpus, 1, 4096)
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
-    subject = planner.read_subject(model, revision)
-    config, (loaded_prefill, loaded_decode) = subject.config, subject.precisions
+    subject, caveats = planner.read_outline(model, revision)
+    config = subject.config
+    loaded_prefill, loaded_decode = subject.precisions
     prompt = validate.integer("prompt_tokens", prompt_tokens, 1, config.max_positions - 1)
     output = validate.integer("output_tokens", output_tokens, 1, config.max_positions - prompt)
     ways = token_ways(config, gpus, validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS))
@@ -120,7 +114,7 @@ def plan_deployment(
         token_seconds=step,
         decode_limit=limit,
         assumptions=[
-            *subject.caveats,
+            *caveats,
             f"Prefill is {prefiller.precision.as_text()} and decode is {decoder.precision.as_text()}.",
             "Requests arrive at random, have these lengths, share no prefix, and go to any replica alike.",
             "A prefill replica takes one prompt at a time. The handoff's time is left out.",
@@ -165,14 +159,12 @@ def _decode_replicas(
             f"a token takes about {1000 * step(1):.1f} ms even for one request, so no replica meets "
             f"{1000 * target:g} ms; raise the target"
         )
+    # The mean at which `most` is _SPARE_DEVIATIONS standard deviations above it.
     mean = (math.sqrt(most + _SPARE_DEVIATIONS**2 / 4) - _SPARE_DEVIATIONS / 2) ** 2
     # By Little's law, a replica's rows are its arrival rate times the time that each request stays.
     replicas = math.ceil(rate * output * step(mean) / mean)
-    heights = range(1, math.ceil(mean) + 1)
-    rows = heights[bisect.bisect_left(heights, True, key=lambda n: n >= rate / replicas * output * step(n))]
-    return (
-        replicas,
-        rows,
-        step(rows),
-        "latency" if most < room else "memory" if most == fitting else "max_batch",
-    )
+    batches = range(1, math.ceil(mean) + 1)
+    rows = batches[bisect.bisect_left(batches, True, key=lambda n: n >= rate / replicas * output * step(n))]
+    if most < room:
+        return replicas, rows, step(rows), "latency"
+    return replicas, rows, step(rows), "memory" if most == fitting else "max_batch"
