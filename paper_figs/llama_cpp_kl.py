@@ -15,7 +15,7 @@ import numpy as np
 from mkd.bench import machine
 from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location
-from mkd.evaluate.windows import cut_windows
+from mkd.evaluate.windows import read_windows
 
 FORMATS = ("Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0")
 HALF = 256  # llama-perplexity scores the second half of a window
@@ -33,10 +33,11 @@ def perplexity_tool(llama: Path, format: str, logits: Path, *flags: str | Path) 
 
 
 def main(llama: Path, text: Path) -> None:
-    tokenizer, _ = open_checkpoint(Location(DEFAULT_MODEL, False)).open_tokenizer()
+    checkpoint = open_checkpoint(Location(DEFAULT_MODEL, False))
+    tokenizer, _ = checkpoint.open_tokenizer()
     assert tokenizer
     # The tool wants twice the text that it reads.
-    windows = cut_windows([text.read_text()], tokenizer, 4, [HALF], 4 * HALF, stride=80_000).windows
+    windows = read_windows(text, checkpoint, 4, [HALF], 4 * HALF, stride=80_000).windows
     reports: dict[str, list[str]] = {format: [] for format in FORMATS}
     with tempfile.TemporaryDirectory() as folder:
         source, logits = Path(folder, "window.txt"), Path(folder, "logits")

@@ -17,7 +17,7 @@ from mkd.scheduler.settings import Settings
 
 
 class Adapter(LM):
-    """Nothing is truncated: an item that does not fit `max_context` raises."""
+    """An engine behind the harness's interface. An item past `max_context` raises, and is never cut."""
 
     def __init__(self, llm: Engine, label: str, show_progress: bool) -> None:
         super().__init__()
@@ -34,11 +34,10 @@ class Adapter(LM):
 
         def add(members: Sequence[int], position: int, logprobs: np.ndarray) -> None:
             for index in members:
-                token, (total, is_greedy) = pairs[index][1][position], results[index]
-                results[index] = (
-                    total + float(logprobs[token]),
-                    is_greedy and bool(logprobs.argmax() == token),
-                )
+                token = pairs[index][1][position]
+                total, is_greedy = results[index]
+                is_greedy &= bool(logprobs.argmax() == token)
+                results[index] = total + float(logprobs[token]), is_greedy
 
         groups = list(sharing.values())
         runs = [
@@ -70,7 +69,8 @@ class Adapter(LM):
 
     def _tokens(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As the harness's own models cut a pair: spaces go with the answer, and both are encoded as one."""
-        prompt, whole = self._context(context.rstrip()), self._llm.tokenize(context + continuation)
+        prompt = self._context(context.rstrip())
+        whole = self._llm.tokenize(context + continuation)
         if not context.strip() and whole[0] != prompt[0]:
             whole = prompt + whole
         if len(whole) <= len(prompt):

@@ -14,7 +14,7 @@ from mkd.config import Precision
 from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes, shows_progress
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport, mean_with_interval
 from mkd.evaluate.scoring import finished_indices, scoring_request
-from mkd.evaluate.windows import PLACES, POSITIONS, TOKENS, Window, read_windows
+from mkd.evaluate.windows import Window, read_windows
 
 DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8", "fp8/int4,rest=int4,kv=fp8")
 NOISE_FLOOR = {"bf16 (noise floor)": "bf16,activations=bf16"}
@@ -25,9 +25,9 @@ def text(
     file: str | os.PathLike[str],
     recipes: Recipes = DEFAULT_RECIPES,
     *,
-    windows: int = PLACES,
-    positions: Sequence[int] = POSITIONS,
-    length: int = TOKENS,
+    windows: int | None = None,
+    positions: Sequence[int] | None = None,
+    length: int | None = None,
     stride: int | None = None,
     noise_floor: bool = True,
     **options: Any,
@@ -76,11 +76,12 @@ def _run(
     observe: Callable[[int, np.ndarray], None],
 ) -> dict[str, Any]:
     """Calls `observe` with each scored token's index over all windows, and its predicted distribution."""
-    llm, requests, first = recipe.load(options), [], 0
+    llm = recipe.load(options)
     before = llm.stats()
+    requests = []
+    first = 0
     for window in windows:
-        shifted = functools.partial(lambda first, index, logprobs: observe(first + index, logprobs), first)
-        requests.append(scoring_request(llm, *window, shifted))
+        requests.append(scoring_request(llm, *window, observe, first))
         first += len(window.scored)
     list(finished_indices(llm, requests, label, shows_progress(options)))
     return describe(llm, before)

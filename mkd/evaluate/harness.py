@@ -16,16 +16,14 @@ from mkd.checkpoint.files import pinned
 from mkd.engine import Engine
 from mkd.errors import OptionError, needing_extra
 from mkd.evaluate.kept_answers import answers_file
-from mkd.evaluate.recipes import Recipes, describe, parse_recipes, shows_progress
-from mkd.evaluate.reports import TaskReport, paired_rows
-
-DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8")
+from mkd.evaluate.recipes import TASK_RECIPES, Recipes, Scores, compare, parse_recipes, shows_progress
+from mkd.evaluate.reports import TaskReport
 
 
 def tasks(
     model: ModelName,
     names: Sequence[str],
-    recipes: Recipes = DEFAULT_RECIPES,
+    recipes: Recipes = TASK_RECIPES,
     *,
     data: str | os.PathLike[str] | None = None,
     limit: int | None = None,
@@ -49,18 +47,15 @@ def tasks(
     names = names.split(",") if isinstance(names, str) else names
     loaded = load_tasks([name.strip().lower() for name in names], Path(data) if data else None, shots)
 
-    about, scores = {}, defaultdict[tuple[str, str], dict[str, np.ndarray]](dict)
-    for name, recipe in chosen.items():
-        llm = recipe.load(options)
-        before, kept = llm.stats(), answers_file(llm)
+    def score(llm: Engine, recipe: str) -> Scores:
+        kept = answers_file(llm)
+        scores = {}
         for task, parts in loaded.items():
-            for metric, values in _score(
-                llm, f"{name}: {task}", parts, limit, kept, shows_progress(options)
-            ).items():
-                scores[task, metric][name] = values
-        about[name] = describe(llm, before)
-        del llm
-    return TaskReport(os.fspath(model), about, paired_rows(scores))
+            by_metric = _score(llm, f"{recipe}: {task}", parts, limit, kept, shows_progress(options))
+            scores |= {(task, metric): values for metric, values in by_metric.items()}
+        return scores
+
+    return compare(model, chosen, options, score)
 
 
 def _score(

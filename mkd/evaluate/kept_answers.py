@@ -26,9 +26,8 @@ _DECIDE_NOTHING = ("model", "revision", "pool_limit")  # of `Engine.describe`
 
 def answers_file(llm: Engine) -> Path | None:
     """None where a user's own code runs, or a process whose code and machine cannot be seen."""
-    if llm.describe()["role"] != "both" or not all(
-        map(_is_built_in, (llm.prefill_weights, llm.decode_weights))
-    ):
+    phases = llm.prefill_weights, llm.decode_weights
+    if llm.describe()["role"] != "both" or not all(map(_is_built_in, phases)):
         return None
     path = cache_dir("answers") / f"{_fingerprint(llm)}.db"
     try:

@@ -1,21 +1,23 @@
 """Which parts of a model `sensitivity` measures, its report, and the mixed recipe that follows from it."""
 
 import dataclasses
-import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import tomli_w
+
 from mkd.base import validate
-from mkd.base.display import html_table, table
 from mkd.config import ModelConfig, Precision, WeightChoice, parse_precision
 from mkd.errors import OptionError, needing_extra
-from mkd.evaluate.reports import Table, interval
+from mkd.evaluate.reports import Report, Table, interval
 from mkd.memory import byte_counts
 from mkd.model.inventory import Tensor, inventory
 
-NARROW, WIDE = "uint4", "int8,kv=int8"  # by default
+# The formats that are compared by default.
+NARROW = "uint4"
+WIDE = "int8,kv=int8"
 
 _FEED_FORWARD = {
     f"{prefix}{name}" for prefix in ("", "shared_", "expert_") for name in ("gate", "up", "down")
@@ -36,16 +38,18 @@ class Part(NamedTuple):
     bytes_saved: int
 
     def row(self, kl: dict[str, float]) -> dict[str, Any]:
-        figures = {
+        cost = {
             "kl": kl,
             "bytes_saved": self.bytes_saved,
             "kl_per_gib": kl["mean"] * 2**30 / self.bytes_saved,
         }
-        return {"name": self.name, "layer": self.layer, "half": self.half, **figures}
+        return {"name": self.name, "layer": self.layer, "half": self.half, **cost}
 
 
 @dataclass(frozen=True)
 class Mixer:
+    """Makes recipes that hold each matrix of a model in either a narrow format or a wide one."""
+
     config: ModelConfig
     narrow: WeightChoice
     wide: Precision
@@ -82,7 +86,7 @@ class Mixer:
         for tensor in savings:
             members[tensor.name, None, _half(tensor)].append(tensor)
             if tensor.layer is not None:
-                members[_layer_name(tensor), tensor.layer, _half(tensor)].append(tensor)
+                members[f"layer {tensor.layer} {_half(tensor)}", tensor.layer, _half(tensor)].append(tensor)
         parts = [
             Part(*key, tuple(tensors), sum(map(savings.__getitem__, tensors)))
             for key, tensors in members.items()
@@ -101,15 +105,21 @@ class Mixer:
 
     def within(self, budget: int | str, kl: Mapping[str, float]) -> Precision:
         """Matrices are widened in order of KL for each byte, while they fit. `kl` is by a part's name."""
-        spare, savings, costs, widened = self.spare_bytes(budget), self.savings, self.estimates(kl), set()
+        spare = self.spare_bytes(budget)
+        savings = self.savings
+        costs = self._matrix_kls(kl)
+        widened = set()
         for tensor in sorted(savings, key=lambda tensor: -costs[tensor] / savings[tensor]):
             if savings[tensor] <= spare:
                 spare -= savings[tensor]
                 widened.add(tensor)
         return self._precision(widened)
 
-    def estimates(self, kl: Mapping[str, float]) -> dict[Tensor, float]:
-        """A half-layer's KL is shared among its matrices as their kinds' are. One alone is too noisy."""
+    def _matrix_kls(self, kl: Mapping[str, float]) -> dict[Tensor, float]:
+        """Each matrix's KL, which is too noisy to measure alone.
+
+        The KL of half a layer is divided among its matrices in proportion to the mean KL of their kinds.
+        """
         parts = self.parts
         typical = {part.name: kl[part.name] / len(part.tensors) for part in parts if part.layer is None}
         costs = {tensor: typical[tensor.name] for part in parts for tensor in part.tensors}
@@ -137,10 +147,6 @@ def _half(tensor: Tensor) -> str:
     return "feed-forward" if tensor.name in _FEED_FORWARD else "attention"
 
 
-def _layer_name(tensor: Tensor) -> str:
-    return f"layer {tensor.layer} {_half(tensor)}"
-
-
 def _patterns(some: Sequence[Tensor], among: Sequence[Tensor]) -> list[str]:
     """Paths, with a star where it stands for a whole kind or for all of a layer's experts."""
     names_left_out = {tensor.name for tensor in among if tensor not in some}
@@ -156,7 +162,9 @@ def _patterns(some: Sequence[Tensor], among: Sequence[Tensor]) -> list[str]:
 
 
 @dataclass(frozen=True, repr=False)
-class SensitivityReport:
+class SensitivityReport(Report):
+    """The parts of a model, ranked by the KL that rounding each one costs for a byte saved."""
+
     model: str
     tokens: int
     rows: list[dict[str, Any]]  # most KL for each byte first; a kind of matrix has None for its layer
@@ -169,25 +177,12 @@ class SensitivityReport:
 
     def to_toml(self, budget: int | str) -> str:
         """That recipe as a config file."""
-        lines = [f"model = {json.dumps(self.model, ensure_ascii=False)}"]
-        for phase, precision in zip(("prefill", "decode"), self.recipe(budget), strict=True):
-            if not all(
-                isinstance(one, str)
-                for one in (self._mixer.narrow, precision.weights, precision.kv, precision.rest)
-            ):
-                raise OptionError(
-                    "a config file holds only built-in formats; use the report's recipe in Python"
-                )
-            fields = precision.to_dict()
-            overrides = fields.pop("overrides", {})
-            lines += ["", f"[{phase}]", *(f"{name} = {json.dumps(value)}" for name, value in fields.items())]
-            if overrides:
-                lines += [
-                    "",
-                    f"[{phase}.overrides]",
-                    *(f'"{path}" = "{name}"' for path, name in overrides.items()),
-                ]
-        return "\n".join(lines) + "\n"
+        prefill, decode = self.recipe(budget)
+        if not all(
+            isinstance(one, str) for one in (self._mixer.narrow, prefill.weights, prefill.kv, prefill.rest)
+        ):
+            raise OptionError("a config file holds only built-in formats; use the report's recipe in Python")
+        return tomli_w.dumps({"model": self.model, "prefill": prefill.to_dict(), "decode": decode.to_dict()})
 
     def figure(self) -> "Figure":
         with needing_extra("plots"):
@@ -197,12 +192,6 @@ class SensitivityReport:
     def to_dict(self) -> dict[str, Any]:
         formats = {"narrow": str(self._mixer.narrow), "wide": self._mixer.wide.to_dict()}
         return {"model": self.model, "tokens": self.tokens, **formats, "rows": self.rows}
-
-    def __repr__(self) -> str:
-        return "\n\n".join(f"{caption}\n{table(header, rows)}" for caption, header, rows in self._tables())
-
-    def _repr_html_(self) -> str:
-        return "".join(html_table(*one) for one in self._tables())
 
     def _tables(self) -> list[Table]:
         what = f"KL in nats from {self.model} in float32 over {self.tokens} tokens"

@@ -1,7 +1,7 @@
 """Measuring sensitivity: the float32 model, with one layer or one kind of matrix rounded at a time.
 
-Prompts keep their exact KV, as they would with wide prefill weights. Nothing else is rounded: the change
-would stir that rounding, and be drowned by it. A layer's run starts from the exact stream at that layer.
+Prompts keep their exact KV, as they would with wide prefill weights. Nothing else is rounded, since other
+rounding errors would shift and hide the effect. A layer's run starts from the exact stream at that layer.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from mkd.config import Precision, WeightChoice
 from mkd.errors import CheckpointError, RequestError
 from mkd.evaluate.mixing import NARROW, WIDE, Mixer, SensitivityReport
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, mean_with_interval
-from mkd.evaluate.windows import PLACES, POSITIONS, TOKENS, Window, read_windows
+from mkd.evaluate.windows import Window, read_windows
 from mkd.model import decoder
 from mkd.model.context import Context
 from mkd.model.inventory import Tensor
@@ -43,9 +43,9 @@ def sensitivity(
     *,
     narrow: WeightChoice = NARROW,
     wide: Precision | WeightChoice = WIDE,
-    windows: int = PLACES,
-    positions: Sequence[int] = POSITIONS,
-    length: int = TOKENS,
+    windows: int | None = None,
+    positions: Sequence[int] | None = None,
+    length: int | None = None,
     stride: int | None = None,
     progress: bool = True,
 ) -> SensitivityReport:
@@ -56,7 +56,8 @@ def sensitivity(
     checkpoint = open_checkpoint(Location(model, validate.flag("progress", progress)))
     mixer = Mixer.create(checkpoint.config, narrow, wide)
     cut = read_windows(file, checkpoint, windows, positions, length, stride).windows
-    run, rows = _Run(checkpoint, mixer, cut), []
+    run = _Run(checkpoint, mixer, cut)
+    rows = []
     for part in tracker("Measuring", progress)(mixer.parts):
         kl = run.kl(part.tensors)
         if not np.isfinite(kl).all():
@@ -67,7 +68,7 @@ def sensitivity(
 
 
 class _Run:
-    """Each window has a page to itself. Scored tokens fill their own slots, so runs share the prompts."""
+    """The float32 model over some windows, each in a page of its own. Every run reuses the prompts' KV."""
 
     def __init__(self, checkpoint: Checkpoint, mixer: Mixer, windows: Sequence[Window]) -> None:
         config, self._source = checkpoint.config, checkpoint.open_source()
@@ -85,7 +86,7 @@ class _Run:
         self._page_size = round_up(longest, _PAGE_MULTIPLE)
         self._cache = list(allocate(abstract_cache(self._setup, len(windows), self._page_size, {})).layers)
 
-        # As in `text`, the prompt's last token goes with the scored ones, so that the first feels it.
+        # As in `text`, the prompt's last token goes with the scored ones, so that it is rounded too.
         prompts = [window.prompt[:-1] for window in windows]
         stream, context = self._embed([0] * len(windows), prompts)
         for index, layer in enumerate(self._layers):

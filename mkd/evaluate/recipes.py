@@ -3,10 +3,12 @@
 import gc
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mkd.base.validate import read_toml
 from mkd.checkpoint import ModelName, open_checkpoint
@@ -16,15 +18,21 @@ from mkd.engine import Engine, Model
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.reports import Stats
 from mkd.errors import OptionError
+from mkd.evaluate.reports import TaskReport, mean_with_interval
 from mkd.formats import Simulated, WeightFormat
 from mkd.memory import byte_counts
 from mkd.model.inventory import check_overrides
 
 Recipes = Mapping[str, Any] | Sequence[Any]
+Scores = dict[tuple[str, str], np.ndarray]  # by task and metric, each item's
+
+TASK_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8")  # by default
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A model to evaluate, with the precisions to load it in unless it is already loaded."""
+
     model: ModelName | Model | Engine
     prefill: Precision | None = None
     decode: Precision | None = None
@@ -102,13 +110,41 @@ def _parse(model: ModelName, spec: Any) -> Recipe:
         if _architecture(spec) != _architecture(model):
             raise OptionError(f"recipe {spec} is another model than {model}")
         return Recipe(spec, *open_checkpoint(Location(spec)).as_stored())
-    phases = spec.split("/") if isinstance(spec, str) else spec if isinstance(spec, list | tuple) else [spec]
+    if isinstance(spec, str):
+        phases = spec.split("/")
+    else:
+        phases = list(spec) if isinstance(spec, list | tuple) else [spec]
     try:
         if len(phases) not in (1, 2):
             raise OptionError("it must have one or two phases")
         return Recipe(model, parse_precision("prefill", phases[0]), parse_precision("decode", phases[-1]))
     except OptionError as error:
         raise OptionError(f"recipe {spec!r} is neither a checkpoint nor PREFILL/DECODE: {error}") from None
+
+
+def compare(
+    model: ModelName,
+    recipes: Mapping[str, Recipe],
+    options: Mapping[str, Any],
+    score: Callable[[Engine, str], Scores],
+) -> TaskReport:
+    """Calls `score` with each recipe's engine and name, one engine at a time, and pairs the items."""
+    about, scores = {}, {}
+    for name, recipe in recipes.items():
+        llm = recipe.load(options)
+        before = llm.stats()
+        scores[name] = score(llm, name)
+        about[name] = describe(llm, before)
+        del llm
+    first = next(iter(recipes))
+    rows = []
+    for (task, metric), baseline in scores[first].items():
+        for name in recipes:
+            values = scores[name][task, metric]
+            row = {"task": task, "metric": metric, "recipe": name, "items": len(values)}
+            difference = None if name == first else mean_with_interval(values - baseline)
+            rows.append(row | {"score": mean_with_interval(values), "difference": difference})
+    return TaskReport(os.fspath(model), about, rows)
 
 
 def describe(llm: Engine, before: Stats) -> dict[str, Any]:

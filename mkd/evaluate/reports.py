@@ -1,7 +1,7 @@
 """The results of an evaluation: plain data to plot, which prints as a table."""
 
+import abc
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,23 @@ Table = tuple[str, list[str], list[list[str]]]  # caption, header, rows
 _RESAMPLES = 4000
 
 
+class Report(abc.ABC):
+    """A result that prints as tables, in a terminal or a notebook."""
+
+    @abc.abstractmethod
+    def _tables(self) -> list[Table]: ...
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{caption}\n{table(header, rows)}" for caption, header, rows in self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(html_table(*one) for one in self._tables())
+
+
 @dataclass(frozen=True, repr=False)
-class TextReport:
+class TextReport(Report):
+    """Each recipe's KL from the float32 model, and its perplexity, on one text."""
+
     model: str
     tokens: int
     reference: dict[str, Any]  # its perplexity, and what it ran on
@@ -32,27 +47,13 @@ class TextReport:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"kl": {name: kl.round(5).tolist() for name, kl in self.kl.items()}}
 
-    def __repr__(self) -> str:
-        return _as_text(self._tables())
-
-    def _repr_html_(self) -> str:
-        return "".join(html_table(*one) for one in self._tables())
-
     def _tables(self) -> list[Table]:
         caption = (
             f"KL in nats from {self.model} in float32 (perplexity {self.reference['perplexity']:.2f}), "
             f"over {self.tokens} tokens"
         )
-        header = [
-            "recipe",
-            "KL (95%)",
-            "KL p99",
-            "same top",
-            "perplexity",
-            "saturated",
-            "weights",
-            "KV tokens/GiB",
-        ]
+        header = ["recipe", "KL (95%)", "KL p99", "same top", "perplexity", "saturated"]
+        header += ["weights", "KV tokens/GiB"]
         cells = [
             [
                 row["recipe"],
@@ -75,7 +76,9 @@ class TextReport:
 
 
 @dataclass(frozen=True, repr=False)
-class TaskReport:
+class TaskReport(Report):
+    """Each recipe's score on some tasks, and its difference from the first recipe's on the same items."""
+
     model: str
     recipes: dict[str, dict[str, Any]]  # what each ran on; the first is the baseline
     rows: list[dict[str, Any]]  # one for each task, metric and recipe
@@ -83,13 +86,7 @@ class TaskReport:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def __repr__(self) -> str:
-        return _as_text([self._table()])
-
-    def _repr_html_(self) -> str:
-        return html_table(*self._table())
-
-    def _table(self) -> Table:
+    def _tables(self) -> list[Table]:
         cells = [
             [
                 *(str(row[name]) for name in ("task", "metric", "items", "recipe")),
@@ -99,19 +96,7 @@ class TaskReport:
             for row in self.rows
         ]
         header = ["task", "metric", "items", "recipe", "score (95%)", "paired difference (95%)"]
-        return f"{self.model}; differences are from {next(iter(self.recipes))}", header, cells
-
-
-def paired_rows(scores: Mapping[tuple[str, str], Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
-    """From each item's score, by task and metric and then by recipe. Differences are from the first."""
-    rows = []
-    for (task, metric), by_recipe in scores.items():
-        first = next(iter(by_recipe))
-        for name, values in by_recipe.items():
-            row = {"task": task, "metric": metric, "recipe": name, "items": len(values)}
-            difference = None if name == first else mean_with_interval(values - by_recipe[first])
-            rows.append(row | {"score": mean_with_interval(values), "difference": difference})
-    return rows
+        return [(f"{self.model}; differences are from {next(iter(self.recipes))}", header, cells)]
 
 
 def _if_nominal(row: dict[str, Any], flag: str) -> str:
@@ -122,15 +107,12 @@ def interval(figure: dict[str, float], form: str) -> str:
     return f"{form} ({form} to {form})".format(figure["mean"], figure["low"], figure["high"])
 
 
-def _as_text(tables: list[Table]) -> str:
-    return "\n\n".join(f"{caption}\n{table(header, rows)}" for caption, header, rows in tables)
-
-
 def mean_with_interval(values: np.ndarray, block: int = 1) -> dict[str, float]:
     """Runs of `block` values are resampled together, for neighbours that are not independent."""
     starts = np.arange(0, len(values), block)
-    sums, sizes = np.add.reduceat(values, starts), np.diff(starts, append=len(values))
-    dice = np.random.default_rng(0)
-    draws = (dice.integers(len(starts), size=len(starts)) for _ in range(_RESAMPLES))
+    sums = np.add.reduceat(values, starts)
+    sizes = np.diff(starts, append=len(values))
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(starts), size=len(starts)) for _ in range(_RESAMPLES))
     low, high = np.percentile([sums[draw].sum() / sizes[draw].sum() for draw in draws], [2.5, 97.5])
     return {"mean": float(values.mean()), "low": float(low), "high": float(high)}

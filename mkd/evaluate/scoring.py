@@ -15,9 +15,9 @@ from mkd.text.prompts import Prompt
 
 
 def _split(prompt: list[int]) -> tuple[list[int], list[int]]:
-    """The last prompt token goes through decode, so that even a one-token answer feels its precision.
+    """The last prompt token goes through decode, so that even a one-token answer is in its precision.
 
-    Only a prompt of one token cannot spare it.
+    A prompt of one token is prefilled whole.
     """
     cut = max(len(prompt) - 1, 1)
     return prompt[:cut], prompt[cut:]
@@ -32,15 +32,19 @@ def decoding_request(llm: Engine, prompt: Prompt, max_tokens: int, **settings: A
 
 
 def scoring_request(
-    llm: Engine, prompt: list[int], continuation: list[int], observe: Callable[[int, np.ndarray], Any]
+    llm: Engine,
+    prompt: list[int],
+    continuation: list[int],
+    observe: Callable[[int, np.ndarray], Any],
+    first: int = 0,
 ) -> Request:
-    """Calls `observe(i, log-probabilities)` with the prediction of each `continuation[i]`."""
+    """Calls `observe(first + i, log-probabilities)` with the prediction of each `continuation[i]`."""
     prefilled, decoded = _split(prompt)
 
     def normalised(index: int, logits: np.ndarray) -> None:
         if index >= len(decoded):
             shifted = logits - logits.max()
-            observe(index - len(decoded), shifted - np.log(np.exp(shifted).sum()))
+            observe(first + index - len(decoded), shifted - np.log(np.exp(shifted).sum()))
 
     forced = decoded + continuation
     return llm.prepare(prefilled, forced=forced, observe=normalised, max_tokens=len(forced), ignore_eos=True)

@@ -14,7 +14,7 @@ _COST = "KL for each GiB saved, in nats"
 
 
 class _ShownFigure(Figure):
-    """A notebook shows a plain figure only once pyplot has drawn something."""
+    """A figure that a notebook shows. A plain one appears only once pyplot has drawn something."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(picture := io.BytesIO(), format="png")

@@ -40,7 +40,8 @@ def _parts(name: str) -> Iterator[str]:
 
 
 def _build(name: str, part: str, folder: Path | None, shots: int | None) -> Any:
-    config, changes = _manager().task_index[part].cfg, dict[str, Any](task=part)
+    config = _manager().task_index[part].cfg
+    changes: dict[str, Any] = {"task": part}
     if config.get("unsafe_code"):
         raise OptionError(f"task {name} runs generated code, which mkd never does")
     if shots is not None:

@@ -1,8 +1,7 @@
-"""How often each recipe makes a valid tool call, with nothing to hold it to one unless that is asked for."""
+"""How often each recipe makes a valid tool call. Decoding is unconstrained unless asked otherwise."""
 
 import json
 import os
-from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +12,13 @@ from mkd.checkpoint import ModelName
 from mkd.checkpoint.files import pinned
 from mkd.engine import Engine
 from mkd.errors import RequestError, first_line, needing_extra
-from mkd.evaluate.harness import DEFAULT_RECIPES
-from mkd.evaluate.recipes import Recipes, describe, parse_recipes, shows_progress
-from mkd.evaluate.reports import TaskReport, paired_rows
+from mkd.evaluate.recipes import TASK_RECIPES, Recipes, Scores, compare, parse_recipes, shows_progress
+from mkd.evaluate.reports import TaskReport
 from mkd.evaluate.scoring import decoding_request, finished_indices
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import SETTING_NAMES
 from mkd.text import rows
-from mkd.text.chat.tools import ToolCall, Wishes
+from mkd.text.chat.tools import Wishes
 from mkd.text.prompt_rows import PROMPT_COLUMNS, interpret
 
 _LONGEST_TOOLS = 2**24  # characters; the engine has its own limit
@@ -28,6 +26,8 @@ _DATE = "2026-01-15"  # for a template that prints one, so that scores are the s
 
 
 class _Case(NamedTuple):
+    """One row of the file: what to ask, and how to judge the reply."""
+
     messages: Any
     asked: dict[str, Any]  # of `Engine.read`
     max_tokens: int
@@ -38,7 +38,7 @@ class _Case(NamedTuple):
 def tools(
     model: ModelName,
     file: str | os.PathLike[str],
-    recipes: Recipes = DEFAULT_RECIPES,
+    recipes: Recipes = TASK_RECIPES,
     *,
     limit: int | None = None,
     hold_tool_calls: bool = False,
@@ -52,22 +52,19 @@ def tools(
     model = pinned(model, options.pop("revision", None))
     chosen = parse_recipes(model, recipes, options)
     limit = None if limit is None else validate.integer("limit", limit, 1)
-    cases, task = rows.read_all(Path(file), _case, PROMPT_COLUMNS)[:limit], Path(file).stem
-    about, scores = {}, defaultdict[tuple[str, str], dict[str, np.ndarray]](dict)
-    for name, recipe in chosen.items():
-        llm = recipe.load(options)
-        before = llm.stats()
-        requests = [
-            _request(llm, number, case, hold_tool_calls) for number, case in enumerate(cases, start=1)
-        ]
-        list(finished_indices(llm, requests, name, shows_progress(options)))
+    cases = rows.read_all(Path(file), _case, PROMPT_COLUMNS)[:limit]
+    task = Path(file).stem
+
+    def score(llm: Engine, recipe: str) -> Scores:
+        requests = [_request(llm, number, case, hold_tool_calls) for number, case in enumerate(cases, 1)]
+        list(finished_indices(llm, requests, recipe, shows_progress(options)))
         pairs = list(zip(cases, requests, strict=True))
-        scores[task, "valid"][name] = np.array([_is_valid(*pair) for pair in pairs], float)
+        scores = {(task, "valid"): np.array([_is_valid(*pair) for pair in pairs], float)}
         if right := [_is_valid(*pair) and _is_expected(*pair) for pair in pairs if pair[0].expected]:
-            scores[task, "as expected"][name] = np.array(right, float)
-        about[name] = describe(llm, before)
-        del llm
-    return TaskReport(os.fspath(model), about, paired_rows(scores))
+            scores[task, "as expected"] = np.array(right, float)
+        return scores
+
+    return compare(model, chosen, options, score)
 
 
 def _case(row: dict[str, Any]) -> _Case:
@@ -81,9 +78,10 @@ def _case(row: dict[str, Any]) -> _Case:
             f"{min(others)} cannot be set, since recipes are paired under plain greedy decoding"
         )
     asked["template"] = {"now": _DATE, **asked.get("template", {})}
-    known, validators = Wishes.parse(_LONGEST_TOOLS, asked.get("tools")).tools, {}
+    known = Wishes.parse(_LONGEST_TOOLS, asked.get("tools")).tools
     if not known or any(tool.is_strict for tool in known.values()):
         raise RequestError("a row needs tools, and none may be strict, which would make every call valid")
+    validators = {}
     for name, tool in known.items():
         kind = jsonschema.validators.validator_for(tool.parameters)
         try:
@@ -103,9 +101,8 @@ def _is_a_call(value: Any) -> bool:
 
 def _request(llm: Engine, number: int, case: _Case, hold: bool) -> Request:
     try:
-        return decoding_request(
-            llm, llm.read(case.messages, hold_tool_calls=hold, **case.asked), case.max_tokens
-        )
+        prompt = llm.read(case.messages, hold_tool_calls=hold, **case.asked)
+        return decoding_request(llm, prompt, case.max_tokens)
     except RequestError as error:
         raise RequestError(f"case {number}: {error}") from None
 
@@ -113,17 +110,17 @@ def _request(llm: Engine, number: int, case: _Case, hold: bool) -> Request:
 def _is_valid(case: _Case, request: Request) -> bool:
     from referencing.exceptions import Unresolvable
 
-    def fits(call: ToolCall) -> bool:
+    if request.finish_reason != "tool_calls":
+        return False
+    for call in request.tool_calls:
+        validator = case.validators.get(call.name)
         try:
-            return call.name in case.validators and case.validators[call.name].is_valid(
-                json.loads(call.arguments)
-            )
+            if validator is None or not validator.is_valid(json.loads(call.arguments)):
+                return False
         except Unresolvable as error:
-            raise RequestError(
-                f"the parameters of {call.name} refer to {error.ref}, which they lack"
-            ) from None
-
-    return request.finish_reason == "tool_calls" and all(map(fits, request.tool_calls))
+            message = f"the parameters of {call.name} refer to {error.ref}, which they lack"
+            raise RequestError(message) from None
+    return True
 
 
 def _is_expected(case: _Case, request: Request) -> bool:

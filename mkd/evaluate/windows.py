@@ -8,27 +8,23 @@ from typing import NamedTuple
 from mkd.base import validate
 from mkd.checkpoint import Checkpoint
 from mkd.errors import OptionError, RequestError
-from mkd.text.corpus import Document, read_documents
+from mkd.text.corpus import read_documents
 from mkd.text.tokenizer import Tokenizer
 
-
-class _Default(int):
-    """A setting that the user left alone, and that may therefore shrink to fit a short file."""
-
-
-PLACES, TOKENS = (
-    _Default(8),
-    _Default(256),
-)  # the second is both a prompt's length and what is scored after it
-POSITIONS = (TOKENS,)
+_PLACES = 8  # by default, and at most as many as the file holds
+_TOKENS = 256  # by default, both a prompt's length and what is scored after it
 
 
 class Window(NamedTuple):
+    """A prompt, and the tokens after it whose predictions are scored."""
+
     prompt: list[int]
     scored: list[int]
 
 
 class Cut(NamedTuple):
+    """The windows that were chosen from a file."""
+
     windows: list[Window]
     positions: list[int]  # each place in a text has a window for each of these; conversations have none
 
@@ -41,49 +37,39 @@ def read_windows(
     length: int | None,
     stride: int | None,
 ) -> Cut:
-    """What is left to its default, or is None, is fitted to the file. What is given is kept or refused."""
-    positions = None if positions is POSITIONS else positions
+    """`count` places, spread over the file. Text is scored for `length` tokens after each of `positions`.
+
+    In conversations a place is an assistant's turn, of which the first `length` tokens are scored.
+    A setting that is None is fitted to the file. One that is given is kept or refused.
+    """
     if positions is not None:
         if not isinstance(positions, list | tuple | range) or not positions:
             raise OptionError(f"positions must be a list of prompt lengths, not {positions!r}")
         positions = sorted({validate.integer("a position", position, 2) for position in positions})
-    count, length, stride = (
-        None if isinstance(value, _Default | None) else validate.integer(name, value, 1)
-        for name, value in {"windows": count, "length": length, "stride": stride}.items()
-    )
+    count = None if count is None else validate.integer("windows", count, 1)
+    length = None if length is None else validate.integer("length", length, 1)
+    stride = None if stride is None else validate.integer("stride", stride, 1)
     documents = read_documents(file)
-    if not isinstance(documents[0], str) and (stride or positions not in (None, [TOKENS])):
-        raise OptionError("positions and stride apply to text; a conversation's prompt is its earlier turns")
     if not (tokenizer := checkpoint.open_tokenizer()[0]):
         raise RequestError(f"{checkpoint.name} has no tokenizer, so it cannot read text")
-    return cut_windows(documents, tokenizer, count, positions, length, stride)
-
-
-def cut_windows(
-    documents: Sequence[Document],
-    tokenizer: Tokenizer,
-    count: int | None,
-    positions: Sequence[int] | None,
-    length: int | None,
-    stride: int | None,
-) -> Cut:
-    """`count` places, spread over the file. Text is scored for `length` tokens at each of `positions`.
-
-    In conversations a place is an assistant's turn, of which the first `length` tokens are scored.
-    """
     texts = [document for document in documents if isinstance(document, str)]
     if not texts:
-        return Cut(_turns(documents, tokenizer, count, length or TOKENS), [])
+        if stride or positions not in (None, [_TOKENS]):
+            raise OptionError(
+                "positions and stride apply to text; a conversation's prompt is its earlier turns"
+            )
+        return Cut(_turns(documents, tokenizer, count, length or _TOKENS), [])
     if len(texts) < len(documents):
         raise RequestError("the file mixes text and conversations; evaluate them apart")
+
     opening = tokenizer.opening
     tokens = tokenizer.encode("\n\n".join(texts))[len(opening) :]
     # Only a file that cannot hold one window gets shorter ones. A given count is of whole windows.
     room = len(tokens) if count is None else sys.maxsize
-    positions = positions or [max(min(TOKENS, room - (length or room // 2)), 2)]
-    length = length or max(min(TOKENS, room - max(positions)), 1)
+    positions = positions or [max(min(_TOKENS, room - (length or room // 2)), 2)]
+    length = length or max(min(_TOKENS, room - max(positions)), 1)
     span = max(positions) + length
-    count = count or max(min(PLACES, (len(tokens) - span) // (stride or span) + 1), 1)
+    count = count or max(min(_PLACES, (len(tokens) - span) // (stride or span) + 1), 1)
     stride = stride or max((len(tokens) - span) // max(count - 1, 1), span)
     if (needed := (count - 1) * stride + span) > len(tokens):
         raise RequestError(
@@ -105,7 +91,7 @@ def _turns(conversations: Sequence, tokenizer: Tokenizer, count: int | None, len
         for index, message in enumerate(messages)
         if index and message.get("role") == "assistant" and message.get("content")
     ]
-    count = count or max(min(PLACES, len(turns)), 1)
+    count = count or max(min(_PLACES, len(turns)), 1)
     if len(turns) < count:
         raise RequestError(
             f"the file has {len(turns)} assistant turns, fewer than the {count} windows asked for"
