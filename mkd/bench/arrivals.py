@@ -10,10 +10,13 @@ from mkd.errors import RequestError
 from mkd.text.rows import read_all
 
 _FIELDS = ("time", "prompt", "prompt_tokens", "output_tokens")
-_LONGEST, _LATEST_SECONDS = 2**24, 1e10
+_LONGEST = 2**24
+_LATEST_SECONDS = 1e10
 
 
 class Arrival(NamedTuple):
+    """One request of a load test, and when it is due."""
+
     time: float  # seconds after the first
     prompt: str | list[int]
     output_tokens: int
@@ -23,16 +26,18 @@ def poisson(
     rate: float, count: int, prompt_tokens: int, output_tokens: int, vocab: int, seed: int
 ) -> list[Arrival]:
     """A seed gives the same requests at every rate, with their gaps stretched to average 1 / rate."""
-    dice = np.random.default_rng(seed)
-    gaps = dice.exponential(size=count)
+    rng = np.random.default_rng(seed)
+    gaps = rng.exponential(size=count)
     times = (np.cumsum(gaps) - gaps[0]) / gaps.mean() / rate
-    prompts = dice.integers(vocab, size=(count, prompt_tokens)).tolist()
+    prompts = rng.integers(vocab, size=(count, prompt_tokens)).tolist()
     return [
         Arrival(time, prompt, output_tokens) for time, prompt in zip(times.tolist(), prompts, strict=True)
     ]
 
 
 class TraceRow(NamedTuple):
+    """One line of a trace, whose prompt may be given only by its length."""
+
     time: float
     prompt: str | list[int] | int  # or its length
     output_tokens: int
@@ -44,15 +49,13 @@ def read_trace(path: Path) -> list[TraceRow]:
 
 
 def from_trace(rows: list[TraceRow], vocab: int, seed: int) -> list[Arrival]:
-    dice = np.random.default_rng(seed)
-    return [
-        Arrival(
-            time - rows[0].time,
-            dice.integers(vocab, size=prompt).tolist() if isinstance(prompt, int) else prompt,
-            new,
-        )
-        for time, prompt, new in rows
-    ]
+    rng = np.random.default_rng(seed)
+    arrivals = []
+    for time, prompt, output_tokens in rows:
+        if isinstance(prompt, int):
+            prompt = rng.integers(vocab, size=prompt).tolist()
+        arrivals.append(Arrival(time - rows[0].time, prompt, output_tokens))
+    return arrivals
 
 
 def _trace_row(given: dict) -> TraceRow:

@@ -20,9 +20,9 @@ def draw_load(series: Mapping[str, Sequence[dict[str, Any]]], title: str) -> Fig
             if row["errors"]:
                 throughput.annotate(f"{sum(row['errors'].values())} failed", (rate, row["output_tok_s"]))
         for axes, figures, scale in ((first, "first_token_s", 1), (between, "between_tokens_s", 1000)):
-            for share, style in (("p50", "o-"), ("p95", "^--")):
-                values = [row[figures][share] * scale if row[figures] else None for row in rows]
-                axes.plot(rates, values, style, color=colour, label=None if index else share)
+            for percentile, style in (("p50", "o-"), ("p95", "^--")):
+                values = [row[figures][percentile] * scale if row[figures] else None for row in rows]
+                axes.plot(rates, values, style, color=colour, label=None if index else percentile)
     labels = "Output tokens a second", "Time to first token, s", "Time between tokens, ms"
     for axes, label in zip(figure.axes, labels, strict=True):
         axes.set(xlabel="Requests arriving a second", ylabel=label)

@@ -18,6 +18,7 @@ import numpy as np
 from mkd.base import jax_settings
 
 _PROBE_BYTES = 1 << 29  # far past any cache
+_COPIES = 20
 
 
 def threads() -> int:
@@ -27,12 +28,13 @@ def threads() -> int:
 def describe() -> dict[str, Any]:
     """Call this last, since it holds the process's peak memory."""
     device = jax.devices()[0]
+    name = device.device_kind
+    if device.platform == "cpu":
+        name = _cpu_info("model name") or platform.machine()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "commit": _commit(),
-        "device": (_cpu_info("model name") or platform.machine())
-        if device.platform == "cpu"
-        else device.device_kind,
+        "device": name,
         # A virtual machine may give several generations of CPU one name.
         "cpu_model": [_cpu_info("cpu family"), _cpu_info("model")],
         "threads": threads(),
@@ -46,13 +48,10 @@ def describe() -> dict[str, Any]:
 def memory_bandwidth() -> float:
     """Bytes a second, at best of several tries: a read on all cores of a CPU, or a copy on an accelerator."""
     if jax.default_backend() != "cpu":
-        array, negate = jnp.ones(_PROBE_BYTES // 4, jnp.float32), jax.jit(jnp.negative)
-        return (
-            20
-            * 2
-            * _PROBE_BYTES
-            / _fastest(lambda: jax.block_until_ready([negate(array)[0] for _ in range(20)]))
-        )
+        array = jnp.ones(_PROBE_BYTES // 4, jnp.float32)
+        negate = jax.jit(jnp.negative)
+        seconds = _fastest(lambda: jax.block_until_ready([negate(array)[0] for _ in range(_COPIES)]))
+        return _COPIES * 2 * _PROBE_BYTES / seconds  # a copy reads and writes
     parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.uint32), threads())
     with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
         return _PROBE_BYTES / _fastest(lambda: list(pool.map(np.max, parts)))
@@ -79,9 +78,7 @@ def _commit() -> str | None:
     if not (root / ".git").exists():
         return None
     try:
-        described = subprocess.run(
-            ["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True
-        )
+        command = ["git", "describe", "--always", "--dirty"]
+        return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
     except OSError:
         return None
-    return described.stdout.strip() or None

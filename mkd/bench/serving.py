@@ -29,7 +29,7 @@ def serving(llm: Engine, load: Load, repeats: int, log: Log) -> dict[str, Any]:
                 "engine": functools.partial(_direct, llm),
                 "server": functools.partial(_served, llm, listener.getsockname()[1]),
             }
-            rows = interleave(dict(runners), load, repeats, log)
+            rows = interleave(runners, load, repeats, log)
         finally:
             server.should_exit = True
             thread.join()
@@ -44,7 +44,8 @@ def serving(llm: Engine, load: Load, repeats: int, log: Log) -> dict[str, Any]:
 
 
 def _direct(llm: Engine, load: Load, seed: int) -> dict[str, float]:
-    prompts, began = random_prompts(llm, load, seed), time.perf_counter()
+    prompts = random_prompts(llm, load, seed)
+    began = time.perf_counter()
     outs = llm.generate(prompts, max_tokens=load.steps, ignore_eos=True)
     return {"decode_tok_s": sum(len(out.token_ids) for out in outs) / (time.perf_counter() - began)}
 
@@ -63,7 +64,8 @@ def _served(llm: Engine, port: int, load: Load, seed: int) -> dict[str, float]:
             raise MkdError(f"the server refused the benchmark: {end}")
         return json.loads(usage.removeprefix("data: "))["usage"]["completion_tokens"]
 
-    prompts, began = random_prompts(llm, load, seed), time.perf_counter()
+    prompts = random_prompts(llm, load, seed)
+    began = time.perf_counter()
     with concurrent.futures.ThreadPoolExecutor(len(prompts)) as clients:
         tokens = sum(clients.map(stream, prompts))
     return {"decode_tok_s": tokens / (time.perf_counter() - began)}

@@ -25,15 +25,11 @@ def speed(
     ik_bench: Path | None = None,
 ) -> dict[str, Any]:
     runners = {name: functools.partial(measure, llm) for name, llm in engines.items()}
-    if llama_bench:
-        runners |= {
-            f"llama.cpp {gguf.stem}": functools.partial(_llama_cpp, llama_bench, gguf) for gguf in ggufs
-        }
-    if ik_bench:
-        runners |= {
-            f"ik_llama.cpp {gguf.stem}": functools.partial(_ik_llama_cpp, ik_bench, gguf) for gguf in ggufs
-        }
-    rows = [row for load in loads for row in interleave(dict(runners), load, repeats, log)]
+    peers = [("llama.cpp", _llama_cpp, llama_bench), ("ik_llama.cpp", _ik_llama_cpp, ik_bench)]
+    for peer, run, binary in peers:
+        if binary:
+            runners |= {f"{peer} {gguf.stem}": functools.partial(run, binary, gguf) for gguf in ggufs}
+    rows = [row for load in loads for row in interleave(runners, load, repeats, log)]
     return {
         "engines": {
             name: llm.describe() | {"weight_bytes": _weight_bytes(llm)} for name, llm in engines.items()
@@ -84,16 +80,11 @@ def kv(llm: Engine, bf16_requests: int, context: int, steps: int, repeats: int, 
     rows = []
     for load in (Load(requests, context, steps) for requests in sweep):
         fitting = {name: e for name, e in engines.items() if pages_needed(e, load) <= e.sizes.decode_pages}
-        rows += interleave(
-            {name: functools.partial(measure, e) for name, e in fitting.items()}, load, repeats, log
-        )
+        runners = {name: functools.partial(measure, e) for name, e in fitting.items()}
+        rows += interleave(runners, load, repeats, log)
         rows += [{"name": name, **vars(load), "out_of_pages": True} for name in engines.keys() - fitting]
-    peaks = {
-        name: max(
-            row["decode_tok_s"]["median"] for row in rows if row["name"] == name and "decode_tok_s" in row
-        )
-        for name in engines
-    }
+    ran = [row for row in rows if "decode_tok_s" in row]
+    peaks = {name: max(r["decode_tok_s"]["median"] for r in ran if r["name"] == name) for name in engines}
     return {
         "engines": {
             name: e.describe() | {"kv_bytes": e.stats().kv_bytes, "kv_tokens": e.stats().kv_tokens}

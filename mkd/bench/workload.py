@@ -1,7 +1,7 @@
 """One measured run through the whole engine, and the summary of several."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ Log = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Load:
+    """A batch to time: so many requests decoding at once."""
+
     requests: int
     context: int  # prompt tokens in each
     steps: int = 32  # timed decode steps
@@ -46,11 +48,8 @@ def pages_needed(llm: Engine, load: Load) -> int:
 
 
 def random_prompts(llm: Engine, load: Load, seed: int) -> list[list[int]]:
-    return (
-        np.random.default_rng(seed)
-        .integers(llm.model.config.vocab, size=(load.requests, load.context))
-        .tolist()
-    )
+    rng = np.random.default_rng(seed)
+    return rng.integers(llm.model.config.vocab, size=(load.requests, load.context)).tolist()
 
 
 def fill(llm: Engine, load: Load, seed: int) -> tuple[list[Request], list[float]]:
@@ -58,13 +57,16 @@ def fill(llm: Engine, load: Load, seed: int) -> tuple[list[Request], list[float]
     sizes = llm.sizes
     if load.requests > sizes.max_batch or pages_needed(llm, load) > sizes.decode_pages:
         raise OptionError(f"{load} tokens cannot all decode at once; raise max_batch or kv_memory")
-    new_tokens, salt = load.new_tokens(sizes.prefill_chunk), str(time.time_ns())  # no prefix hits
-    prompts, began = random_prompts(llm, load, seed), time.perf_counter()
+    new_tokens = load.new_tokens(sizes.prefill_chunk)
+    salt = str(time.time_ns())  # no prefix hits
+    prompts = random_prompts(llm, load, seed)
+    began = time.perf_counter()
     requests = [llm.submit(p, max_tokens=new_tokens, ignore_eos=True, cache_salt=salt) for p in prompts]
     waits: list[float] = []
     while len(requests[-1].token_ids) < 2 and not requests[-1].finish_reason:
         llm.step()
-        waits += [time.perf_counter() - began] * (sum(bool(r.token_ids) for r in requests) - len(waits))
+        started = sum(1 for request in requests if request.token_ids)
+        waits += [time.perf_counter() - began] * (started - len(waits))
     return requests, waits
 
 
@@ -103,7 +105,7 @@ def measure(llm: Engine, load: Load, seed: int) -> dict[str, float]:
 
 
 def interleave(
-    runners: dict[str, Callable[[Load, int], dict[str, float]]], load: Load, repeats: int, log: Log
+    runners: Mapping[str, Callable[[Load, int], dict[str, float]]], load: Load, repeats: int, log: Log
 ) -> list[dict[str, Any]]:
     """Take turns, so that a machine's changing speed falls on all alike. Each figure keeps its spread."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in runners}

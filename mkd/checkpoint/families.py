@@ -14,13 +14,15 @@ from mkd.text.chat.dialects import GLM, GRANITE, KIMI, QWEN, Dialect
 
 @dataclass(frozen=True)
 class Family:
+    """What sets one `model_type` apart: its attention, its router, its defaults and its tensors' names."""
+
     attention: Literal["grouped", "latent", "sparse"]
     # mixtral: a softmax over the chosen experts. qwen: over all. Those of deepseek have shared experts too.
     router: Literal["none", "mixtral", "qwen", "deepseek_v2", "deepseek"]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own, for absent keys
     naming: Naming = field(default_factory=Naming)
     expert_width: str = "moe_intermediate_size"  # the key that gives it
-    rotated_share: float = 1.0
+    rotated_fraction: float = 1.0
     qk_norm: Literal["none", "each head", "all heads"] = "none"
     biases_output: bool = True  # whether `attention_bias` covers the output projection
     has_multipliers: bool = False  # Granite's, for the embedding, attention, residuals and logits
@@ -43,7 +45,8 @@ _MIXTRAL = Naming(
 _BESIDE_VISION = Naming(
     bodies=("language_model.model.", "model.language_model."), heads=("language_model.", "")
 )
-_QWEN, _GLM = {"use_sliding_window": False}, {"rms_norm_eps": 1e-5}
+_QWEN = {"use_sliding_window": False}
+_GLM = {"rms_norm_eps": 1e-5}
 _DEEPSEEK = {"n_group": 8, "topk_group": 4, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
 
 FAMILIES = {
@@ -67,7 +70,7 @@ FAMILIES = {
         "grouped", "qwen", {"rms_norm_eps": 1e-5}, expert_width="intermediate_size", qk_norm="all heads"
     ),
     "qwen3_moe": Family("grouped", "qwen", _QWEN, qk_norm="each head"),
-    "glm4_moe": Family("grouped", "deepseek", _GLM, rotated_share=0.5, biases_output=False, dialects=GLM),
+    "glm4_moe": Family("grouped", "deepseek", _GLM, rotated_fraction=0.5, biases_output=False, dialects=GLM),
     "deepseek_v2": Family("latent", "deepseek_v2", {"routed_scaling_factor": 1.0, "n_shared_experts": 2}),
     "deepseek_v3": Family("latent", "deepseek", _DEEPSEEK, dialects=(KIMI, *QWEN)),
     "kimi_k2": Family("latent", "deepseek", dialects=(KIMI,)),
@@ -99,7 +102,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if family.attention == "grouped":
         attention = _grouped_attention(config, family, hidden, heads)
         config.only("rope_interleaved", False)
-        rope, _ = parse_rope(rotation, attention.head_dim, False, family.rotated_share)
+        rope, _ = parse_rope(rotation, attention.head_dim, False, family.rotated_fraction)
         softmax_scale = attention.head_dim**-0.5
     else:
         attention = _latent_attention(config, family, layers)
@@ -185,15 +188,13 @@ def _indexer(config: Fields, family: Family, layers: int) -> Indexer:
     if config.get(listed):
         full = _layers_of_kind(config, listed, layers, ("full", "F"), ("shared", "S"))
     else:
-        period, offset = (
-            config.integer("index_topk_freq", 1),
-            config.integer("index_skip_topk_offset", 2, low=0),
-        )
+        period = config.integer("index_topk_freq", 1)
+        offset = config.integer("index_skip_topk_offset", 2, low=0)
         full = tuple(layer for layer in range(layers) if max(layer - offset + 1, 0) % period == 0)
     if 0 not in full:
         raise CheckpointError("config.json gives the first layer a shared indexer, with none to share")
-    sizes = (config.integer(name) for name in ("index_n_heads", "index_head_dim", "index_topk"))
-    return Indexer(next(sizes), next(sizes), next(sizes), full, family.indexer_interleaves)
+    heads, head_dim, top_k = map(config.integer, ("index_n_heads", "index_head_dim", "index_topk"))
+    return Indexer(heads, head_dim, top_k, full, family.indexer_interleaves)
 
 
 def _layers_of_kind(
@@ -231,9 +232,8 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
     is_v2 = family.router == "deepseek_v2"
     if is_v2:
         config.only("topk_method", "greedy", "group_limited_greedy")
-        config.only(
-            "norm_topk_prob", False
-        )  # transformers, vLLM and DeepSeek's code each read True their own way
+        # transformers, vLLM and DeepSeek's code each read True their own way.
+        config.only("norm_topk_prob", False)
     else:
         config.only("topk_method", "noaux_tc")
     config.only("scoring_func", "softmax" if is_v2 else "sigmoid")

@@ -11,6 +11,8 @@ _REQUIRED: Any = object()
 
 
 class Fields:
+    """One object of a config.json, whose values are checked as they are read."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
 

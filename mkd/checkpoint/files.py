@@ -30,7 +30,8 @@ _METADATA = (
     "chat_template.json",
     MORE_TEMPLATES,
 )
-WEIGHT_INDEX, SINGLE_WEIGHT_FILE = "model.safetensors.index.json", "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+SINGLE_WEIGHT_FILE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
 _SMALL_FILES = [*_METADATA, WEIGHT_INDEX, _ADAPTER]
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")

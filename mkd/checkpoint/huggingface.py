@@ -36,6 +36,8 @@ _HARMLESS_IF_ZERO = re.compile(r".*\.(bias|[qkv]_zero_point)$")
 
 
 class HuggingFaceSource:
+    """A model's tensors, read from its safetensors files in whatever packing they have."""
+
     def __init__(
         self, paths: Iterable[Path], config: ModelConfig, quantization: Quantization, mtp_layers: int
     ) -> None:
@@ -89,18 +91,18 @@ class HuggingFaceSource:
     def _half(self, name: str, tensor: Tensor) -> Reader:
         """Of a tensor that has each expert's gate and then its up."""
         count, width, hidden = tensor.shape
-        read, first = self._matrix(name, (count, 2 * width, hidden)), width * (tensor.name == "expert_up")
+        read = self._matrix(name, (count, 2 * width, hidden))
+        first = width if tensor.name == "expert_up" else 0
 
         def cut() -> Matrix:
-            both, arrays = read(), {}
+            both = read()
+            arrays = {}
             for field, stored in both.weight_format.arrays.items():
                 if stored.rows and width % stored.rows:
                     raise CheckpointError(f"tensor {name} has scales that span both its gate and its up rows")
-                rows = (
-                    slice(first // stored.rows, (first + width) // stored.rows)
-                    if stored.rows
-                    else slice(None)
-                )
+                rows = slice(None)
+                if stored.rows:
+                    rows = slice(first // stored.rows, (first + width) // stored.rows)
                 arrays[field] = both.arrays[field][:, rows]
             return Matrix.of(both.weight_format, arrays)
 

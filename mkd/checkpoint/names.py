@@ -64,6 +64,8 @@ _USUAL = any_of(
 
 @dataclass(frozen=True)
 class Naming:
+    """The names under which one family's checkpoints may hold each tensor."""
+
     own: Names = field(default_factory=dict)  # tried before the usual ones
     bodies: tuple[str, ...] = ("model.", "")  # prefixes; a model saved without its head has none
     heads: tuple[str, ...] = ("",)

@@ -40,6 +40,8 @@ _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of a word that holds each o
 
 
 class Packing(Protocol):
+    """One library's way to store a quantised matrix in tensors."""
+
     def format(self, name: str, shape: Shape) -> BuiltIn: ...
 
     def reader(self, files: TensorFiles, name: str, shape: Shape) -> Reader:
@@ -91,9 +93,11 @@ class Words:
         return _four_bit(name, shape, self.block[1], self.has_zeros, self.is_ordered)
 
     def reader(self, files: TensorFiles, name: str, shape: Shape) -> Reader:
-        format, (*leading, rows, columns) = self.format(name, shape), shape
+        format = self.format(name, shape)
+        *leading, rows, columns = shape
         words = files.take(f"{name}_packed", (*leading, rows, ceil_div(columns * self.bits, 32)), ("I32",))
-        scales, groups = _scales(files, f"{name}_scale", shape, self.block), _blocks(shape, self.block)[-1]
+        scales = _scales(files, f"{name}_scale", shape, self.block)
+        groups = _blocks(shape, self.block)[-1]
         files.skip(f"{name}_shape")
         zeros = group_of_column = None
         if self.has_zeros:
@@ -107,12 +111,11 @@ class Words:
             codes = words.read().view(np.uint8)
             if not isinstance(format, FourBit):
                 steps = (codes[..., :columns] ^ 0x80).view(np.int8)
-                return Matrix.of(
-                    format, {"codes": steps, "scales": _spread(scales(), shape, self.block, format)}
-                )
-            points = (
-                _nibbles(zeros.read().swapaxes(-1, -2)).swapaxes(-1, -2)[..., :rows, :] if zeros else None
-            )
+                spread = _spread(scales(), shape, self.block, format)
+                return Matrix.of(format, {"codes": steps, "scales": spread})
+            points = None
+            if zeros:
+                points = _nibbles(zeros.read().swapaxes(-1, -2)).swapaxes(-1, -2)[..., :rows, :]
             indices = group_of_column.read() if group_of_column else None
             return _four_bit_matrix(name, format, self.block, codes, scales(), points, indices)
 
@@ -129,12 +132,13 @@ class Gptq:
     # AutoGPTQ adds one to each nibble. GPTQModel adds it to whole words, so that a zero point of 0 carries.
     zero_offset: Literal["none", "by nibble", "by word"]
 
-    def format(self, name: str, shape: Shape) -> BuiltIn:
+    def format(self, name: str, shape: Shape) -> FourBit:
         return _four_bit(name, shape, self.group, not self.is_symmetric, self.is_ordered)
 
     def reader(self, files: TensorFiles, name: str, shape: Shape) -> Reader:
-        format, module, (rows, columns) = self.format(name, shape), module_of(name), shape
-        assert isinstance(format, FourBit)
+        format = self.format(name, shape)
+        module = module_of(name)
+        rows, columns = shape
         groups = ceil_div(columns, self.group or columns)
         words = files.take(f"{module}.qweight", (columns // 8, rows), ("I32",))
         zeros = files.take(f"{module}.qzeros", (groups, ceil_div(rows, 8)), ("I32",))
@@ -144,7 +148,9 @@ class Gptq:
 
         def read() -> Matrix:
             offset = np.uint32(0x11111111 if self.zero_offset == "by word" else 0)
-            points = _nibbles(zeros.read().view(np.uint32) + offset) + (self.zero_offset == "by nibble")
+            points = _nibbles(zeros.read().view(np.uint32) + offset)
+            if self.zero_offset == "by nibble":
+                points += 1
             codes = np.ascontiguousarray(words.read().T).view(np.uint8)
             indices = group_of_column.read() if group_of_column else None
             block = (1, self.group)
@@ -159,12 +165,13 @@ class Awq:
 
     group: int | None
 
-    def format(self, name: str, shape: Shape) -> BuiltIn:
+    def format(self, name: str, shape: Shape) -> FourBit:
         return _four_bit(name, shape, self.group, has_zeros=True, is_ordered=False)
 
     def reader(self, files: TensorFiles, name: str, shape: Shape) -> Reader:
-        format, module, (rows, columns) = self.format(name, shape), module_of(name), shape
-        assert isinstance(format, FourBit)
+        format = self.format(name, shape)
+        module = module_of(name)
+        rows, columns = shape
         groups = ceil_div(columns, self.group or columns)
         words = files.take(f"{module}.qweight", (columns, ceil_div(rows, 8)), ("I32",))
         zeros = files.take(f"{module}.qzeros", (groups, ceil_div(rows, 8)), ("I32",))
@@ -195,17 +202,16 @@ class Fp4:
         suffixes = ("_packed", "_global_scale") if self.divides else ("", "_scale_2")
         codes = files.take(name + suffixes[0], format.arrays["codes"].shape(shape), ("U8",))
         scales = files.take(f"{name}_scale", format.arrays["scales"].shape(shape), ("F8_E4M3",))
-        whole, held_as = _scales(files, name + suffixes[1], shape, (None, None)), list(format.arrays)[-1]
+        whole = _scales(files, name + suffixes[1], shape, (None, None))
+        held_as = "divisor" if self.divides else "gain"
         return lambda: Matrix.of(
             format, {"codes": codes.read(), "scales": scales.read(), held_as: whole().astype(np.float32)}
         )
 
 
 def _blocks(shape: Shape, block: Block) -> Shape:
-    return (
-        *shape[:-2],
-        *(ceil_div(side, size or side) for side, size in zip(shape[-2:], block, strict=True)),
-    )
+    counts = [ceil_div(side, size or side) for side, size in zip(shape[-2:], block, strict=True)]
+    return (*shape[:-2], *counts)
 
 
 def _scales(files: TensorFiles, name: str, shape: Shape, block: Block) -> Callable[[], np.ndarray]:

@@ -21,7 +21,7 @@ Formats = Mapping[Tensor, BuiltIn]
 
 @dataclass(frozen=True)
 class Published:
-    """With no `contents`, it goes by config.json alone."""
+    """The name and packing of each tensor in a checkpoint. With no `contents`, it goes by config.json."""
 
     config: ModelConfig
     quantization: Quantization
@@ -93,11 +93,9 @@ def precision_holding(formats: Formats, kv: KvChoice) -> Precision:
     group = max(groups, key=groups.__getitem__, default=DEFAULT_DECODE.group)
 
     def spelt(format: BuiltIn) -> str:
-        return (
-            f"{format}-{format.group}"
-            if isinstance(format, FourBit) and format.group != group
-            else format.name
-        )
+        if isinstance(format, FourBit) and format.group != group:
+            return f"{format}-{format.group}"
+        return format.name
 
     def commonest(role: str) -> str:
         return Counter(format.name for t, format in formats.items() if t.role == role).most_common(1)[0][0]
@@ -109,7 +107,8 @@ def precision_holding(formats: Formats, kv: KvChoice) -> Precision:
         by_name.setdefault(tensor.name, {})[tensor] = spelt(format)
     overrides: dict[str, str] = {}
     for name, choices in by_name.items():
-        most, some = Counter(choices.values()).most_common(1)[0][0], next(iter(choices))
+        most = Counter(choices.values()).most_common(1)[0][0]
+        some = next(iter(choices))
         overrides |= {tensor.path: choice for tensor, choice in choices.items() if choice != most}
         if most != usual[some.role]:
             overrides[name if some.layer is None else f"layers.*.{name}"] = most

@@ -27,10 +27,13 @@ def _unpacked(module: str) -> None:
 
 @dataclass(frozen=True)
 class Quantization:
-    """The files decide whether a tensor is quantised, since published skip lists misname some."""
+    """How a checkpoint's config says that its modules are packed.
+
+    The files decide whether a tensor is quantised, since published skip lists misname some.
+    """
 
     packing: Callable[[str], Packing | None] = _unpacked  # a module's, if it is quantised
-    skips: Callable[[str], bool] = lambda module: False  # what is gone by without the files
+    skips: Callable[[str], bool] = lambda module: False  # used only where the files have not been seen
     has_fp8_cache: bool = False
     is_block_fp8: bool = False  # as DeepSeek, Kimi K2 and GLM 5 are published
 
@@ -132,7 +135,8 @@ def _gptq(fields: Fields) -> Quantization:
         )
 
     # GPTQModel's exceptions, by pattern. One that starts with "-:" leaves its modules out.
-    dynamic, usual = Fields(fields.section("dynamic")), packing_with({})
+    dynamic = Fields(fields.section("dynamic"))
+    usual = packing_with({})
     patterns = list(fields.section("dynamic"))
     changed = {
         one.removeprefix("+:"): packing_with(dynamic.section(one)) for one in patterns if one[:2] != "-:"
@@ -202,7 +206,8 @@ def _compressed_tensors(fields: Fields) -> Quantization:
     has_fp8_cache, ignored = _has_fp8_cache(fields), fields.texts("ignore")
     if not by_target:
         return Quantization(has_fp8_cache=has_fp8_cache)
-    patterns, packings = sorted(one for one in by_target if one.startswith("re:")), set(by_target.values())
+    patterns = sorted(one for one in by_target if one.startswith("re:"))
+    packings = set(by_target.values())
 
     def targeted(module: str) -> Packing | None:
         """A name comes before a pattern, and that before the class."""
@@ -225,7 +230,9 @@ def _compressed(weights: Fields, format: str) -> Packing:
     is_ordered = weights.get("actorder") in ("group", "dynamic", True)
     weights.only("dynamic", False)
     if (format, kind, bits) == ("pack-quantized", "int", 4):
-        weights.only("strategy", "group", "channel", *["tensor"] * is_symmetric)
+        if not is_symmetric:
+            weights.only("strategy", "group", "channel")
+        weights.only("strategy", "group", "channel", "tensor")
         return Words(4, _block(weights), not is_symmetric, is_ordered)
     if is_symmetric and not is_ordered:
         if (format, kind, bits) == ("nvfp4-pack-quantized", "float", 4):
@@ -235,7 +242,9 @@ def _compressed(weights: Fields, format: str) -> Packing:
             return Words(8, _block(weights))
         if format in ("naive-quantized", f"{kind}-quantized") and bits == 8:
             return Bytes("fp8" if kind == "float" else "int8", _block(weights))
-    traits = f"{'' if is_symmetric else 'asymmetric '}{bits}-bit {kind}{' with actorder' * is_ordered}"
+    traits = f"{'' if is_symmetric else 'asymmetric '}{bits}-bit {kind}"
+    if is_ordered:
+        traits += " with actorder"
     _refuse(f"compressed-tensors ({format}, {traits})")
 
 

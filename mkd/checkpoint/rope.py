@@ -13,7 +13,7 @@ from mkd.errors import CheckpointError, warn_once
 _ORIGINAL = "original_max_position_embeddings"
 ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor", _ORIGINAL)
 
-Settings = dict[str, tuple[str, Any]]  # each value with the key that gave it
+_Found = dict[str, tuple[str, Any]]  # each value with the key that gave it
 
 
 def rope_settings(config: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def rope_settings(config: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]
     return settings
 
 
-def _section(config: Fields, key: str) -> Settings:
+def _section(config: Fields, key: str) -> _Found:
     section = config.section(key)
     if by_layer_type := [name for name, value in section.items() if isinstance(value, dict)]:
         used = set(config.texts("layer_types")) or {"full_attention"}
@@ -78,18 +78,16 @@ def stretched_positions(rope: Fields) -> int:
     return int(rope.number("factor") * rope.integer(_ORIGINAL)) if rope.get("rope_type") == "yarn" else 0
 
 
-def parse_rope(rope: Fields, head_dim: int, interleaved: bool, rotated_share: float) -> tuple[Rope, float]:
+def parse_rope(rope: Fields, head_dim: int, interleaved: bool, rotated_fraction: float) -> tuple[Rope, float]:
     """The rotation, and the factor by which YaRN sharpens the softmax of latent attention."""
     kind, theta = rope.get("rope_type"), rope.number("rope_theta")
-    width = int(head_dim * rope.number("partial_rotary_factor", rotated_share))
+    width = int(head_dim * rope.number("partial_rotary_factor", rotated_fraction))
     if width % 2 or not 0 < width <= head_dim:
         raise CheckpointError(f"config.json asks for RoPE on {width} of {head_dim} columns")
     # Float32, as in training: at long positions a more exact frequency is a different angle.
     frequencies = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / width)
     magnitude = sharpening = 1.0
-    if kind == "default":
-        pass
-    elif kind == "linear":
+    if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind in ("llama3", "yarn"):
         original, factor = rope.integer(_ORIGINAL), rope.number("factor")
@@ -101,7 +99,7 @@ def parse_rope(rope: Fields, head_dim: int, interleaved: bool, rotated_share: fl
             stretched = _yarn_ramp(rope, width, theta, original)
             magnitude, sharpening = _yarn_gains(rope, factor)
         frequencies = frequencies / factor * stretched + frequencies * (1 - stretched)
-    else:
+    elif kind != "default":
         raise CheckpointError(f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are")
     return Rope(tuple(map(float, frequencies)), magnitude, interleaved), sharpening
 

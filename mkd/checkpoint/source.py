@@ -22,7 +22,7 @@ _CONVERSION_ELEMENTS = 1 << 21
 
 
 class Source(Protocol):
-    """A checkpoint, or a random number generator."""
+    """Where a model's tensors are read from: a checkpoint, or a random number generator."""
 
     config: ModelConfig
     kv_scales: dict[str, float]
@@ -33,6 +33,8 @@ class Source(Protocol):
 
 
 class Stored(Source, Protocol):
+    """A source that a model is loaded from, and which can therefore be identified."""
+
     def fingerprint(self) -> bytes:
         """It covers every weight as it was read, and is the same wherever the same weights lie."""
         ...
@@ -73,7 +75,8 @@ def derived_scales(
 
     With a scale of 1, latents as small as GLM 5.2's lose most of their bits, or become zero.
     """
-    shape, scales = config.attention, dict(stored)
+    shape = config.attention
+    scales = dict(stored)
     if not isinstance(shape, LatentAttention):
         return scales
     for layer in range(config.layers):

@@ -69,7 +69,8 @@ def _write_parts(
     for tensor in track(inventory(config)):
         if sum(array.nbytes for array in pending.values()) >= PART_BYTES:
             _save(_part_path(folder, part), pending)
-            pending, part = {}, part + 1
+            pending = {}
+            part += 1
         wanted = list(dict.fromkeys(tensor.format(config, precision) for precision in precisions))
         records[tensor.path] = []
         for format, stored in zip(wanted, source.read(tensor, wanted), strict=True):
@@ -87,6 +88,8 @@ def _write_parts(
 
 
 class StoredSource:
+    """The tensors of a checkpoint that `mkd quantize` wrote, each checked against the manifest."""
+
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder = folder.absolute()
         manifest = read_json(folder / MANIFEST)
@@ -94,9 +97,7 @@ class StoredSource:
             raise CheckpointError(
                 f"{folder} has format version {version!r}; this mkd reads 1 to {FORMAT_VERSION}"
             )
-        self.config = config = dataclasses.replace(
-            config, has_key_balance=bool(manifest.get("has_key_balance"))
-        )
+        config = dataclasses.replace(config, has_key_balance=bool(manifest.get("has_key_balance")))
         try:
             self.precisions = Precision(**manifest["prefill"]), Precision(**manifest["decode"])
             self.kv_scales = {name: float(scale) for name, scale in manifest["kv_scales"].items()}
@@ -110,9 +111,8 @@ class StoredSource:
             raise CheckpointError(
                 f"{folder}'s manifest and config.json disagree about tensor {min(disputed)}"
             )
-        self.config = dataclasses.replace(
-            config, variants=frozenset(one for one in held if is_variant(one[1]))
-        )
+        variants = frozenset((path, format) for path, format in held if is_variant(format))
+        self.config = dataclasses.replace(config, variants=variants)
         self._reader = ThreadPoolExecutor(1)
         self._parts: dict[int, Future[Part]] = {}
 
@@ -171,7 +171,7 @@ class StoredSource:
         return matrix
 
     def _part(self, part: int) -> Part:
-        """The next one is read and summed meanwhile, and earlier ones are let go."""
+        """The next part is read and checksummed in the background, and earlier ones are dropped."""
         self._parts = {
             n: self._parts.get(n) or self._reader.submit(self._read_part, n) for n in (part, part + 1)
         }

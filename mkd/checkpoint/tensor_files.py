@@ -26,6 +26,8 @@ _DTYPES = {
 
 
 class Entry(NamedTuple):
+    """Where one tensor lies in a safetensors file."""
+
     path: Path
     offset: int
     dtype: str
@@ -52,9 +54,8 @@ def index_tensors(paths: Iterable[Path]) -> dict[str, Entry]:
         for name, about in header.items():
             if name in entries:
                 raise CheckpointError(f"tensor {name} is in both {entries[name].path.name} and {path.name}")
-            entries[name] = Entry(
-                path, start + about["data_offsets"][0], about["dtype"], tuple(about["shape"])
-            )
+            offset = start + about["data_offsets"][0]
+            entries[name] = Entry(path, offset, about["dtype"], tuple(about["shape"]))
     return entries
 
 

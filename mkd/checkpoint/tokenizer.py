@@ -47,7 +47,8 @@ def load_tokenizer(folder: Path, raw_config: Mapping[str, Any]) -> tuple[Tokeniz
 def end_tokens(raw: Mapping[str, Any]) -> frozenset[int]:
     tokens = []
     for listed in (raw.get("eos_token_id"), text_section(raw).get("eos_token_id")):
-        tokens += [] if listed is None else listed if isinstance(listed, list) else [listed]
+        if listed is not None:
+            tokens += listed if isinstance(listed, list) else [listed]
     if not all(isinstance(token, int) for token in tokens):
         raise CheckpointError(f"eos_token_id must hold integers, not {tokens!r}")
     return frozenset(tokens)
@@ -99,32 +100,25 @@ def _as_its_class_builds_it(description: Json, settings: Json) -> Json:
     is_llama = settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
     if not is_llama or not (description.get("model") or {}).get("byte_fallback"):
         return description
-    scheme = (
-        "never"
-        if settings.get("add_prefix_space") is False
-        else "always"
-        if settings.get("legacy")
-        else "first"
-    )
+    scheme = "always" if settings.get("legacy") else "first"
+    if settings.get("add_prefix_space") is False:
+        scheme = "never"
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     return description | {"normalizer": None, "pre_tokenizer": spaces}
 
 
 def _chat_templates(folder: Path, settings: Json) -> dict[str, str]:
     """By name. Files of their own come first, and a processor's chat_template.json last."""
-    files = {"default": folder / "chat_template.jinja"} | {
-        path.stem: path for path in folder.glob(MORE_TEMPLATES)
-    }
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {path.stem: path for path in folder.glob(MORE_TEMPLATES)}
     try:
-        if found := {
-            name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.exists()
-        }:
-            return found
+        found = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.exists()}
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"cannot read a chat template in {folder}: {error}") from None
-    given = settings.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
-        "chat_template"
-    )
+    if found:
+        return found
+    given = settings.get("chat_template")
+    given = given or read_json(folder / "chat_template.json", required=False).get("chat_template")
     if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
         given = {entry.get("name"): entry.get("template") for entry in given}
     templates = given if isinstance(given, dict) else {"default": given} if given else {}

@@ -31,7 +31,8 @@ def scheme_of(matrices: Sequence[Matrix], by_row: bool, rounds_activations: bool
         return _scheme("nvfp4-pack-quantized", _rounding("float", 4, "tensor_group", group_size=16))
     if isinstance(format, Fp8):
         if by_row:
-            weights, inputs = _rounding("float", 8, "channel"), _rounding("float", 8, "token", dynamic=True)
+            weights = _rounding("float", 8, "channel")
+            inputs = _rounding("float", 8, "token", dynamic=True)
         else:
             weights = _rounding("float", 8, "block", block_structure=list(format.block))
             inputs = _rounding("float", 8, "group", group_size=format.columns, dynamic=True)
@@ -46,7 +47,8 @@ def scheme_of(matrices: Sequence[Matrix], by_row: bool, rounds_activations: bool
 
 def compress(subject: str, matrix: Matrix, scheme: Scheme) -> dict[str, np.ndarray]:
     """Tensors by what follows "weight" in their names, with the matrix's leading axes."""
-    format, (*leading, rows, columns) = matrix.weight_format, matrix.shape
+    format = matrix.weight_format
+    *leading, rows, columns = matrix.shape
     arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
     codes, scales = arrays["codes"], arrays["scales"]
     if isinstance(format, Nvfp4):

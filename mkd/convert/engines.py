@@ -54,8 +54,8 @@ _ALIASES = (
     (r"\.w2$", ".down_proj"),
 )
 
-Joined = tuple[Tensor, ...]
-Module = tuple[Joined, ...]  # what takes one scheme
+Fused = tuple[Tensor, ...]  # matrices that the engines load as one
+Module = tuple[Fused, ...]  # what takes one scheme
 
 
 def modules(config: ModelConfig, precision: Precision) -> list[Module]:

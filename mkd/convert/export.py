@@ -13,10 +13,10 @@ from mkd.checkpoint.files import Location, pinned, read_json
 from mkd.checkpoint.source import Source
 from mkd.checkpoint.staging import folder_bytes, require_new, staged
 from mkd.config import ModelConfig, Precision, parse_precision
-from mkd.convert import engines
+from mkd.convert import Written, engines
 from mkd.convert.compressed import quantization_config
 from mkd.convert.metadata import plain_config, write_metadata
-from mkd.convert.writer import Shards, Writer
+from mkd.convert.writer import Writer
 from mkd.errors import MkdWarning, OptionError
 from mkd.formats.kv import FP8_KV, FloatKv
 from mkd.formats.weights import BuiltIn, Float, OrderedUint4
@@ -24,19 +24,11 @@ from mkd.model.inventory import check_overrides, inventory
 
 
 @dataclass(frozen=True)
-class Exported:
-    """What was written. It can stand wherever a path can."""
+class Exported(Written):
+    """The compressed-tensors folder that `export` wrote."""
 
-    path: Path
-    bytes: int
     decode: Precision  # whose weights the folder holds
     notes: tuple[str, ...] = ()  # what was done for the engines' sake
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __str__(self) -> str:
-        return str(self.path)
 
 
 @jax_settings.standalone
@@ -76,7 +68,7 @@ def export(
         warnings.warn(f"{reason}; an export with kv bf16 loses nothing", MkdWarning, stacklevel=2)
     config = plain_config(read_json(location.folder / "config.json"), source.config)
     with staged(out) as folder:
-        writer = Writer(source, precision, config, Shards(folder))
+        writer = Writer(source, precision, config, folder)
         for module in tracker("Exporting", progress)(engines.modules(source.config, precision)):
             writer.write(module)
         writer.finish(has_fp8_cache)
@@ -127,7 +119,7 @@ def _require_exportable_weights(config: ModelConfig, precision: Precision) -> No
 
 
 def _why_no_default_cache(source: Source, precision: Precision) -> str | None:
-    """An export's FP8 cache is forced on the engines, so unasked it is declared only if it is mkd's own."""
+    """The engines must use a cache that an export declares, so a default one must equal mkd's."""
     config = source.config
     caches = config.cached_formats(precision)
     if all(isinstance(format, FloatKv) for format in caches):

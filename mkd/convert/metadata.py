@@ -35,7 +35,7 @@ def plain_config(raw: Mapping[str, Any], parsed: ModelConfig) -> dict[str, Any]:
 
 
 def _rope_in_every_spelling(config: Mapping[str, Any], parsed: ModelConfig) -> dict[str, Any]:
-    """Each reader takes one and drops the others, so each is made whole."""
+    """Each library reads one spelling and ignores the others, so every spelling gets all the settings."""
     rope = rope_settings(Fields(config), FAMILIES[parsed.family].defaults)
     return {name: rope[name] for name in ALSO_AT_THE_TOP if name in rope} | {
         "rope_parameters": rope,
@@ -51,15 +51,13 @@ def write_metadata(source: Path, folder: Path, config: Mapping[str, Any]) -> Non
     ranks, description = folder / "tiktoken.model", folder / "tokenizer.json"
     needs_code = "auto_map" in settings or ranks.exists()
     if ranks.exists() and not description.exists():
-        _write_json(
-            description, tokenizer_json(KimiTiktoken(ranks, settings.get("added_tokens_decoder") or {}))
-        )
+        codec = KimiTiktoken(ranks, settings.get("added_tokens_decoder") or {})
+        _write_json(description, tokenizer_json(codec))
     ranks.unlink(missing_ok=True)
     if needs_code:
         settings.pop("auto_map", None)
-        _write_json(
-            folder / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        )
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        _write_json(folder / "tokenizer_config.json", settings)
     _write_json(folder / "config.json", config)
 
 

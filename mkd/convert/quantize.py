@@ -14,6 +14,7 @@ from mkd.checkpoint.source import Source
 from mkd.checkpoint.staging import folder_bytes, require_new
 from mkd.checkpoint.store import write_store
 from mkd.config import ModelConfig, Precision, parse_precision
+from mkd.convert import Written
 from mkd.errors import OptionError
 from mkd.formats.kv import RotatedKv
 from mkd.formats.weights import Integer
@@ -25,20 +26,12 @@ CALIBRATION_STEPS = 12  # of Adam, for each matrix
 
 
 @dataclass(frozen=True)
-class Quantized:
-    """What was written. It can stand wherever a path can."""
+class Quantized(Written):
+    """The checkpoint that `quantize` wrote."""
 
-    path: Path
-    bytes: int
     prefill: Precision
     decode: Precision
     calibration: dict[str, Any] | None  # its report, which the manifest holds too
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __str__(self) -> str:
-        return str(self.path)
 
 
 @jax_settings.standalone
@@ -64,37 +57,31 @@ def quantize(
         raise OptionError("calibration_tokens and calibration_steps go with calibrate")
     tokens = CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
     steps = CALIBRATION_STEPS if calibration_steps is None else calibration_steps
-    tokens, steps = (
-        validate.integer("calibration_tokens", tokens, 1),
-        validate.integer("calibration_steps", steps, 0),
-    )
+    tokens = validate.integer("calibration_tokens", tokens, 1)
+    steps = validate.integer("calibration_steps", steps, 0)
     location = Location(pinned(model, revision), validate.flag("progress", progress))
     checkpoint = open_checkpoint(location)
-    first, second = (
-        default if given is None else parse_precision(phase, given)
-        for phase, given, default in zip(
-            ("prefill", "decode"), (prefill, decode), checkpoint.default_precisions, strict=True
-        )
-    )
+    prefill = checkpoint.default_precisions[0] if prefill is None else parse_precision("prefill", prefill)
+    decode = checkpoint.default_precisions[1] if decode is None else parse_precision("decode", decode)
     # Refuse a bad recipe, tokenizer or text before the slow part.
-    for precision in (first, second):
+    for precision in (prefill, decode):
         _require_storable(checkpoint.config, precision)
     tokenizer, _ = checkpoint.open_tokenizer()
     if calibrate is not None:
         from mkd.convert.calibration.activations import sample_rows  # Optax is slow to import
         from mkd.convert.calibration.source import CalibratedSource
 
-        _require_something_to_calibrate(checkpoint.config, (first, second))
+        _require_something_to_calibrate(checkpoint.config, (prefill, decode))
         if not tokenizer:
             raise OptionError(f"{model} has no tokenizer, so it cannot read calibration text")
         rows = sample_rows(read_documents(calibrate), tokenizer, tokens)
     source: Source = checkpoint.open_source()
     report = None
     if calibrate is not None:
-        source = CalibratedSource(source, checkpoint.lossless_format, rows, (second, first), steps)
+        source = CalibratedSource(source, checkpoint.lossless_format, rows, (decode, prefill), steps)
         report = source.report
-    write_store(source, location.folder, (first, second), out, tracker("Quantising", progress), report)
-    return Quantized(out, folder_bytes(out), first, second, report)
+    write_store(source, location.folder, (prefill, decode), out, tracker("Quantising", progress), report)
+    return Quantized(out, folder_bytes(out), prefill, decode, report)
 
 
 def _require_storable(config: ModelConfig, precision: Precision) -> None:
@@ -111,8 +98,7 @@ def _require_something_to_calibrate(config: ModelConfig, precisions: Sequence[Pr
     for precision in precisions:
         if any(isinstance(tensor.format(config, precision), Integer) for tensor in in_layers):
             return
-        if any(
-            kv.takes_stored_scales or isinstance(kv, RotatedKv) for kv in config.cached_formats(precision)
-        ):
+        caches = config.cached_formats(precision)
+        if any(kv.takes_stored_scales or isinstance(kv, RotatedKv) for kv in caches):
             return
     raise OptionError("there is nothing to calibrate: no phase has integer weights or a quantised cache")

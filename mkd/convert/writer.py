@@ -33,12 +33,15 @@ SHARD_BYTES = 1 << 30  # which bounds memory
 
 
 class Writer:
-    """No weight changes its value. A matrix that the engines cannot take in its format is dequantised."""
+    """Writes an export's tensors.
 
-    def __init__(
-        self, source: Source, precision: Precision, config: Mapping[str, Any], shards: "Shards"
-    ) -> None:
-        self._source, self._precision, self._shards = source, precision, shards
+    No weight changes its value. A matrix that the engines cannot take in its format is dequantised.
+    """
+
+    def __init__(self, source: Source, precision: Precision, config: Mapping[str, Any], folder: Path) -> None:
+        self._source = source
+        self._precision = precision
+        self._files = _SafetensorsFiles(folder)
         self._naming = FAMILIES[config["model_type"]].naming
         self._dtype = _NARROW_FLOATS.get(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
         self._names_by_note: dict[str, dict[str, None]] = defaultdict(dict)
@@ -50,9 +53,9 @@ class Writer:
         return [f"{', '.join(names)}: {note}" for note, names in self._names_by_note.items()]
 
     def write(self, module: engines.Module) -> None:
-        if module[0][0].name in _FOR_A_QUANTISED_CACHE:
-            return
         first = module[0][0]
+        if first.name in _FOR_A_QUANTISED_CACHE:
+            return
         reason = engines.why_only_wide(first, first.format(self._source.config, self._precision))
         matrices = {
             tensor: matrix
@@ -79,9 +82,9 @@ class Writer:
     def finish(self, has_fp8_cache: bool) -> None:
         if has_fp8_cache:
             self._write_kv_scales()
-        self._shards.finish()
+        self._files.finish()
 
-    def _read(self, joined: engines.Joined, is_joined: bool) -> list[Matrix]:
+    def _read(self, joined: engines.Fused, is_joined: bool) -> list[Matrix]:
         formats = [tensor.format(self._source.config, self._precision) for tensor in joined]
         stored = [self._source.read(one, [format])[0] for one, format in zip(joined, formats, strict=True)]
         are_rounded_here = all(
@@ -94,7 +97,8 @@ class Writer:
         return [jax.device_get(convert(*each)) for each in zip(joined, stored, formats, strict=True)]
 
     def _scheme(self, module: engines.Module, matrices: Sequence[Matrix]) -> Scheme:
-        format, may_round = matrices[0].weight_format, self._precision.activations == "auto"
+        format = matrices[0].weight_format
+        may_round = self._precision.activations == "auto"
         if isinstance(format, Fp8):
             keeps_blocks = format.rows > 1 and may_round and engines.fills_blocks(module, format.block)
             could_be_by_row = not keeps_blocks
@@ -112,11 +116,11 @@ class Writer:
                 self.wide += self._targets(tensor)
         for name, tensors in by_name.items():
             parts = [_values(matrices[tensor]) for tensor in tensors]
-            if tensors[0].name == "k_up":
-                parts[0] = parts[0].swapaxes(1, 2)
-            values = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-            if tensors[0].name == "k_up":
+            if tensors[0].name == "k_up":  # each head's keys, and then its values
+                values = np.concatenate([parts[0].swapaxes(1, 2), parts[1]], axis=1)
                 values = values.reshape(-1, values.shape[2])
+            else:
+                values = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
             self._add(name, self._narrowed(values))
 
     def _narrowed(self, values: np.ndarray) -> np.ndarray:
@@ -146,10 +150,10 @@ class Writer:
 
     def _add(self, name: str, array: np.ndarray) -> None:
         if "{}" not in name:
-            self._shards.add(name, array)
+            self._files.add(name, array)
             return
         for expert, one in enumerate(array):
-            self._shards.add(name.format(expert), one)
+            self._files.add(name.format(expert), one)
 
 
 def _values(matrix: Matrix) -> np.ndarray:
@@ -170,7 +174,7 @@ def _in_nvfp4_together(stored: Sequence[Matrix]) -> list[Matrix]:
     return [whole.replace(codes=codes, scales=scales) for codes, scales in parts]
 
 
-def _require_one_global_scale(joined: engines.Joined, matrices: Matrices) -> None:
+def _require_one_global_scale(joined: engines.Fused, matrices: Matrices) -> None:
     first, *others = joined
     if not isinstance(matrices[first].weight_format, Nvfp4):
         return
@@ -182,7 +186,9 @@ def _require_one_global_scale(joined: engines.Joined, matrices: Matrices) -> Non
             )
 
 
-class Shards:
+class _SafetensorsFiles:
+    """Writes tensors to files of a bounded size, named and indexed as transformers does it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pending: dict[str, np.ndarray] = {}

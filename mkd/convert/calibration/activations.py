@@ -37,6 +37,8 @@ def sample_rows(documents: Sequence[Document], tokenizer: Tokenizer, tokens: int
 
 
 class ExactRun:
+    """Carries the sample through the model. Each `advance` runs one layer and returns what it saw."""
+
     def __init__(self, source: Source, lossless_format: str, rows: np.ndarray) -> None:
         self._source, self._setup = source, exact_setup(source.config, lossless_format)
         length = rows.shape[1]

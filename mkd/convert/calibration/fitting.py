@@ -21,6 +21,8 @@ _PRIOR_TOKENS = 512  # how much the layer's average token counts in an expert's 
 
 
 class Tokens(NamedTuple):
+    """The inputs that reach a matrix, each with its weight in the error."""
+
     inputs: np.ndarray  # float32 [tokens, hidden]
     weights: np.ndarray  # float32 [tokens]: how much an error in the output matters
 
@@ -35,6 +37,8 @@ class Tokens(NamedTuple):
 
 
 class Target(NamedTuple):
+    """A matrix to round, and the format to round it to."""
+
     weights: Array  # float32 [N, K]
     format: Integer | None  # None is not calibrated, and is taken as exact
 
@@ -43,6 +47,8 @@ Held = Rounded | Array
 
 
 class Outcome(NamedTuple):
+    """The matrices from the best stage of calibration, and every stage's error."""
+
     matrices: list[Matrix | None]  # one for each target
     stage: str
     errors: dict[str, float]  # by stage: weighted squared error of the output on held-out tokens
@@ -69,12 +75,11 @@ def calibrate_expert(
     """
     is_stacked = gate.format == up.format  # they share their input, so one pass rounds both
     firsts = [Target(jnp.concatenate([gate.weights, up.weights]), gate.format)] if is_stacked else [gate, up]
-    targets, seen = [*firsts, down], len(fit.weights)
+    targets = [*firsts, down]
     candidates = {"nearest": list(map(_nearest, targets))}
     if _is_enough(fit, held_out):
-        moment = _damped(
-            fit.moment() + prior * (_PRIOR_TOKENS * np.mean(fit.weights**2)), seen + _PRIOR_TOKENS
-        )
+        moment = fit.moment() + prior * (_PRIOR_TOKENS * np.mean(fit.weights**2))
+        moment = _damped(moment, len(fit.weights) + _PRIOR_TOKENS)
         rounded = [_gptq(target, moment) for target in firsts]
         hidden_moment, aim = _aim_for_down(firsts, rounded, down, fit)
         candidates["gptq"] = [*rounded, _gptq(aim, hidden_moment)]
@@ -108,7 +113,7 @@ def _learned(start: Held, target: Target, moment: Array, steps: int) -> Held:
 def _aim_for_down(
     firsts: Sequence[Target], rounded: Sequence[Held], down: Target, fit: Tokens
 ) -> tuple[Array, Target]:
-    """It aims at the exact output from the rounded hidden values, to undo some of their error."""
+    """The down matrix refitted to give the exact output from rounded hidden values, with their moment."""
     moment, drift = jnp.float32(0), jnp.float32(0)
     if not down.format:
         return moment, down

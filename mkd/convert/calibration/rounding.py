@@ -22,6 +22,8 @@ _LEARNING_RATE = 0.006  # of a scale's logarithm
 
 
 class Rounded(struct.PyTreeNode):
+    """A matrix as integer steps on a grid, before it is packed."""
+
     steps: Array  # float32 [N, K], whole numbers
     grid: Grid  # each field is [N, groups]
     format: Integer = struct.field(pytree_node=False)
@@ -49,7 +51,8 @@ def gptq(weights: Array, moment: Array, format: Integer) -> Rounded:
 
     The method is GPTQ's (Frantar et al., 2022). Grids are fixed first, so groups stay contiguous.
     """
-    grid, block = _weighted_grid(weights, jnp.diag(moment), format), math.gcd(_BLOCK, len(moment))
+    grid = _weighted_grid(weights, jnp.diag(moment), format)
+    block = math.gcd(_BLOCK, len(moment))
     order = jnp.argsort(jnp.diag(moment))  # rounded from the last to the first
     lower = jnp.linalg.cholesky(moment[order][:, order])
     feedback = (jnp.tril(lower, -1) / jnp.diag(lower)).T  # [k, j]: how column j's error moves column k

@@ -38,8 +38,9 @@ _MLPS = [[f"{prefix}{name}" for name in ("gate", "up", "down")] for prefix in ("
 
 
 class CalibratedSource:
-    """Layers must be read in order. `kv_scales` and `report` are complete after the last.
+    """Wraps a source, and gives its tensors calibrated.
 
+    Layers must be read in order. `kv_scales` and `report` are complete after the last.
     Where phases hold a matrix alike, it is calibrated once, for the first of `precisions`.
     """
 
@@ -92,9 +93,8 @@ class CalibratedSource:
         self._calibrated = {}
         tensors = {tensor.name: tensor for tensor in inventory(self.config) if tensor.layer == layer}
         for precision in self._precisions:
-            self._report(
-                layer, "attention_error_over_nearest", self._fit_attention(tensors, precision, observed)
-            )
+            outcomes = self._fit_attention(tensors, precision, observed)
+            self._report(layer, "attention_error_over_nearest", outcomes)
             for names in (names for names in _MLPS if names[0] in tensors):
                 outcomes = self._fit_mlp([tensors[name] for name in names], precision, observed)
                 self._report(layer, "error_over_nearest", outcomes)
@@ -125,9 +125,8 @@ class CalibratedSource:
             wanted = {tensor: job for tensor in present if (job := self._job(tensor, precision))[1]}
             if not wanted:
                 continue
-            fit, held_out = (
-                _evenly(observed[note][among]) for among in (~self._is_held_out, self._is_held_out)
-            )
+            fit = _evenly(observed[note][~self._is_held_out])
+            held_out = _evenly(observed[note][self._is_held_out])
             moment = fit.moment()
             for tensor, (stored, format) in wanted.items():
                 target = Target(stored.dequantize(), format)
@@ -146,22 +145,19 @@ class CalibratedSource:
         weights = (np.mean(observed["hidden"] ** 2, axis=-1, keepdims=True) + 1e-12) ** -0.5
         weights = weights * observed["shares"] if is_routed else weights
         chosen = observed["experts"] if is_routed else np.zeros(weights.shape, int)
-        prior, outcomes = _evenly(inputs[~self._is_held_out]).moment(), []
+        prior = _evenly(inputs[~self._is_held_out]).moment()
+        outcomes = []
         for expert in range(stacks[0].shape[0]):
             one = jax.tree.map(lambda array, at=expert: array[at], stacks)
             gate, up, down = (Target(m.dequantize(), f) for m, f in zip(one, formats, strict=True))
-            places = [
-                np.nonzero((chosen == expert) & a[:, None]) for a in (~self._is_held_out, self._is_held_out)
-            ]
-            fit, held_out = (Tokens(inputs[at[0]], weights[at]) for at in places)
+            fit_at = np.nonzero((chosen == expert) & ~self._is_held_out[:, None])
+            held_out_at = np.nonzero((chosen == expert) & self._is_held_out[:, None])
+            fit, held_out = (Tokens(inputs[at[0]], weights[at]) for at in (fit_at, held_out_at))
             outcome = calibrate_expert(gate, up, down, fit, held_out, prior, self._steps)
             outcomes.append(outcome._replace(matrices=jax.device_get(outcome.matrices)))
             if not outcome.errors:
-                starved = {
-                    "layer": tensors[0].layer,
-                    "expert": expert,
-                    "tokens": int((chosen == expert).sum()),
-                }
+                tokens = int((chosen == expert).sum())
+                starved = {"layer": tensors[0].layer, "expert": expert, "tokens": tokens}
                 self.report["too_few_tokens"].append(starved)
         join = (lambda *arrays: np.stack(arrays)) if is_routed else (lambda array: array)
         whole = jax.tree.map(join, *(outcome.matrices for outcome in outcomes))
@@ -186,12 +182,10 @@ class CalibratedSource:
         measured = [outcome.errors for outcome in outcomes if outcome.errors]
         if plain := sum(errors["nearest"] for errors in measured):
             stages = STAGES[1:] if self._steps else STAGES[1:2]
-            totals = {
-                stage: sum(errors.get(stage, errors["gptq"]) for errors in measured) for stage in stages
-            }
-            self.report[heading].append(
-                {"layer": layer, **{stage: totals[stage] / plain for stage in stages}}
-            )
+            row: dict[str, float] = {"layer": layer}
+            for stage in stages:
+                row[stage] = sum(errors.get(stage, errors["gptq"]) for errors in measured) / plain
+            self.report[heading].append(row)
 
 
 def _evenly(inputs: np.ndarray) -> Tokens:
