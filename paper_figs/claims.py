@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 import mkd
-from mkd.base.display import table
 from mkd.bench.shapes import GLM_5_2
 from paper_figs import data, estimates
-from paper_figs.data import measured
+from paper_figs.data import Table, measured
 
 HEADER = ["Claim", "Published", "mkd", "Verdict"]
 UNRESOLVED = "Not reproduced: no significant change, but the intervals are wider than the claim"
@@ -26,12 +25,13 @@ def _agreement(planned: Callable[[str], float], published: dict[str, int]) -> st
     return f"[Planned: both within {gap:.1%}](planning.md#capacity)"
 
 
-def kv_claims() -> str:
+def kv_claims() -> Table:
     tokens = _agreement(data.planned_kv_tokens, data.PUBLISHED_KV_TOKENS)
     wide, narrow = (row["decode_tok_s"]["median"] for row in measured("kv_long")["rows"])
     gains = [peak["fp8"] / peak["bf16"] - 1 for peak in (measured(f"kv_{n}")["peak_tok_s"] for n in (32, 4))]
     link = "performance.md#fp8-against-bf16-kv"
-    rows = [
+    yield HEADER
+    yield from [
         ["Resident tokens double", "686,000 to 1.37 million", tokens, "Reproduced by arithmetic"],
         [
             "Each token is slower",
@@ -47,10 +47,9 @@ def kv_claims() -> str:
         ],
         ["Accuracy holds", "-1.0 to +0.8 points", _points("fp8/fp8,kv=fp8"), UNRESOLVED],
     ]
-    return table(HEADER, rows)
 
 
-def weight_claims() -> str:
+def weight_claims() -> Table:
     sizes = _agreement(data.planned_weight_gib, data.PUBLISHED_WEIGHT_GB)
     room = mkd.plan(GLM_5_2, gpus=8, weights="int4", rest="bf16", kv="fp8").kv_tokens
     speeds = zip(data.weight_speeds("int4 experts"), data.weight_speeds("fp8"), strict=True)
@@ -59,7 +58,8 @@ def weight_claims() -> str:
     wide, narrow, _ = map(estimates.glm_speeds, estimates.GLM_RECIPES.values())
     estimated = [int4 / fp8 for fp8, int4 in zip(wide, narrow, strict=True)]
     link = "performance.md#int4-against-fp8-weights"
-    rows = [
+    yield HEADER
+    yield from [
         ["The checkpoint shrinks", "705 to 421 GB", sizes, "Reproduced, if GB means GiB"],
         [
             "That leaves room for KV",
@@ -82,12 +82,12 @@ def weight_claims() -> str:
         ["Prefill is slower", _ratios(published[3:]), f"[{_ratios(gains[3:])}]({link})", "Needs a GPU"],
         ["Accuracy holds", "Within 0.8 points", _points("calibrated"), UNRESOLVED],
     ]
-    return table(HEADER, rows)
 
 
-def check_claims() -> str:
-    share = max(row["check_share_of_step"] for row in measured("integrity")["cost"])
-    rows = [
+def check_claims() -> Table:
+    fraction = max(row["check_share_of_step"] for row in measured("integrity")["cost"])
+    yield HEADER
+    yield from [
         [
             "A reallocated page aborts its reader",
             "Stated",
@@ -97,8 +97,7 @@ def check_claims() -> str:
         [
             "The check is cheap",
             "Under 1% of throughput and p95 latency",
-            f"[At most {share:.2%} of a step](integrity.md#what-it-costs)",
+            f"[At most {fraction:.2%} of a step](integrity.md#what-it-costs)",
             "Reproduced on a CPU; a GPU's steps are shorter",
         ],
     ]
-    return table(HEADER, rows)

@@ -1,6 +1,7 @@
 """The three kinds of figure: published, measured (in results/), and calculated by the planner."""
 
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, mean_with_interval
 
 RESULTS = Path(__file__).with_name("results")
+
+Table = Iterator[Sequence[object]]  # its header, and then its rows
 
 # From translations and digests of Cloudflare's "Smaller, faster, safer: running Kimi and GLM at scale".
 PUBLISHED_KV_TOKENS = {"bf16": 686_000, "fp8": 1_370_000}
@@ -24,12 +27,10 @@ WEIGHT_LOADS = ("Decode, 1", "Decode, 32", "Decode, 64", "Prefill")
 PUBLISHED_WEIGHT_TOK_S = {"fp8": (60, 994, 1672, 10160), "int4": (92, 1267, 1933, 8660)}
 PUBLISHED_FP8_KV_POINTS = {"gsm8k": 94.09 - 94.24, "arc_easy": 89.14 - 89.06, "arc_challenge": 67.49 - 66.72}
 
-BEST, ALL_INT8, DEFAULTS, ALL_INT4 = (
-    "granite-best.toml",
-    "int8,kv=int8",
-    "fp8/int4,kv=fp8",
-    "int4,rest=int4,kv=fp8",
-)
+BEST = "granite-best.toml"
+ALL_INT8 = "int8,kv=int8"
+DEFAULTS = "fp8/int4,kv=fp8"
+ALL_INT4 = "int4,rest=int4,kv=fp8"
 RECIPE_WORDS = {
     "bf16 (noise floor)": "BF16 (noise floor)",
     "bf16/bf16,kv=fp8": "BF16, FP8 cache",
@@ -60,6 +61,20 @@ TASK_RECIPES = {
 
 def measured(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def spread(figure: dict, form: str = ".0f", scale: float = 1) -> str:
+    middle, low, high = (format(figure[name] * scale, form) for name in ("median", "min", "max"))
+    return f"{middle} ({low}-{high})"
+
+
+def interval(figure: dict, form: str, key: str = "mean", scale: float = 1) -> str:
+    middle, low, high = (format(figure[name] * scale, form) for name in (key, "low", "high"))
+    return f"{middle} ({low} to {high})"
+
+
+def mib(size: int) -> str:
+    return f"{size / 2**20:,.0f}"
 
 
 def cpu(result: dict[str, Any]) -> str:

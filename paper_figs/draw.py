@@ -1,4 +1,7 @@
-"""Redraw every figure, and rewrite every table in the docs, from results/: python -m paper_figs.draw."""
+"""Redraw every figure, and rewrite every table in the docs, from results/: python -m paper_figs.draw.
+
+A page asks for a table in an HTML comment, by the name of the function that yields its header and rows.
+"""
 
 import inspect
 import re
@@ -6,20 +9,35 @@ from pathlib import Path
 
 import matplotlib
 
-from paper_figs import chat_tables, claims, estimates, figures, frontier, kernel_tables, pool_tables, tables
+from mkd.base.display import table
+from paper_figs import (
+    claims,
+    estimates,
+    figures,
+    frontier,
+    kernel_tables,
+    pool_tables,
+    quality_tables,
+    speed_tables,
+)
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MAKERS = {
     name: maker
-    for module in (tables, frontier, pool_tables, kernel_tables, claims, chat_tables, estimates)
+    for module in (speed_tables, quality_tables, pool_tables, kernel_tables, frontier, claims, estimates)
     for name, maker in inspect.getmembers(module, inspect.isfunction)
     if maker.__module__ == module.__name__
 }
 
 
+def _markdown(name: str) -> str:
+    header, *rows = (list(map(str, row)) for row in _MAKERS[name]())
+    return table(header, rows)
+
+
 def with_current_tables(page: str) -> str:
-    return _TABLE.sub(lambda found: f"{found[1]}{_MAKERS[found[2]]()}\n{found[3]}", page)
+    return _TABLE.sub(lambda found: f"{found[1]}{_markdown(found[2])}\n{found[3]}", page)
 
 
 def pages() -> list[Path]:

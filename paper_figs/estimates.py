@@ -1,16 +1,16 @@
-"""The fit behind `mkd.memory.speed`, and the tables of docs/planning.md. Nothing here was timed on a GPU."""
+"""The fit behind `mkd.memory.speed`, and the tables of its estimates. Nothing here was timed on a GPU."""
 
 import numpy as np
 from scipy.optimize import lsq_linear
 
 import mkd
-from mkd.base.display import table
 from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
 from mkd.checkpoint.families import parse_config
 from mkd.memory import speed
 from mkd.memory.gpus import GPUS
 from mkd.phase.sharding import KV_SHARDINGS
 from paper_figs import data
+from paper_figs.data import Table
 
 # Not published. 32 requests fit in 686,000 tokens and 64 do not, so it lies between 10,719 and 21,437.
 CONTEXT = 16384
@@ -68,91 +68,60 @@ def exchange_seconds(rows: int) -> float:
     return unsaved.seconds() - whole.seconds()
 
 
-def _beside(estimate: float, published: float) -> list[str]:
+def _beside(estimate: float, published: float | None) -> list[str]:
+    if published is None:
+        return ["", f"{estimate:,.0f}", ""]
     return [f"{published:,}", f"{estimate:,.0f}", f"{estimate / published - 1:+.0%}"]
 
 
-def capacity() -> str:
-    rows = [
-        [
-            f"Kimi K2.6, tokens of {kv.upper()} KV",
-            f"{tokens:,}",
-            *(f"{data.planned_kv_tokens(kv, how):,}" for how in KV_SHARDINGS),
-        ]
-        for kv, tokens in data.PUBLISHED_KV_TOKENS.items()
-    ]
+def capacity() -> Table:
+    yield "On 8 H200s", "[Published](claims.md)", "Planned", "Planned, split by tokens"
+    for kv, tokens in data.PUBLISHED_KV_TOKENS.items():
+        planned = [f"{data.planned_kv_tokens(kv, how):,}" for how in KV_SHARDINGS]
+        yield f"Kimi K2.6, tokens of {kv.upper()} KV", f"{tokens:,}", *planned
     for rest, published in (("bf16", f"{data.PUBLISHED_GLM_TOKENS:,}"), ("fp8", "")):
-        plans = (
+        plans = [
             mkd.plan(GLM_5_2, gpus=8, weights="int4", rest=rest, kv_sharding=how) for how in KV_SHARDINGS
-        )
-        rows.append(
-            [
-                f"GLM 5.2 with {rest.upper()} rest, tokens of FP8 KV",
-                published,
-                *(f"{one.kv_tokens:,}" for one in plans),
-            ]
-        )
-    rows += [
-        [
-            f"GLM 5.2, {format.upper()} checkpoint",
-            f"{size} GB",
-            f"{data.planned_weight_gib(format):.0f} GiB",
-            "",
         ]
-        for format, size in data.PUBLISHED_WEIGHT_GB.items()
-    ]
-    return table(["On 8 H200s", "[Published](claims.md)", "Planned", "Planned, split by tokens"], rows)
+        planned = [f"{plan.kv_tokens:,}" for plan in plans]
+        yield f"GLM 5.2 with {rest.upper()} rest, tokens of FP8 KV", published, *planned
+    for format, size in data.PUBLISHED_WEIGHT_GB.items():
+        gib = data.planned_weight_gib(format)
+        yield f"GLM 5.2, {format.upper()} checkpoint", f"{size} GB", f"{gib:.0f} GiB", ""
 
 
-def constants() -> str:
+def constants() -> Table:
     fitted = speed.FITTED
-    rows = [
-        ["A launch", f"{fitted.launch_seconds * 1e6:.2f} µs", "Fitted"],
-        [
-            "The share of their peaks that reading and arithmetic reach",
-            f"{fitted.fraction_of_peak:.2f}, its bound",
-            "Fitted",
-        ],
-        ["A layer that converts its cache", f"{fitted.converting_layer_seconds * 1e6:.1f} µs", "Fitted"],
-        ["Converting a cache, over reading it", f"{fitted.converting_per_reading:.2f}", "Fitted"],
-        ["A collective, before its bytes", f"{speed.COLLECTIVE_SECONDS * 1e6:.0f} µs", "Assumed"],
-    ]
-    return table(["Constant", "Value", "Source"], rows)
+    yield "Constant", "Value", "Source"
+    yield "A launch", f"{fitted.launch_seconds * 1e6:.2f} µs", "Fitted"
+    reached = f"{fitted.fraction_of_peak:.2f}, its bound"
+    yield "The share of their peaks that reading and arithmetic reach", reached, "Fitted"
+    yield "A layer that converts its cache", f"{fitted.converting_layer_seconds * 1e6:.1f} µs", "Fitted"
+    yield "Converting a cache, over reading it", f"{fitted.converting_per_reading:.2f}", "Fitted"
+    yield "A collective, before its bytes", f"{speed.COLLECTIVE_SECONDS * 1e6:.0f} µs", "Assumed"
 
 
-def kimi_estimates() -> str:
-    rows = [
-        [kv.upper(), str(n), *_beside(estimate, published)] for kv, n, published, estimate in kimi_speeds()
-    ]
-    return table(["Cache", "Requests", "Published, tok/s", "Estimated", "Error"], rows)
+def kimi_estimates() -> Table:
+    yield "Cache", "Requests", "Published, tok/s", "Estimated", "Error"
+    for kv, requests, published, estimate in kimi_speeds():
+        yield kv.upper(), requests, *_beside(estimate, published)
 
 
-def glm_estimates() -> str:
-    rows = []
-    for (name, precision), published in zip(
-        GLM_RECIPES.items(), (*data.PUBLISHED_WEIGHT_TOK_S.values(), None), strict=True
-    ):
-        for index, (load, estimate) in enumerate(zip(data.WEIGHT_LOADS, glm_speeds(precision), strict=True)):
-            rows.append(
-                [
-                    name,
-                    load,
-                    *(_beside(estimate, published[index]) if published else ["", f"{estimate:,.0f}", ""]),
-                ]
-            )
-    return table(["Weights", "Load", "Published, tok/s", "Estimated", "Error"], rows)
+def glm_estimates() -> Table:
+    published = [*data.PUBLISHED_WEIGHT_TOK_S.values(), [None] * len(data.WEIGHT_LOADS)]
+    yield "Weights", "Load", "Published, tok/s", "Estimated", "Error"
+    for (name, precision), speeds in zip(GLM_RECIPES.items(), published, strict=True):
+        for load, estimate, theirs in zip(data.WEIGHT_LOADS, glm_speeds(precision), speeds, strict=True):
+            yield name, load, *_beside(estimate, theirs)
 
 
-def split_costs() -> str:
-    room = data.planned_kv_tokens("fp8") // CONTEXT
-
+def split_costs() -> Table:
     def step(rows: int, ways: int) -> str:
         seconds = kimi("fp8", ways).decode_step(rows, CONTEXT).seconds()
-        return (
-            f"{seconds * 1e3:.1f} ms, {rows / seconds:,.0f} tok/s"
-            if ways > 1 or rows <= room
-            else "Does not fit"
-        )
+        return f"{seconds * 1e3:.1f} ms, {rows / seconds:,.0f} tok/s"
 
-    rows = [[str(n), step(n, 1), step(n, 8), f"{exchange_seconds(n) * 1e3:.1f} ms"] for n in (1, 32, 64, 512)]
-    return table(["Requests", "Repeated", "Split", "Of which the exchange"], rows)
+    room = data.planned_kv_tokens("fp8") // CONTEXT
+    yield "Requests", "Repeated", "Split", "Of which the exchange"
+    for rows in (1, 32, 64, 512):
+        repeated = step(rows, 1) if rows <= room else "Does not fit"
+        yield rows, repeated, step(rows, 8), f"{exchange_seconds(rows) * 1e3:.1f} ms"

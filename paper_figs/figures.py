@@ -58,7 +58,13 @@ def _split_steps(axes: Axes) -> None:
         for name, ways in (("reproduced", 1), ("split by tokens", 8))
     }
     series["of which the exchange"] = [1e3 * estimates.exchange_seconds(n) for n in heights]
-    _bars(axes, [f"{n} request{'s' * (n > 1)}" for n in heights], series, "{:.1f}", [BLUE, GREEN, ORANGE])
+    _bars(
+        axes,
+        [f"{n} requests" if n > 1 else "1 request" for n in heights],
+        series,
+        "{:.1f}",
+        [BLUE, GREEN, ORANGE],
+    )
     _title(
         axes, f"Estimated: a decode step in ms, with FP8 KV\nEach request has {estimates.CONTEXT:,} tokens"
     )
@@ -229,8 +235,8 @@ def integrity() -> Figure:
     matrix.tick_params(length=0)
     _title(matrix, f"Measured: injected faults in Granite, {hardware(result)}")
     loads = [f"batch of {row['requests']}" for row in result["cost"]]
-    shares = [100 * row["check_share_of_step"] for row in result["cost"]]
-    cost.bar_label(cost.bar(loads, shares, 0.5, color=GREEN), fmt="{:.2f}%")
+    percents = [100 * row["check_share_of_step"] for row in result["cost"]]
+    cost.bar_label(cost.bar(loads, percents, 0.5, color=GREEN), fmt="{:.2f}%")
     cost.axhline(1, color=GREY, linestyle="--")
     cost.text(0.5, 1.02, "published bound for tags, on H200s", ha="center", color="#555555", fontsize=9)
     cost.set(ylim=(0, 1.15), ylabel="% of a decode step")

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mkd.base.display import table
 from paper_figs import data
-from paper_figs.data import measured
-from paper_figs.tables import spread
+from paper_figs.data import Table, measured, spread
 
-PEERS, PEER_FORMATS = ("llama.cpp", "ik_llama.cpp"), ("Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0")
+PEERS = ("llama.cpp", "ik_llama.cpp")
+PEER_FORMATS = ("Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0")
 OURS = {
     data.BEST: "tuned mix",
     data.ALL_INT8: "all INT8",
@@ -26,6 +25,8 @@ WORKLOADS = {
 
 
 class Point(NamedTuple):
+    """One engine in one format: its KL and its speeds."""
+
     engine: str
     format: str  # in words
     kl: dict[str, float]  # with a 95% interval. A file's is llama.cpp's, whichever peer reads it.
@@ -53,40 +54,40 @@ def _speeds(engine: str) -> dict[str, dict[str, float]]:
 
 def _peer_kl(format: str) -> dict[str, float]:
     windows = measured("llama_cpp_kl")["by_window"][format]
-    mean, reach = np.mean(windows["kl"]), 1.96 * np.linalg.norm(windows["kl_error"]) / len(windows["kl"])
+    mean = np.mean(windows["kl"])
+    reach = 1.96 * np.linalg.norm(windows["kl_error"]) / len(windows["kl"])
     return {"mean": mean, "low": mean - reach, "high": mean + reach}
 
 
-def headline() -> str:
+def headline() -> Table:
     by_format = {point.format: point for point in points() if point.engine == "mkd"}
     ours = by_format[OURS[data.DEFAULTS]], by_format[OURS[data.BEST]]
     rivals = [point for point in points() if point.format == RIVAL_FORMAT]
-    rows = []
-    for name in WORKLOADS:
-        speeds = [one.speeds[name]["median"] for one in ours] + [
-            max(one.speeds[name]["median"] for one in rivals)
-        ]
-        rows.append([name, *(f"{speed:.0f}" for speed in speeds), f"{speeds[1] / speeds[2]:.2f}"])
     header = [*(f"mkd, {one.format}" for one in ours), f"Faster peer, {RIVAL_FORMAT}", "Tuned mix over peer"]
-    return table(["Tokens a second", *header], rows)
+    yield "Tokens a second", *header
+    for name in WORKLOADS:
+        defaults, tuned = (one.speeds[name]["median"] for one in ours)
+        rival = max(one.speeds[name]["median"] for one in rivals)
+        yield name, f"{defaults:.0f}", f"{tuned:.0f}", f"{rival:.0f}", f"{tuned / rival:.2f}"
 
 
-def speed() -> str:
-    rows = [[f"{point.engine}, {point.format}", *map(spread, point.speeds.values())] for point in points()]
-    return table(["Tokens a second", *WORKLOADS], rows)
+def speed() -> Table:
+    yield "Tokens a second", *WORKLOADS
+    for point in points():
+        yield f"{point.engine}, {point.format}", *map(spread, point.speeds.values())
 
 
-def _kl_of(formats: tuple[str, ...]) -> str:
+def _kl_of(formats: tuple[str, ...]) -> Table:
     chosen = [point for point in points() if point.engine != PEERS[1] and point.format in formats]
-    header = [f"{point.engine}, {point.format}" for point in chosen]
-    return table(["", *header], [["KL from float32, in nats", *(f"{one.kl['mean']:.3f}" for one in chosen)]])
+    yield "", *(f"{point.engine}, {point.format}" for point in chosen)
+    yield "KL from float32, in nats", *(f"{point.kl['mean']:.3f}" for point in chosen)
 
 
-def headline_kl() -> str:
+def headline_kl() -> Table:
     return _kl_of((OURS[data.BEST], OURS[data.DEFAULTS], RIVAL_FORMAT))
 
 
-def peer_kl() -> str:
+def peer_kl() -> Table:
     return _kl_of(PEER_FORMATS)
 
 
@@ -95,16 +96,17 @@ def _in_words(engine: str) -> str:
     return f"{name}, {OURS.get(format, format)}"
 
 
-def varied_tokens() -> str:
+def varied_tokens() -> Table:
     by_engine: dict[str, list[str]] = {}
     for row in measured("varied_tokens")["rows"]:
         by_engine.setdefault(_in_words(row["name"]), []).append(spread(row["decode_tok_s"]))
-    header = ["Tokens a second", "Decode, 8 requests", "Decode, 32 requests"]
-    return table(header, [[engine, *cells] for engine, cells in by_engine.items()])
+    yield "Tokens a second", "Decode, 8 requests", "Decode, 32 requests"
+    for engine, cells in by_engine.items():
+        yield engine, *cells
 
 
-def resident() -> str:
+def resident() -> Table:
     words = {"mkd best": "mkd, tuned mix", "mkd defaults": "mkd, defaults"}
     peaks = measured("resident")["peak_bytes"]
-    header = [words.get(name) or _in_words(name) for name in peaks]
-    return table(["", *header], [["Peak resident GiB", *(f"{size / 2**30:.1f}" for size in peaks.values())]])
+    yield "", *(words.get(name) or _in_words(name) for name in peaks)
+    yield "Peak resident GiB", *(f"{size / 2**30:.1f}" for size in peaks.values())

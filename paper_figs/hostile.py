@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from served import Served, served
+from served import Server, served
 
 from mkd.bench import machine
 from mkd.checkpoint.files import Location, copy_metadata
@@ -32,14 +32,13 @@ LARGE = MANY | {"logprobs": True, "top_logprobs": 20}
 def tiny_with_the_tokenizer_of(model: str, folder: Path) -> Path:
     source = Location(model).folder
     copy_metadata(source, folder)
-    vocab, config = (
-        json.loads((source / "config.json").read_text())["vocab_size"],
-        json.loads((TINY / "config.json").read_text()),
-    )
-    tensors, dice = safetensors.numpy.load_file(TINY / "model.safetensors"), np.random.default_rng(0)
+    vocab = json.loads((source / "config.json").read_text())["vocab_size"]
+    config = json.loads((TINY / "config.json").read_text())
+    tensors = safetensors.numpy.load_file(TINY / "model.safetensors")
+    rng = np.random.default_rng(0)
     for name, array in tensors.items():
         if len(array) == config["vocab_size"]:
-            tensors[name] = (dice.normal(size=(vocab, array.shape[1])) * 0.2).astype(array.dtype)
+            tensors[name] = (rng.normal(size=(vocab, array.shape[1])) * 0.2).astype(array.dtype)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(
         json.dumps(config | {"vocab_size": vocab, "max_position_embeddings": 8192})
@@ -47,7 +46,7 @@ def tiny_with_the_tokenizer_of(model: str, folder: Path) -> Path:
     return folder
 
 
-def call(server: Served, path: str, body: dict | None = None) -> int:
+def call(server: Server, path: str, body: dict | None = None) -> int:
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=900)) as connection:
         connection.request("POST" if body else "GET", path, body and json.dumps(body).encode())
         reply = connection.getresponse()
@@ -56,7 +55,7 @@ def call(server: Served, path: str, body: dict | None = None) -> int:
         return reply.status
 
 
-def post_and_read_nothing(server: Served, data: bytes) -> socket.socket:
+def post_and_read_nothing(server: Server, data: bytes) -> socket.socket:
     connection = socket.create_connection(("127.0.0.1", server.port))
     with contextlib.suppress(OSError):  # it may be refused before it is whole
         connection.sendall(
@@ -65,10 +64,10 @@ def post_and_read_nothing(server: Served, data: bytes) -> socket.socket:
     return connection
 
 
-def flood(variables: dict) -> Callable[[Served], None]:
+def flood(variables: dict) -> Callable[[Server], None]:
     data = json.dumps({"messages": HI, "chat_template_kwargs": variables}).encode()
 
-    def client(server: Served) -> None:
+    def client(server: Server) -> None:
         for _ in range(4):
             with contextlib.ExitStack() as connections:
                 for _ in range(6):
@@ -78,19 +77,19 @@ def flood(variables: dict) -> Callable[[Served], None]:
     return client
 
 
-def unread(server: Served) -> None:
+def unread(server: Server) -> None:
     with post_and_read_nothing(server, json.dumps(LARGE | {"stream": True}).encode()):
         time.sleep(20)
 
 
-def schemas(server: Served) -> None:
+def schemas(server: Server) -> None:
     for length in range(200, 204):
         schema = {"type": "string", "pattern": f"^([a-z]+ ){{{length}}}$"}
         form = {"type": "json_schema", "json_schema": {"schema": schema}}
         call(server, CHAT, {"messages": HI, "n": 64, "max_tokens": 16, "response_format": form})
 
 
-CLIENTS: dict[str, Callable[[Served], object]] = {
+CLIENTS: dict[str, Callable[[Server], object]] = {
     "None": lambda server: time.sleep(5),
     "Six at a time send a 2 MB template variable": flood({"documents": "a" * 2_000_000}),
     "Six at a time send 100,000 empty documents": flood({"documents": [{}] * 100_000}),
@@ -101,13 +100,12 @@ CLIENTS: dict[str, Callable[[Served], object]] = {
 }
 
 
-def resident_mib(server: Served, field: str) -> int:
-    return (
-        int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) >> 10
-    )
+def resident_mib(server: Server, field: str) -> int:
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) >> 10
 
 
-def beside(client: Callable[[Served], object], server: Served) -> dict:
+def beside(client: Callable[[Server], object], server: Server) -> dict:
     probes = {"health": ("/health", None), "small_call": (CHAT, {"messages": HI, "max_tokens": 2})}
     call(server, *probes["small_call"])
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak so far is compilation's

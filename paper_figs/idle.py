@@ -40,7 +40,7 @@ class Clockwork:
         pass
 
 
-def idle_share(requests: int, overlap: bool) -> float:
+def idle_fraction(requests: int, overlap: bool) -> float:
     """Over whole requests of 32 tokens in and 400 out. Each receipt is worked out, and then let pass."""
     device, sizes = Clockwork(), Sizes(64, 1024, 1024, 8192, 64, 256, 64)
     modes = {"prefix_cache": True, "replay_faults": False, "check_receipts": False, "overlap": overlap}
@@ -55,16 +55,16 @@ def idle_share(requests: int, overlap: bool) -> float:
 
 
 def main() -> None:
-    shares = {
+    fractions = {
         requests: medians_and_ranges(
             [
-                {"plain": idle_share(requests, False), "overlapped": idle_share(requests, True)}
+                {"plain": idle_fraction(requests, False), "overlapped": idle_fraction(requests, True)}
                 for _ in range(REPEATS)
             ]
         )
         for requests in (1, 64)
     }
-    print(json.dumps({"repeats": REPEATS, "idle": shares, "machine": machine.describe()}))
+    print(json.dumps({"repeats": REPEATS, "idle": fractions, "machine": machine.describe()}))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """The tables of what was compiled for GPUs."""
 
-from mkd.base.display import table
 from mkd.base.validate import format_bytes
 from mkd.bench.launches.thunks import GRAPHS, LAUNCHES, MOSAIC, SORT, STEERED
-from paper_figs.data import measured
+from paper_figs.data import Table, measured, mib
 
 _MODELS = {
     "granite": "Granite",
@@ -23,7 +22,7 @@ _COUNTS = {
 }
 
 
-def launches() -> str:
+def launches() -> Table:
     results = [measured(f"launches_{name}") for name in _MODELS]
 
     def count(result: dict, scope: str, kind: str) -> str:
@@ -32,45 +31,41 @@ def launches() -> str:
     def bytes_read(result: dict) -> str:
         return " / ".join(format_bytes(height["slowest_gpu_bytes"]) for height in result["rows"])
 
-    rows = [[title, *(count(result, *what) for result in results)] for title, what in _COUNTS.items()]
-    rows.append(["Arrays passed", *(f"{result['arrays_passed']:,}" for result in results)])
-    rows.append(["The slowest GPU reads (calculated)", *map(bytes_read, results)])
-    return table(["At 1 / 32 rows", *_MODELS.values()], rows)
+    yield "At 1 / 32 rows", *_MODELS.values()
+    for title, what in _COUNTS.items():
+        yield title, *(count(result, *what) for result in results)
+    yield "Arrays passed", *(f"{result['arrays_passed']:,}" for result in results)
+    yield "The slowest GPU reads (calculated)", *map(bytes_read, results)
 
 
-def whole_steps() -> str:
-    rows = [
-        [
+def whole_steps() -> Table:
+    memory = "Planned GiB", "Compiled GiB", "Difference", "Temporary MiB"
+    yield "Config", "Phase", "KV tokens", *memory, "Kernels", "Spills"
+    for row in measured("whole_steps")["rows"]:
+        yield (
             f"`{row['config']}`",
             row["phase"],
             f"{row['kv_tokens']:,}",
             f"{row['planned_bytes'] / 2**30:.2f}",
             f"{row['compiled_bytes'] / 2**30:.2f}",
             f"{row['compiled_bytes'] / row['planned_bytes'] - 1:+.2%}",
-            f"{row['temporary_bytes'] / 2**20:,.0f}",
-            *(str(row[name]) for name in ("kernels", "spill_bytes")),
-        ]
-        for row in measured("whole_steps")["rows"]
-    ]
-    memory = ["Planned GiB", "Compiled GiB", "Difference", "Temporary MiB"]
-    return table(["Config", "Phase", "KV tokens", *memory, "Kernels", "Spills"], rows)
+            mib(row["temporary_bytes"]),
+            row["kernels"],
+            row["spill_bytes"],
+        )
 
 
-def emulated_model() -> str:
+def emulated_model() -> Table:
     result = measured("emulated_model")
-    rows = [
-        [
-            name,
-            "Yes" if plain["token_ids"] == result["token_ids"] else "No",
-            *(f"{kl:.2g}" for kl in plain["kl"]),
-        ]
-        for name, plain in result["plain_jax"].items()
-    ]
-    return table(["Plain JAX with", "Same tokens", "KL: prefill", "First decode", "Second decode"], rows)
+    yield "Plain JAX with", "Same tokens", "KL: prefill", "First decode", "Second decode"
+    for name, plain in result["plain_jax"].items():
+        same_tokens = "Yes" if plain["token_ids"] == result["token_ids"] else "No"
+        yield name, same_tokens, *(f"{kl:.2g}" for kl in plain["kl"])
 
 
-def startup() -> str:
+def startup() -> Table:
     steps = measured("startup")["steps"]
-    rows = [[s["phase"].capitalize(), f"{s['rows']} x {s['tokens']:,}", f"{s['seconds']:.0f}"] for s in steps]
-    total = ["All", "", f"{sum(step['seconds'] for step in steps):.0f}"]
-    return table(["Step", "Rows x tokens", "Seconds"], [*rows, total])
+    yield "Step", "Rows x tokens", "Seconds"
+    for step in steps:
+        yield step["phase"].capitalize(), f"{step['rows']} x {step['tokens']:,}", f"{step['seconds']:.0f}"
+    yield "All", "", f"{sum(step['seconds'] for step in steps):.0f}"

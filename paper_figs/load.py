@@ -6,11 +6,11 @@ The load generator is on those cores too. Every server is up throughout, and the
 import contextlib
 import json
 import os
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from served import served
 
 from mkd.bench import arrivals, machine
 from mkd.bench.load import Endpoint, summary
@@ -19,15 +19,9 @@ RATES, REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS, VOCAB = (0.4, 0.8, 1.2, 1.6), 48,
 CHECK_RATE, CHECK_REQUESTS, CHECK_PAIRS = 0.8, 24, 6
 
 
-def serve(stack: contextlib.ExitStack, cores: list[int], *arguments: str) -> str:
-    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))]
-    command = [*pinned, sys.executable, "-m", "mkd", "serve", "--port=0", "--max-context=1024", *arguments]
-    process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-    stack.callback(process.kill)
-    for line in process.stderr or ():
-        if listening := re.match(r"(?:serving|prefilling) \S+ at (http://[^/\s]+)", line):
-            return listening[1]
-    raise RuntimeError(f"{command} did not start")
+def serve(stack: contextlib.ExitStack, cores: list[int], model: str, *flags: str) -> str:
+    server = stack.enter_context(served(model, "--max-context=1024", *flags, cores=cores))
+    return f"http://127.0.0.1:{server.port}"
 
 
 def run(server: Endpoint, rate: float, requests: int, seed: int) -> dict:
@@ -66,12 +60,8 @@ def main(model: str) -> None:
             }
             for seed in range(CHECK_PAIRS)
         ]
-    lengths = {"prompt_tokens": PROMPT_TOKENS, "output_tokens": OUTPUT_TOKENS}
-    print(
-        json.dumps(
-            {"model": model, **lengths, "series": series, "check": pairs, "machine": machine.describe()}
-        )
-    )
+    result = {"model": model, "prompt_tokens": PROMPT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+    print(json.dumps(result | {"series": series, "check": pairs, "machine": machine.describe()}))
 
 
 if __name__ == "__main__":

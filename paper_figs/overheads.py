@@ -29,7 +29,7 @@ def first_token(model: str) -> dict:
     return {"median": np.median(seconds[1:]), "min": min(seconds[1:]), "max": max(seconds[1:])}
 
 
-def host_share(llm: mkd.Engine, requests: int) -> dict:
+def host_time(llm: mkd.Engine, requests: int) -> dict:
     """The calling thread sleeps while the step runs, so its CPU time is the host's work and dispatch."""
     llm = variant(llm)
     fill(llm, Load(requests, 8, 40), 0)
@@ -88,7 +88,7 @@ def main() -> None:
             "first_token_s": {"quantised": first_token(folder), "hub": first_token(DEFAULT_MODEL)}
         }
         llm = mkd.Engine.load(folder)
-        result["host"] = [host_share(llm, requests) for requests in (1, 64)]
+        result["host"] = [host_time(llm, requests) for requests in (1, 64)]
         result["scheduling_s"] = scheduling_seconds(llm)
         large = mkd.Engine.load(folder, kv_memory="8GiB", max_context=131072, overlap=False)
         small = mkd.Engine.load(folder, kv_memory="64MiB", max_context=1024, overlap=False)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from scipy.special import log_softmax
 
 import mkd
 from mkd.bench import machine
@@ -23,12 +24,8 @@ def kl_from_transformers(folder: Path) -> float:
 
 
 def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
-    wanted, found = (log_softmax(one.astype(np.float64)) for one in (reference, logits))
+    wanted, found = (log_softmax(one.astype(np.float64), axis=-1) for one in (reference, logits))
     return float(np.mean(np.sum(np.exp(wanted) * (wanted - found), axis=-1)))
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
 
 
 if __name__ == "__main__":

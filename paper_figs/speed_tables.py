@@ -1,0 +1,126 @@
+"""The tables of speed and overheads, and of where each result was measured."""
+
+from collections import defaultdict
+
+from paper_figs import data
+from paper_figs.data import Table, interval, measured, spread
+
+
+def origins() -> Table:
+    names = defaultdict(list)
+    for path in sorted(data.RESULTS.glob("*.json")):
+        result = measured(path.stem)
+        origin = "Not recorded", ""
+        if machine := result.get("machine"):
+            model = " (family {}, model {})".format(*machine["cpu_model"]) if "cpu_model" in machine else ""
+            origin = data.cpu(result) + model, machine["commit"]
+        names[origin].append(f"`{path.stem}`")
+    yield "CPU", "Commit", "Results"
+    for origin, found in sorted(names.items(), key=lambda group: -len(group[1])):
+        yield *origin, ", ".join(found)
+
+
+def backends() -> Table:
+    yield "Backend", "Prefill of 32, tok/s", "Decode, tok/s"
+    for row in measured("backends")["rows"]:
+        yield row["name"], spread(row["prefill_tok_s"]), spread(row["decode_tok_s"], ".1f")
+
+
+def _peak(result: dict, format: str) -> str:
+    speeds = (row.get("decode_tok_s") for row in result["rows"] if row["name"] == format)
+    return spread(max(filter(None, speeds), key=lambda speed: speed["median"]))
+
+
+def kv() -> Table:
+    yield "Decode, tok/s", "BF16 KV", "FP8 KV", "FP8's relative cost of a token"
+    for limit in (32, 4):
+        result = measured(f"kv_{limit}")
+        cost = f"{result['fp8_relative_cost_per_token']:.2f}"
+        yield f"Peak, where BF16 stops at {limit} requests", _peak(result, "bf16"), _peak(result, "fp8"), cost
+    wide, narrow = (row["decode_tok_s"] for row in measured("kv_long")["rows"])
+    yield (
+        "One request at 4k context",
+        spread(wide),
+        spread(narrow),
+        f"{wide['median'] / narrow['median']:.2f}",
+    )
+
+
+def weights() -> Table:
+    yield "Weights", "MiB", *(f"{load}, tok/s" for load in data.WEIGHT_LOADS)
+    for name, engine in measured("weights")["engines"].items():
+        yield name, data.mib(engine["weight_bytes"]), *map(spread, data.weight_speeds(name))
+
+
+def overheads() -> Table:
+    result = measured("overheads")
+    starts = result["first_token_s"]
+    sections = {
+        "First token from process start": {
+            "`mkd quantize` output": f"{spread(starts['quantised'], '.1f')} s",
+            "Hub files": f"{spread(starts['hub'], '.1f')} s",
+        },
+        "Host work and dispatch in a decode step": {
+            f"A batch of {one['requests']}": _host_time(one["host_s"], one["step_s"])
+            for one in result["host"]
+        },
+        "Scheduling a step of 4 requests": {
+            case: f"{seconds * 1e3:.2f} ms" for case, seconds in result["scheduling_s"].items()
+        },
+        "A decode step of 1 request": {
+            case: f"{seconds * 1e3:.1f} ms" for case, seconds in result["step_s"].items()
+        },
+        "Resident memory gained in prefill": {
+            f"After {tokens} tokens": f"{size / 2**20:+.0f} MiB"
+            for tokens, size in result["prefill_growth_bytes"].items()
+        },
+    }
+    yield "What", "Case", "Measured"
+    for what, cases in sections.items():
+        for index, (case, figure) in enumerate(cases.items()):
+            yield "" if index else what, case, figure
+
+
+def _host_time(host: float, step: float) -> str:
+    return f"{host * 1e3:.1f} ms, {host / step:.0%} of the step"
+
+
+def serving() -> Table:
+    yield "Through", "Tokens a second, prefill included: median (range)"
+    for row in measured("serving")["rows"]:
+        yield row["name"], spread(row["decode_tok_s"])
+
+
+def hostile() -> Table:
+    def waits(seconds: dict[str, float]) -> str:
+        return f"{1000 * seconds['median']:.0f} / {1000 * seconds['max']:.0f}"
+
+    yield "Hostile client", "`/health`, median / worst ms", "Small call, ms", "Peak growth, MiB"
+    for name, row in measured("hostile")["rows"].items():
+        yield name, waits(row["health"]), waits(row["small_call"]), row["growth_mib"]
+
+
+def check_cost() -> Table:
+    yield "Requests", "Step", "Device + host", "Share", "Throughput change", "p95 latency change"
+    for row in measured("integrity")["cost"]:
+        yield (
+            row["requests"],
+            f"{row['step_s'] * 1e3:.1f} ms",
+            f"{row['check_device_s'] * 1e6:.0f} + {row['check_host_s'] * 1e6:.0f} µs",
+            f"{row['check_share_of_step']:.2%}",
+            interval(row["throughput_change"], "+.1%", "estimate"),
+            interval(row["p95_latency_change"], "+.1%", "estimate"),
+        )
+
+
+def soak() -> Table:
+    counts = {
+        "Requests": "requests",
+        "Tokens compared": "tokens",
+        "Pages reallocated": "reallocations",
+        "Faults injected": "injected",
+        "Faults reported": "caught",
+    }
+    yield "`on_fault`", *counts
+    for policy, tally in measured("soak")["by_policy"].items():
+        yield f"`{policy}`", *(f"{tally[count]:,}" for count in counts.values())
