@@ -105,7 +105,7 @@ def checked_by(check: Callable[..., Any], *arguments: Any) -> pydantic.GetPydant
     return pydantic.GetPydanticSchema(lambda *_: schema)
 
 
-_adapter = functools.cache(pydantic.TypeAdapter)
+_adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
 
 
 def parse(kind: type[_Parsed], what: str, given: Mapping[str, Any], error: type[MkdError]) -> _Parsed:
