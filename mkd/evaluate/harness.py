@@ -49,7 +49,7 @@ def tasks(
 
     def score(llm: Engine, recipe: str) -> Scores:
         kept = answers_file(llm)
-        scores = {}
+        scores: Scores = {}
         for task, parts in loaded.items():
             by_metric = _score(llm, f"{recipe}: {task}", parts, limit, kept, shows_progress(options))
             scores |= {(task, metric): values for metric, values in by_metric.items()}
