@@ -137,7 +137,7 @@ _matmul = jax.checkpoint(xla.matmul)
 
 
 def _mix_experts(
-    x: Array, gate_and_up: Sequence[Matrix], down: Matrix, chosen: Array, shares: Array
+    x: Array, gate_and_up: Sequence[Matrix], down: Matrix, chosen: Array, gate_weights: Array
 ) -> Array:
     """Every expert takes every token, so that shapes are fixed. Tokens that chose others are zeros."""
 
@@ -146,8 +146,8 @@ def _mix_experts(
         index, firsts, last = expert
         inputs = jnp.where((chosen == index).any(1, keepdims=True), x, 0)
         gate, up = jnp.split(jnp.concatenate([xla.matmul(inputs, one) for one in firsts], axis=1), 2, axis=1)
-        share = jnp.where(chosen == index, shares, 0).sum(1, keepdims=True)
-        return output + share * xla.matmul(jax.nn.silu(gate) * up, last), None
+        gate_weight = jnp.where(chosen == index, gate_weights, 0).sum(1, keepdims=True)
+        return output + gate_weight * xla.matmul(jax.nn.silu(gate) * up, last), None
 
     return lax.scan(add_expert, jnp.zeros_like(x), (jnp.arange(down.shape[0]), gate_and_up, down))[0]
 
@@ -166,17 +166,17 @@ def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
     )
 
 
-def _select(q: Array, head_shares: Array, keys: Pages, *others: Any) -> tuple[Array, Array]:
+def _select(q: Array, head_weights: Array, keys: Pages, *others: Any) -> tuple[Array, Array]:
     """A small change to a score changes no choice, so the indexer's true gradient is zero."""
-    return xla.select(*lax.stop_gradient((q, head_shares, keys)), *others)
+    return xla.select(*lax.stop_gradient((q, head_weights, keys)), *others)
 
 
 _BACKEND = xla.BACKEND.replace(
     name="differentiable",
     matmul=_matmul,
     experts=lambda x, gate, up, *others: _mix_experts(x, (gate, up), *others),
-    joined_experts=lambda x, both, down, chosen, shares, count: _mix_experts(
-        x, (both,), down, chosen, shares
+    joined_experts=lambda x, both, down, chosen, gate_weights, count: _mix_experts(
+        x, (both,), down, chosen, gate_weights
     ),
     attend=_attend,
     select=_select,

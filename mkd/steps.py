@@ -17,7 +17,7 @@ from mkd.base import jax_settings
 from mkd.cache.check import Verdict, check
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
 from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, logits_word, seal
-from mkd.cache.shares import misplaced_rows, without_rows
+from mkd.cache.shards import misplaced_rows, without_rows
 from mkd.cache.table import NON_FINITE, NONE, SHARE, PageTable, RowFaults, Stamps
 from mkd.config import Phase
 from mkd.errors import OptionError
@@ -111,18 +111,18 @@ def _logits_words(logits: Array, wants_logits: Array) -> Array:
     return lax.cond(wants_logits.any(), words, lambda: jnp.zeros(len(logits), jnp.uint32))
 
 
-def _check_shares(
+def _check_shards(
     context: Context, verdict: Verdict, cache: Cache, page_ids: Array
 ) -> tuple[Context, Verdict]:
     """A row whose pages some device mistakes is faulted. It reads and writes none, and keeps its stamps."""
-    assert context.share
+    assert context.shard
     table, codes, copies = verdict.table, verdict.faults.codes, context.setup.mesh.shape[KV_AXIS]
-    is_misplaced = misplaced_rows(context.share, table, page_ids, cache.page_size, ALL_AXES, copies)
-    share = without_rows(context.share, is_misplaced, len(page_ids))
+    is_misplaced = misplaced_rows(context.shard, table, page_ids, cache.page_size, ALL_AXES, copies)
+    shard = without_rows(context.shard, is_misplaced, len(page_ids))
     unwritten = jnp.where(is_misplaced[:, None], context.by_row(table.write_pages), len(cache.stamps))
     stamps = verdict.stamps.at[unwritten].set(cache.stamps.at[unwritten].get(mode="clip"), mode="drop")
     faults = verdict.faults.replace(codes=jnp.where((codes == NONE) & is_misplaced, SHARE, codes))
-    return context.replace(share=share, page_ids=page_ids), Verdict(table, faults, stamps)
+    return context.replace(shard=shard, page_ids=page_ids), Verdict(table, faults, stamps)
 
 
 def _bits(array: Array) -> Array:
@@ -174,9 +174,9 @@ def step(
         verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity, across)
         context = Context.create(verdict.table, setup, takes_notes=bool(noted))
         if setup.token_ways > 1:
-            context = context.for_share(len(cache.stamps), cache.page_size)
+            context = context.for_shard(len(cache.stamps), cache.page_size)
         if page_ids is not None:
-            context, verdict = _check_shares(context, verdict, cache, page_ids)
+            context, verdict = _check_shards(context, verdict, cache, page_ids)
         layers, logits, saturated, notes = forward(
             weights, cache.layers, context, tokens, every_position=every_position
         )
@@ -211,7 +211,7 @@ def step(
     in_specs = (weights.partition_specs(), specs, PartitionSpec(REPEAT_AXIS), whole, whole, whole, whole)
     is_short = phase == "decode" and len(tokens) < setup.backend.fewest_rows
     run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
-    checks_shares = setup.token_ways > 1 and integrity != "off"
-    page_ids = jnp.arange(len(cache.stamps)) if checks_shares else None  # split as the pages are
+    checks_shards = setup.token_ways > 1 and integrity != "off"
+    page_ids = jnp.arange(len(cache.stamps)) if checks_shards else None  # split as the pages are
     sampler = sampler and sampler.in_own_dtypes()
     return run(weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits)

@@ -51,7 +51,7 @@ def test_a_tensor_that_does_not_fit_is_refused(path, value, message):
 
 
 def test_a_block_of_scales_cannot_span_devices():
-    with pytest.raises(mkd.OptionError, match="each device's share must be whole blocks"):
+    with pytest.raises(mkd.OptionError, match="each device's shard must be whole blocks"):
         model(mesh=2).decode_weights.with_tensors({"layers.0.k": quantize(ONES, "fp8")})
 
 

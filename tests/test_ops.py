@@ -201,11 +201,11 @@ def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activatio
     stacks = [
         quantize(normal(i, *s) / 8, formats[i]).replace(activations=activations) for i, s in enumerate(shapes)
     ]
-    x, shares = normal(3, tokens, hidden), normal(4, tokens, 2)
+    x, gate_weights = normal(3, tokens, hidden), normal(4, tokens, 2)
     # Every token picks expert 3, which is more than one tile of rows, and none picks expert 1.
     chosen = np.stack([np.full(tokens, 3), np.resize([0, 2, -1], tokens)], 1).astype(np.int32)
     mixed = run(
-        backend, lambda b, x, stacks: b.experts(x, *map(b.arrange, stacks), chosen, shares), x, stacks
+        backend, lambda b, x, stacks: b.experts(x, *map(b.arrange, stacks), chosen, gate_weights), x, stacks
     )
 
     gate, up, down = map(values_of, stacks)
@@ -214,7 +214,7 @@ def test_experts_drop_nothing_and_skip_absent_choices(backend, format, activatio
         if expert >= 0:
             g, u = (matrix[expert] @ rounded(x[token], activations) for matrix in (gate, up))
             wanted[token] += (
-                shares[token, choice] * down[expert] @ rounded(g / (1 + np.exp(-g)) * u, activations)
+                gate_weights[token, choice] * down[expert] @ rounded(g / (1 + np.exp(-g)) * u, activations)
             )
     assert_close(mixed, wanted, TOLERANCE[backend])
 

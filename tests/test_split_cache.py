@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mkd
-from mkd.cache import shares
+from mkd.cache import shards
 from mkd.cache.check import check
 from mkd.cache.kv_cache import abstract_cache
 from mkd.cache.parcel import abstract_export
@@ -51,7 +51,7 @@ def keep(request, logits):
 @pytest.mark.parametrize(
     "family", ["kimi_k25", pytest.param("glm_moe_dsa", marks=slow), pytest.param("glm4_moe", marks=slow)]
 )
-def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_share(family):
+def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_shard(family):
     # From one token, when seven devices hold nothing, until the pages have gone round them all.
     llm, tokens, prompts = split(family), random_prompt(0, 9 * PAGE + 2), (1, 8 * PAGE)
     wanted = logits_of(tiny(family, **EXACT, step_shapes="few"), tokens, prompts)
@@ -134,49 +134,49 @@ def test_a_stamp_that_is_wrong_on_one_device_alone_aborts_the_row_everywhere(fie
     assert llm.wait(neighbour).finish_reason == "length"
 
 
-def with_rows(share, **changes):
-    return share._replace(rows=share.rows.replace(**changes))
+def with_rows(shard, **changes):
+    return shard._replace(rows=shard.rows.replace(**changes))
 
 
 def takes_the_others_pages(table, first, count, size):
-    return shares.share_of(table, (first + count) % (2 * count), count, size)
+    return shards.shard_of(table, (first + count) % (2 * count), count, size)
 
 
-def changing_the_share(change):
-    return lambda *asked: change(shares.share_of(*asked))
+def changing_the_shard(change):
+    return lambda *asked: change(shards.shard_of(*asked))
 
 
-SHARE_BUGS = {
+SHARD_BUGS = {
     "each takes the other's pages": takes_the_others_pages,
-    "both take the first's": lambda table, first, *sizes: shares.share_of(table, first * 0, *sizes),
-    "off by one": lambda table, first, *sizes: shares.share_of(table, first + 1, *sizes),
-    "a page too few": lambda table, first, count, size: shares.share_of(table, first, count - 1, size),
-    "another page size": lambda table, first, count, size: shares.share_of(table, first, count, size - 1),
-    "a slot too few": changing_the_share(lambda one: with_rows(one, starts=one.rows.starts - 1)),
-    "nothing read": changing_the_share(lambda one: with_rows(one, counts=one.rows.counts * 0)),
-    "rows crossed": changing_the_share(lambda one: with_rows(one, pages=one.rows.pages[::-1])),
-    "pages reversed": changing_the_share(lambda one: with_rows(one, pages=one.rows.pages[:, ::-1])),
-    "writes crossed": changing_the_share(lambda one: one._replace(write_pages=one.write_pages[::-1])),
-    "writes lost": changing_the_share(lambda one: one._replace(write_pages=one.write_pages + 99)),
-    "writes wrapped": changing_the_share(lambda one: one._replace(write_pages=one.write_pages - 4)),
-    "another border": changing_the_share(lambda one: one._replace(end_page=one.end_page - 1)),
+    "both take the first's": lambda table, first, *sizes: shards.shard_of(table, first * 0, *sizes),
+    "off by one": lambda table, first, *sizes: shards.shard_of(table, first + 1, *sizes),
+    "a page too few": lambda table, first, count, size: shards.shard_of(table, first, count - 1, size),
+    "another page size": lambda table, first, count, size: shards.shard_of(table, first, count, size - 1),
+    "a slot too few": changing_the_shard(lambda one: with_rows(one, starts=one.rows.starts - 1)),
+    "nothing read": changing_the_shard(lambda one: with_rows(one, counts=one.rows.counts * 0)),
+    "rows crossed": changing_the_shard(lambda one: with_rows(one, pages=one.rows.pages[::-1])),
+    "pages reversed": changing_the_shard(lambda one: with_rows(one, pages=one.rows.pages[:, ::-1])),
+    "writes crossed": changing_the_shard(lambda one: one._replace(write_pages=one.write_pages[::-1])),
+    "writes lost": changing_the_shard(lambda one: one._replace(write_pages=one.write_pages + 99)),
+    "writes wrapped": changing_the_shard(lambda one: one._replace(write_pages=one.write_pages - 4)),
+    "another border": changing_the_shard(lambda one: one._replace(end_page=one.end_page - 1)),
 }
 
 
-def test_shares_that_do_not_add_up_to_the_table_are_found_on_every_device():
+def test_shards_that_do_not_add_up_to_the_table_are_found_on_every_device():
     pages, blank = np.array([[3, 4, 0], [1, 5, 7]]), np.zeros((2, 3), np.uint32)
     table = mkd.PageTable(pages, blank, blank, np.array([2 * PAGE + 3, 2 * PAGE]), np.array([1, 1]))
 
-    def found(share_of):
+    def found(shard_of):
         checked = check(table, np.zeros((8, 3), np.uint32), blank[:, :1], PAGE, "decode", "off").table
 
         def on_device(page_ids):
-            share = share_of(checked, jax.lax.axis_index("device") * 4, 4, PAGE)
-            return shares.misplaced_rows(share, checked, page_ids, PAGE, ("device",), 1)
+            shard = shard_of(checked, jax.lax.axis_index("device") * 4, 4, PAGE)
+            return shards.misplaced_rows(shard, checked, page_ids, PAGE, ("device",), 1)
 
         return jax.vmap(on_device, axis_name="device")(jnp.arange(8).reshape(2, 4))
 
-    right, wrong = jax.jit(lambda: (found(shares.share_of), jax.tree.map(found, SHARE_BUGS)))()
+    right, wrong = jax.jit(lambda: (found(shards.shard_of), jax.tree.map(found, SHARD_BUGS)))()
     assert not right.any()
     assert [bug for bug, is_misplaced in wrong.items() if not is_misplaced.all()] == []
 
@@ -184,7 +184,7 @@ def test_shares_that_do_not_add_up_to_the_table_are_found_on_every_device():
 def test_selected_slots_that_a_device_mistakes_are_found():
     slots, counts, page_ids = np.array([[33, 2, 63, 40]] * 4), np.full(4, 3), jnp.arange(4, 8)
     taken = np.array([[1, 31, 0, 0], [1, 31, 8, 0], [1, 30, 0, 0], [1, 31, 0, 0]])
-    found = jax.jit(shares.misplaced_slots, static_argnums=5)(
+    found = jax.jit(shards.misplaced_slots, static_argnums=5)(
         slots, counts, taken, np.array([2, 3, 2, 1]), page_ids, PAGE
     )
     assert found.tolist() == [False, True, True, True]
@@ -195,7 +195,7 @@ def test_a_device_that_takes_anothers_pages_faults_the_row_and_writes_nothing(mo
     weights = mkd.Model.load(TINY / "deepseek_v3", mesh=2, kv_sharding="tokens").decode_weights
     cache = mkd.new_cache(weights, 4, PAGE)
     sequences = mkd.Sequences(cache)
-    monkeypatch.setattr(context, "share_of", takes_the_others_pages)
+    monkeypatch.setattr(context, "shard_of", takes_the_others_pages)
     inputs = sequences.for_decode({sequences.new(): 5})
     after, output = jax.jit(lambda *all: mkd.decode_step(*all))(weights, cache, *inputs)
     assert (mkd.FAULT_KINDS[output.faults.codes[0]], output.tokens[0]) == ("share", -1)
@@ -208,13 +208,13 @@ def test_a_device_that_takes_the_wrong_selected_slots_faults_the_row(monkeypatch
     # A table of a width of its own is traced anew, and no other test is given that step.
     llm = tiny("glm_moe_dsa", mesh=2, prefill_mesh=1, kv_sharding="tokens", max_context=24, kv_memory="64KiB")
     monkeypatch.setattr(
-        context, "own_slots", lambda share, slots, *rest: shares.own_slots(share, slots + 1, *rest)
+        context, "own_slots", lambda shard, slots, *rest: shards.own_slots(shard, slots + 1, *rest)
     )
     out = llm.generate(random_prompt(0, 12), max_tokens=3, ignore_eos=True)
     assert (len(out.token_ids), [fault.kind for fault in out.faults]) == (1, ["non_finite"])
 
 
-def test_replay_repairs_a_damaged_share():
+def test_replay_repairs_a_damaged_shard():
     llm = split(on_fault="replay")
     wanted, request = llm.generate(VICTIM, **LONG), llm.submit(VICTIM, **LONG)
     llm.step()

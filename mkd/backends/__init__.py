@@ -71,22 +71,22 @@ def matmul_in_parts(x: Array, matrix: Matrix) -> Array:
     return in_parts(x, matrix) if in_parts and not _needs_ordering(matrix) else matmul(x, matrix)[None]
 
 
-def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
+def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array) -> Array:
     if not gate.backend == up.backend == down.backend:
         raise OptionError(_ONE_BACKEND)
     if any(map(_needs_ordering, (gate, up, down))):  # each expert has an order of its own
-        return experts_by_tiles(matmul, x, gate, up, down, chosen, shares)
-    return get(gate.backend).experts(x, gate, up, down, chosen, shares)
+        return experts_by_tiles(matmul, x, gate, up, down, chosen, gate_weights)
+    return get(gate.backend).experts(x, gate, up, down, chosen, gate_weights)
 
 
 def joined_experts(
-    x: Array, gate_up: Matrix, down: Matrix, chosen: Array, shares: Array, count: int
+    x: Array, gate_up: Matrix, down: Matrix, chosen: Array, gate_weights: Array, count: int
 ) -> Array:
-    """`count` is the number of experts on all devices, which tells a backend what share of rows to expect."""
+    """`count` is the number of experts on all devices, which tells a backend how many rows to expect."""
     multiply = get(gate_up.backend).joined_experts
     if not multiply or gate_up.backend != down.backend:
         raise OptionError(_ONE_BACKEND)
-    return multiply(x, gate_up, down, chosen, shares, count)
+    return multiply(x, gate_up, down, chosen, gate_weights, count)
 
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
@@ -122,6 +122,6 @@ def attend_selected_share(
 
 
 def select(
-    q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int
+    q: Array, head_weights: Array, keys: Pages, table: Array, visible: Array, top_k: int
 ) -> tuple[Array, Array]:
-    return get(keys.backend).select(q, head_shares, keys, table, visible, top_k)
+    return get(keys.backend).select(q, head_weights, keys, table, visible, top_k)

@@ -75,10 +75,10 @@ class MatrixCase:
             return backend.matmul(draw(*stack, self.tokens, columns), matrix(*self.shape))
         chosen = jnp.arange(2 * self.tokens, dtype=jnp.int32).reshape(-1, 2) % (stack[0] + 1) - 1
         gate, up, down = matrix(*self.shape), matrix(*self.shape), matrix(*stack, columns, rows)
-        x, shares = draw(self.tokens, columns), draw(self.tokens, 2)
+        x, gate_weights = draw(self.tokens, columns), draw(self.tokens, 2)
         if backend.joined_experts and can_join((gate, up), (rows, rows), backend):
-            return backend.joined_experts(x, join((gate, up), backend), down, chosen, shares, stack[0])
-        return backend.experts(x, gate, up, down, chosen, shares)
+            return backend.joined_experts(x, join((gate, up), backend), down, chosen, gate_weights, stack[0])
+        return backend.experts(x, gate, up, down, chosen, gate_weights)
 
 
 @dataclass(frozen=True)
@@ -187,9 +187,9 @@ class SelectionCase:
         table = jnp.arange(ceil_div(_SAMPLE_INDEXED, self.page_size), dtype=jnp.int32)[None, ::-1]
         values = draw(table.size * self.page_size, 1, self.width)
         keys = _pages_holding(values, "index_keys", self.format, self.page_size, backend)
-        q, head_shares = draw(1, 2, self.heads, self.width), draw(1, 2, self.heads)
+        q, head_weights = draw(1, 2, self.heads, self.width), draw(1, 2, self.heads)
         visible = jnp.int32([[_SAMPLE_INDEXED, 3]])
-        slots, is_damaged = backend.select(q, head_shares, keys, table, visible, _SAMPLE_TOP_K)
+        slots, is_damaged = backend.select(q, head_weights, keys, table, visible, _SAMPLE_TOP_K)
         # Scattered, so that a neighbouring slot gives quite another value.
         return jnp.sin(jnp.sort(slots).astype(jnp.float32)) + is_damaged[..., None]
 
@@ -209,12 +209,14 @@ class RoutingCase:
         return (self,)
 
     def run(self, backend: Backend, random: Random | None) -> Array:
-        """Each token's share of every expert."""
+        """Each token's gate weight for every expert."""
         draw, (tokens, count) = random or _zeros, self.result_shape
         logits = draw(2, tokens, count)
         bias = StackedVector(draw(2, count) / 8, jnp.int32([1])) if self.shape.scoring == "sigmoid" else None
-        chosen, shares = backend.route(logits, bias, self.shape, jnp.arange(tokens, dtype=jnp.int32), count)
-        return (jax.nn.one_hot(chosen, count, dtype=jnp.float32) * shares[..., None]).sum(1)
+        chosen, gate_weights = backend.route(
+            logits, bias, self.shape, jnp.arange(tokens, dtype=jnp.int32), count
+        )
+        return (jax.nn.one_hot(chosen, count, dtype=jnp.float32) * gate_weights[..., None]).sum(1)
 
 
 @dataclass(frozen=True)
@@ -242,11 +244,11 @@ Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase | NormCase
 
 
 def _in_one_array(attend_share: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
-    """With the log totals as a last column, scaled down so that they do not hide the outputs' errors."""
+    """With the logsumexp as a last column, scaled down so that they do not hide the outputs' errors."""
 
     def attend(*operands: object) -> Array:
-        mixed, log_totals = attend_share(*operands)
-        return jnp.concatenate([mixed, log_totals[..., None] / 4], axis=-1)
+        mixed, logsumexp = attend_share(*operands)
+        return jnp.concatenate([mixed, logsumexp[..., None] / 4], axis=-1)
 
     return attend
 

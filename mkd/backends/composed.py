@@ -35,7 +35,7 @@ def experts_by_tiles(
     up: Matrix,
     down: Matrix,
     chosen: Array,
-    shares: Array,
+    gate_weights: Array,
 ) -> Array:
     """Rows are sorted by expert and walked in tiles, since `lax.ragged_dot` expands every expert."""
     tokens, top_k = chosen.shape
@@ -59,7 +59,7 @@ def experts_by_tiles(
 
     start = jnp.int32(0), jnp.zeros((keys.size, down.shape[1]), jnp.float32)
     _, outputs = lax.while_loop(lambda state: sorted_keys[state[0]] < count, apply_tile, start)
-    return (outputs.reshape(tokens, top_k, -1) * shares[..., None]).sum(1)
+    return (outputs.reshape(tokens, top_k, -1) * gate_weights[..., None]).sum(1)
 
 
 def attend_gathered(
@@ -119,14 +119,14 @@ def with_key_centre_added(
 
 
 def with_heads_joined(attend: Callable[..., Any], q: Array, *others: Any) -> tuple[Array, Array]:
-    """Run `attend`, which takes [rows, heads, width] and gives log totals too, on every device's queries."""
+    """Run `attend`, which takes [rows, heads, width] and gives logsumexp too, on every device's queries."""
     devices, rows, heads, width = q.shape
     results = attend(q.swapaxes(0, 1).reshape(rows, -1, width), *others)
     return jax.tree.map(lambda x: x.reshape(rows, devices, heads, *x.shape[2:]).swapaxes(0, 1), results)
 
 
 def attend_share(attend: Callable[..., tuple[Array, Array]], q: Array, *others: Any) -> tuple[Array, Array]:
-    """From an `attend` that gives log totals too."""
+    """From an `attend` that gives logsumexp too."""
     return with_heads_joined(lambda q: jax.tree.map(lambda x: x[:, 0], attend(q[:, None], *others)), q)
 
 

@@ -120,21 +120,30 @@ def matmul_in_parts(x: Array, matrix: Matrix, *, interpret: bool) -> Array:
 
 
 def experts(
-    x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array, *, interpret: bool
+    x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array, *, interpret: bool
 ) -> Array:
-    return _sorted_experts(x, (gate, up), down, chosen, shares, chosen.size, interpret)
+    return _sorted_experts(x, (gate, up), down, chosen, gate_weights, chosen.size, interpret)
 
 
 def joined_experts(
-    x: Array, gate_up: Matrix, down: Matrix, chosen: Array, shares: Array, count: int, *, interpret: bool
+    x: Array,
+    gate_up: Matrix,
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+    count: int,
+    *,
+    interpret: bool,
 ) -> Array:
     if len(x) > MOST_TOKENS or _on_fp8_cores(gate_up) or _on_fp8_cores(down):
         local_rows = ceil_div(chosen.size * down.shape[0], count)
-        return _sorted_experts(x, (gate_up,), down, chosen, shares, local_rows, interpret)
+        return _sorted_experts(x, (gate_up,), down, chosen, gate_weights, local_rows, interpret)
     matrices = arrange(gate_up), arrange(down)
     stacks = [(matrix.codes, _scales(matrix)) for matrix in matrices]
     block_rows = tuple(map(_block_rows, matrices))
-    return _launch(decode_experts, x, *stacks, chosen, shares, block_rows=block_rows, interpret=interpret)
+    return _launch(
+        decode_experts, x, *stacks, chosen, gate_weights, block_rows=block_rows, interpret=interpret
+    )
 
 
 def _sorted_experts(
@@ -142,7 +151,7 @@ def _sorted_experts(
     gate_and_up: Sequence[Matrix],
     down: Matrix,
     chosen: Array,
-    shares: Array,
+    gate_weights: Array,
     local_rows: int,
     interpret: bool,
 ) -> Array:
@@ -160,7 +169,7 @@ def _sorted_experts(
     products = [multiply(rows, stack) for stack in gate_and_up]
     gate, up = products if len(products) == 2 else jnp.split(products[0], 2, axis=1)
     outputs = multiply(jax.nn.silu(gate) * up, down)
-    return (outputs.reshape(*chosen.shape, -1) * shares[..., None]).sum(1)
+    return (outputs.reshape(*chosen.shape, -1) * gate_weights[..., None]).sum(1)
 
 
 def add_norm(
@@ -188,14 +197,14 @@ def route(
 
 
 def select(
-    q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int, *, interpret: bool
+    q: Array, head_weights: Array, keys: Pages, table: Array, visible: Array, top_k: int, *, interpret: bool
 ) -> tuple[Array, Array]:
     # The keys' scale is positive, so it does not change which tokens score best.
     try:
-        return select_tokens(q, head_shares, _codes(keys), table, visible, top_k=top_k, interpret=interpret)
+        return select_tokens(q, head_weights, _codes(keys), table, visible, top_k=top_k, interpret=interpret)
     except ValueError as error:
         warn_once(f"selecting tokens in plain JAX, which is much slower, because {error}")
-        return xla.select(q, head_shares, keys, table, visible, top_k)
+        return xla.select(q, head_weights, keys, table, visible, top_k)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool) -> Array:
@@ -230,11 +239,11 @@ def attend_share(
     table = _decode_table(rows, keys)
     if isinstance(values, int):
         latent = functools.partial(kernels.latent_share_attention, value_width=values)
-        mixed, log_totals = _launch(latent, q, _codes(keys), *table, **options)
-        return mixed * keys.scale, log_totals
+        mixed, logsumexp = _launch(latent, q, _codes(keys), *table, **options)
+        return mixed * keys.scale, logsumexp
     grouped = functools.partial(_launch, kernels.paged_attention, with_log_totals=True, **options)
-    mixed, log_totals = composed.with_heads_joined(grouped, q, _codes(keys), _codes(values), *table)
-    return mixed * values.scale, log_totals
+    mixed, logsumexp = composed.with_heads_joined(grouped, q, _codes(keys), _codes(values), *table)
+    return mixed * values.scale, logsumexp
 
 
 def attend_selected_share(
@@ -242,8 +251,8 @@ def attend_selected_share(
 ) -> tuple[Array, Array]:
     options = {"scale": scale * latents.scale, "value_width": value_width, "interpret": interpret}
     selected = functools.partial(_launch, kernels.selected_attention, with_log_totals=True, **options)
-    mixed, log_totals = composed.with_heads_joined(selected, q, _codes(latents), slots, counts)
-    return mixed * latents.scale, log_totals
+    mixed, logsumexp = composed.with_heads_joined(selected, q, _codes(latents), slots, counts)
+    return mixed * latents.scale, logsumexp
 
 
 def _decode_table(rows: Rows, keys: Pages) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Routing in plain JAX: from a router's logits to each token's experts and their shares."""
+"""Routing in plain JAX: from a router's logits to each token's experts and their gate weights."""
 
 from collections.abc import Callable
 
@@ -21,19 +21,19 @@ def route_by_sorting(
     logits = logits.sum(0)
     if bias is None:
         top_logits, chosen = lax.top_k(_within_best_groups(logits, shape), shape.top_k)
-        shares = exp(top_logits - top_logits[:, :1])
-        shares /= row_sum(shares if shape.normalise else exp(logits - top_logits[:, :1]))
+        gate_weights = exp(top_logits - top_logits[:, :1])
+        gate_weights /= row_sum(gate_weights if shape.normalise else exp(logits - top_logits[:, :1]))
     else:
         scores = 1 / (1 + exp(-logits))
         # The bias picks experts, but does not weigh them.
         _, chosen = lax.top_k(_within_best_groups(scores + bias.value(), shape), shape.top_k)
-        shares = jnp.take_along_axis(scores, chosen, axis=1)
+        gate_weights = jnp.take_along_axis(scores, chosen, axis=1)
         if shape.normalise:
-            shares /= row_sum(shares) + 1e-20
+            gate_weights /= row_sum(gate_weights) + 1e-20
     if shape.scale != 1:
-        shares *= shape.scale
+        gate_weights *= shape.scale
     chosen -= first[:, None]
-    return jnp.where((chosen >= 0) & (chosen < count), chosen, -1), shares
+    return jnp.where((chosen >= 0) & (chosen < count), chosen, -1), gate_weights
 
 
 def _within_best_groups(ranking: Array, shape: Experts) -> Array:

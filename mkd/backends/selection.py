@@ -17,7 +17,7 @@ def select_by_blocks(
     matmul: Callable[[Array, Matrix], Array],
     row_sum: Callable[[Array], Array],
     q: Array,
-    head_shares: Array,
+    head_weights: Array,
     keys: Pages,
     table: Array,
     visible: Array,
@@ -33,7 +33,7 @@ def select_by_blocks(
         page_ids = lax.dynamic_slice_in_dim(table, index * block_pages, block_pages, axis=1)
         cached = Matrix(keys.read(page_ids).reshape(rows, block, -1), activations=activations)
         dots = matmul(q.reshape(rows, -1, width), cached).reshape(rows, tokens, heads, block)
-        scores = row_sum((jax.nn.relu(dots) * head_shares[..., None]).swapaxes(2, 3))[..., 0]
+        scores = row_sum((jax.nn.relu(dots) * head_weights[..., None]).swapaxes(2, 3))[..., 0]
         # A damaged key ranks first, so that it cannot be passed over without a trace.
         scores = jnp.where(jnp.isnan(scores), jnp.inf, jnp.where(scores == 0, 0, scores))
         scores = jnp.where(index * block + jnp.arange(block) < visible[..., None], scores, -jnp.inf)

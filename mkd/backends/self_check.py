@@ -42,7 +42,7 @@ def tolerance(case: Case) -> float:
 
 @jax_settings.standalone
 def relative_error(case: Case, backend: Backend) -> float:
-    """The largest difference from plain JAX, as a share of the largest value."""
+    """The largest difference from plain JAX, as a fraction of the largest value."""
 
     def result(backend: Backend) -> np.ndarray:
         generator = np.random.default_rng(0)

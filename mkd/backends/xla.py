@@ -23,7 +23,7 @@ from mkd.formats.weights import F32
 
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time
 _FEW_TOKENS = 64
-_NO_TOKENS = -1e30  # as a log total. It is finite, so that shares that are all empty merge to zeros.
+_NO_TOKENS = -1e30  # as a logsumexp. It is finite, so that shares that are all empty merge to zeros.
 
 
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
@@ -97,9 +97,9 @@ def matmul(x: Array, matrix: Matrix) -> Array:
     return jnp.einsum("...mk,...nk->...mn", x, matrix.dequantize(), precision=precision)
 
 
-def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
-    """The sum over j of `shares[m, j]` times expert `chosen[m, j]` applied to `x[m]`; -1 adds nothing."""
-    return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, shares)
+def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array) -> Array:
+    """The sum over j of `gate_weights[m, j]` times expert `chosen[m, j]` of `x[m]`; -1 adds nothing."""
+    return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, gate_weights)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
@@ -108,10 +108,10 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     An integer for `values` means that so many leading columns of each key are its value, as in MLA. Where
     `rows` has a key centre, each key is what the pages hold plus the centre at its position.
     """
-    return _attend_with_log_totals(q, keys, values, rows, scale)[0]
+    return _attend_with_logsumexp(q, keys, values, rows, scale)[0]
 
 
-def _attend_with_log_totals(
+def _attend_with_logsumexp(
     q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
 ) -> tuple[Array, Array]:
     row_count, queries, heads, width = q.shape
@@ -172,7 +172,7 @@ def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: 
     `q` is [devices, rows, heads, width], and there is one KV head. Returns the outputs in that order, and
     the log of each query's sum of exponentials. For a row with no tokens that is finite, and below -1e29.
     """
-    return composed.attend_share(_attend_with_log_totals, q, keys, values, rows, scale)
+    return composed.attend_share(_attend_with_logsumexp, q, keys, values, rows, scale)
 
 
 def attend_selected_share(
@@ -185,7 +185,7 @@ def attend_selected_share(
 def route(
     logits: Array, bias: StackedVector | None, shape: Experts, first: Array, count: int
 ) -> tuple[Array, Array]:
-    """Each token's experts and their shares, both [tokens, top_k]. Only a sigmoid router has a bias.
+    """Each token's experts and their gate weights, both [tokens, top_k]. Only a sigmoid router has a bias.
 
     `logits` is [parts, tokens, experts], to be added up. A token's experts are numbered from `first[token]`,
     and those that fall outside [0, count) become -1.
@@ -194,14 +194,14 @@ def route(
 
 
 def select(
-    q: Array, head_shares: Array, keys: Pages, table: Array, visible: Array, top_k: int
+    q: Array, head_weights: Array, keys: Pages, table: Array, visible: Array, top_k: int
 ) -> tuple[Array, Array]:
-    """Of its row's first `visible` tokens, those with the best sum over heads of a share times relu(q . key).
+    """Of its row's first `visible` tokens, those with the best weighted sum over heads of relu(q . key).
 
     `q` is [rows, tokens, heads, width]. Returns their slots in any order, [rows, tokens, top_k] with zeros
     after the last, and for each query whether some score was not a number.
     """
-    return select_by_blocks(matmul, row_sum, q, head_shares, keys, table, visible, top_k)
+    return select_by_blocks(matmul, row_sum, q, head_weights, keys, table, visible, top_k)
 
 
 BACKEND = Backend(

@@ -97,5 +97,5 @@ def allocate(abstract: Cache) -> Cache:
 @functools.cache
 def _maker(array: jax.ShapeDtypeStruct, fill: Callable[..., Array]) -> Callable[[], Array]:
     sharding = array.sharding
-    share = functools.partial(fill, sharding.shard_shape(array.shape), array.dtype)
-    return jax.jit(per_device(share, sharding.mesh, (), sharding.spec), out_shardings=sharding)
+    shard = functools.partial(fill, sharding.shard_shape(array.shape), array.dtype)
+    return jax.jit(per_device(shard, sharding.mesh, (), sharding.spec), out_shardings=sharding)

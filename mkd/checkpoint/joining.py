@@ -14,7 +14,7 @@ from mkd.formats import Matrix
 from mkd.model.inventory import Tensor
 from mkd.model.joined import GROUPS, Joined, Part
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import Split, partition, per_device, undone_by_share
+from mkd.phase.sharding import Split, partition, per_device, undone_by_shard
 
 # Joined arrays by the identity of their parts, so that phases which share the parts share the result.
 Made = dict[tuple[int, ...], list[Any]]
@@ -54,7 +54,7 @@ def _joined(matrices: list[Matrix], parts: tuple[Part, ...], mesh: Mesh, made: M
         else:
             made[key] = jax.tree.leaves(jax.block_until_ready(joiner(*matrices)))
     matrix = jax.tree.unflatten(jax.tree.structure(matrices[0]), made[key])
-    return Joined(undone_by_share(matrix, mesh, spec), parts, spec, mesh)
+    return Joined(undone_by_shard(matrix, mesh, spec), parts, spec, mesh)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from mkd.backends.backend import keep_plain
 from mkd.backends.native.arena import Arena
 from mkd.cache.scales import KvScales
 from mkd.checkpoint.joining import Made, joined_layer
-from mkd.checkpoint.shares import abstract_with_own_shares, with_own_shares
+from mkd.checkpoint.shards import abstract_with_own_shards, with_own_shards
 from mkd.checkpoint.source import Source, convert
 from mkd.config import Precision
 from mkd.errors import OptionError
@@ -28,7 +28,7 @@ from mkd.model.kv_fitting import fitted
 from mkd.model.kv_ranges import decides_ranges, layer_ranges
 from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
-from mkd.phase.sharding import per_device, place, undone_by_share
+from mkd.phase.sharding import per_device, place, undone_by_shard
 
 
 def load_weights(
@@ -147,13 +147,13 @@ def _one_of_each_kind(setup: Setup) -> dict[Hashable, Tensor]:
 
 
 def _abstract(tensor: Tensor, setup: Setup) -> Any:
-    format, (whole, share) = _held_format(tensor, setup), _whole_and_share(tensor, setup)
+    format, (whole, shard) = _held_format(tensor, setup), _whole_and_shard(tensor, setup)
     if not isinstance(format, BuiltIn):
-        check_round_trip(format, share)
+        check_round_trip(format, shard)
     backend = _backend_of(tensor, setup)
 
     def build() -> Matrix:
-        arrays = abstract_with_own_shares(format, whole, share)
+        arrays = abstract_with_own_shards(format, whole, shard)
         blank = Matrix.of(format.stored_as, {name: jnp.zeros(*array) for name, array in arrays.items()})
         return _arranged(tensor, blank, setup, backend)
 
@@ -168,7 +168,7 @@ def _held_format(tensor: Tensor, setup: Setup) -> WeightFormat:
     return tensor.held_format(*setup.placement)
 
 
-def _whole_and_share(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _whole_and_shard(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tensor.held_shape(setup.mesh.size), tensor.share(*setup.placement)
 
 
@@ -177,15 +177,15 @@ def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
         return matrix
     held = _held_format(tensor, setup)
     format = matrix.weight_format if tensor.keeps_stored_width(held) else held.stored_as
-    return with_own_shares(tensor.path, matrix, format, *_whole_and_share(tensor, setup))
+    return with_own_shards(tensor.path, matrix, format, *_whole_and_shard(tensor, setup))
 
 
 def _use(tensor: Tensor, setup: Setup) -> MatrixUse:
     # A layer's three stacks of experts are one operation, so all go by the gate.
-    share = tensor.share(*setup.placement)
+    shard = tensor.share(*setup.placement)
     if tensor.name == "expert_down":
-        share = share[0], share[2], share[1]
-    return MatrixUse(_held_format(tensor, setup).stored_as, share, tensor.is_expert, tensor.role == "router")
+        shard = shard[0], shard[2], shard[1]
+    return MatrixUse(_held_format(tensor, setup).stored_as, shard, tensor.is_expert, tensor.role == "router")
 
 
 def _backend_of(tensor: Tensor, setup: Setup) -> Backend | None:
@@ -210,6 +210,6 @@ def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | N
     if not backend:
         return matrix.codes
     use = dataclasses.replace(_use(tensor, setup), format=matrix.weight_format)
-    return undone_by_share(matrix, setup.mesh, tensor.partition(*setup.placement)).replace(
+    return undone_by_shard(matrix, setup.mesh, tensor.partition(*setup.placement)).replace(
         backend=backends.label(backend), activations=setup.matrix_case(use, backend).activations
     )

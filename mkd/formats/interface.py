@@ -103,10 +103,10 @@ class Format(abc.ABC):
 class WeightFormat(Format):
     """For matrices [..., N out, K in]. Each block must decode from its own elements alone."""
 
-    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> "WeightFormat":
-        """The format in which each device's share of a matrix stands alone. Raises if there is none."""
+    def for_shard(self, subject: str, whole: tuple[int, ...], shard: tuple[int, ...]) -> "WeightFormat":
+        """The format in which each device's shard of a matrix stands alone. Raises if there is none."""
         self.require_whole_blocks(subject, whole)
-        if short := self.short_block(share):
+        if short := self.short_block(shard):
             raise OptionError(f"{subject} has {short[0]} a device, which would split a block of {self}")
         return self
 

@@ -67,10 +67,10 @@ class Fp8(BuiltIn):
         scales = arrays["scales"].astype(jnp.float32)
         return scaled_by_block(codes.decode_fp8(arrays["codes"]), scales, self.block)
 
-    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
-        """Where a share ends inside a block, blocks are cut finer and their scales repeat."""
-        rows = self.rows if share[-2] == whole[-2] else math.gcd(self.rows, share[-2])
-        columns = self.columns if share[-1] == whole[-1] else math.gcd(self.columns, share[-1])
+    def for_shard(self, subject: str, whole: tuple[int, ...], shard: tuple[int, ...]) -> WeightFormat:
+        """Where a shard ends inside a block, blocks are cut finer and their scales repeat."""
+        rows = self.rows if shard[-2] == whole[-2] else math.gcd(self.rows, shard[-2])
+        columns = self.columns if shard[-1] == whole[-1] else math.gcd(self.columns, shard[-1])
         return Fp8(rows, columns)
 
 
@@ -139,9 +139,9 @@ class Int8(Integer):
         steps, scales = arrays["codes"].astype(jnp.float32), arrays["scales"].astype(jnp.float32)
         return scaled_by_block(steps, scales, self.block)
 
-    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
-        """Where a share ends inside a group, groups are cut finer and their scales repeat."""
-        return self if share[-1] == whole[-1] else Int8(math.gcd(self.group, share[-1]))
+    def for_shard(self, subject: str, whole: tuple[int, ...], shard: tuple[int, ...]) -> WeightFormat:
+        """Where a shard ends inside a group, groups are cut finer and their scales repeat."""
+        return self if shard[-1] == whole[-1] else Int8(math.gcd(self.group, shard[-1]))
 
 
 @dataclass(frozen=True)
@@ -154,11 +154,11 @@ class FourBit(Integer):
         self.require_whole_blocks("the matrix", values.shape)
         return super().encode(values)
 
-    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
-        """Where a share ends inside a group, groups are cut finer and their scales repeat."""
+    def for_shard(self, subject: str, whole: tuple[int, ...], shard: tuple[int, ...]) -> WeightFormat:
+        """Where a shard ends inside a group, groups are cut finer and their scales repeat."""
         self.require_whole_blocks(subject, whole)
-        finer = type(self)(max(math.gcd(self.group, share[-1]), INT4_GROUPS[0]))
-        return WeightFormat.for_share(finer, subject, whole, share)
+        finer = type(self)(max(math.gcd(self.group, shard[-1]), INT4_GROUPS[0]))
+        return WeightFormat.for_shard(finer, subject, whole, shard)
 
     def can_adopt(self, other: WeightFormat) -> bool:
         return isinstance(other, FourBit) and type(other) is type(self) and other.group % self.group == 0
@@ -234,13 +234,13 @@ class OrderedUint4(Uint4):
     def decode(self, arrays: Arrays) -> Array:
         return jnp.take_along_axis(super().decode(arrays), jnp.argsort(arrays["order"]), axis=-1)
 
-    def for_share(self, subject: str, whole: tuple[int, ...], share: tuple[int, ...]) -> WeightFormat:
-        if share[-1] != whole[-1]:
+    def for_shard(self, subject: str, whole: tuple[int, ...], shard: tuple[int, ...]) -> WeightFormat:
+        if shard[-1] != whole[-1]:
             raise OptionError(
                 f"{subject} is stored in activation order, so its columns cannot be split over devices; "
                 "give it another format with an override"
             )
-        return super().for_share(subject, whole, share)
+        return super().for_shard(subject, whole, shard)
 
 
 @dataclass(frozen=True)

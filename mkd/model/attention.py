@@ -15,7 +15,7 @@ from mkd.model import indexer
 from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.joined import project
-from mkd.model.split_attention import over_shares
+from mkd.model.split_attention import over_shards
 from mkd.model.weights import Layer
 from mkd.phase.sharding import ALL_AXES, KV_AXIS
 
@@ -38,7 +38,7 @@ def grouped(
             flat += layer[f"{name}_bias"]
         gain = layer.get(f"{name}_norm")
         if gain is not None and shape.norms_heads_together:
-            flat = context.rms_norm_of_shares(flat, gain, ALL_AXES if name == "q" else (KV_AXIS,))
+            flat = context.rms_norm_of_shards(flat, gain, ALL_AXES if name == "q" else (KV_AXIS,))
         heads = flat.reshape(len(x), -1, shape.head_dim)
         if gain is not None and not shape.norms_heads_together:
             heads = context.rms_norm(heads, gain)
@@ -128,29 +128,29 @@ def _write(
 
 
 def _rows(context: Context) -> Rows:
-    return context.share.rows if context.share else context.table.rows
+    return context.shard.rows if context.shard else context.table.rows
 
 
 def _entries(context: Context) -> Array:
     """For each page of `_rows`, its place in its sequence."""
     pages = context.table.rows.pages
-    if not (share := context.share):
+    if not (shard := context.shard):
         return jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape)
-    is_elsewhere = (pages < share.first_page) | (pages >= share.end_page)
+    is_elsewhere = (pages < shard.first_page) | (pages >= shard.end_page)
     entries = jnp.argsort(is_elsewhere, axis=1, stable=True)
-    return entries.repeat(len(share.rows.pages) // len(pages), axis=0)
+    return entries.repeat(len(shard.rows.pages) // len(pages), axis=0)
 
 
 def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, context: Context) -> Array:
     scale = context.setup.config.softmax_scale
-    if context.share:
-        return over_shares(lambda gathered: backends.attend_share(gathered, keys, values, rows, scale), q)
+    if context.shard:
+        return over_shards(lambda gathered: backends.attend_share(gathered, keys, values, rows, scale), q)
     return backends.attend(context.by_row(q), keys, values, rows, scale)
 
 
 def _attend_selected(q: Array, latents: Pages, rank: int, selection: Selection, context: Context) -> Array:
     q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
     others = latents, rank, selection.slots, selection.counts, context.setup.config.softmax_scale
-    if context.share:
-        return over_shares(lambda gathered: backends.attend_selected_share(gathered, *others), q)
+    if context.shard:
+        return over_shards(lambda gathered: backends.attend_selected_share(gathered, *others), q)
     return backends.attend_selected(q, *others)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from mkd import backends
 from mkd.backends.deferred import StackedVector, Sum
-from mkd.cache.shares import Share, misplaced_slots, own_slots, share_of
+from mkd.cache.shards import Shard, misplaced_slots, own_slots, shard_of
 from mkd.cache.table import CheckedTable
 from mkd.formats import Matrix, Pages
 from mkd.phase.phase_setup import Setup
@@ -24,8 +24,8 @@ class Context(struct.PyTreeNode):
     sin: Array
     setup: Setup = struct.field(pytree_node=False)
     notes: Notes | None = None  # None unless someone is looking. Each trace of a layer has a copy to add to.
-    share: Share | None = None  # of a cache that is split by tokens
-    page_ids: Array | None = None  # of the pages that really lie on this device, if the share is checked
+    shard: Shard | None = None  # of a cache that is split by tokens
+    page_ids: Array | None = None  # of the pages that really lie on this device, if the shard is checked
 
     @classmethod
     def create(cls, table: CheckedTable, setup: Setup, *, takes_notes: bool = False) -> "Context":
@@ -34,14 +34,14 @@ class Context(struct.PyTreeNode):
         cos, sin = jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude
         return cls(table, cos, sin, setup, {} if takes_notes else None)
 
-    def for_share(self, pool_size: int, page_size: int) -> "Context":
+    def for_shard(self, pool_size: int, page_size: int) -> "Context":
         count = pool_size // self.setup.token_ways
-        return self.replace(share=share_of(self.table, lax.axis_index(REPEAT_AXIS) * count, count, page_size))
+        return self.replace(shard=shard_of(self.table, lax.axis_index(REPEAT_AXIS) * count, count, page_size))
 
     def own_slots(self, slots: Array, counts: Array, page_size: int) -> tuple[Array, Array, Array]:
         """This device's part of each token's slots, how many they are, and whether that fails its check."""
-        assert self.share
-        own, own_counts = own_slots(self.share, slots, counts, page_size)
+        assert self.shard
+        own, own_counts = own_slots(self.shard, slots, counts, page_size)
         if self.page_ids is None:
             return own, own_counts, jnp.zeros(len(slots), bool)
         return own, own_counts, misplaced_slots(slots, counts, own, own_counts, self.page_ids, page_size)
@@ -54,7 +54,7 @@ class Context(struct.PyTreeNode):
         eps = self.setup.config.norm_eps if eps is None else eps
         return self.setup.backend.rms_norm(x, gain, eps)
 
-    def rms_norm_of_shares(self, x: Array, gain: Array, axes: tuple[str, ...]) -> Array:
+    def rms_norm_of_shards(self, x: Array, gain: Array, axes: tuple[str, ...]) -> Array:
         """For columns that are split over the mesh's `axes`."""
         mesh = self.setup.mesh
         if mesh.size == 1:
@@ -101,6 +101,6 @@ class Context(struct.PyTreeNode):
         self.note(**new)
         written, saturated = {}, {}
         for name, x in new.items():
-            pages = self.share.write_pages if self.share and follows_tokens(name) else self.table.write_pages
+            pages = self.shard.write_pages if self.shard and follows_tokens(name) else self.table.write_pages
             written[name], saturated[name] = backends.write(cached[name], pages, self.table.write_slots, x)
         return written, saturated

@@ -66,7 +66,7 @@ def forward(
 def _clipped(saturated: Saturated, context: Context) -> Array:
     """Over all devices, counting what is repeated once."""
     mesh, counts = context.setup.mesh, {name: count.sum() for name, count in saturated.items()}
-    if context.share:
+    if context.shard:
         counts |= {name: total(n, mesh, REPEAT_AXIS) for name, n in counts.items() if follows_tokens(name)}
     return total(jnp.sum(jnp.stack(list(counts.values()))), mesh, KV_AXIS)
 

@@ -98,18 +98,18 @@ def _check_matrix(tensor: Tensor, matrix: Any, setup: Setup) -> None:
     format, ways = plain.weight_format, _ways(tensor, setup)
     if plain.arrays.keys() != format.arrays.keys():
         raise OptionError(f"{tensor.path} has the arrays {sorted(plain.arrays)}, not {sorted(format.arrays)}")
-    share = tuple(side // way for side, way in zip(shape, ways, strict=True))
-    for name, wanted in format.abstract(share).items():
+    shard = tuple(side // way for side, way in zip(shape, ways, strict=True))
+    for name, wanted in format.abstract(shard).items():
         found, subject = plain.arrays[name], f"the {name} of {tensor.path} in {format}"
         wanted_shape = tuple(side * way for side, way in zip(wanted.shape, ways, strict=True))
         if found.shape != wanted_shape:
-            advice = "; each device's share must be whole blocks" if math.prod(ways) > 1 else ""
+            advice = "; each device's shard must be whole blocks" if math.prod(ways) > 1 else ""
             raise OptionError(f"{subject} must have shape {wanted_shape}, not {found.shape}{advice}")
         takes_any_float = name != "codes" and jnp.issubdtype(wanted.dtype, jnp.floating)
         is_right = jnp.issubdtype(found.dtype, jnp.floating if takes_any_float else wanted.dtype)
         if not is_right and jax.dtypes.canonicalize_dtype(found.dtype) != wanted.dtype:
             raise OptionError(f"{subject} must be {wanted.dtype}, not {found.dtype}")
-    format.for_share(tensor.path, shape, share)  # which raises if its blocks do not suit the shape
+    format.for_shard(tensor.path, shape, shard)  # which raises if its blocks do not suit the shape
 
 
 def _ways(tensor: Tensor, setup: Setup) -> list[int]:

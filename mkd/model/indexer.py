@@ -33,15 +33,15 @@ def queries(projected: Array, context: Context, shape: Indexer) -> Array:
 def select(
     x: Array, q: Array, layer: Layer, index_keys: Pages, context: Context, shape: Indexer
 ) -> Selection:
-    """Each token's best `top_k` earlier tokens, by the sum over heads of a share times relu(q . key)."""
+    """Each token's best `top_k` earlier tokens, by the sum over heads of a weight times relu(q . key)."""
     table = context.table
     q = context.by_row(q)
     # The published model also scales these by a positive constant, which cannot change the order.
-    head_shares = context.by_row(backends.matmul(x, layer["index_heads"]))
+    head_weights = context.by_row(backends.matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
-    slots, is_damaged = backends.select(q, head_shares, index_keys, table.rows.pages, visible, shape.top_k)
+    slots, is_damaged = backends.select(q, head_weights, index_keys, table.rows.pages, visible, shape.top_k)
     slots, counts = slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel()
-    if not context.share:
+    if not context.shard:
         return Selection(slots, counts, is_damaged.ravel())
     slots, counts, is_misplaced = context.own_slots(slots, counts, index_keys.page_size)
     return Selection(slots, counts, is_damaged.ravel() | is_misplaced)

@@ -81,7 +81,7 @@ class Tensor:
         return F32 if self.role == "vector" else weight_format(config.stored_format)
 
     def held_shape(self, devices: int) -> tuple[int, ...]:
-        """The vocabulary is padded, so that every device's share fills whole tiles and blocks."""
+        """The vocabulary is padded, so that every device's shard fills whole tiles and blocks."""
         if self.name not in ("embedding", "head"):
             return self.shape
         return (round_up(self.shape[0], FP8_BLOCK * devices), self.shape[1])
@@ -106,13 +106,13 @@ class Tensor:
         return tuple(shape)
 
     def held_format(self, config: ModelConfig, precision: Precision, devices: int) -> WeightFormat:
-        """The format of one device's share, whose blocks may be finer. Raises if none suits the shape."""
-        whole, share = self.held_shape(devices), self.share(config, precision, devices)
-        return self.format(config, precision).for_share(self.path, whole, share)
+        """The format of one device's shard, whose blocks may be finer. Raises if none suits the shape."""
+        whole, shard = self.held_shape(devices), self.share(config, precision, devices)
+        return self.format(config, precision).for_shard(self.path, whole, shard)
 
 
 def _splits_experts_by_width(tensor: Tensor, config: ModelConfig, precision: Precision, devices: int) -> bool:
-    """Each share must be whole blocks of the format, and whole tiles of the kernels."""
+    """Each shard must be whole blocks of the format, and whole tiles of the kernels."""
     assert config.experts
     arrays = [stored for one in tensor.siblings for stored in one.format(config, precision).arrays.values()]
     blocks = [side for stored in arrays for side in (stored.rows, stored.columns)]

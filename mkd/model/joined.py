@@ -13,7 +13,7 @@ from mkd import backends
 from mkd.backends.deferred import Sum
 from mkd.backends.joining import part_of
 from mkd.formats import Matrix
-from mkd.phase.sharding import on_shares, undone_by_share
+from mkd.phase.sharding import on_shards, undone_by_shard
 
 # Of each, those that a layer has. `kv_down` is last because its rows may end inside a block of scales.
 GROUPS = (
@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 class Joined(struct.PyTreeNode):
-    """On each device, `matrix` is that device's share of each part in turn."""
+    """On each device, `matrix` is that device's shard of each part in turn."""
 
     matrix: Matrix
     parts: tuple[Part, ...] = struct.field(pytree_node=False)
@@ -58,8 +58,8 @@ class Joined(struct.PyTreeNode):
             self.parts[index],
             backends.get(self.matrix.backend),
         )
-        cut = on_shares(lambda whole: part_of(whole, first, rows, backend), self.mesh, self.spec, spec)
-        return undone_by_share(jax.jit(cut)(self.matrix), self.mesh, spec)
+        cut = on_shards(lambda whole: part_of(whole, first, rows, backend), self.mesh, self.spec, spec)
+        return undone_by_shard(jax.jit(cut)(self.matrix), self.mesh, spec)
 
 
 def holder(layer: Mapping[str, Any], name: str) -> Joined | None:

@@ -22,18 +22,18 @@ def mlp(x: Array, layer: Layer, prefix: str = "") -> Array:
 
 
 def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
-    chosen, shares = route(x, layer, context, shape)
+    chosen, gate_weights = route(x, layer, context, shape)
     down, gate_up = layer["expert_down"], holder(layer, "expert_gate")
     if gate_up and layer.keys().isdisjoint(gate_up.names):
-        routed = backends.joined_experts(x, gate_up.matrix, down, chosen, shares, shape.count)
+        routed = backends.joined_experts(x, gate_up.matrix, down, chosen, gate_weights, shape.count)
     else:
         layer = Layer(layer)
-        routed = backends.experts(x, layer["expert_gate"], layer["expert_up"], down, chosen, shares)
+        routed = backends.experts(x, layer["expert_gate"], layer["expert_up"], down, chosen, gate_weights)
     return routed + mlp(x, layer, "shared_") if shape.shared_width else routed
 
 
 def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Array, Array]:
-    """Each token's experts and their shares, both [tokens, top_k]. Those that do not run here are -1."""
+    """Each token's experts and their gate weights, both [tokens, top_k]. Those of other devices are -1."""
     held = layer["expert_down"].shape[0]  # a part of every expert, or a run of whole ones
     first = device_index(context.setup.mesh) * held if held < shape.count else 0
     first = jnp.where(context.table.is_live, first, shape.count)
@@ -41,6 +41,6 @@ def route(x: Array, layer: Layer, context: Context, shape: Experts) -> tuple[Arr
     bias = StackedVector.of(layer["router_bias"]) if "router_bias" in layer else None
     choose = functools.partial(context.setup.routing_backend().route, logits, bias, shape)
     if context.notes is not None:  # numbered over all devices
-        experts, shares = choose(jnp.where(context.table.is_live, 0, shape.count), shape.count)
-        context.note(experts=experts, shares=shares)
+        experts, gate_weights = choose(jnp.where(context.table.is_live, 0, shape.count), shape.count)
+        context.note(experts=experts, shares=gate_weights)
     return choose(first, held)

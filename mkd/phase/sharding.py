@@ -55,7 +55,7 @@ def fold_mesh(devices: Sequence[Any], config: ModelConfig) -> Mesh:
 
 
 def place(array: Any, mesh: Mesh, spec: PartitionSpec) -> Array:
-    """Give each device its share of an array that every process holds whole."""
+    """Give each device its shard of an array that every process holds whole."""
     sharding = NamedSharding(mesh, spec)
     if _is_mapped(array):
         array = array.copy()  # a CPU device would adopt the memory, and see later changes to the user's file
@@ -71,13 +71,13 @@ def _is_mapped(array: Any) -> bool:
 
 
 def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """`function` run on each device's share. Kernels are opaque to XLA's partitioner, so this is manual."""
+    """`function` run on each device's shard. Kernels are opaque to XLA's partitioner, so this is manual."""
     if mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-def on_shares(
+def on_shards(
     function: Callable[[Any], Any], mesh: Mesh, spec: PartitionSpec, out_spec: PartitionSpec
 ) -> Callable[[Any], Any]:
     """Like `per_device`, for a function that is also called from within one."""
@@ -86,22 +86,22 @@ def on_shares(
 
 
 @dataclass(frozen=True)
-class _UndoByShare:
+class _UndoByShard:
     undo: Callable[[Matrix], Matrix]
     mesh: Mesh
     spec: PartitionSpec
 
     def __call__(self, matrix: Matrix) -> Matrix:
-        return on_shares(self.undo, self.mesh, self.spec, self.spec)(matrix)
+        return on_shards(self.undo, self.mesh, self.spec, self.spec)(matrix)
 
 
-def undone_by_share(matrix: Matrix, mesh: Mesh, spec: PartitionSpec) -> Matrix:
-    """Each device's share was laid out alone, so that is how the layout must be undone."""
+def undone_by_shard(matrix: Matrix, mesh: Mesh, spec: PartitionSpec) -> Matrix:
+    """Each device's shard was laid out alone, so that is how the layout must be undone."""
     undo = matrix.undo_layout
     if undo is None or mesh.size == 1:
         return matrix
     return matrix.replace(
-        undo_layout=_UndoByShare(undo.undo if isinstance(undo, _UndoByShare) else undo, mesh, spec)
+        undo_layout=_UndoByShard(undo.undo if isinstance(undo, _UndoByShard) else undo, mesh, spec)
     )
 
 

@@ -151,27 +151,27 @@ def matmul(x: Array, matrix: Matrix) -> Array:
     return product[..., :rows].reshape(*x.shape[:-1], rows)
 
 
-def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, shares: Array) -> Array:
+def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array) -> Array:
     count, hidden, width = down.shape
     matrices_fit = gate.shape == up.shape == (count, width, hidden)
-    rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == shares.shape
-    _require_shapes(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, shares)
+    rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == gate_weights.shape
+    _require_shapes(matrices_fit and rows_fit, "experts", x, gate, up, down, chosen, gate_weights)
     gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
-    operands = (x, chosen, shares, *_operands(gate, up, down))
+    operands = (x, chosen, gate_weights, *_operands(gate, up, down))
     specs = {"gate_spec": _spec(gate), "up_spec": _spec(up), "down_spec": _spec(down)}
     mixed = _call("experts", (len(x), down.shape[1]), *operands, **specs)
     return mixed[:, :hidden]
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
-    return _attend_with_log_totals(q, keys, values, rows, scale)[0]
+    return _attend_with_logsumexp(q, keys, values, rows, scale)[0]
 
 
 def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
-    return composed.attend_share(_attend_with_log_totals, q, keys, values, rows, scale)
+    return composed.attend_share(_attend_with_logsumexp, q, keys, values, rows, scale)
 
 
-def _attend_with_log_totals(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
+def _attend_with_logsumexp(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
     value_pages, width = (keys, values) if isinstance(values, int) else (values, values.width)
     heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
     pages_fit = keys.data.shape[:2] == value_pages.data.shape[:2] and keys.page_size == value_pages.page_size

@@ -16,7 +16,7 @@ namespace mkd {
 struct Query {
   const float* vector;
   float* output;
-  float* log_total;  // of the exponentials of its scores
+  float* logsumexp;  // of its scores
   int64_t length;  // tokens it may see
 };
 
@@ -88,7 +88,7 @@ class Attention {
       if (values_.is_rotated()) Hadamard(&mixed_[i * padded_width_], mixed_width_, RotationBlock(values_.width));
       const float mass = SumLanes(Load<Floats>(&masses_[i * kLanes]));
       const float factor = value_scale * Gain(values_.format) / mass;
-      *queries_[i].log_total = peaks_[i] + std::log(mass);
+      *queries_[i].logsumexp = peaks_[i] + std::log(mass);
       for (int64_t d = 0; d < value_width_; ++d) queries_[i].output[d] = mixed_[i * padded_width_ + d] * factor;
     }
   }

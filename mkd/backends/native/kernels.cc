@@ -177,7 +177,7 @@ Pages PagesOf(const Any& codes, const Any& scales, int64_t format, bool is_trans
 // `layout` is the keys' format and whether they are transposed, and then the same for the values. Keys that
 // lack a centre come with each page's place in its sequence, and the centre's amplitudes, phases and rates.
 ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales, Any value_codes, Any value_scales,
-                  S32 table, S32 starts, S32 counts, ffi::RemainingArgs centre, Output out, Output log_totals,
+                  S32 table, S32 starts, S32 counts, ffi::RemainingArgs centre, Output out, Output logsumexp,
                   Spec layout, float score_scale, float value_scale) {
   const Pages keys = PagesOf(key_codes, key_scales, layout[0], layout[1]);
   const Pages values = PagesOf(value_codes, value_scales, layout[2], layout[3]);
@@ -190,7 +190,7 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
     work += count * (starts.typed_data()[row] + count) * heads * (keys.width + value_width);
   }
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
-  std::fill_n(log_totals->typed_data(), log_totals->element_count(), -1e30f);
+  std::fill_n(logsumexp->typed_data(), logsumexp->element_count(), -1e30f);
   ParallelFor(threads, rows * keys.heads * blocks, work, [&](int64_t task) {
     const int64_t row = task / blocks / keys.heads, head = task / blocks % keys.heads;
     const int64_t first = task % blocks * kQueriesPerTask;
@@ -198,7 +198,7 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
     for (int64_t i = first; i < std::min(first + kQueriesPerTask, counts.typed_data()[row] * group); ++i) {
       const int64_t token = i / group, at = (row * tokens + token) * heads + head * group + i % group;
       queries.push_back({q.typed_data() + at * keys.width, out->typed_data() + at * value_width,
-                         log_totals->typed_data() + at, starts.typed_data()[row] + token + 1});
+                         logsumexp->typed_data() + at, starts.typed_data()[row] + token + 1});
     }
     if (queries.empty()) return;
     KeyCentre own_centre;

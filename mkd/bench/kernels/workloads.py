@@ -156,7 +156,7 @@ def _experts(case: Experts, interpret: bool) -> Workload:
 def _indexer(case: Indexer, interpret: bool) -> Workload:
     """Small whole numbers make every score exact, so that both ways must choose the very same tokens."""
     table, visible = page_table(case), jnp.full((case.rows, 1), case.context, jnp.int32)
-    q, shares = (
+    q, head_weights = (
         _normal(0, case.rows, 1, case.heads, case.width).round(),
         _normal(1, case.rows, 1, case.heads).round(),
     )
@@ -166,17 +166,17 @@ def _indexer(case: Indexer, interpret: bool) -> Workload:
     def kernel(*operands: Array) -> Array:
         return select_tokens(*operands, top_k=case.top_k, interpret=interpret)[0]
 
-    def plain(q: Array, shares: Array, keys: Pages, table: Array, visible: Array) -> Array:
-        return xla.select(q, shares, keys, table, visible, case.top_k)[0]
+    def plain(q: Array, head_weights: Array, keys: Pages, table: Array, visible: Array) -> Array:
+        return xla.select(q, head_weights, keys, table, visible, case.top_k)[0]
 
-    best = jax.jit(plain)(q, shares, keys, table, visible)[:, 0]
+    best = jax.jit(plain)(q, head_weights, keys, table, visible)[:, 0]
     positions = jnp.argsort(table.ravel())[best // PAGE_TOKENS] * PAGE_TOKENS + best % PAGE_TOKENS
     return Workload(
         kernel=kernel,
-        operands=(q, shares, codes, table, visible),
+        operands=(q, head_weights, codes, table, visible),
         sweep=[],
         plain=plain,
-        plain_operands=(q, shares, keys, table, visible),
+        plain_operands=(q, head_weights, keys, table, visible),
         expected=jnp.take_along_axis(best, jnp.argsort(positions), axis=1)[:, None],
         bytes_read=q.nbytes + codes.nbytes,
         flops=2 * codes.size * case.heads,

@@ -1,4 +1,4 @@
-"""Making each device's share of a matrix stand alone, from no more than its format's list of arrays."""
+"""Making each device's shard of a matrix stand alone, from no more than its format's list of arrays."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from mkd.formats.weights import BuiltIn
 Shape = tuple[int, ...]
 
 
-def with_own_shares(subject: str, matrix: Matrix, format: WeightFormat, whole: Shape, share: Shape) -> Matrix:
+def with_own_shards(subject: str, matrix: Matrix, format: WeightFormat, whole: Shape, shard: Shape) -> Matrix:
     """`matrix` padded to `whole` and in the blocks of `format`, so that its arrays can simply be cut."""
     source, arrays = matrix.weight_format, {}
     for name, array in matrix.arrays.items():
@@ -23,37 +23,37 @@ def with_own_shares(subject: str, matrix: Matrix, format: WeightFormat, whole: S
         for axis, old_block, new_block in ((-2, old.rows, new.rows), (-1, old.columns, new.columns)):
             if old_block and new_block and old_block != new_block:
                 held = np.take(np.asarray(held), np.arange(0, whole[axis], new_block) // old_block, axis=axis)
-            elif not old_block and share[axis] != whole[axis]:  # it is for a whole side: every share needs it
-                held = np.concatenate([held] * (whole[axis] // share[axis]), axis)
+            elif not old_block and shard[axis] != whole[axis]:  # it is for a whole side: every shard needs it
+                held = np.concatenate([held] * (whole[axis] // shard[axis]), axis)
         arrays[name] = held
-    shared = Matrix.of(format, arrays)
-    if not isinstance(format, BuiltIn) and share[-2:] != whole[-2:]:
-        _require_same_values(subject, matrix, shared, whole, share)
-    return shared
+    sharded = Matrix.of(format, arrays)
+    if not isinstance(format, BuiltIn) and shard[-2:] != whole[-2:]:
+        _require_same_values(subject, matrix, sharded, whole, shard)
+    return sharded
 
 
-def abstract_with_own_shares(
-    format: WeightFormat, whole: Shape, share: Shape
+def abstract_with_own_shards(
+    format: WeightFormat, whole: Shape, shard: Shape
 ) -> dict[str, tuple[Shape, Any]]:
-    """The shape and dtype of each array that `with_own_shares` gives."""
-    ways = [side // part for side, part in zip(whole, share, strict=True)]
+    """The shape and dtype of each array that `with_own_shards` gives."""
+    ways = [side // part for side, part in zip(whole, shard, strict=True)]
     return {
         name: (tuple(side * way for side, way in zip(array.shape, ways, strict=True)), array.dtype)
-        for name, array in format.abstract(share).items()
+        for name, array in format.abstract(shard).items()
     }
 
 
-def _require_same_values(subject: str, matrix: Matrix, shared: Matrix, whole: Shape, share: Shape) -> None:
+def _require_same_values(subject: str, matrix: Matrix, sharded: Matrix, whole: Shape, shard: Shape) -> None:
     """A format that mixes values across its declared blocks would otherwise be wrong without a sign."""
-    format = shared.weight_format
+    format = sharded.weight_format
     first = {
-        name: np.asarray(shared.arrays[name])[tuple(map(slice, array.shape))]
-        for name, array in format.abstract(share).items()
+        name: np.asarray(sharded.arrays[name])[tuple(map(slice, array.shape))]
+        for name, array in format.abstract(shard).items()
     }
-    wanted = np.asarray(matrix.dequantize())[tuple(map(slice, share))]
+    wanted = np.asarray(matrix.dequantize())[tuple(map(slice, shard))]
     found = np.asarray(Matrix.of(format, first).dequantize())[tuple(map(slice, wanted.shape))]
     if not np.allclose(found, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max()):
         raise OptionError(
-            f"{format} cannot be split over devices: a share of {subject} decodes to other values than the "
+            f"{format} cannot be split over devices: a shard of {subject} decodes to other values than the "
             "same part of the whole; declare blocks as large as what it mixes"
         )

@@ -1,7 +1,7 @@
-"""One device's share of a pool that is split by tokens.
+"""One device's shard of a pool that is split by tokens.
 
 Each page lies whole on one device: the first holds the first run of page ids, the second the next, and so on.
-Tables and stamps stay whole everywhere, so the host knows nothing of shares.
+Tables and stamps stay whole everywhere, so the host knows nothing of shards.
 
 A device works out which pages are its own. That is checked against `page_ids`: the pool's ids, which JAX
 deals out to the devices just as it deals out the pages.
@@ -17,16 +17,16 @@ from mkd.cache.table import CheckedTable
 from mkd.formats import Rows
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """A step as this device sees it. Page ids count from its own first page."""
 
     first_page: Array  # int32 []: in the whole pool
     end_page: Array
     rows: Rows  # one for each token of the step, with the pages here that it may see
-    write_pages: Array  # int32 [tokens]: past the share unless the token is cached here
+    write_pages: Array  # int32 [tokens]: past the shard unless the token is cached here
 
 
-def share_of(table: CheckedTable, first_page: Array, page_count: int, page_size: int) -> Share:
+def shard_of(table: CheckedTable, first_page: Array, page_count: int, page_size: int) -> Shard:
     def own(pages: Array) -> tuple[Array, Array]:
         return pages - first_page, (pages >= first_page) & (pages < first_page + page_count)
 
@@ -38,21 +38,21 @@ def share_of(table: CheckedTable, first_page: Array, page_count: int, page_size:
     lengths = jnp.where(is_here, seen_of_each, 0).sum(1)
     rows = Rows(_kept_first(pages, is_here), jnp.maximum(lengths - 1, 0), jnp.minimum(lengths, 1))
     write_pages, is_written = own(table.write_pages)
-    return Share(first_page, first_page + page_count, rows, jnp.where(is_written, write_pages, page_count))
+    return Shard(first_page, first_page + page_count, rows, jnp.where(is_written, write_pages, page_count))
 
 
-def own_slots(share: Share, slots: Array, counts: Array, page_size: int) -> tuple[Array, Array]:
-    """Of the first `counts` of each token's `slots` in the pool, those in this share, and how many."""
-    local = slots - share.first_page * page_size
-    is_here = (local >= 0) & (slots < share.end_page * page_size)
+def own_slots(shard: Shard, slots: Array, counts: Array, page_size: int) -> tuple[Array, Array]:
+    """Of the first `counts` of each token's `slots` in the pool, those in this shard, and how many."""
+    local = slots - shard.first_page * page_size
+    is_here = (local >= 0) & (slots < shard.end_page * page_size)
     is_here &= jnp.arange(slots.shape[1]) < counts[:, None]
     return _kept_first(local, is_here), is_here.sum(1, dtype=jnp.int32)
 
 
 def misplaced_rows(
-    share: Share, table: CheckedTable, page_ids: Array, page_size: int, axes: tuple[str, ...], copies: int
+    shard: Shard, table: CheckedTable, page_ids: Array, page_size: int, axes: tuple[str, ...], copies: int
 ) -> Array:
-    """bool [rows]: the shares do not add up to what the table says that the row reads and writes.
+    """bool [rows]: the shards do not add up to what the table says that the row reads and writes.
 
     Every device gets the same answer. Together the devices on `axes` hold so many `copies` of the pool.
     """
@@ -64,26 +64,26 @@ def misplaced_rows(
         table.is_live,
     )
     taken = _sum_of_uses(
-        _in_the_pool(share.rows.pages, page_ids),
-        _slots_by_page((share.rows.starts + 1) * share.rows.counts, width, page_size),
-        _in_the_pool(share.write_pages, page_ids),
-        share.write_pages < len(page_ids),
+        _in_the_pool(shard.rows.pages, page_ids),
+        _slots_by_page((shard.rows.starts + 1) * shard.rows.counts, width, page_size),
+        _in_the_pool(shard.write_pages, page_ids),
+        shard.write_pages < len(page_ids),
     )
-    has_other_borders = (share.first_page != page_ids[0]) | (share.end_page != page_ids[-1] + 1)
+    has_other_borders = (shard.first_page != page_ids[0]) | (shard.end_page != page_ids[-1] + 1)
     taken, objections = lax.psum(jnp.stack([taken, jnp.full_like(taken, has_other_borders)]), axes)
     is_misplaced = (taken != wanted * copies) | (table.is_live & (objections > 0))
     return is_misplaced.reshape(rows, -1).any(1)
 
 
-def without_rows(share: Share, is_dropped: Array, page_count: int) -> Share:
-    """The share in which those rows of the step read and write nothing."""
-    is_dropped = jnp.repeat(is_dropped, len(share.write_pages) // len(is_dropped))
+def without_rows(shard: Shard, is_dropped: Array, page_count: int) -> Shard:
+    """The shard in which those rows of the step read and write nothing."""
+    is_dropped = jnp.repeat(is_dropped, len(shard.write_pages) // len(is_dropped))
     rows = Rows(
-        jnp.where(is_dropped[:, None], 0, share.rows.pages),
-        jnp.where(is_dropped, 0, share.rows.starts),
-        jnp.where(is_dropped, 0, share.rows.counts),
+        jnp.where(is_dropped[:, None], 0, shard.rows.pages),
+        jnp.where(is_dropped, 0, shard.rows.starts),
+        jnp.where(is_dropped, 0, shard.rows.counts),
     )
-    return share._replace(rows=rows, write_pages=jnp.where(is_dropped, page_count, share.write_pages))
+    return shard._replace(rows=rows, write_pages=jnp.where(is_dropped, page_count, shard.write_pages))
 
 
 def misplaced_slots(
