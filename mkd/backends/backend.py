@@ -9,8 +9,6 @@ from typing import Any
 from jax import Array
 
 from mkd.backends import composed
-from mkd.backends.routing import route_by_sorting
-from mkd.backends.selection import select_by_blocks
 from mkd.base import validate
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, WeightFormat
@@ -117,10 +115,10 @@ class Backend:
             }
         exp, row_sum = changes.get("exp", self.exp), changes.get("row_sum", self.row_sum)
         if changes.keys() & {"exp", "row_sum"}:
-            implied["route"] = functools.partial(route_by_sorting, exp, row_sum)
+            implied["route"] = functools.partial(composed.route_by_sorting, exp, row_sum)
         if changes.keys() & {"page_layout", "row_sum"}:
             # Cached keys are no weights, so a user's own matmul is not asked to take them.
-            implied["select"] = functools.partial(select_by_blocks, self.root.matmul, row_sum)
+            implied["select"] = functools.partial(composed.select_by_blocks, self.root.matmul, row_sum)
         return dataclasses.replace(self, **implied | changes, base=self, changed=frozenset(changes))
 
     @property

@@ -9,10 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends.deferred import StackedVector, Sum
+from mkd.base.arithmetic import ceil_div
+from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows
+from mkd.formats.kv import BF16_KV, FP8_KV
 from mkd.formats.pages import slot_positions
 
 _EXPERT_TILE = 64  # rows multiplied by one expert at a time
+_INDEXER_BLOCK = 1024  # cached tokens scored at a time
 _TOKEN_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each token
 
 
@@ -135,3 +139,75 @@ def attend_gathered_share(attend_share: Callable[..., Any], q: Array, *others: A
         return jax.tree.map(lambda x: x.swapaxes(0, 1), attend_share(q.swapaxes(0, 1), *rest))
 
     return with_heads_joined(functools.partial(attend_gathered, attend), q, *others)
+
+
+def route_by_sorting(
+    exp: Callable[[Array], Array],
+    row_sum: Callable[[Array], Array],
+    logits: Array,
+    bias: StackedVector | None,
+    shape: Experts,
+    first: Array,
+    count: int,
+) -> tuple[Array, Array]:
+    logits = logits.sum(0)
+    if bias is None:
+        top_logits, chosen = lax.top_k(_within_best_groups(logits, shape), shape.top_k)
+        gate_weights = exp(top_logits - top_logits[:, :1])
+        gate_weights /= row_sum(gate_weights if shape.normalise else exp(logits - top_logits[:, :1]))
+    else:
+        scores = 1 / (1 + exp(-logits))
+        # The bias picks experts, but does not weigh them.
+        _, chosen = lax.top_k(_within_best_groups(scores + bias.value(), shape), shape.top_k)
+        gate_weights = jnp.take_along_axis(scores, chosen, axis=1)
+        if shape.normalise:
+            gate_weights /= row_sum(gate_weights) + 1e-20
+    if shape.scale != 1:
+        gate_weights *= shape.scale
+    chosen -= first[:, None]
+    return jnp.where((chosen >= 0) & (chosen < count), chosen, -1), gate_weights
+
+
+def _within_best_groups(ranking: Array, shape: Experts) -> Array:
+    if shape.groups == 1:
+        return ranking
+    grouped = ranking.reshape(len(ranking), shape.groups, -1)
+    _, best_groups = lax.top_k(lax.top_k(grouped, shape.group_leaders)[0].sum(-1), shape.top_groups)
+    is_open = (best_groups[..., None] == jnp.arange(shape.groups)).any(1)
+    return jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(ranking.shape)
+
+
+def select_by_blocks(
+    matmul: Callable[[Array, Matrix], Array],
+    row_sum: Callable[[Array], Array],
+    q: Array,
+    head_weights: Array,
+    keys: Pages,
+    table: Array,
+    visible: Array,
+    top_k: int,
+) -> tuple[Array, Array]:
+    """The best tokens are kept as a running list, so that memory stays bounded."""
+    (rows, tokens, heads, width), page_size = q.shape, keys.page_size
+    block_pages = min(max(_INDEXER_BLOCK // page_size, 1), table.shape[1])
+    block = block_pages * page_size
+    table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % block_pages)))
+    activations = "bf16" if keys.format.stored_as in (BF16_KV, FP8_KV) else "f32"
+
+    def add_block(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        page_ids = lax.dynamic_slice_in_dim(table, index * block_pages, block_pages, axis=1)
+        cached = Matrix(keys.read(page_ids).reshape(rows, block, -1), activations=activations)
+        dots = matmul(q.reshape(rows, -1, width), cached).reshape(rows, tokens, heads, block)
+        scores = row_sum((jax.nn.relu(dots) * head_weights[..., None]).swapaxes(2, 3))[..., 0]
+        # A damaged key ranks first, so that it cannot be passed over without a trace.
+        scores = jnp.where(jnp.isnan(scores), jnp.inf, jnp.where(scores == 0, 0, scores))
+        scores = jnp.where(index * block + jnp.arange(block) < visible[..., None], scores, -jnp.inf)
+        slots = (page_ids[..., None] * page_size + jnp.arange(page_size)).reshape(rows, 1, block)
+        top_scores, kept = lax.top_k(jnp.concatenate([best[0], scores], axis=-1), top_k)
+        candidates = jnp.concatenate([best[1], jnp.broadcast_to(slots, scores.shape)], axis=-1)
+        return top_scores, jnp.take_along_axis(candidates, kept, axis=-1)
+
+    nothing = jnp.full((rows, tokens, top_k), -jnp.inf, jnp.float32)
+    blocks = ceil_div(visible.max(), block)
+    scores, slots = lax.fori_loop(0, blocks, add_block, (nothing, jnp.zeros(nothing.shape, jnp.int32)))
+    return jnp.where(scores > -jnp.inf, slots, 0), scores[..., 0] == jnp.inf

@@ -12,8 +12,6 @@ from jax import Array, lax
 from mkd.backends import composed
 from mkd.backends.backend import Backend
 from mkd.backends.deferred import StackedVector, Sum
-from mkd.backends.routing import route_by_sorting
-from mkd.backends.selection import select_by_blocks
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
@@ -190,7 +188,7 @@ def route(
     `logits` is [parts, tokens, experts], to be added up. A token's experts are numbered from `first[token]`,
     and those that fall outside [0, count) become -1.
     """
-    return route_by_sorting(exp, row_sum, logits, bias, shape, first, count)
+    return composed.route_by_sorting(exp, row_sum, logits, bias, shape, first, count)
 
 
 def select(
@@ -201,7 +199,7 @@ def select(
     `q` is [rows, tokens, heads, width]. Returns their slots in any order, [rows, tokens, top_k] with zeros
     after the last, and for each query whether some score was not a number.
     """
-    return select_by_blocks(matmul, row_sum, q, head_weights, keys, table, visible, top_k)
+    return composed.select_by_blocks(matmul, row_sum, q, head_weights, keys, table, visible, top_k)
 
 
 BACKEND = Backend(

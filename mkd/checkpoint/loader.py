@@ -24,8 +24,7 @@ from mkd.formats import Matrix, WeightFormat
 from mkd.formats.conformance import check_round_trip
 from mkd.formats.weights import BuiltIn
 from mkd.model.inventory import Tensor, check_divisible, check_overrides, inventory
-from mkd.model.kv_fitting import fitted
-from mkd.model.kv_ranges import decides_ranges, layer_ranges
+from mkd.model.kv_ranges import decides_ranges, fitted, layer_ranges
 from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
 from mkd.phase.sharding import per_device, place, undone_by_shard

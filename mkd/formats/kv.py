@@ -1,6 +1,7 @@
 """The built-in KV formats."""
 
 import abc
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from mkd.base import validate
 from mkd.formats import codes
 from mkd.formats.blocks import nonzero
 from mkd.formats.interface import Arrays, KvFormat, Stored
-from mkd.formats.rotation import WIDEST_BLOCK, rotate
+
+WIDEST_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,20 @@ class Fp8Kv(KvFormat):
 
     def decode(self, arrays: Arrays) -> Array:
         return codes.decode_fp8(arrays["codes"])
+
+
+def rotate(values: Array) -> Array:
+    """The Hadamard rotation, which spreads a vector's few large values over its columns. It undoes itself.
+
+    Columns are rotated in runs of the largest power of two that divides the width. Sums and differences,
+    unlike a matmul, round alike at any batch size and in the native kernels.
+    """
+    shape, block = values.shape, math.gcd(values.shape[-1], WIDEST_BLOCK)
+    for stage in range(block.bit_length() - 1):
+        pairs = values.reshape(*shape[:-1], -1, 2, 1 << stage)
+        first, second = pairs[..., 0, :], pairs[..., 1, :]
+        values = jnp.stack([first + second, first - second], axis=-2).reshape(shape)
+    return values * block**-0.5
 
 
 class RotatedKv(KvFormat):

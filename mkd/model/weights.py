@@ -13,8 +13,7 @@ from mkd.formats import Matrix
 from mkd.model.edits import check_runnable, checked, has_data, on_host
 from mkd.model.inventory import Tensor, inventory
 from mkd.model.joined import Joined, holder
-from mkd.model.kv_fitting import fitted
-from mkd.model.kv_ranges import Range, decides_ranges, layer_ranges
+from mkd.model.kv_ranges import Range, decides_ranges, fitted, layer_ranges
 from mkd.phase.phase_setup import Setup
 
 

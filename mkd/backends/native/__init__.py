@@ -18,8 +18,6 @@ from mkd.backends.backend import Backend, Declined
 from mkd.backends.native import build
 from mkd.backends.native.arena import Window
 from mkd.backends.native.panels import in_panels
-from mkd.backends.routing import route_by_sorting
-from mkd.backends.selection import select_by_blocks
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV, INT4_KV, INT8_KV
@@ -209,8 +207,8 @@ BACKEND = Backend(
     attend_selected=attend_selected,
     attend_share=attend_share,
     attend_selected_share=functools.partial(composed.attend_gathered_share, attend_share),
-    route=functools.partial(route_by_sorting, exp, row_sum),
-    select=functools.partial(select_by_blocks, matmul, row_sum),
+    route=functools.partial(composed.route_by_sorting, exp, row_sum),
+    select=functools.partial(composed.select_by_blocks, matmul, row_sum),
     rms_norm=rms_norm,
     add_norm=functools.partial(composed.add_then_norm, rms_norm),
     rotate=rotate,
