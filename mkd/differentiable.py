@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 
 from mkd import backends
 from mkd.backends import xla
+from mkd.backends.backend import Fused, Traits
 from mkd.base import jax_settings
 from mkd.cache.check import unchecked_rows
 from mkd.cache.kv_cache import check_cached_formats
@@ -61,7 +62,7 @@ def forward(weights: Weights, tokens: Array | Sequence[Sequence[int]]) -> Array:
 
 def _refuse_users_backends(weights: Weights) -> None:
     for backend in (weights.setup.backend, *(matrix.backend for _, matrix in weights.matrices())):
-        if not isinstance(backends.label(backends.get(backend)), str):
+        if not backends.is_built_in(backends.get(backend)):
             raise OptionError(
                 f"forward runs in plain JAX, so it would ignore the backend {backend}; load the model "
                 "with a built-in backend, or run these weights with mkd.prefill_step"
@@ -175,10 +176,11 @@ _BACKEND = xla.BACKEND.replace(
     name="differentiable",
     matmul=_matmul,
     experts=lambda x, gate, up, *others: _mix_experts(x, (gate, up), *others),
-    joined_experts=lambda x, both, down, chosen, gate_weights, count: _mix_experts(
-        x, (both,), down, chosen, gate_weights
+    fused=Fused(
+        matmul_in_parts=lambda x, matrix: _matmul(x, matrix)[None],
+        experts=lambda x, both, down, chosen, weights, count: _mix_experts(x, (both,), down, chosen, weights),
     ),
     attend=_attend,
     select=_select,
-    reads_column_order=True,
+    traits=Traits(reads_column_order=True),
 )

@@ -29,6 +29,8 @@ from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS, per_device
 
 
 class StepOutput(struct.PyTreeNode):
+    """What a step gives for each row, beside the updated cache."""
+
     tokens: Array  # int32 [rows]: -1 for a faulted or empty row
     logprobs: Array  # float32 [rows]
     logits: Array  # float32 [rows, vocab], after each row's last token
@@ -185,11 +187,9 @@ def step(
             last = logits[jnp.arange(len(tokens)), jnp.maximum(verdict.table.rows.counts - 1, 0)]
         receipts = unsealed_receipts(verdict, cache.page_size)
         chosen, logprobs, receipts = _choose_tokens(last, receipts, sampler, wants_logits, setup.backend)
-        has_run, is_finite, codes = (
-            verdict.table.rows.counts > 0,
-            jnp.isfinite(logprobs),
-            verdict.faults.codes,
-        )
+        has_run = verdict.table.rows.counts > 0
+        is_finite = jnp.isfinite(logprobs)
+        codes = verdict.faults.codes
         faults = verdict.faults.replace(
             codes=jnp.where((codes == NONE) & has_run & ~is_finite, NON_FINITE, codes)
         )
@@ -202,14 +202,14 @@ def step(
         weights: Weights, cache: Cache, page_ids: Array | None, *by_row: Any
     ) -> tuple[Cache, StepOutput]:
         rows = len(tokens)
-        padding = (0, setup.backend.fewest_rows - rows)
+        padding = (0, setup.backend.traits.fewest_rows - rows)
         padded = jax.tree.map(lambda array: jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)), by_row)
         cache, output = on_device(weights, cache, page_ids, *padded)
         return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output)
 
     specs = cache_specs(setup)
     in_specs = (weights.partition_specs(), specs, PartitionSpec(REPEAT_AXIS), whole, whole, whole, whole)
-    is_short = phase == "decode" and len(tokens) < setup.backend.fewest_rows
+    is_short = phase == "decode" and len(tokens) < setup.backend.traits.fewest_rows
     run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
     checks_shards = setup.token_ways > 1 and integrity != "off"
     page_ids = jnp.arange(len(cache.stamps)) if checks_shards else None  # split as the pages are

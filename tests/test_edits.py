@@ -62,6 +62,15 @@ def test_a_numpy_array_is_copied():
     assert weights.outer["norm"].dtype == np.float32 and weights.outer["norm"].all()
 
 
+def test_a_backends_name_becomes_its_value_among_weights():
+    weights = model().decode_weights
+    for name in ("xla", "native"):
+        edited = weights.with_tensors({"layers.0.k": quantize(ONES, "f32").replace(backend=name)})
+        assert edited.layers[0]["k"].backend is mkd.backends.get(name)
+    with pytest.raises(mkd.OptionError, match="backend must be one of"):
+        weights.with_tensors({"layers.0.k": quantize(ONES, "f32").replace(backend="fast")})
+
+
 def test_a_model_checks_weights_however_they_were_made():
     weights = model().decode_weights
     spoilt = weights.replace(outer=jax.tree.map(lambda array: array * jnp.nan, weights.outer))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mkd
+from mkd.backends.attention import attend
 from mkd.checkpoint.families import parse_config
 from mkd.formats import Matrix, Rows, kv_format, quantize
 from mkd.formats.kv_transform import RotatingCentre, as_turns
@@ -129,7 +130,7 @@ def test_attention_adds_the_centre_at_any_position(backend):
         mkd.formats.Pages({"codes": jnp.asarray(x.view(np.uint8))}, kv_format("fp8"), 0.5, backend=backend)
         for x in (keys, values)
     ]
-    found = mkd.backends.attend(q, *pages, rows, 0.3)
+    found = attend(q, *pages, rows, 0.3)
 
     positions = (entries.T * 8 + np.arange(8)).ravel()[:21, None, None]
     keys, values = (x.astype(float).swapaxes(1, 2).reshape(24, 2, 8)[:21] * 0.5 for x in (keys, values))

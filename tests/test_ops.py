@@ -9,9 +9,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.special
 
 from mkd import backends
-from mkd.formats import Matrix, Pages, Rows, kv_format, quantize, weight_format
+from mkd.backends.attention import merge
+from mkd.formats import Matrix, Pages, Rows, Selected, kv_format, quantize, weight_format
 from mkd.formats.codes import decode_fp8, encode_fp8
 
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -374,9 +376,12 @@ def test_attention_over_selected_tokens(backend):
     pool, stored = paged(backend, "latents", "fp8", normal(0, 1, 128, 1, 128), table, np.int32([100]), 64)
     q, tokens = normal(1, 3, 2, 128), np.random.default_rng(2).permutation(100)[:18].reshape(3, 6)
     slots = ((tokens + 64) % 128).astype(np.int32)
+    rows = Rows(
+        table, np.int32([97]), np.int32([3]), selected=Selected(jnp.asarray(slots), jnp.asarray(counts))
+    )
     mixed = run(
         backend,
-        lambda b, q, pool: b.attend_selected(q, pool, 64, jnp.asarray(slots), jnp.asarray(counts), 0.1),
+        lambda b, q, pool: b.attend(q[None], pool, 64, rows, 0.1)[0],
         q,
         pool,
     )
@@ -386,6 +391,21 @@ def test_attention_over_selected_tokens(backend):
         weights = np.exp(q[row] @ chosen.T * 0.1)
         wanted[row] = weights @ chosen[:, :64] / weights.sum(-1, keepdims=True)
     assert_close(mixed, wanted, TOLERANCE[backend])
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_attention_over_parts_merges_into_attention_over_the_whole(backend):
+    pool, stored = paged(
+        backend, "latents", "f32", normal(0, 1, 16, 1, 24), np.int32([[0, 1]]), np.int32([13]), 8
+    )
+    q = normal(1, 1, 1, 2, 24)
+    # The first page, what is used of the second, and nothing.
+    parts = Rows(np.int32([[0], [1], [0]]), np.int32([7, 4, 0]), np.int32([1, 1, 0]), logsumexp=True)
+    outputs, logsumexps = backends.get(backend).attend(q.repeat(3, 0), pool, 16, parts, 0.1)
+    latents = stored[0, :13, 0]
+    scores = q[0, 0] @ latents.T * 0.1
+    assert_close(logsumexps[1, 0], scipy.special.logsumexp(scores[:, 8:], -1), 1e-5)
+    assert_close(merge(outputs, logsumexps)[0], scipy.special.softmax(scores, -1) @ latents[:, :16], 1e-5)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)

@@ -283,7 +283,7 @@ def test_prompts_come_from_a_prefill_pool_that_is_split_by_heads():
 def test_a_backend_with_its_own_attention_is_not_passed_over_in_silence(monkeypatch):
     monkeypatch.setattr(mkd.errors, "_warnings_given", set())
     xla = mkd.backends.get("xla")
-    with pytest.warns(mkd.MkdWarning, match="using plain JAX.* which mine does not take: .* attend_share"):
+    with pytest.warns(mkd.MkdWarning, match="using plain JAX.* which mine does not take: .* logsumexp"):
         split(backend=xla.replace(name="mine", attend=xla.attend))
 
 

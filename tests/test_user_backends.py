@@ -1,5 +1,7 @@
 """Backends from outside the package."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import mkd
 from examples.pallas_matmul import MINE
 from mkd.backends import Declined, get
+from mkd.backends.cases import AttentionCase, obstacle
+from mkd.formats import kv_format
 from tests.models import EXACT, edit_tensors, tiny
 from tests.test_user_formats import logits
 
@@ -61,6 +65,36 @@ def test_a_new_attention_serves_selected_tokens_too():
     assert tiny("glm_moe_dsa").model.config.indexer.top_k in widths
 
 
+@pytest.mark.parametrize(
+    ("declared", "seen"),
+    [
+        ({}, {"logsumexp": None, "selected": set()}),
+        ({"adds_key_centres": True}, {"logsumexp": None, "selected": set()}),
+        ({"attention_options": {"logsumexp"}}, {"logsumexp": {"logsumexp"}, "selected": set()}),
+        ({"attention_options": {"selected"}}, {"logsumexp": None, "selected": {"selected"}}),
+    ],
+)
+def test_attend_is_given_only_the_options_that_it_declares(declared, seen):
+    """None is for a case that counts as declined."""
+    given = []
+
+    def attend(q, keys, values, rows, scale):
+        given.append(rows.options)
+        return get("xla").attend(q, keys, values, rows, scale)
+
+    mine = get("xla").replace(attend=attend, **declared)
+    plain = AttentionCase(kv_format("f32"), 2, 1, 24, 16, 8, 1, False)
+    cases = {"logsumexp": replace(plain, token_ways=2), "selected": replace(plain, is_selected=True)}
+    for option, case in cases.items():
+        assert (None if obstacle(case, mine) else given.pop()) == seen[option]
+
+
+def test_a_declared_logsumexp_must_be_returned():
+    mine = get("xla").replace(attend=lambda q, *_: q, attention_options={"logsumexp"})
+    with pytest.raises(mkd.OptionError, match=r"must return \(output, logsumexp\)"):
+        obstacle(AttentionCase(kv_format("f32"), 2, 1, 24, None, 8, 1, False, token_ways=2), mine)
+
+
 def test_what_no_backend_in_the_chain_takes_is_refused():
     def never(x, matrix):
         raise Declined("not today")
@@ -73,6 +107,8 @@ def test_what_no_backend_in_the_chain_takes_is_refused():
     ("changes", "message"),
     [
         ({"matmull": abs}, "did you mean 'matmul'"),
+        ({"attention_options": {"selection"}}, "did you mean 'selected'"),
+        ({"attention_options": "selected"}, "must be a set of names"),
         ({"matmul": "fast"}, "matmul must be a function"),
         (
             {"name": "lazy", "matmul": lambda x, matrix: x},

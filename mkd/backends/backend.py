@@ -1,10 +1,10 @@
 """A backend is a value with one function for each operation. `mkd.backends.xla` has their signatures."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -12,6 +12,7 @@ from mkd.backends import composed
 from mkd.base import validate
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, WeightFormat
+from mkd.formats.pages import ATTENTION_OPTIONS
 
 
 class Declined(OptionError):
@@ -25,12 +26,28 @@ def keep_plain(matrix: Matrix) -> Matrix:
     return matrix
 
 
-def takes_no_shares(*operands: Any) -> tuple[Array, Array]:
-    raise Declined("a cache that is split by tokens needs its attend_share or attend_selected_share")
-
-
 def runs_anywhere(devices: Sequence[Any]) -> None:
     pass
+
+
+class Fused(NamedTuple):
+    """Products that save launches. With these, matrices that share an input are joined at load."""
+
+    # `matmul`, but with a leading axis of parts that it has yet to add up, which a norm does for free.
+    matmul_in_parts: Callable[[Array, Matrix], Array]
+    # `experts` for a joined gate and up. It is also told how many experts there are on all devices.
+    experts: Callable[..., Array]
+
+
+class Traits(NamedTuple):
+    """What suits the devices and kernels of a built-in backend, and so of any that is made from it."""
+
+    wide_format: str = "f32"  # in which it stores simulated formats
+    fewest_rows: int = 1  # to which a decode step is padded
+    rounds_all_reduces: bool = True  # to bfloat16, where it rounds activations as far
+    reads_stacked_vectors: bool = False  # so a decode step is given them as a few arrays
+    reads_column_order: bool = False  # of a `Matrix`; otherwise it is given its input in that order
+    needs_self_check: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +58,8 @@ class Backend:
     matmul: Callable[[Array, Matrix], Array]
     experts: Callable[..., Array]
     write: Callable[..., tuple[Pages, Array]]
-    attend: Callable[..., Array]
-    attend_selected: Callable[..., Array]
+    attend: Callable[..., Any]
+    attention_options: frozenset[str]  # the options of `Rows` that `attend` honours
     route: Callable[..., tuple[Array, Array]]
     select: Callable[..., tuple[Array, Array]]
     rms_norm: Callable[[Array, Array, float], Array]
@@ -55,71 +72,55 @@ class Backend:
     page_layout: Callable[[str, KvFormat], tuple[Any, bool]]
     empty: Callable[[tuple[int, ...], Any], Array]
     arrange: Callable[[Matrix], Matrix] = keep_plain
-    # With this, matrices that share an input are joined at load. It is `experts` for a joined gate and up.
-    joined_experts: Callable[..., Array] | None = None
-    # `matmul`, but with a leading axis of parts that it has yet to add up, which `route` can do for free.
-    matmul_in_parts: Callable[[Array, Matrix], Array] | None = None
-    rounds_all_reduces: bool = True  # to bfloat16, where it rounds activations as far
-    reads_stacked_vectors: bool = False  # so a decode step is given them as a few arrays
-    fewest_rows: int = 1  # to which a decode step is padded
-    wide_format: str = "f32"  # in which it stores simulated formats
-    reads_arena: bool = False
-    reads_column_order: bool = False  # of a `Matrix`; otherwise it is given its input in that order
-    # Where it can run.
+    # The built-in backends set these.
+    fused: Fused | None = None
+    traits: Traits = dataclasses.field(default_factory=Traits)
     require: Callable[[Sequence[Any]], None] = runs_anywhere  # raises OptionError for other devices
-    needs_self_check: bool = False
-    # Set by `replace`.
+    # `replace` sets these.
     base: "Backend | None" = None
     changed: frozenset[str] = frozenset()
-    # For a cache that is split by tokens.
-    attend_share: Callable[..., tuple[Array, Array]] = takes_no_shares
-    attend_selected_share: Callable[..., tuple[Array, Array]] = takes_no_shares
-    # Whether attention reads `Rows.key_centre`. Otherwise it is given a wide copy of pages that have one.
-    adds_key_centres: bool = False
 
-    def replace(self, **changes: Any) -> "Backend":
-        """A new backend with some functions replaced, and with them whatever rests on those.
+    def replace(self, *, adds_key_centres: bool = False, **changes: Any) -> "Backend":
+        """A new backend with some parts replaced, and with them whatever rests on those.
 
-        So a new `matmul` serves the experts too, a new `attend` serves selected tokens too, and a new
-        `matmul` or `experts` gets its matrices in the plain layout, unless you also replace those.
+        So a new `matmul` serves the experts too and gets its matrices in the plain layout, and a new `attend`
+        is given no options, unless you also replace those. `adds_key_centres` adds the option "key_centre".
         """
+        self._check(changes)
+        new = dataclasses.replace(self, **{"name": f"modified {self.name}"} | changes, base=self)
+        following = {
+            part: value for part, rests_on, value in new._dependent_parts() if rests_on & changes.keys()
+        }
+        new = dataclasses.replace(new, **following | changes)
+        options = frozenset(new.attention_options)
+        if adds_key_centres:
+            options |= {"key_centre"}
+        return dataclasses.replace(new, attention_options=options, changed=frozenset(changes))
+
+    def _check(self, changes: dict[str, Any]) -> None:
         settable = [field.name for field in dataclasses.fields(self) if field.name not in ("base", "changed")]
         validate.known_names("part of a backend", changes, settable)
         for name, value in changes.items():
             if callable(getattr(self, name)) and not callable(value):
                 raise OptionError(f"a backend's {name} must be a function, not {value!r}")
-        implied: dict[str, Any] = {"name": f"modified {self.name}"}
-        if "matmul" in changes:
-            implied["experts"] = functools.partial(composed.experts_by_tiles, changes["matmul"])
-        if "rms_norm" in changes:
-            implied["add_norm"] = functools.partial(composed.add_then_norm, changes["rms_norm"])
-        if "attend" in changes:
-            implied["attend_selected"] = functools.partial(composed.attend_gathered, changes["attend"])
-            implied["attend_share"] = (
-                takes_no_shares  # the base's would pass over the new function in silence
-            )
-        if changes.keys() & {"attend", "attend_selected"}:
-            implied["attend_selected_share"] = takes_no_shares
-        if changes.keys() & {"attend", "attend_share"}:
-            implied["adds_key_centres"] = False
-        if "attend_share" in changes:
-            implied["attend_selected_share"] = functools.partial(
-                composed.attend_gathered_share, changes["attend_share"]
-            )
-        if changes.keys() & {"matmul", "experts"}:
-            implied |= {
-                "arrange": keep_plain,
-                "reads_arena": False,
-                "joined_experts": None,
-                "matmul_in_parts": None,
-            }
-        exp, row_sum = changes.get("exp", self.exp), changes.get("row_sum", self.row_sum)
-        if changes.keys() & {"exp", "row_sum"}:
-            implied["route"] = functools.partial(composed.route_by_sorting, exp, row_sum)
-        if changes.keys() & {"page_layout", "row_sum"}:
-            # Cached keys are no weights, so a user's own matmul is not asked to take them.
-            implied["select"] = functools.partial(composed.select_by_blocks, self.root.matmul, row_sum)
-        return dataclasses.replace(self, **implied | changes, base=self, changed=frozenset(changes))
+        options = changes.get("attention_options", ())
+        if not isinstance(options, set | frozenset | list | tuple):
+            raise OptionError(f"a backend's attention_options must be a set of names, not {options!r}")
+        validate.known_names("attention option", options, sorted(ATTENTION_OPTIONS))
+
+    def _dependent_parts(self) -> list[tuple[str, set[str], Any]]:
+        """Each with the parts that it rests on, and what it becomes when one of those is replaced."""
+        # Cached keys are no weights, so a user's own matmul is not asked to take them.
+        select = partial(composed.select_by_blocks, self.root.matmul, self.row_sum)
+        return [
+            ("experts", {"matmul"}, partial(composed.experts_by_tiles, self.matmul)),
+            ("arrange", {"matmul", "experts"}, keep_plain),
+            ("fused", {"matmul", "experts"}, None),
+            ("attention_options", {"attend"}, frozenset()),
+            ("add_norm", {"rms_norm"}, partial(composed.add_then_norm, self.rms_norm)),
+            ("route", {"exp", "row_sum"}, partial(composed.route_by_sorting, self.exp, self.row_sum)),
+            ("select", {"page_layout", "row_sum"}, select),
+        ]
 
     @property
     def root(self) -> "Backend":

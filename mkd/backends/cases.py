@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.backends.attention import attend
 from mkd.backends.backend import Backend, Declined
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.joining import can_join, join
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts, Indexer
 from mkd.errors import OptionError
-from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat, quantize
+from mkd.formats import KvFormat, Matrix, Pages, Rows, Selected, WeightFormat, quantize
 from mkd.formats.kv_transform import RotatingCentre
 
 Random = Callable[..., Array]  # from a shape
@@ -35,6 +36,8 @@ def _zeros(*shape: int) -> Array:
 
 @dataclass(frozen=True)
 class MatrixCase:
+    """A matmul, or a layer's experts."""
+
     format: WeightFormat
     activations: str
     shape: tuple[int, ...]  # [N, K], [heads, N, K], or an expert stack's gate, [E, N, K]
@@ -76,13 +79,15 @@ class MatrixCase:
         chosen = jnp.arange(2 * self.tokens, dtype=jnp.int32).reshape(-1, 2) % (stack[0] + 1) - 1
         gate, up, down = matrix(*self.shape), matrix(*self.shape), matrix(*stack, columns, rows)
         x, gate_weights = draw(self.tokens, columns), draw(self.tokens, 2)
-        if backend.joined_experts and can_join((gate, up), (rows, rows), backend):
-            return backend.joined_experts(x, join((gate, up), backend), down, chosen, gate_weights, stack[0])
+        if backend.fused and can_join((gate, up), (rows, rows), backend):
+            return backend.fused.experts(x, join((gate, up), backend), down, chosen, gate_weights, stack[0])
         return backend.experts(x, gate, up, down, chosen, gate_weights)
 
 
 @dataclass(frozen=True)
 class AttentionCase:
+    """Writing pages, and attending over them."""
+
     format: KvFormat
     heads: int
     kv_heads: int
@@ -93,7 +98,7 @@ class AttentionCase:
     is_selected: bool
     indexer: Indexer | None = None  # which chooses the selected tokens
     second_format: KvFormat | None = None  # of the values or the index keys, if it is another
-    token_ways: int = 1  # if more, the pages are one device's share, and every device's queries attend
+    token_ways: int = 1  # if more, the pages are one device's shard, and every device's queries attend
     may_be_centred: bool = False  # the keys have a bias, which the loaded weights may show to be large
     is_centred: bool = False
 
@@ -101,15 +106,15 @@ class AttentionCase:
         formats = f"{self.format} and {self.second_format}" if self.second_format else self.format
         kind = "selected" if self.is_selected else "latent" if self.latent_value_width else "grouped"
         phase = "decode" if self.queries == 1 else "prefill"
-        return f"{formats} {kind} {phase} attention{' over a split cache' * (self.token_ways > 1)}"
+        split = " over a split cache" if self.token_ways > 1 else ""
+        return f"{formats} {kind} {phase} attention{split}"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
         width = self.latent_value_width or self.width
         if self.token_ways > 1:
-            return self.token_ways, 2, self.heads, width + 1
-        queries = () if self.is_selected else (self.queries,)
-        return (2, *queries, self.heads, width)
+            return 2, 1, self.token_ways * self.heads, width + 1
+        return 2, 1 if self.is_selected else self.queries, self.heads, width
 
     def samples(self) -> tuple["Case", ...]:
         """In prefill also a long chunk, which has several tiles of queries and unmasked pages."""
@@ -133,36 +138,36 @@ class AttentionCase:
             format = self.second_format if name in ("values", "index_keys") else None
             return _pages_holding(values, name, format or self.format, self.page_size, backend)
 
-        scale = self.width**-0.5
-        if self.token_ways > 1:
-            q = one_each = draw(self.token_ways, 2, self.heads, self.width)
-            attend, attend_selected = map(
-                _in_one_array, (backend.attend_share, backend.attend_selected_share)
-            )
-        else:
-            q = draw(2, self.queries, self.heads, self.width)
-            attend, attend_selected, one_each = backend.attend, backend.attend_selected, q[:, 0]
+        q = draw(*self.result_shape[:3], self.width)
+        rows = self._rows(draw, jnp.arange(page_count, dtype=jnp.int32)[::-1].reshape(table_width, 2).T)
+        if self.is_selected and self.second_format:
+            written("index_keys")  # which the backend may decline
+        keys = written("latents" if self.latent_value_width else "keys")
+        result = attend(q, keys, self.latent_value_width or written("values"), rows, self.width**-0.5)
+        if not rows.logsumexp:
+            return result
+        # As a last column, scaled down so that it does not hide the output's errors.
+        mixed, logsumexp = result
+        return jnp.concatenate([mixed, logsumexp[..., None] / 4], axis=-1)
+
+    def _rows(self, draw: Random, table: Array) -> Rows:
+        starts, counts = jnp.int32([self.page_size, 2]), jnp.int32([self.queries, 1])
+        rows = Rows(table, starts, counts, logsumexp=self.token_ways > 1, devices=self.token_ways)
         if self.is_selected:
-            if self.second_format:
-                written("index_keys")  # which the backend may decline
-            chosen = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % (page_count * self.page_size)
-            return attend_selected(
-                one_each, written("latents"), self.latent_value_width, chosen, jnp.int32([16, 3]), scale
-            )
-        table = jnp.arange(page_count, dtype=jnp.int32)[::-1].reshape(table_width, 2).T
-        rows = Rows(table, jnp.int32([self.page_size, 2]), jnp.int32([self.queries, 1]))
-        if self.is_centred and backend.adds_key_centres:
+            slots = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % (table.size * self.page_size)
+            return rows.replace(selected=Selected(slots, jnp.int32([16, 3])))
+        if self.is_centred:
             shape = self.kv_heads, self.width
             phases, rates = (lax.bitcast_convert_type(draw(*shape), jnp.uint32) * 2**9 for _ in range(2))
-            entries = 1000 + 3 * table
-            rows = rows.replace(key_centre=RotatingCentre(draw(*shape), phases, rates), entries=entries)
-        if self.latent_value_width:
-            return attend(q, written("latents"), self.latent_value_width, rows, scale)
-        return attend(q, written("keys"), written("values"), rows, scale)
+            centre = RotatingCentre(draw(*shape), phases, rates)
+            return rows.replace(key_centre=centre, entries=1000 + 3 * table)
+        return rows
 
 
 @dataclass(frozen=True)
 class SelectionCase:
+    """An indexer's choice of tokens."""
+
     format: KvFormat
     heads: int
     width: int
@@ -196,6 +201,8 @@ class SelectionCase:
 
 @dataclass(frozen=True)
 class RoutingCase:
+    """A router's choice of experts."""
+
     shape: Experts
 
     def __str__(self) -> str:
@@ -221,6 +228,8 @@ class RoutingCase:
 
 @dataclass(frozen=True)
 class NormCase:
+    """The residual's addition, and the norm after it."""
+
     width: int
 
     def __str__(self) -> str:
@@ -241,16 +250,6 @@ class NormCase:
 
 
 Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase | NormCase
-
-
-def _in_one_array(attend_share: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
-    """With the logsumexp as a last column, scaled down so that they do not hide the outputs' errors."""
-
-    def attend(*operands: object) -> Array:
-        mixed, logsumexp = attend_share(*operands)
-        return jnp.concatenate([mixed, logsumexp[..., None] / 4], axis=-1)
-
-    return attend
 
 
 def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:

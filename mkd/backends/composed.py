@@ -1,8 +1,6 @@
 """Operations that follow from simpler ones, such as experts from a matmul."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +9,11 @@ from jax import Array, lax
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
-from mkd.formats import KvFormat, Matrix, Pages, Rows
+from mkd.formats import Matrix, Pages
 from mkd.formats.kv import BF16_KV, FP8_KV
-from mkd.formats.pages import slot_positions
 
 _EXPERT_TILE = 64  # rows multiplied by one expert at a time
 _INDEXER_BLOCK = 1024  # cached tokens scored at a time
-_TOKEN_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each token
 
 
 def add_then_norm(
@@ -64,81 +60,6 @@ def experts_by_tiles(
     start = jnp.int32(0), jnp.zeros((keys.size, down.shape[1]), jnp.float32)
     _, outputs = lax.while_loop(lambda state: sorted_keys[state[0]] < count, apply_tile, start)
     return (outputs.reshape(tokens, top_k, -1) * gate_weights[..., None]).sum(1)
-
-
-def attend_gathered(
-    attend: Callable[..., Any],
-    q: Array,
-    latents: Pages,
-    value_width: int,
-    slots: Array,
-    counts: Array,
-    scale: float,
-) -> Any:
-    """Copy each token's selection into one page of its own, still encoded, and attend over that."""
-    tokens = q.shape[0]
-    tile = min(_TOKEN_TILE, tokens)
-    by_slot = {
-        name: array.reshape(-1, array.shape[-1]) for name, array in latents.orient(latents.arrays).items()
-    }
-
-    def attend_tile(arguments: tuple[Array, Array, Array]) -> Any:
-        queries, chosen, used = arguments
-        gathered = latents.replace(
-            arrays=latents.orient({name: array[chosen][:, None] for name, array in by_slot.items()})
-        )
-        rows = Rows(jnp.arange(tile)[:, None], jnp.maximum(used - 1, 0), jnp.minimum(used, 1))
-        return jax.tree.map(lambda x: x[:, 0], attend(queries[:, None], gathered, value_width, rows, scale))
-
-    def tiled(x: Array) -> Array:
-        return jnp.pad(x, [(0, -tokens % tile)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, tile, *x.shape[1:])
-
-    output = lax.map(attend_tile, (tiled(q), tiled(slots), tiled(counts)))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], output)
-
-
-def with_key_centre_added(
-    keys: Pages,
-    values: Pages,
-    rows: Rows,
-    wide: KvFormat,
-    page_layout: Callable[[str, KvFormat], tuple[Any, bool]],
-) -> tuple[Pages, Pages, Rows]:
-    """A wide copy of every row's pages, with whole keys, for an `attend` that knows nothing of centres."""
-    assert rows.key_centre is not None and rows.entries is not None
-    page_ids = rows.pages.ravel()
-
-    def copy(name: str, vectors: Array) -> Pages:
-        dtype, transposed = page_layout(name, wide)
-        pages = Pages({"codes": jnp.empty(0, dtype)}, wide, transposed=transposed, backend=keys.backend)
-        return pages.replace(arrays=pages.orient(pages.encode(vectors)))
-
-    centres = rows.key_centre.at(slot_positions(rows.entries.ravel(), keys.page_size)).swapaxes(1, 2)
-    table = jnp.arange(page_ids.size, dtype=jnp.int32).reshape(rows.pages.shape)
-    return (
-        copy("keys", keys.read(page_ids) + centres),
-        copy("values", values.read(page_ids)),
-        Rows(table, rows.starts, rows.counts),
-    )
-
-
-def with_heads_joined(attend: Callable[..., Any], q: Array, *others: Any) -> tuple[Array, Array]:
-    """Run `attend`, which takes [rows, heads, width] and gives logsumexp too, on every device's queries."""
-    devices, rows, heads, width = q.shape
-    results = attend(q.swapaxes(0, 1).reshape(rows, -1, width), *others)
-    return jax.tree.map(lambda x: x.reshape(rows, devices, heads, *x.shape[2:]).swapaxes(0, 1), results)
-
-
-def attend_share(attend: Callable[..., tuple[Array, Array]], q: Array, *others: Any) -> tuple[Array, Array]:
-    """From an `attend` that gives logsumexp too."""
-    return with_heads_joined(lambda q: jax.tree.map(lambda x: x[:, 0], attend(q[:, None], *others)), q)
-
-
-def attend_gathered_share(attend_share: Callable[..., Any], q: Array, *others: Any) -> tuple[Array, Array]:
-    def attend(q: Array, *rest: Any) -> tuple[Array, Array]:
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), attend_share(q.swapaxes(0, 1), *rest))
-
-    return with_heads_joined(functools.partial(attend_gathered, attend), q, *others)
 
 
 def route_by_sorting(

@@ -1,11 +1,16 @@
 """Operands with a small step still to be taken. A kernel takes it for free, where XLA would need a launch."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
+
+from mkd.base.interning import interned
 
 
 class Sum(NamedTuple):
@@ -39,3 +44,26 @@ class StackedVector(NamedTuple):
 
     def value(self) -> Array:
         return self.stack[0] if len(self.stack) == 1 else self.stack[self.row[0]]
+
+
+class Packed(struct.PyTreeNode):
+    """A pytree that is quick to pass to a jitted function, since a call costs the host time for each array.
+
+    It is flattened once, and many of its leaves lie together in `memory`: an arena, or stacks of vectors.
+    """
+
+    memory: Any
+    others: tuple[Array, ...]
+    # The tree's structure, and for each leaf a slot that finds it in `memory`, or None if it is in `others`.
+    plan: tuple[Any, tuple[Any, ...]] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, tree: Any, memory: Any, slots: Sequence[Any]) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        others = tuple(leaf for leaf, slot in zip(leaves, slots, strict=True) if not slot)
+        return cls(memory, others, interned((structure, tuple(slots))))
+
+    def unpack(self) -> Any:
+        structure, slots = self.plan
+        others = iter(self.others)
+        return structure.unflatten(slot.within(self.memory) if slot else next(others) for slot in slots)

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import pallas_kernels as kernels
-from mkd.backends import composed, xla
-from mkd.backends.backend import Backend, Declined
+from mkd.backends import xla
+from mkd.backends.attention import by_device, with_heads_joined
+from mkd.backends.backend import Backend, Declined, Fused, Traits
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
@@ -33,6 +34,12 @@ from pallas_kernels.weight_tiles import add_splits
 
 _LAYOUT = "hopper"
 _SMALL_MATMUL = 2**23  # products: a few microseconds' work without tensor cores, which XLA fuses
+_TRAITS = Traits(
+    wide_format=BF16.name,
+    fewest_rows=2,  # XLA fuses less around a single row
+    reads_stacked_vectors=True,
+    needs_self_check=True,
+)
 
 
 def require(devices: Sequence[Any], *, interpret: bool) -> None:
@@ -191,7 +198,7 @@ def route(
     )
     try:
         return routing.route(logits, bias, how, first, count, interpret=interpret)
-    except ValueError as error:
+    except kernels.Unsupported as error:
         warn_once(f"routing in plain JAX, which is slower, because {error}")
         return xla.route(logits, bias, shape, first, count)
 
@@ -202,72 +209,68 @@ def select(
     # The keys' scale is positive, so it does not change which tokens score best.
     try:
         return select_tokens(q, head_weights, _codes(keys), table, visible, top_k=top_k, interpret=interpret)
-    except ValueError as error:
+    except kernels.Unsupported as error:
         warn_once(f"selecting tokens in plain JAX, which is much slower, because {error}")
         return xla.select(q, head_weights, keys, table, visible, top_k)
 
 
-def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool) -> Array:
-    if rows.key_centre is not None and q.shape[1] > 1:
+def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool) -> Any:
+    is_prefill = q.shape[1] > 1 and not rows.selected
+    if is_prefill and rows.key_centre is not None:
         warn_once("prefill attends to centred FP8 keys in plain JAX, which is much slower; give it kv='bf16'")
         return xla.attend(q, keys, values, rows, scale)
-    options: dict = {"scale": scale * keys.scale, "interpret": interpret}
-    decode: Any
-    prefill: Any
+    if is_prefill and rows.logsumexp:
+        raise Declined("its prefill kernels give no logsumexp")
+    options: dict[str, Any] = {"scale": scale * keys.scale, "interpret": interpret}
     if isinstance(values, int):
-        decode, prefill = kernels.latent_attention, kernels.latent_prefill_attention
-        cached, value_scale, options["value_width"] = [_codes(keys)], keys.scale, values
+        result = _latent_attention(q, _codes(keys), rows, value_width=values, **options)
+        value_scale = keys.scale
     else:
-        decode, prefill = kernels.paged_attention, kernels.prefill_attention
-        cached, value_scale = [_codes(keys), _codes(values)], values.scale
+        result = _grouped_attention(q, keys, values, rows, **options)
+        value_scale = values.scale
+    return (result[0] * value_scale, result[1]) if rows.logsumexp else result * value_scale
+
+
+def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **options: Any) -> Any:
+    cached = _codes(keys), _codes(values)
     if q.shape[1] > 1:
-        return _launch(prefill, q, *cached, rows.pages, rows.starts, rows.counts, **options) * value_scale
-    return _launch(decode, q[:, 0], *cached, *_decode_table(rows, keys), **options)[:, None] * value_scale
+        return _launch(kernels.prefill_attention, q, *cached, rows.pages, rows.starts, rows.counts, **options)
+    if (centre := rows.key_centre) is not None:
+        angles = (lax.bitcast_convert_type(turns, jnp.int32) for turns in (centre.phases, centre.rates))
+        options["centre"] = (rows.entries, centre.amplitudes / keys.scale, *angles)
+    operands = *cached, rows.pages, _lengths(rows)
+    return _by_query(kernels.paged_attention, q, *operands, with_log_totals=rows.logsumexp, **options)
 
 
-def attend_selected(
-    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float, *, interpret: bool
-) -> Array:
-    options = {"scale": scale * latents.scale, "value_width": value_width, "interpret": interpret}
-    return latents.scale * _launch(kernels.selected_attention, q, _codes(latents), slots, counts, **options)
+def _latent_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> Any:
+    if rows.selected:
+        options["with_log_totals"] = rows.logsumexp
+        return _by_query(kernels.selected_attention, q, latents, *rows.selected, **options)
+    if q.shape[1] > 1:
+        operands = latents, rows.pages, rows.starts, rows.counts
+        return _launch(kernels.latent_prefill_attention, q, *operands, **options)
+    if not rows.logsumexp:
+        return _by_query(kernels.latent_attention, q, latents, rows.pages, _lengths(rows), **options)
+    # This kernel takes and gives heads as the collectives around it do, so that nothing is transposed.
+    q = by_device(q, rows.devices)
+    results = _launch(kernels.latent_share_attention, q, latents, rows.pages, _lengths(rows), **options)
+    return jax.tree.map(with_heads_joined, results)
 
 
-def attend_share(
-    q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool
-) -> tuple[Array, Array]:
-    options = {"scale": scale * keys.scale, "interpret": interpret}
-    table = _decode_table(rows, keys)
-    if isinstance(values, int):
-        latent = functools.partial(kernels.latent_share_attention, value_width=values)
-        mixed, logsumexp = _launch(latent, q, _codes(keys), *table, **options)
-        return mixed * keys.scale, logsumexp
-    grouped = functools.partial(_launch, kernels.paged_attention, with_log_totals=True, **options)
-    mixed, logsumexp = composed.with_heads_joined(grouped, q, _codes(keys), _codes(values), *table)
-    return mixed * values.scale, logsumexp
+def _by_query(kernel: Callable[..., Any], q: Array, *operands: Any, **options: Any) -> Any:
+    """For a kernel that takes a plain list of queries."""
+    results = _launch(kernel, q.reshape(-1, *q.shape[2:]), *operands, **options)
+    return jax.tree.map(lambda x: x.reshape(*q.shape[:2], *x.shape[1:]), results)
 
 
-def attend_selected_share(
-    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float, *, interpret: bool
-) -> tuple[Array, Array]:
-    options = {"scale": scale * latents.scale, "value_width": value_width, "interpret": interpret}
-    selected = functools.partial(_launch, kernels.selected_attention, with_log_totals=True, **options)
-    mixed, logsumexp = composed.with_heads_joined(selected, q, _codes(latents), slots, counts)
-    return mixed * latents.scale, logsumexp
-
-
-def _decode_table(rows: Rows, keys: Pages) -> tuple[Any, ...]:
-    """Each row's pages and length, and the keys' centre if they have one."""
-    table = rows.pages, jnp.where(rows.counts > 0, rows.starts + 1, 0)
-    if (centre := rows.key_centre) is None:
-        return table
-    angles = (lax.bitcast_convert_type(turns, jnp.int32) for turns in (centre.phases, centre.rates))
-    return *table, (rows.entries, centre.amplitudes / keys.scale, *angles)
+def _lengths(rows: Rows) -> Array:
+    return jnp.where(rows.counts > 0, rows.starts + 1, 0)
 
 
 def _launch(kernel: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     try:
         return kernel(*operands, **options)
-    except ValueError as error:  # how the kernels refuse a shape or a dtype
+    except kernels.Unsupported as error:
         raise Declined(str(error)) from None
 
 
@@ -316,28 +319,25 @@ def _bf16_matmul_in_parts(x: Array, matrix: Matrix, interpret: bool) -> Array:
 
 
 def _backend(name: str, interpret: bool) -> Backend:
+    def bound(operation: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(operation, interpret=interpret)
+
     return dataclasses.replace(
         xla.BACKEND,
         name=name,
-        matmul=functools.partial(matmul, interpret=interpret),
-        matmul_in_parts=functools.partial(matmul_in_parts, interpret=interpret),
-        experts=functools.partial(experts, interpret=interpret),
-        joined_experts=functools.partial(joined_experts, interpret=interpret),
-        add_norm=functools.partial(add_norm, interpret=interpret),
-        route=functools.partial(route, interpret=interpret),
-        select=functools.partial(select, interpret=interpret),
-        attend=functools.partial(attend, interpret=interpret),
-        attend_selected=functools.partial(attend_selected, interpret=interpret),
-        attend_share=functools.partial(attend_share, interpret=interpret),
-        attend_selected_share=functools.partial(attend_selected_share, interpret=interpret),
+        matmul=bound(matmul),
+        experts=bound(experts),
+        fused=Fused(bound(matmul_in_parts), bound(joined_experts)),
+        add_norm=bound(add_norm),
+        route=bound(route),
+        select=bound(select),
+        attend=bound(attend),
+        attention_options=frozenset({"key_centre", "selected", "logsumexp"}),
         fastest_activations=fastest_activations,
         page_layout=page_layout,
         arrange=arrange,
-        reads_stacked_vectors=True,
-        fewest_rows=2,  # XLA fuses less around a single row
-        wide_format=BF16.name,
-        require=functools.partial(require, interpret=interpret),
-        needs_self_check=True,
+        traits=_TRAITS,
+        require=bound(require),
     )
 
 

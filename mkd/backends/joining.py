@@ -17,7 +17,7 @@ def can_join(matrices: Sequence[Matrix], rows: Sequence[int], backend: Backend) 
     are_alike = len({_kind(matrix) for matrix in matrices}) == 1
     block_rows = [stored.rows for stored in first.weight_format.arrays.values()]
     fill_blocks = all(block and count % block == 0 for block in block_rows for count in rows[:-1])
-    return backend.joined_experts is not None and are_alike and fill_blocks
+    return backend.fused is not None and are_alike and fill_blocks
 
 
 def _kind(matrix: Matrix) -> tuple:
@@ -30,11 +30,11 @@ def join(matrices: Sequence[Matrix], backend: Backend) -> Matrix:
     return backend.arrange(jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-2), *plain))
 
 
-def part_of(joined: Matrix, first_row: int, rows: int, backend: Backend) -> Matrix:
+def part_of(joined: Matrix, first_row: int, rows: int) -> Matrix:
     plain, parts = joined.plain(), {}
     for name, stored in plain.weight_format.arrays.items():
         assert stored.rows
         first, end = first_row // stored.rows, ceil_div(first_row + rows, stored.rows)
         parts[name] = lax.slice_in_dim(plain.arrays[name], first, end, axis=-2)
     part = Matrix.of(plain.weight_format, parts)
-    return backend.arrange(part.replace(backend=joined.backend, activations=joined.activations))
+    return joined.backend.arrange(part.replace(backend=joined.backend, activations=joined.activations))

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import composed
+from mkd.backends.attention import attend_gathered
 from mkd.backends.backend import Backend
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.activations import round_activations
-from mkd.formats.pages import slot_positions
+from mkd.formats.pages import ATTENTION_OPTIONS, slot_positions
 from mkd.formats.weights import F32
 
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time
 _FEW_TOKENS = 64
-_NO_TOKENS = -1e30  # as a logsumexp. It is finite, so that shares that are all empty merge to zeros.
+_NO_TOKENS = -1e30  # as a logsumexp. It is finite, so that shards that are all empty merge to zeros.
 
 
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
@@ -100,18 +101,19 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gat
     return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, gate_weights)
 
 
-def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
+def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
     """Causal attention of [rows, queries, heads, width] over paged KV. Unused queries give zeros.
 
-    An integer for `values` means that so many leading columns of each key are its value, as in MLA. Where
-    `rows` has a key centre, each key is what the pages hold plus the centre at its position.
+    An integer for `values` means that so many leading columns of each key are its value, as in MLA.
+    The options are fields of `rows`:
+
+    - `key_centre`: each key is what the pages hold plus the centre at its position.
+    - `selected`: each query sees those tokens and no others.
+    - `logsumexp`: the result is a pair. The second, [rows, queries, heads], is the log of each query's sum of
+      exponentials. For a query that sees no tokens that is finite, and below -1e29.
     """
-    return _attend_with_logsumexp(q, keys, values, rows, scale)[0]
-
-
-def _attend_with_logsumexp(
-    q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
-) -> tuple[Array, Array]:
+    if rows.selected:
+        return attend_gathered(attend, q, keys, values, rows, scale)
     row_count, queries, heads, width = q.shape
     kv_heads, page_size = keys.data.shape[1], keys.page_size
     value_width = values if isinstance(values, int) else values.width
@@ -151,33 +153,9 @@ def _attend_with_logsumexp(
     start = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*q.shape[:-1], value_width), jnp.float32)
     peak, mass, output = lax.fori_loop(0, ceil_div(lengths.max(), block), add_block, start)
     mixed = jnp.where(mass == 0, 0, output / mass).reshape(row_count, queries, heads, value_width)
+    if not rows.logsumexp:
+        return mixed
     return mixed, jnp.where(mass == 0, _NO_TOKENS, peak + jnp.log(mass)).reshape(mixed.shape[:-1])
-
-
-def attend_selected(
-    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
-) -> Array:
-    """Attention of [tokens, heads, width] over the first `counts` of each token's `slots`.
-
-    A slot is `page * page_size + offset`.
-    """
-    return composed.attend_gathered(attend, q, latents, value_width, slots, counts, scale)
-
-
-def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
-    """`attend` for one query a row, over this device's share of a cache that is split by tokens.
-
-    `q` is [devices, rows, heads, width], and there is one KV head. Returns the outputs in that order, and
-    the log of each query's sum of exponentials. For a row with no tokens that is finite, and below -1e29.
-    """
-    return composed.attend_share(_attend_with_logsumexp, q, keys, values, rows, scale)
-
-
-def attend_selected_share(
-    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
-) -> tuple[Array, Array]:
-    """`attend_selected`, with the queries and results of `attend_share`."""
-    return composed.attend_gathered_share(attend_share, q, latents, value_width, slots, counts, scale)
 
 
 def route(
@@ -208,9 +186,7 @@ BACKEND = Backend(
     experts=experts,
     write=write,
     attend=attend,
-    attend_selected=attend_selected,
-    attend_share=attend_share,
-    attend_selected_share=attend_selected_share,
+    attention_options=ATTENTION_OPTIONS,
     route=route,
     select=select,
     rms_norm=rms_norm,
@@ -221,5 +197,4 @@ BACKEND = Backend(
     fastest_activations=fastest_activations,
     page_layout=page_layout,
     empty=jnp.zeros,
-    adds_key_centres=True,
 )

@@ -1,6 +1,5 @@
 """Building weights on their devices a tensor at a time, so that no wide copy is ever kept."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -8,26 +7,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
-from mkd import backends
-from mkd.backends import Backend
-from mkd.backends.backend import keep_plain
 from mkd.backends.native.arena import Arena
 from mkd.cache.scales import KvScales
-from mkd.checkpoint.joining import Made, joined_layer
+from mkd.checkpoint.preparing import Made, Preparation, joined_layer, matrix_use
 from mkd.checkpoint.shards import abstract_with_own_shards, with_own_shards
 from mkd.checkpoint.source import Source, convert
 from mkd.config import Precision
 from mkd.errors import OptionError
-from mkd.formats import Matrix, WeightFormat
+from mkd.formats import Matrix
 from mkd.formats.conformance import check_round_trip
 from mkd.formats.weights import BuiltIn
 from mkd.model.inventory import Tensor, check_divisible, check_overrides, inventory
 from mkd.model.kv_ranges import decides_ranges, fitted, layer_ranges
 from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
-from mkd.phase.sharding import per_device, place, undone_by_shard
+from mkd.phase.sharding import place
 
 
 def load_weights(
@@ -77,18 +73,16 @@ def _held(
     placed: dict[Any, Matrix] = {}
     held = []
     for setup, stored in zip(setups, sources, strict=True):
-        backend = _backend_of(tensor, setup)
-        spec = tensor.partition(*setup.placement)
-        key = (_held_format(tensor, setup), setup.mesh, spec, backend and backend.arrange)
+        preparation = Preparation(tensor, setup)
+        key = preparation.placement
         if key not in placed:
-            put = functools.partial(place, mesh=setup.mesh, spec=spec)
+            put = functools.partial(place, mesh=setup.mesh, spec=preparation.spec)
             matrix = jax.tree.map(put, _cut(tensor, _converted(tensor, stored, setup), setup))
             # Waiting keeps the reader from running ahead and filling memory with its input.
-            placed[key] = jax.block_until_ready(_arranged(tensor, matrix, setup, backend))
-            is_whole = not tensor.has_column_order(setup.config, setup.precision)  # else XLA slices it
-            if arena and setup is setups[0] and is_whole and _suits_an_arena(placed[key], backend, setup):
-                placed[key] = jax.tree.map(arena.keep, placed[key])
-        held.append(_labelled(tensor, placed[key], setup, backend))
+            placed[key] = jax.block_until_ready(preparation.arranged(matrix))
+            if arena and setup is setups[0]:
+                placed[key] = preparation.kept_in(arena, placed[key])
+        held.append(preparation.labelled(placed[key]))
     return held
 
 
@@ -101,23 +95,11 @@ def _converted(tensor: Tensor, stored: Matrix, setup: Setup) -> Matrix:
     return matrix
 
 
-def arena_for(abstract: Weights) -> Arena:
-    """Room for the matrices that kernels can read from an arena. Most backends have none."""
-    matrices = [
-        matrix
-        for _, matrix in abstract.matrices()
-        if _suits_an_arena(matrix, backends.get(matrix.backend), abstract.setup)
-    ]
-    return Arena([leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrices)])
-
-
-def _suits_an_arena(matrix: Matrix, backend: Backend | None, setup: Setup) -> bool:
-    return bool(backend and backend.reads_arena) and setup.mesh.size == 1 and matrix.layout != "plain"
-
-
 def matrix_uses(setup: Setup) -> list[MatrixUse]:
     """Every distinct way in which a step multiplies by a weight."""
-    return list(dict.fromkeys(_use(t, setup) for t in _one_of_each_kind(setup).values() if t.is_multiplied))
+    return list(
+        dict.fromkeys(matrix_use(t, setup) for t in _one_of_each_kind(setup).values() if t.is_multiplied)
+    )
 
 
 def abstract_weights(setup: Setup) -> Weights:
@@ -146,25 +128,21 @@ def _one_of_each_kind(setup: Setup) -> dict[Hashable, Tensor]:
 
 
 def _abstract(tensor: Tensor, setup: Setup) -> Any:
-    format, (whole, shard) = _held_format(tensor, setup), _whole_and_shard(tensor, setup)
+    format, (whole, shard) = tensor.held_format(*setup.placement), _whole_and_shard(tensor, setup)
     if not isinstance(format, BuiltIn):
         check_round_trip(format, shard)
-    backend = _backend_of(tensor, setup)
+    preparation = Preparation(tensor, setup)
 
     def build() -> Matrix:
         arrays = abstract_with_own_shards(format, whole, shard)
         blank = Matrix.of(format.stored_as, {name: jnp.zeros(*array) for name, array in arrays.items()})
-        return _arranged(tensor, blank, setup, backend)
+        return preparation.arranged(blank)
 
-    sharding = NamedSharding(setup.mesh, tensor.partition(*setup.placement))
+    sharding = NamedSharding(setup.mesh, preparation.spec)
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), jax.eval_shape(build)
     )
-    return _labelled(tensor, shapes, setup, backend)
-
-
-def _held_format(tensor: Tensor, setup: Setup) -> WeightFormat:
-    return tensor.held_format(*setup.placement)
+    return preparation.labelled(shapes)
 
 
 def _whole_and_shard(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -174,41 +152,6 @@ def _whole_and_shard(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tup
 def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:
     if tensor.role == "vector":
         return matrix
-    held = _held_format(tensor, setup)
+    held = tensor.held_format(*setup.placement)
     format = matrix.weight_format if tensor.keeps_stored_width(held) else held.stored_as
     return with_own_shards(tensor.path, matrix, format, *_whole_and_shard(tensor, setup))
-
-
-def _use(tensor: Tensor, setup: Setup) -> MatrixUse:
-    # A layer's three stacks of experts are one operation, so all go by the gate.
-    shard = tensor.share(*setup.placement)
-    if tensor.name == "expert_down":
-        shard = shard[0], shard[2], shard[1]
-    return MatrixUse(_held_format(tensor, setup).stored_as, shard, tensor.is_expert, tensor.role == "router")
-
-
-def _backend_of(tensor: Tensor, setup: Setup) -> Backend | None:
-    if not tensor.is_multiplied:
-        return None
-    return setup.matrix_backend([_use(one, setup) for one in tensor.siblings], tensor.name)
-
-
-def _arranged(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | None) -> Matrix:
-    if not backend or backend.arrange is keep_plain:
-        return matrix
-    return _arranger(backend, setup.mesh, tensor.partition(*setup.placement))(matrix)
-
-
-@functools.cache
-def _arranger(backend: Backend, mesh: Mesh, spec: PartitionSpec) -> Callable[[Matrix], Matrix]:
-    arrange = per_device(lambda matrix: backend.arrange(matrix), mesh, (spec,), spec)
-    return jax.jit(arrange, out_shardings=NamedSharding(mesh, spec))
-
-
-def _labelled(tensor: Tensor, matrix: Matrix, setup: Setup, backend: Backend | None) -> Any:
-    if not backend:
-        return matrix.codes
-    use = dataclasses.replace(_use(tensor, setup), format=matrix.weight_format)
-    return undone_by_shard(matrix, setup.mesh, tensor.partition(*setup.placement)).replace(
-        backend=backends.label(backend), activations=setup.matrix_case(use, backend).activations
-    )

@@ -12,6 +12,8 @@ from mkd.model.inventory import Tensor
 
 
 class RandomSource:
+    """Each tensor's values come from the seed and its path."""
+
     def __init__(self, config: ModelConfig, seed: int) -> None:
         self.config = config
         self.kv_scales: dict[str, float] = {}

@@ -12,14 +12,16 @@ from jax.experimental import multihost_utils
 
 from mkd.backends import self_check
 from mkd.backends.cases import Case, NormCase, RoutingCase, obstacle
-from mkd.backends.native.arena import Arena, Packed
+from mkd.backends.deferred import Packed
+from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings, validate
 from mkd.base.hashing import content_hash
 from mkd.base.progress import tracker
 from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.checkpoint.loader import abstract_weights, arena_for, load_weights, matrix_uses
+from mkd.checkpoint.loader import abstract_weights, load_weights, matrix_uses
+from mkd.checkpoint.preparing import arena_for
 from mkd.checkpoint.source import Stored
 from mkd.config import KvChoice, ModelConfig
 from mkd.engine import sizing
@@ -32,7 +34,7 @@ from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import KV_SHARDINGS
 from mkd.remote.terms import Terms, terms_of
 from mkd.text.tokenizer import Tokenizer
-from mkd.worker.stacking import Stacked, packed
+from mkd.worker.stacking import packed
 
 _LOAD_OPTIONS = (*MODEL_OPTIONS, "kv_sharding")  # which an engine may change
 _ABOUT_THE_FILE = ("_name_or_path", "transformers_version")  # keys of config.json that decide nothing
@@ -130,7 +132,7 @@ class Model:
         return terms_of(self.identity, self.decode_weights.setup, page_size, integrity)
 
     @jax_settings.standalone
-    def packed_decode_weights(self) -> Packed | Stacked:
+    def packed_decode_weights(self) -> Packed:
         """As the engine's decode step takes them."""
         return packed(self.decode_weights, self._arena)
 
@@ -198,7 +200,7 @@ def _load_alone(checkpoint: Checkpoint, options: Options) -> Model:
 
 def _after_self_check(setups: Sequence[Setup]) -> list[Setup]:
     """The setups, each knowing which of its kernels failed. A backend asked for by name is taken on trust."""
-    checked = [setup for setup in setups if setup.may_fall_back and setup.backend.needs_self_check]
+    checked = [setup for setup in setups if setup.may_fall_back and setup.backend.traits.needs_self_check]
     if not checked:
         return list(setups)
     backend, mesh = checked[-1].backend, checked[-1].mesh

@@ -7,7 +7,7 @@ and any other by its value. So a user's format can never be taken for a built-in
 from mkd.formats.interface import KvFormat, Stored, WeightFormat
 from mkd.formats.kv import kv_format
 from mkd.formats.matrix import Matrix, quantize
-from mkd.formats.pages import Pages, Rows
+from mkd.formats.pages import Pages, Rows, Selected
 from mkd.formats.simulated import Simulated
 from mkd.formats.weights import weight_format
 
@@ -16,6 +16,7 @@ __all__ = [
     "Matrix",
     "Pages",
     "Rows",
+    "Selected",
     "Simulated",
     "Stored",
     "WeightFormat",

@@ -47,7 +47,8 @@ class Matrix(struct.PyTreeNode):
     format: str | WeightFormat = struct.field(pytree_node=False, default="f32")
     block: tuple[int, int] = struct.field(pytree_node=False, default=(1, 1))
     layout: str = struct.field(pytree_node=False, default="plain")
-    backend: Any = struct.field(pytree_node=False, default="xla")  # which one multiplies by it
+    # The `Backend` that multiplies by it. A name becomes that value when the matrix is put among weights.
+    backend: Any = struct.field(pytree_node=False, default="xla")
     activations: str = struct.field(pytree_node=False, default="f32")  # what its input is rounded to
     gain: Array | None = None  # float32 [..., 1, 1]: NVFP4's one scale for each whole matrix
     extras: Arrays | None = None  # a format's arrays of other names

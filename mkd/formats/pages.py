@@ -1,7 +1,7 @@
 """One layer's cached keys, values or latents, in any KV format."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
@@ -10,6 +10,8 @@ from jax import Array, lax
 from mkd.formats.gradients import refusing_gradients
 from mkd.formats.interface import Arrays, KvFormat
 from mkd.formats.kv_transform import KvTransform, RotatingCentre
+
+ATTENTION_OPTIONS = frozenset({"key_centre", "selected", "logsumexp"})  # fields of `Rows`
 
 
 class Pages(struct.PyTreeNode):
@@ -23,7 +25,7 @@ class Pages(struct.PyTreeNode):
     format: KvFormat = struct.field(pytree_node=False)
     scale: float = struct.field(pytree_node=False, default=1.0)  # values are stored divided by it
     transposed: bool = struct.field(pytree_node=False, default=False)
-    backend: Any = struct.field(pytree_node=False, default="xla")  # which one attends over it
+    backend: Any = struct.field(pytree_node=False, default=None)  # the `Backend` that attends over it
     # Applied before `encode`, and undone by `read`. No backend's operation sees one.
     transform: KvTransform | None = struct.field(pytree_node=False, default=None)
 
@@ -97,12 +99,34 @@ def _as_bits(array: Array, dtype: Any) -> Array:
     return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
 
 
+class Selected(NamedTuple):
+    """The only tokens that each query attends to. Queries are listed row after row."""
+
+    slots: Array  # int32 [queries, top_k]: page * page_size + offset, in any order
+    counts: Array  # int32 [queries]: how many are in use
+
+
 class Rows(struct.PyTreeNode):
-    """Where attention finds each row's tokens. Query t of row r is at position `starts[r] + t`."""
+    """Where attention finds each row's tokens. Query t of row r is at position `starts[r] + t`.
+
+    The fields named in `ATTENTION_OPTIONS` change what attention does. A backend's `attend` is given only
+    those that it declares.
+    """
 
     pages: Array  # int32 [rows, table width], all in range
     starts: Array  # int32 [rows]
     counts: Array  # int32 [rows]: queries in use; their own KV is already written
-    # Only for a backend that `adds_key_centres`: what each key lacks, and each page's place in its sequence.
-    key_centre: RotatingCentre | None = None
-    entries: Array | None = None  # int32 [rows, table width]
+    key_centre: RotatingCentre | None = None  # what each key lacks
+    entries: Array | None = (
+        None  # int32 [rows, table width], with a centre: each page's place in its sequence
+    )
+    selected: Selected | None = None  # for latents, in place of `pages`, `starts` and `counts`
+    logsumexp: bool = struct.field(pytree_node=False, default=False)  # whether to return that too
+    # A hint, which changes no result: the heads were gathered from so many devices, one after another.
+    devices: int = struct.field(pytree_node=False, default=1)
+
+    @property
+    def options(self) -> frozenset[str]:
+        """Those that are in use."""
+        given = {name: getattr(self, name) for name in ATTENTION_OPTIONS}
+        return frozenset(name for name, value in given.items() if value is not None and value is not False)

@@ -5,19 +5,19 @@ Pages hold vectors as their `KvTransform` leaves them, and attention makes up fo
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from mkd import backends
+from mkd.backends import matmul
+from mkd.backends.attention import attend, by_device, merge, with_heads_joined
 from mkd.config import GroupedAttention, LatentAttention
 from mkd.formats import Pages, Rows
 from mkd.formats.kv_transform import KvTransform
 from mkd.model import indexer
 from mkd.model.context import Context, Saturated
 from mkd.model.indexer import Selection
-from mkd.model.joined import project
-from mkd.model.split_attention import over_shards
-from mkd.model.weights import Layer
-from mkd.phase.sharding import ALL_AXES, KV_AXIS
+from mkd.model.layer import Layer
+from mkd.model.operations import Projections
+from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS
 
 Transforms = dict[str, KvTransform]  # of the pages that have one, for this device's heads
 
@@ -30,10 +30,10 @@ def grouped(
     context: Context,
     shape: GroupedAttention,
 ) -> tuple[Array, dict[str, Pages], Saturated]:
-    projected = project(x, layer, "q", "k", "v")
+    projected = Projections(x, layer, context.setup)
 
     def in_heads(name: str) -> Array:
-        flat = projected[name].value()
+        flat = projected[name]
         if shape.qkv_bias:
             flat += layer[f"{name}_bias"]
         gain = layer.get(f"{name}_norm")
@@ -59,7 +59,7 @@ def grouped(
         mixed = transforms["values"].undo_mixed(mixed)
     mixed = mixed.reshape(len(x), -1)
     context.note(queries=q, mixed_values=mixed)
-    return backends.matmul(mixed, layer["o"]), cached, saturated
+    return matmul(mixed, layer["o"]), cached, saturated
 
 
 def latent(
@@ -74,50 +74,50 @@ def latent(
     """Absorbed MLA: queries move into the latent space, so keys and values are never expanded."""
 
     def per_head(heads: Array, name: str) -> Array:
-        return backends.matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
+        return matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
 
     rank = shape.kv_rank
-    projected = project(x, layer, "q", "q_down", "kv_down", "index_k")
+    projected = Projections(x, layer, context.setup)
     if shape.q_rank:
-        q_latent = context.norm_of(projected["q_down"], layer["q_down_norm"])
+        q_latent = projected.normed("q_down")
         context.note(query_latent=q_latent)
-        projected |= project(q_latent, layer, "q_up", "index_q")
-    q = (
-        projected["q_up" if shape.q_rank else "q"]
-        .value()
-        .reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
-    )
+        from_q_latent = Projections(q_latent, layer, context.setup)
+        q = from_q_latent["q_up"]
+    else:
+        q = projected["q"]
+    q = q.reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
     q = jnp.concatenate(
         [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
     )
 
-    compressed = context.norm_of(projected["kv_down"].cut(0, rank), layer["kv_down_norm"])
-    rotated = context.rotate(projected["kv_down"].cut(rank).value()[:, None])
+    compressed = projected.normed("kv_down")
+    rotated = context.rotate(projected["kv_down"][:, None, rank:])
     new = {"latents": jnp.concatenate([compressed[:, None], rotated], axis=-1)}
     if "key_centre" in layer:
         new["latents"] -= layer["key_centre"]
     if shape.indexer and "index_keys" in cached:
-        new["index_keys"] = indexer.keys(projected["index_k"].value()[:, None], layer, context, shape.indexer)
+        new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context, shape.indexer)
     cached, saturated = _write(cached, new, transforms, context)
 
     if shape.indexer and "index_keys" in cached:
-        index_q = indexer.queries(projected["index_q"].value(), context, shape.indexer)
+        index_q = indexer.queries(from_q_latent["index_q"], context, shape.indexer)
         if "index_keys" in transforms:
             index_q = transforms["index_keys"].to_queries(index_q)
         selection = indexer.select(x, index_q, layer, cached["index_keys"], context, shape.indexer)
     if "latents" in transforms:
         q = transforms["latents"].to_queries(q)
-    if selection is None:
-        mixed = _attend(q, cached["latents"], rank, _rows(context), context)
-    else:
-        mixed = _attend_selected(q, cached["latents"], rank, selection, context)
+    rows = _rows(context)
+    if selection:
+        q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
+        rows = rows.replace(selected=selection.tokens)
+    mixed = _attend(q, cached["latents"], rank, rows, context)
     if "latents" in transforms:
         mixed = transforms["latents"].undo_mixed(mixed)
     if "key_centre" in layer:  # latents are the values too
         mixed += layer["key_centre"][:rank]
     values = per_head(mixed.reshape(len(x), -1, rank), "v_up").reshape(len(x), -1)
     context.note(mixed_values=values)
-    return backends.matmul(values, layer["o"]), cached, saturated, selection
+    return matmul(values, layer["o"]), cached, saturated, selection
 
 
 def _write(
@@ -142,15 +142,18 @@ def _entries(context: Context) -> Array:
 
 
 def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, context: Context) -> Array:
+    """Of [tokens, heads, width].
+
+    In a split cache, the devices that would repeat a KV head each hold a shard of its tokens instead. They
+    gather each other's queries, attend over their own shards with all of them, and send each result back to
+    the device of its head.
+    """
     scale = context.setup.config.softmax_scale
-    if context.shard:
-        return over_shards(lambda gathered: backends.attend_share(gathered, keys, values, rows, scale), q)
-    return backends.attend(context.by_row(q), keys, values, rows, scale)
-
-
-def _attend_selected(q: Array, latents: Pages, rank: int, selection: Selection, context: Context) -> Array:
-    q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
-    others = latents, rank, selection.slots, selection.counts, context.setup.config.softmax_scale
-    if context.shard:
-        return over_shards(lambda gathered: backends.attend_selected_share(gathered, *others), q)
-    return backends.attend_selected(q, *others)
+    if not context.shard:
+        return attend(context.by_row(q), keys, values, rows, scale)
+    devices = context.setup.token_ways
+    q = with_heads_joined(lax.all_gather(q, REPEAT_AXIS))
+    mixed, logsumexp = attend(q, keys, values, rows.replace(logsumexp=True, devices=devices), scale)
+    sent = jnp.concatenate([by_device(mixed, devices), by_device(logsumexp, devices)[..., None]], axis=-1)
+    received = lax.all_to_all(sent, REPEAT_AXIS, split_axis=0, concat_axis=0)
+    return merge(received[..., :-1], received[..., -1])

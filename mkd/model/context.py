@@ -6,8 +6,6 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from mkd import backends
-from mkd.backends.deferred import StackedVector, Sum
 from mkd.cache.shards import Shard, misplaced_slots, own_slots, shard_of
 from mkd.cache.table import CheckedTable
 from mkd.formats import Matrix, Pages
@@ -19,6 +17,8 @@ Notes = dict[str, Array]  # what a layer saw on its way, each [tokens, ...]
 
 
 class Context(struct.PyTreeNode):
+    """One step, as one device's layers see it."""
+
     table: CheckedTable
     cos: Array  # float32 [tokens, 1, rotated pairs]
     sin: Array
@@ -63,17 +63,6 @@ class Context(struct.PyTreeNode):
         mean_square = total(self.row_sum(x * x), mesh, axes) / columns
         return x * lax.rsqrt(mean_square + self.setup.config.norm_eps) * gain
 
-    def norm_of(self, product: Sum, gain: Array | StackedVector) -> Array:
-        eps = self.setup.config.norm_eps  # as vLLM and SGLang have; transformers fixes it at 1e-6
-        return self.setup.norm_backend().add_norm(None, product, 1.0, StackedVector.of(gain), eps)[1]
-
-    def add_and_norm(self, x: Array, update: Array, gain: Array | StackedVector) -> tuple[Array, Array]:
-        """The residual stream with the update added, and its norm."""
-        config, add_norm = self.setup.config, self.setup.norm_backend().add_norm
-        return add_norm(
-            x, Sum.of(update[None]), config.residual_scale, StackedVector.of(gain), config.norm_eps
-        )
-
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
@@ -86,7 +75,7 @@ class Context(struct.PyTreeNode):
         mesh = self.setup.mesh
         if (
             mesh.size > 1
-            and self.setup.backend.rounds_all_reduces
+            and self.setup.backend.traits.rounds_all_reduces
             and product_of.activations in ("bf16", "fp8")
         ):
             return total(x.astype(jnp.bfloat16), mesh)
@@ -102,5 +91,7 @@ class Context(struct.PyTreeNode):
         written, saturated = {}, {}
         for name, x in new.items():
             pages = self.shard.write_pages if self.shard and follows_tokens(name) else self.table.write_pages
-            written[name], saturated[name] = backends.write(cached[name], pages, self.table.write_slots, x)
+            pool = cached[name]
+            stored = pool.format.before_storing(x)
+            written[name], saturated[name] = pool.backend.write(pool, pages, self.table.write_slots, stored)
         return written, saturated

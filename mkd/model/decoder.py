@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd import backends
+from mkd.backends import matmul
 from mkd.config import GroupedAttention, ModelConfig
 from mkd.formats import Pages
 from mkd.model import attention, moe
 from mkd.model.attention import Transforms
 from mkd.model.context import Context, Notes, Saturated
 from mkd.model.indexer import Selection
-from mkd.model.weights import Layer, Weights
+from mkd.model.layer import Layer
+from mkd.model.operations import add_and_norm
+from mkd.model.weights import Weights
 from mkd.phase.sharding import KV_AXIS, REPEAT_AXIS, device_index, follows_tokens, join_columns, total
 
 LayerCache = dict[str, Pages]
@@ -31,6 +33,8 @@ class Stream(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """The results of a forward pass."""
+
     cache: tuple[LayerCache, ...]
     logits: Array  # [rows, vocab] after each row's last token, or [rows, T, vocab]
     saturated: Array  # how many KV values were clipped
@@ -89,7 +93,7 @@ def head(x: Array, outer: Layer, context: Context) -> Array:
     config = context.setup.config
     # Scaled before the head, so that the logits come straight from a kernel and XLA fuses nothing into them.
     normed = context.rms_norm(x.reshape(-1, config.hidden), outer["norm"] * config.logit_scale)
-    logits = join_columns(backends.matmul(normed, outer["head"]), context.setup.mesh)[:, : config.vocab]
+    logits = join_columns(matmul(normed, outer["head"]), context.setup.mesh)[:, : config.vocab]
     return logits.reshape(*x.shape[:-1], config.vocab)
 
 
@@ -126,12 +130,12 @@ def _own_heads(by_head: Array, context: Context) -> Array:
 def _run_layer(
     stream: Stream, layer: Layer, cached: LayerCache, transforms: Transforms, context: Context
 ) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
-    x, normed = context.add_and_norm(stream.x, stream.update, layer["attention_norm"])
+    x, normed = add_and_norm(stream.x, stream.update, layer["attention_norm"], context.setup)
     context.note(attention_input=normed)
     update, cached, saturated, selection = _attend(
         normed, layer, cached, transforms, stream.selection, context
     )
-    x, normed = context.add_and_norm(x, update, layer["mlp_norm"])
+    x, normed = add_and_norm(x, update, layer["mlp_norm"], context.setup)
     stream = Stream(x, _feed_forward(normed, layer, context), selection)
     if context.notes is not None:
         context.note(mlp_input=normed, hidden=stream.hidden(context.setup.config))
@@ -160,4 +164,4 @@ def _attend(
 def _feed_forward(x: Array, layer: Layer, context: Context) -> Array:
     if (experts := context.setup.config.experts) and "router" in layer:
         return context.total(moe.mixture(x, layer, context, experts), layer["expert_down"])
-    return context.total(moe.mlp(x, layer), layer["down"])
+    return context.total(moe.mlp(x, layer, context), layer["down"])

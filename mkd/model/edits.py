@@ -1,7 +1,6 @@
 """Checking the tensors that a user puts in place of a model's own. Kernels trust what they are given."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,12 +9,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mkd import backends
 from mkd.errors import OptionError, first_line
 from mkd.formats import Matrix
 from mkd.formats.activations import ROUNDINGS
 from mkd.model.inventory import Tensor
-from mkd.model.joined import holder
+from mkd.model.layer import Layer
 from mkd.phase.phase_setup import Setup
 
 
@@ -35,7 +33,7 @@ def checked(tensor: Tensor, value: Any, setup: Setup) -> Any:
         return value.astype(jnp.float32) if tensor.role == "vector" else value
 
 
-def check_runnable(tensor: Tensor, layer: Mapping[str, Any], setup: Setup) -> None:
+def check_runnable(tensor: Tensor, layer: Layer, setup: Setup) -> None:
     """What an engine needs beyond what `mkd.forward` does."""
     value = layer.get(tensor.name)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
@@ -44,8 +42,8 @@ def check_runnable(tensor: Tensor, layer: Mapping[str, Any], setup: Setup) -> No
     if tensor.role == "vector" and value.dtype != jnp.float32:  # type: ignore[union-attr]
         raise OptionError(f"{tensor.path} must be float32, not {value.dtype}")  # type: ignore[union-attr]
     if tensor.is_expert:
-        stacks = [j.matrix if (j := holder(layer, one.name)) else layer[one.name] for one in tensor.siblings]
-        if len(names := {backends.get(stack.backend) for stack in stacks}) > 1:
+        names = {layer.matrix_holding(one.name).backend for one in tensor.siblings}
+        if len(names) > 1:
             raise OptionError(
                 f"layer {tensor.layer}'s expert_gate, expert_up and expert_down must have one backend, not "
                 f"{' and '.join(sorted(map(str, names)))}; replace all three, or give the new one the "

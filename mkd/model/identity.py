@@ -85,6 +85,8 @@ class Origin:
 
 
 class _Loaded(NamedTuple):
+    """A tensor as it was loaded, by which to tell whether it has been replaced."""
+
     structure: Any
     leaves: list[Any]  # a weak reference to each array, or the shape of one that lies in another process
 
@@ -115,9 +117,9 @@ def is_built_in(format: Format) -> bool:
 
 def _by_path(weights: Weights) -> Iterator[tuple[str, Any]]:
     """As they are held, so matrices that were joined come as one."""
-    yield from weights.outer.items()
+    yield from weights.outer.held.items()
     for index, layer in enumerate(weights.layers):
-        yield from ((f"layers.{index}.{name}", held) for name, held in layer.items())
+        yield from ((f"layers.{index}.{name}", held) for name, held in layer.held.items())
 
 
 def _held_hash(held: Any) -> str:

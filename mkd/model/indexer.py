@@ -5,18 +5,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from mkd import backends
+from mkd.backends import matmul
 from mkd.config import Indexer
-from mkd.formats import Pages
+from mkd.formats import Pages, Selected
 from mkd.model.context import Context
-from mkd.model.weights import Layer
+from mkd.model.layer import Layer
 
 _NORM_EPS = 1e-6
 
 
 class Selection(NamedTuple):
-    slots: Array  # int32 [tokens, top_k]: page * page_size + offset; of a split cache, this device's
-    counts: Array  # int32 [tokens]: how many are in use
+    """An indexer's choice, which the layers after it use too."""
+
+    tokens: Selected  # of a split cache, this device's
     is_damaged: Array  # bool [tokens]: some score was not a number, or this device took the wrong slots
 
 
@@ -37,11 +38,13 @@ def select(
     table = context.table
     q = context.by_row(q)
     # The published model also scales these by a positive constant, which cannot change the order.
-    head_weights = context.by_row(backends.matmul(x, layer["index_heads"]))
+    head_weights = context.by_row(matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
-    slots, is_damaged = backends.select(q, head_weights, index_keys, table.rows.pages, visible, shape.top_k)
+    slots, is_damaged = index_keys.backend.select(
+        q, head_weights, index_keys, table.rows.pages, visible, shape.top_k
+    )
     slots, counts = slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel()
     if not context.shard:
-        return Selection(slots, counts, is_damaged.ravel())
+        return Selection(Selected(slots, counts), is_damaged.ravel())
     slots, counts, is_misplaced = context.own_slots(slots, counts, index_keys.page_size)
-    return Selection(slots, counts, is_damaged.ravel() | is_misplaced)
+    return Selection(Selected(slots, counts), is_damaged.ravel() | is_misplaced)

@@ -23,6 +23,8 @@ _ROWS, _COLUMNS, _KV_ROWS = Split(0), Split(1), Split(0, "kv")
 
 @dataclass(frozen=True)
 class Tensor:
+    """One tensor of a model: its shape, how it is quantised, and how it is divided among devices."""
+
     name: str
     layer: int | None
     shape: tuple[int, ...]

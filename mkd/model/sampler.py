@@ -19,6 +19,8 @@ _MASS_UNITS = 2**30  # probabilities are summed as multiples of one over this
 
 
 class Sampler(struct.PyTreeNode):
+    """How each row chooses its token."""
+
     temperature: Array  # float32 [rows]: 0 is greedy
     top_p: Array  # float32 [rows]: 1 keeps everything
     top_k: Array  # int32 [rows]: 0 keeps everything, and 1 is greedy

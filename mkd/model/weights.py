@@ -1,61 +1,26 @@
 """One phase's weights on its devices."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from flax import struct
 
+from mkd import backends
 from mkd.base import jax_settings, validate
 from mkd.cache.scales import KvScales
 from mkd.errors import OptionError
 from mkd.formats import Matrix
 from mkd.model.edits import check_runnable, checked, has_data, on_host
 from mkd.model.inventory import Tensor, inventory
-from mkd.model.joined import Joined, holder
 from mkd.model.kv_ranges import Range, decides_ranges, fitted, layer_ranges
+from mkd.model.layer import Joined, Layer
 from mkd.phase.phase_setup import Setup
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class Layer(dict[str, Any]):
-    """A `Matrix`, or an array for a vector or the embedding, by `Tensor.name`. It cannot be edited.
-
-    Matrices that were joined at load are held under one key, such as "q+k+v". Asking for one gives a copy.
-    """
-
-    def __missing__(self, name: str) -> Matrix:
-        if joined := holder(self, name):
-            return joined.part(name)
-        raise KeyError(name)
-
-    def __contains__(self, name: Any) -> bool:
-        return super().__contains__(name) or holder(self, name) is not None
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise TypeError(
-            "weights cannot be edited in place; use weights.with_tensors({'layers.0.q': matrix}), "
-            "and model.with_weights(decode=...) to run the result"
-        )
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (dict(self),)
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
-        names = tuple(sorted(self))
-        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Any]) -> "Layer":
-        return cls(zip(names, values, strict=True))
-
-
 class Weights(struct.PyTreeNode):
+    """A pytree of every tensor, with the setup that says how they run."""
+
     outer: Layer  # the embedding, the last norm and the head
     layers: tuple[Layer, ...]
     setup: Setup = struct.field(pytree_node=False)
@@ -68,9 +33,8 @@ class Weights(struct.PyTreeNode):
         """Each tensor that is multiplied, with the matrix that holds it, and perhaps others joined to it."""
         for tensor in inventory(self.setup.config):
             if tensor.is_multiplied:
-                layer = self.layer(tensor.layer)
-                joined = holder(layer, tensor.name)
-                yield tensor, joined.matrix if joined else layer[tensor.name]
+                matrix = self.layer(tensor.layer).matrix_holding(tensor.name)
+                yield tensor, matrix.replace(backend=backends.label(matrix.backend))
 
     @jax_settings.traceable
     def with_tensors(self, changes: Mapping[str, Any]) -> "Weights":
@@ -82,13 +46,10 @@ class Weights(struct.PyTreeNode):
             raise OptionError(f"with_tensors takes a dictionary by path, not {type(changes).__name__}")
         by_path = {tensor.path: tensor for tensor in inventory(self.setup.config)}
         validate.known_names("tensor", changes, by_path)
-        layers = {index: dict(self.layer(index)) for index in (None, *range(len(self.layers)))}
+        layers = {index: self.layer(index) for index in (None, *range(len(self.layers)))}
         for path, value in changes.items():
-            name, layer = by_path[path].name, layers[by_path[path].layer]
-            if joined := holder(layer, name):
-                del layer[joined.key]
-                layer |= {other: joined.part(other) for other in joined.names if other != name}
-            layer[name] = checked(by_path[path], value, self.setup)
+            tensor = by_path[path]
+            layers[tensor.layer] |= {tensor.name: checked(tensor, value, self.setup)}
         edited = assemble(layers, self.setup, dict(self.kv_scales))
         return _refitted(edited, _layers_decided_by(by_path[path] for path in changes))
 
@@ -99,7 +60,7 @@ class Weights(struct.PyTreeNode):
                 name: held.spec
                 if isinstance(held, Joined)
                 else tensors[index, name].partition(*self.setup.placement)
-                for name, held in self.layer(index).items()
+                for name, held in self.layer(index).held.items()
             }
             for index in (None, *range(len(self.layers)))
         }
@@ -132,7 +93,7 @@ def replacing(old: Sequence[Weights], new: Sequence[Weights]) -> tuple[Weights, 
 def _arrays(weights: Weights, tensor: Tensor) -> list[Any]:
     """Of the tensor, or of what it is joined in. None is a copy."""
     layer = weights.layer(tensor.layer)
-    return jax.tree.leaves(holder(layer, tensor.name) or layer.get(tensor.name))
+    return jax.tree.leaves(layer.holder(tensor.name)) if tensor.name in layer else []
 
 
 def _ids(weights: Weights, tensor: Tensor) -> list[int]:

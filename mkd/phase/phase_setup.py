@@ -19,8 +19,7 @@ from mkd.phase.sharding import KV_AXIS, fold_mesh, token_ways
 # The parts of a backend that each kind of operation uses.
 _MATMUL_PARTS = frozenset({"matmul", "arrange", "fastest_activations"})
 _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
-_ATTENTION_PARTS = frozenset({"write", "attend", "attend_selected", "select", "page_layout", "empty"})
-_SHARE_PARTS = _ATTENTION_PARTS | {"attend_share", "attend_selected_share"}
+_ATTENTION_PARTS = frozenset({"write", "attend", "attention_options", "select", "page_layout", "empty"})
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
 
@@ -37,6 +36,8 @@ class MatrixUse:
 
 @dataclass(frozen=True)
 class Setup:
+    """It also settles which backend takes each operation, where the one that was asked for declines."""
+
     config: ModelConfig
     phase: Phase
     precision: Precision
@@ -52,13 +53,15 @@ class Setup:
     ) -> "Setup":
         devices = devices_of(mesh)
         resolved = backends.resolve(backend, devices)
-        precision = precision.simulated_in(resolved.wide_format)
+        precision = precision.simulated_in(resolved.traits.wide_format)
         return interned(
             cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto")
         )
 
     def with_precision(self, precision: Precision) -> "Setup":
-        return interned(dataclasses.replace(self, precision=precision.simulated_in(self.backend.wide_format)))
+        return interned(
+            dataclasses.replace(self, precision=precision.simulated_in(self.backend.traits.wide_format))
+        )
 
     def with_kv_sharding(self, kv_sharding: str) -> "Setup":
         ways = token_ways(self.config, self.mesh.size, kv_sharding)
@@ -121,8 +124,7 @@ class Setup:
 
     def attention_backend(self, page_size: int, layer: int = 0) -> Backend:
         case = self.attention_case(page_size, layer)
-        parts = _SHARE_PARTS if self.token_ways > 1 else _ATTENTION_PARTS
-        return self._first_willing(parts, lambda _: [case], "this model")
+        return self._first_willing(_ATTENTION_PARTS, lambda _: [case], "this model")
 
     def norm_backend(self) -> Backend:
         return self._first_willing(_NORM_PARTS, lambda _: [NormCase(self.config.hidden)], "this model")

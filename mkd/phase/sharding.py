@@ -87,6 +87,8 @@ def on_shards(
 
 @dataclass(frozen=True)
 class _UndoByShard:
+    """A matrix's `undo_layout`, run on each shard. Equal ones compare equal, as static fields must."""
+
     undo: Callable[[Matrix], Matrix]
     mesh: Mesh
     spec: PartitionSpec

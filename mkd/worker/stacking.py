@@ -3,59 +3,53 @@
 A call costs the host time for each array on each device.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from mkd.backends.deferred import StackedVector
-from mkd.backends.native.arena import Arena, Packed
-from mkd.base.interning import interned
+from mkd.backends.deferred import Packed, StackedVector
+from mkd.backends.native.arena import Arena
 from mkd.model.weights import Weights
 
 # Those that the decoder hands to a kernel as they are. XLA would compile a slice of any other once a layer.
 _STACKED = ("attention_norm", "mlp_norm", "q_down_norm", "kv_down_norm", "router_bias")
 
 
-class Stacked(struct.PyTreeNode):
-    stacks: dict[int, Array]  # by the length of their vectors
-    others: tuple[Array, ...]
-    # The tree's structure, and each stacked leaf's length and row.
-    plan: tuple[Any, tuple[tuple[int, int] | None, ...]] = struct.field(pytree_node=False)
-
-    @classmethod
-    def of(cls, tree: Any) -> "Stacked":
-        """Its leaves may be shapes with no data."""
-        named, structure = jax.tree.flatten_with_path(tree)
-        vectors: dict[int, list[Any]] = {}
-        others, places = [], list[tuple[int, int] | None]()
-        for path, leaf in named:
-            if getattr(path[-1], "key", None) in _STACKED:
-                alike = vectors.setdefault(leaf.size, [])
-                places.append((leaf.size, len(alike)))
-                alike.append(leaf)
-            else:
-                places.append(None)
-                others.append(leaf)
-        stacks = {length: _stack(alike) for length, alike in vectors.items()}
-        return cls(stacks, tuple(others), interned((structure, tuple(places))))
-
-    def unpack(self) -> Any:
-        (structure, places), others = self.plan, iter(self.others)
-        return structure.unflatten(
-            StackedVector(self.stacks[place[0]], np.array([place[1]], np.int32)) if place else next(others)
-            for place in places
-        )
+Stacked = Packed
 
 
-def packed(weights: Weights, arena: Arena) -> Packed | Stacked:
+class _Slot(NamedTuple):
+    """Where a vector lies: in the stack of those of its length."""
+
+    length: int
+    row: int
+
+    def within(self, stacks: dict[int, Array]) -> StackedVector:
+        return StackedVector(stacks[self.length], np.array([self.row], np.int32))
+
+
+def stacked(weights: Weights) -> Packed:
+    """Its leaves may be shapes with no data."""
+    vectors: dict[int, list[Any]] = {}
+    slots: list[_Slot | None] = []
+    for path, leaf in jax.tree.leaves_with_path(weights):
+        if getattr(path[-1], "key", None) in _STACKED:
+            alike = vectors.setdefault(leaf.size, [])
+            slots.append(_Slot(leaf.size, len(alike)))
+            alike.append(leaf)
+        else:
+            slots.append(None)
+    return Packed.of(weights, {length: _stack(alike) for length, alike in vectors.items()}, slots)
+
+
+def packed(weights: Weights, arena: Arena) -> Packed:
     """As few arrays as the backend can take them in."""
-    if weights.setup.backend.reads_stacked_vectors:
-        return Stacked.of(weights)
+    if weights.setup.backend.traits.reads_stacked_vectors:
+        return stacked(weights)
     return arena.pack(weights, NamedSharding(weights.setup.mesh, PartitionSpec()))
 
 

@@ -226,5 +226,5 @@ def test_the_kernels_take_the_cut_down_models(name):
     config = parse_config(cases.find(name, False).shape)
     for phase, precision in (("prefill", DEFAULT_PREFILL), ("decode", DEFAULT_DECODE)):
         setup = Setup.create(config, phase, precision, None, "interpret")
-        assert {matrix.backend for _, matrix in abstract_weights(setup).matrices()} == {"interpret"}
+        assert {str(matrix.backend) for _, matrix in abstract_weights(setup).matrices()} == {"interpret"}
         assert setup.attention_backend(64).name == "interpret"

@@ -107,9 +107,10 @@ def test_published_formats_keep_their_values_on_the_kernels(format, run):
         matrix = matrix.replace(scales=matrix.scales.astype(np.float16) * np.float16(1.003))
     if matrix.order is not None:
         matrix = matrix.replace(order=rng.permutation(256).astype(np.int32)[None])
-    arranged = mkd.backends.get(run.backend).arrange(matrix).replace(backend=run.backend, activations="bf16")
-    np.testing.assert_array_equal(arranged.dequantize(), matrix.dequantize())
     with run.kernels():
+        backend = mkd.backends.get(run.backend)
+        arranged = backend.arrange(matrix).replace(backend=backend, activations="bf16")
+        np.testing.assert_array_equal(arranged.dequantize(), matrix.dequantize())
         product = np.asarray(mkd.backends.matmul(x, arranged))
     rounded = [np.asarray(one).astype(jax.numpy.bfloat16).astype(float) for one in (x, matrix.dequantize())]
     np.testing.assert_allclose(product, rounded[0] @ rounded[1].T, atol=1e-4)
@@ -127,7 +128,7 @@ def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(run
             jax.jit(mkd.decode_step)(weights, cache, *sequences.for_decode({sequences.new(): 7}))[1].logits
         )
         expected = mkd.forward(weights, [[7]])[:, 0]  # the emulator's backend is a built-in one only in here
-    assert {"q+k+v", "expert_gate+expert_up"} <= weights.layers[0].keys()
+    assert {"q+k+v", "expert_gate+expert_up"} <= weights.layers[0].held.keys()
     np.testing.assert_allclose(logits, expected, atol=0.03)
 
 
@@ -143,7 +144,7 @@ def test_auto_falls_back_for_that_operation_alone(monkeypatch):
     setup = Setup.create(config, "decode", mkd.Precision("int4", kv="fp8"), None, "auto")
     with pytest.warns(mkd.MkdWarning, match=r"plain JAX.*fp8 grouped decode attention.*96"):
         assert setup.attention_backend(64).name == "xla"
-    assert {matrix.backend for _, matrix in abstract_weights(setup).matrices()} == {"interpret"}
+    assert {str(matrix.backend) for _, matrix in abstract_weights(setup).matrices()} == {"interpret"}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

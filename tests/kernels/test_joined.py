@@ -8,7 +8,7 @@ import pytest
 
 import mkd
 from mkd.bench.shapes import TINY
-from mkd.worker.stacking import Stacked
+from mkd.worker.stacking import stacked
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +22,8 @@ def weights(backend):
 
 def test_a_joined_matrix_is_read_and_replaced_by_its_own_name():
     joined, apart = weights("interpret"), weights("xla")
-    assert {"q+k+v", "expert_gate+expert_up"} <= set(joined.layers[0])
+    assert {"q+k+v", "expert_gate+expert_up"} <= joined.layers[0].held.keys()
+    assert joined.layers[0].keys() == apart.layers[0].keys() and "q+k+v" not in joined.layers[0]
     changed = joined.with_tensors({"layers.0.k": joined.layers[0]["v"]})
     for name in ("q", "k", "v", "expert_gate", "expert_up"):
         assert name in joined.layers[0]
@@ -36,9 +37,9 @@ def test_each_stacked_vector_is_found_again():
     original = weights("interpret").with_tensors(
         {path: np.full(64, n, np.float32) for n, path in enumerate(norms)}
     )
-    stacked = Stacked.of(original)
-    assert len(jax.tree.leaves(stacked)) == len(jax.tree.leaves(original)) - 3
-    layers = stacked.unpack().layers
+    packed = stacked(original)
+    assert len(jax.tree.leaves(packed)) == len(jax.tree.leaves(original)) - 3
+    layers = packed.unpack().layers
     assert [layer[name].value()[0] for layer in layers for name in ("attention_norm", "mlp_norm")] == [
         0,
         1,

@@ -12,6 +12,7 @@ from tests.kernels.harness import jax
 # isort: split
 import mkd
 from mkd.backends import self_check, xla
+from mkd.backends.backend import Traits
 from mkd.backends.cases import AttentionCase, MatrixCase, obstacle
 from mkd.bench import shapes
 from mkd.checkpoint.families import parse_config
@@ -47,7 +48,9 @@ def planted_attention(q, keys, values, rows, scale):
     return result * np.nan if fault == "nan" else result
 
 
-PLANTED = dataclasses.replace(xla.BACKEND, name="planted", attend=planted_attention, needs_self_check=True)
+PLANTED = dataclasses.replace(
+    xla.BACKEND, name="planted", attend=planted_attention, traits=Traits(needs_self_check=True)
+)
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 
 from mkd.backends import composed
-from mkd.backends.backend import Backend, Declined
+from mkd.backends.attention import attend_gathered
+from mkd.backends.backend import Backend, Declined, Traits
 from mkd.backends.native import build
 from mkd.backends.native.arena import Window
 from mkd.backends.native.panels import in_panels
@@ -161,15 +162,9 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gat
     return mixed[:, :hidden]
 
 
-def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Array:
-    return _attend_with_logsumexp(q, keys, values, rows, scale)[0]
-
-
-def attend_share(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> tuple[Array, Array]:
-    return composed.attend_share(_attend_with_logsumexp, q, keys, values, rows, scale)
-
-
-def _attend_with_logsumexp(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
+def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
+    if rows.selected:
+        return attend_gathered(attend, q, keys, values, rows, scale)
     value_pages, width = (keys, values) if isinstance(values, int) else (values, values.width)
     heads_fit = q.shape[3] == keys.width and q.shape[2] % keys.data.shape[1] == 0
     pages_fit = keys.data.shape[:2] == value_pages.data.shape[:2] and keys.page_size == value_pages.page_size
@@ -184,18 +179,18 @@ def _attend_with_logsumexp(q: Array, keys: Pages, values: Pages | int, rows: Row
         centre[1] /= keys.scale
     build.load()
     results = tuple(jax.ShapeDtypeStruct(q.shape[:3] + last, jnp.float32) for last in ((width,), ()))
-    return jax.ffi.ffi_call("mkd_attend", results, vmap_method="sequential")(
+    mixed, logsumexp = jax.ffi.ffi_call("mkd_attend", results, vmap_method="sequential")(
         *(*operands, rows.starts, rows.counts, *centre),
         layout=np.array([*_layout(keys), *_layout(value_pages)], np.int64),
         score_scale=np.float32(scale * keys.scale),
         value_scale=np.float32(value_pages.scale),
     )
+    return (mixed, logsumexp) if rows.logsumexp else mixed
 
 
-def attend_selected(
-    q: Array, latents: Pages, value_width: int, slots: Array, counts: Array, scale: float
-) -> Array:
-    return composed.attend_gathered(attend, q, latents, value_width, slots, counts, scale)
+def reads_arena(backend: Backend) -> bool:
+    """Only these kernels can find a matrix in an arena."""
+    return backend.matmul is matmul and backend.experts is experts
 
 
 BACKEND = Backend(
@@ -204,9 +199,7 @@ BACKEND = Backend(
     experts=experts,
     write=write,
     attend=attend,
-    attend_selected=attend_selected,
-    attend_share=attend_share,
-    attend_selected_share=functools.partial(composed.attend_gathered_share, attend_share),
+    attention_options=frozenset({"key_centre", "selected", "logsumexp"}),
     route=functools.partial(composed.route_by_sorting, exp, row_sum),
     select=functools.partial(composed.select_by_blocks, matmul, row_sum),
     rms_norm=rms_norm,
@@ -218,8 +211,6 @@ BACKEND = Backend(
     page_layout=page_layout,
     empty=empty,
     arrange=arrange,
-    rounds_all_reduces=False,
-    reads_arena=True,
-    adds_key_centres=True,
+    traits=Traits(rounds_all_reduces=False),
     require=require,
 )

@@ -13,8 +13,8 @@ from flax import struct
 from jax import Array
 from jax.sharding import Sharding
 
+from mkd.backends.deferred import Packed
 from mkd.base.arithmetic import ceil_div
-from mkd.base.interning import interned
 
 LINE = 256  # bytes. Offsets count lines, so that 32 bits reach a terabyte.
 
@@ -29,29 +29,14 @@ class Window(struct.PyTreeNode):
 
 
 class _Slot(NamedTuple):
+    """Where an array lies in an arena."""
+
     line: int
     shape: tuple[int, ...]
     dtype: np.dtype
 
-
-class _Plan(NamedTuple):
-    structure: Any
-    slots: tuple[_Slot | None, ...]  # one for each leaf; None if it is outside the arena
-
-
-class Packed(struct.PyTreeNode):
-    """A pytree that is quick to pass: flattened once, and without the leaves that are in `memory`."""
-
-    memory: Array | None
-    others: tuple[Array, ...]
-    plan: _Plan = struct.field(pytree_node=False)
-
-    def unpack(self) -> Any:
-        others = iter(self.others)
-        return self.plan.structure.unflatten(
-            Window(self.memory, np.uint32(slot.line), slot.shape, slot.dtype) if slot else next(others)  # type: ignore[arg-type]
-            for slot in self.plan.slots
-        )
+    def within(self, memory: Array) -> Window:
+        return Window(memory, np.uint32(self.line), self.shape, self.dtype)  # type: ignore[arg-type]
 
 
 class Arena:
@@ -78,11 +63,8 @@ class Arena:
         return kept
 
     def pack(self, tree: Any, sharding: Sharding) -> Packed:
-        leaves, structure = jax.tree.flatten(tree)
-        slots = tuple(self._kept[id(leaf)][1] if id(leaf) in self._kept else None for leaf in leaves)
+        slots = [
+            self._kept[id(leaf)][1] if id(leaf) in self._kept else None for leaf in jax.tree.leaves(tree)
+        ]
         filled = self._memory[: self._free_line * LINE].reshape(-1, LINE)
-        return Packed(
-            jax.device_put(filled, sharding) if any(slots) else None,
-            tuple(leaf for leaf, slot in zip(leaves, slots, strict=True) if not slot),
-            interned(_Plan(structure, slots)),
-        )
+        return Packed.of(tree, jax.device_put(filled, sharding) if any(slots) else None, slots)

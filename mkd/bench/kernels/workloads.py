@@ -17,7 +17,7 @@ from mkd.backends import hopper, xla
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
 from mkd.bench.kernels.cases import Attention, Experts, FewRows, Indexer, Kernel, Matmul, Norm, Routing
-from mkd.formats import Matrix, Pages, Rows, kv_format, quantize
+from mkd.formats import Matrix, Pages, Rows, Selected, kv_format, quantize
 from mkd.formats.activations import round_activations
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.experts_decode import decode_experts
@@ -32,6 +32,8 @@ _GPUS = 8  # among which a split cache is shared
 
 @dataclass(frozen=True)
 class Workload:
+    """A kernel and its operands, beside plain JAX on the same values."""
+
     kernel: Callable[..., Array]
     operands: tuple[Any, ...]
     sweep: list[dict[str, Any]]  # keywords for `kernel`, besides its defaults
@@ -229,7 +231,7 @@ def _on_the_same_operands(
     return Workload(kernel, operands, [], plain, operands, jax.jit(plain)(*operands), bytes_read, flops)
 
 
-def _share_by_row(q: Array, *operands: Array, **options: Any) -> Array:
+def _shard_by_row(q: Array, *operands: Array, **options: Any) -> Array:
     """`latent_share_attention`, with the heads in the order that the reference has them."""
     by_gpu = q.reshape(len(q), _GPUS, -1, q.shape[-1]).swapaxes(0, 1)
     mixed, _ = kernels.latent_share_attention(by_gpu, *operands, **options)
@@ -259,23 +261,22 @@ def _attention(case: Attention, interpret: bool) -> Workload:
     data = [pages.data for pages in cached]
     slots = np.random.default_rng(0).permutation(table.size * PAGE_TOKENS).reshape(case.rows, -1)
 
-    def plain(q: Array, cached: list[Pages], where: Any) -> Array:
-        q = q.astype(jnp.float32)
-        if case.kind == "selected":
-            return xla.attend_selected(q[:, 0], cached[0], case.value_width, where, lengths, scale)
-        result = xla.attend(q, cached[0], cached[1] if is_grouped else case.value_width, where, scale)
+    def plain(q: Array, cached: list[Pages], rows: Rows) -> Array:
+        values = cached[1] if is_grouped else case.value_width
+        result = xla.attend(q.astype(jnp.float32), cached[0], values, rows, scale)
         return result if case.is_prefill else result[:, 0]
 
     kernel: Any
-    where: Any = rows
     operands: tuple[Any, ...]
     splits = (1, 2) if case.is_prefill else (2, 4, 16) if case.rows > 1 else (16, 64, 132)
     sweep = [{"splits": count} for count in sorted({min(count, table.shape[1]) for count in splits})]
     if case.kind == "share":
-        kernel, operands = _share_by_row, (q[:, 0], *data, table, lengths)
+        kernel, operands = _shard_by_row, (q[:, 0], *data, table, lengths)
     elif case.kind == "selected":
-        kernel, where, sweep = kernels.selected_attention, jnp.asarray(slots, jnp.int32), []
-        operands = (q[:, 0], *data, where, lengths)
+        selected = Selected(jnp.asarray(slots, jnp.int32), lengths)
+        rows = rows.replace(selected=selected)
+        kernel, operands = kernels.selected_attention, (q[:, 0], *data, *selected)
+        sweep = []
     elif case.is_prefill:
         kernel = kernels.prefill_attention if is_grouped else kernels.latent_prefill_attention
         operands = (q, *data, table, rows.starts, rows.counts)
@@ -289,8 +290,8 @@ def _attention(case: Attention, interpret: bool) -> Workload:
         operands=operands,
         sweep=sweep,
         plain=plain,
-        plain_operands=(q, cached, where),
-        expected=jax.jit(plain)(q, cached, where),
+        plain_operands=(q, cached, rows),
+        expected=jax.jit(plain)(q, cached, rows),
         bytes_read=q.nbytes + sum(array.nbytes for array in data),
         flops=2 * scores * (case.width + case.value_width),
     )

@@ -28,6 +28,8 @@ _ROUTINGS = 2000  # drawn to find the busiest GPU
 
 @dataclass(frozen=True)
 class Deployment:
+    """A model on so many Hopper GPUs, which need not be present."""
+
     config: ModelConfig
     precision: Precision
     gpus: int

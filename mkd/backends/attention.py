@@ -1,0 +1,113 @@
+"""Attention with options, on a backend that may not know them all.
+
+An option that a backend does not declare is never passed to it. It is composed from plain attention where
+that is possible, and otherwise the backend counts as declining.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mkd.backends.backend import Backend, Declined
+from mkd.errors import OptionError
+from mkd.formats import Pages, Rows, kv_format
+from mkd.formats.pages import slot_positions
+
+_COMPOSED = frozenset({"key_centre", "selected"})
+_QUERY_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each query
+
+
+def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
+    """As `mkd.backends.xla.attend`, on the backend of the pages."""
+    backend: Backend = keys.backend
+    lacking = rows.options - backend.attention_options
+    if declined := sorted(lacking - _COMPOSED):
+        raise Declined(f"its attention_options do not include {' or '.join(declined)}")
+    if "key_centre" in lacking:
+        assert isinstance(values, Pages)
+        keys, values, rows = _with_key_centre_added(keys, values, rows)
+    if "selected" in lacking:
+        result = attend_gathered(backend.attend, q, keys, values, rows, scale)
+    else:
+        result = backend.attend(q, keys, values, rows, scale)
+    if rows.logsumexp and not isinstance(result, tuple):
+        raise OptionError(f"the {backend} backend's attend must return (output, logsumexp) if rows.logsumexp")
+    return result
+
+
+def attend_gathered(
+    attend: Callable[..., Any], q: Array, latents: Pages, value_width: Pages | int, rows: Rows, scale: float
+) -> Any:
+    """Copy each query's selected tokens into one page of its own, still encoded, and attend over that."""
+    assert rows.selected is not None and isinstance(value_width, int)
+    count = len(rows.selected.counts)
+    tile = min(_QUERY_TILE, count)
+    by_slot = {
+        name: array.reshape(-1, array.shape[-1]) for name, array in latents.orient(latents.arrays).items()
+    }
+
+    def attend_tile(arguments: tuple[Array, tuple[Array, Array]]) -> Any:
+        queries, (slots, used) = arguments
+        gathered = latents.replace(
+            arrays=latents.orient({name: array[slots][:, None] for name, array in by_slot.items()})
+        )
+        pages = jnp.arange(tile)[:, None]
+        own_rows = Rows(pages, jnp.maximum(used - 1, 0), jnp.minimum(used, 1), logsumexp=rows.logsumexp)
+        return attend(queries, gathered, value_width, own_rows, scale)
+
+    def tiled(x: Array) -> Array:
+        return jnp.pad(x, [(0, -count % tile)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, tile, *x.shape[1:])
+
+    def by_row(tiles: Array) -> Array:
+        each = tiles.shape[3:]
+        return tiles.reshape(-1, *each)[:count].reshape(*q.shape[:2], *each)
+
+    one_to_a_row = q.reshape(count, 1, *q.shape[2:])
+    return jax.tree.map(by_row, lax.map(attend_tile, jax.tree.map(tiled, (one_to_a_row, rows.selected))))
+
+
+def _with_key_centre_added(keys: Pages, values: Pages, rows: Rows) -> tuple[Pages, Pages, Rows]:
+    """A wide copy of every row's pages, with whole keys."""
+    assert rows.key_centre is not None and rows.entries is not None
+    backend: Backend = keys.backend
+    wide = kv_format(backend.traits.wide_format)
+    page_ids = rows.pages.ravel()
+
+    def copy(name: str, vectors: Array) -> Pages:
+        dtype, transposed = backend.page_layout(name, wide)
+        pages = Pages({"codes": jnp.empty(0, dtype)}, wide, transposed=transposed, backend=backend)
+        return pages.replace(arrays=pages.orient(pages.encode(vectors)))
+
+    centres = rows.key_centre.at(slot_positions(rows.entries.ravel(), keys.page_size)).swapaxes(1, 2)
+    table = jnp.arange(page_ids.size, dtype=jnp.int32).reshape(rows.pages.shape)
+    return (
+        copy("keys", keys.read(page_ids) + centres),
+        copy("values", values.read(page_ids)),
+        rows.replace(pages=table, key_centre=None, entries=None),
+    )
+
+
+def by_device(x: Array, devices: int) -> Array:
+    """[rows, 1, every device's heads, ...] as [devices, rows, heads, ...]."""
+    return x.reshape(len(x), devices, -1, *x.shape[3:]).swapaxes(0, 1)
+
+
+def with_heads_joined(x: Array) -> Array:
+    """The reverse of `by_device`. XLA cancels one against the other."""
+    return x.swapaxes(0, 1).reshape(x.shape[1], 1, -1, *x.shape[3:])
+
+
+def merge(outputs: Array, logsumexps: Array) -> Array:
+    """Attention over all the tokens, from its results over parts of them, which lie along the first axis."""
+
+    def both(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+        peak = jnp.maximum(first[1], second[1])
+        weight, other = jnp.exp(first[1] - peak), jnp.exp(second[1] - peak)
+        return (first[0] * weight + second[0] * other) / (weight + other), peak + jnp.log(weight + other)
+
+    parts = outputs, jnp.broadcast_to(logsumexps[..., None], outputs.shape)
+    # As one reduction this is one launch. A softmax over the parts would be two or three.
+    return lax.reduce(parts, (jnp.float32(0), jnp.finfo(jnp.float32).min), both, (0,))[0]
