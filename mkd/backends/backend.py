@@ -89,7 +89,7 @@ class Backend:
         self._check(changes)
         new = dataclasses.replace(self, **{"name": f"modified {self.name}"} | changes, base=self)
         following = {
-            part: value for part, rests_on, value in new._dependent_parts() if rests_on & changes.keys()
+            part: value for part, rests_on, value in _dependent_parts(new) if rests_on & changes.keys()
         }
         new = dataclasses.replace(new, **following | changes)
         options = frozenset(new.attention_options)
@@ -108,20 +108,6 @@ class Backend:
             raise OptionError(f"a backend's attention_options must be a set of names, not {options!r}")
         validate.known_names("attention option", options, sorted(ATTENTION_OPTIONS))
 
-    def _dependent_parts(self) -> list[tuple[str, set[str], Any]]:
-        """Each with the parts that it rests on, and what it becomes when one of those is replaced."""
-        # Cached keys are no weights, so a user's own matmul is not asked to take them.
-        select = partial(composed.select_by_blocks, self.root.matmul, self.row_sum)
-        return [
-            ("experts", {"matmul"}, partial(composed.experts_by_tiles, self.matmul)),
-            ("arrange", {"matmul", "experts"}, keep_plain),
-            ("fused", {"matmul", "experts"}, None),
-            ("attention_options", {"attend"}, frozenset()),
-            ("add_norm", {"rms_norm"}, partial(composed.add_then_norm, self.rms_norm)),
-            ("route", {"exp", "row_sum"}, partial(composed.route_by_sorting, self.exp, self.row_sum)),
-            ("select", {"page_layout", "row_sum"}, select),
-        ]
-
     @property
     def root(self) -> "Backend":
         """The backend that this one was first made from."""
@@ -139,3 +125,18 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"<Backend {self.name}>"
+
+
+def _dependent_parts(backend: Backend) -> list[tuple[str, set[str], Any]]:
+    """Each with the parts that it rests on, and what it becomes when one of those is replaced."""
+    # Cached keys are no weights, so a user's own matmul is not asked to take them.
+    select = partial(composed.select_by_blocks, backend.root.matmul, backend.row_sum)
+    return [
+        ("experts", {"matmul"}, partial(composed.experts_by_tiles, backend.matmul)),
+        ("arrange", {"matmul", "experts"}, keep_plain),
+        ("fused", {"matmul", "experts"}, None),
+        ("attention_options", {"attend"}, frozenset()),
+        ("add_norm", {"rms_norm"}, partial(composed.add_then_norm, backend.rms_norm)),
+        ("route", {"exp", "row_sum"}, partial(composed.route_by_sorting, backend.exp, backend.row_sum)),
+        ("select", {"page_layout", "row_sum"}, select),
+    ]

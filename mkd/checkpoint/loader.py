@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from mkd.backends.native.arena import Arena
 from mkd.cache.scales import KvScales
 from mkd.checkpoint.preparing import Made, Preparation, joined_layer, matrix_use
-from mkd.checkpoint.shards import abstract_with_own_shards, with_own_shards
+from mkd.checkpoint.shards import with_own_shards
 from mkd.checkpoint.source import Source, convert
 from mkd.config import Precision
 from mkd.errors import OptionError
@@ -128,20 +128,18 @@ def _one_of_each_kind(setup: Setup) -> dict[Hashable, Tensor]:
 
 
 def _abstract(tensor: Tensor, setup: Setup) -> Any:
-    format, (whole, shard) = tensor.held_format(*setup.placement), _whole_and_shard(tensor, setup)
+    format = tensor.held_format(*setup.placement)
+    whole, shard = _whole_and_shard(tensor, setup)
     if not isinstance(format, BuiltIn):
         check_round_trip(format, shard)
     preparation = Preparation(tensor, setup)
 
     def build() -> Matrix:
-        arrays = abstract_with_own_shards(format, whole, shard)
-        blank = Matrix.of(format.stored_as, {name: jnp.zeros(*array) for name, array in arrays.items()})
-        return preparation.arranged(blank)
+        arrays = jax.tree.map(jnp.zeros_like, format.abstract_in_shards(whole, shard))
+        return preparation.arranged(Matrix.of(format.stored_as, arrays))
 
     sharding = NamedSharding(setup.mesh, preparation.spec)
-    shapes = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), jax.eval_shape(build)
-    )
+    shapes = jax.tree.map(lambda array: array.update(sharding=sharding), jax.eval_shape(build))
     return preparation.labelled(shapes)
 
 

@@ -32,17 +32,6 @@ def with_own_shards(subject: str, matrix: Matrix, format: WeightFormat, whole: S
     return sharded
 
 
-def abstract_with_own_shards(
-    format: WeightFormat, whole: Shape, shard: Shape
-) -> dict[str, tuple[Shape, Any]]:
-    """The shape and dtype of each array that `with_own_shards` gives."""
-    ways = [side // part for side, part in zip(whole, shard, strict=True)]
-    return {
-        name: (tuple(side * way for side, way in zip(array.shape, ways, strict=True)), array.dtype)
-        for name, array in format.abstract(shard).items()
-    }
-
-
 def _require_same_values(subject: str, matrix: Matrix, sharded: Matrix, whole: Shape, shard: Shape) -> None:
     """A format that mixes values across its declared blocks would otherwise be wrong without a sign."""
     format = sharded.weight_format

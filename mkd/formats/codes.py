@@ -9,8 +9,6 @@ import itertools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd.formats.blocks import nonzero
-
 FP8_MAX = 448.0
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -42,23 +40,6 @@ def encode_bf16(values: Array) -> Array:
 
 def decode_bf16(codes: Array) -> Array:
     return lax.bitcast_convert_type(codes.astype(jnp.uint32) << 16, jnp.float32)
-
-
-def int4_scales(groups: Array, shrink: float | Array = 1.0) -> Array:
-    """For [..., group]. The scale's sign puts each group's extreme on -8, so all sixteen codes are used."""
-    low, high = groups.min(-1), groups.max(-1)
-    return nonzero((jnp.where(-low > high, low, high) * (shrink / -8)).astype(jnp.bfloat16))
-
-
-def int8_scales(groups: Array, shrink: float | Array = 1.0) -> Array:
-    return nonzero((jnp.abs(groups).max(-1) * (shrink / 127)).astype(jnp.bfloat16))
-
-
-def uint4_grid(groups: Array, shrink: float | Array = 1.0) -> tuple[Array, Array]:
-    """Scales and whole zero points for [..., group]: sixteen codes that span each group, and zero."""
-    low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
-    scales = nonzero(((high - low) * (shrink / 15)).astype(jnp.bfloat16))
-    return scales, jnp.clip(jnp.round(7.5 - (high + low) / 2 / scales.astype(jnp.float32)), 0, 15)
 
 
 def unpack_int4(codes: Array) -> Array:

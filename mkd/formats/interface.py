@@ -110,6 +110,14 @@ class WeightFormat(Format):
             raise OptionError(f"{subject} has {short[0]} a device, which would split a block of {self}")
         return self
 
+    def abstract_in_shards(self, whole: tuple[int, ...], shard: tuple[int, ...]) -> dict[str, Any]:
+        """The arrays of a matrix whose shards each stand alone, without data."""
+        ways = [side // part for side, part in zip(whole, shard, strict=True)]
+        return {
+            name: array.update(shape=tuple(side * way for side, way in zip(array.shape, ways, strict=True)))
+            for name, array in self.abstract(shard).items()
+        }
+
     def can_adopt(self, other: "WeightFormat") -> bool:
         """Whether a matrix in `other` can be held in this format with its codes as they are."""
         return other == self

@@ -19,6 +19,8 @@ WIDEST_BLOCK = 128
 
 @dataclass(frozen=True)
 class FloatKv(KvFormat):
+    """Plain floats, with no scale."""
+
     name: str
     dtype: Any
 
@@ -94,6 +96,8 @@ def _by_column(by_span: Array, width: int) -> Array:
 
 @dataclass(frozen=True)
 class Int8Kv(RotatedKv):
+    """A code from -127 to 127, times the scale."""
+
     name = "int8"
 
     @property

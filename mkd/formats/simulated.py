@@ -45,6 +45,8 @@ class Simulated:
 
 @dataclass(frozen=True)
 class _StoredWide(Format):
+    """A simulated format's rounded values, in the arrays of a wide one."""
+
     simulated: Simulated
     wide: Format
     is_nominal = True
@@ -78,6 +80,8 @@ class _StoredWide(Format):
 
 @dataclass(frozen=True)
 class SimulatedWeights(_StoredWide, WeightFormat):
+    """A `Simulated` as a format of weights."""
+
     wide: WeightFormat
 
     @property
@@ -87,6 +91,8 @@ class SimulatedWeights(_StoredWide, WeightFormat):
 
 @dataclass(frozen=True)
 class SimulatedKv(_StoredWide, KvFormat):
+    """A `Simulated` as a format of KV."""
+
     wide: KvFormat
 
     @property

@@ -31,6 +31,8 @@ class BuiltIn(WeightFormat):
 
 @dataclass(frozen=True)
 class Float(BuiltIn):
+    """Plain floats, with no scale."""
+
     name: str
     dtype: Any
 
@@ -85,6 +87,10 @@ class Grid(NamedTuple):
         return jnp.clip(jnp.round(values / self.scales), self.lowest, self.highest)
 
 
+def _as_scales(steps: Array) -> Array:
+    return nonzero(steps.astype(jnp.bfloat16)).astype(jnp.float32)
+
+
 @dataclass(frozen=True)
 class Integer(BuiltIn):
     """Whole numbers, with a scale for each group of columns.
@@ -129,7 +135,7 @@ class Int8(Integer):
         return {"codes": Stored(jnp.int8), "scales": Stored(jnp.bfloat16, self.group)}
 
     def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
-        scales = codes.int8_scales(groups, shrink).astype(jnp.float32)
+        scales = _as_scales(jnp.abs(groups).max(-1) * (shrink / 127))
         return Grid(scales, jnp.full_like(scales, -127), jnp.full_like(scales, 127))
 
     def pack(self, steps: Array, grid: Grid) -> Arrays:
@@ -175,7 +181,9 @@ class Int4(FourBit):
         return {"codes": Stored(jnp.uint8, columns=2), "scales": Stored(jnp.bfloat16, self.group)}
 
     def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
-        scales = codes.int4_scales(groups, shrink).astype(jnp.float32)
+        """The scale's sign puts each group's extreme on -8, so all sixteen codes are used."""
+        low, high = groups.min(-1), groups.max(-1)
+        scales = _as_scales(jnp.where(-low > high, low, high) * (shrink / -8))
         return Grid(scales, jnp.full_like(scales, -8), jnp.full_like(scales, 7))
 
     def pack(self, steps: Array, grid: Grid) -> Arrays:
@@ -201,8 +209,11 @@ class Uint4(FourBit):
         }
 
     def grid(self, groups: Array, shrink: float | Array = 1.0) -> Grid:
-        scales, zeros = codes.uint4_grid(groups, shrink)
-        return Grid(scales.astype(jnp.float32), -zeros, 15 - zeros)
+        """Sixteen codes that span each group, and zero."""
+        low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
+        scales = _as_scales((high - low) * (shrink / 15))
+        zeros = jnp.clip(jnp.round(7.5 - (high + low) / 2 / scales), 0, 15)
+        return Grid(scales, -zeros, 15 - zeros)
 
     def pack(self, steps: Array, grid: Grid) -> Arrays:
         nibbles = (self.in_groups(steps) - grid.lowest[..., None]).reshape(steps.shape)

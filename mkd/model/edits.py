@@ -1,6 +1,5 @@
 """Checking the tensors that a user puts in place of a model's own. Kernels trust what they are given."""
 
-import math
 from typing import Any
 
 import jax
@@ -93,27 +92,20 @@ def _check_matrix(tensor: Tensor, matrix: Any, setup: Setup) -> None:
             f"the arrays of {tensor.path} do not fit its layout ({first_line(error)})"
         ) from None
     _check_shape(tensor, shape, setup)
-    format, ways = plain.weight_format, _ways(tensor, setup)
+    format = plain.weight_format
     if plain.arrays.keys() != format.arrays.keys():
         raise OptionError(f"{tensor.path} has the arrays {sorted(plain.arrays)}, not {sorted(format.arrays)}")
-    shard = tuple(side // way for side, way in zip(shape, ways, strict=True))
-    for name, wanted in format.abstract(shard).items():
+    shard = tensor.share(*setup.placement) if setup.mesh.size > 1 else shape
+    for name, wanted in format.abstract_in_shards(shape, shard).items():
         found, subject = plain.arrays[name], f"the {name} of {tensor.path} in {format}"
-        wanted_shape = tuple(side * way for side, way in zip(wanted.shape, ways, strict=True))
-        if found.shape != wanted_shape:
-            advice = "; each device's shard must be whole blocks" if math.prod(ways) > 1 else ""
-            raise OptionError(f"{subject} must have shape {wanted_shape}, not {found.shape}{advice}")
+        if found.shape != wanted.shape:
+            advice = "; each device's shard must be whole blocks" if shard != shape else ""
+            raise OptionError(f"{subject} must have shape {wanted.shape}, not {found.shape}{advice}")
         takes_any_float = name != "codes" and jnp.issubdtype(wanted.dtype, jnp.floating)
         is_right = jnp.issubdtype(found.dtype, jnp.floating if takes_any_float else wanted.dtype)
         if not is_right and jax.dtypes.canonicalize_dtype(found.dtype) != wanted.dtype:
             raise OptionError(f"{subject} must be {wanted.dtype}, not {found.dtype}")
     format.for_shard(tensor.path, shape, shard)  # which raises if its blocks do not suit the shape
-
-
-def _ways(tensor: Tensor, setup: Setup) -> list[int]:
-    """Among how many devices each axis is divided."""
-    sides = zip(tensor.held_shape(setup.mesh.size), tensor.share(*setup.placement), strict=True)
-    return [whole // part for whole, part in sides]
 
 
 @jax.jit(static_argnums=1)

@@ -26,6 +26,8 @@ _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthrea
 
 @dataclass(frozen=True)
 class Library:
+    """What the compiled kernels say of themselves."""
+
     panel: int  # rows of a matrix that the kernels take together
     instruction_set: str
     has_bf16_dot: bool

@@ -12,12 +12,16 @@ from mkd.bench import shapes
 
 @dataclass(frozen=True)
 class Card:
+    """The GPU's own limits: a large copy, and a large matmul."""
+
     copy_bytes: int = 1 << 30
     matmul_side: int = 8192
 
 
 @dataclass(frozen=True)
 class Matmul:
+    """Rows times a quantised matrix, or each times its expert in a stack."""
+
     format: str
     rows: int
     shape: tuple[int, ...]  # [N, K], or [E, N, K]
@@ -26,6 +30,8 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Attention:
+    """One of the attention kernels, over full contexts."""
+
     kind: Literal["grouped", "latent", "selected", "share"]
     format: str
     rows: int
@@ -52,6 +58,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class Indexer:
+    """The choice of each row's best tokens, for sparse attention."""
+
     rows: int
     context: int
     top_k: int = 2048
@@ -69,12 +77,16 @@ class FewRows:
 
 @dataclass(frozen=True)
 class Norm:
+    """The residual's addition, and the norm after it."""
+
     rows: int
     width: int
 
 
 @dataclass(frozen=True)
 class Routing:
+    """The choice of each row's experts."""
+
     rows: int
     experts: int
     top_k: int = 8
@@ -82,6 +94,8 @@ class Routing:
 
 @dataclass(frozen=True)
 class Steps:
+    """Whole prefill and decode steps of an engine with random weights."""
+
     shape: shapes.Shape
     use_kernels: bool = True
     prompt: int = 2048  # also the context of each decoded row

@@ -10,12 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mkd.base.arithmetic import ceil_div
+
 _ROTATED_BYTES = 200 << 20  # four times the L2 of an H100
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.05
 
 
 @dataclass(frozen=True)
 class Timer:
+    """In a rehearsal it runs everything once, and its times mean nothing."""
+
     rehearse: bool
 
     def seconds(self, launch: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready) -> float:
@@ -39,7 +43,7 @@ class Timer:
         if self.rehearse:
             return 1, 1
         calls = 16 if bytes_read < 32 << 20 else 4
-        return -(-_ROTATED_BYTES // (calls * bytes_read)), calls
+        return ceil_div(_ROTATED_BYTES, calls * bytes_read), calls
 
     def rotated(self, function: Callable[..., Any], operands: tuple[Any, ...], bytes_read: int) -> float:
         return self.compile_rotated(function, operands, bytes_read)()

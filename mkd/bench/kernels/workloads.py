@@ -27,7 +27,7 @@ from pallas_kernels.matmul_fp8 import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
 from pallas_kernels.weight_tiles import add_splits
 
-_GPUS = 8  # among which a split cache is shared
+_GPUS = 8  # among which a cache is split
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,16 @@ SORT, MOSAIC = "sort or top-k", "Mosaic kernel"
 
 
 class Launch(NamedTuple):
+    """One piece of work that the GPU is given."""
+
     kind: str
     result: str  # its dtype and shape
     source: str  # the JAX operation that it ends with
 
 
 class Program(NamedTuple):
+    """A compiled step, as its launches."""
+
     launches: list[Launch]  # in order; a loop's body is listed once
     counts: Counter[str]  # TOTALS, and the launches of each kind
     temporary_bytes: int
