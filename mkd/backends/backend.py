@@ -87,7 +87,8 @@ class Backend:
         is given no options, unless you also replace those. `adds_key_centres` adds the option "key_centre".
         """
         self._check(changes)
-        new = dataclasses.replace(self, **{"name": f"modified {self.name}"} | changes, base=self)
+        changes.setdefault("name", f"modified {self.name}")
+        new = dataclasses.replace(self, **changes, base=self)
         following = {
             part: value for part, rests_on, value in _dependent_parts(new) if rests_on & changes.keys()
         }
