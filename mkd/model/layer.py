@@ -90,11 +90,13 @@ class Layer(Mapping[str, Any]):
                 held |= {name: joined.part(name) for name in joined.names if name not in changes}
         return Layer(held | dict(changes))
 
-    def __setitem__(self, name: str, value: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError(
             "weights cannot be edited in place; use weights.with_tensors({'layers.0.q': matrix}), "
             "and model.with_weights(decode=...) to run the result"
         )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def holder(self, name: str) -> Any:
         """The tensor itself, or the `Joined` that has it. It is never a copy."""

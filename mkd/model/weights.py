@@ -49,7 +49,7 @@ class Weights(struct.PyTreeNode):
         layers = {index: self.layer(index) for index in (None, *range(len(self.layers)))}
         for path, value in changes.items():
             tensor = by_path[path]
-            layers[tensor.layer] |= {tensor.name: checked(tensor, value, self.setup)}
+            layers[tensor.layer] = layers[tensor.layer] | {tensor.name: checked(tensor, value, self.setup)}
         edited = assemble(layers, self.setup, dict(self.kv_scales))
         return _refitted(edited, _layers_decided_by(by_path[path] for path in changes))
 
