@@ -97,7 +97,7 @@ def _stamp_as_ghost(
     workers, page_size = engine.workers, engine.scheduler.sizes.page_size
     tokens = [workers.decode.weights.setup.config.vocab] * length  # which no real request can have
     digests = Ledger(tokens, [], (), None).page_digests(length, page_size)
-    blank, _, _ = workers.decode.unwrap(workers.decode.blank_parcel(1), 1)
+    blank, _, _ = workers.decode.deserialise(workers.decode.blank_payload(1), 1)
     for entry, lease in enumerate(leases, start=first_entry):
         end = min((entry + 1) * page_size, length)
         handoff = blank.replace(

@@ -90,21 +90,21 @@ def _step_with_sabotage(llm, step=mkd.Engine.step_events):
         if order == "slow":
             time.sleep(0.03)
         elif order == "crash":
-            raise RuntimeError("the test asked for a crash")
+            raise RuntimeError("the test call for a crash")
         elif order in mkd.faults.KINDS and len(request.token_ids) >= 3:
             with contextlib.suppress(mkd.RequestError):  # it cannot take effect yet
                 mkd.faults.inject(llm, request, order)
     return step(llm)
 
 
-def _offer_with_sabotage(offers, asked, offer=Offers._offer):
+def _offer_with_sabotage(offers, call, offer=Offers._offer):
     """One bit changes after the checksum was taken."""
-    salt = asked.request.settings.cache_salt  # each server has put its API key's word before it
+    salt = call.request.settings.cache_salt  # each server has put its API key's word before it
     if "damage everywhere" in salt or f"damage in process {os.getpid()} " in salt:
-        parts = asked.request.export.answer.parts
-        parcel, checksum = parts[0]
-        parts[0] = parcel.at[100].set(parcel[100] ^ 1), checksum
-    return offer(offers, asked)
+        parts = call.request.export.result.parts
+        payload, checksum = parts[0]
+        parts[0] = payload.at[100].set(payload[100] ^ 1), checksum
+    return offer(offers, call)
 
 
 if __name__ == "__main__":

@@ -19,13 +19,13 @@ import psutil
 import pytest
 
 import mkd
-from mkd.cache import parcel
+from mkd.cache import payload
 from mkd.cli import main
 from mkd.remote import messages
 from mkd.remote import transfer as transferring
 from mkd.remote.peers import Peers
 from mkd.remote.transfer import Transfer
-from mkd.scheduler.plans import Ask
+from mkd.scheduler.plans import PrefillRequest
 from tests.cluster import KEY, TIMEOUT, TROUBLES, Cluster
 from tests.models import TINY, copy_with_tokenizer, edit_tensors, random_prompt, tiny
 from tests.serving import SETTINGS, serving, wait_until
@@ -35,9 +35,9 @@ pytest.importorskip("jax", minversion="0.11.2")
 LONG = {"max_tokens": 6, "ignore_eos": True}
 
 
-def ask_for(prompt):
+def request_for(prompt):
     keys = [bytes(prompt[:end]) for end in range(2, len(prompt) + 1, 2)]
-    return Ask(0, prompt, keys, "", range(0), None, -1, False, threading.Event())
+    return PrefillRequest(0, prompt, keys, "", range(0), None, -1, False, threading.Event())
 
 
 def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down():
@@ -47,7 +47,7 @@ def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down
         peers.mark_up(peer, pool_pages=6)
 
     def chosen(prompt, tried=()):
-        peer, load = peers.take(ask_for(prompt), tried)
+        peer, load = peers.take(request_for(prompt), tried)
         peers.give_back(peer, load)
         return peer
 
@@ -66,14 +66,14 @@ def test_a_prompt_goes_to_a_process_with_room_for_it_even_if_that_is_busy_or_has
     peers.mark_up(short, pool_pages=6, longest_prompt=8)
     peers.mark_up(long, pool_pages=6, longest_prompt=9)
     peers.mark_down(long)
-    assert [peers.take(ask_for([1] * length), [long])[0] for length in (8, 9)] == [short, long]
+    assert [peers.take(request_for([1] * length), [long])[0] for length in (8, 9)] == [short, long]
 
 
 def test_a_checksum_sees_any_changed_bit_and_any_two_bytes_swapped():
     data = np.random.default_rng(0).permutation(256).astype(np.uint8)
     flipped = [data ^ (np.arange(256) == at).astype(np.uint8) << at % 8 for at in range(256)]
     swapped = [np.r_[data[at], data[1:at], data[0], data[at + 1 :]] for at in range(1, 256)]
-    assert int(parcel.checksum(data)) not in {int(parcel.checksum(one)) for one in flipped + swapped}
+    assert int(payload.checksum(data)) not in {int(payload.checksum(one)) for one in flipped + swapped}
 
 
 def test_an_offer_that_nobody_pulls_is_freed_once_it_runs_out():
@@ -247,7 +247,7 @@ def check_refusals(cluster, folder, tmp_path):
     server = cluster.servers[0]
     assert server.call("/prefill")[0] == server.call("/prefill", b"{}")[0] == 401
     ask = {
-        "asker": "",
+        "client": "",
         "seconds": 1,
         "prompt": [1],
         "first_entry": 0,

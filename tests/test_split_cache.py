@@ -13,7 +13,7 @@ import mkd
 from mkd.cache import shards
 from mkd.cache.check import check
 from mkd.cache.kv_cache import abstract_cache
-from mkd.cache.parcel import abstract_export
+from mkd.cache.payload import abstract_export
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.model import context
 from mkd.scheduler.allocator import Allocator

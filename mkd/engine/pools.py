@@ -34,7 +34,7 @@ def open_pools(model: Model, options: Options, sizes: Sizes) -> Pools:
             options.prefill_urls,
             model.terms(sizes.page_size, options.integrity),
             Transfer(options.transfer_host, mesh.devices.flat[0]),
-            workers.decode.parcel_shape,
+            workers.decode.payload_shape,
             options.prefill_api_key or key_from_environment(),
             options.prefill_timeout,
         )

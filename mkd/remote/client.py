@@ -1,4 +1,4 @@
-"""The decode process's side. Each ask has a thread, which does all the waiting so that no step does."""
+"""The decode process's side. Each request has a thread, which does all the waiting so that no step does."""
 
 import contextlib
 import http.client
@@ -16,20 +16,20 @@ import jax
 from mkd.base import jax_settings
 from mkd.base.http_call import http_call
 from mkd.base.threads import in_a_thread
-from mkd.cache import parcel
+from mkd.cache import payload
 from mkd.errors import ContextError, Fault, MkdWarning, OptionError
 from mkd.remote import messages
 from mkd.remote.messages import Message
 from mkd.remote.peers import Peer, Peers
 from mkd.remote.terms import Terms, disagreement
 from mkd.remote.transfer import Transfer, resolve
-from mkd.scheduler.plans import Answer, Ask
+from mkd.scheduler.plans import PrefillRequest, PrefillResult
 
 _log = logging.getLogger("mkd.remote")
 
 
 class _Failure(Exception):
-    """One process could not serve one ask. The message names the cause."""
+    """One process could not serve one request. The message names the cause."""
 
     kind = "unavailable"
 
@@ -48,12 +48,12 @@ class PrefillClient:
         urls: Sequence[str],
         terms: Terms,
         transfer: Transfer,
-        parcel_shape: Callable[[int], jax.ShapeDtypeStruct],
+        payload_shape: Callable[[int], jax.ShapeDtypeStruct],
         api_key: str | None,
         timeout: float,
     ) -> None:
         """A process that refuses us, or that differs, is an error. So is reaching none."""
-        self._terms, self._transfer, self._parcel_shape = terms, transfer, parcel_shape
+        self._terms, self._transfer, self._payload_shape = terms, transfer, payload_shape
         self._api_key, self._timeout = api_key, timeout
         self._name = secrets.token_hex(8)  # so that a prefill process can tell our load from others'
         self._peers = Peers(urls, int(terms["page size"]))
@@ -80,8 +80,8 @@ class PrefillClient:
                 "raise max_context or prefill_kv_memory there"
             )
 
-    def fetch(self, ask: Ask) -> Future[Answer | Fault]:
-        outcome = in_a_thread(lambda: self._try_each(ask), "mkd-prefill")
+    def fetch(self, request: PrefillRequest) -> Future[PrefillResult | Fault]:
+        outcome = in_a_thread(lambda: self._try_each(request), "mkd-prefill")
         self._probe_those_down()
         return outcome
 
@@ -89,47 +89,47 @@ class PrefillClient:
         for peer in self._peers.take_those_to_probe():
             threading.Thread(target=self._probe, args=(peer,), name="mkd-probe", daemon=True).start()
 
-    def _try_each(self, ask: Ask) -> Answer | Fault:
+    def _try_each(self, request: PrefillRequest) -> PrefillResult | Fault:
         """Every process once if need be, and one more attempt, in case one has come back meanwhile."""
         failures: dict[Peer, _Failure] = {}
         kind = _Failure.kind
         for _ in range(len(self._peers.all) + 1):
-            peer, load = self._peers.take(ask, failures)
+            peer, load = self._peers.take(request, failures)
             try:
-                return self._attempt(peer, ask)
+                return self._attempt(peer, request)
             except _Failure as failure:
-                if ask.is_abandoned.is_set():
+                if request.is_abandoned.is_set():
                     break
                 failures[peer], kind = failure, failure.kind
                 self.failed_attempts += 1
                 self._peers.mark_down(peer)
-                _log.warning("request %d: prefill at %s failed: %s", ask.request_id, peer.url, failure)
+                _log.warning("request %d: prefill at %s failed: %s", request.request_id, peer.url, failure)
             finally:
                 self._peers.give_back(peer, load)
         detail = "; ".join(f"{peer.url}: {failure}" for peer, failure in failures.items())
-        return Fault(ask.request_id, kind, "transfer", detail=detail)
+        return Fault(request.request_id, kind, "transfer", detail=detail)
 
     @jax_settings.running
-    def _attempt(self, peer: Peer, ask: Ask) -> Answer:
-        with self._call(peer, messages.write_ask(ask, self._name, self._timeout)) as reply:
+    def _attempt(self, peer: Peer, request: PrefillRequest) -> PrefillResult:
+        with self._call(peer, messages.write_request(request, self._name, self._timeout)) as reply:
             for line in reply:
                 message = json.loads(line)
                 if "offer" in message:  # even an abandoned one is pulled, since that frees it at once
-                    return self._pull(peer, ask, message["offer"])
+                    return self._pull(peer, request, message["offer"])
                 if "error" in message:
                     raise _Failure(message["error"]["message"])
-                if ask.is_abandoned.is_set():
+                if request.is_abandoned.is_set():
                     break
                 self._peers.note_others_load(peer, int(message["others_load"]))
         raise _Failure("it hung up")
 
-    def _pull(self, peer: Peer, ask: Ask, offer: Message) -> Answer:
+    def _pull(self, peer: Peer, request: PrefillRequest, offer: Message) -> PrefillResult:
         self._accept_terms(peer, offer)
-        shapes = [self._parcel_shape(len(entries)) for entries in parcel.parts_of(ask.entries)]
+        shapes = [self._payload_shape(len(entries)) for entries in payload.parts_of(request.entries)]
         parts = self._transfer.pull(offer["address"], offer["id"], shapes, self._timeout)
-        if [int(parcel.checksum(part)) for part in parts] != offer["checksums"]:
+        if [int(payload.checksum(part)) for part in parts] != offer["checksums"]:
             raise _Damage("the pages that arrived fail their checksum")
-        return messages.read_answer(offer, parts)
+        return messages.read_result(offer, parts)
 
     def _probe(self, peer: Peer) -> None:
         with contextlib.suppress(_Failure):

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from mkd.scheduler.plans import Ask
+from mkd.scheduler.plans import PrefillRequest
 
 _PROBE_EVERY_SECONDS = 1.0
 _REPORTS_LAST_SECONDS = 2.0
@@ -34,20 +34,20 @@ class Peers:
         self.all = [Peer(url) for url in urls]
         self._page_size, self._lock = page_size, threading.Lock()
 
-    def take(self, ask: Ask, tried: Collection[Peer]) -> tuple[Peer, int]:
+    def take(self, request: PrefillRequest, tried: Collection[Peer]) -> tuple[Peer, int]:
         """A peer, and the tokens added to its load.
 
         One that is down or has been tried is a last resort, and after it one that has no room for the prompt.
         """
 
         def tokens_to_compute(peer: Peer) -> int:
-            cached = sum(1 for _ in itertools.takewhile(peer.prefixes.__contains__, ask.prefix_keys))
-            return len(ask.prompt) - cached * self._page_size
+            cached = sum(1 for _ in itertools.takewhile(peer.prefixes.__contains__, request.prefix_keys))
+            return len(request.prompt) - cached * self._page_size
 
         def cost(peer: Peer) -> tuple[bool, bool, float, int, int]:
             is_recent = time.monotonic() - peer.reported_at < _REPORTS_LAST_SECONDS
             load = peer.own_load + peer.others_load * is_recent + tokens_to_compute(peer)
-            is_too_short = peer.longest_prompt < len(ask.prompt)
+            is_too_short = peer.longest_prompt < len(request.prompt)
             # Among equals, the one that caches least, so that conversations spread over all the pools.
             return is_too_short, peer in tried, peer.failed_at or 0, load, len(peer.prefixes)
 
@@ -55,7 +55,7 @@ class Peers:
             peer = min(self.all, key=cost)
             tokens = tokens_to_compute(peer)
             peer.own_load += tokens
-            for key in reversed(ask.prefix_keys):  # a prefix's tail is evicted before its head
+            for key in reversed(request.prefix_keys):  # a prefix's tail is evicted before its head
                 peer.prefixes[key] = None
                 peer.prefixes.move_to_end(key)
             while len(peer.prefixes) > peer.pool_pages:

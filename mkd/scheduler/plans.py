@@ -159,7 +159,7 @@ class Device(Protocol):
         ...
 
 
-class Ask(NamedTuple):
+class PrefillRequest(NamedTuple):
     """What a request needs of a prefill process."""
 
     request_id: int
@@ -173,10 +173,10 @@ class Ask(NamedTuple):
     is_abandoned: threading.Event
 
 
-class Answer(NamedTuple):
+class PrefillResult(NamedTuple):
     prediction: Prediction  # of the first token
     cached_tokens: int
     parts: Sequence[object]  # the pages, on a device
 
 
-Fetch = Callable[[Ask], Future[Answer | Fault]]
+Fetch = Callable[[PrefillRequest], Future[PrefillResult | Fault]]

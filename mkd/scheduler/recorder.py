@@ -7,7 +7,7 @@ from mkd.cache.table import FAULT_KINDS, RECEIPT
 from mkd.errors import Fault, Stamp
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.planning import row_for
-from mkd.scheduler.plans import Answer, HandoffPlan, Pending, Plan, Prediction, Row
+from mkd.scheduler.plans import HandoffPlan, Pending, Plan, Prediction, PrefillResult, Row
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
 from mkd.text.cursor import DeadEnd
@@ -76,7 +76,7 @@ class Recorder:
                     self._publish(request, request.computed, request.computed + count)
                 self._advance(request, count, outcome)
 
-    def record_answer(self, claim: Claim, answer: Answer) -> None:
+    def record_answer(self, claim: Claim, answer: PrefillResult) -> None:
         """From a prefill process. Its pages are its own affair, but the rest of its receipt must agree."""
         request = claim.request
         prompt, receipt = len(request.prompt_token_ids), answer.prediction.receipt
@@ -136,7 +136,7 @@ class Recorder:
             return
         if export := request.export:
             parts = self._export(row_for(request, (), self._stages.sizes.page_size), export.first_entry)
-            export.answer = Answer(prediction, request.cached_tokens, parts)
+            export.result = PrefillResult(prediction, request.cached_tokens, parts)
         self.changed[request.id] = request
         try:
             request.record(prediction.token, prediction.logprob, prediction.logits)

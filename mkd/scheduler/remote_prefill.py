@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mkd.errors import Fault
 from mkd.scheduler import planning
-from mkd.scheduler.plans import Answer, Ask, Fetch, HandoffPlan
+from mkd.scheduler.plans import Fetch, HandoffPlan, PrefillRequest, PrefillResult
 from mkd.scheduler.recorder import Claim, Recorder
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
@@ -19,8 +19,8 @@ _IDLE_WAIT_SECONDS = 0.005
 
 class _Errand(NamedTuple):
     claim: Claim
-    ask: Ask
-    outcome: futures.Future[Answer | Fault]
+    ask: PrefillRequest
+    outcome: futures.Future[PrefillResult | Fault]
 
 
 class RemotePrefill:
@@ -29,7 +29,7 @@ class RemotePrefill:
         self._errands: list[_Errand] = []
 
     def send(self) -> None:
-        """Ask for the prompts of as many waiting requests as have room."""
+        """Request for the prompts of as many waiting requests as have room."""
         stages = self._stages
         for request in stages.next_waiting():
             hits = planning.decode_hits(stages, request)
@@ -61,11 +61,11 @@ class RemotePrefill:
             errand.ask.is_abandoned.set()
             self._errands.remove(errand)
 
-    def _ask(self, request: Request, first_entry: int) -> Ask:
+    def _ask(self, request: Request, first_entry: int) -> PrefillRequest:
         end = self._stages.sizes.pages_for(len(request.prompt_token_ids))
         # A salt of its own hides a prompt from that process's prefix cache.
         may_hit = self._stages.prefix_cache and not request.faults
-        return Ask(
+        return PrefillRequest(
             request_id=request.id,
             prompt=request.prompt_token_ids,
             prefix_keys=request.prefix_keys,

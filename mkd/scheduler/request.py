@@ -12,7 +12,7 @@ from mkd.base.display import html_fields
 from mkd.errors import Fault
 from mkd.scheduler.holding import Holding
 from mkd.scheduler.ledger import Ledger
-from mkd.scheduler.plans import Answer, Draw
+from mkd.scheduler.plans import Draw, PrefillResult
 from mkd.scheduler.settings import Settings
 from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall
@@ -97,7 +97,7 @@ class Export:
     """Marks a request that is prefilled for another process, to which its pages go."""
 
     first_entry: int
-    answer: Answer | None = None  # set before the request gets its token
+    result: PrefillResult | None = None  # set before the request gets its token
 
 
 class Request:

@@ -19,14 +19,14 @@ from mkd.server.bodies import json_object
 from mkd.server.engine_thread import Job
 from mkd.server.errors import ApiError
 
-_FIELDS = {"asker", "seconds", "prompt", "first_entry", "forced", "wants_logits", "sampling"}
+_FIELDS = {"client", "seconds", "prompt", "first_entry", "forced", "wants_logits", "sampling"}
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt")
 _SWEEP_EVERY_SECONDS, _LONGEST_OFFER_SECONDS = 1, 3600
 
 
-class Asked(NamedTuple):
+class PrefillCall(NamedTuple):
     request: Request
-    asker: str
+    client: str
     seconds: float  # for which its offer lasts
 
 
@@ -38,7 +38,7 @@ class Offers:
         self._transfer = Transfer(
             llm.options["transfer_host"], llm.prefill_weights.setup.mesh.devices.flat[0]
         )
-        self._loads: collections.Counter[str] = collections.Counter()  # prompt tokens, by asker
+        self._loads: collections.Counter[str] = collections.Counter()  # prompt tokens, by client
         self._open = prometheus_client.Gauge(
             "mkd_open_handoffs", "Prompts asked for, and not yet pulled or given up.", registry=registry
         )
@@ -51,10 +51,10 @@ class Offers:
             "longest_prompt": min(llm.max_context - 1, llm.sizes.prefill_pages * llm.sizes.page_size),
         }
 
-    def parse(self, body: bytes, tenant: str) -> Asked:
+    def parse(self, body: bytes, tenant: str) -> PrefillCall:
         given = json_object(body)
         if given.keys() != _FIELDS or not isinstance(given["sampling"], dict):
-            raise RequestError(f"an ask must have the fields {', '.join(sorted(_FIELDS))}")
+            raise RequestError(f"a request must have the fields {', '.join(sorted(_FIELDS))}")
         validate.known_names("sampling option", given["sampling"], _SAMPLING, RequestError)
         sampling: dict[str, Any] = given["sampling"]
         sampling["cache_salt"] = tenant + str(sampling.get("cache_salt", ""))
@@ -64,20 +64,20 @@ class Offers:
         )
         request.export = Export(validate.integer("first_entry", given["first_entry"], 0, error=RequestError))
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
-        return Asked(request, str(given["asker"]), seconds)
+        return PrefillCall(request, str(given["client"]), seconds)
 
-    async def lines(self, asked: Asked, job: Job) -> AsyncGenerator[str, None]:
-        """The reply. It stays open until the asker hangs up, so that a drain waits for the transfer."""
-        load = collections.Counter({asked.asker: len(asked.request.prompt_token_ids)})
-        offering = asyncio.create_task(self._when_done(asked, job))
+    async def lines(self, call: PrefillCall, job: Job) -> AsyncGenerator[str, None]:
+        """The reply. It stays open until the client hangs up, so that a drain waits for the transfer."""
+        load = collections.Counter({call.client: len(call.request.prompt_token_ids)})
+        offering = asyncio.create_task(self._when_done(call, job))
         self._loads += load
         self._open.inc()
         try:
             while not offering.done():
-                yield _line({"others_load": self._loads.total() - self._loads[asked.asker]})
+                yield _line({"others_load": self._loads.total() - self._loads[call.client]})
                 await asyncio.wait([offering], timeout=messages.HEARTBEAT_SECONDS)
             yield _line(offering.result())
-            await asyncio.sleep(asked.seconds)
+            await asyncio.sleep(call.seconds)
         finally:
             offering.cancel()
             self._loads -= load
@@ -88,25 +88,25 @@ class Offers:
             await asyncio.sleep(_SWEEP_EVERY_SECONDS)
             self._transfer.sweep()
 
-    async def _when_done(self, asked: Asked, job: Job) -> Message:
+    async def _when_done(self, call: PrefillCall, job: Job) -> Message:
         try:
             async for _ in job.updates():
                 pass
         except ApiError as error:
             return error.body()
-        return {"offer": await asyncio.to_thread(self._offer, asked)}
+        return {"offer": await asyncio.to_thread(self._offer, call)}
 
     @jax_settings.reading
-    def _offer(self, asked: Asked) -> Message:
-        export, asked.request.export = (
-            asked.request.export,
+    def _offer(self, call: PrefillCall) -> Message:
+        export, call.request.export = (
+            call.request.export,
             None,
         )  # so that the transfer alone holds the pages
-        assert export and export.answer
-        parts: Any = export.answer.parts
+        assert export and export.result
+        parts: Any = export.result.parts
         checksums = [int(checksum) for _, checksum in parts]
-        id = self._transfer.offer([wrapped for wrapped, _ in parts], asked.seconds) if parts else 0
-        return self.greeting | {"id": id, "checksums": checksums} | messages.write_answer(export.answer)
+        id = self._transfer.offer([wrapped for wrapped, _ in parts], call.seconds) if parts else 0
+        return self.greeting | {"id": id, "checksums": checksums} | messages.write_result(export.result)
 
 
 def _line(message: Message) -> str:

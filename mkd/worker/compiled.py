@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd import steps
-from mkd.cache import parcel
+from mkd.cache import payload
 from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.config import Phase
@@ -126,16 +126,16 @@ def exporter(decode: Setup, page_size: int, kv_scales: tuple[tuple[str, float], 
 
 
 @functools.cache
-def wrapper(mesh: Mesh) -> Callable[..., Any]:
-    return jax.jit(parcel.wrap, out_shardings=NamedSharding(mesh, PartitionSpec()))
+def serialiser(mesh: Mesh) -> Callable[..., Any]:
+    return jax.jit(payload.serialise, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 @functools.cache
-def unwrapper(decode: Setup, page_size: int, pages: int) -> Callable[..., Any]:
-    abstract = parcel.abstract_export(abstract_cache(decode, 1, page_size, {}), pages)
-    return jax.jit(functools.partial(parcel.unwrap, abstract=abstract))
+def deserialiser(decode: Setup, page_size: int, pages: int) -> Callable[..., Any]:
+    abstract = payload.abstract_export(abstract_cache(decode, 1, page_size, {}), pages)
+    return jax.jit(functools.partial(payload.deserialise, abstract=abstract))
 
 
 @functools.cache
-def parcel_bytes(decode: Setup, page_size: int, pages: int) -> int:
-    return parcel.byte_count(parcel.abstract_export(abstract_cache(decode, 1, page_size, {}), pages))
+def payload_bytes(decode: Setup, page_size: int, pages: int) -> int:
+    return payload.byte_count(payload.abstract_export(abstract_cache(decode, 1, page_size, {}), pages))

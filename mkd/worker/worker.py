@@ -15,7 +15,7 @@ from mkd.base.arithmetic import bucket_for
 from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
-from mkd.cache.parcel import Exported
+from mkd.cache.payload import Exported
 from mkd.cache.table import PageTable, RowFaults
 from mkd.model.weights import Weights
 from mkd.phase.sharding import place
@@ -111,18 +111,18 @@ class Worker:
             compiled.importer(mesh, self._specs), handoff=arrived, pages=pages, generations=generations
         )
 
-    def unwrap(self, parcel: jax.Array, pages: int) -> Exported:
-        """A parcel of so many pages, from one device."""
-        everywhere = jax.device_put(parcel, NamedSharding(self._setup.mesh, PartitionSpec()))
-        return compiled.unwrapper(self._setup, self._sizes.page_size, pages)(everywhere)
+    def deserialise(self, payload: jax.Array, pages: int) -> Exported:
+        """A payload of so many pages, from one device."""
+        everywhere = jax.device_put(payload, NamedSharding(self._setup.mesh, PartitionSpec()))
+        return compiled.deserialiser(self._setup, self._sizes.page_size, pages)(everywhere)
 
-    def parcel_shape(self, pages: int) -> jax.ShapeDtypeStruct:
-        size, mesh = compiled.parcel_bytes(self._setup, self._sizes.page_size, pages), self._setup.mesh
+    def payload_shape(self, pages: int) -> jax.ShapeDtypeStruct:
+        size, mesh = compiled.payload_bytes(self._setup, self._sizes.page_size, pages), self._setup.mesh
         sharding = NamedSharding(Mesh(mesh.devices[:1, :1], mesh.axis_names), PartitionSpec())
         return jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding)
 
-    def blank_parcel(self, pages: int) -> jax.Array:
-        shape = self.parcel_shape(pages)
+    def blank_payload(self, pages: int) -> jax.Array:
+        shape = self.payload_shape(pages)
         return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
 
     def _run(self, rows: Sequence[Row], height: int, width: int) -> StepResult:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mkd.backends.native.arena import Packed
 from mkd.base import jax_settings
-from mkd.cache import parcel
+from mkd.cache import payload
 from mkd.cache.table import read_fault
 from mkd.config import Phase
 from mkd.model.weights import Weights
@@ -45,10 +45,10 @@ class Workers:
 
     @jax_settings.standalone
     def export(self, source: Row, first_entry: int) -> list[tuple[jax.Array, jax.Array]]:
-        """Each part as a parcel on one device, with its checksum."""
+        """Each part as a payload on one device, with its checksum."""
         entries = range(first_entry, self._sizes.pages_for(source.start))
         return self.meter.noting_compilations(
-            lambda: [self._parcel(source, part) for part in parcel.parts_of(entries)]
+            lambda: [self._payload(source, part) for part in payload.parts_of(entries)]
         )
 
     @jax_settings.standalone
@@ -59,15 +59,15 @@ class Workers:
             workers = [self.prefill] * has_prefill + [self.decode] * has_decode
             for worker in workers:
                 worker.warm_up()
-            for pages in parcel.PART_PAGES:
+            for pages in payload.PART_PAGES:
                 if has_prefill and has_decode:
                     handoff, _, _ = self.prefill.export_pages(None, range(pages), self.decode.weights)
                     self.decode.import_pages(handoff, [])
                 elif has_prefill:
-                    self._parcel(None, range(pages))
+                    self._payload(None, range(pages))
                 else:
-                    parcel.checksum(blank := self.decode.blank_parcel(pages))
-                    self.decode.import_pages(self.decode.unwrap(blank, pages)[0], [])
+                    payload.checksum(blank := self.decode.blank_payload(pages))
+                    self.decode.import_pages(self.decode.deserialise(blank, pages)[0], [])
             jax.block_until_ready([worker.cache for worker in workers])
 
         self.meter.noting_compilations(every_shape)
@@ -88,21 +88,21 @@ class Workers:
 
         return Pending(wait, launched.result.is_ready)  # type: ignore[attr-defined]
 
-    def _parcel(self, source: Row | None, entries: range) -> tuple[jax.Array, jax.Array]:
+    def _payload(self, source: Row | None, entries: range) -> tuple[jax.Array, jax.Array]:
         exported = self.prefill.export_pages(source, entries, self.decode.weights)
-        wrapped = compiled.wrapper(self.prefill.weights.setup.mesh)(exported).addressable_data(0)
-        return wrapped, parcel.checksum(wrapped)
+        serialised = compiled.serialiser(self.prefill.weights.setup.mesh)(exported).addressable_data(0)
+        return serialised, payload.checksum(serialised)
 
     @jax_settings.standalone
     def _hand_off(self, plan: HandoffPlan) -> Launched:
         """A row that fails its export gives only padding, so no import need wait for that verdict."""
         checks, counts, first = [], [], plan.first_entry
-        for index, entries in enumerate(parcel.parts_of(range(first, first + len(plan.leases)))):
+        for index, entries in enumerate(payload.parts_of(range(first, first + len(plan.leases)))):
             if isinstance(plan.source, Row):
                 handoff, faults, count = self.prefill.export_pages(plan.source, entries, self.decode.weights)
             else:
                 parts: Sequence[Any] = plan.source
-                handoff, faults, count = self.decode.unwrap(parts[index], len(entries))
+                handoff, faults, count = self.decode.deserialise(parts[index], len(entries))
             leases = plan.leases[entries.start - first : entries.stop - first]
             checks += [("export", faults), ("import", self.decode.import_pages(handoff, leases))]
             counts.append(count)

@@ -45,25 +45,25 @@ def byte_count(abstract: Exported) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract))
 
 
-def wrap(exported: Exported) -> Array:
+def serialise(exported: Exported) -> Array:
     return jnp.concatenate(
         [lax.bitcast_convert_type(leaf, jnp.uint8).ravel() for leaf in jax.tree.leaves(exported)]
     )
 
 
-def unwrap(parcel: Array, abstract: Exported) -> Exported:
+def deserialise(payload: Array, abstract: Exported) -> Exported:
     leaves, structure = jax.tree.flatten(abstract)
     arrays, start = [], 0
     for leaf in leaves:
         width = leaf.dtype.itemsize
         end = start + math.prod(leaf.shape) * width
-        shaped = parcel[start:end].reshape((*leaf.shape, width) if width > 1 else leaf.shape)
+        shaped = payload[start:end].reshape((*leaf.shape, width) if width > 1 else leaf.shape)
         arrays.append(lax.bitcast_convert_type(shaped, leaf.dtype))
         start = end
     return jax.tree.unflatten(structure, arrays)
 
 
 @jax.jit
-def checksum(parcel: Array) -> Array:
+def checksum(payload: Array) -> Array:
     """A sum of a hash of each byte and its place. A change to any one byte is sure to change it."""
-    return token_hash(parcel.astype(jnp.uint32), jnp.arange(len(parcel), dtype=jnp.uint32), "prefill").sum()
+    return token_hash(payload.astype(jnp.uint32), jnp.arange(len(payload), dtype=jnp.uint32), "prefill").sum()
