@@ -14,15 +14,15 @@ import numpy as np
 from mkd.base import jax_settings, validate
 from mkd.engine.engine import Engine, Internals
 from mkd.errors import RequestError
-from mkd.scheduler.allocator import Lease
-from mkd.scheduler.holding import Holding
-from mkd.scheduler.ledger import Ledger
-from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Prediction, Row, StepPlan
+from mkd.scheduler.allocator import Holding, Lease
+from mkd.scheduler.ledger import Digests
 from mkd.scheduler.request import Request
+from mkd.scheduler.state import RequestState
+from mkd.scheduler.work import Import, InFlight, Outcomes, Prediction, Row, Step
 
 __all__ = ["HANDOFF_KINDS", "KINDS", "UNDETECTED_KINDS", "inject"]
 
-Launch = Callable[[Plan], Pending]
+Launch = Callable[[Step | Import], InFlight]
 
 
 def inject(llm: Engine, request: Request, kind: str) -> None:
@@ -38,10 +38,11 @@ def inject(llm: Engine, request: Request, kind: str) -> None:
     def strike(engine: Internals) -> str | None:
         if obstacle := _obstacle(engine, request, kind):
             return obstacle
+        victim = engine.scheduler.stages.live[request.id]
         if kind in _IN_FLIGHT:
-            _Saboteur.of(engine).add(request, kind)
+            _Saboteur.of(engine).add(victim, kind)
         else:
-            _AT_REST[kind](engine, request)
+            _AT_REST[kind](engine, victim)
         return None
 
     if obstacle := llm.with_internals(strike):
@@ -52,7 +53,7 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
     scheduler, stages = engine.scheduler, engine.scheduler.stages
     if request.finish_reason:
         return "it has ended"
-    if stages.live.get(request.id) is not request:
+    if not (victim := stages.state_of(request)):
         return "it was not submitted to this engine"
     if (
         kind in _IN_FLIGHT
@@ -66,7 +67,7 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
         return "it ends in prefill, with no handoff" if request.settings.max_tokens == 1 else None
     if request.id not in stages.decoding:
         return "it is not decoding yet; step first"
-    pages = _tail(engine, request) + 1
+    pages = _tail(engine, victim) + 1
     if kind == "swapped_pages" and pages < 2:
         return "it has only one page"
     if kind == "stale_input" and len({*request.prompt_token_ids, *request.token_ids}) < 2:
@@ -80,12 +81,12 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
 # Faults in what the host and the pool hold between steps.
 
 
-def _holding(victim: Request) -> Holding:
+def _holding(victim: RequestState) -> Holding:
     assert victim.holding
     return victim.holding
 
 
-def _tail(engine: Internals, victim: Request) -> int:
+def _tail(engine: Internals, victim: RequestState) -> int:
     """The entry of the last page with tokens. Decode has written to it, so no one shares it."""
     return engine.scheduler.sizes.pages_for(victim.computed) - 1
 
@@ -96,7 +97,9 @@ def _stamp_as_ghost(
     """Import pages of another sequence of `length` tokens, as its handoff would."""
     workers, page_size = engine.workers, engine.scheduler.sizes.page_size
     tokens = [workers.decode.weights.setup.config.vocab] * length  # which no real request can have
-    digests = Ledger(tokens, [], (), None).page_digests(length, page_size)
+    ghost = Digests()
+    ghost.extend(tokens, "prefill")
+    digests = ghost.by_page(length, page_size)
     blank, _, _ = workers.decode.deserialise(workers.decode.blank_payload(1), 1)
     for entry, lease in enumerate(leases, start=first_entry):
         end = min((entry + 1) * page_size, length)
@@ -120,22 +123,22 @@ def _reuse(engine: Internals, page: int) -> None:
     engine.scheduler.stages.decode_allocator.release(ghost)
 
 
-def _stale_page(engine: Internals, victim: Request) -> None:
+def _stale_page(engine: Internals, victim: RequestState) -> None:
     """The page is freed early and rewritten by its next owner, while the victim still maps it."""
     lease = _holding(victim).leases[_tail(engine, victim)]
     engine.scheduler.stages.decode_allocator.release(lease)
     _reuse(engine, lease.page)
 
 
-def _double_allocation(engine: Internals, victim: Request) -> None:
+def _double_allocation(engine: Internals, victim: RequestState) -> None:
     """The page is granted again while held, and its second owner decodes into it."""
     ghost = _regrant(engine, _holding(victim).leases[_tail(engine, victim)].page)
-    pages, generations, digests = (np.array([word], np.uint32).data for word in (*ghost, 0))
-    engine.workers.decode.launch([Row(-1, pages, generations, digests, 0, (0,), None, -1, False)])
+    pages, generations, digests = (np.array([word], np.uint32).tobytes() for word in (*ghost, 0))
+    engine.workers.decode.launch([Row(pages, generations, digests, 0, (0,))])
     engine.scheduler.stages.decode_allocator.release(ghost)
 
 
-def _map_ghost_pages(engine: Internals, victim: Request, first: int) -> None:
+def _map_ghost_pages(engine: Internals, victim: RequestState, first: int) -> None:
     """From `first` on, map a ghost's pages under its generations, as if the counters happened to be equal."""
     holding = _holding(victim)
     leases = [holding.allocator.grant() for _ in range(first, _tail(engine, victim) + 1)]
@@ -146,7 +149,7 @@ def _map_ghost_pages(engine: Internals, victim: Request, first: int) -> None:
         holding.leases[entry] = lease  # kept from reuse, or its next owner would give the fault away
 
 
-def _foreign_pages(engine: Internals, victim: Request) -> None:
+def _foreign_pages(engine: Internals, victim: RequestState) -> None:
     """The victim swaps holdings with a ghost of the same length, whose leases and stamps all agree."""
     ghost = Holding(engine.scheduler.stages.decode_allocator)
     ghost.grow(_tail(engine, victim) + 1)
@@ -155,21 +158,21 @@ def _foreign_pages(engine: Internals, victim: Request) -> None:
     victim.holding = ghost
 
 
-def _swapped_pages(engine: Internals, victim: Request) -> None:
+def _swapped_pages(engine: Internals, victim: RequestState) -> None:
     tail = _tail(engine, victim)
     for words in (_holding(victim).pages, _holding(victim).generations):
         words[0], words[tail] = words[tail], words[0]
 
 
-def _length_off_by_one(engine: Internals, victim: Request) -> None:
+def _length_off_by_one(engine: Internals, victim: RequestState) -> None:
     victim.computed -= 1
 
 
-def _page_out_of_range(engine: Internals, victim: Request) -> None:
+def _page_out_of_range(engine: Internals, victim: RequestState) -> None:
     _holding(victim).pages[_tail(engine, victim)] = engine.scheduler.sizes.decode_pages
 
 
-def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, victim: Request) -> None:
+def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, victim: RequestState) -> None:
     """Change the victim's last page in every layer, and leave its stamp as it is."""
     page = _holding(victim).leases[_tail(engine, victim)].page
     cache = engine.workers.decode.cache
@@ -183,7 +186,7 @@ def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, vi
     engine.workers.decode.cache = cache
 
 
-_AT_REST: dict[str, Callable[[Internals, Request], None]] = {
+_AT_REST: dict[str, Callable[[Internals, RequestState], None]] = {
     "stale_page": _stale_page,
     "double_allocation": _double_allocation,
     "wrong_page": lambda engine, victim: _map_ghost_pages(engine, victim, _tail(engine, victim)),
@@ -200,22 +203,22 @@ _AT_REST: dict[str, Callable[[Internals, Request], None]] = {
 # Faults on the way to the device and back. Each stands in for `launch`, once.
 
 
-def _stale_input(engine: Internals, victim: Request, plan: StepPlan, launch: Launch) -> Pending:
+def _stale_input(engine: Internals, victim: RequestState, work: Step, launch: Launch) -> InFlight:
     """The victim's row is fed the latest earlier token that differs from the right one."""
-    known, rows = victim.prompt_token_ids + victim.token_ids, list(plan.rows)
-    index = _index_of(victim, plan)
+    known, rows = victim.request.prompt_token_ids + victim.request.token_ids, list(work.rows)
+    index = _index_of(victim, work)
     earlier_first = [*reversed(known[: victim.computed]), *known]
     stale = next(token for token in earlier_first if (token,) != rows[index].tokens)
     rows[index] = rows[index]._replace(tokens=(stale,))
-    return launch(plan._replace(rows=tuple(rows)))
+    return launch(work._replace(rows=tuple(rows)))
 
 
-def _crossed_outputs(engine: Internals, victim: Request, plan: StepPlan, launch: Launch) -> Pending:
+def _crossed_outputs(engine: Internals, victim: RequestState, work: Step, launch: Launch) -> InFlight:
     """The victim is given the result of the row before it, or of a ghost's if it is alone."""
-    pending, index = launch(plan), _index_of(victim, plan)
+    launched, index = launch(work), _index_of(victim, work)
 
     def crossed() -> Outcomes:
-        outcomes = list(pending.wait())
+        outcomes = list(launched.wait())
         own, other = outcomes[index], outcomes[index - 1]
         if isinstance(own, Prediction):
             if not isinstance(other, Prediction) or other.receipt == own.receipt:
@@ -224,26 +227,26 @@ def _crossed_outputs(engine: Internals, victim: Request, plan: StepPlan, launch:
             outcomes[index] = other._replace(logits=own.logits)
         return outcomes
 
-    return pending._replace(wait=crossed)
+    return launched._replace(wait=crossed)
 
 
-def _lost_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch: Launch) -> Pending:
-    return launch(plan._replace(leases=()))
+def _lost_handoff(engine: Internals, victim: RequestState, work: Import, launch: Launch) -> InFlight:
+    return launch(work._replace(leases=()))
 
 
 @jax_settings.standalone
-def _late_handoff(engine: Internals, victim: Request, plan: HandoffPlan, launch: Launch) -> Pending:
+def _late_handoff(engine: Internals, victim: RequestState, work: Import, launch: Launch) -> InFlight:
     """The transfer is given up for lost and its last page reused. Then the data arrives after all."""
-    if plan.leases:  # a prefill process may have been asked for none before the injection
-        _reuse(engine, plan.leases[-1].page)
-    return launch(plan)
+    if work.leases:  # a prefill process may have been asked for none before the injection
+        _reuse(engine, work.leases[-1].page)
+    return launch(work)
 
 
-def _index_of(victim: Request, plan: StepPlan) -> int:
-    return [row.request_id for row in plan.rows].index(victim.id)
+def _index_of(victim: RequestState, work: Step) -> int:
+    return [row.request_id for row in work.rows].index(victim.id)
 
 
-_IN_FLIGHT: dict[str, Callable[..., Pending]] = {
+_IN_FLIGHT: dict[str, Callable[..., InFlight]] = {
     "stale_input": _stale_input,
     "crossed_outputs": _crossed_outputs,
     "lost_handoff": _lost_handoff,
@@ -264,7 +267,7 @@ class _Saboteur:
             engine.scheduler.device = cls(engine)
         return engine.scheduler.device
 
-    def add(self, victim: Request, kind: str) -> None:
+    def add(self, victim: RequestState, kind: str) -> None:
         live = self._engine.scheduler.stages.live
         self.kinds = {id: waiting for id, waiting in self.kinds.items() if id in live} | {victim.id: kind}
         if kind in HANDOFF_KINDS:  # there must be a transfer to act on, even if the whole prompt is there
@@ -276,12 +279,12 @@ class _Saboteur:
     def export(self, source: Row, first_entry: int) -> Sequence[object]:
         return self._device.export(source, first_entry)
 
-    def launch(self, plan: Plan) -> Pending:
-        is_handoff = isinstance(plan, HandoffPlan)
-        if isinstance(plan, HandoffPlan):
-            ids = [plan.request_id]
+    def launch(self, work: Step | Import) -> InFlight:
+        is_handoff = isinstance(work, Import)
+        if isinstance(work, Import):
+            ids = [work.request_id]
         else:
-            ids = [row.request_id for row in plan.rows if plan.phase == "decode"]
+            ids = [row.request_id for row in work.rows if work.phase == "decode"]
         launch: Launch = self._device.launch
         for id in ids:
             if id in self.kinds and (self.kinds[id] in HANDOFF_KINDS) == is_handoff:
@@ -289,7 +292,7 @@ class _Saboteur:
                 victim.may_share_decode_pages = True
                 tamper = _IN_FLIGHT[self.kinds.pop(victim.id)]
                 launch = functools.partial(tamper, self._engine, victim, launch=launch)
-        return launch(plan)
+        return launch(work)
 
 
 HANDOFF_KINDS = ("lost_handoff", "late_handoff")

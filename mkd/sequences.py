@@ -11,24 +11,30 @@ from jax import Array
 from mkd.base import jax_settings, validate
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.check import INTEGRITY_LEVELS
-from mkd.cache.digest import WORD, token_hash
+from mkd.cache.digest import WORD
 from mkd.cache.handoff import Handoff, export_pages, import_pages
 from mkd.cache.kv_cache import Cache
 from mkd.cache.table import PageTable, Stamps, read_fault
 from mkd.config import Phase
 from mkd.errors import CapacityError, PageFault, RequestError
-from mkd.scheduler.allocator import Allocator, Lease
+from mkd.scheduler.allocator import Allocator, Holding
+from mkd.scheduler.ledger import Digests
+from mkd.scheduler.work import Row, page_table
 
 
-class _Held(NamedTuple):
+class _Sequence(NamedTuple):
+    """Its cached tokens, and what it expects of its pages."""
+
     tokens: list[int]
-    digests: list[int]  # after each token
-    leases: list[Lease]
+    digests: Digests
+    holding: Holding
 
 
 class Sent(NamedTuple):
+    """A sequence on its way to another cache."""
+
     tokens: tuple[int, ...]
-    digests: tuple[int, ...]
+    digests: tuple[int, ...]  # by length
     pages: Handoff
 
 
@@ -40,17 +46,15 @@ class Sequences:
     """
 
     def __init__(self, cache: Cache, max_context: int | None = None, *, integrity: str = "full") -> None:
-        self._page_size, self._integrity = (
-            cache.page_size,
-            validate.choice("integrity", integrity, INTEGRITY_LEVELS),
-        )
+        self._page_size = cache.page_size
+        self._integrity = validate.choice("integrity", integrity, INTEGRITY_LEVELS)
         most = len(cache.stamps) * cache.page_size
         self._max_context = (
             most if max_context is None else validate.integer("max_context", max_context, 1, most)
         )
         self._allocator = Allocator(len(cache.stamps), cache.token_ways)
         self._allocator.generations = np.asarray(Stamps.of(cache.stamps).generation).tolist()
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, _Sequence] = {}
         self._numbers = itertools.count()
 
     @property
@@ -59,14 +63,14 @@ class Sequences:
 
     def new(self) -> int:
         """An empty sequence."""
-        return self._add(_Held([], [], []))
+        return self._add(_Sequence([], Digests(), Holding(self._allocator)))
 
     def tokens(self, sequence: int) -> list[int]:
         """Those that are cached."""
         return list(self._find(sequence).tokens)
 
     def free(self, sequence: int) -> None:
-        self._release(self._find(sequence).leases)
+        self._find(sequence).holding.release()
         del self._held[sequence]
 
     def for_prefill(self, new: Mapping[int, Sequence[int]], chunk: int = 1) -> tuple[PageTable, np.ndarray]:
@@ -82,12 +86,13 @@ class Sequences:
         """A new sequence with the same tokens. Only a last page that is partly filled is copied."""
         held = self._find(sequence)
         full, rest = divmod(len(held.tokens), self._page_size)
-        copies: list[Lease] = []
         if rest:
             self._require_pages(1)
-            cache, copies = self._import(cache, self._export(cache, sequence, [full], cache))
-        shared = [self._allocator.share(lease.page) for lease in held.leases[:full]]
-        return cache, self._add(_Held(list(held.tokens), list(held.digests), shared + copies))
+            page = self._export(cache, sequence, [full], cache)
+        holding = Holding(self._allocator, map(self._allocator.share, held.holding.pages[:full]))
+        if rest:
+            cache = self._import(cache, page, holding)
+        return cache, self._add(_Sequence(list(held.tokens), Digests(held.digests.by_length), holding))
 
     def truncate(self, cache: Cache, sequence: int, length: int) -> Cache:
         """Keep the first `length` tokens. Forks keep theirs."""
@@ -96,20 +101,18 @@ class Sequences:
         if length == len(held.tokens):
             return cache
         full, rest = divmod(length, self._page_size)
-        dropped, copies = held.leases[full:], list[Lease]()
+        digests = held.digests.by_length
         if rest:
-            if all(self._allocator.holders[lease.page] > 1 for lease in dropped):
+            if all(self._allocator.holders[page] > 1 for page in held.holding.pages[full:]):
                 self._require_pages(1)
             page = self._export(cache, sequence, [full], cache)
             # The device's digest is wound back, and not replaced, so that the two sides stay independent.
-            last = min(len(held.tokens), (full + 1) * self._page_size) - 1
-            undone = np.uint32(held.digests[last] - held.digests[length - 1] & WORD)
+            page_end = min(len(held.tokens), (full + 1) * self._page_size)
+            undone = np.uint32(digests[page_end] - digests[length] & WORD)
             page = page.replace(digests=page.digests - undone, lengths=np.array([length], np.uint32))
-        self._release(dropped)
-        if rest:
-            cache, copies = self._import(cache, page)
-        self._held[sequence] = _Held(held.tokens[:length], held.digests[:length], held.leases[:full] + copies)
-        return cache
+        held.holding.release(keeping=full)
+        del held.tokens[length:], digests[length + 1 :]
+        return self._import(cache, page, held.holding) if rest else cache
 
     def send(self, cache: Cache, sequence: int, destination: Cache) -> Sent:
         """A copy of a sequence in another cache's formats, for `receive`: the handoff to decode."""
@@ -120,30 +123,26 @@ class Sequences:
         held = self._find(sequence)
         if not held.tokens:
             raise RequestError(f"sequence {sequence} is empty, so there is nothing to send")
-        pages = self._export(cache, sequence, range(len(held.leases)), destination)
-        return Sent(tuple(held.tokens), tuple(held.digests), pages)
+        pages = self._export(cache, sequence, range(len(held.holding.leases)), destination)
+        return Sent(tuple(held.tokens), tuple(held.digests.by_length), pages)
 
     def receive(self, cache: Cache, sent: Sent) -> tuple[Cache, int]:
         self._require_context(len(sent.tokens))
         self._require_pages(len(sent.pages.lengths))
-        cache, leases = self._import(cache, sent.pages)
-        return cache, self._add(_Held(list(sent.tokens), list(sent.digests), leases))
+        holding = Holding(self._allocator)
+        cache = self._import(cache, sent.pages, holding)
+        return cache, self._add(_Sequence(list(sent.tokens), Digests(sent.digests), holding))
 
     def table(self, sequences: Sequence[int]) -> PageTable:
         """What these sequences hold now, with no new tokens."""
-        rows = [self._find(sequence) for sequence in sequences]
-        pages, generations, digests = np.zeros(
-            (3, len(rows), ceil_div(self._max_context, self._page_size)), np.uint32
-        )
-        for row, held in enumerate(rows):
-            for entry, lease in enumerate(held.leases):
-                pages[row, entry], generations[row, entry] = lease
-                if entry * self._page_size < len(held.tokens):
-                    digests[row, entry] = held.digests[
-                        min((entry + 1) * self._page_size, len(held.tokens)) - 1
-                    ]
-        starts = np.array([len(held.tokens) for held in rows], np.int32)
-        return PageTable(pages.astype(np.int32), generations, digests, starts, np.zeros_like(starts))  # type: ignore[arg-type]
+        return self._table([(self._find(sequence), []) for sequence in sequences])
+
+    def _table(self, additions: Sequence[tuple[_Sequence, list[int]]]) -> PageTable:
+        rows = []
+        for (tokens, digests, holding), added in additions:
+            words = holding.pages, holding.generations, digests.by_page(len(tokens), self._page_size)
+            rows.append(Row(*(array.tobytes() for array in words), len(tokens), tuple(added)))
+        return page_table(rows, len(rows), ceil_div(self._max_context, self._page_size))
 
     def _extend(
         self, new: Mapping[int, Sequence[int]], phase: Phase, chunk: int
@@ -154,22 +153,18 @@ class Sequences:
         rows = [(self._find(sequence), _token_ids(tokens)) for sequence, tokens in new.items()]
         lengths = [len(held.tokens) + len(added) for held, added in rows]
         self._require_context(max(lengths))
-        needs = [
-            ceil_div(n, self._page_size) - len(held.leases)
-            for n, (held, _) in zip(lengths, rows, strict=True)
-        ]
-        self._require_pages(sum(needs))
-        for (held, _), need in zip(rows, needs, strict=True):
-            for _ in range(need):
-                held.leases.append(self._allocator.grant(held.leases))
-        table = self.table(list(new)).replace(counts=np.array([len(added) for _, added in rows], np.int32))
+        pages = {
+            held.holding: ceil_div(n, self._page_size) for n, (held, _) in zip(lengths, rows, strict=True)
+        }
+        self._require_pages(sum(count - len(holding.leases) for holding, count in pages.items()))
+        for holding, count in pages.items():
+            holding.grow(count)
+        table = self._table(rows)
         tokens = np.zeros((len(rows), max(chunk, *table.counts)), np.int32)
         for row, (held, added) in enumerate(rows):
             tokens[row, : len(added)] = added
-            for token in added:
-                before = held.digests[-1] if held.digests else 0
-                held.digests.append(before + token_hash(token, len(held.tokens), phase) & WORD)
-                held.tokens.append(token)
+            held.digests.extend(added, phase)
+            held.tokens.extend(added)
         return table, tokens
 
     @jax_settings.standalone
@@ -184,26 +179,23 @@ class Sequences:
         return handoff
 
     @jax_settings.standalone
-    def _import(self, cache: Cache, handoff: Handoff) -> tuple[Cache, list[Lease]]:
+    def _import(self, cache: Cache, handoff: Handoff, holding: Holding) -> Cache:
         """To raise on a fault would lose the donated cache. The next step finds it, as nothing is stamped."""
-        leases = [self._allocator.grant() for _ in handoff.lengths]
-        pages, generations = np.array(leases, np.uint32).T
+        first = len(holding.leases)
+        holding.grow(first + len(handoff.lengths))
+        pages, generations = np.array(holding.leases[first:], np.uint32).T
         if handoff.digests.devices() != cache.stamps.devices():
             handoff = jax.device_get(handoff)
-        return _import_pages(cache, handoff, pages, generations, self._integrity)[0], leases
+        return _import_pages(cache, handoff, pages, generations, self._integrity)[0]
 
-    def _add(self, held: _Held) -> int:
+    def _add(self, held: _Sequence) -> int:
         self._held[number := next(self._numbers)] = held
         return number
 
-    def _find(self, sequence: int) -> _Held:
+    def _find(self, sequence: int) -> _Sequence:
         if sequence not in self._held:
             raise RequestError(f"there is no sequence {sequence!r}; it was freed, or is not from new or fork")
         return self._held[sequence]
-
-    def _release(self, leases: Sequence[Lease]) -> None:
-        for lease in leases:
-            self._allocator.release(lease)
 
     def _require_pages(self, count: int) -> None:
         if count > self.free_pages:

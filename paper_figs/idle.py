@@ -7,12 +7,14 @@ from mkd.bench import machine
 from mkd.bench.workload import medians_and_ranges
 from mkd.cache.receipt import Receipt
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import HandoffPlan, Pending, Plan, Prediction, Row, Sizes
+from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.work import Import, InFlight, Prediction, Row, Step
 
 REPEATS, FAKE_STEP_SECONDS = 7, 0.005
+PREDICTION = Prediction(1, 0.0, Receipt(0, 0, 0, 0, 0))
 
 
 class Clockwork:
@@ -21,17 +23,17 @@ class Clockwork:
     def __init__(self) -> None:
         self.free_at = self.busy_seconds = 0.0
 
-    def launch(self, plan: Plan) -> Pending:
-        if isinstance(plan, HandoffPlan):
-            return Pending(list, lambda: True)
+    def launch(self, work: Step | Import) -> InFlight:
+        if isinstance(work, Import):
+            return InFlight(work, list, lambda: True)
         self.free_at = done_at = max(self.free_at, time.perf_counter()) + FAKE_STEP_SECONDS
         self.busy_seconds += FAKE_STEP_SECONDS
 
         def wait() -> list[Prediction]:
             time.sleep(max(done_at - time.perf_counter(), 0))
-            return [Prediction(1, 0.0, Receipt(0, 0, 0, 0, 0))] * len(plan.rows)
+            return [PREDICTION] * len(work.rows)
 
-        return Pending(wait, lambda: time.perf_counter() >= done_at)
+        return InFlight(work, wait, lambda: time.perf_counter() >= done_at)
 
     def export(self, source: Row, first_entry: int) -> list:
         return []
@@ -49,8 +51,9 @@ def idle_fraction(requests: int, overlap: bool) -> float:
         scheduler.stages.add(Request(id, [id] * 32, Settings(400), 0))
     began = time.perf_counter()
     while scheduler.stages.live:
-        for request in scheduler.step():
-            request.ledger.receipt(request.computed, Lease(0, 0), 1, 0.0)
+        scheduler.step()
+        for state in scheduler.stages.running:
+            state.ledger.receipt(state.computed, Lease(0, 0), PREDICTION)
     return 1 - device.busy_seconds / (time.perf_counter() - began)
 
 

@@ -14,8 +14,8 @@ from unittest import mock
 
 import mkd
 from mkd.bench import machine
-from mkd.scheduler.plans import HandoffPlan
-from tests.models import random_prompt, tiny
+from mkd.scheduler.work import Import
+from tests.models import random_prompt, state_of, tiny
 
 POOL, MOST_TOKENS = 12, 24
 PROMPTS = [(random_prompt(n % 3, 16) + random_prompt(n, 30))[: 3 + 4 * n] for n in range(10)]
@@ -62,7 +62,8 @@ class Churn:
 
     def inject(self, index, kind):
         request = self.pick(index)
-        if request.holding and request.holding is self.must_fault.get(request):
+        holding = state_of(self.llm, request).holding
+        if holding and holding is self.must_fault.get(request):
             return  # a second swap, say, would undo the first
         try:
             mkd.faults.inject(self.llm, request, kind)
@@ -73,29 +74,31 @@ class Churn:
         if kind == "lost_handoff":
             self.will_lose.add(request.id)
         if kind in mkd.faults.KINDS:
-            self.must_fault[request] = request.holding
+            self.must_fault[request] = state_of(self.llm, request).holding
 
     def step(self):
-        recorder, launch = self.llm._scheduler.recorder, self.llm._scheduler._launch
+        scheduler = self.llm._scheduler
 
-        def watched_launch(plan):
-            if isinstance(plan, HandoffPlan) and plan.request_id in self.will_lose:
-                self.will_lose.remove(plan.request_id)
-                self.lost.update(plan.leases)
-            return launch(plan)
+        def watched_launch(work, launch=scheduler.device.launch):
+            if isinstance(work, Import) and work.request_id in self.will_lose:
+                self.will_lose.remove(work.request_id)
+                self.lost.update(work.leases)
+            return launch(work)
 
-        def watched_record(flight, record=recorder.record):
-            is_decode = not isinstance(flight.plan, HandoffPlan) and flight.plan.phase == "decode"
-            requests = [claim.request for claim in flight.claims if is_decode and claim.holds]
+        def watched_record(launched, record=scheduler._record):
+            rows = launched.work.rows if launched.work.phase == "decode" else ()
+            holdings = {state.request: state.holding for state in map(scheduler.stages.owner, rows) if state}
             # Pages that never landed affect whoever has been given them to share by now.
-            self.excuses.update(r for r in requests if self.lost & set(r.holding.leases))
-            damaged = {r: len(r.faults) for r in requests if r.holding is self.must_fault.get(r)}
-            record(flight)
+            self.excuses.update(r for r, holding in holdings.items() if self.lost & set(holding.leases))
+            damaged = {
+                r: len(r.faults) for r, holding in holdings.items() if holding is self.must_fault.get(r)
+            }
+            record(launched)
             assert all(len(r.faults) > before for r, before in damaged.items()), "a damaged row was accepted"
 
         with (
-            mock.patch.object(self.llm._scheduler, "_launch", watched_launch),
-            mock.patch.object(recorder, "record", watched_record),
+            mock.patch.object(scheduler.device, "launch", watched_launch),
+            mock.patch.object(scheduler, "_record", watched_record),
         ):
             self.llm.step()
         self.tally["steps"] += 1
@@ -116,9 +119,9 @@ class Churn:
         for pool in (self.llm._stages.prefill_allocator, self.llm._stages.decode_allocator):
             leases = [
                 lease
-                for r in self.live
-                if r.holding and r.holding.allocator is pool
-                for lease in r.holding.leases
+                for state in self.llm._stages.live.values()
+                if state.holding and state.holding.allocator is pool
+                for lease in state.holding.leases
             ]
             held = collections.Counter(
                 page for page, generation in leases if pool.generations[page] == generation

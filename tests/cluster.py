@@ -159,7 +159,7 @@ class Cluster:
     def cancel_at_each_stage(self):
         for is_there in (
             lambda request: True,
-            lambda request: request.holding,
+            lambda request: self.llm._stages.state_of(request).holding,
             lambda request: request.id in self.llm._stages.decoding,
         ):
             request = self.submit(11, cache_salt=str(time.time()))

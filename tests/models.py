@@ -36,6 +36,11 @@ def tiny(model="granitemoe", *, pages=None, **options):
     return mkd.Engine.load(path, **options)
 
 
+def state_of(llm, request):
+    """The scheduler's side of an unfinished request."""
+    return llm._stages.state_of(request)
+
+
 def expected(family):
     with np.load(TINY / family / "expected.npz") as saved:
         return saved["tokens"].tolist(), saved["logits"]

@@ -85,7 +85,7 @@ def serving(model, *flags, folder=None, settings=SETTINGS):
 
 
 def _step_with_sabotage(llm, step=mkd.Engine.step_events):
-    for request in list(llm._stages.decoding.values()):
+    for request in [state.request for state in llm._stages.decoding.values()]:
         order = request.settings.cache_salt
         if order == "slow":
             time.sleep(0.03)
@@ -101,7 +101,7 @@ def _offer_with_sabotage(offers, call, offer=Offers._offer):
     """One bit changes after the checksum was taken."""
     salt = call.request.settings.cache_salt  # each server has put its API key's word before it
     if "damage everywhere" in salt or f"damage in process {os.getpid()} " in salt:
-        parts = call.request.export.result.parts
+        parts = call.request.export.result.payloads
         payload, checksum = parts[0]
         parts[0] = payload.at[100].set(payload[100] ^ 1), checksum
     return offer(offers, call)

@@ -147,11 +147,11 @@ def batch(generate, tmp_path):
 def test_resuming_runs_the_rows_that_failed_through_no_fault_of_their_own(batch, monkeypatch):
     kinds, right = {"a": "unavailable", "b": "checksum", "c": "digest", "d": "non_finite"}, Worker._outcomes
 
-    def failing(worker, rows, result):
+    def failing(worker, rows, *arrays):
         letters = [chr(row.tokens[1]) if row.tokens[1:] else "" for row in rows]
         return [
             Fault(row.request_id, kinds[letter], "transfer") if letter in kinds else outcome
-            for row, letter, outcome in zip(rows, letters, right(worker, rows, result), strict=True)
+            for row, letter, outcome in zip(rows, letters, right(worker, rows, *arrays), strict=True)
         ]
 
     prompts = ["a", "b", "c", "d", "e", "x" * 99]

@@ -6,9 +6,8 @@ import pytest
 import mkd
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.scheduler.allocator import Allocator, Lease
-from mkd.scheduler.recorder import Recorder
-from mkd.scheduler.request import Request
-from tests.models import PAGE, random_prompt, same_output, tiny
+from mkd.scheduler.scheduler import Scheduler
+from tests.models import PAGE, random_prompt, same_output, state_of, tiny
 
 POOL = 12
 LONG = {"max_tokens": 14, "ignore_eos": True}
@@ -70,7 +69,7 @@ def test_a_fault_that_recurs_aborts_and_its_record_has_both_stamps():
     request = llm.submit(VICTIM, **LONG)
     for _ in range(2):
         llm.step()
-        lease = request.holding.leases[-1]
+        lease = state_of(llm, request).holding.leases[-1]
         inject(llm, request, "stale_page")
         llm.step()
     assert (request.finish_reason, len(request.faults)) == ("aborted", 2)
@@ -104,8 +103,8 @@ def test_an_abort_never_looks_like_a_normal_end(model_copy, monkeypatch):
 
     def step_then_break():
         ended = step()
-        for request in llm._stages.decoding.values():
-            inject(llm, request, "stale_page")
+        for state in llm._stages.decoding.values():
+            inject(llm, state.request, "stale_page")
         return ended
 
     monkeypatch.setattr(llm, "step", step_then_break)
@@ -138,11 +137,11 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
     llm = tiny(pages=POOL, prefix_cache=False)
     cancelled = llm.submit(NEIGHBOUR, **LONG)
     llm.step()
-    old = list(cancelled.holding.leases)
+    old = list(state_of(llm, cancelled).holding.leases)
     llm.cancel(cancelled)
     successor = llm.submit(VICTIM, **LONG)
     llm.step()
-    assert old[0].page in [lease.page for lease in successor.holding.leases]
+    assert old[0].page in [lease.page for lease in state_of(llm, successor).holding.leases]
     blank, _, _ = llm._workers.prefill.export_pages(None, range(1), llm.decode_weights)
     refused = llm._workers.decode.import_pages(blank.replace(lengths=np.uint32([PAGE])), old[:1])
     assert mkd.FAULT_KINDS[int(refused.codes[0])] == "fence"
@@ -150,14 +149,14 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
 
 
 def free_early(monkeypatch):
-    advance = Recorder._advance
+    advance = Scheduler._advance
 
-    def buggy(self, request, count, prediction):
-        if len(request.token_ids) == 3:
-            request.holding.allocator.release(request.holding.leases[0])
-        advance(self, request, count, prediction)
+    def buggy(self, state, *rest):
+        if len(state.request.token_ids) == 3:
+            state.holding.allocator.release(state.holding.leases[0])
+        advance(self, state, *rest)
 
-    monkeypatch.setattr(Recorder, "_advance", buggy)
+    monkeypatch.setattr(Scheduler, "_advance", buggy)
 
 
 def grant_twice(monkeypatch, same_lease):
@@ -175,10 +174,10 @@ def grant_twice(monkeypatch, same_lease):
 
 
 def hash_only_the_position(monkeypatch):
-    def buggy(self, page_size):
-        self.prefix_keys = [bytes([n]) for n in range(len(self.prompt_token_ids) // page_size)]
+    def buggy(request, page_size):
+        return [bytes([n]) for n in range(len(request.prompt_token_ids) // page_size)]
 
-    monkeypatch.setattr(Request, "compute_prefix_keys", buggy)
+    monkeypatch.setattr("mkd.scheduler.state.prefix_keys", buggy)
 
 
 BUGS = {

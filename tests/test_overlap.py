@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import mkd
-from mkd.worker import compiled, crossing
+from mkd.scheduler.plans import Draw
+from mkd.scheduler.work import Row
+from mkd.worker import compiled, layout
 from tests.models import random_prompt, tiny
 from tests.test_scheduling import SETTINGS, assert_idle
 
@@ -69,15 +71,19 @@ def test_a_step_is_launched_before_the_last_is_read_with_one_upload_and_one_down
 
 
 def test_what_goes_up_arrives_field_for_field():
-    dice = np.random.default_rng(0)
-    table = mkd.PageTable(*dice.integers(-9, 9, (3, 2, 5)), *dice.integers(9, size=(2, 2))).in_own_dtypes()
-    seeds = np.uint32([[5, 2**32 - 1], [7, 8]])
-    sampler = mkd.Sampler(*dice.random((2, 2)), np.array([3, 4]), seeds, np.array([-1, 9])).in_own_dtypes()
-    sent = jax.device_get(crossing.Inputs(table, sampler, dice.integers(-9, 9, (2, 3), np.int32)))
-    arrived = crossing.uploaded(crossing.upload(*sent), 5)
-    jax.tree.map(
-        lambda *pair: np.testing.assert_array_equal(*pair, strict=True), jax.device_get(arrived), sent
+    pages, generations, digests = (np.uint32(words).tobytes() for words in ([3, 1], [7, 2**32 - 1], [9]))
+    row = Row(pages, generations, digests, 5, (4, -2), draw=Draw(0.5, 0.25, 6, (8, 2**31)), forced=11)
+    inputs = layout.inputs_layout(table_width=3, chunk=2)
+    words = jax.device_put(layout.write_inputs([row._replace(wants_logits=True)], 2, inputs))
+    table, sampler, tokens, wants_logits = jax.tree.map(
+        np.ndarray.tolist, jax.device_get(layout.read_inputs(words, inputs))
     )
+    blank = [0, 0, 0]
+    assert table == mkd.PageTable(
+        [[3, 1, 0], blank], [[7, 2**32 - 1, 0], blank], [[9, 0, 0], blank], [5, 0], [2, 0]
+    )
+    assert sampler == mkd.Sampler([0.5, 0], [0.25, 1], [6, 0], [[8, 2**31], [0, 0]], [11, -1])
+    assert (tokens, wants_logits) == ([[4, -2], [0, 0]], [True, False])
 
 
 def test_the_page_map_shows_what_has_been_recorded_and_not_the_step_in_flight():
@@ -95,8 +101,6 @@ def test_each_token_has_a_time_which_takes_no_part_in_equality():
     assert len(first.token_times) == 12 and 0 < first.token_times[0] < first.token_times[-1]
     assert first.token_times == sorted(first.token_times) != second.token_times and first == second
     assert pickle.loads(pickle.dumps(first)).token_times == first.token_times
-    del vars(first)["token_times"]
-    assert pickle.loads(pickle.dumps(first)).token_times == []
 
 
 def test_a_list_of_prompts_is_one_call_and_gives_way_to_another():

@@ -10,7 +10,7 @@ from mkd import backends
 from mkd.cache.check import check
 from mkd.cache.kv_cache import abstract_cache
 from mkd.model.sampler import least_limit_by_digits, sample
-from mkd.worker import batch
+from mkd.scheduler.work import page_table
 from tests.models import EXACT, PAGE, expected, tiny
 
 
@@ -112,7 +112,7 @@ def test_no_step_copies_the_pool(family, backend):
     source, pool = (
         abstract_cache(w.setup, pages, PAGE, {}) for w in (llm.prefill_weights, llm.decode_weights)
     )
-    one_row, entries = batch.page_table([], 1, 12), np.arange(4, dtype=np.int32)
+    one_row, entries = page_table([], 1, 12), np.arange(4, dtype=np.int32)
     export = jax.jit(lambda cache: mkd.export_pages(cache, one_row, entries, pool)[0])
     calls = [
         (

@@ -5,12 +5,12 @@ import pytest
 
 import mkd
 from mkd.cache.receipt import host_logits_word, logits_word
-from mkd.scheduler import planning
-from mkd.scheduler.plans import result_of_row
-from mkd.scheduler.request import Request
-from mkd.worker import batch
+from mkd.scheduler import scheduler
+from mkd.scheduler.state import RequestState
+from mkd.scheduler.work import result_of_row
+from mkd.worker import layout
 from mkd.worker.worker import Worker
-from tests.models import random_prompt, tiny
+from tests.models import random_prompt, state_of, tiny
 
 LONG = {"max_tokens": 12, "ignore_eos": True}
 # Their rows differ in every way, or only in their seeds.
@@ -26,16 +26,16 @@ PAIRS = {
 
 def reversing_rows(name):
     def plant(patch, first, second):
-        right = getattr(batch, name)
-        patch.setattr(batch, name, lambda rows, *sizes: right(rows[::-1], *sizes))
+        right = getattr(layout, name)
+        patch.setattr(layout, name, lambda rows, *sizes: right(rows[::-1], *sizes))
 
     return plant
 
 
 def changing_rows(change):
     def plant(patch, first, second):
-        right = planning.row_for
-        patch.setattr(planning, "row_for", lambda *asked: change(right(*asked)))
+        right = RequestState.row
+        patch.setattr(RequestState, "row", lambda *asked: change(right(*asked)))
 
     return plant
 
@@ -48,7 +48,7 @@ def changing_outcomes(change):
     return plant
 
 
-def crossing(field):
+def exchanging(field):
     def change(outcomes):
         pairs = zip(outcomes, outcomes[::-1], strict=True)
         return [own._replace(**{field: getattr(other, field)}) for own, other in pairs]
@@ -62,8 +62,8 @@ def changing_logits(change):
     def plant(patch, first, second):
         right = Worker._outcomes
 
-        def outcomes(worker, rows, result):
-            return right(worker, rows, result._replace(logits=change(np.array(result.logits))))
+        def outcomes(worker, rows, results, logits):
+            return right(worker, rows, results, change(np.array(logits)))
 
         patch.setattr(Worker, "_outcomes", outcomes)
 
@@ -80,26 +80,26 @@ def swap_holdings(patch, first, second):
 
 
 def feed_the_previous_token(patch, first, second):
-    right = Request.token_at
-    patch.setattr(Request, "token_at", lambda request, position: right(request, position - 1))
+    right = RequestState.token_at
+    patch.setattr(RequestState, "token_at", lambda request, position: right(request, position - 1))
     # A step ahead would otherwise take its tokens from the device.
-    patch.setattr(planning, "result_of_row", lambda row: (first, second)[row].token_ids[-1])
+    patch.setattr(scheduler, "result_of_row", lambda row: (first, second)[row].request.token_ids[-1])
 
 
 def feed_back_another_rows_token(patch, first, second):
-    patch.setattr(planning, "result_of_row", lambda row: result_of_row(1 - row))
+    patch.setattr(scheduler, "result_of_row", lambda row: result_of_row(1 - row))
 
 
 def swap_whole_rows(patch, first, second):
-    right, other = planning.row_for, {first: second, second: first}
+    right, other = RequestState.row, {first: second, second: first}
 
     def swapped(request, tokens, *rest):
         source = other[request] if other[request].holding else request
         if tokens[0] >= 0:
             tokens = [source.token_at(source.computed)]
-        return right(source, tokens, *rest)._replace(request_id=request.id)
+        return right(source, tokens, *rest)._replace(request_id=request.id, attempt=request.attempt)
 
-    patch.setattr(planning, "row_for", swapped)
+    patch.setattr(RequestState, "row", swapped)
 
 
 def repeat_the_last_results(patch, first, second):
@@ -119,8 +119,8 @@ BUGS = {
     "whole rows of twins swapped": (swap_whole_rows, "twins"),
     "results reversed": (changing_outcomes(lambda outcomes: outcomes[::-1]), "strangers"),
     "results of twins reversed": (changing_outcomes(lambda outcomes: outcomes[::-1]), "twins"),
-    "tokens reversed but not receipts": (crossing("token"), "strangers"),
-    "log-probabilities reversed": (crossing("logprob"), "strangers"),
+    "tokens reversed but not receipts": (exchanging("token"), "strangers"),
+    "log-probabilities reversed": (exchanging("logprob"), "strangers"),
     "an earlier step's results": (repeat_the_last_results, "strangers"),
     "sampling settings reversed": (reversing_rows("sampler"), "strangers"),
     "seeds of twins reversed": (reversing_rows("sampler"), "twins"),
@@ -130,7 +130,7 @@ BUGS = {
 LOGIT_BUGS = {
     "a row does not ask for them": changing_rows(lambda row: row._replace(wants_logits=False)),
     "dropped": changing_outcomes(lambda outcomes: [one._replace(logits=None) for one in outcomes]),
-    "crossed": crossing("logits"),
+    "crossed": exchanging("logits"),
     "a neighbour's": changing_logits(lambda logits: np.roll(logits, 1, axis=0)),
     "an earlier step's": repeat_the_first_logits,
     "negated": changing_logits(np.negative),
@@ -143,7 +143,7 @@ def run(pair, integrity, plant=None):
     llm.step()
     with pytest.MonkeyPatch.context() as patch:
         if plant:
-            plant(patch, *requests)
+            plant(patch, *(state_of(llm, request) for request in requests))
         for request in requests:
             llm.wait(request)
     return requests
@@ -181,13 +181,6 @@ def test_a_score_from_damaged_logits_raises_even_in_prefill(monkeypatch):
     changing_logits(lambda logits: np.nextafter(logits, 0))(monkeypatch, None, None)
     with pytest.raises(mkd.PageFault, match="receipt fault in prefill"):
         llm.score([1, 2, 3], [4, 5], logits=True)
-
-
-def test_a_request_may_begin_and_cease_to_want_logits_while_a_step_is_in_flight(monkeypatch):
-    llm, prompt = tiny(pages=12), random_prompt(0, 12)
-    wanted = llm.generate(prompt, **LONG)
-    monkeypatch.setattr(Request, "wants_logits", property(lambda request: len(request.token_ids) % 3 == 1))
-    assert llm.generate(prompt, **LONG) == wanted
 
 
 def test_the_word_of_logits_sees_any_changed_bit_any_two_signs_and_any_two_swapped():

@@ -25,7 +25,7 @@ from mkd.remote import messages
 from mkd.remote import transfer as transferring
 from mkd.remote.peers import Peers
 from mkd.remote.transfer import Transfer
-from mkd.scheduler.plans import PrefillRequest
+from mkd.scheduler.work import PrefillRequest
 from tests.cluster import KEY, TIMEOUT, TROUBLES, Cluster
 from tests.models import TINY, copy_with_tokenizer, edit_tensors, random_prompt, tiny
 from tests.serving import SETTINGS, serving, wait_until
@@ -37,7 +37,7 @@ LONG = {"max_tokens": 6, "ignore_eos": True}
 
 def request_for(prompt):
     keys = [bytes(prompt[:end]) for end in range(2, len(prompt) + 1, 2)]
-    return PrefillRequest(0, prompt, keys, "", range(0), None, -1, False, threading.Event())
+    return PrefillRequest(0, 0, prompt, keys, "", range(0), None, -1, False, threading.Event())
 
 
 def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down():

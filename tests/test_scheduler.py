@@ -1,8 +1,9 @@
 """The scheduler against a fake device, whose next token is the sum of a row's tokens modulo 100.
 
-It keeps real tokens in its pages and reads them through the plan's table, so a wrong page gives a wrong sum.
+It keeps real tokens in its pages and reads them through the work's table, so a wrong page gives a wrong sum.
 """
 
+import copy
 import itertools
 import random
 import struct
@@ -12,14 +13,18 @@ import pytest
 from mkd.cache.digest import token_hash
 from mkd.cache.receipt import NOT_FORCED, Receipt, seal
 from mkd.errors import Fault
-from mkd.scheduler.planning import plan_decode
-from mkd.scheduler.plans import HandoffPlan, Pending, Prediction, Sizes
+from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.work import Import, InFlight, Prediction
 
 PAGE = 2
 HALF = struct.unpack("I", struct.pack("f", -0.5))[0]
+
+
+def words(data):
+    return memoryview(data).cast("I")
 
 
 class Summing:
@@ -31,24 +36,24 @@ class Summing:
     def reset(self):
         self.slots = {"prefill": {}, "decode": {}}  # (page, slot): (token, the phase that wrote it)
 
-    def launch(self, plan):
-        if isinstance(plan, HandoffPlan):
-            self.log.append(("handoff", plan.request_id, len(plan.leases)))
-            for entry, lease in enumerate(plan.leases, start=plan.first_entry):
+    def launch(self, work):
+        if isinstance(work, Import):
+            self.log.append(("handoff", work.request_id, len(work.leases)))
+            for entry, lease in enumerate(work.leases, start=work.first_entry):
                 for slot in range(PAGE):
                     self.slots["decode"][lease.page, slot] = self.slots["prefill"].get(
-                        (plan.source.pages[entry], slot)
+                        (words(work.source.pages)[entry], slot)
                     )
-            return Pending(list, lambda: True)
+            return InFlight(work, list, lambda: True)
         rows = [
-            row._replace(tokens=[self.chosen[~t] if t < 0 else t for t in row.tokens]) for row in plan.rows
+            row._replace(tokens=[self.chosen[~t] if t < 0 else t for t in row.tokens]) for row in work.rows
         ]
-        self.log.append((plan.phase, {row.request_id: row.tokens for row in rows}))
-        outcomes = [self.run(plan.phase, row) for row in rows]
-        if plan.phase == "decode":
+        self.log.append((work.phase, {row.request_id: row.tokens for row in rows}))
+        outcomes = [self.run(work.phase, row) for row in rows]
+        if work.phase == "decode":
             self.chosen = [getattr(outcome, "token", 0) for outcome in outcomes]
         self.unread += 1
-        return Pending(lambda: self.read(outcomes), lambda: self.is_prefill_ready)
+        return InFlight(work, lambda: self.read(outcomes), lambda: self.is_prefill_ready)
 
     def read(self, outcomes):
         self.unread -= 1
@@ -63,12 +68,12 @@ class Summing:
             self.failing.remove(row.request_id)
             return Fault(row.request_id, "digest", phase)
         slots, length = self.slots[phase], row.start + len(row.tokens)
-        places = [(int(row.pages[position // PAGE]), position % PAGE) for position in range(length)]
+        places = [(int(words(row.pages)[position // PAGE]), position % PAGE) for position in range(length)]
         slots.update(zip(places[row.start :], ((token, phase) for token in row.tokens), strict=True))
         cached = [slots[place] for place in places]
         token = sum(token for token, _ in cached) % 100
         digest = sum(token_hash(one, at, writer) for at, (one, writer) in enumerate(cached)) % 2**32
-        page, generation = places[-1][0], int(row.generations[(length - 1) // PAGE])
+        page, generation = places[-1][0], int(words(row.generations)[(length - 1) // PAGE])
         sealed = seal(page, digest, 0, NOT_FORCED, token, HALF)
         return Prediction(token, -0.5, Receipt(page, generation, digest, length, sealed))
 
@@ -155,17 +160,15 @@ def test_a_fault_ends_or_replays_its_own_request(replay, tokens, reason):
     assert (victim.token_ids, victim.finish_reason, other.token_ids) == (tokens, reason, [3, 6, 12])
 
 
-def test_a_plan_does_not_change_with_its_request_and_planning_launches_nothing():
+def test_a_row_does_not_change_with_its_request_and_scheduling_launches_nothing():
     scheduler, (request,) = scheduler_with([1], new=6)
     scheduler.step()
     scheduler.device.log = []
-    plan = plan_decode(scheduler.stages)
-    (row,) = plan.rows
-    before = row.pages.tolist(), row.digests.tolist(), row.start, row.tokens
+    (row,) = scheduler._schedule_decode()
+    before = copy.deepcopy(row)
     assert scheduler.device.log == [] and request.token_ids == [1, 2]
     steps(scheduler)
-    assert (row.pages.tolist(), row.digests.tolist(), row.start, row.tokens) == before
-    assert row.pages.readonly and request.token_ids == [1, 2, 4, 8, 16, 32]
+    assert row == before and request.token_ids == [1, 2, 4, 8, 16, 32]
 
 
 @pytest.mark.parametrize("requests", [1, 64])
@@ -235,7 +238,7 @@ def test_on_devices_of_its_own_a_slow_prefill_holds_up_no_decode_step():
     late = add(scheduler, [2] * 6)
     for _ in range(20):
         scheduler.step()
-    assert (len(running.token_ids), late.computed) == (22, 0)
+    assert (len(running.token_ids), scheduler.stages.state_of(late).computed) == (22, 0)
     steps(scheduler)  # once nothing decodes, a step waits for it
     assert late.token_ids == doubling_sums(late)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mkd.scheduler.holding import Holding
 
 import mkd
 from mkd.cache import shards
@@ -17,7 +18,6 @@ from mkd.cache.payload import abstract_export
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.model import context
 from mkd.scheduler.allocator import Allocator
-from mkd.scheduler.holding import Holding
 from mkd.worker import compiled
 from tests.models import EXACT, F32, PAGE, SMALL, TINY, expected, random_prompt, same_output, tiny
 from tests.serving import serving

@@ -1,12 +1,12 @@
 """One HTTP call with a JSON body. No proxy or redirect is followed, so a key goes only where it was sent."""
 
 import contextlib
-import http.client
-import json
+import functools
 import os
-import urllib.parse
-from collections.abc import Iterator
+import ssl
 from typing import Any
+
+import httpx
 
 
 def key_from_environment() -> str:
@@ -14,15 +14,18 @@ def key_from_environment() -> str:
     return os.environ.get("MKD_API_KEY", "").strip().partition("\n")[0].strip()
 
 
-@contextlib.contextmanager
-def http_call(url: str, body: Any, api_key: str | None, timeout: float) -> Iterator[http.client.HTTPResponse]:
+def http_call(
+    url: str, body: Any, api_key: str | None, timeout: float
+) -> contextlib.AbstractContextManager[httpx.Response]:
     """A GET if there is no body. `timeout` bounds each silence, and leaving the block hangs up."""
-    parts, headers = urllib.parse.urlsplit(url), {"Content-Type": b"application/json"}
-    if api_key:
-        headers["Authorization"] = f"Bearer {api_key}".encode()
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-    with contextlib.closing(kind(parts.netloc, timeout=timeout)) as connection:
-        connection.request(method, parts.path, data, headers)
-        with connection.getresponse() as reply:
-            yield reply
+    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    return _client().stream(
+        "GET" if body is None else "POST", url, json=body, headers=headers, timeout=timeout
+    )
+
+
+@functools.cache
+def _client() -> httpx.Client:
+    """Each call has a connection of its own. Given a transport, httpx takes no proxy from the environment."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(transport=httpx.HTTPTransport(verify=ssl.create_default_context(), limits=limits))

@@ -11,14 +11,13 @@ from mkd.base import jax_settings
 from mkd.base.arithmetic import buckets
 from mkd.cache.check import check
 from mkd.cache.receipt import Receipt, seal
-from mkd.scheduler.allocator import Allocator
-from mkd.scheduler.holding import Holding
-from mkd.scheduler.planning import row_for
+from mkd.scheduler.allocator import Allocator, Holding
 from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.state import RequestState
+from mkd.scheduler.work import Prediction, page_table
 from mkd.steps import unsealed_receipts
-from mkd.worker import batch
 
 _REPEATS_IN_ONE_CALL, _SAMPLES = 32, 200
 
@@ -32,14 +31,16 @@ def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, flo
     advancing each request's digests, building the whole table, and reading and comparing the receipts.
     """
     allocator, height = Allocator(sizes.decode_pages), buckets(1, requests)[-1]
-    running = [Request(id, [1] * context, Settings(), 0) for id in range(requests)]
-    for request in running:
-        request.holding, request.computed = Holding(allocator), context
-        request.holding.grow(sizes.pages_for(context + 1))
+    running = [
+        RequestState(Request(id, [1] * context, Settings(), 0), sizes.page_size, prefix_cache=False)
+        for id in range(requests)
+    ]
+    for state in running:
+        state.holding, state.computed = Holding(allocator), context
+        state.holding.grow(sizes.pages_for(context + 1))
 
     def table() -> Any:
-        rows = [row_for(request, [1], sizes.page_size) for request in running]
-        return batch.page_table(rows, height, sizes.table_width)
+        return page_table([state.row([1]) for state in running], height, sizes.table_width)
 
     inputs = table(), np.zeros((height, 1), np.int32)
     copies = jax.device_put(jax.tree.map(lambda array: np.stack([array] * _REPEATS_IN_ONE_CALL), inputs))
@@ -55,14 +56,11 @@ def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, flo
 
         return jax.lax.map(once, copies)
 
-    def host_work() -> list[bool]:
-        for request in running:
-            request.token_ids.append(1)
+    def host_work() -> None:
         table()
-        return [
-            Receipt(*found) == request.ledger.receipt(context + 1, request.holding.leases[-1], 1, 0.0)  # type: ignore[union-attr]
-            for request, found in zip(running, np.asarray(receipts).tolist(), strict=False)
-        ]
+        for state, found in zip(running, np.asarray(receipts).tolist(), strict=False):
+            state.request.token_ids.append(1)
+            state.ledger.receipt(state.known, state.lease_of(context), Prediction(1, 0.0, Receipt(*found)))
 
     device = _median_seconds(lambda: jax.block_until_ready(device_work(stamps, copies)))
     return device / _REPEATS_IN_ONE_CALL, _median_seconds(host_work)

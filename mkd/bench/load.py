@@ -1,7 +1,6 @@
 """Latency under load. Requests arrive by the clock, however far behind the engine or the server is."""
 
 import contextlib
-import http.client
 import json
 import secrets
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
 
 from mkd.base.http_call import http_call
@@ -22,15 +22,15 @@ _SILENCE_SECONDS = 600
 
 
 class Served(NamedTuple):
+    """How one request fared."""
+
     token_times: list[float]  # seconds since it was due to arrive
     error: str | None = None
 
 
 def against_engine(llm: Engine, arrivals: Sequence[Arrival]) -> list[Served]:
-    settings: dict[str, Any] = {
-        "ignore_eos": True,
-        "cache_salt": secrets.token_hex(),
-    }  # no hits from other runs
+    # The salt keeps it from hitting other runs' prefixes.
+    settings: dict[str, Any] = {"ignore_eos": True, "cache_salt": secrets.token_hex()}
     requests = [llm.prepare(one.prompt, max_tokens=one.output_tokens, **settings) for one in arrivals]
     due, running = deque(zip(arrivals, requests, strict=True)), set[Request]()
     lateness: dict[Request, float] = {}  # a request that is due in the middle of a step waits for its end
@@ -59,7 +59,7 @@ class Endpoint:
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url, self._api_key = url, api_key
         with self._call("/v1/models") as reply:
-            self.model: str = json.load(reply)["data"][0]["id"]
+            self.model: str = json.loads(reply.read())["data"][0]["id"]
 
     def run(self, arrivals: Sequence[Arrival]) -> list[Served]:
         salt, replies, began = secrets.token_hex(), [], time.perf_counter()
@@ -76,7 +76,7 @@ class Endpoint:
         times: list[float] = []
         try:
             with self._call("/v1/completions", body) as reply:
-                for data in (line[5:].strip() for line in reply if line.startswith(b"data:")):
+                for data in (line[5:].strip() for line in _lines(reply) if line.startswith(b"data:")):
                     if data == b"[DONE]":
                         return Served(times)
                     now, event = time.perf_counter(), json.loads(data)
@@ -89,17 +89,25 @@ class Endpoint:
         return Served(times, "the stream was cut short")
 
     @contextlib.contextmanager
-    def _call(self, path: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+    def _call(self, path: str, body: dict[str, Any] | None = None) -> Iterator[httpx.Response]:
         try:
             with http_call(self.url + path, body, self._api_key, _SILENCE_SECONDS) as reply:
-                if reply.status != http.HTTPStatus.OK:
-                    words = reply.read(300).decode(errors="replace")
-                    raise MkdError(f"{self.url} answered {reply.status}: {words}")
+                if reply.status_code != httpx.codes.OK:
+                    words = next(reply.iter_text(300), "")
+                    raise MkdError(f"{self.url} answered {reply.status_code}: {words}")
                 yield reply
-        except (OSError, http.client.HTTPException) as error:
-            raise MkdError(f"cannot call {self.url}: {getattr(error, 'strerror', None) or error}") from None
+        except httpx.HTTPError as error:
+            raise MkdError(f"cannot call {self.url}: {error}") from None
         except (ValueError, LookupError, TypeError) as error:
             raise MkdError(f"{self.url} does not answer as OpenAI's API does ({error!r})") from None
+
+
+def _lines(reply: httpx.Response) -> Iterator[bytes]:
+    """`iter_lines` would also break at Unicode's line separators, which generated text may hold."""
+    rest = b""
+    for chunk in reply.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from lines
 
 
 def summary(
@@ -125,4 +133,4 @@ def summary(
 
 
 def _percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
-    return {f"p{share}": float(np.percentile(seconds, share)) for share in (50, 95)} if seconds else None
+    return {f"p{rank}": float(np.percentile(seconds, rank)) for rank in (50, 95)} if seconds else None

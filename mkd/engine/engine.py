@@ -9,6 +9,7 @@ import numpy as np
 
 from mkd.base import validate
 from mkd.base.display import html_fields
+from mkd.base.http_call import key_from_environment
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
 from mkd.engine import sizing, steering
@@ -18,10 +19,11 @@ from mkd.engine.intake import Intake
 from mkd.engine.model import Model, load_model, setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.page_map import PageMap, page_map
-from mkd.engine.pools import open_pools
 from mkd.engine.reports import Score, Stats, range_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
+from mkd.remote.client import PrefillClient
+from mkd.remote.transfer import Transfer
 from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Completion, Event, Observer, Place, Request
 from mkd.scheduler.scheduler import Scheduler
@@ -86,7 +88,23 @@ class Engine:
         self.name, self.tokenizer, self.max_context = model.name, model.tokenizer, fit.sizes.max_context
         self._model, self._options, self._fit = model, options, fit
         self._intake = Intake(model, fit.sizes)
-        self._workers, self._scheduler, self._client = open_pools(model, options, fit.sizes)
+        if options.role != "both" and model.decode_weights.setup.mesh.is_multi_process:
+            raise OptionError(
+                "a prefill or decode process must have its mesh to itself, and this one spans several"
+            )
+        weights = model.prefill_weights, model.decode_weights, model.packed_decode_weights()
+        self._workers = Workers(*weights, fit.sizes, options.integrity)
+        self._client = self._connect_to_prefill() if options.prefill_urls else None
+        self._scheduler = Scheduler(
+            self._workers,
+            fit.sizes,
+            prefix_cache=options.prefix_cache,
+            replay_faults=options.on_fault == "replay",
+            check_receipts=options.integrity == "full",
+            overlap=options.overlap,
+            prefill_is_apart=self._workers.are_apart,
+            fetch=self._client.fetch if self._client else None,
+        )
         self._stages = self._scheduler.stages
         self._guard = Guard(self._scheduler)
         self._has_warned = False
@@ -313,6 +331,17 @@ class Engine:
     def _repr_html_(self) -> str:
         return html_fields(self.name, summary(self.describe(), self.stats(), self.max_context))
 
+    def _connect_to_prefill(self) -> PrefillClient:
+        options = self._options
+        return PrefillClient(
+            options.prefill_urls,
+            self._model.terms(self.sizes.page_size, options.integrity),
+            Transfer(options.transfer_host, self.decode_weights.setup.mesh.devices.flat[0]),
+            self._workers.decode.payload_shape,
+            options.prefill_api_key or key_from_environment(),
+            options.prefill_timeout,
+        )
+
     def _step(self) -> list[Request]:
         changed = self._guard.change(lambda: self._workers.meter.within_a_step(self._scheduler.step))
         if not self._has_warned and (message := range_warning(self._stages.counts, self._workers)):
@@ -323,7 +352,7 @@ class Engine:
     def _is_known(self, request: Request) -> bool:
         with self._guard.lock:
             return isinstance(request, Request) and (
-                request.finish_reason is not None or self._stages.live.get(request.id) is request
+                request.finish_reason is not None or self._stages.state_of(request) is not None
             )
 
     def _is_live(self, request: Request) -> bool:

@@ -17,6 +17,8 @@ _Result = TypeVar("_Result")
 
 
 class Guard:
+    """Everything that changes the scheduler goes through this."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.lock = threading.RLock()
         self._scheduler = scheduler
@@ -78,7 +80,6 @@ class Guard:
 
     def _cancel_pending(self) -> None:
         while self._to_cancel:
-            request = self._to_cancel[0]
-            if self._scheduler.stages.live.get(request.id) is request:
-                self._scheduler.cancel(request)
+            if state := self._scheduler.stages.state_of(self._to_cancel[0]):
+                self._scheduler.cancel(state)
             self._to_cancel.popleft()  # last, so that an interrupt loses none

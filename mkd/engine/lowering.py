@@ -14,7 +14,7 @@ from mkd.engine.options import Options
 from mkd.engine.sizing import DEFAULT_CHUNK
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.plans import LARGEST_BATCH, Sizes
-from mkd.worker import batch, compiled
+from mkd.worker import compiled, layout
 from mkd.worker.stacking import packed
 
 _PAGES = 16384  # the pool's size changes no kernel
@@ -46,15 +46,15 @@ class StepsWithoutData:
     def lower(self, rows: int, tokens: int = 1) -> jax.stages.Lowered:
         mesh, structure = self._setup.mesh, jax.tree.structure(self._cache.layers)
         specs = compiled.specs_of(self._cache)
-        step = compiled.step(self._setup.phase, mesh, specs, self._sizes.table_width, draws=True)
+        inputs = layout.inputs_layout(self._sizes.table_width, tokens)
+        step = compiled.step(self._setup.phase, mesh, specs, inputs, draws=True)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return step.lower(
                 *compiled.FlatCache.of(self._cache), structure, Options.integrity, self._others(rows, tokens)
             )
 
     def _others(self, rows: int, tokens: int) -> dict[str, Any]:
-        table = batch.page_table([], rows, self._sizes.table_width)
-        words = batch.words([], table, tokens)
+        words = layout.write_inputs([], rows, layout.inputs_layout(self._sizes.table_width, tokens))
         return {
             "weights": self._weights,
             "words": jax.ShapeDtypeStruct(words.shape, words.dtype, sharding=self._whole),

@@ -7,13 +7,15 @@ import numpy as np
 
 from mkd.base.display import html_table, table
 from mkd.errors import Stamp
-from mkd.scheduler.request import Request
+from mkd.scheduler.state import RequestState
 
 _HEADER = ("request", "entry", "page", "expected", "found", "")
 
 
 @dataclass(frozen=True)
 class MappedPage:
+    """One entry of a request's row."""
+
     request_id: int
     entry: int  # its place in the request's row of the table
     page: int
@@ -22,6 +24,8 @@ class MappedPage:
 
 
 class PageMap(tuple[MappedPage, ...]):
+    """It prints as a table."""
+
     def __repr__(self) -> str:
         return table(_HEADER, self._cells())
 
@@ -39,13 +43,13 @@ class PageMap(tuple[MappedPage, ...]):
         ]
 
 
-def page_map(requests: Iterable[Request], stamps: np.ndarray, page_size: int) -> PageMap:
+def page_map(states: Iterable[RequestState], stamps: np.ndarray, page_size: int) -> PageMap:
     mapped = []
-    for request in requests:
-        assert request.holding
-        for entry, digest in enumerate(request.ledger.page_digests(request.computed, page_size)):
-            page, length = request.holding.pages[entry], min((entry + 1) * page_size, request.computed)
-            expected = Stamp(request.holding.generations[entry], digest, length)
+    for state in states:
+        assert state.holding
+        for entry, digest in enumerate(state.ledger.page_digests(state.computed, page_size)):
+            page, length = state.holding.pages[entry], min((entry + 1) * page_size, state.computed)
+            expected = Stamp(state.holding.generations[entry], digest, length)
             found = Stamp(*stamps[page].tolist()) if page < len(stamps) else None
-            mapped.append(MappedPage(request.id, entry, page, expected, found))
+            mapped.append(MappedPage(state.id, entry, page, expected, found))
     return PageMap(mapped)

@@ -9,14 +9,16 @@ from mkd.memory import byte_counts
 from mkd.scheduler.stages import Counts, Stages
 from mkd.worker.workers import Workers
 
-# One outlying channel in one layer of a large model is about three times this share of its KV.
+# One outlying channel in one layer of a large model is about three times this fraction of its KV.
 _SATURATION_THAT_MATTERS = 1e-5
-# Gaussian values lose this share when they are so small that most have fewer than FP8's three bits.
+# Gaussian values lose this fraction when they are so small that most have fewer than FP8's three bits.
 _UNDERFLOW_THAT_MATTERS = 0.02
 
 
 @dataclass(frozen=True)
 class Score:
+    """How likely the model finds a continuation."""
+
     token_ids: list[int]  # the continuation's
     logprobs: list[float]  # one for each of them
     logits: np.ndarray | None  # float32 [tokens, vocab], on request
@@ -43,8 +45,8 @@ class Stats:
     decode_tokens: int  # rows of decode steps, replays included
     compilations: int  # executables built, or fetched from the cache on disk
     compile_seconds: float
-    failed_prefills: int = 0  # attempts on a prefill process, whether or not another then succeeded
-    underflowed_values: int = 0  # of prompts' KV, which an FP8 decode cache holds as zero
+    failed_prefills: int  # attempts on a prefill process, whether or not another then succeeded
+    underflowed_values: int  # of prompts' KV, which an FP8 decode cache holds as zero
 
     def _repr_html_(self) -> str:
         return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})
@@ -56,7 +58,7 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
     kv_tokens = sizes.decode_pages * sizes.page_size
     if will_restart:
         pages_in_use, running = 0, 0
-        waiting = sum(not request.finish_reason for request in stages.live.values())
+        waiting = sum(not state.request.finish_reason for state in stages.live.values())
     else:
         pages_in_use = stages.prefill_allocator.in_use + stages.decode_allocator.in_use
         waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
@@ -81,10 +83,10 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
 
 def range_warning(counts: Counts, workers: Workers) -> str | None:
     """If KV does not fit its format, at either end. Only a user's format or scales can cause that."""
-    share = workers.meter.underflowed_values / max(workers.meter.values_watched_for_underflow, 1)
-    if share > _UNDERFLOW_THAT_MATTERS:
+    fraction = workers.meter.underflowed_values / max(workers.meter.values_watched_for_underflow, 1)
+    if fraction > _UNDERFLOW_THAT_MATTERS:
         return (
-            f"{share:.0%} of KV values underflowed to zero, being too small for the cache's scale; "
+            f"{fraction:.0%} of KV values underflowed to zero, being too small for the cache's scale; "
             "kv='bf16' avoids that"
         )
     if not (saturated := workers.meter.saturated_values):

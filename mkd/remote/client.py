@@ -1,7 +1,6 @@
 """The decode process's side. Each request has a thread, which does all the waiting so that no step does."""
 
 import contextlib
-import http.client
 import json
 import logging
 import secrets
@@ -11,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
+import httpx
 import jax
 
 from mkd.base import jax_settings
@@ -23,7 +23,7 @@ from mkd.remote.messages import Message
 from mkd.remote.peers import Peer, Peers
 from mkd.remote.terms import Terms, disagreement
 from mkd.remote.transfer import Transfer, resolve
-from mkd.scheduler.plans import PrefillRequest, PrefillResult
+from mkd.scheduler.work import PrefillRequest, PrefillResult
 
 _log = logging.getLogger("mkd.remote")
 
@@ -39,10 +39,14 @@ class _Refusal(_Failure):
 
 
 class _Damage(_Failure):
+    """Pages changed on their way."""
+
     kind = "checksum"
 
 
 class PrefillClient:
+    """It sends each prompt to one of the prefill processes, and tries another if that fails."""
+
     def __init__(
         self,
         urls: Sequence[str],
@@ -112,7 +116,7 @@ class PrefillClient:
     @jax_settings.running
     def _attempt(self, peer: Peer, request: PrefillRequest) -> PrefillResult:
         with self._call(peer, messages.write_request(request, self._name, self._timeout)) as reply:
-            for line in reply:
+            for line in reply.iter_lines():
                 message = json.loads(line)
                 if "offer" in message:  # even an abandoned one is pulled, since that frees it at once
                     return self._pull(peer, request, message["offer"])
@@ -139,7 +143,7 @@ class PrefillClient:
     def _greet(self, peer: Peer) -> None:
         self._peers.mark_down(peer)
         with self._call(peer, None) as reply:
-            self._accept_terms(peer, json.load(reply))
+            self._accept_terms(peer, json.loads(reply.read()))
 
     def _accept_terms(self, peer: Peer, message: Message) -> None:
         if problem := disagreement(self._terms, message["terms"]):
@@ -149,18 +153,18 @@ class PrefillClient:
         self._peers.mark_up(peer, int(message["pool_pages"]), int(message["longest_prompt"]))
 
     @contextlib.contextmanager
-    def _call(self, peer: Peer, body: Message | None) -> Iterator[http.client.HTTPResponse]:
+    def _call(self, peer: Peer, body: Message | None) -> Iterator[httpx.Response]:
         """Whatever goes wrong with the peer, here or in the caller's block, is raised as a failure."""
         try:
             if self._transfer.is_loopback and not _is_loopback(peer.url):
                 raise _Refusal("it must connect back, so set transfer_host to an address that it can reach")
             with http_call(peer.url + messages.ROUTE, body, self._api_key, self._timeout) as reply:
-                if reply.status != http.HTTPStatus.OK:
+                if reply.status_code != httpx.codes.OK:
                     raise _refusal(reply)
                 yield reply
-        except TimeoutError:
+        except (TimeoutError, httpx.TimeoutException):
             raise _Failure(f"it was silent for {self._timeout:g} s (prefill_timeout)") from None
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, httpx.HTTPError) as error:
             raise _Failure(getattr(error, "strerror", None) or str(error)) from None
         except (ValueError, KeyError, TypeError) as error:
             raise _Refusal(f"its reply is not that of a prefill process ({error!r})") from None
@@ -170,9 +174,9 @@ def _is_loopback(url: str) -> bool:
     return resolve(urllib.parse.urlsplit(url).hostname or "").is_loopback
 
 
-def _refusal(reply: http.client.HTTPResponse) -> _Failure:
-    if reply.status == http.HTTPStatus.NOT_FOUND:
+def _refusal(reply: httpx.Response) -> _Failure:
+    if reply.status_code == httpx.codes.NOT_FOUND:
         return _Refusal("it is not a prefill process; start it with mkd serve --role prefill")
-    if reply.status == http.HTTPStatus.UNAUTHORIZED:
+    if reply.status_code == httpx.codes.UNAUTHORIZED:
         return _Refusal("it refused the API key; set prefill_api_key or MKD_API_KEY")
-    return _Failure(f"status {reply.status}: {reply.read(400).decode(errors='replace')}")
+    return _Failure(f"status {reply.status_code}: {next(reply.iter_text(400), '')}")

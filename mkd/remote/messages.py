@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mkd.cache.receipt import Receipt
-from mkd.scheduler.plans import Prediction, PrefillRequest, PrefillResult
+from mkd.scheduler.work import Prediction, PrefillRequest, PrefillResult
 
 ROUTE = "/prefill"
 HEARTBEAT_SECONDS = 0.2
@@ -37,7 +37,7 @@ def write_request(request: PrefillRequest, client: str, seconds: float) -> Messa
 
 
 def write_result(result: PrefillResult) -> Message:
-    """All but its parts."""
+    """All but its payloads."""
     token, logprob, receipt, logits = result.prediction
     return {
         "token": token,
@@ -48,7 +48,7 @@ def write_result(result: PrefillResult) -> Message:
     }
 
 
-def read_result(offer: Message, parts: Sequence[object]) -> PrefillResult:
+def read_result(offer: Message, payloads: Sequence[object]) -> PrefillResult:
     logits = np.frombuffer(base64.b64decode(offer["logits"]), "<f4") if offer["logits"] else None
     prediction = Prediction(int(offer["token"]), float(offer["logprob"]), Receipt(*offer["receipt"]), logits)
-    return PrefillResult(prediction, int(offer["cached_tokens"]), parts)
+    return PrefillResult(prediction, int(offer["cached_tokens"]), payloads)

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from mkd.scheduler.plans import PrefillRequest
+from mkd.scheduler.work import PrefillRequest
 
 _PROBE_EVERY_SECONDS = 1.0
 _REPORTS_LAST_SECONDS = 2.0
@@ -16,6 +16,8 @@ _REPORTS_LAST_SECONDS = 2.0
 
 @dataclass(eq=False)
 class Peer:
+    """What this process knows of one prefill process."""
+
     url: str
     pool_pages: int = 0
     longest_prompt: int = sys.maxsize  # until it has said

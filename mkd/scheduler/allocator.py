@@ -1,6 +1,7 @@
 """Who holds which page of one pool. The free list is also the prefix cache's eviction order."""
 
 import itertools
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -10,6 +11,8 @@ _ROUNDS_SEARCHED = 4  # of the devices, at the head of the free list
 
 
 class Lease(NamedTuple):
+    """The right to a page. It lapses when the page is granted again, under the next generation."""
+
     page: int
     generation: int
 
@@ -19,11 +22,13 @@ class Allocator:
 
     def __init__(self, pages: int, devices: int = 1) -> None:
         """If the pages are divided among `devices`, in runs, each request's go round them where they can."""
-        self._devices, self._share = devices, pages // devices
+        self._devices, self._shard_pages = devices, pages // devices
         self.generations = [0] * pages
         self.holders = [0] * pages
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(
-            device * self._share + page for page in range(self._share) for device in range(devices)
+            device * self._shard_pages + page
+            for page in range(self._shard_pages)
+            for device in range(devices)
         )
         self.retired = 0
         self.grants = 0
@@ -47,10 +52,10 @@ class Allocator:
 
     def _page_after(self, last: int) -> int:
         """Rows that grow in step would otherwise each draw from one device. Unkeyed pages still go first."""
-        wanted = (last // self._share + 1) % self._devices
+        wanted = (last // self._shard_pages + 1) % self._devices
         soonest = list(itertools.islice(self.free, _ROUNDS_SEARCHED * self._devices))
         may_evict = soonest[0] in self._keys_by_page
-        there = (page for page in soonest if page // self._share == wanted)
+        there = (page for page in soonest if page // self._shard_pages == wanted)
         return next((page for page in there if may_evict or page not in self._keys_by_page), soonest[0])
 
     def release(self, lease: Lease) -> None:
@@ -93,3 +98,34 @@ class Allocator:
         for key in keys:
             if key in self._pages_by_key:
                 del self._keys_by_page[self._pages_by_key.pop(key)]
+
+
+class Holding:
+    """One sequence's pages in one pool.
+
+    Its row of the page table is built from the leases that it was granted. Nothing is read back from the
+    allocator or the device, which is what makes the check more than a tautology.
+    """
+
+    def __init__(self, allocator: Allocator, leases: Iterable[Lease] = ()) -> None:
+        self.allocator = allocator
+        self.leases: list[Lease] = []
+        # The same again, in the form that a table takes.
+        self.pages, self.generations = array("I"), array("I")
+        for lease in leases:
+            self.add(lease)
+
+    def add(self, lease: Lease) -> None:
+        self.pages.append(lease.page)
+        self.generations.append(lease.generation)
+        self.leases.append(lease)
+
+    def grow(self, pages: int) -> None:
+        while len(self.leases) < pages:
+            self.add(self.allocator.grant(self.leases))
+
+    def release(self, keeping: int = 0) -> None:
+        # Last page first: a prefix's tail is of no use without its head, so the tail is evicted first.
+        while len(self.leases) > keeping:
+            self.allocator.release(self.leases.pop())
+        del self.pages[keeping:], self.generations[keeping:]

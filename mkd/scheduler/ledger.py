@@ -12,50 +12,69 @@ import numpy as np
 
 from mkd.cache.digest import WORD, token_hash
 from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, host_logits_word, seal
+from mkd.config import Phase
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import Draw
+from mkd.scheduler.request import Request
+from mkd.scheduler.work import Prediction
+
+_FEW_TOKENS = 16  # are hashed faster without NumPy
+
+
+class Digests:
+    """The digest of every prefix of one sequence."""
+
+    def __init__(self, by_length: Sequence[int] = (0,)) -> None:
+        self.by_length = array("I", by_length)
+
+    def extend(self, tokens: Sequence[int], phase: Phase) -> None:
+        digests, start = self.by_length, len(self.by_length) - 1
+        if len(tokens) <= _FEW_TOKENS:
+            for position, token in enumerate(tokens, start):
+                digests.append((digests[-1] + token_hash(token, position, phase)) & WORD)
+            return
+        positions = np.arange(start, start + len(tokens), dtype=np.uint32)
+        hashes = token_hash(np.array(tokens, np.uint32), positions, phase)
+        digests.frombytes((np.cumsum(hashes, dtype=np.uint32) + np.uint32(digests[-1])).tobytes())
+
+    def by_page(self, length: int, page_size: int) -> array:
+        """What the pages' stamps hold when `length` tokens are cached."""
+        return self.by_length[page_size:length:page_size] + self.by_length[length : length + 1]
 
 
 class Ledger:
-    def __init__(
-        self, prompt: list[int], generated: list[int], forced: Sequence[int], draw: Draw | None
-    ) -> None:
-        """The lists are the request's own, and `generated` grows."""
-        self._prompt, self._generated, self._forced = prompt, generated, forced
-        self._draw = (
-            draw_word(_bits(draw.temperature), _bits(draw.top_p), draw.top_k, *draw.seed) if draw else 0
-        )
-        self._digests = array("I", [0])  # entry n is the digest of the first n tokens
+    """The digests and receipts that one request expects."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._digests, self._draw = request, Digests(), 0
+        if draw := request.draw:
+            self._draw = draw_word(_bits(draw.temperature), _bits(draw.top_p), draw.top_k, *draw.seed)
+        self._digests.extend(request.prompt_token_ids, "prefill")
 
     def page_digests(self, length: int, page_size: int) -> array:
-        """For each page, when `length` tokens are cached."""
-        if length >= len(self._digests):
-            self._catch_up()
-        return self._digests[page_size:length:page_size] + self._digests[length : length + 1]
+        return self._digests_up_to(length).by_page(length, page_size)
 
-    def receipt(
-        self, length: int, lease: Lease, token: int, logprob: float, logits: np.ndarray | None = None
-    ) -> Receipt:
-        """The one that must come with `token` and `logits`, from a step that left `length` tokens cached."""
-        digests, index = self._digests, len(self._generated)
-        if length >= len(digests):
-            self._catch_up()
-        digest = digests[length] if length < len(digests) else digests[-1]
-        forced = self._forced[index] if index < len(self._forced) else NOT_FORCED
-        sealed = seal(lease.page, digest, self._draw, forced, token, _bits(logprob), host_logits_word(logits))
+    def receipt(self, length: int, lease: Lease, prediction: Prediction) -> Receipt:
+        """The one that must come with this prediction, from a step that left `length` tokens cached."""
+        digests = self._digests_up_to(length).by_length
+        digest = digests[min(length, len(digests) - 1)]
+        index, forced = len(self._request.token_ids), self._request.forced
+        sealed = seal(
+            lease.page,
+            digest,
+            self._draw,
+            forced[index] if index < len(forced) else NOT_FORCED,
+            prediction.token,
+            _bits(prediction.logprob),
+            host_logits_word(prediction.logits),
+        )
         return Receipt(lease.page, lease.generation, digest, length, sealed)
 
-    def _catch_up(self) -> None:
-        digests, prompt = self._digests, len(self._prompt)
-        if len(digests) == 1:
-            hashes = token_hash(
-                np.array(self._prompt, np.uint32), np.arange(prompt, dtype=np.uint32), "prefill"
-            )
-            digests.frombytes(np.cumsum(hashes, dtype=np.uint32).tobytes())
-        position = len(digests) - 1
-        for token in self._generated[position - prompt :]:
-            digests.append((digests[-1] + token_hash(token, position, "decode")) & WORD)
-            position += 1
+    def _digests_up_to(self, length: int) -> Digests:
+        """Or as far as the request has tokens."""
+        if length > (hashed := len(self._digests.by_length) - 1):
+            generated = hashed - len(self._request.prompt_token_ids)
+            self._digests.extend(self._request.token_ids[generated:], "decode")
+        return self._digests
 
 
 def _bits(value: float) -> int:

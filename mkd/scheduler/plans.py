@@ -1,19 +1,11 @@
-"""What passes between the scheduler and the device. A plan is immutable, and refers to no live request."""
+"""The sizes of an engine's pools, and the few shapes to which its steps are padded."""
 
-import itertools
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
-
-import numpy as np
+from typing import NamedTuple
 
 from mkd.base.arithmetic import bucket_for, buckets, ceil_div
-from mkd.cache.receipt import Receipt
 from mkd.config import Phase
-from mkd.errors import Fault
-from mkd.scheduler.allocator import Lease
 from mkd.scheduler.settings import Settings
 
 LARGEST_BATCH = 4096
@@ -22,6 +14,8 @@ _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
 
 @dataclass(frozen=True)
 class Sizes:
+    """What an engine chose, from its options and the memory that it found."""
+
     page_size: int
     prefill_pages: int
     decode_pages: int
@@ -55,11 +49,10 @@ class Sizes:
     def decode_heights(self) -> list[int]:
         """The numbers of rows to which a decode step is padded."""
         heights = buckets(1, self.max_batch)
+        if not self.has_few_shapes:
+            return heights
         # Rows of padding read no KV and no expert, so up to 32 they should cost a GPU little.
-        is_kept = (
-            height in (2, heights[-1]) or height >= 32 or not self.has_few_shapes for height in heights
-        )
-        return list(itertools.compress(heights, is_kept))
+        return [height for height in heights if height in (2, heights[-1]) or height >= 32]
 
     def step_shapes(self, phase: Phase) -> list[tuple[int, int]]:
         """The rows, and tokens a row, of every step that the phase can run."""
@@ -94,89 +87,3 @@ class Draw(NamedTuple):
         if settings.is_greedy:
             return None
         return cls(settings.temperature, settings.top_p, settings.top_k, divmod(seed % 2**64, 2**32))
-
-
-class Row(NamedTuple):
-    """One request's part in one step."""
-
-    request_id: int
-    pages: memoryview  # uint32, read-only, as are the next two. NumPy would cost microseconds a row.
-    generations: memoryview
-    digests: memoryview  # of the pages that hold cached tokens
-    start: int  # tokens already cached
-    tokens: tuple[int, ...]  # that the step adds; see `result_of_row`
-    draw: Draw | None
-    forced: int  # the token to take, or -1
-    wants_logits: bool
-
-
-def result_of_row(row: int) -> int:
-    """Stands for the token that the previous decode step chooses in that row. It is negative, as no id is."""
-    return ~row
-
-
-class StepPlan(NamedTuple):
-    phase: Phase
-    rows: tuple[Row, ...]
-
-
-class HandoffPlan(NamedTuple):
-    request_id: int
-    source: Row | Sequence[object]  # a row of the prefill pool that adds no tokens, or an answer's parts
-    first_entry: int  # earlier pages are already in the decode pool
-    leases: tuple[Lease, ...]  # in the decode pool, for that entry and the rest of the prompt
-
-
-class Prediction(NamedTuple):
-    token: int
-    logprob: float
-    receipt: Receipt
-    logits: np.ndarray | None = None
-
-
-Plan = StepPlan | HandoffPlan
-Outcomes = Sequence[Prediction | Fault]  # of a step, one for each row; of a handoff, its faults
-
-
-class Pending(NamedTuple):
-    wait: Callable[[], Outcomes]
-    is_ready: Callable[[], bool]
-
-
-class Device(Protocol):
-    """What the scheduler needs of the workers."""
-
-    def launch(self, plan: Plan) -> Pending:
-        """Start the work, and do not wait for it."""
-        ...
-
-    def export(self, source: Row, first_entry: int) -> Sequence[object]:
-        """The row's pages from that entry on, as the parts of an answer. This does not wait either."""
-        ...
-
-    def reset(self) -> None:
-        """Forget what both pools hold."""
-        ...
-
-
-class PrefillRequest(NamedTuple):
-    """What a request needs of a prefill process."""
-
-    request_id: int
-    prompt: Sequence[int]
-    prefix_keys: Sequence[bytes]
-    cache_salt: str
-    entries: range  # the pages to send
-    draw: Draw | None
-    forced: int
-    wants_logits: bool
-    is_abandoned: threading.Event
-
-
-class PrefillResult(NamedTuple):
-    prediction: Prediction  # of the first token
-    cached_tokens: int
-    parts: Sequence[object]  # the pages, on a device
-
-
-Fetch = Callable[[PrefillRequest], Future[PrefillResult | Fault]]

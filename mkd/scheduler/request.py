@@ -1,8 +1,7 @@
-"""A request: what was asked, what has been generated, and where its KV is."""
+"""A request as its user sees it: what was asked, and what has been generated."""
 
-import hashlib
 import time
-from collections.abc import Callable, Hashable, Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +9,9 @@ import numpy as np
 
 from mkd.base.display import html_fields
 from mkd.errors import Fault
-from mkd.scheduler.holding import Holding
-from mkd.scheduler.ledger import Ledger
-from mkd.scheduler.plans import Draw, PrefillResult
+from mkd.scheduler.plans import Draw
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.work import PrefillResult
 from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall
 from mkd.text.stream import TextStream
@@ -26,6 +24,8 @@ Chooser = Callable[[np.ndarray, Sequence[int], int], int]
 
 @dataclass(frozen=True)
 class Completion:
+    """The output of a request that has ended."""
+
     text: str  # without control tokens, the stop string, reasoning or tool calls
     token_ids: list[int]  # with the token that ended it
     logprobs: list[float]  # the model's own, before temperature
@@ -46,10 +46,6 @@ class Completion:
         if self.tool_calls:
             message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         return message
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        absent_from_older_pickles = {"token_times": [], "reasoning_content": "", "tool_calls": []}
-        vars(self).update(absent_from_older_pickles | state)
 
     def _repr_html_(self) -> str:
         fields = {
@@ -105,7 +101,7 @@ class Request:
 
     Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `token_times`, `text`, `reasoning_content`,
     `tool_calls`, `observations`, `cached_tokens`, `faults` and `finish_reason`, which is None until the
-    request ends. The other attributes belong to the scheduler.
+    request ends.
     """
 
     def __init__(
@@ -137,18 +133,12 @@ class Request:
         self.draw = None if choose else Draw.of(settings, seed)
         self.forced = forced  # the first tokens, taken instead of sampling
         self.observe = observe
-        self.ledger = Ledger(prompt, self.token_ids, forced, self.draw)
         self._reply_form = reply_form
         self._unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
         self._start_text()
         self.group: Hashable = None  # the engine is shared evenly among groups
         self.export: Export | None = None
         self.submitted_at = 0.0
-        self.holding: Holding | None = None
-        self.evictions = 0  # times that it has left its stage, other than for the next
-        self.computed = 0  # tokens, prompt first, whose KV is in the holding
-        self.prefix_keys: list[bytes] = []
-        self.may_share_decode_pages = True
         self._end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
         self._spelling = spelling
         self._reported = Place()
@@ -176,39 +166,6 @@ class Request:
     @property
     def wants_logits(self) -> bool:
         return self.observe is not None or self.choose is not None
-
-    @property
-    def known(self) -> int:
-        return len(self.prompt_token_ids) + len(self.token_ids)
-
-    @property
-    def most_cached(self) -> int:
-        """The last token is never fed back, so it needs no KV."""
-        return len(self.prompt_token_ids) + self.settings.max_tokens - 1
-
-    def token_at(self, position: int) -> int:
-        """A generated token, by its position after the prompt's start."""
-        return self.token_ids[position - len(self.prompt_token_ids)]
-
-    def forced_after(self, cached: int) -> int:
-        """The token to take, or -1, in a step that leaves so many cached. A replay's choices are dropped."""
-        if not self.forced:
-            return -1
-        index = max(len(self.token_ids), cached - len(self.prompt_token_ids))
-        return self.forced[index] if index < len(self.forced) else -1
-
-    def note_cached(self, tokens: int) -> None:
-        if not self.token_ids:  # a replay finds its own pages
-            self.cached_tokens = tokens
-
-    def compute_prefix_keys(self, page_size: int) -> None:
-        """A chained 256-bit hash for each full page of the prompt."""
-        tokens = np.array(self.prompt_token_ids, np.uint32)
-        key, keys = hashlib.sha256(self.settings.cache_salt.encode(errors="surrogatepass")).digest(), []
-        for end in range(page_size, len(tokens) + 1, page_size):
-            key = hashlib.sha256(key + tokens[end - page_size : end].tobytes()).digest()
-            keys.append(key)
-        self.prefix_keys = keys
 
     def record(self, token: int, logprob: float, logits: np.ndarray | None) -> None:
         if self.choose and logits is not None and len(self.token_ids) >= len(self.forced):
@@ -278,14 +235,8 @@ class Request:
             stream.calls[place.calls :],
             stream.token_fields[place.token_fields :],
         )
-        lists: list[Sized] = [
-            self.token_ids,
-            stream.pieces,
-            stream.reasoning,
-            stream.calls,
-            stream.token_fields,
-        ]
-        return event, Place(*map(len, lists))
+        outputs = self.token_ids, stream.pieces, stream.reasoning, stream.calls, stream.token_fields
+        return event, Place(*map(len, outputs))
 
     def completion(self) -> Completion:
         assert self.finish_reason

@@ -1,19 +1,39 @@
 """Continuous batching over two pools. A step prefills about one chunk, then decodes one token for all.
 
-Each piece of work is planned on the host, launched on the device, and recorded when its result is in.
+Each piece of work is scheduled on the host, launched on the device, and recorded when its result is in.
+Nothing reaches a request until it has been checked against that request.
+
 Overlap changes only which result is recorded: the next decode step is launched first, and takes its input
 tokens on the device. A request that turns out to have ended has had one spare row, which is dropped.
 """
 
-from mkd.scheduler import planning
-from mkd.scheduler.plans import Device, Fetch, HandoffPlan, Plan, Sizes, StepPlan
-from mkd.scheduler.recorder import Claim, Flight, Recorder
+from collections import Counter
+from collections.abc import Sequence
+
+from mkd.errors import Fault
+from mkd.scheduler.allocator import Lease
+from mkd.scheduler.plans import Sizes
 from mkd.scheduler.remote_prefill import RemotePrefill
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
+from mkd.scheduler.state import RequestState
+from mkd.scheduler.work import (
+    Device,
+    Fetch,
+    Import,
+    InFlight,
+    Prediction,
+    PrefillResult,
+    Row,
+    Step,
+    result_of_row,
+)
+from mkd.text.cursor import DeadEnd
 
 
 class Scheduler:
+    """The host's loop: `step`, then what it schedules, then what it records."""
+
     def __init__(
         self,
         device: Device,
@@ -29,110 +49,288 @@ class Scheduler:
         """Prefill is apart if it has devices of its own. With `fetch`, other processes do it."""
         self.device, self.sizes = device, sizes
         self.stages = Stages(sizes, prefix_cache)
-        self.recorder = Recorder(
-            self.stages, device.export, replay_faults=replay_faults, check_receipts=check_receipts
-        )
-        self._remote = RemotePrefill(self.stages, self.recorder, fetch) if fetch else None
+        self._remote = RemotePrefill(self.stages, fetch) if fetch else None
+        self._replay_faults, self._check_receipts = replay_faults, check_receipts
         self._overlap, self._prefill_runs_beside = overlap, overlap and prefill_is_apart
-        self._forget_flights()
+        self._changed: dict[int, Request] = {}  # gained a token or ended, and not yet returned by a step
+        self._forget_work_in_flight()
+
+    def step(self) -> list[Request]:
+        """Returns the requests that gained a token or ended in it."""
+        if self._remote:
+            self._prefill_elsewhere(self._remote)
+        else:
+            self._prefill()
+        self._decode()
+        if self._remote:
+            self._remote.abandon_unwanted()
+        changed, self._changed = list(self._changed.values()), {}
+        return changed
+
+    def cancel(self, state: RequestState) -> None:
+        state.request.end_early("cancelled")
+        self._changed.pop(state.id, None)
+        self.stages.evict(state)
+        if self._remote:
+            self._remote.abandon_unwanted()
 
     def restart(self) -> None:
         """Forget both pools and queue every unfinished request for replay. Any state may precede this."""
         self.device.reset()
         self.stages.queue_everything()
-        self._forget_flights()
+        self._forget_work_in_flight()
 
-    def cancel(self, request: Request) -> None:
-        request.end_early("cancelled")
-        self.recorder.changed.pop(request.id, None)
-        self.stages.evict(request)
-        if self._remote:
-            self._remote.abandon_lapsed()
-
-    def step(self) -> list[Request]:
-        """Returns the requests that gained a token or ended in it."""
-        if self._remote:
-            self._remote.send()
-            for plan in self._remote.arrivals():
-                self._handoffs.append(self._launch(plan))
-            self._decode()
-            self._remote.abandon_lapsed()
-        else:
-            self._prefill()
-            self._decode()
-        changed, self.recorder.changed = list(self.recorder.changed.values()), {}
-        return changed
-
-    def _forget_flights(self) -> None:
-        self.ahead: Flight | None = None  # the decode step that was launched for the next `step`
-        self._prefill_flight: Flight | None = None
-        self._handoffs: list[Flight] = []
+    def _forget_work_in_flight(self) -> None:
+        self.ahead: InFlight[Step] | None = None  # the decode step that was launched for the next `step`
+        self._prefill_in_flight: InFlight[Step] | None = None
+        self._imports: list[InFlight[Import]] = []
         self._is_turn_of_the_shortest = False
         if self._remote:
-            self._remote.abandon_lapsed()
+            self._remote.abandon_unwanted()
 
-    def _launch(self, plan: Plan) -> Flight:
-        ids = [plan.request_id] if isinstance(plan, HandoffPlan) else [row.request_id for row in plan.rows]
-        return Flight(plan, self.device.launch(plan), [Claim.of(self.stages.live[id]) for id in ids])
+    # The loop.
 
     def _prefill(self) -> None:
         chunk, spent = self.sizes.prefill_chunk, 0
         while True:
-            if flight := self._prefill_flight:
-                if self._prefill_runs_beside and self.stages.decoding and not flight.pending.is_ready():
+            if launched := self._prefill_in_flight:
+                if self._prefill_runs_beside and self.stages.decoding and not launched.is_ready():
                     return
-                self._prefill_flight = None
-                self.recorder.record(flight)
+                self._prefill_in_flight = None
+                self._record(launched)
             # Only now, or an export would queue behind a prefill step, and decode behind the export.
             self._hand_off()
             budget = self.sizes.prefill_budget if self.stages.decoding else None
             if spent >= (budget or chunk):
                 return
-            if not (plan := self._plan_prefill(min(chunk, budget - spent) if budget else chunk)):
+            if not (rows := self._schedule_prefill(min(chunk, budget - spent) if budget else chunk)):
                 return
-            self._prefill_flight = self._launch(plan)
-            spent += sum(len(row.tokens) for row in plan.rows)
-
-    def _plan_prefill(self, room: int) -> StepPlan | None:
-        """While the oldest prompt needs several steps, every other step goes to the shortest."""
-        was_their_turn, self._is_turn_of_the_shortest = self._is_turn_of_the_shortest, False
-        if was_their_turn and (plan := planning.plan_prefill(self.stages, room, shortest_first=True)):
-            return plan
-        if plan := planning.plan_prefill(self.stages, room, shortest_first=False):
-            oldest = plan.rows[0]
-            prompt = self.stages.live[oldest.request_id].prompt_token_ids
-            self._is_turn_of_the_shortest = oldest.start + len(oldest.tokens) < len(prompt)
-        return plan
+            self._prefill_in_flight = self.device.launch(Step("prefill", rows))
+            spent += sum(len(row.tokens) for row in rows)
 
     def _hand_off(self) -> None:
-        while request := planning.next_to_hand_off(self.stages):
-            # Pages are shared only once their handoff is known to have been sound.
-            if request.prefix_keys and any(
-                flight.claims[0].request.prefix_keys[:1] == request.prefix_keys[:1]
-                for flight in self._handoffs
-            ):
-                self._record_handoffs()
-            if not (plan := planning.plan_handoff(self.stages, request)):
+        """Move whole prompts to the decode pool, while it has room."""
+        stages = self.stages
+        while state := self._next_to_hand_off():
+            # Pages are shared only once their import is known to have been sound.
+            importing = filter(None, (stages.owner(launched.work) for launched in self._imports))
+            if state.prefix_keys and any(one.prefix_keys[:1] == state.prefix_keys[:1] for one in importing):
+                self._record_imports()
+            hits = stages.decode_hits(state)
+            if not (destination := stages.reserve(state, stages.decode_allocator, hits, state.known)):
                 return
-            self._handoffs.append(self._launch(plan))
+            source = state.row(())
+            assert state.holding
+            state.holding.release()  # the export is launched before anything else can write these pages
+            state.holding = destination
+            self._start_decoding(state, source, len(hits))
 
-    def _record_handoffs(self) -> None:
-        while self._handoffs:
-            self.recorder.record(self._handoffs.pop(0))
+    def _prefill_elsewhere(self, remote: RemotePrefill) -> None:
+        remote.send()
+        for sent, result in remote.arrivals():
+            if not (state := self.stages.owner(sent)):
+                continue
+            if isinstance(result, Fault):
+                self._fail(state, result)
+                continue
+            self._record_remote(state, result)
+            if self.stages.owner(sent):
+                self._start_decoding(state, result.payloads, sent.entries.start)
+
+    def _start_decoding(self, state: RequestState, source: Row | Sequence[object], first_entry: int) -> None:
+        """It has its decode pages. The import that fills them runs before any step that reads them."""
+        assert state.holding
+        self.stages.decoding[state.id] = self.stages.prefilling.pop(state.id)
+        leases = tuple(state.holding.leases[first_entry : self.sizes.pages_for(state.prompt_length)])
+        self._imports.append(self.device.launch(Import(state.id, state.attempt, source, first_entry, leases)))
 
     def _decode(self) -> None:
-        flight, self.ahead = self.ahead, None
-        if flight and not flight.rows_by_request():  # every row was spare
-            self.recorder.record(flight)
-            flight = None
-        if not flight and (plan := planning.plan_decode(self.stages)):
-            flight = self._launch(plan)
-        if (
-            flight
-            and self._overlap
-            and (plan := planning.plan_decode_ahead(self.stages, flight.rows_by_request()))
-        ):
-            self.ahead = self._launch(plan)
-        self._record_handoffs()
-        if flight:
-            self.recorder.record(flight)
+        current, self.ahead = self.ahead, None
+        if current and not self._rows_in(current):  # every row was spare
+            self._record(current)
+            current = None
+        if not current and (rows := self._schedule_decode()):
+            current = self.device.launch(Step("decode", rows))
+        if current and self._overlap and (rows := self._schedule_decode_after(current)):
+            self.ahead = self.device.launch(Step("decode", rows))
+        self._record_imports()
+        if current:
+            self._record(current)
+
+    # Scheduling, which grants pages and launches nothing.
+
+    def _schedule_prefill(self, room: int) -> tuple[Row, ...]:
+        """While the oldest prompt needs several steps, every other step goes to the shortest."""
+        was_their_turn, self._is_turn_of_the_shortest = self._is_turn_of_the_shortest, False
+        if was_their_turn and (rows := self._prefill_rows(room, shortest_first=True)):
+            return rows
+        if rows := self._prefill_rows(room, shortest_first=False):
+            oldest = rows[0]
+            prompt_length = self.stages.live[oldest.request_id].prompt_length
+            self._is_turn_of_the_shortest = oldest.start + len(oldest.tokens) < prompt_length
+        return rows
+
+    def _prefill_rows(self, room: int, shortest_first: bool) -> tuple[Row, ...]:
+        """The next chunk of as many prompts as fit in a step of `room` tokens.
+
+        A chunk is never cut short to fit beside others, so its borders do not depend on its neighbours.
+        """
+        stages, sizes = self.stages, self.sizes
+
+        def tokens_left(state: RequestState) -> int:
+            cached = state.computed if state.holding else len(stages.prefill_hits(state)) * sizes.page_size
+            return state.prompt_length - cached
+
+        candidates = [*filter(tokens_left, stages.prefilling.values()), *stages.next_waiting()]
+        if shortest_first:
+            candidates.sort(key=tokens_left)
+        chunks: dict[RequestState, int] = {}
+        for state in candidates:
+            lengths = [*chunks.values(), min(tokens_left(state), room)]
+            if sum(lengths) > room or len(lengths) > sizes.prefill_rows(max(lengths)):
+                break
+            if not state.holding:
+                hits = stages.prefill_hits(state)
+                if stages.awaits_prefix(state, len(hits)):
+                    continue
+                if not stages.admit(state, stages.prefill_allocator, hits, state.prompt_length):
+                    break
+                self._count_hit(state, state.computed)
+            chunks[state] = lengths[-1]
+        rows = tuple(
+            state.row(state.request.prompt_token_ids[state.computed : state.computed + length])
+            for state, length in chunks.items()
+            if state.holding  # or a later one has displaced it
+        )
+        while len(rows) > 1 and not sizes.is_worth_batching([len(row.tokens) for row in rows]):
+            rows = rows[:-1]
+        return rows
+
+    def _next_to_hand_off(self) -> RequestState | None:
+        """Of the whole prompts in the prefill pool, the oldest of the group with the fewest decoding."""
+        whole = [state for state in self.stages.prefilling.values() if state.computed == state.prompt_length]
+        if not whole:
+            return None
+        decoding = Counter(state.group for state in self.stages.decoding.values())
+        return min(whole, key=lambda state: decoding[state.group])
+
+    def _schedule_decode(self) -> tuple[Row, ...]:
+        """A row for each decoding request, when no step is in flight."""
+        stages, allocator = self.stages, self.stages.decode_allocator
+        for state in list(stages.decoding.values()):
+            while state.holding and stages.lacks_pages(state, state.computed + 1):
+                if allocator.free:
+                    state.holding.add(allocator.grant(state.holding.leases))
+                else:
+                    stages.preempt_one_of(stages.holders_in(allocator))
+        return tuple(state.row([state.token_at(state.computed)]) for state in stages.decoding.values())
+
+    def _schedule_decode_after(self, current: InFlight[Step]) -> tuple[Row, ...]:
+        """No rows if pages are short: the step in flight may yet free some, so nobody need be preempted."""
+        stages, in_flight = self.stages, self._rows_in(current)
+        starts = {state: state.computed + (state in in_flight) for state in stages.decoding.values()}
+        starts = {state: start for state, start in starts.items() if start < state.most_cached}
+        # A token that the host chooses is not on the device. Its request sits this step out, if few do.
+        undecided = [
+            state for state, start in starts.items() if state.request.choose and start >= state.known
+        ]
+        if 2 * len(undecided) >= len(starts):
+            return ()
+        for state in undecided:
+            del starts[state]
+        growing = [state for state, start in starts.items() if stages.lacks_pages(state, start + 1)]
+        if len(growing) > len(stages.decode_allocator.free):
+            return ()
+        for state in growing:
+            assert state.holding
+            state.holding.add(stages.decode_allocator.grant(state.holding.leases))
+        rows = []
+        for state, start in starts.items():
+            token = state.token_at(start) if start < state.known else result_of_row(in_flight[state])
+            rows.append(state.row([token], start - state.computed))
+        return tuple(rows)
+
+    def _rows_in(self, step: InFlight[Step]) -> dict[RequestState, int]:
+        """Of the requests that still want their results."""
+        owners = map(self.stages.owner, step.work.rows)
+        return {state: index for index, state in enumerate(owners) if state}
+
+    # Recording, which waits for the device.
+
+    def _record(self, launched: InFlight[Step]) -> None:
+        step, counts = launched.work, self.stages.counts
+        for row, outcome in zip(step.rows, launched.wait(), strict=True):
+            if not (state := self.stages.owner(row)):
+                continue
+            length = state.computed + len(row.tokens)
+            if step.phase == "decode":
+                counts.decode_tokens += 1
+            if isinstance(outcome, Fault):
+                self._fail(state, outcome)
+            elif self._accepts(state, outcome, length, state.lease_of(length - 1), step.phase):
+                if step.phase == "prefill":
+                    counts.prompt_tokens += len(row.tokens)
+                    state.publish(state.computed, length)
+                self._advance(state, length, outcome)
+
+    def _record_imports(self) -> None:
+        while self._imports:
+            launched = self._imports.pop(0)
+            faults = launched.wait()
+            if not (state := self.stages.owner(launched.work)):
+                continue
+            if faults and isinstance(faults[0], Fault):
+                self._fail(state, faults[0])
+            else:
+                state.publish(0, state.prompt_length)
+
+    def _record_remote(self, state: RequestState, result: PrefillResult) -> None:
+        """A prefill process's pages are its own affair, but the rest of its receipt must agree."""
+        prediction = result.prediction
+        lease = Lease(prediction.receipt.page, prediction.receipt.generation)
+        if self._accepts(state, prediction, state.prompt_length, lease, "prefill"):
+            self._count_hit(state, result.cached_tokens)
+            self.stages.counts.prompt_tokens += state.prompt_length - result.cached_tokens
+            self._advance(state, state.prompt_length, prediction)
+
+    def _count_hit(self, state: RequestState, tokens: int) -> None:
+        self.stages.counts.prefix_hit_tokens += tokens
+        if not state.request.token_ids:  # a replay finds its own pages
+            state.request.cached_tokens = tokens
+
+    def _accepts(
+        self, state: RequestState, prediction: Prediction, length: int, lease: Lease, stage: str
+    ) -> bool:
+        if self._check_receipts and (fault := state.receipt_fault(prediction, length, lease, stage)):
+            self._fail(state, fault)
+            return False
+        return True
+
+    def _advance(self, state: RequestState, length: int, prediction: Prediction) -> None:
+        request, state.computed = state.request, length
+        if length < state.known:  # the next token is known: prompt, or replay
+            return
+        if export := request.export:
+            payloads = self.device.export(state.row(()), export.first_entry)
+            export.result = PrefillResult(prediction, request.cached_tokens, payloads)
+        self._changed[request.id] = request
+        try:
+            request.record(prediction.token, prediction.logprob, prediction.logits)
+            self.stages.counts.generated_tokens += 1
+        except DeadEnd as reason:  # a replay would end there too
+            request.faults.append(Fault(request.id, "grammar", "sampling", detail=str(reason)))
+            request.end_early("aborted")
+        if request.finish_reason:
+            self.stages.evict(state)
+
+    def _fail(self, state: RequestState, fault: Fault) -> None:
+        request = state.request
+        request.faults.append(fault)
+        self.stages.counts.faults += 1
+        # The damage may have come from either pool, and a replay must not find it again.
+        self.stages.prefill_allocator.forget(state.prefix_keys)
+        self.stages.decode_allocator.forget(state.prefix_keys)
+        if not self._replay_faults or len(request.faults) > 1:
+            self._changed[request.id] = request
+            request.end_early("aborted")
+        self.stages.evict(state)

@@ -5,16 +5,18 @@ has room: that is the back-pressure. Preemption is replay: the prompt is prefill
 back through decode, so their KV comes out the same.
 """
 
+import heapq
+import itertools
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mkd.scheduler.allocator import Allocator
-from mkd.scheduler.holding import Holding
+from mkd.scheduler.allocator import Allocator, Holding
 from mkd.scheduler.plans import Sizes
-from mkd.scheduler.queue import Queue
 from mkd.scheduler.request import Request
+from mkd.scheduler.state import RequestState
+from mkd.scheduler.work import Import, PrefillRequest, Row
 
 
 @dataclass
@@ -29,11 +31,51 @@ class Counts:
     faults: int = 0
 
 
+class Queue:
+    """The requests that wait, in an order that shares the engine evenly among groups."""
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[Hashable, OrderedDict[int, RequestState]] = OrderedDict()  # oldest first
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def add(self, state: RequestState, *, first: bool = False) -> None:
+        members = self._groups.setdefault(state.group, OrderedDict())
+        members[state.id] = state
+        self._length += 1
+        if first:
+            members.move_to_end(state.id, last=False)
+            self._groups.move_to_end(state.group, last=False)
+
+    def discard(self, state: RequestState) -> None:
+        members = self._groups.get(state.group)
+        if members and members.pop(state.id, None):
+            self._length -= 1
+            if not members:
+                del self._groups[state.group]
+
+    def next_in_turn(self, count: int, running: Mapping[Hashable, int]) -> list[RequestState]:
+        """Each turn goes to the group that would have the fewest requests running, and then to the oldest."""
+
+        def turns(age: int, group: Hashable) -> Iterator[tuple[int, int, RequestState]]:
+            for before, state in enumerate(self._groups[group].values(), start=running.get(group, 0)):
+                yield before, age, state
+
+        # Among this many groups, `count` have nothing running, so no later group can have a turn.
+        groups = itertools.islice(self._groups, count + len(running))
+        merged = heapq.merge(*itertools.starmap(turns, enumerate(groups)))
+        return [state for _, _, state in itertools.islice(merged, count)]
+
+
 class Stages:
+    """The queue, the running requests and the two pools."""
+
     def __init__(self, sizes: Sizes, prefix_cache: bool) -> None:
         self.sizes, self.prefix_cache = sizes, prefix_cache
         self.counts = Counts()
-        self.live: dict[int, Request] = {}
+        self.live: dict[int, RequestState] = {}
         self.queue_everything()
 
     def queue_everything(self) -> None:
@@ -41,54 +83,71 @@ class Stages:
         self.prefill_allocator = Allocator(self.sizes.prefill_pages)
         self.decode_allocator = Allocator(self.sizes.decode_pages, self.sizes.token_ways)
         self.waiting = Queue()
-        self.prefilling: dict[int, Request] = {}  # oldest first, as is the next
-        self.decoding: dict[int, Request] = {}
-        for request in self.live.values():
-            request.holding = None
-            request.evictions += 1
-            if not request.finish_reason:
-                request.repair()
-            if not request.finish_reason:
-                self.waiting.add(request)
-        self.live = {id: request for id, request in self.live.items() if not request.finish_reason}
+        self.prefilling: dict[int, RequestState] = {}  # oldest first, as is the next
+        self.decoding: dict[int, RequestState] = {}
+        for state in self.live.values():
+            state.holding = None
+            state.attempt += 1
+            if not state.request.finish_reason:
+                state.request.repair()
+            if not state.request.finish_reason:
+                self.waiting.add(state)
+        self.live = {id: state for id, state in self.live.items() if not state.request.finish_reason}
 
     def add(self, request: Request) -> None:
-        if self.prefix_cache:
-            request.compute_prefix_keys(self.sizes.page_size)
-        if request.group is None:
-            request.group = object()
         request.submitted_at = time.perf_counter()
-        self.live[request.id] = request
-        self.waiting.add(request)
+        self.live[request.id] = state = RequestState(request, self.sizes.page_size, self.prefix_cache)
+        self.waiting.add(state)
+
+    def state_of(self, request: Request) -> RequestState | None:
+        """None if it has ended, or is another engine's."""
+        state = self.live.get(request.id)
+        return state if state and state.request is request else None
+
+    def owner(self, work: Row | Import | PrefillRequest) -> RequestState | None:
+        """None if the request has ended or been preempted since the work was launched."""
+        state = self.live.get(work.request_id)
+        return state if state and state.attempt == work.attempt else None
 
     @property
-    def running(self) -> list[Request]:
+    def running(self) -> list[RequestState]:
         """Oldest first."""
         return [*self.decoding.values(), *self.prefilling.values()]
 
-    def holders_in(self, allocator: Allocator) -> list[Request]:
+    def holders_in(self, allocator: Allocator) -> list[RequestState]:
         return [one for one in self.running if one.holding and one.holding.allocator is allocator]
 
-    def next_waiting(self) -> list[Request]:
+    def next_waiting(self) -> list[RequestState]:
         """In turn, those that could start now."""
         if not self.waiting:
             return []
-        running = Counter(request.group for request in self.running)
+        running = Counter(state.group for state in self.running)
         free_places = self.sizes.max_batch - running.total()
         return self.waiting.next_in_turn(free_places or int(max(running.values()) > 1), running)
 
-    def admit(self, request: Request, allocator: Allocator, hits: list[int], tokens: int) -> bool:
+    def prefill_hits(self, state: RequestState) -> list[int]:
+        """The last token is always computed, since its logits are needed."""
+        return self.prefill_allocator.lookup(
+            state.prefix_keys[: (state.prompt_length - 1) // self.sizes.page_size]
+        )
+
+    def decode_hits(self, state: RequestState) -> list[int]:
+        return self.decode_allocator.lookup(state.prefix_keys) if state.may_share_decode_pages else []
+
+    def admit(self, state: RequestState, allocator: Allocator, hits: list[int], tokens: int) -> bool:
         """Start a waiting request's prefill, if it can have a place and pages for so many tokens."""
-        if len(self.running) >= self.sizes.max_batch and not self._displace(request, self.running):
+        if len(self.running) >= self.sizes.max_batch and not self._displace(state, self.running):
             return False
-        if not (holding := self.reserve(request, allocator, hits, tokens)):
+        if not (holding := self.reserve(state, allocator, hits, tokens)):
             return False
-        request.holding, request.computed = holding, len(hits) * self.sizes.page_size
-        self.waiting.discard(request)
-        self.prefilling[request.id] = request
+        state.holding, state.computed = holding, len(hits) * self.sizes.page_size
+        self.waiting.discard(state)
+        self.prefilling[state.id] = state
         return True
 
-    def reserve(self, request: Request, allocator: Allocator, hits: list[int], tokens: int) -> Holding | None:
+    def reserve(
+        self, state: RequestState, allocator: Allocator, hits: list[int], tokens: int
+    ) -> Holding | None:
         """Pages for so many tokens, starting with `hits`. None if the pool has no room yet."""
         while True:
             holders = self.holders_in(allocator)
@@ -100,54 +159,52 @@ class Stages:
                 break
             if not holders:
                 raise RuntimeError(f"a pool is idle but has {len(allocator.free)} free pages, not {needed}")
-            if not self._displace(request, holders):
+            if not self._displace(state, holders):
                 return None
-        holding = Holding(allocator)
-        for page in hits:
-            holding.add(allocator.share(page))
+        holding = Holding(allocator, map(allocator.share, hits))
         holding.grow(self.sizes.pages_for(tokens))
         return holding
 
-    def lacks_pages(self, request: Request, tokens: int) -> bool:
-        return request.holding is not None and len(request.holding.leases) < self.sizes.pages_for(tokens)
+    def lacks_pages(self, state: RequestState, tokens: int) -> bool:
+        return state.holding is not None and len(state.holding.leases) < self.sizes.pages_for(tokens)
 
-    def awaits_prefix(self, request: Request, entry: int) -> bool:
+    def awaits_prefix(self, state: RequestState, entry: int) -> bool:
         """Another request is about to fill the page that this one would compute first."""
-        key = request.prefix_keys[entry : entry + 1]
+        key = state.prefix_keys[entry : entry + 1]
         return bool(key) and any(
             other.prefix_keys[entry : entry + 1] == key
             and other.computed < (entry + 1) * self.sizes.page_size
             for other in self.prefilling.values()
         )
 
-    def preempt_one_of(self, requests: Sequence[Request]) -> None:
+    def preempt_one_of(self, states: Sequence[RequestState]) -> None:
         """The youngest of the largest group. Its pages are free at once, so the oldest always finishes."""
-        members = Counter(request.group for request in requests)
+        members = Counter(state.group for state in states)
         self.counts.preemptions += 1
-        self.evict(max(reversed(requests), key=lambda request: members[request.group]))
+        self.evict(max(reversed(states), key=lambda state: members[state.group]))
 
-    def evict(self, request: Request) -> None:
+    def evict(self, state: RequestState) -> None:
         """Take a request out of whichever stage it is in. Unless it has ended, it heads the queue.
 
         Its pages are free even if a step that writes them is in flight: whatever writes them next takes the
         cache that this step returns, and so comes after it.
         """
-        if request.holding:
-            request.holding.release()
-        request.holding = None
-        request.evictions += 1
-        self.prefilling.pop(request.id, None)
-        self.decoding.pop(request.id, None)
-        self.waiting.discard(request)
-        if request.finish_reason:
-            del self.live[request.id]
+        if state.holding:
+            state.holding.release()
+        state.holding = None
+        state.attempt += 1
+        self.prefilling.pop(state.id, None)
+        self.decoding.pop(state.id, None)
+        self.waiting.discard(state)
+        if state.request.finish_reason:
+            del self.live[state.id]
         else:
-            self.waiting.add(request, first=True)
+            self.waiting.add(state, first=True)
 
-    def _displace(self, request: Request, others: Sequence[Request]) -> bool:
+    def _displace(self, state: RequestState, others: Sequence[RequestState]) -> bool:
         """Preempt one of `others`, if that leaves the groups more even than they are."""
         members = Counter(other.group for other in others)
-        if max(members.values()) <= members[request.group] + 1:
+        if max(members.values()) <= members[state.group] + 1:
             return False
         self.preempt_one_of(others)
         return True

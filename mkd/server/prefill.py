@@ -103,7 +103,7 @@ class Offers:
             None,
         )  # so that the transfer alone holds the pages
         assert export and export.result
-        parts: Any = export.result.parts
+        parts: Any = export.result.payloads
         checksums = [int(checksum) for _, checksum in parts]
         id = self._transfer.offer([wrapped for wrapped, _ in parts], call.seconds) if parts else 0
         return self.greeting | {"id": id, "checksums": checksums} | messages.write_result(export.result)

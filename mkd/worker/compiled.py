@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd import steps
@@ -15,7 +16,7 @@ from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
-from mkd.worker import crossing
+from mkd.worker import layout
 
 # What XLA puts in CUDA graphs by default, and loops: outside a graph, one waits for the host on every turn.
 _IN_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
@@ -52,12 +53,6 @@ class FlatCache(NamedTuple):
         return Cache(structure.unflatten(self.pages), self.stamps)
 
 
-class StepResult(NamedTuple):
-    report: jax.Array  # for the host
-    logits: jax.Array  # which stay on the device unless a request wants them
-    tokens: jax.Array  # for the next step; as long as `previous`, so that any height can follow any other
-
-
 def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.stages.Wrapped:
     """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat.
 
@@ -90,14 +85,15 @@ def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.sta
 
 
 @functools.cache
-def step(phase: Phase, mesh: Mesh, specs: Specs, table_width: int, draws: bool) -> jax.stages.Wrapped:
-    """Unless it `draws`, every row is greedy or forced."""
+def step(phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool) -> jax.stages.Wrapped:
+    """Unless it `draws`, every row is greedy or forced.
 
-    def run(
-        weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str
-    ) -> tuple[Cache, StepResult]:
-        words, wants_logits = crossing.without_flags(words)
-        table, sampler, tokens = crossing.uploaded(words, table_width)
+    It gives the results for the host, the logits, and the tokens for the next step. Those are as long as
+    `previous`, so that a step of any height can follow any other.
+    """
+
+    def run(weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str) -> Any:
+        table, sampler, tokens, wants_logits = layout.read_inputs(words, inputs)
         sampler = sampler.replace(draws=draws)
         if phase == "decode":
             weights = weights.unpack()
@@ -106,7 +102,7 @@ def step(phase: Phase, mesh: Mesh, specs: Specs, table_width: int, draws: bool) 
             weights, cache, table, tokens, sampler, phase, integrity, wants_logits=wants_logits
         )
         chosen = jnp.pad(output.tokens, (0, len(previous) - len(words)))
-        return cache, StepResult(crossing.report(output), output.logits, chosen)
+        return cache, (layout.write_results(output), output.logits, chosen)
 
     run.__name__ = f"{phase}_step"
     return _donating(run, mesh, specs)

@@ -28,7 +28,9 @@ jax.monitoring.register_event_duration_secs_listener(_count)
 
 
 @dataclass(eq=False)
-class Work:
+class Timing:
+    """Work whose seconds have yet to be counted."""
+
     phase: Phase  # whose seconds it counts towards
     place: Phase  # whose devices it runs on
     began: float
@@ -47,7 +49,7 @@ class Meter:
         self.compile_seconds = 0.0
         self.seconds: dict[Phase, float] = {"prefill": 0.0, "decode": 0.0}
         self._are_apart = phases_are_apart
-        self._unfinished: list[Work] = []
+        self._unfinished: list[Timing] = []
         self._free_since: dict[Phase, float] = {"prefill": 0.0, "decode": 0.0}
         self._stopped_for = self._stopped_at = 0.0
 
@@ -72,11 +74,11 @@ class Meter:
             self._stopped_for += seconds
         return result
 
-    def add_work(self, phase: Phase, place: Phase, began: float, result: jax.Array) -> Work:
-        self._unfinished.append(Work(phase, place if self._are_apart else "decode", began, result))
+    def start_timing(self, phase: Phase, place: Phase, began: float, result: jax.Array) -> Timing:
+        self._unfinished.append(Timing(phase, place if self._are_apart else "decode", began, result))
         return self._unfinished[-1]
 
-    def wait_for(self, wanted: Work) -> None:
+    def wait_for(self, wanted: Timing) -> None:
         """Work that was launched before it on the same devices ends first, and keeps its own seconds."""
         while wanted in self._unfinished:
             work = next(work for work in self._unfinished if work.place == wanted.place)
@@ -86,5 +88,5 @@ class Meter:
             self.seconds[work.phase] += max(now - max(work.began, self._free_since[work.place]), 0)
             self._free_since[work.place] = now
 
-    def forget_work(self) -> None:
+    def forget_timings(self) -> None:
         self._unfinished.clear()

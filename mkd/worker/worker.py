@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,24 +16,22 @@ from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
 from mkd.cache.payload import Exported
-from mkd.cache.table import PageTable, RowFaults
+from mkd.cache.table import RowFaults
 from mkd.model.weights import Weights
 from mkd.phase.sharding import place
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import LARGEST_BATCH, Outcomes, Prediction, Row, Sizes
+from mkd.scheduler.plans import LARGEST_BATCH, Sizes
+from mkd.scheduler.work import Outcomes, Prediction, Row, padded, page_table
 from mkd.steps import new_cache
-from mkd.worker import batch, compiled, crossing
-from mkd.worker.compiled import FlatCache, StepResult
+from mkd.worker import compiled, layout
+from mkd.worker.compiled import FlatCache
 from mkd.worker.meter import Meter
 from mkd.worker.stacking import Stacked
 
 
-class Launched(NamedTuple):
-    result: jax.Array  # ready when the work is done
-    outcomes: Callable[[], Outcomes]
-
-
 class Worker:
+    """It pads each step to one of a few shapes, so that compilation is bounded."""
+
     def __init__(
         self, weights: Weights, packed: Weights | Packed | Stacked, sizes: Sizes, integrity: str, meter: Meter
     ) -> None:
@@ -79,7 +77,8 @@ class Worker:
         for shape in self._sizes.step_shapes(self._setup.phase):
             self._run([], *shape)
 
-    def launch(self, rows: Sequence[Row]) -> Launched:
+    def launch(self, rows: Sequence[Row]) -> tuple[jax.Array, Callable[[], Outcomes]]:
+        """An array that is ready when the step is done, and a function that then reads its outcomes."""
         if self._setup.phase == "prefill":
             width = bucket_for(max(len(row.tokens) for row in rows), self._sizes.prefill_widths)
             height = 1 if len(rows) == 1 else self._sizes.prefill_rows(width)
@@ -89,24 +88,26 @@ class Worker:
         # Opening the compilation cache is too slow for every step, and only a new kind of call needs it.
         kind, before = (height, width, self._draws), self.stamps
         with contextlib.nullcontext() if kind in self._kinds_launched else compilation_cache.on_disk():
-            result = self._run(rows, height, width)
+            results, logits, self._last_tokens = self._run(rows, height, width)
         self._kinds_launched.add(kind)
-        self.stamps_before_last_step, self._last_tokens = before, result.tokens
-        result.report.copy_to_host_async()
-        return Launched(result.report, functools.partial(self._outcomes, rows, result))
+        self.stamps_before_last_step = before
+        results.copy_to_host_async()
+        return results, functools.partial(self._outcomes, rows, results, logits)
 
     def export_pages(self, source: Row | None, entries: range, destination: Weights) -> Exported:
         """Those entries of the row, in the KV format of `destination`. With no row, padding."""
         export = compiled.exporter(destination.setup, self._sizes.page_size, destination.kv_scales)
-        table = self._table([source] if source else [], 1)
+        rows = [source] if source else []
+        self._count_checks(rows)
+        table = page_table(rows, 1, self._sizes.table_width)
         return export(self.cache, table, np.array(entries, np.int32), integrity=self._integrity)
 
     def import_pages(self, handoff: Handoff, leases: Sequence[Lease]) -> RowFaults:
         mesh, size = self._setup.mesh, len(handoff.lengths)
         whole = NamedSharding(mesh, PartitionSpec())
         arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), whole, whole))  # type: ignore[arg-type]
-        pages = batch.padded([lease.page for lease in leases], size, np.int32)
-        generations = batch.padded([lease.generation for lease in leases], size, np.uint32)
+        pages = padded([lease.page for lease in leases], size, np.int32)
+        generations = padded([lease.generation for lease in leases], size, np.uint32)
         return self._change_cache(
             compiled.importer(mesh, self._specs), handoff=arrived, pages=pages, generations=generations
         )
@@ -125,10 +126,11 @@ class Worker:
         shape = self.payload_shape(pages)
         return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
 
-    def _run(self, rows: Sequence[Row], height: int, width: int) -> StepResult:
-        words = batch.words(rows, self._table(rows, height), width)
-        setup = self._setup
-        step = compiled.step(setup.phase, setup.mesh, self._specs, self._sizes.table_width, self._draws)
+    def _run(self, rows: Sequence[Row], height: int, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        self._count_checks(rows)
+        inputs = layout.inputs_layout(self._sizes.table_width, width)
+        step = compiled.step(self._setup.phase, self._setup.mesh, self._specs, inputs, self._draws)
+        words = layout.write_inputs(rows, height, inputs)
         return self._change_cache(step, weights=self.packed, words=words, previous=self._last_tokens)
 
     def _flat_cache(self) -> FlatCache:
@@ -142,18 +144,15 @@ class Worker:
         self._cache, result = function(*self._flat_cache(), self._structure, self._integrity, others)
         return result
 
-    def _table(self, rows: Sequence[Row], height: int) -> PageTable:
+    def _count_checks(self, rows: Sequence[Row]) -> None:
         if self._integrity != "off":
-            self._meter.pages_checked += sum(
-                self._sizes.pages_for(row.start + len(row.tokens)) for row in rows
-            )
-        return batch.page_table(rows, height, self._sizes.table_width)
+            lengths = (row.start + len(row.tokens) for row in rows)
+            self._meter.pages_checked += sum(map(self._sizes.pages_for, lengths))
 
-    def _outcomes(self, rows: Sequence[Row], result: StepResult) -> Outcomes:
-        ids = [row.request_id for row in rows]
-        outcomes, saturated = crossing.reported(np.asarray(result.report), ids, self._setup.phase)
+    def _outcomes(self, rows: Sequence[Row], results: jax.Array, logits: jax.Array) -> Outcomes:
+        outcomes, saturated = layout.read_results(np.asarray(results), rows, self._setup.phase)
         self._meter.saturated_values += saturated
         for index, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
             if row.wants_logits and isinstance(outcome, Prediction):
-                outcomes[index] = outcome._replace(logits=np.asarray(result.logits)[index])
+                outcomes[index] = outcome._replace(logits=np.asarray(logits)[index])
         return outcomes

@@ -10,16 +10,18 @@ from mkd.backends.native.arena import Packed
 from mkd.base import jax_settings
 from mkd.cache import payload
 from mkd.cache.table import read_fault
-from mkd.config import Phase
 from mkd.model.weights import Weights
-from mkd.scheduler.plans import HandoffPlan, Outcomes, Pending, Plan, Row, Sizes
+from mkd.scheduler.plans import Sizes
+from mkd.scheduler.work import Import, InFlight, Outcomes, Row, Work
 from mkd.worker import compiled
 from mkd.worker.meter import Meter
 from mkd.worker.stacking import Stacked
-from mkd.worker.worker import Launched, Worker
+from mkd.worker.worker import Worker
 
 
 class Workers:
+    """Both pools, behind the scheduler's `Device`."""
+
     @jax_settings.standalone
     def __init__(
         self, prefill: Weights, decode: Weights, packed: Packed | Stacked, sizes: Sizes, integrity: str
@@ -34,14 +36,25 @@ class Workers:
     def reset(self) -> None:
         self.prefill.reset()
         self.decode.reset()
-        self.meter.forget_work()
+        self.meter.forget_timings()
 
     @jax_settings.running
-    def launch(self, plan: Plan) -> Pending:
-        if isinstance(plan, HandoffPlan):
-            return self._timed("prefill", "decode", lambda: self._hand_off(plan))
-        worker = self.prefill if plan.phase == "prefill" else self.decode
-        return self._timed(plan.phase, plan.phase, lambda: worker.launch(plan.rows))
+    def launch(self, work: Work) -> InFlight[Work]:
+        began = self.meter.now()
+        if isinstance(work, Import):
+            result, read = self.meter.noting_compilations(lambda: self._hand_off(work))
+            timing = self.meter.start_timing("prefill", "decode", began, result)
+        else:
+            worker = self.prefill if work.phase == "prefill" else self.decode
+            result, read = self.meter.noting_compilations(lambda: worker.launch(work.rows))
+            timing = self.meter.start_timing(work.phase, work.phase, began, result)
+
+        @jax_settings.reading
+        def wait() -> Outcomes:
+            self.meter.wait_for(timing)
+            return read()
+
+        return InFlight(work, wait, result.is_ready)  # type: ignore[attr-defined]
 
     @jax_settings.standalone
     def export(self, source: Row, first_entry: int) -> list[tuple[jax.Array, jax.Array]]:
@@ -76,34 +89,22 @@ class Workers:
     def decode_stamps(self, before_last_step: bool) -> np.ndarray:
         return np.asarray(self.decode.stamps_before_last_step if before_last_step else self.decode.stamps)
 
-    def _timed(self, phase: Phase, place: Phase, launch: Callable[[], Launched]) -> Pending:
-        began = self.meter.now()
-        launched = self.meter.noting_compilations(launch)
-        work = self.meter.add_work(phase, place, began, launched.result)
-
-        @jax_settings.reading
-        def wait() -> Outcomes:
-            self.meter.wait_for(work)
-            return launched.outcomes()
-
-        return Pending(wait, launched.result.is_ready)  # type: ignore[attr-defined]
-
     def _payload(self, source: Row | None, entries: range) -> tuple[jax.Array, jax.Array]:
         exported = self.prefill.export_pages(source, entries, self.decode.weights)
         serialised = compiled.serialiser(self.prefill.weights.setup.mesh)(exported).addressable_data(0)
         return serialised, payload.checksum(serialised)
 
     @jax_settings.standalone
-    def _hand_off(self, plan: HandoffPlan) -> Launched:
+    def _hand_off(self, work: Import) -> tuple[jax.Array, Callable[[], Outcomes]]:
         """A row that fails its export gives only padding, so no import need wait for that verdict."""
-        checks, counts, first = [], [], plan.first_entry
-        for index, entries in enumerate(payload.parts_of(range(first, first + len(plan.leases)))):
-            if isinstance(plan.source, Row):
-                handoff, faults, count = self.prefill.export_pages(plan.source, entries, self.decode.weights)
+        checks, counts, first = [], [], work.first_entry
+        for index, entries in enumerate(payload.parts_of(range(first, first + len(work.leases)))):
+            if isinstance(work.source, Row):
+                handoff, faults, count = self.prefill.export_pages(work.source, entries, self.decode.weights)
             else:
-                parts: Sequence[Any] = plan.source
-                handoff, faults, count = self.decode.deserialise(parts[index], len(entries))
-            leases = plan.leases[entries.start - first : entries.stop - first]
+                payloads: Sequence[Any] = work.source
+                handoff, faults, count = self.decode.deserialise(payloads[index], len(entries))
+            leases = work.leases[entries.start - first : entries.stop - first]
             checks += [("export", faults), ("import", self.decode.import_pages(handoff, leases))]
             counts.append(count)
 
@@ -112,7 +113,7 @@ class Workers:
                 self.meter.saturated_values += saturated
                 self.meter.underflowed_values += underflowed
                 self.meter.values_watched_for_underflow += watched
-            found = (read_fault(faults, 0, plan.request_id, stage) for stage, faults in checks)
+            found = (read_fault(faults, 0, work.request_id, stage) for stage, faults in checks)
             return [fault for fault in found if fault]
 
-        return Launched(self.decode.stamps, outcomes)
+        return self.decode.stamps, outcomes

@@ -1,0 +1,138 @@
+"""What passes between the scheduler and the devices. Work is immutable, and refers to no live request."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from mkd.cache.receipt import Receipt
+from mkd.cache.table import PageTable
+from mkd.config import Phase
+from mkd.errors import Fault
+from mkd.scheduler.allocator import Lease
+from mkd.scheduler.plans import Draw
+
+
+class Row(NamedTuple):
+    """One request's part in one step."""
+
+    pages: bytes  # uint32 words, as are the next two. NumPy would cost microseconds a row.
+    generations: bytes
+    digests: bytes  # of the pages that hold cached tokens
+    start: int  # tokens already cached
+    tokens: tuple[int, ...]  # that the step adds; see `result_of_row`
+    request_id: int = -1
+    attempt: int = 0  # a result is dropped if its request has since ended or been preempted
+    draw: Draw | None = None
+    forced: int = -1  # the token to take, if any
+    wants_logits: bool = False
+
+
+def result_of_row(row: int) -> int:
+    """Stands for the token that the previous decode step chooses in that row. It is negative, as no id is."""
+    return ~row
+
+
+def page_table(rows: Sequence[Row], height: int, width: int) -> PageTable:
+    """New NumPy arrays, padded to this size."""
+
+    def stacked(lines: list[bytes]) -> np.ndarray:
+        words = bytearray().join(line.ljust(4 * width, b"\0") for line in lines)
+        return np.frombuffer(words.ljust(4 * width * height, b"\0"), np.uint32).reshape(height, width)
+
+    pages = stacked([row.pages for row in rows]).view(np.int32)
+    generations = stacked([row.generations for row in rows])
+    digests = stacked([row.digests for row in rows])
+    starts = padded([row.start for row in rows], height, np.int32)
+    counts = padded([len(row.tokens) for row in rows], height, np.int32)
+    return PageTable(pages, generations, digests, starts, counts)  # type: ignore[arg-type]
+
+
+def padded(values: Sequence[int], size: int, dtype: type) -> np.ndarray:
+    array: np.ndarray = np.zeros(size, dtype)
+    array[: len(values)] = values
+    return array
+
+
+class Step(NamedTuple):
+    """One forward pass."""
+
+    phase: Phase
+    rows: tuple[Row, ...]
+
+
+class Import(NamedTuple):
+    """The handoff of a prompt's pages to the decode pool."""
+
+    request_id: int
+    attempt: int
+    source: Row | Sequence[object]  # a row of the prefill pool that adds no tokens, or payloads
+    first_entry: int  # earlier pages are already in the decode pool
+    leases: tuple[Lease, ...]  # in the decode pool, for that entry and the rest of the prompt
+
+
+class Prediction(NamedTuple):
+    """What a step chose for one row."""
+
+    token: int
+    logprob: float
+    receipt: Receipt
+    logits: np.ndarray | None = None
+
+
+Outcomes = Sequence[Prediction | Fault]  # of a step, one for each row; of an import, its faults
+
+
+Work = TypeVar("Work", Step, Import)
+
+
+class InFlight(NamedTuple, Generic[Work]):
+    """Work that has been launched, and not yet recorded."""
+
+    work: Work
+    wait: Callable[[], Outcomes]
+    is_ready: Callable[[], bool]
+
+
+class Device(Protocol):
+    """What the scheduler needs of the workers."""
+
+    def launch(self, work: Work) -> InFlight[Work]:
+        """Start the work, and do not wait for it."""
+        ...
+
+    def export(self, source: Row, first_entry: int) -> Sequence[object]:
+        """The row's pages from that entry on, as payloads for another process. This does not wait either."""
+        ...
+
+    def reset(self) -> None:
+        """Forget what both pools hold."""
+        ...
+
+
+class PrefillRequest(NamedTuple):
+    """What a request needs of a prefill process."""
+
+    request_id: int
+    attempt: int
+    prompt: Sequence[int]
+    prefix_keys: Sequence[bytes]
+    cache_salt: str
+    entries: range  # the pages to send
+    draw: Draw | None
+    forced: int
+    wants_logits: bool
+    is_abandoned: threading.Event
+
+
+class PrefillResult(NamedTuple):
+    """What a prefill process sends back."""
+
+    prediction: Prediction  # of the first token
+    cached_tokens: int
+    payloads: Sequence[object]  # the pages, on a device
+
+
+Fetch = Callable[[PrefillRequest], Future[PrefillResult | Fault]]
