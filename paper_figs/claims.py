@@ -91,13 +91,13 @@ def check_claims() -> Table:
         [
             "A reallocated page aborts its reader",
             "Stated",
-            "[Every injected stale page is caught](integrity.md#what-it-catches)",
+            "[Every injected stale page is caught](quality.md#injected-faults)",
             "Reproduced",
         ],
         [
             "The check is cheap",
             "Under 1% of throughput and p95 latency",
-            f"[At most {fraction:.2%} of a step](integrity.md#what-it-costs)",
+            f"[At most {fraction:.2%} of a step](performance.md#the-page-checks-cost)",
             "Reproduced on a CPU; a GPU's steps are shorter",
         ],
     ]

@@ -75,7 +75,7 @@ def _beside(estimate: float, published: float | None) -> list[str]:
 
 
 def capacity() -> Table:
-    yield "On 8 H200s", "[Published](claims.md)", "Planned", "Planned, split by tokens"
+    yield "On 8 H200s", "[Published](performance.md#published-claims)", "Planned", "Planned, split by tokens"
     for kv, tokens in data.PUBLISHED_KV_TOKENS.items():
         planned = [f"{data.planned_kv_tokens(kv, how):,}" for how in KV_SHARDINGS]
         yield f"Kimi K2.6, tokens of {kv.upper()} KV", f"{tokens:,}", *planned

@@ -25,7 +25,7 @@ from mkd.formats.weights import BuiltIn, Float, FourBit, is_variant, with_block
 from mkd.model.inventory import Tensor, inventory
 
 MANIFEST = "mkd-manifest.json"
-FORMAT_VERSION = 3  # each only adds to the last; docs/checkpoints.md says what
+FORMAT_VERSION = 3  # each only adds to the last; docs/models.md says what
 PART_BYTES = 64 << 20  # tensors are written and read in parts of about this size, which bounds memory
 _BOOKKEEPING_BYTES = 16 << 10  # more than Orbax adds for each array
 

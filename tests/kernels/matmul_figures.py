@@ -1,4 +1,4 @@
-"""Prints the matmul table in docs/kernels.md: `JAX_PLATFORMS=cpu python -m tests.kernels.matmul_figures`."""
+"""The matmul table in docs/performance.md: `JAX_PLATFORMS=cpu python -m tests.kernels.matmul_figures`."""
 
 import math
 
