@@ -62,7 +62,7 @@ def forward(weights: Weights, tokens: Array | Sequence[Sequence[int]]) -> Array:
 
 def _refuse_users_backends(weights: Weights) -> None:
     for backend in (weights.setup.backend, *(matrix.backend for _, matrix in weights.matrices())):
-        if not backends.is_built_in(backends.get(backend)):
+        if not backends.is_built_in(backend):
             raise OptionError(
                 f"forward runs in plain JAX, so it would ignore the backend {backend}; load the model "
                 "with a built-in backend, or run these weights with mkd.prefill_step"

@@ -38,10 +38,6 @@ def is_built_in(backend: Backend) -> bool:
     return not backend.base and backend.name in NAMES
 
 
-def label(backend: Backend) -> str | Backend:
-    return backend.name if is_built_in(backend) else backend
-
-
 def resolve(choice: str | Backend, devices: Sequence[Any]) -> Backend:
     """The backend to use on `devices`. Any choice but "auto" either works or raises."""
     if choice != "auto":

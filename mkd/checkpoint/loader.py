@@ -144,7 +144,7 @@ def _abstract(tensor: Tensor, setup: Setup) -> Any:
 
 
 def _whole_and_shard(tensor: Tensor, setup: Setup) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tensor.held_shape(setup.mesh.size), tensor.share(*setup.placement)
+    return tensor.held_shape(setup.mesh.size), tensor.shard(*setup.placement)
 
 
 def _cut(tensor: Tensor, matrix: Matrix, setup: Setup) -> Matrix:

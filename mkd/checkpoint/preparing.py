@@ -12,7 +12,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mkd import backends
 from mkd.backends import Backend, native
 from mkd.backends.backend import keep_plain
 from mkd.backends.joining import can_join, join
@@ -76,7 +75,7 @@ class Preparation:
 
 def matrix_use(tensor: Tensor, setup: Setup) -> MatrixUse:
     # A layer's three stacks of experts are one operation, so all go by the gate.
-    shard = tensor.share(*setup.placement)
+    shard = tensor.shard(*setup.placement)
     if tensor.name == "expert_down":
         shard = shard[0], shard[2], shard[1]
     format = tensor.held_format(*setup.placement).stored_as
@@ -94,7 +93,7 @@ def arena_for(abstract: Weights) -> Arena:
     matrices = [
         matrix
         for tensor, matrix in abstract.matrices()
-        if _suits_an_arena(tensor, matrix, backends.get(matrix.backend), abstract.setup)
+        if _suits_an_arena(tensor, matrix, matrix.backend, abstract.setup)
     ]
     return Arena([leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrices)])
 
@@ -115,7 +114,7 @@ def joined_layer(values: Mapping[Tensor, Any], setup: Setup, made: Made) -> dict
             continue
         matrices = [values[tensor] for tensor in members]
         parts = tuple(
-            Part(t.name, t.share(*setup.placement)[-2], t.partition(*setup.placement)) for t in members
+            Part(t.name, t.shard(*setup.placement)[-2], t.partition(*setup.placement)) for t in members
         )
         if can_join(matrices, [part.rows for part in parts], matrices[0].backend):
             for tensor in members:

@@ -52,8 +52,8 @@ def _is_built_in(weights: Weights) -> bool:
         *setup.config.cached_formats(setup.precision),
         *(matrix.weight_format for _, matrix in weights.matrices()),
     ]
-    labels = [backends.label(setup.backend), *(matrix.backend for _, matrix in weights.matrices())]
-    return all(map(is_built_in, formats)) and all(isinstance(label, str) for label in labels)
+    used = [setup.backend, *(matrix.backend for _, matrix in weights.matrices())]
+    return all(map(is_built_in, formats)) and all(map(backends.is_built_in, used))
 
 
 @jax_settings.reading

@@ -39,7 +39,7 @@ def weight_bytes(
         _bytes(format, shard, nominal)
         for tensor in inventory(config)
         for format, shard in {
-            (tensor.held_format(config, p, devices), tensor.share(config, p, devices)) for p in precisions
+            (tensor.held_format(config, p, devices), tensor.shard(config, p, devices)) for p in precisions
         }
     )
 
@@ -74,7 +74,7 @@ def decode_step_bytes(
     fraction_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
     weights = math.fsum(  # plain `sum` rounds differently before Python 3.12
         _bytes(
-            tensor.held_format(config, precision, devices), tensor.share(config, precision, devices), nominal
+            tensor.held_format(config, precision, devices), tensor.shard(config, precision, devices), nominal
         )
         * (fraction_used if tensor.is_expert else 1)
         for tensor in inventory(config)

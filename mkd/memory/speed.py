@@ -129,7 +129,7 @@ class Replica:
                     uses *= config.experts.top_k / config.experts.count
                 is_fp8 = may_use_fp8 and isinstance(tensor.format(config, self.precision), Fp8)
                 tflops = gpu.fp8_tflops if is_fp8 and gpu.fp8_tflops else gpu.bf16_tflops
-                shard = tensor.share(config, self.precision, self.gpus)
+                shard = tensor.shard(config, self.precision, self.gpus)
                 seconds += 2 * uses * math.prod(shard) / (tflops * 1e12)
         return seconds
 

@@ -95,7 +95,7 @@ def _check_matrix(tensor: Tensor, matrix: Any, setup: Setup) -> None:
     format = plain.weight_format
     if plain.arrays.keys() != format.arrays.keys():
         raise OptionError(f"{tensor.path} has the arrays {sorted(plain.arrays)}, not {sorted(format.arrays)}")
-    shard = tensor.share(*setup.placement) if setup.mesh.size > 1 else shape
+    shard = tensor.shard(*setup.placement) if setup.mesh.size > 1 else shape
     for name, wanted in format.abstract_in_shards(shape, shard).items():
         found, subject = plain.arrays[name], f"the {name} of {tensor.path} in {format}"
         if found.shape != wanted.shape:

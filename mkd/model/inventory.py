@@ -97,7 +97,7 @@ class Tensor:
     def partition(self, config: ModelConfig, precision: Precision, devices: int) -> PartitionSpec:
         return partition(self.held_split(config, precision, devices))
 
-    def share(self, config: ModelConfig, precision: Precision, devices: int) -> tuple[int, ...]:
+    def shard(self, config: ModelConfig, precision: Precision, devices: int) -> tuple[int, ...]:
         """The shape on one device."""
         shape = list(self.held_shape(devices))
         if split := self.held_split(config, precision, devices):
@@ -109,7 +109,7 @@ class Tensor:
 
     def held_format(self, config: ModelConfig, precision: Precision, devices: int) -> WeightFormat:
         """The format of one device's shard, whose blocks may be finer. Raises if none suits the shape."""
-        whole, shard = self.held_shape(devices), self.share(config, precision, devices)
+        whole, shard = self.held_shape(devices), self.shard(config, precision, devices)
         return self.format(config, precision).for_shard(self.path, whole, shard)
 
 

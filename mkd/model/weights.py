@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from flax import struct
 
-from mkd import backends
 from mkd.base import jax_settings, validate
 from mkd.cache.scales import KvScales
 from mkd.errors import OptionError
@@ -33,8 +32,7 @@ class Weights(struct.PyTreeNode):
         """Each tensor that is multiplied, with the matrix that holds it, and perhaps others joined to it."""
         for tensor in inventory(self.setup.config):
             if tensor.is_multiplied:
-                matrix = self.layer(tensor.layer).matrix_holding(tensor.name)
-                yield tensor, matrix.replace(backend=backends.label(matrix.backend))
+                yield tensor, self.layer(tensor.layer).matrix_holding(tensor.name)
 
     @jax_settings.traceable
     def with_tensors(self, changes: Mapping[str, Any]) -> "Weights":

@@ -19,9 +19,6 @@ from mkd.model.weights import Weights
 _STACKED = ("attention_norm", "mlp_norm", "q_down_norm", "kv_down_norm", "router_bias")
 
 
-Stacked = Packed
-
-
 class _Slot(NamedTuple):
     """Where a vector lies: in the stack of those of its length."""
 

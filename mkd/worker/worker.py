@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mkd.backends.native.arena import Packed
+from mkd.backends.deferred import Packed
 from mkd.base import compilation_cache
 from mkd.base.arithmetic import bucket_for
 from mkd.base.interning import interned
@@ -26,14 +26,13 @@ from mkd.steps import new_cache
 from mkd.worker import compiled, layout
 from mkd.worker.compiled import FlatCache
 from mkd.worker.meter import Meter
-from mkd.worker.stacking import Stacked
 
 
 class Worker:
     """It pads each step to one of a few shapes, so that compilation is bounded."""
 
     def __init__(
-        self, weights: Weights, packed: Weights | Packed | Stacked, sizes: Sizes, integrity: str, meter: Meter
+        self, weights: Weights, packed: Weights | Packed, sizes: Sizes, integrity: str, meter: Meter
     ) -> None:
         """`packed` is `weights` as the step takes them. With no pages, nothing is allocated."""
         self.weights, self.packed = weights, packed

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mkd.backends.native.arena import Packed
+from mkd.backends.deferred import Packed
 from mkd.base import jax_settings
 from mkd.cache import payload
 from mkd.cache.table import read_fault
@@ -15,7 +15,6 @@ from mkd.scheduler.plans import Sizes
 from mkd.scheduler.work import Import, InFlight, Outcomes, Row, Work
 from mkd.worker import compiled
 from mkd.worker.meter import Meter
-from mkd.worker.stacking import Stacked
 from mkd.worker.worker import Worker
 
 
@@ -24,7 +23,7 @@ class Workers:
 
     @jax_settings.standalone
     def __init__(
-        self, prefill: Weights, decode: Weights, packed: Packed | Stacked, sizes: Sizes, integrity: str
+        self, prefill: Weights, decode: Weights, packed: Packed, sizes: Sizes, integrity: str
     ) -> None:
         """A phase whose pool has no pages runs in another process."""
         self.are_apart = set(prefill.setup.mesh.devices.flat).isdisjoint(decode.setup.mesh.devices.flat)

@@ -126,12 +126,12 @@ def slowest_gpu_bytes(deployment: Deployment, rows: int) -> int:
     ways = token_ways(config, gpus, deployment.kv_sharding)
     mean = byte_counts.decode_step_bytes(config, precision, gpus, rows, deployment.context, ways)
     stacks = [tensor for tensor in inventory(config) if tensor.name.startswith("expert_")]
-    if not config.experts or not stacks or (held := stacks[0].share(*placement)[0]) == config.experts.count:
+    if not config.experts or not stacks or (held := stacks[0].shard(*placement)[0]) == config.experts.count:
         return round(mean)
     random, count, top_k = np.random.default_rng(0), config.experts.count, config.experts.top_k
     used = np.zeros((_ROUTINGS, count), bool)
     for _ in range(rows):
         used |= random.permuted(np.broadcast_to(np.arange(count) < top_k, used.shape), axis=1)
     loads = used.reshape(_ROUTINGS, gpus, held).sum(-1)
-    all_held = sum(tensor.held_format(*placement).stored_bytes(tensor.share(*placement)) for tensor in stacks)
+    all_held = sum(tensor.held_format(*placement).stored_bytes(tensor.shard(*placement)) for tensor in stacks)
     return round(mean + (loads.max(1).mean() - loads.mean()) * all_held / held)
