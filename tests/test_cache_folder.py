@@ -13,7 +13,7 @@ import pytest
 
 import mkd
 from mkd.backends.native import build
-from mkd.base import compilation_cache
+from mkd.base import cache_folder
 from mkd.evaluate import kept_answers
 from tests.models import TINY, tiny
 
@@ -52,14 +52,14 @@ def test_a_folder_whose_every_file_is_cut_in_half_heals_without_a_word(tmp_path)
 
 
 def test_entries_that_jax_wrote_are_kept_unless_they_are_cut_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(compilation_cache, "_sound_folder", lambda: str(tmp_path))
-    with compilation_cache.on_disk():
+    monkeypatch.setattr(cache_folder, "_sound_folder", lambda: str(tmp_path))
+    with cache_folder.on_disk():
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # put back on the way out
         jax.jit(lambda x: x + 12345)(1)
         jax.jit(lambda x: x * 12345)(1)
     whole, damaged = tmp_path.glob("*-cache")
     cut_short([damaged])
-    compilation_cache.remove_damaged_entries(tmp_path)
+    cache_folder.remove_damaged_entries(tmp_path)
     assert list(tmp_path.glob("*-cache")) == [whole]
 
 

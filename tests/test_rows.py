@@ -8,8 +8,7 @@ import pytest
 
 import mkd
 from mkd.scheduler.settings import SETTING_NAMES
-from mkd.text.corpus import read_documents
-from mkd.text.prompt_rows import PROMPT_COLUMNS, interpret
+from mkd.text.prompt_rows import PROMPT_COLUMNS, interpret, read_documents
 from mkd.text.rows import read_rows
 
 ROWS = [{"id": "007", "prompt": 'Say "é", twice', "max_tokens": 8}, {"id": "8", "prompt": "Two\nlines; 1"}]

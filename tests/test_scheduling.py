@@ -173,7 +173,7 @@ def ends_a_block(frame):
     """Python never delivers a signal between a block's end and its clean-up, but a trace function could."""
     name, module = frame.f_code.co_name, frame.f_globals["__name__"]
     source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    sets_jax_up = module in ("mkd.base.jax_settings", "mkd.base.compilation_cache")
+    sets_jax_up = module in ("mkd.base.jax_settings", "mkd.base.cache_folder")
     return (
         sets_jax_up or source.startswith("with ") or (name, source) == ("change", "self._is_changing = False")
     )

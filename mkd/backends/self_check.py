@@ -25,7 +25,7 @@ from mkd.backends import xla
 from mkd.backends.backend import Backend
 from mkd.backends.cases import Case, MatrixCase
 from mkd.base import jax_settings
-from mkd.base.home import cache_dir, write_whole
+from mkd.base.cache_folder import cache_dir, write_whole
 
 _SECONDS_TO_START, _SECONDS_FOR_A_SAMPLE = 120, 30  # longer than this is taken for a hang
 _READY, _ERROR = "mkd ready", "mkd error: "  # the child's lines; libraries print too

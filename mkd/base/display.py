@@ -1,7 +1,14 @@
-"""Tables for terminals and notebooks. Every cell is text, and is escaped on its way into HTML."""
+"""Tables for terminals and notebooks, and progress bars.
+
+Every cell is text, and is escaped on its way into HTML. A bar shows only on a terminal, and leaves nothing.
+"""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import rich.console
+import rich.progress
 
 # Jupyter would otherwise typeset anything between two dollar signs.
 _TABLE = '<table class="tex2jax_ignore mathjax_ignore">'
@@ -28,3 +35,20 @@ def html_fields(caption: str, fields: Mapping[str, str]) -> str:
 
 def _cell(tag: str, text: str) -> str:
     return f"<{tag} {_STYLE}>{html.escape(text)}</{tag}>"
+
+
+def tracker(description: str, enabled: bool) -> Callable[[Sequence[Any]], Iterable[Any]]:
+    def track(items: Sequence[Any]) -> Iterable[Any]:
+        with progress_bar(enabled) as progress:
+            yield from progress.track(items, description=description)
+
+    return track
+
+
+def progress_bar(enabled: bool = True) -> rich.progress.Progress:
+    console = rich.console.Console(stderr=True, force_jupyter=False)
+    columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
+    is_shown = enabled and console.file.isatty()  # Rich takes Jupyter for a terminal, and would flood it
+    return rich.progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown
+    )

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from mkd.base.compilation_cache import on_disk
+from mkd.base.cache_folder import on_disk
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

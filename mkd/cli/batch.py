@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from mkd.base import progress
+from mkd.base import display
 from mkd.base.hashing import content_hash
 from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.files import Location, pinned
@@ -132,7 +132,7 @@ def run(llm: Engine, rows: Sequence[FileRow], raw: bool, sampling: dict[str, Any
     """Write each result as it finishes, and return the number of rows that failed."""
     _begin(results, llm, raw, sampling)
     running: dict[Request, FileRow] = {}
-    with progress.bar() as bar:
+    with display.progress_bar() as bar:
         task = bar.add_task("Generating", total=len(rows), completed=len(results.finished))
 
         def write(row: FileRow, result: dict[str, Any], error: str | None) -> None:

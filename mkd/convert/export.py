@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mkd.base import jax_settings, validate
-from mkd.base.progress import tracker
+from mkd.base.display import tracker
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint
 from mkd.checkpoint.files import Location, pinned, read_json
 from mkd.checkpoint.source import Source

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mkd.base import jax_settings, validate
-from mkd.base.progress import tracker
+from mkd.base.display import tracker
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location, pinned
 from mkd.checkpoint.source import Source
@@ -19,7 +19,7 @@ from mkd.errors import OptionError
 from mkd.formats.kv import RotatedKv
 from mkd.formats.weights import Integer
 from mkd.model.inventory import check_overrides, inventory
-from mkd.text.corpus import read_documents
+from mkd.text.prompt_rows import read_documents
 
 CALIBRATION_TOKENS = 16384
 CALIBRATION_STEPS = 12  # of Adam, for each matrix

@@ -15,8 +15,8 @@ from mkd.backends.cases import Case, NormCase, RoutingCase, obstacle
 from mkd.backends.deferred import Packed
 from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings, validate
+from mkd.base.display import tracker
 from mkd.base.hashing import content_hash
-from mkd.base.progress import tracker
 from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned

@@ -12,7 +12,7 @@ from pathlib import Path
 import mkd
 from mkd import backends
 from mkd.base import jax_settings
-from mkd.base.home import cache_dir
+from mkd.base.cache_folder import cache_dir
 from mkd.engine import Engine
 from mkd.errors import MkdWarning
 from mkd.memory import byte_counts

@@ -16,7 +16,7 @@ from jax import Array
 
 from mkd.base import jax_settings, validate
 from mkd.base.arithmetic import round_up
-from mkd.base.progress import tracker
+from mkd.base.display import tracker
 from mkd.cache.check import unchecked_rows
 from mkd.cache.kv_cache import abstract_cache, allocate
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mkd.base import progress
+from mkd.base import display
 from mkd.engine import Engine
 from mkd.errors import PageFault
 from mkd.scheduler.request import Request
@@ -55,7 +55,10 @@ def finished_indices(
 ) -> Iterator[int]:
     """Yield each request's index as it ends. A page fault raises, since a score cannot be left out."""
     indices = {request: index for index, request in enumerate(requests)}
-    with progress.bar(show_progress) as bar, contextlib.closing(llm.as_finished(requests)) as finished:
+    with (
+        display.progress_bar(show_progress) as bar,
+        contextlib.closing(llm.as_finished(requests)) as finished,
+    ):
         task = bar.add_task(label, total=len(requests))
         for request in finished:
             if request.finish_reason == "aborted":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mkd.base import validate
 from mkd.checkpoint import Checkpoint
 from mkd.errors import OptionError, RequestError
-from mkd.text.corpus import read_documents
+from mkd.text.prompt_rows import read_documents
 from mkd.text.tokenizer import Tokenizer
 
 _PLACES = 8  # by default, and at most as many as the file holds

@@ -4,11 +4,14 @@ A column that names a setting is honoured or refused. Any other is the user's ow
 """
 
 import difflib
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from mkd.base import validate
 from mkd.errors import RequestError, warn_once
+from mkd.text import rows
 from mkd.text.chat.messages import FOR_THE_TEMPLATE, WITHOUT_EFFECT, template_variables
 from mkd.text.prompts import PROMPT_OPTIONS, as_chat
 from mkd.text.rows import Cell, cell_value, column_name
@@ -42,6 +45,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
 _WITHOUT_EFFECT = (*WITHOUT_EFFECT, "stream", "stream_options")
 _ROUTES = {"/v1/chat/completions": False, "/v1/completions": True}  # whether the prompt is raw
 _SHORTEST_SLIP = 8  # shorter names have neighbours that are words: seed and speed
+Document = str | list[dict[str, Any]]  # text, or a conversation
 
 
 def interpret(row: dict[str, Any], raw: bool, setting_names: Collection[str]) -> tuple[Any, dict[str, Any]]:
@@ -173,3 +177,20 @@ def _slip_for(name: str, known: list[str]) -> str | None:
     return next(
         iter(difflib.get_close_matches(name, [one for one in alike if one != "template"], 1, 0.88)), None
     )
+
+
+def read_documents(path: str | os.PathLike[str]) -> list[Document]:
+    """For evaluation and calibration. A file that is not named as JSON or as a table is one document."""
+    path = Path(path)
+    if path.suffix.lower() not in rows.JSON_SUFFIXES + rows.TABLE_SUFFIXES:
+        return [rows.read_text(path)]
+    return rows.read_all(path, _document, ("text", *PROMPT_COLUMNS))
+
+
+def _document(row: dict[str, Any]) -> Document:
+    if messages := conversation(row):
+        return messages
+    for text in (text_column(row, "text"), text_column(row, "prompt"), row.get("text")):
+        if isinstance(text, str):
+            return str(text)
+    raise RequestError("a row needs text, a prompt, or a list of messages")

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.backends.deferred import Packed
-from mkd.base import compilation_cache
+from mkd.base import cache_folder
 from mkd.base.arithmetic import bucket_for
 from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
@@ -86,7 +86,7 @@ class Worker:
         self._draws = self._draws or any(row.draw for row in rows)
         # Opening the compilation cache is too slow for every step, and only a new kind of call needs it.
         kind, before = (height, width, self._draws), self.stamps
-        with contextlib.nullcontext() if kind in self._kinds_launched else compilation_cache.on_disk():
+        with contextlib.nullcontext() if kind in self._kinds_launched else cache_folder.on_disk():
             results, logits, self._last_tokens = self._run(rows, height, width)
         self._kinds_launched.add(kind)
         self.stamps_before_last_step = before

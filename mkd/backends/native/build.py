@@ -15,7 +15,7 @@ import filelock
 import jax
 import jaxlib
 
-from mkd.base.home import cache_dir
+from mkd.base.cache_folder import cache_dir
 from mkd.errors import OptionError
 
 _SOURCES = Path(__file__).parent

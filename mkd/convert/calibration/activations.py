@@ -13,7 +13,7 @@ from mkd.checkpoint.source import Source
 from mkd.errors import CheckpointError, RequestError
 from mkd.model import decoder
 from mkd.model.context import Context
-from mkd.text.corpus import Document
+from mkd.text.prompt_rows import Document
 from mkd.text.tokenizer import Tokenizer
 
 ROW_TOKENS = 512

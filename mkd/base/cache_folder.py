@@ -1,9 +1,14 @@
-"""Keeping mkd's compilations on disk. If the user has given JAX a cache folder, theirs is used as it is."""
+"""Where mkd keeps what it has compiled. Anything there may be deleted or cut short, so readers check it.
+
+XLA's compilations go there too, unless the user has given JAX a cache folder, which is then used as it is.
+"""
 
 import contextlib
 import functools
 import importlib
 import json
+import os
+import secrets
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,11 +19,27 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from mkd.base import jax_start
-from mkd.base.home import cache_dir, write_whole
 
 _lock = threading.RLock()
 _users = 0
 _replaced: dict[str, Any] = {}  # the user's values of the settings that are now ours
+
+
+def cache_dir(name: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mkd")
+    folder = Path(os.environ.get("MKD_CACHE_DIR") or default, name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Another process sees the old contents or the new, and never a part."""
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.write_text(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
