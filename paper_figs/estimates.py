@@ -95,7 +95,7 @@ def constants() -> Table:
     yield "Constant", "Value", "Source"
     yield "A launch", f"{fitted.launch_seconds * 1e6:.2f} µs", "Fitted"
     reached = f"{fitted.fraction_of_peak:.2f}, its bound"
-    yield "The share of their peaks that reading and arithmetic reach", reached, "Fitted"
+    yield "The fraction of their peaks that reading and arithmetic reach", reached, "Fitted"
     yield "A layer that converts its cache", f"{fitted.converting_layer_seconds * 1e6:.1f} µs", "Fitted"
     yield "Converting a cache, over reading it", f"{fitted.converting_per_reading:.2f}", "Fitted"
     yield "A collective, before its bytes", f"{speed.COLLECTIVE_SECONDS * 1e6:.0f} µs", "Assumed"

@@ -101,7 +101,7 @@ def hostile() -> Table:
 
 
 def check_cost() -> Table:
-    yield "Requests", "Step", "Device + host", "Share", "Throughput change", "p95 latency change"
+    yield "Requests", "Step", "Device + host", "Of the step", "Throughput change", "p95 latency change"
     for row in measured("integrity")["cost"]:
         yield (
             row["requests"],

@@ -16,7 +16,7 @@ from mkd.checkpoint.huggingface import HuggingFaceSource
 from mkd.checkpoint.published import Published, default_precisions, precision_holding, with_variants
 from mkd.checkpoint.quantization import Quantization, parse_quantization
 from mkd.checkpoint.random import RandomSource
-from mkd.checkpoint.source import Stored
+from mkd.checkpoint.source import IdentifiedSource
 from mkd.checkpoint.tokenizer import end_tokens, load_tokenizer
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, ModelConfig, Precision
 from mkd.errors import CheckpointError
@@ -35,7 +35,7 @@ class Checkpoint:
     config: ModelConfig
     config_text: str  # config.json, with its keys in order
     default_precisions: tuple[Precision, Precision]  # prefill's and decode's
-    open_source: Callable[[], Stored]  # may download
+    open_source: Callable[[], IdentifiedSource]  # may download
     open_tokenizer: Callable[[], tuple[Tokenizer | None, frozenset[int]]]  # with the end tokens
     as_stored: Callable[[], tuple[Precision, Precision]]  # with nothing rounded again; may download
     commit: str | None = None  # on the hub

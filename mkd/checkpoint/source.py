@@ -32,7 +32,7 @@ class Source(Protocol):
         ...
 
 
-class Stored(Source, Protocol):
+class IdentifiedSource(Source, Protocol):
     """A source that a model is loaded from, and which can therefore be identified."""
 
     def fingerprint(self) -> bytes:

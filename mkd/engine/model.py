@@ -22,7 +22,7 @@ from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkp
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
 from mkd.checkpoint.loader import abstract_weights, load_weights, matrix_uses
 from mkd.checkpoint.preparing import arena_for
-from mkd.checkpoint.source import Stored
+from mkd.checkpoint.source import IdentifiedSource
 from mkd.config import KvChoice, ModelConfig
 from mkd.engine import sizing
 from mkd.engine.options import MODEL_OPTIONS, Options, phases_of
@@ -185,7 +185,7 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
     )
 
 
-def _checkpoint_hash(checkpoint: Checkpoint, source: Stored) -> str:
+def _checkpoint_hash(checkpoint: Checkpoint, source: IdentifiedSource) -> str:
     config = {
         key: value for key, value in json.loads(checkpoint.config_text).items() if key not in _ABOUT_THE_FILE
     }
