@@ -7,10 +7,10 @@ from mkd.bench import machine
 from mkd.bench.workload import medians_and_ranges
 from mkd.cache.receipt import Receipt
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Import, InFlight, Prediction, Row, Step
 
 REPEATS, FAKE_STEP_SECONDS = 7, 0.005

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mkd
-from mkd.scheduler.plans import Draw
+from mkd.scheduler.settings import Draw
 from mkd.scheduler.work import Row
 from mkd.worker import compiled, layout
 from tests.models import random_prompt, tiny

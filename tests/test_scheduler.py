@@ -13,10 +13,10 @@ import pytest
 from mkd.cache.digest import token_hash
 from mkd.cache.receipt import NOT_FORCED, Receipt, seal
 from mkd.errors import Fault
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Import, InFlight, Prediction
 
 PAGE = 2

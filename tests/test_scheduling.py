@@ -10,7 +10,7 @@ import pytest
 
 import mkd
 from mkd.scheduler.allocator import LAST_GENERATION, Allocator
-from mkd.scheduler.plans import Sizes
+from mkd.scheduler.sizes import Sizes
 from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 
 POOL = 12

@@ -12,9 +12,9 @@ from mkd.base.arithmetic import buckets
 from mkd.cache.check import check
 from mkd.cache.receipt import Receipt, seal
 from mkd.scheduler.allocator import Allocator, Holding
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Prediction, page_table
 from mkd.steps import unsealed_receipts

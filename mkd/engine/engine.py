@@ -24,10 +24,10 @@ from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, Reques
 from mkd.model.weights import Weights
 from mkd.remote.client import PrefillClient
 from mkd.remote.transfer import Transfer
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Completion, Event, Observer, Place, Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import SETTING_NAMES, Settings
+from mkd.scheduler.sizes import Sizes
 from mkd.text.chat.messages import Messages
 from mkd.text.prompts import PROMPT_OPTIONS, Prompt, ReadPrompt, as_lists, is_many
 from mkd.worker.workers import Workers

@@ -14,9 +14,9 @@ from mkd.base import jax_settings, validate
 from mkd.engine.model import Model
 from mkd.engine.steering import Steering
 from mkd.errors import ContextError, RequestError
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Observer, Request
 from mkd.scheduler.settings import Settings
+from mkd.scheduler.sizes import Sizes
 from mkd.text.prompts import PromptReader, ReadPrompt
 
 

@@ -13,7 +13,7 @@ from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
 from mkd.engine.sizing import DEFAULT_CHUNK
 from mkd.phase.phase_setup import Setup
-from mkd.scheduler.plans import LARGEST_BATCH, Sizes
+from mkd.scheduler.sizes import LARGEST_BATCH, Sizes
 from mkd.worker import compiled, layout
 from mkd.worker.stacking import packed
 

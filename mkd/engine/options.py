@@ -15,7 +15,7 @@ from mkd.config import Phase, Precision, parse_precision
 from mkd.errors import OptionError
 from mkd.phase.devices import MeshLike
 from mkd.phase.sharding import KV_SHARDINGS
-from mkd.scheduler.plans import LARGEST_BATCH
+from mkd.scheduler.sizes import LARGEST_BATCH
 
 MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "revision", "progress")
 ROLES = ("both", "prefill", "decode")

@@ -11,7 +11,7 @@ from mkd.engine.options import Options
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts, planner
 from mkd.phase.phase_setup import Setup
-from mkd.scheduler.plans import Sizes
+from mkd.scheduler.sizes import Sizes
 
 # A CPU shares its memory with everything else, so its defaults are modest.
 _CPU_KV_MEMORY = 1 << 30

@@ -14,8 +14,7 @@ import numpy as np
 
 from mkd.base import jax_settings
 from mkd.model.sampler import Sampler, sample
-from mkd.scheduler.plans import Draw
-from mkd.scheduler.settings import Settings
+from mkd.scheduler.settings import Draw, Settings
 from mkd.text.constraint import Constraint
 from mkd.text.cursor import Cursor
 

@@ -14,7 +14,7 @@ from mkd.memory import planner
 from mkd.memory.gpus import GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
-from mkd.scheduler.plans import LARGEST_BATCH
+from mkd.scheduler.sizes import LARGEST_BATCH
 
 _SPARE_DEVIATIONS = 2  # of a Poisson count of requests, which a decode replica has room for beyond its mean
 

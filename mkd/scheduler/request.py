@@ -9,8 +9,7 @@ import numpy as np
 
 from mkd.base.display import html_fields
 from mkd.errors import Fault
-from mkd.scheduler.plans import Draw
-from mkd.scheduler.settings import Settings
+from mkd.scheduler.settings import Draw, Settings
 from mkd.scheduler.work import PrefillResult
 from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall

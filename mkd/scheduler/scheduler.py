@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.remote_prefill import RemotePrefill
 from mkd.scheduler.request import Request
+from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import (

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
@@ -77,3 +77,19 @@ class Settings:
 
 
 SETTING_NAMES = tuple(Settings.__annotations__)
+
+
+class Draw(NamedTuple):
+    """How a row's token is drawn at random."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: tuple[int, int]  # two words
+
+    @classmethod
+    def of(cls, settings: Settings, seed: int) -> "Draw | None":
+        """None for greedy."""
+        if settings.is_greedy:
+            return None
+        return cls(settings.temperature, settings.top_p, settings.top_k, divmod(seed % 2**64, 2**32))

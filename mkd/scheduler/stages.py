@@ -13,8 +13,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mkd.scheduler.allocator import Allocator, Holding
-from mkd.scheduler.plans import Sizes
 from mkd.scheduler.request import Request
+from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Import, PrefillRequest, Row
 

@@ -12,7 +12,7 @@ from mkd.cache.table import PageTable
 from mkd.config import Phase
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import Draw
+from mkd.scheduler.settings import Draw
 
 
 class Row(NamedTuple):

@@ -20,7 +20,7 @@ from mkd.cache.table import RowFaults
 from mkd.model.weights import Weights
 from mkd.phase.sharding import place
 from mkd.scheduler.allocator import Lease
-from mkd.scheduler.plans import LARGEST_BATCH, Sizes
+from mkd.scheduler.sizes import LARGEST_BATCH, Sizes
 from mkd.scheduler.work import Outcomes, Prediction, Row, padded, page_table
 from mkd.steps import new_cache
 from mkd.worker import compiled, layout

@@ -11,7 +11,7 @@ from mkd.base import jax_settings
 from mkd.cache import payload
 from mkd.cache.table import read_fault
 from mkd.model.weights import Weights
-from mkd.scheduler.plans import Sizes
+from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Import, InFlight, Outcomes, Row, Work
 from mkd.worker import compiled
 from mkd.worker.meter import Meter

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from mkd.base.arithmetic import bucket_for, buckets, ceil_div
 from mkd.config import Phase
-from mkd.scheduler.settings import Settings
 
 LARGEST_BATCH = 4096
 _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
@@ -71,19 +69,3 @@ class Sizes:
         """Several prompts are padded to a full step. Under half full, it is slower than a step for each."""
         apart = [bucket_for(length, self.prefill_widths) for length in lengths]
         return 2 * sum(apart) >= max(apart) * self.prefill_rows(max(lengths))
-
-
-class Draw(NamedTuple):
-    """How a row's token is drawn at random."""
-
-    temperature: float
-    top_p: float
-    top_k: int
-    seed: tuple[int, int]  # two words
-
-    @classmethod
-    def of(cls, settings: Settings, seed: int) -> "Draw | None":
-        """None for greedy."""
-        if settings.is_greedy:
-            return None
-        return cls(settings.temperature, settings.top_p, settings.top_k, divmod(seed % 2**64, 2**32))
