@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from mkd.scheduler.holding import Holding
 
 import mkd
 from mkd.cache import shards
@@ -17,7 +16,7 @@ from mkd.cache.kv_cache import abstract_cache
 from mkd.cache.payload import abstract_export
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.model import context
-from mkd.scheduler.allocator import Allocator
+from mkd.scheduler.allocator import Allocator, Holding
 from mkd.worker import compiled
 from tests.models import EXACT, F32, PAGE, SMALL, TINY, expected, random_prompt, same_output, tiny
 from tests.serving import serving
@@ -118,7 +117,7 @@ def test_a_stamp_that_is_wrong_on_one_device_alone_aborts_the_row_everywhere(fie
     victim, neighbour = llm.submit(VICTIM, **LONG), llm.submit(random_prompt(5, 3), **LONG)
     while len(victim.token_ids) < 2:
         llm.step()
-    page, worker = victim.holding.leases[-1].page, llm._workers.decode
+    page, worker = llm._stages.state_of(victim).holding.leases[-1].page, llm._workers.decode
     stamps, owner = worker.stamps, page // 4
     assert owner != 0, "the host reads its results from the first device"
     copies = [np.array(shard.data) for shard in stamps.addressable_shards]

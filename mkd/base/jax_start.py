@@ -11,7 +11,7 @@ _OLD_MEMORY_FRACTION_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def users_memory_setting() -> str | None:
-    """The variable with which the user has chosen JAX's share of each GPU, if they have."""
+    """The variable with which the user has chosen JAX's fraction of each GPU, if they have."""
     variables = MEMORY_FRACTION_VARIABLE, _OLD_MEMORY_FRACTION_VARIABLE
     return next((name for name in variables if os.environ.get(name)), None)
 

@@ -67,7 +67,7 @@ def _summary(report: dict[str, Any]) -> str:
             stages = [stage for stage in layers[0] if stage != "layer"]
             means = (f"{stage} {sum(layer[stage] for layer in layers) / len(layers):.1%}" for stage in stages)
             lines.append(
-                f"Held-out squared error in {part}, as a share of plain rounding's: {', '.join(means)}."
+                f"Held-out squared error in {part}, as a fraction of plain rounding's: {', '.join(means)}."
             )
     if report["keys_are_centred"]:
         lines.append("Keys are centred for the integer cache.")

@@ -25,7 +25,7 @@ def evaluate(
     text: Annotated[Path | None, typer.Option(help="Prose, code, or rows with text or messages.")] = None,
     tasks: Annotated[str | None, typer.Option(help="lm-eval tasks, such as gsm8k,arc_easy,mmlu.")] = None,
     tools: Annotated[
-        Path | None, typer.Option(help="Rows with a prompt and tools, for the share of valid calls.")
+        Path | None, typer.Option(help="Rows with a prompt and tools, for the fraction of valid calls.")
     ] = None,
     recipe: Annotated[
         list[str] | None,

@@ -37,7 +37,7 @@ def plan(
         list[str] | None, typer.Option(help="PATTERN=FORMAT, such as 'layers.0.*=int8'. May be repeated.")
     ] = None,
     memory_fraction: Annotated[
-        float, typer.Option(help="Share of each GPU for weights and KV together.")
+        float, typer.Option(help="Fraction of each GPU for weights and KV together.")
     ] = planner.DEFAULT_MEMORY_FRACTION,
     context: Annotated[int | None, typer.Option(help="Tokens in each request. The default is 8192.")] = None,
     kv_sharding: KvSharding = None,

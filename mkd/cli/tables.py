@@ -46,16 +46,16 @@ def throughput(result: dict[str, Any]) -> str:
         lines.append(f"At peak, a token costs {cost:.2f} times as much with FP8 KV.")
     lines.append(
         f"Medians (ranges) of {result['repeats']} runs. "
-        f"Bandwidth is a share of the measured {limit / 1e9:.1f} GB/s."
+        f"Bandwidth is a fraction of the measured {limit / 1e9:.1f} GB/s."
     )
     return "\n".join([*lines, _machine(result["machine"])])
 
 
 def serving(result: dict[str, Any]) -> str:
     rows = [[row["name"], _speed(row["decode_tok_s"])] for row in result["rows"]]
-    share = f"The server gives {result['server_over_engine']:.1%} of the engine's throughput."
+    summary = f"The server gives {result['server_over_engine']:.1%} of the engine's throughput."
     return "\n\n".join(
-        [table(["through", "tok/s, prefill included"], rows), share, _machine(result["machine"])]
+        [table(["through", "tok/s, prefill included"], rows), summary, _machine(result["machine"])]
     )
 
 
@@ -101,7 +101,14 @@ def integrity(result: dict[str, Any]) -> str:
         ]
         for row in result["cost"]
     ]
-    cost_header = ["load", "step ms", "device + host us", "share", "throughput (95%)", "p95 latency (95%)"]
+    cost_header = [
+        "load",
+        "step ms",
+        "device + host us",
+        "of the step",
+        "throughput (95%)",
+        "p95 latency (95%)",
+    ]
     parts = (
         table(["fault", "off", "tags", "full"], detection),
         table(cost_header, costs),

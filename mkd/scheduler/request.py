@@ -234,8 +234,8 @@ class Request:
             stream.calls[place.calls :],
             stream.token_fields[place.token_fields :],
         )
-        outputs = self.token_ids, stream.pieces, stream.reasoning, stream.calls, stream.token_fields
-        return event, Place(*map(len, outputs))
+        texts = len(stream.pieces), len(stream.reasoning)
+        return event, Place(len(self.token_ids), *texts, len(stream.calls), len(stream.token_fields))
 
     def completion(self) -> Completion:
         assert self.finish_reason

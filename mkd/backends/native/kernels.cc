@@ -96,7 +96,7 @@ struct Routing {
   }
 };
 
-ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 lines, ffi::RemainingArgs buffers,
+ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 gate_weights, U32 lines, ffi::RemainingArgs buffers,
                    Output out, Spec gate_spec, Spec up_spec, Spec down_spec) {
   const Matrix gate = MatrixOf(buffers, lines, 0, gate_spec), up = MatrixOf(buffers, lines, 1, up_spec);
   const Matrix down = MatrixOf(buffers, lines, 2, down_spec);
@@ -155,10 +155,10 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 shares, U32 l
             w, panel, routing.Ahead(run, w, down_lead, panel, begin, end), rounded, run.count,
             [&](int64_t i) { return run.first + i; }, [&](int64_t i) { return results[i]; });
         for (int64_t i = 0; i < run.count; ++i) {
-          const Floats share = Splat(shares.typed_data()[routing.pairs[run.first + i]]);
+          const Floats weight = Splat(gate_weights.typed_data()[routing.pairs[run.first + i]]);
           float* to = out->typed_data() + routing.tokens[run.first + i] * down.rows + panel * kPanel;
           for (int lane = 0; lane < kPanel; lane += kLanes) {
-            Store(to + lane, MulAdd(Load<Floats>(results[i] + lane), share, Load<Floats>(to + lane)));
+            Store(to + lane, MulAdd(Load<Floats>(results[i] + lane), weight, Load<Floats>(to + lane)));
           }
         }
       }

@@ -16,9 +16,9 @@ constexpr int64_t kWorkPerThread = 1 << 17;
 
 // Each thread takes its own run of items in order, so that what one item prefetches is what that thread reads next.
 // A thread that runs out takes over the later half of another's.
-class Shares {
+class Tasks {
  public:
-  Shares(int64_t threads, int64_t count) : runs_(threads) {
+  Tasks(int64_t threads, int64_t count) : runs_(threads) {
     for (int64_t i = 0; i < threads; ++i) runs_[i].left = Run{uint32_t(count * i / threads), uint32_t(count * (i + 1) / threads)};
   }
 
@@ -73,12 +73,12 @@ void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, int64_t work, const 
     for (int64_t i = 0; i < count; ++i) body(i);
     return;
   }
-  auto shares = std::make_shared<Shares>(threads, count);
+  auto tasks = std::make_shared<Tasks>(threads, count);
   for (int64_t helper = 1; helper < threads; ++helper) {
-    pool.Schedule([shares, helper, body = &body] { shares->Work(helper, body); });
+    pool.Schedule([tasks, helper, body = &body] { tasks->Work(helper, body); });
   }
-  shares->Work(0, &body);
-  while (shares->finished() < count) std::this_thread::yield();
+  tasks->Work(0, &body);
+  while (tasks->finished() < count) std::this_thread::yield();
 }
 
 }  // namespace mkd
