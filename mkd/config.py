@@ -196,7 +196,6 @@ class Indexer:
     heads: int
     head_dim: int
     top_k: int
-    layers: tuple[int, ...]  # the others reuse the latest selection
     interleaved: bool = True  # its own RoPE's pairs, as in `Rope`
 
 
@@ -209,17 +208,24 @@ class LatentAttention:
     nope_dim: int
     rope_dim: int
     value_dim: int
-    indexer: Indexer | None = None
+    indexer: Indexer | None = None  # with which it is sparse
+    reuses_selection: bool = False  # of an earlier layer's indexer, so that it has none to run
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A dense feed-forward part, gated by SiLU as each expert is."""
+
+    width: int
 
 
 @dataclass(frozen=True)
 class Experts:
-    """A model's routed and shared experts, and how its router chooses among them."""
+    """A layer's routed and shared experts, and how its router chooses among them."""
 
     count: int
     top_k: int
     width: int
-    layers: tuple[int, ...]  # the others have a dense MLP
     shared_width: int = 0
     scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid routers have a correction bias
     normalise: bool = True
@@ -231,6 +237,34 @@ class Experts:
     def group_leaders(self) -> Literal[1, 2]:
         """A group is ranked by the sum of so many of its best experts."""
         return 2 if self.scoring == "sigmoid" else 1
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """What one layer computes. Equal layers share a trace, and those with one window a cache group."""
+
+    attention: GroupedAttention | LatentAttention
+    rope: Rope
+    feed_forward: Mlp | Experts
+    window: int | None = None  # a query sees so many of the latest tokens, its own included; None for all
+
+    @property
+    def indexer(self) -> Indexer | None:
+        """If it runs one of its own."""
+        if isinstance(self.attention, LatentAttention) and not self.attention.reuses_selection:
+            return self.attention.indexer
+        return None
+
+    @property
+    def cached(self) -> dict[str, tuple[int, int]]:
+        """(heads, width) of each thing that it caches for a token."""
+        attention = self.attention
+        if isinstance(attention, GroupedAttention):
+            return dict.fromkeys(("keys", "values"), (attention.kv_heads, attention.head_dim))
+        cached = {"latents": (1, attention.kv_rank + attention.rope_dim)}
+        if self.indexer:
+            cached["index_keys"] = (1, self.indexer.head_dim)
+        return cached
 
 
 @functools.lru_cache(maxsize=16)
@@ -245,15 +279,11 @@ class ModelConfig:
     family: str
     vocab: int
     hidden: int
-    layers: int
     heads: int
-    mlp_width: int
     max_positions: int
     norm_eps: float
     softmax_scale: float
-    rope: Rope
-    attention: GroupedAttention | LatentAttention
-    experts: Experts | None = None
+    layer_configs: tuple[LayerConfig, ...] = dataclasses.field(repr=False)
     tied_head: bool = False
     stored_format: str = "bf16"  # holds the unquantised matrices without loss: bf16 or f32
     embedding_scale: float = 1.0
@@ -274,22 +304,27 @@ class ModelConfig:
         return _by_path(self.variants).get(path)
 
     @property
-    def indexer(self) -> Indexer | None:
-        return self.attention.indexer if isinstance(self.attention, LatentAttention) else None
+    def layers(self) -> int:
+        return len(self.layer_configs)
+
+    @property
+    def experts(self) -> Experts | None:
+        """Of the layers that have any. No family's differ."""
+        parts = (layer.feed_forward for layer in self.layer_configs)
+        return next((part for part in parts if isinstance(part, Experts)), None)
+
+    @property
+    def is_latent(self) -> bool:
+        return any(isinstance(layer.attention, LatentAttention) for layer in self.layer_configs)
 
     @property
     def kv_heads(self) -> int:
-        return self.attention.kv_heads if isinstance(self.attention, GroupedAttention) else 1
+        """Which decide how a mesh is folded, so every layer has as many."""
+        attention = self.layer_configs[0].attention
+        return attention.kv_heads if isinstance(attention, GroupedAttention) else 1
 
     def cached_formats(self, precision: Precision) -> set[KvFormat]:
         return {precision.cached_format(n, name) for n in range(self.layers) for name in self.cached(n)}
 
     def cached(self, layer: int) -> dict[str, tuple[int, int]]:
-        """(heads, width) of each thing that `layer` caches for a token."""
-        attention = self.attention
-        if isinstance(attention, GroupedAttention):
-            return dict.fromkeys(("keys", "values"), (attention.kv_heads, attention.head_dim))
-        cached = {"latents": (1, attention.kv_rank + attention.rope_dim)}
-        if attention.indexer and layer in attention.indexer.layers:
-            cached["index_keys"] = (1, attention.indexer.head_dim)
-        return cached
+        return self.layer_configs[layer].cached

@@ -19,7 +19,6 @@ from mkd import backends
 from mkd.backends import xla
 from mkd.backends.backend import Fused, Traits
 from mkd.base import jax_settings
-from mkd.cache.check import unchecked_rows
 from mkd.cache.kv_cache import check_cached_formats
 from mkd.cache.scales import scaling
 from mkd.errors import OptionError, RequestError
@@ -28,7 +27,7 @@ from mkd.formats.gradients import straight_through
 from mkd.formats.interface import Arrays
 from mkd.formats.kv import F32_KV, FP8_KV
 from mkd.model import decoder
-from mkd.model.context import Context
+from mkd.model.context import unchecked_contexts
 from mkd.model.weights import Weights
 from mkd.phase.sharding import KV_AXIS, per_device
 
@@ -90,10 +89,10 @@ def _forward(weights: Weights, tokens: Array) -> Array:
             {name: blank(layer, name, *shape) for name, shape in setup.config.cached(layer).items()}
             for layer in range(setup.config.layers)
         )
-        table = unchecked_rows(jnp.zeros(rows, jnp.int32), jnp.full(rows, length), length, length)
-        return decoder.forward(
-            weights, cache, Context.create(table, setup), tokens, every_position=True
-        ).logits
+        contexts = unchecked_contexts(
+            setup, jnp.zeros(rows, jnp.int32), jnp.full(rows, length), length, length
+        )
+        return decoder.forward(weights, cache, contexts, tokens, every_position=True).logits
 
     whole = PartitionSpec()
     return per_device(on_device, setup.mesh, (weights.partition_specs(), whole), whole)(weights, tokens)

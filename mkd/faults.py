@@ -1,7 +1,8 @@
 """Break a running engine on purpose, to see what the page check makes of it.
 
 Each injection does what a real bookkeeping bug would do. Where that takes a second party, a ghost stands
-in for a request that came and went: it takes real leases and writes real KV and stamps.
+in for a request that came and went: it takes real leases and writes real KV and stamps. Where a
+model has several cache groups, pages are damaged in the last, which has the narrowest window.
 """
 
 import functools
@@ -12,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mkd.base import jax_settings, validate
+from mkd.cache.payload import Part
 from mkd.engine.engine import Engine, Internals
 from mkd.errors import RequestError
-from mkd.scheduler.allocator import Holding, Lease
+from mkd.scheduler.allocator import Allocator, Lease
 from mkd.scheduler.ledger import Digests
+from mkd.scheduler.pool import GroupHolding
 from mkd.scheduler.request import Request
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Import, InFlight, Outcomes, Prediction, Row, Step
@@ -67,13 +70,14 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
         return "it ends in prefill, with no handoff" if request.settings.max_tokens == 1 else None
     if request.id not in stages.decoding:
         return "it is not decoding yet; step first"
-    pages = _tail(engine, victim) + 1
+    pages = _tail(engine, victim) + 1 - _holding(victim).first
     if kind == "swapped_pages" and pages < 2:
         return "it has only one page"
     if kind == "stale_input" and len({*request.prompt_token_ids, *request.token_ids}) < 2:
         return "all its tokens are the same"
     ghost_pages = {"wrong_page": 1, "foreign_row": pages, "foreign_pages": pages}.get(kind, 0)
-    if ghost_pages > len(stages.decode_allocator.free):
+    in_other_groups = [int(kind == "double_allocation")] * (len(stages.decode_pool.groups) - 1)
+    if not stages.decode_pool.has_free([*in_other_groups, ghost_pages]):
         return "the pool has no free page for the other party"
     return None
 
@@ -81,9 +85,13 @@ def _obstacle(engine: Internals, request: Request, kind: str) -> str | None:
 # Faults in what the host and the pool hold between steps.
 
 
-def _holding(victim: RequestState) -> Holding:
+def _holding(victim: RequestState) -> GroupHolding:
     assert victim.holding
-    return victim.holding
+    return victim.holding.groups[-1]
+
+
+def _allocator(engine: Internals) -> Allocator:
+    return engine.scheduler.stages.decode_pool.allocators[-1]
 
 
 def _tail(engine: Internals, victim: RequestState) -> int:
@@ -100,18 +108,19 @@ def _stamp_as_ghost(
     ghost = Digests()
     ghost.extend(tokens, "prefill")
     digests = ghost.by_page(length, page_size)
-    blank, _, _ = workers.decode.deserialise(workers.decode.blank_payload(1), 1)
+    part = Part(len(engine.scheduler.sizes.cache_groups) - 1, range(1))
+    blank, _, _ = workers.decode.deserialise(workers.decode.blank_payload(part), part)
     for entry, lease in enumerate(leases, start=first_entry):
         end = min((entry + 1) * page_size, length)
         handoff = blank.replace(
             digests=np.full(1, digests[entry], np.uint32), lengths=np.full(1, end, np.uint32)
         )
-        workers.decode.import_pages(handoff, [lease])
+        workers.decode.import_pages(handoff, part.group, [lease])
 
 
 def _regrant(engine: Internals, page: int) -> Lease:
     """What an allocator does after it has lost track of a page's holder."""
-    allocator = engine.scheduler.stages.decode_allocator
+    allocator = _allocator(engine)
     allocator.free[page] = None
     allocator.free.move_to_end(page, last=False)
     return allocator.grant()
@@ -120,22 +129,27 @@ def _regrant(engine: Internals, page: int) -> Lease:
 def _reuse(engine: Internals, page: int) -> None:
     ghost = _regrant(engine, page)
     _stamp_as_ghost(engine, [ghost])
-    engine.scheduler.stages.decode_allocator.release(ghost)
+    _allocator(engine).release(ghost)
 
 
 def _stale_page(engine: Internals, victim: RequestState) -> None:
     """The page is freed early and rewritten by its next owner, while the victim still maps it."""
     lease = _holding(victim).leases[_tail(engine, victim)]
-    engine.scheduler.stages.decode_allocator.release(lease)
+    _allocator(engine).release(lease)
     _reuse(engine, lease.page)
 
 
 def _double_allocation(engine: Internals, victim: RequestState) -> None:
     """The page is granted again while held, and its second owner decodes into it."""
     ghost = _regrant(engine, _holding(victim).leases[_tail(engine, victim)].page)
-    pages, generations, digests = (np.array([word], np.uint32).tobytes() for word in (*ghost, 0))
-    engine.workers.decode.launch([Row(pages, generations, digests, 0, (0,))])
-    engine.scheduler.stages.decode_allocator.release(ghost)
+    allocators = engine.scheduler.stages.decode_pool.allocators
+    leases = [*(allocator.grant() for allocator in allocators[:-1]), ghost]
+    pages, generations = (
+        tuple(np.uint32(word).tobytes() for word in words) for words in zip(*leases, strict=True)
+    )
+    engine.workers.decode.launch([Row(pages, generations, b"", 0, (0,))])
+    for allocator, lease in zip(allocators, leases, strict=True):
+        allocator.release(lease)
 
 
 def _map_ghost_pages(engine: Internals, victim: RequestState, first: int) -> None:
@@ -151,17 +165,18 @@ def _map_ghost_pages(engine: Internals, victim: RequestState, first: int) -> Non
 
 def _foreign_pages(engine: Internals, victim: RequestState) -> None:
     """The victim swaps holdings with a ghost of the same length, whose leases and stamps all agree."""
-    ghost = Holding(engine.scheduler.stages.decode_allocator)
+    assert victim.holding
+    ghost = GroupHolding(_allocator(engine), first=_holding(victim).first)
     ghost.grow(_tail(engine, victim) + 1)
-    _stamp_as_ghost(engine, ghost.leases, 0, victim.computed)
-    _holding(victim).release()
-    victim.holding = ghost
+    _stamp_as_ghost(engine, list(ghost.leases.values()), ghost.first, victim.computed)
+    _holding(victim).release_from(0)
+    victim.holding.groups[-1] = ghost
 
 
 def _swapped_pages(engine: Internals, victim: RequestState) -> None:
-    tail = _tail(engine, victim)
+    first, tail = _holding(victim).first, _tail(engine, victim)
     for words in (_holding(victim).pages, _holding(victim).generations):
-        words[0], words[tail] = words[tail], words[0]
+        words[first], words[tail] = words[tail], words[first]
 
 
 def _length_off_by_one(engine: Internals, victim: RequestState) -> None:
@@ -169,14 +184,14 @@ def _length_off_by_one(engine: Internals, victim: RequestState) -> None:
 
 
 def _page_out_of_range(engine: Internals, victim: RequestState) -> None:
-    _holding(victim).pages[_tail(engine, victim)] = engine.scheduler.sizes.decode_pages
+    _holding(victim).pages[_tail(engine, victim)] = len(_allocator(engine).holders)
 
 
 def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, victim: RequestState) -> None:
-    """Change the victim's last page in every layer, and leave its stamp as it is."""
+    """Change the victim's last page in every layer of the group, and leave its stamp as it is."""
     page = _holding(victim).leases[_tail(engine, victim)].page
     cache = engine.workers.decode.cache
-    for layer in cache.layers:
+    for layer in (cache.layers[index] for index in cache.groups[-1].layers):
         for name, pages in layer.items():
             edited = pages.orient(pages.encode(edit(pages.decode(pages.gather(jnp.int32(page))))))
             arrays = jax.tree.map(
@@ -191,7 +206,7 @@ _AT_REST: dict[str, Callable[[Internals, RequestState], None]] = {
     "double_allocation": _double_allocation,
     "wrong_page": lambda engine, victim: _map_ghost_pages(engine, victim, _tail(engine, victim)),
     "swapped_pages": _swapped_pages,
-    "foreign_row": lambda engine, victim: _map_ghost_pages(engine, victim, 0),
+    "foreign_row": lambda engine, victim: _map_ghost_pages(engine, victim, _holding(victim).first),
     "length_off_by_one": _length_off_by_one,
     "page_out_of_range": _page_out_of_range,
     "nan_contents": functools.partial(_edit_contents, lambda values: values * jnp.nan),
@@ -208,8 +223,8 @@ def _stale_input(engine: Internals, victim: RequestState, work: Step, launch: La
     known, rows = victim.request.prompt_token_ids + victim.request.token_ids, list(work.rows)
     index = _index_of(victim, work)
     earlier_first = [*reversed(known[: victim.computed]), *known]
-    stale = next(token for token in earlier_first if (token,) != rows[index].tokens)
-    rows[index] = rows[index]._replace(tokens=(stale,))
+    stale = next(token for token in earlier_first if token != rows[index].tokens[0])
+    rows[index] = rows[index]._replace(tokens=(stale, *rows[index].tokens[1:]))
     return launch(work._replace(rows=tuple(rows)))
 
 
@@ -222,8 +237,12 @@ def _crossed_outputs(engine: Internals, victim: RequestState, work: Step, launch
         own, other = outcomes[index], outcomes[index - 1]
         if isinstance(own, Prediction):
             if not isinstance(other, Prediction) or other.receipt == own.receipt:
-                token = (own.token + 1) % engine.workers.decode.weights.setup.config.vocab
-                other = own._replace(token=token, receipt=own.receipt._replace(digest=own.receipt.digest ^ 1))
+                tokens = [
+                    (token + 1) % engine.workers.decode.weights.setup.config.vocab for token in own.tokens
+                ]
+                other = own._replace(
+                    tokens=tokens, receipt=own.receipt._replace(digest=own.receipt.digest ^ 1)
+                )
             outcomes[index] = other._replace(logits=own.logits)
         return outcomes
 
@@ -231,14 +250,14 @@ def _crossed_outputs(engine: Internals, victim: RequestState, work: Step, launch
 
 
 def _lost_handoff(engine: Internals, victim: RequestState, work: Import, launch: Launch) -> InFlight:
-    return launch(work._replace(leases=()))
+    return launch(work._replace(leases=({},) * len(work.leases)))
 
 
 @jax_settings.standalone
 def _late_handoff(engine: Internals, victim: RequestState, work: Import, launch: Launch) -> InFlight:
     """The transfer is given up for lost and its last page reused. Then the data arrives after all."""
-    if work.leases:  # a prefill process may have been asked for none before the injection
-        _reuse(engine, work.leases[-1].page)
+    if leases := work.leases[-1]:  # a prefill process may have been asked for none before the injection
+        _reuse(engine, leases[max(leases)].page)
     return launch(work)
 
 
@@ -276,8 +295,8 @@ class _Saboteur:
     def reset(self) -> None:
         self._device.reset()
 
-    def export(self, source: Row, first_entry: int) -> Sequence[object]:
-        return self._device.export(source, first_entry)
+    def export(self, source: Row, first_entries: Sequence[int]) -> Sequence[object]:
+        return self._device.export(source, first_entries)
 
     def launch(self, work: Step | Import) -> InFlight:
         is_handoff = isinstance(work, Import)

@@ -1,8 +1,8 @@
 """The host's side of the page check for your own loops: it grants pages, and builds the tables."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,12 +14,15 @@ from mkd.cache.check import INTEGRITY_LEVELS
 from mkd.cache.digest import WORD
 from mkd.cache.handoff import Handoff, export_pages, import_pages
 from mkd.cache.kv_cache import Cache
-from mkd.cache.table import PageTable, Stamps, read_fault
+from mkd.cache.receipt import Receipt
+from mkd.cache.table import NONE, PageTable, Stamps, read_fault
 from mkd.config import Phase
 from mkd.errors import CapacityError, PageFault, RequestError
-from mkd.scheduler.allocator import Allocator, Holding
+from mkd.scheduler.allocator import Allocator
 from mkd.scheduler.ledger import Digests
+from mkd.scheduler.pool import GroupHolding
 from mkd.scheduler.work import Row, page_table
+from mkd.steps import StepOutput
 
 
 class _Sequence(NamedTuple):
@@ -27,7 +30,7 @@ class _Sequence(NamedTuple):
 
     tokens: list[int]
     digests: Digests
-    holding: Holding
+    holding: GroupHolding
 
 
 class Sent(NamedTuple):
@@ -42,18 +45,22 @@ class Sequences:
     """Which sequence holds which pages of one cache. Sequences are numbers, and they share their full pages.
 
     It expects each step that it builds a table for to be run, once. Methods that return a cache donate the
-    old one. Tables are wide enough for `max_context` tokens, so their shapes do not change.
+    old one. Tables are wide enough for `max_context` tokens, so their shapes do not change. A sequence
+    keeps the pages that have left a sliding window, so it can be cut to any length.
     """
 
     def __init__(self, cache: Cache, max_context: int | None = None, *, integrity: str = "full") -> None:
         self._page_size = cache.page_size
         self._integrity = validate.choice("integrity", integrity, INTEGRITY_LEVELS)
-        most = len(cache.stamps) * cache.page_size
+        pages = min(map(len, cache.stamps))
+        most = pages * cache.page_size
         self._max_context = (
             most if max_context is None else validate.integer("max_context", max_context, 1, most)
         )
-        self._allocator = Allocator(len(cache.stamps), cache.token_ways)
-        self._allocator.generations = np.asarray(Stamps.of(cache.stamps).generation).tolist()
+        self._allocator = Allocator(pages, cache.token_ways)
+        self._allocator.generations = np.max(
+            [Stamps.of(stamps).generation[:pages] for stamps in cache.stamps], axis=0
+        ).tolist()
         self._held: dict[int, _Sequence] = {}
         self._numbers = itertools.count()
 
@@ -63,24 +70,42 @@ class Sequences:
 
     def new(self) -> int:
         """An empty sequence."""
-        return self._add(_Sequence([], Digests(), Holding(self._allocator)))
+        return self._add(_Sequence([], Digests(), GroupHolding(self._allocator)))
 
     def tokens(self, sequence: int) -> list[int]:
         """Those that are cached."""
         return list(self._find(sequence).tokens)
 
     def free(self, sequence: int) -> None:
-        self._find(sequence).holding.release()
+        self._find(sequence).holding.release_from(0)
         del self._held[sequence]
 
     def for_prefill(self, new: Mapping[int, Sequence[int]], chunk: int = 1) -> tuple[PageTable, np.ndarray]:
         """The table and tokens of a `prefill_step`, a row for each sequence, at least `chunk` wide."""
         return self._extend(new, "prefill", validate.integer("chunk", chunk, 1))
 
-    def for_decode(self, new: Mapping[int, int]) -> tuple[PageTable, np.ndarray]:
-        """The table and tokens of a `decode_step` that adds one token to each sequence."""
-        table, tokens = self._extend({sequence: [token] for sequence, token in new.items()}, "decode", 1)
-        return table, tokens[:, 0]
+    def for_decode(
+        self, new: Mapping[int, int | Sequence[int]], chunk: int = 1
+    ) -> tuple[PageTable, np.ndarray]:
+        """The table and tokens of a `decode_step` that adds a token, or a list of them, to each sequence.
+
+        After a step with lists, give its output to `accept`.
+        """
+        rows = _rows_of(new)
+        lists = {sequence: np.atleast_1d(tokens) for sequence, tokens in rows.items()}
+        table, tokens = self._extend(lists, "decode", validate.integer("chunk", chunk, 1))
+        has_lists = chunk > 1 or any(map(np.ndim, rows.values()))
+        return table, tokens if has_lists else tokens[:, 0]
+
+    def accept(self, sequences: Iterable[int], output: StepOutput) -> None:
+        """Forget the tokens that did not stand in a decode step, whose rows were these sequences."""
+        lengths = Receipt(*np.asarray(output.receipts).T).length.tolist()
+        faults = np.asarray(output.faults.codes).tolist()
+        for sequence, length, code in zip(sequences, lengths, faults, strict=True):
+            held = self._find(sequence)
+            if code == NONE and length < len(held.tokens):
+                held.holding.release_from(ceil_div(length, self._page_size))
+                del held.tokens[length:], held.digests.by_length[length + 1 :]
 
     def fork(self, cache: Cache, sequence: int) -> tuple[Cache, int]:
         """A new sequence with the same tokens. Only a last page that is partly filled is copied."""
@@ -89,7 +114,7 @@ class Sequences:
         if rest:
             self._require_pages(1)
             page = self._export(cache, sequence, [full], cache)
-        holding = Holding(self._allocator, map(self._allocator.share, held.holding.pages[:full]))
+        holding = GroupHolding(self._allocator, held.holding.pages[:full])
         if rest:
             cache = self._import(cache, page, holding)
         return cache, self._add(_Sequence(list(held.tokens), Digests(held.digests.by_length), holding))
@@ -110,7 +135,7 @@ class Sequences:
             page_end = min(len(held.tokens), (full + 1) * self._page_size)
             undone = np.uint32(digests[page_end] - digests[length] & WORD)
             page = page.replace(digests=page.digests - undone, lengths=np.array([length], np.uint32))
-        held.holding.release(keeping=full)
+        held.holding.release_from(full)
         del held.tokens[length:], digests[length + 1 :]
         return self._import(cache, page, held.holding) if rest else cache
 
@@ -123,13 +148,13 @@ class Sequences:
         held = self._find(sequence)
         if not held.tokens:
             raise RequestError(f"sequence {sequence} is empty, so there is nothing to send")
-        pages = self._export(cache, sequence, range(len(held.holding.leases)), destination)
+        pages = self._export(cache, sequence, range(held.holding.end), destination)
         return Sent(tuple(held.tokens), tuple(held.digests.by_length), pages)
 
     def receive(self, cache: Cache, sent: Sent) -> tuple[Cache, int]:
         self._require_context(len(sent.tokens))
         self._require_pages(len(sent.pages.lengths))
-        holding = Holding(self._allocator)
+        holding = GroupHolding(self._allocator)
         cache = self._import(cache, sent.pages, holding)
         return cache, self._add(_Sequence(list(sent.tokens), Digests(sent.digests), holding))
 
@@ -140,23 +165,20 @@ class Sequences:
     def _table(self, additions: Sequence[tuple[_Sequence, list[int]]]) -> PageTable:
         rows = []
         for (tokens, digests, holding), added in additions:
-            words = holding.pages, holding.generations, digests.by_page(len(tokens), self._page_size)
-            rows.append(Row(*(array.tobytes() for array in words), len(tokens), tuple(added)))
-        return page_table(rows, len(rows), ceil_div(self._max_context, self._page_size))
+            pages, generations = (holding.pages.tobytes(),), (holding.generations.tobytes(),)
+            by_page = digests.by_page(len(tokens), self._page_size).tobytes()
+            rows.append(Row(pages, generations, by_page, len(tokens), tuple(added)))
+        return page_table(rows, len(rows), 1, ceil_div(self._max_context, self._page_size)).of_group(0)
 
-    def _extend(
-        self, new: Mapping[int, Sequence[int]], phase: Phase, chunk: int
-    ) -> tuple[PageTable, np.ndarray]:
+    def _extend(self, new: Mapping[int, Any], phase: Phase, chunk: int) -> tuple[PageTable, np.ndarray]:
         """Everything that can be refused is, before anything changes."""
-        if not isinstance(new, Mapping) or not new:
-            raise RequestError(f"give a dictionary from sequences to their new tokens, not {new!r}")
-        rows = [(self._find(sequence), _token_ids(tokens)) for sequence, tokens in new.items()]
+        rows = [(self._find(sequence), _token_ids(tokens)) for sequence, tokens in _rows_of(new).items()]
         lengths = [len(held.tokens) + len(added) for held, added in rows]
         self._require_context(max(lengths))
         pages = {
             held.holding: ceil_div(n, self._page_size) for n, (held, _) in zip(lengths, rows, strict=True)
         }
-        self._require_pages(sum(count - len(holding.leases) for holding, count in pages.items()))
+        self._require_pages(sum(count - holding.end for holding, count in pages.items()))
         for holding, count in pages.items():
             holding.grow(count)
         table = self._table(rows)
@@ -179,12 +201,12 @@ class Sequences:
         return handoff
 
     @jax_settings.standalone
-    def _import(self, cache: Cache, handoff: Handoff, holding: Holding) -> Cache:
+    def _import(self, cache: Cache, handoff: Handoff, holding: GroupHolding) -> Cache:
         """To raise on a fault would lose the donated cache. The next step finds it, as nothing is stamped."""
-        first = len(holding.leases)
+        first = holding.end
         holding.grow(first + len(handoff.lengths))
-        pages, generations = np.array(holding.leases[first:], np.uint32).T
-        if handoff.digests.devices() != cache.stamps.devices():
+        pages, generations = np.array([holding.pages[first:], holding.generations[first:]], np.uint32)
+        if handoff.digests.devices() != cache.stamps[0].devices():
             handoff = jax.device_get(handoff)
         return _import_pages(cache, handoff, pages, generations, self._integrity)[0]
 
@@ -210,6 +232,12 @@ class Sequences:
 
 _export_pages = jax.jit(export_pages, static_argnums=4)
 _import_pages = jax.jit(import_pages, static_argnums=4, donate_argnums=0)
+
+
+def _rows_of(new: Any) -> Mapping[int, Any]:
+    if not isinstance(new, Mapping) or not new:
+        raise RequestError(f"give a dictionary from sequences to their new tokens, not {new!r}")
+    return new
 
 
 def _token_ids(tokens: Sequence[int] | Array) -> list[int]:

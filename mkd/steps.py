@@ -1,9 +1,9 @@
-"""The pure step functions: check the table, run the decoder, choose a token.
+"""The pure step functions: check the table, run the decoder and choose tokens, then commit the stamps.
 
 They can go inside your own `jax.jit`. Donate the cache, or each step copies it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,38 +14,52 @@ from jax.sharding import PartitionSpec
 
 from mkd.backends import Backend
 from mkd.base import jax_settings
-from mkd.cache.check import Verdict, check
+from mkd.cache.check import Verdict, check, commit
+from mkd.cache.groups import cache_groups
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
-from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, logits_word, seal
-from mkd.cache.shards import misplaced_rows, without_rows
+from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, logits_word, seal
+from mkd.cache.shards import Shard, misplaced_rows, shard_of, without_rows
 from mkd.cache.table import NON_FINITE, NONE, SHARE, PageTable, RowFaults, Stamps
 from mkd.config import Phase
 from mkd.errors import OptionError
-from mkd.model.context import Context, Notes
+from mkd.formats import Rows
+from mkd.model.context import Notes, layer_contexts
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
 from mkd.model.weights import Weights
+from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS, per_device
 
 
 class StepOutput(struct.PyTreeNode):
-    """What a step gives for each row, beside the updated cache."""
+    """What a step gives, beside the updated cache.
 
-    tokens: Array  # int32 [rows]: -1 for a faulted or empty row
+    Where a decode step was given several tokens a row, the first three have an axis for them after the rows.
+    """
+
+    tokens: Array  # int32 [rows]: -1 for a faulted or empty row, and after a token that did not stand
     logprobs: Array  # float32 [rows]
-    logits: Array  # float32 [rows, vocab], after each row's last token
+    logits: Array  # float32 [rows, vocab]
     faults: RowFaults
     saturated: Array  # int32 []: KV values clipped to their format's range
-    receipts: Array  # uint32 [rows, 5]: the page written last, its generation, digest and length, and a seal
+    receipts: Array  # uint32 [rows, 5]: the last token's page, its generation, digest and length, and a seal
     notes: tuple[Notes, ...] = ()  # by layer, for `mkd.inspect`
 
 
 @jax_settings.traceable
-def new_cache(weights: Weights, pages: int, page_size: int = 64) -> Cache:
-    """An empty pool in the KV format, and on the devices, of `weights`."""
-    if pages % (ways := weights.setup.token_ways):
-        raise OptionError(f"{pages} pages cannot be split evenly over {ways} devices")
-    return allocate(abstract_cache(weights.setup, pages, page_size, dict(weights.kv_scales)))
+def new_cache(weights: Weights, pages: int | Sequence[int], page_size: int = 64) -> Cache:
+    """An empty pool in the KV format, and on the devices, of `weights`.
+
+    `pages` is for every cache group, or a list with a number for each, from the widest to the narrowest.
+    """
+    groups, ways = len(cache_groups(weights.setup.config)), weights.setup.token_ways
+    counts = pages if isinstance(pages, Sequence) else [pages] * groups
+    if len(counts) != groups:
+        raise OptionError(f"pages has {len(counts)} numbers, but the model's cache groups are {groups}")
+    for count in counts:
+        if count % ways:
+            raise OptionError(f"{count} pages cannot be split evenly over {ways} devices")
+    return allocate(abstract_cache(weights.setup, counts, page_size, dict(weights.kv_scales)))
 
 
 @jax_settings.traceable
@@ -61,10 +75,14 @@ def prefill_step(
 ) -> tuple[Cache, StepOutput]:
     """Add the first `table.counts[r]` of `tokens[r]` to each row r, and predict the next token.
 
-    With `every_position` the logits are [rows, T, vocab], as checking a draft needs.
+    With `every_position` the logits are [rows, T, vocab].
     """
     tokens = jnp.asarray(tokens, jnp.int32)
-    return step(weights, cache, table, tokens, sampler, "prefill", integrity, every_position=every_position)
+    cache, output = step(
+        weights, cache, table, tokens, sampler, "prefill", integrity, every_position=every_position
+    )
+    only = _only_choice(output)
+    return cache, only.replace(logits=output.logits) if every_position else only
 
 
 @jax_settings.traceable
@@ -77,67 +95,16 @@ def decode_step(
     *,
     integrity: str = "full",
 ) -> tuple[Cache, StepOutput]:
-    """Add `tokens[r]` to each row r whose count is 1, and predict the next token."""
-    return step(weights, cache, table, jnp.asarray(tokens, jnp.int32)[:, None], sampler, "decode", integrity)
+    """Add `tokens[r]` to each row r whose count is 1, and predict the next token.
 
-
-def _choose_tokens(
-    logits: Array, receipts: Array, sampler: Sampler | None, wants_logits: Array | None, backend: Backend
-) -> tuple[Array, Array, Array]:
-    """Each row's token and its log-probability, and the receipts sealed with them."""
-    receipt = Receipt(*receipts.T)
-    # The barrier keeps XLA from computing a log-probability twice, in ways that might round apart.
-    tokens, logprobs = lax.optimization_barrier(
-        sample(logits, sampler, receipt.length.astype(jnp.int32), backend.row_sum)
-    )
-    draw, forced = jnp.uint32(0), jnp.uint32(NOT_FORCED)
-    if sampler is not None:
-        forced = _bits(sampler.forced)
-        if sampler.draws:
-            settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
-            draw = jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
-    of_logits = 0 if wants_logits is None else _logits_words(logits, wants_logits)
-    sealed = receipt._replace(
-        seal=seal(receipt.page, receipt.digest, draw, forced, _bits(tokens), _bits(logprobs), of_logits)
-    )
-    return tokens, logprobs, jnp.stack(sealed, axis=-1)
-
-
-def _logits_words(logits: Array, wants_logits: Array) -> Array:
-    """A step in which no row wants its logits does not read them again."""
-
-    def words() -> Array:
-        ids = jnp.arange(logits.shape[1], dtype=jnp.uint32)
-        return jnp.where(wants_logits, logits_word(_bits(logits), ids[None]), 0)
-
-    return lax.cond(wants_logits.any(), words, lambda: jnp.zeros(len(logits), jnp.uint32))
-
-
-def _check_shards(
-    context: Context, verdict: Verdict, cache: Cache, page_ids: Array
-) -> tuple[Context, Verdict]:
-    """A row whose pages some device mistakes is faulted. It reads and writes none, and keeps its stamps."""
-    assert context.shard
-    table, codes, copies = verdict.table, verdict.faults.codes, context.setup.mesh.shape[KV_AXIS]
-    is_misplaced = misplaced_rows(context.shard, table, page_ids, cache.page_size, ALL_AXES, copies)
-    shard = without_rows(context.shard, is_misplaced, len(page_ids))
-    unwritten = jnp.where(is_misplaced[:, None], context.by_row(table.write_pages), len(cache.stamps))
-    stamps = verdict.stamps.at[unwritten].set(cache.stamps.at[unwritten].get(mode="clip"), mode="drop")
-    faults = verdict.faults.replace(codes=jnp.where((codes == NONE) & is_misplaced, SHARE, codes))
-    return context.replace(shard=shard, page_ids=page_ids), Verdict(table, faults, stamps)
-
-
-def _bits(array: Array) -> Array:
-    return lax.bitcast_convert_type(array, jnp.uint32)
-
-
-def unsealed_receipts(verdict: Verdict, page_size: int) -> Array:
-    rows = verdict.table.rows
-    lengths = rows.starts + rows.counts
-    pages = rows.pages[jnp.arange(len(lengths)), jnp.maximum(lengths - 1, 0) // page_size]
-    written = Stamps.of(verdict.stamps[pages])
-    receipt = Receipt(pages, written.generation, written.digest, lengths, seal=jnp.zeros_like(lengths))
-    return jnp.stack([field.astype(jnp.uint32) for field in receipt], axis=-1)
+    With `tokens` [rows, T], a row runs its first `table.counts[r]`, and a token is chosen after each. The
+    first stands, and each later one while it is what was chosen before it. Only those that stand are cached.
+    """
+    tokens = jnp.asarray(tokens, jnp.int32)
+    if tokens.ndim != 1:
+        return step(weights, cache, table, tokens, sampler, "decode", integrity)
+    cache, output = step(weights, cache, table, tokens[:, None], sampler, "decode", integrity)
+    return cache, _only_choice(output)
 
 
 def step(
@@ -153,55 +120,65 @@ def step(
     noted: Collection[str] = (),
     wants_logits: Array | None = None,
 ) -> tuple[Cache, StepOutput]:
-    """`noted` names notes to return. They must be ones that are the same on every device.
+    """The output has an axis for each row's choices: one in prefill, and one for each token in decode.
 
-    `wants_logits`, bool [rows], marks the rows whose receipts are also to seal their logits.
+    `noted` names notes to return. They must be ones that are the same on every device. `wants_logits`,
+    bool [rows], marks the rows whose receipts are also to seal their logits.
     """
-    if any(matrix.gradient_path is not None for _, matrix in weights.matrices()):
-        raise OptionError(f"no gradient passes through quantised weights in {phase}_step; use mkd.forward")
-    if tokens.ndim != 2 or len(tokens) != len(table.pages):
-        raise ValueError(f"{phase}_step got tokens that do not match a table of {len(table.pages)} rows")
     setup, whole = weights.setup, PartitionSpec()
+    _require_fitting(weights, cache, table, tokens, sampler, phase)
+    (rows, chunk), is_split = tokens.shape, setup.token_ways > 1
 
     def on_device(
         weights: Weights,
         cache: Cache,
-        page_ids: Array | None,
+        page_ids: Sequence[Array] | None,
         table: PageTable,
         tokens: Array,
         sampler: Sampler | None,
         wants_logits: Array | None,
     ) -> tuple[Cache, StepOutput]:
-        across = ALL_AXES if setup.token_ways > 1 else ()
-        verdict = check(table, cache.stamps, tokens, cache.page_size, phase, integrity, across)
-        context = Context.create(verdict.table, setup, takes_notes=bool(noted))
-        if setup.token_ways > 1:
-            context = context.for_shard(len(cache.stamps), cache.page_size)
+        # Check.
+        across = ALL_AXES if is_split else ()
+        verdict = check(table, cache.stamps, cache.groups, chunk, cache.page_size, integrity, across=across)
+        shards = _shards(verdict, cache, setup) if is_split else []
         if page_ids is not None:
-            context, verdict = _check_shards(context, verdict, cache, page_ids)
+            verdict, shards = _check_shards(verdict, shards, page_ids, cache.page_size, setup)
+        checked = verdict.tables[0].rows
+
+        # Run.
+        contexts = layer_contexts(setup, verdict.tables, shards, takes_notes=bool(noted))
+        at_every_token = every_position or (phase == "decode" and chunk > 1)
         layers, logits, saturated, notes = forward(
-            weights, cache.layers, context, tokens, every_position=every_position
+            weights, cache.layers, contexts, tokens, every_position=at_every_token
         )
-        last = logits
-        if every_position:
-            last = logits[jnp.arange(len(tokens)), jnp.maximum(verdict.table.rows.counts - 1, 0)]
-        receipts = unsealed_receipts(verdict, cache.page_size)
-        chosen, logprobs, receipts = _choose_tokens(last, receipts, sampler, wants_logits, setup.backend)
-        has_run = verdict.table.rows.counts > 0
-        is_finite = jnp.isfinite(logprobs)
-        codes = verdict.faults.codes
-        faults = verdict.faults.replace(
-            codes=jnp.where((codes == NONE) & has_run & ~is_finite, NON_FINITE, codes)
+        logits = logits if at_every_token else logits[:, None]
+        if phase == "decode":
+            deciding = logits
+            chosen, logprobs = _choose(deciding, checked.starts + 1, sampler, setup.backend)
+            is_kept = _standing(tokens, chosen, checked.counts)
+            standing = is_kept.sum(1, dtype=jnp.int32)
+        else:
+            last = jnp.maximum(checked.counts - 1, 0)[:, None, None]
+            deciding = jnp.take_along_axis(logits, last, axis=1) if at_every_token else logits
+            chosen, logprobs = _choose(deciding, checked.starts + checked.counts, sampler, setup.backend)
+            is_kept, standing = checked.counts[:, None] > 0, checked.counts
+
+        # Commit.
+        stamps = commit(verdict, cache.stamps, tokens, standing, phase, integrity)
+        choices = _choices_word(chosen, logprobs, deciding, is_kept, sampler, wants_logits)
+        receipts = sealed_receipts(
+            checked, standing, stamps[0], cache.page_size, _draw_word(sampler), choices
         )
-        chosen = jnp.where(has_run & (faults.codes == NONE), chosen, -1)
+        faults = _blame(verdict.faults, (is_kept & ~jnp.isfinite(logprobs)).any(1), NON_FINITE)
+        chosen = jnp.where(is_kept & (faults.codes == NONE)[:, None], chosen, -1)
         kept = tuple({name: one[name] for name in noted if name in one} for one in notes if one)
         output = StepOutput(chosen, logprobs, logits, faults, saturated, receipts, kept)
-        return Cache(layers, verdict.stamps), output
+        return cache.replace(layers=layers, stamps=stamps), output
 
     def on_device_padded(
-        weights: Weights, cache: Cache, page_ids: Array | None, *by_row: Any
+        weights: Weights, cache: Cache, page_ids: Any, *by_row: Any
     ) -> tuple[Cache, StepOutput]:
-        rows = len(tokens)
         padding = (0, setup.backend.traits.fewest_rows - rows)
         padded = jax.tree.map(lambda array: jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)), by_row)
         cache, output = on_device(weights, cache, page_ids, *padded)
@@ -209,9 +186,132 @@ def step(
 
     specs = cache_specs(setup)
     in_specs = (weights.partition_specs(), specs, PartitionSpec(REPEAT_AXIS), whole, whole, whole, whole)
-    is_short = phase == "decode" and len(tokens) < setup.backend.traits.fewest_rows
+    is_short = phase == "decode" and chunk == 1 and rows < setup.backend.traits.fewest_rows
     run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
-    checks_shards = setup.token_ways > 1 and integrity != "off"
-    page_ids = jnp.arange(len(cache.stamps)) if checks_shards else None  # split as the pages are
+    page_ids = None
+    if is_split and integrity != "off":
+        page_ids = [jnp.arange(len(stamps)) for stamps in cache.stamps]  # split as the pages are
     sampler = sampler and sampler.in_own_dtypes()
     return run(weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits)
+
+
+def sealed_receipts(
+    rows: Rows, standing: Array, stamps: Array, page_size: int, draw: Array, choices: Array
+) -> Array:
+    """uint32 [rows, 5], from the stamps that were committed."""
+    lengths = rows.starts + standing
+    pages = rows.pages[jnp.arange(len(lengths)), jnp.maximum(lengths - 1, 0) // page_size]
+    written, pages = Stamps.of(stamps[pages]), pages.astype(jnp.uint32)
+    sealed = seal(pages, written.digest, draw, choices)
+    return jnp.stack(
+        Receipt(pages, written.generation, written.digest, lengths.astype(jnp.uint32), sealed), axis=-1
+    )
+
+
+def _require_fitting(
+    weights: Weights, cache: Cache, table: PageTable, tokens: Array, sampler: Sampler | None, phase: Phase
+) -> None:
+    if any(matrix.gradient_path is not None for _, matrix in weights.matrices()):
+        raise OptionError(f"no gradient passes through quantised weights in {phase}_step; use mkd.forward")
+    if tokens.ndim != 2 or len(tokens) != len(table.pages):
+        raise ValueError(f"{phase}_step got tokens that do not match a table of {len(table.pages)} rows")
+    if cache.groups != cache_groups(weights.setup.config):
+        raise ValueError(f"{phase}_step got a cache that was made for a model with other layers or windows")
+    choices = tokens.shape[1] if phase == "decode" else 1
+    if sampler is not None and (shape := jnp.shape(sampler.forced))[1:] not in ((), (choices,)):
+        raise ValueError(
+            f"{phase}_step chooses {choices} tokens for a row, but the sampler's forced is {shape}"
+        )
+
+
+def _shards(verdict: Verdict, cache: Cache, setup: Setup) -> list[Shard]:
+    """This device's, of each cache group."""
+    counts = [len(stamps) // setup.token_ways for stamps in cache.stamps]
+    return [
+        shard_of(table, lax.axis_index(REPEAT_AXIS) * count, count, cache.page_size)
+        for table, count in zip(verdict.tables, counts, strict=True)
+    ]
+
+
+def _check_shards(
+    verdict: Verdict, shards: Sequence[Shard], page_ids: Sequence[Array], page_size: int, setup: Setup
+) -> tuple[Verdict, list[Shard]]:
+    """A row whose pages some device mistakes is faulted. It reads and writes none, and keeps its stamps."""
+    is_misplaced = jnp.zeros(len(verdict.is_sound), bool)
+    for shard, table, ids in zip(shards, verdict.tables, page_ids, strict=True):
+        is_misplaced |= misplaced_rows(shard, table, ids, page_size, ALL_AXES, setup.mesh.shape[KV_AXIS])
+    sound_shards = [
+        without_rows(shard, is_misplaced, len(ids))._replace(page_ids=ids)
+        for shard, ids in zip(shards, page_ids, strict=True)
+    ]
+    faults = _blame(verdict.faults, is_misplaced, SHARE)
+    return verdict._replace(faults=faults, is_sound=verdict.is_sound & ~is_misplaced[:, None]), sound_shards
+
+
+def _blame(faults: RowFaults, is_guilty: Array, code: int) -> RowFaults:
+    """A row keeps its first fault."""
+    return faults.replace(codes=jnp.where((faults.codes == NONE) & is_guilty, code, faults.codes))
+
+
+def _choose(
+    logits: Array, first_position: Array, sampler: Sampler | None, backend: Backend
+) -> tuple[Array, Array]:
+    """Tokens and their log-probabilities, each [rows, choices], for positions from each row's first on."""
+    rows, choices, vocab = logits.shape
+    positions = first_position[:, None] + jnp.arange(choices)
+    sampler = sampler and sampler.for_each_choice(choices)
+    # The barrier keeps XLA from computing a log-probability twice, in ways that might round apart.
+    tokens, logprobs = lax.optimization_barrier(
+        sample(logits.reshape(-1, vocab), sampler, positions.ravel(), backend.row_sum)
+    )
+    return tokens.reshape(rows, choices), logprobs.reshape(rows, choices)
+
+
+def _standing(tokens: Array, chosen: Array, counts: Array) -> Array:
+    """bool [rows, T]: each row's tokens before the first that is not what was chosen for its place."""
+    places = jnp.arange(tokens.shape[1])
+    differs = (places > 0) & (tokens != jnp.roll(chosen, 1, axis=1))
+    first_to_differ = jnp.where(differs, places, len(places)).min(1)
+    return places < jnp.minimum(first_to_differ, counts)[:, None]
+
+
+def _draw_word(sampler: Sampler | None) -> Array:
+    if sampler is None or not sampler.draws:
+        return jnp.uint32(0)
+    settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
+    return jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
+
+
+def _choices_word(
+    tokens: Array,
+    logprobs: Array,
+    logits: Array,
+    is_kept: Array,
+    sampler: Sampler | None,
+    wants_logits: Array | None,
+) -> Array:
+    """uint32 [rows]. A step in which no row wants its logits does not read them again."""
+    choices, vocab = logits.shape[1:]
+    forced, of_logits = jnp.uint32(NOT_FORCED), jnp.uint32(0)
+    if sampler is not None:
+        forced = _bits(sampler.for_each_choice(choices).forced).reshape(tokens.shape)
+    if wants_logits is not None:
+        ids = jnp.arange(vocab, dtype=jnp.uint32)[None, None]
+        of_logits = lax.cond(
+            wants_logits.any(),
+            lambda: jnp.where(wants_logits[:, None], logits_word(_bits(logits), ids), 0),
+            lambda: jnp.zeros(tokens.shape, jnp.uint32),
+        )
+    indices = jnp.arange(choices, dtype=jnp.uint32)[None]
+    words = choice_word(indices, forced, _bits(tokens), _bits(logprobs), of_logits)
+    return jnp.where(is_kept, words, 0).sum(1, dtype=jnp.uint32)
+
+
+def _only_choice(output: StepOutput) -> StepOutput:
+    return output.replace(
+        tokens=output.tokens[:, 0], logprobs=output.logprobs[:, 0], logits=output.logits[:, 0]
+    )
+
+
+def _bits(array: Array) -> Array:
+    return lax.bitcast_convert_type(array, jnp.uint32)

@@ -46,6 +46,7 @@ class Block:
     group: int
     # The position of the row's first query, counted from the start of this split.
     start: jax.Array
+    window: jax.Array | None
 
     def softmax_over_pages(
         self, query_tiles: Ref, tile: jax.Array, output: Any, add_values: Callable[..., Any]
@@ -73,6 +74,8 @@ class Block:
                 lambda: _hide_later_keys(logits, first_reader, self.group),
                 lambda: logits,
             )
+            if self.window is not None:
+                logits = _hide_expired_keys(logits, first_reader + self.window * self.group, self.group)
             weights, rescale, peak = tiles.softmax_step(logits, peak, query_axis=0)
             total = total * rescale + weights.sum(axis=1)
             return add_values(step, output, weights.astype(query_tile.dtype), rescale), total, peak
@@ -97,6 +100,17 @@ def _hide_later_keys(logits: jax.Array, first_reader: jax.Array, group: int) -> 
     return jnp.where(slot * group + lax.optimization_barrier(first_reader) <= query, logits, -jnp.inf)
 
 
+def _hide_expired_keys(logits: jax.Array, first_past: jax.Array, group: int) -> jax.Array:
+    """`first_past` is the first of the tile's queries whose window has moved past the page's first key."""
+
+    def masked() -> jax.Array:
+        query = tiles.indices(logits.shape, 0)
+        slot = tiles.indices(logits.shape, 1)
+        return jnp.where(query < slot * group + lax.optimization_barrier(first_past), logits, -jnp.inf)
+
+    return lax.cond(first_past < TILE_QUERIES, masked, lambda: logits)
+
+
 class BlockKernel(NamedTuple):
     """What differs between the kernels of this frame."""
 
@@ -116,6 +130,7 @@ def attend_in_blocks(
     starts: jax.Array,
     counts: jax.Array,
     *,
+    windows: jax.Array | None = None,
     query_multiple: int,
     scale: float,
     splits: int | None,
@@ -128,7 +143,7 @@ def attend_in_blocks(
     """
     rows, tokens, heads, width = q.shape
     operands.check_indices(rows, ndim=2, table=table)
-    operands.check_indices(rows, ndim=1, starts=starts, counts=counts)
+    operands.check_indices(rows, ndim=1, starts=starts, counts=counts, windows=windows)
     kv_heads = pools[0].shape[1]
     group = heads // kv_heads
     listed = q.reshape(rows, tokens, kv_heads, group, width).swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
@@ -136,7 +151,7 @@ def attend_in_blocks(
     queries, factors = operands.prepare_queries(listed, dtype, scale, query_multiple)
     factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % kernel.block_queries)))
     outputs, logsumexps = run_blocks(
-        kernel, (queries, factors, pools, table, starts, counts), tokens, group, splits, interpret
+        kernel, (queries, factors, pools, table, starts, counts, windows), tokens, group, splits, interpret
     )
     merged = operands.merge_splits(outputs[:, :, :, : tokens * group], logsumexps[..., : tokens * group])
     by_token = merged.reshape(rows, kv_heads, tokens, group, kernel.value_width).swapaxes(1, 2)
@@ -148,9 +163,10 @@ def run_blocks(
 ) -> tuple[jax.Array, jax.Array]:
     """Each split's outputs and logsumexps, `[rows, splits, kv_heads, queries, ...]`.
 
-    `inputs` are the prepared queries and their factors, the pools, the table, the starts and the counts.
+    `inputs` are the prepared queries and their factors, the pools, the table, the starts, the counts, and the
+    windows or None.
     """
-    queries, factors, pools, table, _, _ = inputs
+    queries, factors, pools, table, *_ = inputs
     rows, kv_heads, listed, _ = queries.shape
     runs = factors.shape[2] // kernel.block_queries
     splits = operands.choose_splits(
@@ -181,6 +197,7 @@ def _run_block(
     table: Ref,
     starts: Ref,
     counts: Ref,
+    windows: Ref | None,
     outputs: Ref,
     logsumexps: Ref,
     ring_scratch: tuple[Any, Ref, Ref],
@@ -201,14 +218,30 @@ def _run_block(
     count = jnp.minimum(counts[row], tokens)
     end = start + jnp.minimum(count, tiles.divide_up(first_query + block_queries, group))
     visible = jnp.where(first_query < count * group, jnp.clip(end, 0, table.shape[1] * PAGE_TOKENS), 0)
-    first_page, steps = tiles.split_pages(visible, split, outputs.shape[1])
+    if windows is None:
+        window = None
+        first_page, steps = tiles.split_pages(visible, split, outputs.shape[1])
+        expired = None
+    else:
+        # No longer than the row, so that counting it in queries cannot overflow.
+        window = jnp.clip(windows[row], 0, start + count)
+        window_start = start + 1 - window  # of the row's first query
+        block_start = jnp.clip(window_start + lax.div(first_query, group), 0, visible)
+        skipped = lax.div(block_start, PAGE_TOKENS)
+        first_page, steps = tiles.split_pages(visible - skipped * PAGE_TOKENS, split, outputs.shape[1])
+        first_page += skipped
+        expired = window_start - first_page * PAGE_TOKENS
     ring = PageRing(*ring_scratch, steps)
 
     @pl.when(warpgroup == CONSUMERS)
     def _produce() -> None:
         plgpu.set_max_registers(LAUNCH_REGISTERS - SPARE_REGISTERS, action="decrease")
         ring.stream(
-            pools, head, lambda step: table[row, first_page + step], visible - first_page * PAGE_TOKENS
+            pools,
+            head,
+            lambda step: table[row, first_page + step],
+            visible - first_page * PAGE_TOKENS,
+            expired,
         )
 
     @pl.when(warpgroup < CONSUMERS)
@@ -223,5 +256,6 @@ def _run_block(
             live_queries=count * group,
             group=group,
             start=start - first_page * PAGE_TOKENS,
+            window=window,
         )
         consume(block, warpgroup, *scratch)

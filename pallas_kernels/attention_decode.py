@@ -33,6 +33,7 @@ def paged_attention(
     centre: tuple[jax.Array, ...] = (),
     *,
     scale: float,
+    windows: jax.Array | None = None,
     splits: int | None = None,
     with_log_totals: bool = False,
     interpret: bool = False,
@@ -49,6 +50,8 @@ def paged_attention(
             place in its sequence, as int32, and then float32 amplitudes, int32 phases and int32 rates, each
             `[kv_heads, head_dim]`. A whole turn is 2^32.
         scale: Multiplies the scores before the softmax.
+        windows: `[rows]` int32. A row then attends to only its last `windows[row]` tokens. Pages before those
+            are not read, and earlier slots of their first page may hold anything. 0 makes the row empty.
         splits: How many blocks share a row's pages. By default, enough to fill the GPU.
         with_log_totals: Also return the log of each head's sum of exponentials, as a merge needs.
         interpret: Run in the race-detecting interpreter.
@@ -60,7 +63,7 @@ def paged_attention(
     operands.check_grouped_pages(q, keys, values)
     rows, heads, head_dim = q.shape
     operands.check_indices(rows, ndim=2, table=table)
-    operands.check_indices(rows, ndim=1, lengths=lengths)
+    operands.check_indices(rows, ndim=1, lengths=lengths, windows=windows)
     kv_heads = keys.shape[1]
     group = heads // kv_heads
     if group > MOST_COLUMNS:
@@ -85,7 +88,7 @@ def paged_attention(
         scratch_types,
         q.reshape(rows, kv_heads, group, head_dim),
         (keys, values, table, centre),  # type: ignore[arg-type]
-        plan_splits(lengths, table.shape[1], wave, splits),
+        plan_splits(lengths, table.shape[1], wave, splits, windows),
         value_width=head_dim,
         name="paged_attention",
         interpret=interpret,
@@ -102,6 +105,19 @@ def _with_centre(keys: jax.Array, entry: jax.Array, by_column: list[Ref]) -> jax
     positions = entry * PAGE_TOKENS + tiles.indices(keys.shape, 0)
     angles = (phases + positions * rates).astype(jnp.float32) * (math.tau / 2**32)
     return (keys.astype(jnp.float32) + amplitudes * jnp.cos(angles)).astype(keys.dtype)
+
+
+def _without_dead_slots(values: jax.Array, live: jax.Array, expired: jax.Array | None) -> jax.Array:
+    is_partial = live < PAGE_TOKENS
+    if expired is not None:
+        is_partial |= expired > 0
+
+    def masked() -> jax.Array:
+        # The barrier keeps this a branch, and not selects that every page pays for.
+        kept = tiles.keep_first(lax.optimization_barrier(values), live, 1, 0)
+        return kept if expired is None else tiles.hide_first(kept, expired, 1, 0)
+
+    return lax.cond(is_partial, masked, lambda: values)
 
 
 def _attend_to_split(
@@ -122,7 +138,7 @@ def _attend_to_split(
     stages, head_dim, _ = value_tiles.shape
     columns = query_tile.shape[0]
     dtype = query_tile.dtype
-    row, head, first, steps, _ = split
+    row, head, first, steps, *_ = split
 
     def fetch(page: jax.Array, stage: jax.Array) -> None:
         plgpu.copy_gmem_to_smem(keys.at[page, head], key_tiles.at[stage], page_loaded.at[stage])
@@ -138,6 +154,7 @@ def _attend_to_split(
         output, softmax = carry
         stage = lax.rem(step, stages)
         live = split.live_tokens(step)
+        expired = split.expired_tokens(step)
         # Read early, so that the lookup's latency passes while this page is worked on.
         next_page = table[row, first + jnp.minimum(step + stages, steps - 1)]
         plgpu.barrier_wait(page_loaded.at[stage])
@@ -148,14 +165,8 @@ def _attend_to_split(
                 page_keys, centre[0][row, first + step], [a.at[head] for a in centre[1:]]
             )
         scores = multiply(page_keys, query_tile)
-        softmax, rescale = softmax.add_page(scores, factor, live, weight_tile)
-        page_values = tiles.load_converted(value_tiles.at[stage], dtype)
-        # The barrier keeps this a branch, and not selects that every page pays for.
-        page_values = lax.cond(
-            live < PAGE_TOKENS,
-            lambda: tiles.keep_first(lax.optimization_barrier(page_values), live, 1, 0),
-            lambda: page_values,
-        )
+        softmax, rescale = softmax.add_page(scores, factor, live, weight_tile, expired)
+        page_values = _without_dead_slots(tiles.load_converted(value_tiles.at[stage], dtype), live, expired)
         # One fence shows the weights to wgmma and orders this stage's reads before its refill.
         plgpu.commit_smem()
         pl.when(step + stages < steps)(lambda: fetch(next_page, stage))

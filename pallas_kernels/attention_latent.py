@@ -208,7 +208,7 @@ def latent_share_attention(
     q = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % _COLUMNS), (0, 0)))
     lengths = jnp.clip(lengths, 0, table.shape[1] * PAGE_TOKENS)
     queries, factors = _listed_queries(q, operands.compute_dtype(pages), scale, interpret)
-    inputs = queries, factors, (pages,), table, lengths - 1, jnp.ones_like(lengths)
+    inputs = queries, factors, (pages,), table, lengths - 1, jnp.ones_like(lengths), None
     kernel = _latent_kernel(pages, value_width, interpret)
     partials = run_blocks(kernel, inputs, 1, gpus * q.shape[2], splits, interpret)
     mixed, logsumexps = plgpu.kernel(

@@ -24,8 +24,10 @@ def check_queries(q: jax.Array, axes: str) -> None:
         raise Unsupported(f"q must be float32 or bfloat16, got {q.dtype}")
 
 
-def check_indices(rows: int, *, ndim: int, **arrays: jax.Array) -> None:
+def check_indices(rows: int, *, ndim: int, **arrays: jax.Array | None) -> None:
     for name, array in arrays.items():
+        if array is None:
+            continue
         if array.dtype != jnp.int32 or array.ndim != ndim or array.shape[0] != rows or array.size == 0:
             raise Unsupported(
                 f"{name} must be a non-empty {ndim}-D int32 array with q's {rows} rows, got {describe(array)}"

@@ -36,6 +36,7 @@ def prefill_attention(
     counts: jax.Array,
     *,
     scale: float,
+    windows: jax.Array | None = None,
     splits: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
@@ -49,6 +50,9 @@ def prefill_attention(
         starts: `[rows]` int32, the position of each row's first token. It need not begin a page.
         counts: `[rows]` int32. Tokens from `counts[row]` on are padding and give zeros.
         scale: Multiplies the scores before the softmax.
+        windows: `[rows]` int32. A token then sees only the last `windows[row]` positions, its own included.
+            Pages before the window of a row's first token are not read, and earlier slots of that window's
+            first page may hold anything. 0 gives zeros.
         splits: How many blocks share the pages that a query sees. By default, enough to fill the GPU.
         interpret: Run in the race-detecting interpreter.
 
@@ -71,6 +75,7 @@ def prefill_attention(
         table,
         starts,
         counts,
+        windows=windows,
         query_multiple=block_queries,
         scale=scale,
         splits=splits,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -62,37 +63,53 @@ class PageRing:
         pl.when(refilled)(lambda: plgpu.barrier_arrive(self.released.at[self._stage(step)]))
 
     def stream(
-        self, pools: Sequence[Ref], head: jax.Array, page_at: Callable[[Any], jax.Array], live: jax.Array
+        self,
+        pools: Sequence[Ref],
+        head: jax.Array,
+        page_at: Callable[[Any], jax.Array],
+        live: jax.Array,
+        expired: jax.Array | None,
     ) -> None:
-        """Fill the ring with pages `page_at(0)`, `page_at(1)`, ..., whose first `live` slots are in use."""
+        """Fill the ring with pages `page_at(0)`, `page_at(1)`, ..., whose first `live` slots are in use.
+
+        With a window, the first `expired` of those are dead too. Only the first page can have any.
+        """
 
         @pl.loop(0, self.steps)
         def _fill(step: jax.Array) -> None:
             page = page_at(step)
             stage = self._stage(step)
             live_here = live - step * PAGE_TOKENS
+            expired_here = None if expired is None else expired - step * PAGE_TOKENS
             moves = [
                 (pool.at[page, head], buffer.at[stage])
                 for pool, buffer in zip(pools, self.buffers, strict=True)
             ]
 
-            @pl.when(live_here >= PAGE_TOKENS)
+            # How many slots are in use before the first dead one.
+            leading = live_here if expired_here is None else jnp.where(expired_here > 0, 0, live_here)
+
+            @pl.when(leading >= PAGE_TOKENS)
             def _whole_page() -> None:
                 if pools[0].dtype != self.buffers[0].dtype:
-                    self._move_through_registers(step, moves, live=None)
+                    self._move_through_registers(step, moves)
                     return
                 self._wait_until_free(step)
                 for source, tile in moves:
                     plgpu.copy_gmem_to_smem(source, tile, self.filled.at[stage])
 
-            @pl.when(live_here < PAGE_TOKENS)
-            def _last_page() -> None:
-                self._move_through_registers(step, moves, live=live_here)
+            @pl.when(leading < PAGE_TOKENS)
+            def _partial_page() -> None:
+                self._move_through_registers(step, moves, live_here, expired_here)
 
     def _move_through_registers(
-        self, step: jax.Array, moves: list[tuple[Ref, Ref]], live: jax.Array | None
+        self,
+        step: jax.Array,
+        moves: list[tuple[Ref, Ref]],
+        live: jax.Array | None = None,
+        expired: jax.Array | None = None,
     ) -> None:
-        """Convert a page on its way to shared memory, and zero the slots from `live` on."""
+        """Convert a page on its way to shared memory, and zero all but slots `expired` to `live`."""
         # Tokens run down the keys and across the transposed values, so a move's index is its token axis.
         pieces = [
             (source.at[square], tile.at[square], token_axis)
@@ -107,7 +124,11 @@ class PageRing:
         self._wait_until_free(step)
         for _, tile, token_axis in pieces:
             piece = in_flight.pop(0).astype(dtype)
-            tile[...] = piece if live is None else tiles.keep_first(piece, live, token_axis, 0, layout)
+            if live is not None:
+                piece = tiles.keep_first(piece, live, token_axis, 0, layout)
+            if expired is not None:
+                piece = tiles.hide_first(piece, expired, token_axis, 0, layout)
+            tile[...] = piece
             in_flight.extend(itertools.islice(loads, 1))
         plgpu.commit_smem()
         for _ in moves:  # As many arrivals as TMA copies would have made.

@@ -27,12 +27,13 @@ _MERGED_AT_ONCE = 8  # so that their loads are in flight together
 
 
 class SplitPlan(NamedTuple):
-    """Which block does what. It depends on the lengths alone, so XLA works it out once for all layers."""
+    """Which block does what. It depends on lengths and windows alone, so layers that are alike share one."""
 
     block_rows: Any  # int32 [blocks]: the number of rows for a block with nothing to do
     first_blocks: Any  # int32 [rows]
     block_counts: Any  # int32 [rows]
     lengths: Any  # int32 [rows]
+    window_starts: Any  # int32 [rows]: the first position that is seen. None without windows.
 
 
 class Split(NamedTuple):
@@ -43,10 +44,17 @@ class Split(NamedTuple):
     first: jax.Array
     steps: jax.Array
     length: jax.Array  # of the whole row, in tokens
+    window_start: jax.Array | None
 
     def live_tokens(self, step: jax.Array) -> jax.Array:
         """At least 64 for a whole page."""
         return self.length - (self.first + step) * PAGE_TOKENS
+
+    def expired_tokens(self, step: jax.Array) -> jax.Array | None:
+        """How many of a page's slots lie before the window, if there is one. At most 0 for a whole page."""
+        if self.window_start is None:
+            return None
+        return self.window_start - (self.first + step) * PAGE_TOKENS
 
 
 class Softmax(NamedTuple):
@@ -62,20 +70,33 @@ class Softmax(NamedTuple):
         )
 
     def add_page(
-        self, scores: jax.Array, factor: jax.Array, live: jax.Array, weight_tile: Ref
+        self,
+        scores: jax.Array,
+        factor: jax.Array,
+        live: jax.Array,
+        weight_tile: Ref,
+        expired: jax.Array | None = None,
     ) -> tuple["Softmax", jax.Array]:
         """Store the page's weights, [columns, 64]. Returns the new state, and what rescales the output."""
         logits = tiles.keep_first(scores * tiles.spread(factor, scores, 1), live, 0, -jnp.inf)
+        if expired is not None:
+            logits = tiles.hide_first(logits, expired, 0, -jnp.inf)
         weights, rescale, peak = tiles.softmax_step(logits, self.peak, query_axis=1)
         weight_tile.transpose((1, 0))[...] = tiles.for_transposing(weights.astype(weight_tile.dtype))
         return Softmax(self.totals * tiles.spread(rescale, weights, 1) + weights, peak), rescale
 
 
-def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | None) -> SplitPlan:
+def plan_splits(
+    lengths: jax.Array, table_width: int, wave: int, splits: int | None, windows: jax.Array | None = None
+) -> SplitPlan:
     """Blocks of about equal work, or `splits` for each row. The GPU holds `wave` blocks at once."""
     rows = len(lengths)
     lengths = jnp.clip(lengths, 0, table_width * PAGE_TOKENS)
     pages = pl.cdiv(lengths, PAGE_TOKENS)
+    window_starts = None
+    if windows is not None:
+        window_starts = lengths - jnp.clip(windows, 0, lengths)
+        pages = jnp.where(window_starts < lengths, pages - window_starts // PAGE_TOKENS, 0)
     if splits is None and rows >= 2 * wave:
         splits = 1
     if splits is None:
@@ -90,7 +111,7 @@ def plan_splits(lengths: jax.Array, table_width: int, wave: int, splits: int | N
         blocks = rows * splits
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     block_rows = jnp.sum(jnp.arange(blocks)[:, None] >= ends, axis=1, dtype=jnp.int32)
-    return SplitPlan(block_rows, ends - counts, counts, lengths)
+    return SplitPlan(block_rows, ends - counts, counts, lengths, window_starts)
 
 
 def for_own_split(plan: SplitPlan, block: jax.Array, group: jax.Array, run: Callable[[Split], None]) -> None:
@@ -103,9 +124,20 @@ def for_own_split(plan: SplitPlan, block: jax.Array, group: jax.Array, run: Call
         index = block - plan.first_blocks[row]
         count = plan.block_counts[row]
         pages = tiles.divide_up(length, PAGE_TOKENS)
-        first = lax.div(index * pages, count)
-        end = lax.div((index + 1) * pages, count)
-        run(Split(row, group, first, end - first, length))
+        if plan.window_starts is None:
+            first, steps = _even_part(pages, index, count)
+            run(Split(row, group, first, steps, length, None))
+        else:
+            window_start = plan.window_starts[row]
+            skipped = lax.div(window_start, PAGE_TOKENS)
+            first, steps = _even_part(pages - skipped, index, count)
+            run(Split(row, group, skipped + first, steps, length, window_start))
+
+
+def _even_part(pages: jax.Array, index: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first page of one of `count` parts, and how many it has."""
+    first = lax.div(index * pages, count)
+    return first, lax.div((index + 1) * pages, count) - first
 
 
 def attend_in_splits(

@@ -56,6 +56,11 @@ def keep_first(tile: jax.Array, live: jax.Array, axis: int, fill: float, layout:
     return jnp.where(indices(tile.shape, axis, layout) < live, tile, jnp.asarray(fill, tile.dtype))
 
 
+def hide_first(tile: jax.Array, dead: jax.Array, axis: int, fill: float, layout: Any = WGMMA) -> jax.Array:
+    """As `keep_first`, but replace the first `dead` slots."""
+    return jnp.where(indices(tile.shape, axis, layout) >= dead, tile, jnp.asarray(fill, tile.dtype))
+
+
 def for_transposing(tile: jax.Array) -> jax.Array:
     """In the layout that can be stored through a transposed reference."""
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)

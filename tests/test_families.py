@@ -44,8 +44,12 @@ def test_plain_jax_logits_match_transformers(family):
 def test_the_sparse_fixture_notices_a_dense_attention():
     checkpoint = open_checkpoint(Location(TINY / "glm_moe_dsa"))
     config, source = checkpoint.config, checkpoint.open_source()
-    everything = dataclasses.replace(config.indexer, top_k=64)
-    config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, indexer=everything))
+    everything = dataclasses.replace(config.layer_configs[0].indexer, top_k=64)
+    layers = tuple(
+        dataclasses.replace(layer, attention=dataclasses.replace(layer.attention, indexer=everything))
+        for layer in config.layer_configs
+    )
+    config = dataclasses.replace(config, layer_configs=layers)
     changed = dataclasses.replace(checkpoint, config=config, open_source=lambda: source)
     llm = mkd.Engine._open(changed, Options(**EXACT, page_size=PAGE, max_context=96))
     assert logit_error(llm, "glm_moe_dsa") > 0.1

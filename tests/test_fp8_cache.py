@@ -148,10 +148,10 @@ def test_no_input_leaves_the_ranges(family):
         parse_config(json.loads((TINY / family / "config.json").read_text())),
         np.random.default_rng(0),
     )
-    shape, pairs = config.attention, len(config.rope.frequencies)
+    shape, pairs = config.layer_configs[0].attention, len(config.layer_configs[0].rope.frequencies)
     deciding = [tensor for tensor in inventory(config) if tensor.layer == 1 and decides_ranges(tensor)]
     layer = {t.name: dice.normal(size=t.shape) * (90 if "bias" in t.name else 1) for t in deciding}
-    ranges = layer_ranges(config, {name: Matrix(array) for name, array in layer.items()})
+    ranges = layer_ranges(config, 0, {name: Matrix(array) for name, array in layer.items()})
 
     def normed(x):
         return x / np.sqrt(np.mean(x**2, -1, keepdims=True))
@@ -166,7 +166,9 @@ def test_no_input_leaves_the_ranges(family):
         k = normed(k.reshape(len(x), -1, len(layer["k_norm"]))) * layer["k_norm"]
     limit = shape.qkv_limit or np.inf
     k, v = (one.reshape(len(x), -1, shape.head_dim).clip(-limit, limit) for one in (k, v))
-    turns = np.exp(1j * dice.integers(10**5, size=(len(x), 1, 1)) * np.array(config.rope.frequencies))
+    turns = np.exp(
+        1j * dice.integers(10**5, size=(len(x), 1, 1)) * np.array(config.layer_configs[0].rope.frequencies)
+    )
     turned = (k[..., :pairs] + 1j * k[..., pairs : 2 * pairs]) * turns
     k[..., : 2 * pairs] = np.concatenate([turned.real, turned.imag], -1)
     k[..., : 2 * pairs] -= (ranges["keys"].rotating[:, : 2 * pairs] * np.tile(turns, 2)).real

@@ -62,7 +62,7 @@ def test_a_new_attention_serves_selected_tokens_too():
 
     found = logits("glm_moe_dsa", backend=get("native").replace(attend=attend))
     np.testing.assert_allclose(found, logits("glm_moe_dsa"), atol=1e-4)
-    assert tiny("glm_moe_dsa").model.config.indexer.top_k in widths
+    assert tiny("glm_moe_dsa").model.config.layer_configs[0].indexer.top_k in widths
 
 
 @pytest.mark.parametrize(

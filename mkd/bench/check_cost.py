@@ -9,15 +9,15 @@ import numpy as np
 
 from mkd.base import jax_settings
 from mkd.base.arithmetic import buckets
-from mkd.cache.check import check
-from mkd.cache.receipt import Receipt, seal
-from mkd.scheduler.allocator import Allocator, Holding
+from mkd.cache.check import check, commit
+from mkd.cache.receipt import Receipt
+from mkd.scheduler.pool import Holding, Pool
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import Settings
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Prediction, page_table
-from mkd.steps import unsealed_receipts
+from mkd.steps import sealed_receipts
 
 _REPEATS_IN_ONE_CALL, _SAMPLES = 32, 200
 
@@ -30,29 +30,35 @@ def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, flo
     never off. It is repeated inside one call, as it has no dispatch of its own in a step. The host figure is
     advancing each request's digests, building the whole table, and reading and comparing the receipts.
     """
-    allocator, height = Allocator(sizes.decode_pages), buckets(1, requests)[-1]
+    groups, pages, height = sizes.cache_groups, sizes.group_pages("decode"), buckets(1, requests)[-1]
+    pool = Pool(groups, pages, sizes.page_size, sizes.most_added("decode"))
     running = [
         RequestState(Request(id, [1] * context, Settings(), 0), sizes.page_size, prefix_cache=False)
         for id in range(requests)
     ]
     for state in running:
-        state.holding, state.computed = Holding(allocator), context
-        state.holding.grow(sizes.pages_for(context + 1))
+        state.holding, state.computed = Holding(pool, [], pool.pages_of([], context)), context
+        state.holding.grow(context + 1)
 
     def table() -> Any:
-        return page_table([state.row([1]) for state in running], height, sizes.table_width)
+        return page_table(
+            [state.decode_row(context, [1]) for state in running], height, len(groups), sizes.table_width
+        )
 
     inputs = table(), np.zeros((height, 1), np.int32)
     copies = jax.device_put(jax.tree.map(lambda array: np.stack([array] * _REPEATS_IN_ONE_CALL), inputs))
-    stamps = jax.device_put(np.zeros((sizes.decode_pages, 3), np.uint32))
+    stamps = jax.device_put([np.zeros((count, 3), np.uint32) for count in pages])
     receipts = jax.device_put(np.zeros((height, len(Receipt._fields)), np.uint32))
 
     @jax.jit
-    def device_work(stamps: jax.Array, copies: Any) -> Any:
+    def device_work(stamps: list[jax.Array], copies: Any) -> Any:
         def once(inputs: Any) -> Any:
-            verdict = check(inputs[0], stamps, inputs[1], sizes.page_size, "decode", "full")
-            unsealed = unsealed_receipts(verdict, sizes.page_size)
-            return verdict, unsealed, seal(*[unsealed[:, 0]] * 6)
+            table, tokens = inputs
+            verdict = check(table, stamps, groups, 1, sizes.page_size, "full")
+            rows, word = verdict.tables[0].rows, table.digests[:, 0]
+            committed = commit(verdict, stamps, tokens, rows.counts, "decode", "full")
+            receipts = sealed_receipts(rows, rows.counts, committed[0], sizes.page_size, word, word)
+            return verdict.tables, verdict.faults, committed, receipts
 
         return jax.lax.map(once, copies)
 
@@ -60,7 +66,9 @@ def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, flo
         table()
         for state, found in zip(running, np.asarray(receipts).tolist(), strict=False):
             state.request.token_ids.append(1)
-            state.ledger.receipt(state.known, state.lease_of(context), Prediction(1, 0.0, Receipt(*found)))
+            state.ledger.receipt(
+                state.known, state.lease_of(context), Prediction([1], [0.0], Receipt(*found))
+            )
 
     device = _median_seconds(lambda: jax.block_until_ready(device_work(stamps, copies)))
     return device / _REPEATS_IN_ONE_CALL, _median_seconds(host_work)

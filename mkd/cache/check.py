@@ -3,9 +3,11 @@
 The host says which pages a row holds and what it expects of them. The device keeps a stamp for each
 page, which changes only in a function that also writes that page's KV. The two sides never copy from
 each other, so agreement means something.
+
+A step calls `check` before it runs, and `commit` when it knows how many of its tokens stand.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from jax import Array, lax
 from mkd.base import validate
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.digest import token_hash
+from mkd.cache.groups import CacheGroup
 from mkd.cache.table import (
     CONFLICT,
     DIGEST,
@@ -31,21 +34,16 @@ from mkd.config import Phase
 from mkd.formats import Rows
 
 
-class Verdict(NamedTuple):
-    table: CheckedTable
-    faults: RowFaults
-    stamps: Array  # the pool's, after the step's writes
-
-
 class _Entries(NamedTuple):
-    """A table beside the stamps of its pages. Arrays are [rows, width] unless they say otherwise."""
+    """One cache group's table beside the stamps of its pages. Arrays are [rows, width] unless noted."""
 
     pool_size: int
     page_size: int
+    window: int | None
     chunk: int  # the most tokens that a row can add
     starts: Array  # [rows, 1]
     counts: Array  # [rows, 1]
-    is_held: Array  # the entry has cached tokens
+    is_held: Array  # the entry has cached tokens that are still needed
     is_used: Array  # it will have by the end of the step
     is_in_range: Array
     pages: Array  # 0 unless used and in range
@@ -60,6 +58,15 @@ class _Entries(NamedTuple):
         """[rows, few]: the page of each touched entry, or one past the pool where nothing is written."""
         is_written = (self.touched * self.page_size < self.starts + self.counts) & (self.counts > 0)
         return jnp.where(is_written & is_sound, self.at_touched(self.pages), self.pool_size)
+
+
+class Verdict(NamedTuple):
+    """A row that has a fault in any cache group is left out of all of them."""
+
+    tables: tuple[CheckedTable, ...]  # for each cache group
+    faults: RowFaults
+    is_sound: Array  # bool [rows, 1]
+    entries: tuple[_Entries, ...]
 
 
 # Each rule gives the entries that break it. `is_sound` is [rows, 1]: the row has passed the earlier rules.
@@ -87,7 +94,10 @@ def _page_of_other_tokens(entries: _Entries, is_sound: Array) -> Array:
 
 
 def _page_started_under_an_old_lease(entries: _Entries, is_sound: Array) -> Array:
-    return entries.is_used & ~entries.is_held & (entries.expected.generation <= entries.found.generation)
+    """A page may be started twice under one lease, if none of its tokens stood the first time."""
+    lease, found = entries.expected.generation, entries.found
+    was_left_empty = (lease == found.generation) & (lease > 0) & (found.length == 0)
+    return entries.is_used & ~entries.is_held & (lease <= found.generation) & ~was_left_empty
 
 
 def _page_written_by_another_row(entries: _Entries, is_sound: Array) -> Array:
@@ -122,58 +132,87 @@ _RULES: tuple[tuple[Callable[[_Entries, Array], Array], int, tuple[str, ...]], .
 
 def check(
     table: PageTable,
-    stamps: Array,
-    tokens: Array,
+    stamps: Sequence[Array],
+    groups: Sequence[CacheGroup],
+    chunk: int,
     page_size: int,
-    phase: Phase,
     integrity: str,
+    *,
     across: tuple[str, ...] = (),
+    first_read: Array | None = None,
 ) -> Verdict:
-    """Verify `table` for a step over `tokens` [rows, T], on every device's stamps `across` those axes."""
+    """Verify `table` for a step that adds up to `chunk` tokens to a row.
+
+    Every device's stamps `across` those mesh axes count. Pages that have left a window are not looked at,
+    unless they come from entry `first_read` on.
+    """
     integrity = validate.choice("integrity", integrity, INTEGRITY_LEVELS)
-    table, stamps, tokens = table.in_own_dtypes(), jnp.asarray(stamps), jnp.asarray(tokens)
-    entries = _entries(table, stamps, tokens.shape[1], page_size)
+    table = table.in_own_dtypes()
+    if table.pages.ndim == 3 and table.pages.shape[1] != len(groups):
+        raise ValueError(f"the table has {table.pages.shape[1]} cache groups, and the cache {len(groups)}")
+    entries = [
+        _entries(table.of_group(index), jnp.asarray(stamps[index]), group, chunk, page_size, first_read)
+        for index, group in enumerate(groups)
+    ]
     if across and integrity != "off":
-        entries = entries._replace(found=_worst_found(entries, across))
-    codes = jnp.full(table.pages.shape, NONE)
+        entries = [one._replace(found=_worst_found(one, across)) for one in entries]
+
+    rows = len(table.starts)
+    codes = jnp.full((rows, len(groups) * table.digests.shape[1]), NONE)  # the groups side by side
     for rule, code, levels in _RULES:
         if integrity in levels:
-            codes = jnp.where((codes == NONE) & rule(entries, _is_sound(codes)), code, codes)
-    checked = _without_faulted_rows(entries, _is_sound(codes))
-    if integrity != "off":
-        written = _written_stamps(entries, checked, tokens, phase, with_digests=integrity == "full")
-        stamps = stamps.at[entries.written_pages(_is_sound(codes))].set(written.stacked(), mode="drop")
-    faults = RowFaults.first(codes, table.pages, entries.expected.stacked(), entries.found.stacked())
-    return Verdict(checked, faults, stamps)
+            breaks = [jnp.broadcast_to(rule(one, _is_sound(codes)), one.pages.shape) for one in entries]
+            codes = jnp.where((codes == NONE) & jnp.concatenate(breaks, axis=1), code, codes)
+
+    pages = jnp.concatenate([table.of_group(index).pages for index in range(len(groups))], axis=1)
+    expected = jnp.concatenate([one.expected.stacked() for one in entries], axis=1)
+    found = jnp.concatenate([one.found.stacked() for one in entries], axis=1)
+    is_sound = _is_sound(codes)
+    tables = tuple(_without_faulted_rows(one, is_sound) for one in entries)
+    return Verdict(tables, RowFaults.first(codes, pages, expected, found), is_sound, tuple(entries))
 
 
-def unchecked_rows(starts: Array, counts: Array, chunk: int, page_size: int) -> CheckedTable:
-    """For a private cache in which row r has page r to itself, so that there is nothing to check."""
-    pages, blank = jnp.arange(len(starts))[:, None], jnp.zeros((len(starts), 1), jnp.uint32)
-    stamps, tokens = jnp.zeros((len(starts), 3), jnp.uint32), jnp.zeros((len(starts), chunk), jnp.int32)
-    return check(
-        PageTable(pages, blank, blank, starts, counts), stamps, tokens, page_size, "prefill", "off"
-    ).table
+def commit(
+    verdict: Verdict, stamps: Sequence[Array], tokens: Array, standing: Array, phase: Phase, integrity: str
+) -> tuple[Array, ...]:
+    """Each group's stamps after a step over `tokens` [rows, T], of which each row's first `standing` stand.
+
+    The others have been written too, so a page that holds only such tokens is stamped as empty.
+    """
+    if integrity == "off":
+        return tuple(stamps)
+    committed = []
+    for old, entries, checked in zip(stamps, verdict.entries, verdict.tables, strict=True):
+        written = _written_stamps(entries, checked, tokens, standing, phase, with_digests=integrity == "full")
+        pages = entries.written_pages(verdict.is_sound)
+        committed.append(jnp.asarray(old).at[pages].set(written.stacked(), mode="drop"))
+    return tuple(committed)
 
 
 def _is_sound(codes: Array) -> Array:
     return (codes == NONE).all(1, keepdims=True)
 
 
-def _entries(table: PageTable, stamps: Array, chunk: int, page_size: int) -> _Entries:
-    starts, counts = table.starts[:, None], table.counts[:, None]
-    firsts = jnp.arange(table.pages.shape[1]) * page_size
-    is_used = firsts < starts + counts
+def _entries(
+    table: PageTable, stamps: Array, group: CacheGroup, chunk: int, page_size: int, first_read: Array | None
+) -> _Entries:
+    starts, counts, indices = table.starts[:, None], table.counts[:, None], jnp.arange(table.pages.shape[1])
+    first_needed = group.first_entry(starts, page_size)
+    if first_read is not None:
+        first_needed = jnp.minimum(first_needed, first_read)
+    firsts = indices * page_size
+    is_used = (indices >= first_needed) & (firsts < starts + counts)
     is_in_range = (table.pages >= 0) & (table.pages < len(stamps))
     pages = jnp.where(is_used & is_in_range, table.pages, 0)
     lengths = jnp.minimum(starts, firsts + page_size).astype(jnp.uint32)
     return _Entries(
         pool_size=len(stamps),
         page_size=page_size,
+        window=group.window,
         chunk=chunk,
         starts=starts,
         counts=counts,
-        is_held=firsts < starts,
+        is_held=(indices >= first_needed) & (firsts < starts),
         is_used=is_used,
         is_in_range=is_in_range,
         pages=pages,
@@ -184,7 +223,7 @@ def _entries(table: PageTable, stamps: Array, chunk: int, page_size: int) -> _En
 
 
 def _worst_found(entries: _Entries, axes: tuple[str, ...]) -> Stamps:
-    """What any device found that was not expected, so that all reach one verdict when one share is amiss.
+    """What any device found that was not expected, so that all reach one verdict when one shard is amiss.
 
     Of a page that is yet to be started nothing is expected, and the newest generation counts.
     """
@@ -198,8 +237,9 @@ def _without_faulted_rows(entries: _Entries, is_sound: Array) -> CheckedTable:
     positions = jnp.where(is_live, entries.starts + offsets, 0)
     write_pages = jnp.take_along_axis(entries.pages, positions // entries.page_size, axis=1)
     starts, counts = (jnp.where(is_sound, column, 0)[:, 0] for column in (entries.starts, entries.counts))
+    windows = jnp.full_like(starts, entries.window) if entries.window else None
     return CheckedTable(
-        Rows(entries.pages, starts, counts),
+        Rows(entries.pages, starts, counts, windows=windows),
         positions.ravel(),
         is_live.ravel(),
         jnp.where(is_live, write_pages, entries.pool_size).ravel(),
@@ -208,10 +248,11 @@ def _without_faulted_rows(entries: _Entries, is_sound: Array) -> CheckedTable:
 
 
 def _written_stamps(
-    entries: _Entries, checked: CheckedTable, tokens: Array, phase: Phase, with_digests: bool
+    entries: _Entries, checked: CheckedTable, tokens: Array, standing: Array, phase: Phase, with_digests: bool
 ) -> Stamps:
     """For the touched entries. A digest goes on from the device's own, by the tokens that it really takes."""
-    lengths = jnp.minimum(entries.starts + entries.counts, (entries.touched + 1) * entries.page_size)
+    firsts, ends = entries.touched * entries.page_size, entries.starts + standing[:, None]
+    lengths = jnp.where(firsts < ends, jnp.minimum(ends, firsts + entries.page_size), 0)
     digests = jnp.zeros_like(lengths, jnp.uint32)
     if with_digests:
         positions, is_live = checked.positions.reshape(tokens.shape), checked.is_live.reshape(tokens.shape)

@@ -43,15 +43,13 @@ def export_with_counts(
 ) -> tuple[Handoff, RowFaults, Array]:
     """The counts are of values that saturated, that were too small to hold, and that could have been."""
     page_size, entries = source.page_size, jnp.asarray(entries, jnp.int32)
-    checked, faults, _ = check(
-        table, source.stamps, jnp.zeros((1, 1), jnp.int32), page_size, "prefill", integrity
-    )
-    page_ids = checked.rows.pages[0].at[entries].get(mode="clip")
+    verdict = check(table, source.stamps, source.groups, 1, page_size, integrity, first_read=entries.min())
+    pages_by_group = [checked.rows.pages[0].at[entries].get(mode="clip") for checked in verdict.tables]
     positions = slot_positions(entries, page_size)
-    is_filled = positions < checked.rows.starts[0]
+    is_filled = positions < verdict.tables[0].rows.starts[0]
     layers, counts = [], jnp.zeros(3, jnp.int32)
-    for cached, targets in zip(source.layers, destination.layers, strict=True):
-        layer = {}
+    for index, (cached, targets) in enumerate(zip(source.layers, destination.layers, strict=True)):
+        layer, page_ids = {}, pages_by_group[source.group_of(index)]
         for name, target in targets.items():
             blank = jax.tree.map(lambda a: np.empty(0, a.dtype), target)  # the destination may be abstract
             both = cached[name], blank
@@ -61,10 +59,10 @@ def export_with_counts(
             layer[name], more = _cast(plain, transforms, page_ids, positions, is_filled, is_alike)
             counts += more
         layers.append(layer)
-    stamps = Stamps.of(source.stamps[page_ids])
+    stamps = Stamps.of(source.stamps[0][pages_by_group[0]])  # the check has held every group to the same
     # With the check off no stamp is kept, yet a page that carries tokens must not look like padding.
     lengths = jnp.where(is_filled[:, 0], jnp.maximum(stamps.length, 1), 0)
-    return Handoff(tuple(layers), stamps.digest, lengths), faults, counts
+    return Handoff(tuple(layers), stamps.digest, lengths), verdict.faults, counts
 
 
 # This and `_store` are jitted so that pages of one kind are traced once.
@@ -112,18 +110,23 @@ def import_pages(
 ) -> tuple[Cache, RowFaults]:
     """Write a handoff to `pages` under the leases `generations`: all of it, or after a fault none."""
     pages, generations = jnp.asarray(pages, jnp.int32), jnp.asarray(generations, jnp.uint32)
-    pool_size, is_used = len(cache.stamps), handoff.lengths > 0
-    found = cache.stamps.at[pages].get(mode="clip")
+    is_used, pool_sizes = handoff.lengths > 0, [len(stamps) for stamps in cache.stamps]
+    found = functools.reduce(_newer, (stamps.at[pages].get(mode="clip") for stamps in cache.stamps))
     codes = jnp.full(pages.shape, NONE)
     if validate.choice("integrity", integrity, INTEGRITY_LEVELS) != "off":
         codes = jnp.where(((pages[:, None] == pages) & is_used).sum(1) > 1, CONFLICT, codes)
         codes = jnp.where(generations <= Stamps.of(found).generation, FENCE, codes)
-    codes = jnp.where(is_used, jnp.where((pages < 0) | (pages >= pool_size), RANGE, codes), NONE)
-    targets = jnp.where(is_used & (codes == NONE).all(), pages, pool_size)
+    codes = jnp.where(is_used, jnp.where((pages < 0) | (pages >= min(pool_sizes)), RANGE, codes), NONE)
+    targets = jnp.where(is_used & (codes == NONE).all(), pages, max(pool_sizes))
     layers = tuple(
         {name: _store(kept, targets, new[name]) for name, kept in cached.items()}
         for cached, new in zip(cache.layers, handoff.layers, strict=True)
     )
-    stamps = Stamps(generations, handoff.digests, handoff.lengths).stacked()
-    faults = RowFaults.first(codes[None], pages[None], stamps[None], found[None])
-    return Cache(layers, cache.stamps.at[targets].set(stamps, mode="drop")), faults
+    written = Stamps(generations, handoff.digests, handoff.lengths).stacked()
+    stamps = tuple(old.at[targets].set(written, mode="drop") for old in cache.stamps)
+    faults = RowFaults.first(codes[None], pages[None], written[None], found[None])
+    return cache.replace(layers=layers, stamps=stamps), faults
+
+
+def _newer(first: Array, second: Array) -> Array:
+    return jnp.where((Stamps.of(first).generation >= Stamps.of(second).generation)[:, None], first, second)

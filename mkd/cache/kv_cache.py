@@ -1,7 +1,7 @@
 """A pool's contents on its devices: pages for every layer, and a stamp for every page."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.cases import abstract_pages
+from mkd.cache.groups import CacheGroup, cache_groups
 from mkd.cache.scales import KvScales, scaling
 from mkd.formats import Pages
 from mkd.formats.conformance import check_kv_format
@@ -24,7 +25,8 @@ class Cache(struct.PyTreeNode):
     """Donate this to a step and rebind it: the step then updates it in place."""
 
     layers: tuple[dict[str, Pages], ...]  # named as in `ModelConfig.cached`
-    stamps: Array  # uint32 [pages, 3]: generation, digest, length
+    stamps: tuple[Array, ...]  # for each cache group, uint32 [pages, 3]: generation, digest, length
+    groups: tuple[CacheGroup, ...] = struct.field(pytree_node=False)
 
     @property
     def page_size(self) -> int:
@@ -41,6 +43,23 @@ class Cache(struct.PyTreeNode):
         """Bytes of KV over all devices, counting what is repeated once."""
         return sum(array.nbytes for array in jax.tree.leaves(self.layers))
 
+    def group_of(self, layer: int) -> int:
+        return next(index for index, group in enumerate(self.groups) if layer in group.layers)
+
+    def only(self, index: int) -> "Cache":
+        """One cache group, as a cache by itself."""
+        layers, window = self.groups[index]
+        group = CacheGroup(tuple(range(len(layers))), window)
+        return Cache(tuple(self.layers[layer] for layer in layers), (self.stamps[index],), (group,))
+
+    def with_group(self, index: int, changed: "Cache") -> "Cache":
+        """The reverse of `only`."""
+        layers = dict(enumerate(self.layers)) | dict(
+            zip(self.groups[index].layers, changed.layers, strict=True)
+        )
+        stamps = (*self.stamps[:index], *changed.stamps, *self.stamps[index + 1 :])
+        return Cache(tuple(layers.values()), stamps, self.groups)
+
 
 def cache_specs(setup: Setup) -> Cache:
     """The cache with a `PartitionSpec` for each kind of pages, and for the stamps."""
@@ -51,7 +70,7 @@ def cache_specs(setup: Setup) -> Cache:
 
     config = setup.config
     layers = tuple({name: spec(name) for name in config.cached(layer)} for layer in range(config.layers))
-    return Cache(layers, PartitionSpec())  # type: ignore[arg-type]
+    return Cache(layers, PartitionSpec(), cache_groups(config))  # type: ignore[arg-type]
 
 
 def check_cached_formats(setup: Setup) -> None:
@@ -60,18 +79,17 @@ def check_cached_formats(setup: Setup) -> None:
             check_kv_format(setup.precision.cached_format(layer, name), name, heads, width)
 
 
-def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales) -> Cache:
-    """The cache with a `jax.ShapeDtypeStruct` for each array."""
+def abstract_cache(setup: Setup, pages: int | Sequence[int], page_size: int, kv_scales: KvScales) -> Cache:
+    """The cache with a `jax.ShapeDtypeStruct` for each array. `pages` may be given for each cache group."""
     specs: Any = cache_specs(setup)
+    counts = pages if isinstance(pages, Sequence) else [pages] * len(specs.groups)
     check_cached_formats(setup)
 
     def blank(layer: int, name: str, heads: int, width: int) -> Pages:
         scale, transform = scaling(setup, kv_scales, layer, name)
-        format, backend = (
-            setup.precision.cached_format(layer, name),
-            setup.attention_backend(page_size, layer),
-        )
-        made = abstract_pages(name, format, (pages, heads, page_size, width), scale, backend)
+        format = setup.precision.cached_format(layer, name)
+        shape = counts[specs.group_of(layer)], heads, page_size, width
+        made = abstract_pages(name, format, shape, scale, setup.attention_backend(page_size, layer))
         made = made.replace(transform=transform)
         sharding = NamedSharding(setup.mesh, specs.layers[layer][name])
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
@@ -80,8 +98,9 @@ def abstract_cache(setup: Setup, pages: int, page_size: int, kv_scales: KvScales
         {name: blank(layer, name, *shape) for name, shape in setup.config.cached(layer).items()}
         for layer in range(setup.config.layers)
     )
-    stamps = jax.ShapeDtypeStruct((pages, 3), jnp.uint32, sharding=NamedSharding(setup.mesh, PartitionSpec()))
-    return Cache(layers, stamps)  # type: ignore[arg-type]
+    whole = NamedSharding(setup.mesh, PartitionSpec())
+    stamps = tuple(jax.ShapeDtypeStruct((count, 3), jnp.uint32, sharding=whole) for count in counts)
+    return Cache(layers, stamps, specs.groups)  # type: ignore[arg-type]
 
 
 def allocate(abstract: Cache) -> Cache:
@@ -91,7 +110,7 @@ def allocate(abstract: Cache) -> Cache:
         return jax.tree.map(lambda array: _maker(array, pages.backend.empty)(), pages)
 
     layers = tuple({name: allocated(pages) for name, pages in layer.items()} for layer in abstract.layers)
-    return Cache(layers, _maker(abstract.stamps, jnp.zeros)())
+    return Cache(layers, tuple(_maker(stamps, jnp.zeros)() for stamps in abstract.stamps), abstract.groups)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """An export as one array of bytes, which can go to a process that has another mesh."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,20 @@ Exported = tuple[Handoff, RowFaults, Array]  # what `export_with_counts` returns
 PART_PAGES = [1, 4, 16]
 
 
-def parts_of(entries: range) -> list[range]:
-    """The entries of each part, padding included."""
-    most = PART_PAGES[-1]
-    return [range(at, at + bucket_for(min(entries.stop - at, most), PART_PAGES)) for at in entries[::most]]
+class Part(NamedTuple):
+    """Pages of one cache group that move together."""
+
+    group: int
+    entries: range  # padding included
+
+
+def parts_of(entries_by_group: Sequence[range]) -> list[Part]:
+    parts, most = [], PART_PAGES[-1]
+    for group, entries in enumerate(entries_by_group):
+        for first in entries[::most]:
+            pages = bucket_for(min(entries.stop - first, most), PART_PAGES)
+            parts.append(Part(group, range(first, first + pages)))
+    return parts
 
 
 def abstract_export(destination: Cache, pages: int) -> Exported:

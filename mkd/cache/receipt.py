@@ -14,18 +14,18 @@ import numpy as np
 from mkd.cache.digest import WORD, mix
 
 # Odd, so that a change to any one word changes the sum.
-_WEIGHTS = (0x2545F491, 0x4F6CDD1D, 0x6C078965, 0x41C64E6D, 0x5851F42D, 0x27D4EB2F, 0x165667B1)
+_WEIGHTS = (0x2545F491, 0x4F6CDD1D, 0x6C078965, 0x41C64E6D, 0x5851F42D)
 NOT_FORCED = WORD  # -1, as a word
 
 
 class Receipt(NamedTuple):
     """Python integers for one row, or uint32 arrays for all. A step returns them stacked: [rows, 5]."""
 
-    page: Any  # the last that the row wrote
+    page: Any  # of the last token that stood, in the first cache group
     generation: Any  # these three are that page's stamp after the write
     digest: Any
     length: Any
-    seal: Any  # ties the token to all of the above, to how it was chosen, and to any logits for the host
+    seal: Any  # ties the tokens to the above, to how they were chosen, and to any logits for the host
 
 
 def draw_word(temperature: Any, top_p: Any, top_k: Any, seed_high: Any, seed_low: Any) -> Any:
@@ -38,19 +38,20 @@ def logits_word(bits: Any, ids: Any) -> Any:
     return _sum_of_logits(bits, _logit_weights(ids))
 
 
-def host_logits_word(logits: np.ndarray | None) -> int:
-    """The same for one row on the host. A row whose logits stay on the device has 0."""
-    if logits is None:
-        return 0
+def host_logits_word(logits: np.ndarray) -> int:
+    """The same for one row on the host."""
     bits = np.asarray(logits, np.float32).view(np.uint32)
     return int(_sum_of_logits(bits, _host_logit_weights(len(bits))))
 
 
-def seal(
-    page: Any, digest: Any, draw: Any, forced: Any, token: Any, logprob_bits: Any, logits: Any = 0
-) -> Any:
-    """`draw` and `logits` are their words."""
-    return _weighted_sum(page, digest, draw, forced, token, logprob_bits, logits)
+def choice_word(index: Any, forced: Any, token: Any, logprob_bits: Any, logits: Any) -> Any:
+    """One word for a row's choice of this index. `logits` is their word, or 0 if they stay on the device."""
+    return _weighted_sum(forced, token, logprob_bits, logits) * (2 * index + 1)
+
+
+def seal(page: Any, digest: Any, draw: Any, choices: Any) -> Any:
+    """`draw` is its word, and `choices` the sum of theirs."""
+    return _weighted_sum(page, digest, draw, choices)
 
 
 def _logit_weights(ids: Any) -> Any:

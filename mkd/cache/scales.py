@@ -24,8 +24,9 @@ def column_scales(config: ModelConfig, kv_scales: KvScales, layer: int, name: st
     """[heads, width]: what each column is divided by, before any factors."""
     scale = kv_scales.get(f"{layer}.{name}", 1.0)
     scales = np.full(config.cached(layer)[name], scale)
-    if isinstance(config.attention, LatentAttention) and name == "latents":
-        scales[:, config.attention.kv_rank :] = kv_scales.get(f"{layer}.rotary", scale)
+    attention = config.layer_configs[layer].attention
+    if isinstance(attention, LatentAttention) and name == "latents":
+        scales[:, attention.kv_rank :] = kv_scales.get(f"{layer}.rotary", scale)
     return scales
 
 
@@ -48,7 +49,7 @@ def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[f
 
     rotating = None
     if "amplitudes" in given:
-        frequencies, rates = np.tile(setup.config.rope.frequencies, 2), np.zeros(shape)
+        frequencies, rates = np.tile(setup.config.layer_configs[layer].rope.frequencies, 2), np.zeros(shape)
         rates[:, : len(frequencies)] = frequencies
         rotating = RotatingCentre(held("amplitudes"), as_turns(given["phases"]), as_turns(rates))  # type: ignore[arg-type]
     return scale, KvTransform(factors.astype(np.float32), held("centre"), rotating)

@@ -23,22 +23,31 @@ class Shard(NamedTuple):
     first_page: Array  # int32 []: in the whole pool
     end_page: Array
     rows: Rows  # one for each token of the step, with the pages here that it may see
+    entries: Array  # as `rows.pages`: each page's place in its sequence
     write_pages: Array  # int32 [tokens]: past the shard unless the token is cached here
+    page_ids: Array | None = None  # of the pages that really lie on this device, if the shard is checked
 
 
 def shard_of(table: CheckedTable, first_page: Array, page_count: int, page_size: int) -> Shard:
     def own(pages: Array) -> tuple[Array, Array]:
         return pages - first_page, (pages >= first_page) & (pages < first_page + page_count)
 
-    chunk = len(table.positions) // len(table.rows.pages)
-    pages, is_here = own(jnp.repeat(table.rows.pages, chunk, axis=0))
-    seen = jnp.where(table.is_live, table.positions + 1, 0)
-    seen_of_each = _slots_by_page(seen, pages.shape[1], page_size)
-    # Only a row's last page is partly filled, and it stays last, so a length says which slots to read.
-    lengths = jnp.where(is_here, seen_of_each, 0).sum(1)
-    rows = Rows(_kept_first(pages, is_here), jnp.maximum(lengths - 1, 0), jnp.minimum(lengths, 1))
+    all_pages, filled, hidden = _pages_by_token(table, page_size)
+    pages, is_here = own(all_pages)
+    windows = None
+    if hidden is not None:
+        is_here &= filled > 0
+        windows = jnp.where(is_here, filled - hidden, 0).sum(1)
+    # Pages keep their order, and only the first and last are partly seen. So two counts say what to read.
+    lengths = jnp.where(is_here, filled, 0).sum(1)
+    rows = Rows(
+        _kept_first(pages, is_here), jnp.maximum(lengths - 1, 0), jnp.minimum(lengths, 1), windows=windows
+    )
+    entries = _kept_first(jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape), is_here)
     write_pages, is_written = own(table.write_pages)
-    return Shard(first_page, first_page + page_count, rows, jnp.where(is_written, write_pages, page_count))
+    return Shard(
+        first_page, first_page + page_count, rows, entries, jnp.where(is_written, write_pages, page_count)
+    )
 
 
 def own_slots(shard: Shard, slots: Array, counts: Array, page_size: int) -> tuple[Array, Array]:
@@ -57,18 +66,17 @@ def misplaced_rows(
     Every device gets the same answer. Together the devices on `axes` hold so many `copies` of the pool.
     """
     rows, width = table.rows.pages.shape
-    wanted = _sum_of_uses(
-        jnp.repeat(table.rows.pages, len(table.positions) // rows, axis=0),
-        _slots_by_page((table.positions + 1) * table.is_live, width, page_size),
-        table.write_pages,
-        table.is_live,
-    )
+    pages, filled, hidden = _pages_by_token(table, page_size)
+    wanted = _sum_of_uses(pages, filled, table.write_pages, table.is_live)
     taken = _sum_of_uses(
         _in_the_pool(shard.rows.pages, page_ids),
         _slots_by_page((shard.rows.starts + 1) * shard.rows.counts, width, page_size),
         _in_the_pool(shard.write_pages, page_ids),
         shard.write_pages < len(page_ids),
     )
+    if hidden is not None and shard.rows.windows is not None:
+        wanted += (filled - hidden).sum(1).astype(jnp.uint32)
+        taken += shard.rows.windows.astype(jnp.uint32)
     has_other_borders = (shard.first_page != page_ids[0]) | (shard.end_page != page_ids[-1] + 1)
     taken, objections = lax.psum(jnp.stack([taken, jnp.full_like(taken, has_other_borders)]), axes)
     is_misplaced = (taken != wanted * copies) | (table.is_live & (objections > 0))
@@ -78,10 +86,10 @@ def misplaced_rows(
 def without_rows(shard: Shard, is_dropped: Array, page_count: int) -> Shard:
     """The shard in which those rows of the step read and write nothing."""
     is_dropped = jnp.repeat(is_dropped, len(shard.write_pages) // len(is_dropped))
-    rows = Rows(
-        jnp.where(is_dropped[:, None], 0, shard.rows.pages),
-        jnp.where(is_dropped, 0, shard.rows.starts),
-        jnp.where(is_dropped, 0, shard.rows.counts),
+    rows = shard.rows.replace(
+        pages=jnp.where(is_dropped[:, None], 0, shard.rows.pages),
+        starts=jnp.where(is_dropped, 0, shard.rows.starts),
+        counts=jnp.where(is_dropped, 0, shard.rows.counts),
     )
     return shard._replace(rows=rows, write_pages=jnp.where(is_dropped, page_count, shard.write_pages))
 
@@ -97,6 +105,23 @@ def misplaced_slots(
         _in_the_pool(own // page_size, page_ids), own % page_size, places < own_counts[:, None]
     )
     return taken != wanted
+
+
+def _pages_by_token(table: CheckedTable, page_size: int) -> tuple[Array, Array, Array | None]:
+    """Each [tokens, width]: its row's pages, their slots up to the token, and how many precede its window.
+
+    A page that lies wholly before the window counts as having no slots.
+    """
+    rows, width = table.rows.pages.shape
+    chunk = len(table.positions) // rows
+    pages = jnp.repeat(table.rows.pages, chunk, axis=0)
+    lengths = jnp.where(table.is_live, table.positions + 1, 0)
+    filled = _slots_by_page(lengths, width, page_size)
+    if table.rows.windows is None:
+        return pages, filled, None
+    hidden = _slots_by_page(lengths - jnp.repeat(table.rows.windows, chunk), width, page_size)
+    is_seen = hidden < filled
+    return pages, jnp.where(is_seen, filled, 0), jnp.where(is_seen, hidden, 0)
 
 
 def _slots_by_page(lengths: Array, width: int, page_size: int) -> Array:

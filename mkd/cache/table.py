@@ -28,7 +28,11 @@ NONE, RANGE, GENERATION, LENGTH, DIGEST, FENCE, CONFLICT, NON_FINITE, RECEIPT, S
 
 
 class PageTable(struct.PyTreeNode):
-    """What the host believes about each row. A row with no tokens, old or new, is padding."""
+    """What the host believes about each row. A row with no tokens, old or new, is padding.
+
+    Where a model has several cache groups, `pages` and `generations` may be [rows, groups, width]. Otherwise
+    a row has the same pages in every group.
+    """
 
     pages: Array  # int32 [rows, width]
     generations: Array  # uint32 [rows, width]: from the leases that the request was granted
@@ -40,6 +44,11 @@ class PageTable(struct.PyTreeNode):
         """Whatever integers it was built from: under `jax_enable_x64` they are wider by default."""
         dtypes = PageTable(jnp.int32, jnp.uint32, jnp.uint32, jnp.int32, jnp.int32)  # type: ignore[arg-type]
         return jax.tree.map(jnp.asarray, self, dtypes)
+
+    def of_group(self, index: int) -> "PageTable":
+        if self.pages.ndim == 2:
+            return self
+        return self.replace(pages=self.pages[:, index], generations=self.generations[:, index])
 
 
 class Stamps(NamedTuple):
@@ -73,7 +82,7 @@ class RowFaults(struct.PyTreeNode):
 
 
 class CheckedTable(struct.PyTreeNode):
-    """The only table that the decoder takes. A faulted row is empty here, and writes nowhere."""
+    """The only table that a layer takes. A faulted row is empty here, and writes nowhere."""
 
     rows: Rows
     positions: Array  # int32 [rows * tokens]

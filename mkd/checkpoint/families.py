@@ -1,13 +1,14 @@
 """A model family is data: this turns each family's config.json into the one `ModelConfig`."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mkd.checkpoint.fields import Fields
 from mkd.checkpoint.names import Naming, any_of, expert_names, fused_names
 from mkd.checkpoint.rope import parse_rope, rope_settings, stretched_positions
-from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, ModelConfig
+from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, LayerConfig, Mlp, ModelConfig
 from mkd.errors import CheckpointError
 from mkd.text.chat.dialects import GLM, GRANITE, KIMI, QWEN, Dialect
 
@@ -98,16 +99,24 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
 
     hidden, layers = config.integer("hidden_size"), config.integer("num_hidden_layers")
     heads = config.integer("num_attention_heads")
-    attention: GroupedAttention | LatentAttention
+    attentions: Sequence[GroupedAttention | LatentAttention]
     if family.attention == "grouped":
         attention = _grouped_attention(config, family, hidden, heads)
         config.only("rope_interleaved", False)
         rope, _ = parse_rope(rotation, attention.head_dim, False, family.rotated_fraction)
         softmax_scale = attention.head_dim**-0.5
+        attentions = [attention] * layers
     else:
-        attention = _latent_attention(config, family, layers)
-        rope, sharpening = parse_rope(rotation, attention.rope_dim, config.flag("rope_interleave", True), 1.0)
-        softmax_scale = (attention.nope_dim + attention.rope_dim) ** -0.5 * sharpening
+        latent = _latent_attention(config, family)
+        rope, sharpening = parse_rope(rotation, latent.rope_dim, config.flag("rope_interleave", True), 1.0)
+        softmax_scale = (latent.nope_dim + latent.rope_dim) ** -0.5 * sharpening
+        selecting = _layers_that_select(config, layers) if latent.indexer else range(layers)
+        attentions = [dataclasses.replace(latent, reuses_selection=n not in selecting) for n in range(layers)]
+    mlp, experts = Mlp(config.integer("intermediate_size")), _experts(config, family)
+    sparse = _layers_with_experts(config, family, layers)
+    layer_configs = tuple(
+        LayerConfig(attentions[n], rope, experts if experts and n in sparse else mlp) for n in range(layers)
+    )
 
     granite = config if family.has_multipliers else Fields({"attention_multiplier": softmax_scale})
     dtype = config.get("dtype", config.get("torch_dtype", raw.get("dtype", "bfloat16")))
@@ -115,15 +124,11 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         family=name,
         vocab=config.integer("vocab_size"),
         hidden=hidden,
-        layers=layers,
         heads=heads,
-        mlp_width=config.integer("intermediate_size"),
         max_positions=_positions(config, rotation),
         norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         softmax_scale=granite.number("attention_multiplier", 1.0),
-        rope=rope,
-        attention=attention,
-        experts=_experts(config, family, layers),
+        layer_configs=layer_configs,
         tied_head=Fields(raw).flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         stored_format="bf16" if dtype == "bfloat16" else "f32",
         embedding_scale=granite.number("embedding_multiplier", 1.0),
@@ -168,7 +173,7 @@ def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) 
     )
 
 
-def _latent_attention(config: Fields, family: Family, layers: int) -> LatentAttention:
+def _latent_attention(config: Fields, family: Family) -> LatentAttention:
     config.only("attention_bias", False)
     is_sparse = family.attention == "sparse"
     return LatentAttention(
@@ -177,13 +182,18 @@ def _latent_attention(config: Fields, family: Family, layers: int) -> LatentAtte
         nope_dim=config.integer("qk_nope_head_dim"),
         rope_dim=config.integer("qk_rope_head_dim"),
         value_dim=config.integer("v_head_dim"),
-        indexer=_indexer(config, family, layers) if is_sparse else None,
+        indexer=_indexer(config, family) if is_sparse else None,
     )
 
 
-def _indexer(config: Fields, family: Family, layers: int) -> Indexer:
+def _indexer(config: Fields, family: Family) -> Indexer:
     config.only("rope_interleave", True)
     config.only("indexer_rope_interleave", family.indexer_interleaves)
+    heads, head_dim, top_k = map(config.integer, ("index_n_heads", "index_head_dim", "index_topk"))
+    return Indexer(heads, head_dim, top_k, family.indexer_interleaves)
+
+
+def _layers_that_select(config: Fields, layers: int) -> tuple[int, ...]:
     listed = "indexer_types" if config.get("indexer_types") else "index_topk_pattern"
     if config.get(listed):
         full = _layers_of_kind(config, listed, layers, ("full", "F"), ("shared", "S"))
@@ -193,8 +203,7 @@ def _indexer(config: Fields, family: Family, layers: int) -> Indexer:
         full = tuple(layer for layer in range(layers) if max(layer - offset + 1, 0) % period == 0)
     if 0 not in full:
         raise CheckpointError("config.json gives the first layer a shared indexer, with none to share")
-    heads, head_dim, top_k = map(config.integer, ("index_n_heads", "index_head_dim", "index_topk"))
-    return Indexer(heads, head_dim, top_k, full, family.indexer_interleaves)
+    return full
 
 
 def _layers_of_kind(
@@ -210,7 +219,21 @@ def _layers_of_kind(
     return tuple(layer for layer, kind in enumerate(kinds) if kind in wanted)
 
 
-def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
+def _layers_with_experts(config: Fields, family: Family, layers: int) -> Sequence[int]:
+    if family.router == "none":
+        return ()
+    if family.router == "mixtral":
+        return range(layers)
+    if family.router == "qwen":
+        period, dense = config.integer("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+        return [layer for layer in range(layers) if (layer + 1) % period == 0 and layer not in dense]
+    config.only("moe_layer_freq", 1)
+    if config.get("mlp_layer_types"):
+        return _layers_of_kind(config, "mlp_layer_types", layers, ("sparse",), ("dense",))
+    return range(config.integer("first_k_dense_replace", low=0), layers)
+
+
+def _experts(config: Fields, family: Family) -> Experts | None:
     if family.router == "none":
         return None
     count_field = next((n for n in ("n_routed_experts", "num_experts") if config.get(n)), "num_local_experts")
@@ -223,11 +246,9 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
         )
     width = config.integer(family.expert_width)
     if family.router == "mixtral":
-        return Experts(count, top_k, width, tuple(range(layers)))
+        return Experts(count, top_k, width)
     if family.router == "qwen":
-        period, dense = config.integer("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-        sparse = tuple(layer for layer in range(layers) if (layer + 1) % period == 0 and layer not in dense)
-        return Experts(count, top_k, width, sparse, normalise=config.flag("norm_topk_prob"))
+        return Experts(count, top_k, width, normalise=config.flag("norm_topk_prob"))
 
     is_v2 = family.router == "deepseek_v2"
     if is_v2:
@@ -237,16 +258,10 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts | None:
     else:
         config.only("topk_method", "noaux_tc")
     config.only("scoring_func", "softmax" if is_v2 else "sigmoid")
-    config.only("moe_layer_freq", 1)
-    if config.get("mlp_layer_types"):
-        sparse = _layers_of_kind(config, "mlp_layer_types", layers, ("sparse",), ("dense",))
-    else:
-        sparse = tuple(range(config.integer("first_k_dense_replace", low=0), layers))
     return Experts(
         count,
         top_k,
         width,
-        sparse,
         shared_width=width * config.integer("n_shared_experts", 0, low=0),
         scoring="softmax" if is_v2 else "sigmoid",
         normalise=config.flag("norm_topk_prob", not is_v2),

@@ -78,7 +78,7 @@ class HuggingFaceSource:
             entry = self._files.take(name, tensor.shape, FLOATS)
             return lambda: Matrix(entry.read().astype(np.float32))  # type: ignore[arg-type]
         if tensor.role == "absorbed":
-            return self._absorbed(name, tensor.name)
+            return self._absorbed(name, tensor)
         if "{}" in name:
             experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
             return lambda: _stack(experts)
@@ -108,16 +108,16 @@ class HuggingFaceSource:
 
         return cut
 
-    def _absorbed(self, name: str, part: str) -> Reader:
+    def _absorbed(self, name: str, tensor: Tensor) -> Reader:
         """One half of the KV up-projection, by head. Scale blocks straddle heads, so it is dequantised."""
-        shape = self.config.attention
+        shape = self.config.layer_configs[tensor.layer or 0].attention
         assert isinstance(shape, LatentAttention)
         read = self._matrix(name, (self.config.heads * (shape.nope_dim + shape.value_dim), shape.kv_rank))
 
         def cut() -> Matrix:
             heads = np.asarray(read().dequantize()).reshape(self.config.heads, -1, shape.kv_rank)
             keys, values = np.split(heads, [shape.nope_dim], axis=1)
-            return _unquantised(keys.swapaxes(1, 2) if part == "k_up" else values)
+            return _unquantised(keys.swapaxes(1, 2) if tensor.name == "k_up" else values)
 
         return cut
 

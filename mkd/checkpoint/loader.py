@@ -56,7 +56,7 @@ def load_weights(
         for which, setup in enumerate(setups):
             layers[which][index] = joined_layer({t: held[which] for t, held in values.items()}, setup, made)
         if index is not None:
-            kv_scales = fitted(config, kv_scales, index, layer_ranges(config, deciding))
+            kv_scales = fitted(config, kv_scales, index, layer_ranges(config, index, deciding))
             deciding = {}
     return [assemble(held, setup, kv_scales) for held, setup in zip(layers, setups, strict=True)]
 

@@ -75,15 +75,15 @@ def derived_scales(
 
     With a scale of 1, latents as small as GLM 5.2's lose most of their bits, or become zero.
     """
-    shape = config.attention
     scales = dict(stored)
-    if not isinstance(shape, LatentAttention):
-        return scales
     for layer in range(config.layers):
-        if all(f"{layer}.{name}" in stored for name in config.cached(layer)):
+        shape = config.layer_configs[layer].attention
+        if not isinstance(shape, LatentAttention) or all(
+            f"{layer}.{name}" in stored for name in config.cached(layer)
+        ):
             continue
         tensors = {t.name: read(t) for t in inventory(config) if t.layer == layer and decides_ranges(t)}
-        bounds = {name: range.largest for name, range in layer_ranges(config, tensors).items()}
+        bounds = {name: range.largest for name, range in layer_ranges(config, layer, tensors).items()}
         if f"{layer}.latents" not in stored:
             bounds["rotary"] = bounds["latents"][:, shape.kv_rank :]
             bounds["latents"] = bounds["latents"][:, : shape.kv_rank]

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from mkd.config import GroupedAttention, ModelConfig, Precision
+from mkd.config import ModelConfig, Precision
 from mkd.convert.compressed import Scheme
 from mkd.errors import OptionError
 from mkd.formats import WeightFormat
@@ -148,7 +148,7 @@ def looked_up_as(module: str) -> Iterator[str]:
 def kv_scale_names(config: ModelConfig, letter: str) -> Sequence[str]:
     """Below `self_attn`. Each of SGLang's families looks in a place of its own."""
     usual, direct = f"{letter}_scale", f"attn.{letter}_scale"
-    if not isinstance(config.attention, GroupedAttention):
+    if config.is_latent:
         return [f"{letter}_proj.{usual}"]
     if config.family == "olmoe":  # where the usual name, which is transformers' too, is an error
         return [direct]
@@ -157,9 +157,9 @@ def kv_scale_names(config: ModelConfig, letter: str) -> Sequence[str]:
 
 def why_fp8_cache_differs(config: ModelConfig, scales: Mapping[str, float]) -> str | None:
     """How an engine's FP8 cache would be worse than mkd's."""
-    if not isinstance(config.attention, GroupedAttention):
+    if config.is_latent:
         return "compressed-tensors has one scale for a latent and its rotary part, and vLLM does not load it"
-    if config.attention.qkv_bias:
+    if any(tensor.name == "k_bias" for tensor in inventory(config)):
         return "neither engine centres keys, so large biases would use up FP8's precision"
     if config.family in ("qwen3", "qwen3_moe", "glm4_moe") and set(scales.values()) - {1.0}:
         return f"SGLang does not load KV scales for {config.family}"

@@ -94,9 +94,9 @@ class Intake:
             )
         if not sizes.decode_pages and new > 1:
             raise RequestError("this engine's role is prefill, so it gives a prompt only its first token")
-        if prompt + new > (room := sizes.decode_pages * sizes.page_size) > 0:
+        if prompt + new > (room := sizes.longest_in("decode")) > 0:
             raise ContextError(f"{asked} can never fit the decode pool of {room} tokens; raise kv_memory")
-        if prompt > (room := sizes.prefill_pages * sizes.page_size) > 0:
+        if prompt > (room := sizes.longest_in("prefill")) > 0:
             raise ContextError(
                 f"{prompt} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
             )

@@ -44,17 +44,22 @@ class StepsWithoutData:
 
     @jax_settings.traceable
     def lower(self, rows: int, tokens: int = 1) -> jax.stages.Lowered:
-        mesh, structure = self._setup.mesh, jax.tree.structure(self._cache.layers)
+        mesh, structure = self._setup.mesh, jax.tree.structure(self._cache)
         specs = compiled.specs_of(self._cache)
-        inputs = layout.inputs_layout(self._sizes.table_width, tokens)
+        inputs = self._inputs(tokens)
         step = compiled.step(self._setup.phase, mesh, specs, inputs, draws=True)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return step.lower(
                 *compiled.FlatCache.of(self._cache), structure, Options.integrity, self._others(rows, tokens)
             )
 
+    def _inputs(self, tokens: int) -> np.dtype:
+        return layout.inputs_layout(
+            self._setup.phase, len(self._cache.groups), self._sizes.table_width, tokens
+        )
+
     def _others(self, rows: int, tokens: int) -> dict[str, Any]:
-        words = layout.write_inputs([], rows, layout.inputs_layout(self._sizes.table_width, tokens))
+        words = layout.write_inputs([], rows, self._inputs(tokens))
         return {
             "weights": self._weights,
             "words": jax.ShapeDtypeStruct(words.shape, words.dtype, sharding=self._whole),

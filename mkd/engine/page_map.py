@@ -1,6 +1,6 @@
 """The decode pool's page table beside the device's stamps, for people to look at."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from mkd.base.display import html_table, table
 from mkd.errors import Stamp
 from mkd.scheduler.state import RequestState
 
-_HEADER = ("request", "entry", "page", "expected", "found", "")
+_HEADER = ("request", "group", "entry", "page", "expected", "found", "")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class MappedPage:
     page: int
     expected: Stamp  # from the request's lease and tokens
     found: Stamp | None  # on the device; None for a page outside the pool
+    group: int  # its cache group, of which a model whose layers differ in their windows has several
 
 
 class PageMap(tuple[MappedPage, ...]):
@@ -35,7 +36,7 @@ class PageMap(tuple[MappedPage, ...]):
     def _cells(self) -> list[list[str]]:
         return [
             [
-                *map(str, (one.request_id, one.entry, one.page)),
+                *map(str, (one.request_id, one.group, one.entry, one.page)),
                 *("{} / {:08x} / {}".format(*stamp) if stamp else "" for stamp in (one.expected, one.found)),
                 "ok" if one.expected == one.found else "MISMATCH",
             ]
@@ -43,13 +44,15 @@ class PageMap(tuple[MappedPage, ...]):
         ]
 
 
-def page_map(states: Iterable[RequestState], stamps: np.ndarray, page_size: int) -> PageMap:
+def page_map(states: Iterable[RequestState], stamps: Sequence[np.ndarray], page_size: int) -> PageMap:
     mapped = []
     for state in states:
         assert state.holding
-        for entry, digest in enumerate(state.ledger.page_digests(state.computed, page_size)):
-            page, length = state.holding.pages[entry], min((entry + 1) * page_size, state.computed)
-            expected = Stamp(state.holding.generations[entry], digest, length)
-            found = Stamp(*stamps[page].tolist()) if page < len(stamps) else None
-            mapped.append(MappedPage(state.id, entry, page, expected, found))
+        digests = state.ledger.page_digests(state.computed, page_size)
+        for group, held in enumerate(state.holding.groups):
+            for entry in range(held.first, len(digests)):
+                page, length = held.pages[entry], min((entry + 1) * page_size, state.computed)
+                expected = Stamp(held.generations[entry], digests[entry], length)
+                found = Stamp(*stamps[group][page].tolist()) if page < len(stamps[group]) else None
+                mapped.append(MappedPage(state.id, entry, page, expected, found, group))
     return PageMap(mapped)

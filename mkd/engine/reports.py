@@ -60,7 +60,7 @@ def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: 
         pages_in_use, running = 0, 0
         waiting = sum(not state.request.finish_reason for state in stages.live.values())
     else:
-        pages_in_use = stages.prefill_allocator.in_use + stages.decode_allocator.in_use
+        pages_in_use = stages.prefill_pool.in_use + stages.decode_pool.in_use
         waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
     token_bytes = byte_counts.kv_bytes_per_token(*setup.kv_placement)
     return Stats(

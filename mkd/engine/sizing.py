@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mkd.base import jax_settings
 from mkd.base.arithmetic import ceil_div, round_down, round_up
 from mkd.base.validate import format_bytes
+from mkd.cache.groups import cache_groups
 from mkd.engine.budget import Budget, planned_gpu
 from mkd.engine.options import Options
 from mkd.errors import MkdWarning, OptionError
@@ -89,6 +90,7 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
         options.prefill_budget,
         has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
         token_ways=decode.token_ways,
+        cache_groups=cache_groups(config),
     )
     return Fit(sizes, limit)
 

@@ -17,7 +17,6 @@ from jax import Array
 from mkd.base import jax_settings, validate
 from mkd.base.arithmetic import round_up
 from mkd.base.display import tracker
-from mkd.cache.check import unchecked_rows
 from mkd.cache.kv_cache import abstract_cache, allocate
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint
 from mkd.checkpoint.exact import exact_setup, load_layer
@@ -29,7 +28,7 @@ from mkd.evaluate.mixing import NARROW, WIDE, Mixer, SensitivityReport
 from mkd.evaluate.reports import TOKENS_PER_BLOCK, mean_with_interval
 from mkd.evaluate.windows import Window, read_windows
 from mkd.model import decoder
-from mkd.model.context import Context
+from mkd.model.context import Context, unchecked_contexts
 from mkd.model.inventory import Tensor
 from mkd.model.weights import Layer
 
@@ -88,11 +87,13 @@ class _Run:
 
         # As in `text`, the prompt's last token goes with the scored ones, so that it is rounded too.
         prompts = [window.prompt[:-1] for window in windows]
-        stream, context = self._embed([0] * len(windows), prompts)
+        stream, contexts = self._embed([0] * len(windows), prompts)
         for index, layer in enumerate(self._layers):
-            stream, self._cache[index], _, _ = decoder.run_layer(stream, layer, self._cache[index], context)
+            stream, self._cache[index], _, _ = decoder.run_layer(
+                stream, layer, self._cache[index], contexts[index]
+            )
         inputs = [[window.prompt[-1], *window.scored[:-1]] for window in windows]
-        self._first, self._context = self._embed(list(map(len, prompts)), inputs)
+        self._first, self._contexts = self._embed(list(map(len, prompts)), inputs)
         self._counts = list(map(len, inputs))
         self._exact_at = 0, self._first  # the stream that enters one layer, kept for the next run from there
         last = self._through(range(config.layers), self._first, {})
@@ -111,12 +112,12 @@ class _Run:
         by_window = zip(self._reference, found, self._counts, strict=True)
         return np.concatenate([np.asarray(_kl(exact, ours), np.float64)[:n] for exact, ours, n in by_window])
 
-    def _embed(self, starts: list[int], rows: list[list[int]]) -> tuple[decoder.Stream, Context]:
+    def _embed(self, starts: list[int], rows: list[list[int]]) -> tuple[decoder.Stream, tuple[Context, ...]]:
         width = max(1, *map(len, rows))
         tokens = np.array([row + [0] * (width - len(row)) for row in rows], np.int32)
-        table = unchecked_rows(jnp.int32(starts), jnp.int32(list(map(len, rows))), width, self._page_size)
-        context = Context.create(table, self._setup)
-        return jax.jit(decoder.embed)(self._outer["embedding"], tokens.ravel(), context), context
+        counts = jnp.int32(list(map(len, rows)))
+        contexts = unchecked_contexts(self._setup, jnp.int32(starts), counts, width, self._page_size)
+        return jax.jit(decoder.embed)(self._outer["embedding"], tokens.ravel(), contexts[0]), contexts
 
     def _exact_stream(self, layer: int) -> decoder.Stream:
         reached, stream = self._exact_at if self._exact_at[0] <= layer else (0, self._first)
@@ -129,13 +130,13 @@ class _Run:
         for index in layers:
             layer = Layer(self._layers[index] | changes.get(index, {}))
             stream = jax.block_until_ready(
-                decoder.run_layer(stream, layer, self._cache[index], self._context)[0]
+                decoder.run_layer(stream, layer, self._cache[index], self._contexts[index])[0]
             )
         return stream
 
     def _logprobs(self, stream: decoder.Stream, outer: Layer) -> Iterable[Array]:
-        by_window = self._context.by_row(stream.hidden(self._setup.config))
-        return (_logprobs(x, outer, self._context) for x in by_window)
+        by_window = self._contexts[0].by_row(stream.hidden(self._setup.config))
+        return (_logprobs(x, outer, self._contexts[0]) for x in by_window)
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from mkd.formats.gradients import refusing_gradients
 from mkd.formats.interface import Arrays, KvFormat
 from mkd.formats.kv_transform import KvTransform, RotatingCentre
 
-ATTENTION_OPTIONS = frozenset({"key_centre", "selected", "logsumexp"})  # fields of `Rows`
+ATTENTION_OPTIONS = frozenset({"key_centre", "selected", "windows", "logsumexp"})  # fields of `Rows`
 
 
 class Pages(struct.PyTreeNode):
@@ -117,9 +117,9 @@ class Rows(struct.PyTreeNode):
     starts: Array  # int32 [rows]
     counts: Array  # int32 [rows]: queries in use; their own KV is already written
     key_centre: RotatingCentre | None = None  # what each key lacks
-    entries: Array | None = (
-        None  # int32 [rows, table width], with a centre: each page's place in its sequence
-    )
+    entries: Array | None = None  # as `pages`, with a centre: each page's place in its sequence
+    # int32 [rows]: a query sees only so many positions, up to its own. Earlier slots may hold anything.
+    windows: Array | None = None
     selected: Selected | None = None  # for latents, in place of `pages`, `starts` and `counts`
     logsumexp: bool = struct.field(pytree_node=False, default=False)  # whether to return that too
     # A hint, which changes no result: the heads were gathered from so many devices, one after another.

@@ -81,11 +81,12 @@ def decode_step_bytes(
         if tensor.role != "embedding"
     )
     per_token = kv_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
-    if indexer := config.indexer:  # all index keys are read, but only the selected latents
+    indexers = {n: layer.indexer for n, layer in enumerate(config.layer_configs) if layer.indexer}
+    if indexers:  # all index keys are read, but only the selected latents
         index_keys = sum(
             _bytes(precision.cached_format(layer, "index_keys"), (1, indexer.head_dim), nominal)
-            for layer in indexer.layers
+            for layer, indexer in indexers.items()
         )
-        selected = min(context, indexer.top_k)
+        selected = min(context, indexers[0].top_k)
         return weights + rows * (index_keys * context + (per_token - index_keys) * selected)
     return weights + rows * per_token * context

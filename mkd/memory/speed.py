@@ -105,16 +105,16 @@ class Replica:
     def _launches(self) -> int:
         config = self.config
         is_split = self.token_ways > 1
-        a_layer = _LAUNCHES_A_LAYER["latent" if isinstance(config.attention, LatentAttention) else "grouped"]
+        a_layer = _LAUNCHES_A_LAYER["latent" if config.is_latent else "grouped"]
         if is_split:
             a_layer += _LAUNCHES_TO_SPLIT
-        indexers = len(config.indexer.layers) if config.indexer else 0
+        indexers = sum(layer.indexer is not None for layer in config.layer_configs)
         return _LAUNCHES_A_STEP + config.layers * a_layer + indexers * _LAUNCHES_AN_INDEXER[is_split]
 
     @property
     def _widths(self) -> int:
         """Of a head's query and its output together, as attention sees them."""
-        shape = self.config.attention
+        shape = self.config.layer_configs[0].attention
         if isinstance(shape, LatentAttention):
             return 2 * shape.kv_rank + shape.rope_dim
         return 2 * shape.head_dim
@@ -134,12 +134,14 @@ class Replica:
         return seconds
 
     def _attended(self, seen: int) -> int:
-        return min(seen, self.config.indexer.top_k) if self.config.indexer else seen
+        indexer = self.config.layer_configs[0].indexer
+        return min(seen, indexer.top_k) if indexer else seen
 
     def _attention_operations(self, seen: int) -> float:
         """For one token. A split cache has more heads over fewer tokens, which comes to the same."""
-        config, indexer = self.config, self.config.indexer
-        scoring = len(indexer.layers) * indexer.heads * indexer.head_dim * seen if indexer else 0
+        config = self.config
+        indexers = [layer.indexer for layer in config.layer_configs if layer.indexer]
+        scoring = sum(indexer.heads * indexer.head_dim * seen for indexer in indexers)
         return 2 * (config.layers * config.heads / self.gpus * self._widths * self._attended(seen) + scoring)
 
     def _bytes_sent_a_token(self) -> float:

@@ -76,7 +76,7 @@ def latent(
     def per_head(heads: Array, name: str) -> Array:
         return matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
 
-    rank = shape.kv_rank
+    rank, own_indexer = shape.kv_rank, context.layer_config.indexer
     projected = Projections(x, layer, context.setup)
     if shape.q_rank:
         q_latent = projected.normed("q_down")
@@ -95,15 +95,15 @@ def latent(
     new = {"latents": jnp.concatenate([compressed[:, None], rotated], axis=-1)}
     if "key_centre" in layer:
         new["latents"] -= layer["key_centre"]
-    if shape.indexer and "index_keys" in cached:
-        new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context, shape.indexer)
+    if own_indexer:
+        new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context, own_indexer)
     cached, saturated = _write(cached, new, transforms, context)
 
-    if shape.indexer and "index_keys" in cached:
-        index_q = indexer.queries(from_q_latent["index_q"], context, shape.indexer)
+    if own_indexer:
+        index_q = indexer.queries(from_q_latent["index_q"], context, own_indexer)
         if "index_keys" in transforms:
             index_q = transforms["index_keys"].to_queries(index_q)
-        selection = indexer.select(x, index_q, layer, cached["index_keys"], context, shape.indexer)
+        selection = indexer.select(x, index_q, layer, cached["index_keys"], context, own_indexer)
     if "latents" in transforms:
         q = transforms["latents"].to_queries(q)
     rows = _rows(context)
@@ -133,12 +133,10 @@ def _rows(context: Context) -> Rows:
 
 def _entries(context: Context) -> Array:
     """For each page of `_rows`, its place in its sequence."""
+    if context.shard:
+        return context.shard.entries
     pages = context.table.rows.pages
-    if not (shard := context.shard):
-        return jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape)
-    is_elsewhere = (pages < shard.first_page) | (pages >= shard.end_page)
-    entries = jnp.argsort(is_elsewhere, axis=1, stable=True)
-    return entries.repeat(len(shard.rows.pages) // len(pages), axis=0)
+    return jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape)
 
 
 def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, context: Context) -> Array:

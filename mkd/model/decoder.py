@@ -1,5 +1,6 @@
 """The forward pass, as one device sees it. Prefill and decode differ only in their arguments."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import matmul
-from mkd.config import GroupedAttention, ModelConfig
+from mkd.config import Experts, GroupedAttention, ModelConfig
 from mkd.formats import Pages
 from mkd.model import attention, moe
 from mkd.model.attention import Transforms
@@ -44,15 +45,15 @@ class Pass(NamedTuple):
 def forward(
     weights: Weights,
     cache: tuple[LayerCache, ...],
-    context: Context,
+    contexts: Sequence[Context],
     tokens: Array,
     *,
     every_position: bool = False,
 ) -> Pass:
     """Run `tokens` [rows, T]."""
-    stream, written, notes = embed(weights.outer["embedding"], tokens.ravel(), context), [], []
+    stream, written, notes = embed(weights.outer["embedding"], tokens.ravel(), contexts[0]), [], []
     saturated: Saturated = {}
-    for index, (layer, cached) in enumerate(zip(weights.layers, cache, strict=True)):
+    for index, (layer, cached, context) in enumerate(zip(weights.layers, cache, contexts, strict=True)):
         is_last = index == len(cache) - 1
         if is_last and tokens.shape[1] > 1 and not every_position and context.notes is None:
             context = _for_last_tokens(context, tokens.shape[1])
@@ -150,7 +151,7 @@ def _attend(
     selection: Selection | None,
     context: Context,
 ) -> tuple[Array, LayerCache, Saturated, Selection | None]:
-    shape = context.setup.config.attention
+    shape = context.layer_config.attention
     if isinstance(shape, GroupedAttention):
         update, cached, saturated = attention.grouped(x, layer, cached, transforms, context, shape)
     else:
@@ -162,6 +163,6 @@ def _attend(
 
 
 def _feed_forward(x: Array, layer: Layer, context: Context) -> Array:
-    if (experts := context.setup.config.experts) and "router" in layer:
+    if isinstance(experts := context.layer_config.feed_forward, Experts):
         return context.total(moe.mixture(x, layer, context, experts), layer["expert_down"])
     return context.total(moe.mlp(x, layer, context), layer["down"])

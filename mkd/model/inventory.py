@@ -8,7 +8,7 @@ from typing import Literal
 from jax.sharding import PartitionSpec
 
 from mkd.base.arithmetic import round_up
-from mkd.config import GroupedAttention, ModelConfig, Precision
+from mkd.config import GroupedAttention, Mlp, ModelConfig, Precision
 from mkd.errors import OptionError
 from mkd.formats import WeightFormat, weight_format
 from mkd.formats.weights import F32, FP8_BLOCK, Float, OrderedUint4, as_variant
@@ -172,7 +172,7 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     def tensor(name: str, role: Role, *shape: int, split: Split | None = None) -> Tensor:
         return Tensor(name, layer, shape, role, split)
 
-    hidden, heads, attention = config.hidden, config.heads, config.attention
+    hidden, heads, attention = config.hidden, config.heads, config.layer_configs[layer].attention
     yield tensor("attention_norm", "vector", hidden)
     if config.has_key_balance:
         kv_heads, width = next(iter(config.cached(layer).values()))
@@ -209,7 +209,7 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     yield tensor("k_up", "absorbed", heads, rank, attention.nope_dim, split=_ROWS)
     yield tensor("v_up", "absorbed", heads, attention.value_dim, rank, split=_ROWS)
     yield tensor("o", "rest", hidden, heads * attention.value_dim, split=_COLUMNS)
-    if (indexer := attention.indexer) and layer in indexer.layers:
+    if indexer := config.layer_configs[layer].indexer:
         assert attention.q_rank
         yield tensor("index_q", "rest", indexer.heads * indexer.head_dim, attention.q_rank)
         yield tensor("index_k", "rest", indexer.head_dim, hidden)
@@ -230,14 +230,14 @@ def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
         yield Tensor(f"{prefix}up", layer, (width, hidden), role, _ROWS)
         yield Tensor(f"{prefix}down", layer, (hidden, width), role, _COLUMNS)
 
-    hidden, experts = config.hidden, config.experts
+    hidden, shape = config.hidden, config.layer_configs[layer].feed_forward
     yield Tensor("mlp_norm", layer, (hidden,), "vector")
-    if not experts or layer not in experts.layers:
-        yield from mlp("", config.mlp_width, "rest" if experts else "weights")
+    if isinstance(shape, Mlp):
+        yield from mlp("", shape.width, "rest" if config.experts else "weights")
         return
-    yield Tensor("router", layer, (experts.count, hidden), "router")
-    if experts.scoring == "sigmoid":
-        yield Tensor("router_bias", layer, (experts.count,), "vector")
-    yield from _experts(layer, experts.count, experts.width, hidden)
-    if experts.shared_width:
-        yield from mlp("shared_", experts.shared_width, "rest")
+    yield Tensor("router", layer, (shape.count, hidden), "router")
+    if shape.scoring == "sigmoid":
+        yield Tensor("router_bias", layer, (shape.count,), "vector")
+    yield from _experts(layer, shape.count, shape.width, hidden)
+    if shape.shared_width:
+        yield from mlp("shared_", shape.shared_width, "rest")

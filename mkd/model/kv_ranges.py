@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mkd.cache.scales import BY_COLUMN, KvScales, column_scales
-from mkd.config import GroupedAttention, LatentAttention, ModelConfig
+from mkd.config import GroupedAttention, LatentAttention, ModelConfig, Rope
 from mkd.formats import Matrix
 from mkd.formats.codes import FP8_MAX
 from mkd.model.inventory import Tensor
@@ -73,19 +73,20 @@ def decides_ranges(tensor: Tensor) -> bool:
 
 
 @np.errstate(all="ignore")  # weights that are not finite fault their requests
-def layer_ranges(config: ModelConfig, tensors: Tensors) -> dict[str, Range]:
+def layer_ranges(config: ModelConfig, layer: int, tensors: Tensors) -> dict[str, Range]:
     """By what is cached. `tensors` has those that decide them, by name. The embedding may be left out."""
-    if isinstance(shape := config.attention, GroupedAttention):
-        ranges = _grouped(config, shape, tensors)
+    shape, rope = config.layer_configs[layer].attention, config.layer_configs[layer].rope
+    if isinstance(shape, GroupedAttention):
+        ranges = _grouped(config, shape, rope, tensors)
     else:
-        ranges = _latent(config, shape, tensors)
+        ranges = _latent(config, shape, rope, tensors)
     if "key_centre" in tensors:
         name = next(iter(ranges))
         ranges[name] = _after_calibration(ranges[name], tensors)
     return ranges
 
 
-def _grouped(config: ModelConfig, shape: GroupedAttention, tensors: Tensors) -> dict[str, Range]:
+def _grouped(config: ModelConfig, shape: GroupedAttention, rope: Rope, tensors: Tensors) -> dict[str, Range]:
     def columns(name: str, pairs: np.ndarray) -> _Columns:
         rows = _values(tensors[name]).reshape(shape.kv_heads, shape.head_dim, -1)
         found = _projected(config, rows, tensors, pairs)
@@ -96,31 +97,31 @@ def _grouped(config: ModelConfig, shape: GroupedAttention, tensors: Tensors) -> 
             found = _normed(found, gain, shape.norms_heads_together, config.norm_eps)
         return _clipped(found, shape.qkv_limit) if shape.qkv_limit else found
 
-    pairs, unrotated = _pairs(config, config.rope.interleaved), np.empty((2, 0), int)
+    pairs, unrotated = _pairs(rope, rope.interleaved), np.empty((2, 0), int)
     return {
-        "keys": _range(config, columns("k", pairs), pairs),
-        "values": _range(config, columns("v", unrotated), unrotated),
+        "keys": _range(rope, columns("k", pairs), pairs),
+        "values": _range(rope, columns("v", unrotated), unrotated),
     }
 
 
-def _latent(config: ModelConfig, shape: LatentAttention, tensors: Tensors) -> dict[str, Range]:
-    pairs, unrotated = _pairs(config, config.rope.interleaved), np.empty((2, 0), int)
+def _latent(config: ModelConfig, shape: LatentAttention, rope: Rope, tensors: Tensors) -> dict[str, Range]:
+    pairs, unrotated = _pairs(rope, rope.interleaved), np.empty((2, 0), int)
     gain = np.abs(_values(tensors["kv_down_norm"]))[None]
     compressed = _Columns(gain, math.sqrt(shape.kv_rank) * gain, np.zeros_like(gain))
     rotary = _projected(config, _values(tensors["kv_down"])[None, shape.kv_rank :], tensors, pairs)
-    parts = zip(_range(config, compressed, unrotated), _range(config, rotary, pairs), strict=True)
+    parts = zip(_range(rope, compressed, unrotated), _range(rope, rotary, pairs), strict=True)
     ranges = {"latents": Range(*(np.concatenate(both, axis=1) for both in parts))}
     if shape.indexer and "index_k_norm" in tensors:
         # The indexer's scores pass through a relu, so its keys keep their bias.
         gain, bias = (np.abs(_values(tensors[name]))[None] for name in ("index_k_norm", "index_k_bias"))
         keys = _Columns(np.hypot(gain, bias), math.sqrt(gain.size) * gain + bias, np.zeros_like(gain))
-        ranges["index_keys"] = _range(config, keys, _pairs(config, shape.indexer.interleaved))
+        ranges["index_keys"] = _range(rope, keys, _pairs(rope, shape.indexer.interleaved))
     return ranges
 
 
-def _pairs(config: ModelConfig, interleaved: bool) -> np.ndarray:
+def _pairs(rope: Rope, interleaved: bool) -> np.ndarray:
     """[2, pairs]: the columns that RoPE mixes, in the order in which it returns them."""
-    columns = np.arange(2 * len(config.rope.frequencies))
+    columns = np.arange(2 * len(rope.frequencies))
     return columns.reshape(-1, 2).T if interleaved else columns.reshape(2, -1)
 
 
@@ -179,10 +180,10 @@ def _clipped(columns: _Columns, limit: float) -> _Columns:
     return _Columns(np.minimum(columns.typical, limit), radius, mean)
 
 
-def _range(config: ModelConfig, columns: _Columns, pairs: np.ndarray) -> Range:
+def _range(rope: Rope, columns: _Columns, pairs: np.ndarray) -> Range:
     """After RoPE, with the mean as the centre where that is worth its cost."""
     typical, radius, constant = (np.array(array, np.float64) for array in columns[:3])
-    rotating, rotated, magnitude = np.zeros(typical.shape, complex), slice(pairs.size), config.rope.magnitude
+    rotating, rotated, magnitude = np.zeros(typical.shape, complex), slice(pairs.size), rope.magnitude
 
     def together(array: np.ndarray) -> np.ndarray:
         return np.tile(np.hypot(array[:, pairs[0]], array[:, pairs[1]]), 2)

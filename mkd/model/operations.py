@@ -59,7 +59,7 @@ def route(
     """As `mkd.backends.xla.route`, from the router's input."""
     logits = _matmul_in_parts(x, layer["router"])
     bias = StackedVector.of(layer["router_bias"]) if "router_bias" in layer else None
-    return setup.routing_backend().route(logits, bias, shape, first, count)
+    return setup.routing_backend(shape).route(logits, bias, shape, first, count)
 
 
 def experts(x: Array, layer: Layer, shape: Experts, chosen: Array, gate_weights: Array) -> Array:

@@ -25,7 +25,7 @@ class Sampler(struct.PyTreeNode):
     top_p: Array  # float32 [rows]: 1 keeps everything
     top_k: Array  # int32 [rows]: 0 keeps everything, and 1 is greedy
     seed: Array  # uint32 [rows, 2]
-    forced: Array  # int32 [rows]: the token to take, as in scoring and replay, or -1
+    forced: Array  # int32 [rows], or [rows, T] for each of a decode row's choices: the token to take, or -1
     # False promises that every temperature is 0, and leaves out the part that is slow to compile.
     draws: bool = struct.field(pytree_node=False, default=True)
 
@@ -41,6 +41,13 @@ class Sampler(struct.PyTreeNode):
         dtypes = Sampler.greedy(0).replace(draws=self.draws)
         return jax.tree.map(lambda array, like: jnp.asarray(array, like.dtype), self, dtypes)
 
+    def for_each_choice(self, choices: int) -> "Sampler":
+        """With a row for each of every row's choices. One forced token for a row is for its first choice."""
+        forced = self.forced.reshape(len(self.forced), -1)
+        forced = jnp.pad(forced, ((0, 0), (0, choices - forced.shape[1])), constant_values=-1)
+        repeated = jax.tree.map(lambda array: jnp.repeat(array, choices, axis=0), self)
+        return repeated.replace(forced=forced.ravel())
+
 
 def sample(
     logits: Array, sampler: Sampler | None, positions: Array, row_sum: Callable[[Array], Array]
@@ -50,7 +57,7 @@ def sample(
     shifted = logits - peak
     tokens = greedy = _first_where(logits == peak)
     if sampler is not None and sampler.draws:
-        is_random = (sampler.temperature >= _COLDEST) & (sampler.top_k != 1)
+        is_random = (sampler.temperature >= _COLDEST) & (sampler.top_k != 1) & (sampler.forced < 0)
         drawn = lax.cond(is_random.any(), lambda: _draw(shifted, sampler, positions, row_sum), lambda: greedy)
         tokens = jnp.where(is_random, drawn, greedy)
     if sampler is not None:

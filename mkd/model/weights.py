@@ -116,7 +116,7 @@ def _ranges(weights: Weights, layer: int) -> dict[str, Range]:
         return {}
     with jax.core.eval_context():  # an edit that has data may be made inside a user's `jit`
         values = {tensor.name: on_host(weights.layer(tensor.layer)[tensor.name], mesh) for tensor in tensors}
-    return layer_ranges(config, values)
+    return layer_ranges(config, layer, values)
 
 
 def _layers_decided_by(tensors: Iterable[Tensor]) -> set[int]:

@@ -10,7 +10,7 @@ from mkd import backends
 from mkd.backends import Backend, xla
 from mkd.backends.cases import AttentionCase, Case, MatrixCase, NormCase, RoutingCase, obstacle
 from mkd.base.interning import interned
-from mkd.config import GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
+from mkd.config import Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
 from mkd.formats import WeightFormat
 from mkd.phase.devices import MeshLike, devices_of
@@ -95,7 +95,8 @@ class Setup:
         return MatrixCase(use.format, activations, use.shape, use.is_experts)
 
     def attention_case(self, page_size: int, layer: int = 0) -> AttentionCase:
-        config, shape = self.config, self.config.attention
+        config, shape = self.config, self.config.layer_configs[layer].attention
+        indexer = shape.indexer if isinstance(shape, LatentAttention) else None
         kv_heads, width = next(iter(config.cached(layer).values()))
         first, *others = (
             self.precision.cached_format(layer, name).stored_as for name in config.cached(layer)
@@ -108,8 +109,8 @@ class Setup:
             latent_value_width=shape.kv_rank if isinstance(shape, LatentAttention) else None,
             page_size=page_size,
             queries=1 if self.phase == "decode" else 16,
-            is_selected=config.indexer is not None,
-            indexer=config.indexer,
+            is_selected=indexer is not None,
+            indexer=indexer,
             second_format=others[0] if others and others[0] != first else None,
             token_ways=self.token_ways,
             may_be_centred=isinstance(shape, GroupedAttention)
@@ -129,9 +130,8 @@ class Setup:
     def norm_backend(self) -> Backend:
         return self._first_willing(_NORM_PARTS, lambda _: [NormCase(self.config.hidden)], "this model")
 
-    def routing_backend(self) -> Backend:
-        assert self.config.experts
-        case = RoutingCase(self.config.experts)
+    def routing_backend(self, experts: Experts) -> Backend:
+        case = RoutingCase(experts)
         return self._first_willing(_ROUTING_PARTS, lambda _: [case], "this model")
 
     def _first_willing(

@@ -52,7 +52,7 @@ class PrefillClient:
         urls: Sequence[str],
         terms: Terms,
         transfer: Transfer,
-        payload_shape: Callable[[int], jax.ShapeDtypeStruct],
+        payload_shape: Callable[[payload.Part], jax.ShapeDtypeStruct],
         api_key: str | None,
         timeout: float,
     ) -> None:
@@ -129,7 +129,7 @@ class PrefillClient:
 
     def _pull(self, peer: Peer, request: PrefillRequest, offer: Message) -> PrefillResult:
         self._accept_terms(peer, offer)
-        shapes = [self._payload_shape(len(entries)) for entries in payload.parts_of(request.entries)]
+        shapes = [self._payload_shape(part) for part in payload.parts_of(request.entries)]
         parts = self._transfer.pull(offer["address"], offer["id"], shapes, self._timeout)
         if [int(payload.checksum(part)) for part in parts] != offer["checksums"]:
             raise _Damage("the pages that arrived fail their checksum")

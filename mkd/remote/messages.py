@@ -29,8 +29,8 @@ def write_request(request: PrefillRequest, client: str, seconds: float) -> Messa
         "client": client,
         "seconds": seconds,
         "prompt": request.prompt,
-        "first_entry": request.entries.start,
-        "forced": [request.forced] if request.forced >= 0 else [],
+        "first_entries": [entries.start for entries in request.entries],
+        "forced": request.forced,
         "wants_logits": request.wants_logits,
         "sampling": sampling,
     }
@@ -38,7 +38,7 @@ def write_request(request: PrefillRequest, client: str, seconds: float) -> Messa
 
 def write_result(result: PrefillResult) -> Message:
     """All but its payloads."""
-    token, logprob, receipt, logits = result.prediction
+    (token,), (logprob,), receipt, logits = result.prediction
     return {
         "token": token,
         "logprob": logprob,
@@ -49,6 +49,8 @@ def write_result(result: PrefillResult) -> Message:
 
 
 def read_result(offer: Message, payloads: Sequence[object]) -> PrefillResult:
-    logits = np.frombuffer(base64.b64decode(offer["logits"]), "<f4") if offer["logits"] else None
-    prediction = Prediction(int(offer["token"]), float(offer["logprob"]), Receipt(*offer["receipt"]), logits)
+    logits = np.frombuffer(base64.b64decode(offer["logits"]), "<f4")[None] if offer["logits"] else None
+    prediction = Prediction(
+        [int(offer["token"])], [float(offer["logprob"])], Receipt(*offer["receipt"]), logits
+    )
     return PrefillResult(prediction, int(offer["cached_tokens"]), payloads)

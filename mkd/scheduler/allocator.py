@@ -1,7 +1,6 @@
-"""Who holds which page of one pool. The free list is also the prefix cache's eviction order."""
+"""Who holds which page of one cache group. The free list is also the prefix cache's eviction order."""
 
 import itertools
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -39,9 +38,9 @@ class Allocator:
     def in_use(self) -> int:
         return len(self.holders) - len(self.free) - self.retired
 
-    def grant(self, held: Sequence[Lease] = ()) -> Lease:
-        """A page to write from its start after those `held`, under a generation that it has never had."""
-        page = self._page_after(held[-1].page) if held and self._devices > 1 else next(iter(self.free))
+    def grant(self, after: Lease | None = None) -> Lease:
+        """A page to write from its start, under a generation that it has never had."""
+        page = self._page_after(after.page) if after and self._devices > 1 else next(iter(self.free))
         del self.free[page]
         if page in self._keys_by_page:
             self.forget([self._keys_by_page[page]])
@@ -98,34 +97,3 @@ class Allocator:
         for key in keys:
             if key in self._pages_by_key:
                 del self._keys_by_page[self._pages_by_key.pop(key)]
-
-
-class Holding:
-    """One sequence's pages in one pool.
-
-    Its row of the page table is built from the leases that it was granted. Nothing is read back from the
-    allocator or the device, which is what makes the check more than a tautology.
-    """
-
-    def __init__(self, allocator: Allocator, leases: Iterable[Lease] = ()) -> None:
-        self.allocator = allocator
-        self.leases: list[Lease] = []
-        # The same again, in the form that a table takes.
-        self.pages, self.generations = array("I"), array("I")
-        for lease in leases:
-            self.add(lease)
-
-    def add(self, lease: Lease) -> None:
-        self.pages.append(lease.page)
-        self.generations.append(lease.generation)
-        self.leases.append(lease)
-
-    def grow(self, pages: int) -> None:
-        while len(self.leases) < pages:
-            self.add(self.allocator.grant(self.leases))
-
-    def release(self, keeping: int = 0) -> None:
-        # Last page first: a prefix's tail is of no use without its head, so the tail is evicted first.
-        while len(self.leases) > keeping:
-            self.allocator.release(self.leases.pop())
-        del self.pages[keeping:], self.generations[keeping:]

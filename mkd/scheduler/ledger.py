@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mkd.cache.digest import WORD, token_hash
-from mkd.cache.receipt import NOT_FORCED, Receipt, draw_word, host_logits_word, seal
+from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, host_logits_word, seal
 from mkd.config import Phase
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.request import Request
@@ -57,24 +57,28 @@ class Ledger:
         """The one that must come with this prediction, from a step that left `length` tokens cached."""
         digests = self._digests_up_to(length).by_length
         digest = digests[min(length, len(digests) - 1)]
-        index, forced = len(self._request.token_ids), self._request.forced
-        sealed = seal(
-            lease.page,
-            digest,
-            self._draw,
-            forced[index] if index < len(forced) else NOT_FORCED,
-            prediction.token,
-            _bits(prediction.logprob),
-            host_logits_word(prediction.logits),
+        count = len(prediction.tokens)
+        first = max(length - len(self._request.prompt_token_ids) - (count - 1), 0)
+        known, choices = self._new_tokens(first, first + count), 0
+        for index, (token, logprob) in enumerate(zip(prediction.tokens, prediction.logprobs, strict=True)):
+            forced = known[index] if index < len(known) else NOT_FORCED
+            logits = 0 if prediction.logits is None else host_logits_word(prediction.logits[index])
+            choices += choice_word(index, forced, token, _bits(logprob), logits)
+        return Receipt(
+            lease.page, lease.generation, digest, length, seal(lease.page, digest, self._draw, choices)
         )
-        return Receipt(lease.page, lease.generation, digest, length, sealed)
 
     def _digests_up_to(self, length: int) -> Digests:
-        """Or as far as the request has tokens."""
-        if length > (hashed := len(self._digests.by_length) - 1):
-            generated = hashed - len(self._request.prompt_token_ids)
-            self._digests.extend(self._request.token_ids[generated:], "decode")
+        """Or as far as the request's tokens are known."""
+        prompt, hashed = len(self._request.prompt_token_ids), len(self._digests.by_length) - 1
+        if length > hashed:
+            self._digests.extend(self._new_tokens(hashed - prompt, length - prompt), "decode")
         return self._digests
+
+    def _new_tokens(self, start: int, stop: int) -> list[int]:
+        """By index after the prompt: those generated, and then those that will be forced."""
+        generated = self._request.token_ids
+        return [*generated[start:stop], *self._request.forced[max(start, len(generated)) : stop]]
 
 
 def _bits(value: float) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent import futures
 
 from mkd.errors import Fault
+from mkd.scheduler.pool import Hits
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Fetch, PrefillRequest, PrefillResult
@@ -26,13 +27,11 @@ class RemotePrefill:
         stages = self._stages
         for state in stages.next_waiting():
             hits = stages.decode_hits(state)
-            if state.may_share_decode_pages and stages.awaits_prefix(state, len(hits)):
+            if state.may_share_decode_pages and stages.awaits_prefix(state, hits):
                 continue
-            if not stages.admit(
-                state, stages.decode_allocator, hits, max(state.known, state.prompt_length + 1)
-            ):
+            if not stages.admit(state, stages.decode_pool, hits, max(state.known, state.prompt_length + 1)):
                 break
-            sent = self._request_for(state, len(hits))
+            sent = self._request_for(state, hits)
             self._sent[self._fetch(sent)] = sent
 
     def arrivals(self) -> Iterator[tuple[PrefillRequest, PrefillResult | Fault]]:
@@ -47,7 +46,7 @@ class RemotePrefill:
                 sent.is_abandoned.set()
                 del self._sent[outcome]
 
-    def _request_for(self, state: RequestState, first_entry: int) -> PrefillRequest:
+    def _request_for(self, state: RequestState, hits: Hits) -> PrefillRequest:
         request, end = state.request, self._stages.sizes.pages_for(state.prompt_length)
         # A salt of its own hides a prompt from that process's prefix cache.
         may_hit = self._stages.prefix_cache and not request.faults
@@ -57,9 +56,9 @@ class RemotePrefill:
             prompt=request.prompt_token_ids,
             prefix_keys=state.prefix_keys,
             cache_salt=request.settings.cache_salt if may_hit else secrets.token_hex(),
-            entries=range(end if request.settings.max_tokens == 1 else first_entry, end),
+            entries=[range(end if request.settings.max_tokens == 1 else found.stop, end) for found in hits],
             draw=request.draw,
-            forced=state.forced_after(state.prompt_length),
+            forced=state.tokens_at(state.prompt_length, 1),
             wants_logits=request.wants_logits,
             is_abandoned=threading.Event(),
         )

@@ -91,7 +91,7 @@ class Place(NamedTuple):
 class Export:
     """Marks a request that is prefilled for another process, to which its pages go."""
 
-    first_entry: int
+    first_entries: Sequence[int]  # for each cache group
     result: PrefillResult | None = None  # set before the request gets its token
 
 

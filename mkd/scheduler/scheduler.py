@@ -5,16 +5,20 @@ Nothing reaches a request until it has been checked against that request.
 
 Overlap changes only which result is recorded: the next decode step is launched first, and takes its input
 tokens on the device. A request that turns out to have ended has had one spare row, which is dropped.
+
+A request whose next tokens are known, because they are forced or replayed, gets a decode step of its own
+that takes many of them. One request does so in each `step`, and the others go on a token at a time.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
+from mkd.scheduler.pool import first_miss
 from mkd.scheduler.remote_prefill import RemotePrefill
 from mkd.scheduler.request import Request
-from mkd.scheduler.sizes import Sizes
+from mkd.scheduler.sizes import FEWEST_KNOWN_TOKENS, Sizes
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import (
@@ -117,13 +121,13 @@ class Scheduler:
             if state.prefix_keys and any(one.prefix_keys[:1] == state.prefix_keys[:1] for one in importing):
                 self._record_imports()
             hits = stages.decode_hits(state)
-            if not (destination := stages.reserve(state, stages.decode_allocator, hits, state.known)):
+            if not (destination := stages.reserve(state, stages.decode_pool, hits, state.known)):
                 return
-            source = state.row(())
+            source = state.row(state.computed)
             assert state.holding
             state.holding.release()  # the export is launched before anything else can write these pages
             state.holding = destination
-            self._start_decoding(state, source, len(hits))
+            self._start_decoding(state, source, [found.stop for found in hits])
 
     def _prefill_elsewhere(self, remote: RemotePrefill) -> None:
         remote.send()
@@ -135,27 +139,37 @@ class Scheduler:
                 continue
             self._record_remote(state, result)
             if self.stages.owner(sent):
-                self._start_decoding(state, result.payloads, sent.entries.start)
+                self._start_decoding(state, result.payloads, [entries.start for entries in sent.entries])
 
-    def _start_decoding(self, state: RequestState, source: Row | Sequence[object], first_entry: int) -> None:
+    def _start_decoding(
+        self, state: RequestState, source: Row | Sequence[object], first_entries: Sequence[int]
+    ) -> None:
         """It has its decode pages. The import that fills them runs before any step that reads them."""
         assert state.holding
         self.stages.decoding[state.id] = self.stages.prefilling.pop(state.id)
-        leases = tuple(state.holding.leases[first_entry : self.sizes.pages_for(state.prompt_length)])
-        self._imports.append(self.device.launch(Import(state.id, state.attempt, source, first_entry, leases)))
+        end = self.sizes.pages_for(state.prompt_length)
+        leases = tuple(
+            {entry: held.leases[entry] for entry in range(first, end)}
+            for held, first in zip(state.holding.groups, first_entries, strict=True)
+        )
+        self._imports.append(self.device.launch(Import(state.id, state.attempt, source, leases)))
 
     def _decode(self) -> None:
         current, self.ahead = self.ahead, None
         if current and not self._rows_in(current):  # every row was spare
             self._record(current)
             current = None
-        if not current and (rows := self._schedule_decode()):
+        known = self._schedule_known_tokens(self._rows_in(current) if current else ())
+        if not current and (rows := self._schedule_decode(known)):
             current = self.device.launch(Step("decode", rows))
-        if current and self._overlap and (rows := self._schedule_decode_after(current)):
+        launched = [current] if current else []
+        if known and self.stages.owner(known):  # or making room for the others has preempted it
+            launched.append(self.device.launch(Step("decode", (known,))))
+        if current and self._overlap and (rows := self._schedule_decode_after(current, known)):
             self.ahead = self.device.launch(Step("decode", rows))
         self._record_imports()
-        if current:
-            self._record(current)
+        for step in launched:
+            self._record(step)
 
     # Scheduling, which grants pages and launches nothing.
 
@@ -178,7 +192,9 @@ class Scheduler:
         stages, sizes = self.stages, self.sizes
 
         def tokens_left(state: RequestState) -> int:
-            cached = state.computed if state.holding else len(stages.prefill_hits(state)) * sizes.page_size
+            cached = (
+                state.computed if state.holding else first_miss(stages.prefill_hits(state)) * sizes.page_size
+            )
             return state.prompt_length - cached
 
         candidates = [*filter(tokens_left, stages.prefilling.values()), *stages.next_waiting()]
@@ -191,14 +207,14 @@ class Scheduler:
                 break
             if not state.holding:
                 hits = stages.prefill_hits(state)
-                if stages.awaits_prefix(state, len(hits)):
+                if stages.awaits_prefix(state, hits):
                     continue
-                if not stages.admit(state, stages.prefill_allocator, hits, state.prompt_length):
+                if not stages.admit(state, stages.prefill_pool, hits, state.prompt_length):
                     break
                 self._count_hit(state, state.computed)
             chunks[state] = lengths[-1]
         rows = tuple(
-            state.row(state.request.prompt_token_ids[state.computed : state.computed + length])
+            state.prefill_row(length)
             for state, length in chunks.items()
             if state.holding  # or a later one has displaced it
         )
@@ -214,22 +230,42 @@ class Scheduler:
         decoding = Counter(state.group for state in self.stages.decoding.values())
         return min(whole, key=lambda state: decoding[state.group])
 
-    def _schedule_decode(self) -> tuple[Row, ...]:
-        """A row for each decoding request, when no step is in flight."""
-        stages, allocator = self.stages, self.stages.decode_allocator
-        for state in list(stages.decoding.values()):
-            while state.holding and stages.lacks_pages(state, state.computed + 1):
-                if allocator.free:
-                    state.holding.add(allocator.grant(state.holding.leases))
-                else:
-                    stages.preempt_one_of(stages.holders_in(allocator))
-        return tuple(state.row([state.token_at(state.computed)]) for state in stages.decoding.values())
+    def _next_to_catch_up(self) -> RequestState | None:
+        """The oldest with enough known tokens for a step of its own."""
+        if self.sizes.decode_chunk == 1:
+            return None
+        decoding = self.stages.decoding.values()
+        return next((one for one in decoding if one.known_inputs(one.computed) >= FEWEST_KNOWN_TOKENS), None)
 
-    def _schedule_decode_after(self, current: InFlight[Step]) -> tuple[Row, ...]:
+    def _schedule_known_tokens(self, in_flight: Container[RequestState]) -> Row | None:
+        """None when pages are short, and the request then goes on a token at a time."""
+        if not (state := self._next_to_catch_up()) or state in in_flight:
+            return None
+        count = min(state.known_inputs(state.computed), self.sizes.decode_chunk)
+        if self.sizes.prefill_budget and len(self.stages.decoding) > 1:
+            count = min(count, self.sizes.prefill_budget)
+        assert state.holding
+        if count == 1 or not state.holding.grow(state.computed + count):
+            return None
+        return state.decode_row(state.computed, state.tokens_at(state.computed, count))
+
+    def _schedule_decode(self, known: Row | None) -> tuple[Row, ...]:
+        """A row for each other decoding request, when no step is in flight."""
+        for state in list(self.stages.decoding.values()):
+            self.stages.make_room(state, state.computed + 1)
+        return tuple(
+            state.decode_row(state.computed, state.tokens_at(state.computed, 1))
+            for state in self.stages.decoding.values()
+            if not (known and known.request_id == state.id)
+        )
+
+    def _schedule_decode_after(self, current: InFlight[Step], known: Row | None) -> tuple[Row, ...]:
         """No rows if pages are short: the step in flight may yet free some, so nobody need be preempted."""
-        stages, in_flight = self.stages, self._rows_in(current)
-        starts = {state: state.computed + (state in in_flight) for state in stages.decoding.values()}
+        in_flight, catching_up = self._rows_in(current), self._next_to_catch_up()
+        starts = {state: state.computed + (state in in_flight) for state in self.stages.decoding.values()}
         starts = {state: start for state, start in starts.items() if start < state.most_cached}
+        if catching_up and (known or catching_up in in_flight):  # it needs its last result to go on
+            del starts[catching_up]
         # A token that the host chooses is not on the device. Its request sits this step out, if few do.
         undecided = [
             state for state, start in starts.items() if state.request.choose and start >= state.known
@@ -238,16 +274,13 @@ class Scheduler:
             return ()
         for state in undecided:
             del starts[state]
-        growing = [state for state, start in starts.items() if stages.lacks_pages(state, start + 1)]
-        if len(growing) > len(stages.decode_allocator.free):
-            return ()
-        for state in growing:
-            assert state.holding
-            state.holding.add(stages.decode_allocator.grant(state.holding.leases))
         rows = []
         for state, start in starts.items():
-            token = state.token_at(start) if start < state.known else result_of_row(in_flight[state])
-            rows.append(state.row([token], start - state.computed))
+            assert state.holding
+            if not state.holding.grow(start + 1):
+                return ()
+            token = state.tokens_at(start, 1) if start < state.known else [result_of_row(in_flight[state])]
+            rows.append(state.decode_row(start, token))
         return tuple(rows)
 
     def _rows_in(self, step: InFlight[Step]) -> dict[RequestState, int]:
@@ -262,16 +295,22 @@ class Scheduler:
         for row, outcome in zip(step.rows, launched.wait(), strict=True):
             if not (state := self.stages.owner(row)):
                 continue
-            length = state.computed + len(row.tokens)
             if step.phase == "decode":
-                counts.decode_tokens += 1
+                counts.decode_tokens += len(row.tokens)
             if isinstance(outcome, Fault):
                 self._fail(state, outcome)
-            elif self._accepts(state, outcome, length, state.lease_of(length - 1), step.phase):
-                if step.phase == "prefill":
-                    counts.prompt_tokens += len(row.tokens)
-                    state.publish(state.computed, length)
-                self._advance(state, length, outcome)
+                continue
+            length = state.computed + len(row.tokens if step.phase == "prefill" else outcome.tokens)
+            if not self._accepts(state, outcome, length, state.lease_of(length - 1), step.phase):
+                continue
+            if step.phase == "prefill":
+                counts.prompt_tokens += len(row.tokens)
+                state.publish(state.computed, length)
+            self._advance(state, length, outcome)
+            if state.holding:
+                state.holding.slide(length)
+            if step.phase == "prefill":  # a window takes its next pages before a new request can
+                self.stages.make_room(state, state.prompt_length)
 
     def _record_imports(self) -> None:
         while self._imports:
@@ -308,15 +347,20 @@ class Scheduler:
 
     def _advance(self, state: RequestState, length: int, prediction: Prediction) -> None:
         request, state.computed = state.request, length
-        if length < state.known:  # the next token is known: prompt, or replay
+        new = length + 1 - state.known  # the others were known: the prompt's, or replayed
+        if new <= 0:
             return
         if export := request.export:
-            payloads = self.device.export(state.row(()), export.first_entry)
+            payloads = self.device.export(state.row(length), export.first_entries)
             export.result = PrefillResult(prediction, request.cached_tokens, payloads)
         self._changed[request.id] = request
+        tokens, logprobs, _, logits = prediction
         try:
-            request.record(prediction.token, prediction.logprob, prediction.logits)
-            self.stages.counts.generated_tokens += 1
+            for index in range(-new, 0):
+                request.record(tokens[index], logprobs[index], None if logits is None else logits[index])
+                self.stages.counts.generated_tokens += 1
+                if request.finish_reason:
+                    break
         except DeadEnd as reason:  # a replay would end there too
             request.faults.append(Fault(request.id, "grammar", "sampling", detail=str(reason)))
             request.end_early("aborted")
@@ -328,8 +372,8 @@ class Scheduler:
         request.faults.append(fault)
         self.stages.counts.faults += 1
         # The damage may have come from either pool, and a replay must not find it again.
-        self.stages.prefill_allocator.forget(state.prefix_keys)
-        self.stages.decode_allocator.forget(state.prefix_keys)
+        self.stages.prefill_pool.forget(state.prefix_keys)
+        self.stages.decode_pool.forget(state.prefix_keys)
         if not self._replay_faults or len(request.faults) > 1:
             self._changed[request.id] = request
             request.end_early("aborted")

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mkd.base.arithmetic import bucket_for, buckets, ceil_div
+from mkd.base.arithmetic import bucket_for, buckets, ceil_div, round_up
+from mkd.cache.groups import CacheGroup
 from mkd.config import Phase
 
 LARGEST_BATCH = 4096
 _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
+_DECODE_CHUNK = 64
+FEWEST_KNOWN_TOKENS = 8  # that are worth a decode step of their own
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Sizes:
     prefill_budget: int | None = None
     has_few_shapes: bool = False  # steps are padded further, so that there are fewer to compile
     token_ways: int = 1  # devices among which the decode pool's pages are divided
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(layers=()),)
 
     @property
     def table_width(self) -> int:
@@ -32,7 +36,37 @@ class Sizes:
     @property
     def longest_request(self) -> int:
         """The most tokens that one request can have, prompt and output together."""
-        return min(self.max_context, self.decode_pages * self.page_size)
+        return min(self.max_context, self.longest_in("decode"))
+
+    @property
+    def decode_chunk(self) -> int:
+        """The most known tokens that a decode step takes for one request."""
+        return min(_DECODE_CHUNK, self.prefill_chunk) if self.prefill_chunk >= FEWEST_KNOWN_TOKENS else 1
+
+    def most_added(self, phase: Phase) -> int:
+        """To one request, beyond what has been recorded. With overlap, two decode steps are in flight."""
+        return self.prefill_chunk if phase == "prefill" else max(self.decode_chunk, 2)
+
+    def group_pages(self, phase: Phase) -> list[int]:
+        """Of each cache group. A window gets no more decode pages than a full batch can hold.
+
+        In the prefill pool, pages that have left a window are still of use to the prefix cache.
+        """
+        if phase == "prefill":
+            return [self.prefill_pages] * len(self.cache_groups)
+        return [
+            min(self.decode_pages, round_up(self.max_batch * most, self.token_ways))
+            for most in self.most_pages_held(phase)
+        ]
+
+    def most_pages_held(self, phase: Phase) -> list[int]:
+        """By one request in each cache group, however long it is."""
+        return [group.most_pages(self.most_added(phase), self.page_size) for group in self.cache_groups]
+
+    def longest_in(self, phase: Phase) -> int:
+        """The most tokens of one request that this pool has room for."""
+        pages = self.prefill_pages if phase == "prefill" else self.decode_pages
+        return pages * self.page_size if pages < max(self.most_pages_held(phase)) else self.max_context
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_size)
@@ -55,7 +89,8 @@ class Sizes:
     def step_shapes(self, phase: Phase) -> list[tuple[int, int]]:
         """The rows, and tokens a row, of every step that the phase can run."""
         if phase == "decode":
-            return [(height, 1) for height in self.decode_heights]
+            shapes = [(height, 1) for height in self.decode_heights]
+            return [*shapes, (1, self.decode_chunk)] if self.decode_chunk > 1 else shapes
         return sorted(
             {(rows, width) for width in self.prefill_widths for rows in (1, self.prefill_rows(width))}
         )

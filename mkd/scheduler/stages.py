@@ -12,7 +12,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mkd.scheduler.allocator import Allocator, Holding
+from mkd.config import Phase
+from mkd.scheduler.pool import Hits, Holding, Pool, first_miss
 from mkd.scheduler.request import Request
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.state import RequestState
@@ -80,8 +81,8 @@ class Stages:
 
     def queue_everything(self) -> None:
         """Start both pools empty. Only `live` is trusted, and only the tokens of its requests."""
-        self.prefill_allocator = Allocator(self.sizes.prefill_pages)
-        self.decode_allocator = Allocator(self.sizes.decode_pages, self.sizes.token_ways)
+        self.prefill_pool = self._empty_pool("prefill", devices=1)
+        self.decode_pool = self._empty_pool("decode", self.sizes.token_ways)
         self.waiting = Queue()
         self.prefilling: dict[int, RequestState] = {}  # oldest first, as is the next
         self.decoding: dict[int, RequestState] = {}
@@ -114,8 +115,8 @@ class Stages:
         """Oldest first."""
         return [*self.decoding.values(), *self.prefilling.values()]
 
-    def holders_in(self, allocator: Allocator) -> list[RequestState]:
-        return [one for one in self.running if one.holding and one.holding.allocator is allocator]
+    def holders_in(self, pool: Pool) -> list[RequestState]:
+        return [one for one in self.running if one.holding and one.holding.pool is pool]
 
     def next_waiting(self) -> list[RequestState]:
         """In turn, those that could start now."""
@@ -125,51 +126,56 @@ class Stages:
         free_places = self.sizes.max_batch - running.total()
         return self.waiting.next_in_turn(free_places or int(max(running.values()) > 1), running)
 
-    def prefill_hits(self, state: RequestState) -> list[int]:
+    def prefill_hits(self, state: RequestState) -> Hits:
         """The last token is always computed, since its logits are needed."""
-        return self.prefill_allocator.lookup(
+        return self.prefill_pool.longest_prefix(
             state.prefix_keys[: (state.prompt_length - 1) // self.sizes.page_size]
         )
 
-    def decode_hits(self, state: RequestState) -> list[int]:
-        return self.decode_allocator.lookup(state.prefix_keys) if state.may_share_decode_pages else []
+    def decode_hits(self, state: RequestState) -> Hits:
+        keys = state.prefix_keys if state.may_share_decode_pages else []
+        return self.decode_pool.pages_of(keys, state.prompt_length)
 
-    def admit(self, state: RequestState, allocator: Allocator, hits: list[int], tokens: int) -> bool:
+    def admit(self, state: RequestState, pool: Pool, hits: Hits, tokens: int) -> bool:
         """Start a waiting request's prefill, if it can have a place and pages for so many tokens."""
         if len(self.running) >= self.sizes.max_batch and not self._displace(state, self.running):
             return False
-        if not (holding := self.reserve(state, allocator, hits, tokens)):
+        if not (holding := self.reserve(state, pool, hits, tokens)):
             return False
-        state.holding, state.computed = holding, len(hits) * self.sizes.page_size
+        state.holding, state.computed = holding, first_miss(hits) * self.sizes.page_size
         self.waiting.discard(state)
         self.prefilling[state.id] = state
         return True
 
-    def reserve(
-        self, state: RequestState, allocator: Allocator, hits: list[int], tokens: int
-    ) -> Holding | None:
+    def reserve(self, state: RequestState, pool: Pool, hits: Hits, tokens: int) -> Holding | None:
         """Pages for so many tokens, starting with `hits`. None if the pool has no room yet."""
         while True:
-            holders = self.holders_in(allocator)
-            needed = self.sizes.pages_for(tokens) - sum(allocator.holders[page] > 0 for page in hits)
-            if allocator is self.decode_allocator:
+            holders = self.holders_in(pool)
+            needed = pool.pages_to_start(state.prefix_keys, hits, tokens)
+            if pool is self.decode_pool:
                 # Leave a page for each request that will grow, or this one would be preempted straight away.
-                needed += sum(self.lacks_pages(other, other.most_cached) for other in holders)
-            if needed <= len(allocator.free):
+                for other in holders:
+                    assert other.holding
+                    missing = other.holding.missing(other.most_cached)
+                    needed = [count + min(more, 1) for count, more in zip(needed, missing, strict=True)]
+            if pool.has_free(needed):
                 break
             if not holders:
-                raise RuntimeError(f"a pool is idle but has {len(allocator.free)} free pages, not {needed}")
+                raise RuntimeError(f"a pool is idle but does not have {needed} free pages")
             if not self._displace(state, holders):
                 return None
-        holding = Holding(allocator, map(allocator.share, hits))
-        holding.grow(self.sizes.pages_for(tokens))
+        holding = Holding(pool, state.prefix_keys, hits)
+        holding.grow(tokens)
         return holding
 
-    def lacks_pages(self, state: RequestState, tokens: int) -> bool:
-        return state.holding is not None and len(state.holding.leases) < self.sizes.pages_for(tokens)
+    def make_room(self, state: RequestState, tokens: int) -> None:
+        """Preempt requests until this one has pages for so many tokens, or has itself been preempted."""
+        while state.holding and not state.holding.grow(tokens):
+            self.preempt_one_of(self.holders_in(state.holding.pool))
 
-    def awaits_prefix(self, state: RequestState, entry: int) -> bool:
+    def awaits_prefix(self, state: RequestState, hits: Hits) -> bool:
         """Another request is about to fill the page that this one would compute first."""
+        entry = first_miss(hits)
         key = state.prefix_keys[entry : entry + 1]
         return bool(key) and any(
             other.prefix_keys[entry : entry + 1] == key
@@ -200,6 +206,12 @@ class Stages:
             del self.live[state.id]
         else:
             self.waiting.add(state, first=True)
+
+    def _empty_pool(self, phase: Phase, devices: int) -> Pool:
+        sizes = self.sizes
+        return Pool(
+            sizes.cache_groups, sizes.group_pages(phase), sizes.page_size, sizes.most_added(phase), devices
+        )
 
     def _displace(self, state: RequestState, others: Sequence[RequestState]) -> bool:
         """Preempt one of `others`, if that leaves the groups more even than they are."""

@@ -7,8 +7,9 @@ import numpy as np
 
 from mkd.cache.table import FAULT_KINDS, RECEIPT
 from mkd.errors import Fault, Stamp
-from mkd.scheduler.allocator import Holding, Lease
+from mkd.scheduler.allocator import Lease
 from mkd.scheduler.ledger import Ledger
+from mkd.scheduler.pool import Holding
 from mkd.scheduler.request import Request
 from mkd.scheduler.work import Prediction, Row
 
@@ -37,41 +38,51 @@ class RequestState:
         """The last token is never fed back, so it needs no KV."""
         return self.prompt_length + self.request.settings.max_tokens - 1
 
-    def token_at(self, position: int) -> int:
-        """A generated token, by its position after the prompt's start."""
-        return self.request.token_ids[position - self.prompt_length]
+    def known_inputs(self, start: int) -> int:
+        """How many tokens from `start` on can go through decode with no choice to wait for."""
+        known = max(self.known, self.prompt_length + len(self.request.forced))
+        return min(known, self.most_cached) - start
 
-    def forced_after(self, cached: int) -> int:
-        """The token to take, or -1, in a step that leaves so many cached. A replay's choices are dropped."""
-        forced, index = self.request.forced, max(self.known, cached) - self.prompt_length
-        return forced[index] if index < len(forced) else -1
+    def tokens_at(self, position: int, count: int) -> tuple[int, ...]:
+        """Up to so many, from a position after the prompt: as far as they are generated or forced."""
+        generated, first = self.request.token_ids, position - self.prompt_length
+        forced = self.request.forced[max(first, len(generated)) : first + count]
+        return (*generated[first : first + count], *forced)
 
-    def row(self, tokens: Sequence[int], tokens_in_flight: int = 0) -> Row:
+    def prefill_row(self, count: int) -> Row:
+        """Only the choice after the whole prompt is kept."""
+        tokens = self.request.prompt_token_ids[self.computed : self.computed + count]
+        return self.row(self.computed, tokens, self.tokens_at(self.prompt_length, 1))
+
+    def decode_row(self, start: int, tokens: Sequence[int]) -> Row:
+        """Where the token after one of these is known, it is forced, so that it stands."""
+        return self.row(start, tokens, self.tokens_at(start + 1, len(tokens)))
+
+    def row(self, start: int, tokens: Sequence[int] = (), forced: tuple[int, ...] = ()) -> Row:
         assert self.holding
-        start = self.computed + tokens_in_flight
         return Row(
-            self.holding.pages.tobytes(),
-            self.holding.generations.tobytes(),
+            tuple(held.pages.tobytes() for held in self.holding.groups),
+            tuple(held.generations.tobytes() for held in self.holding.groups),
             self.ledger.page_digests(start, self._page_size).tobytes(),
             start,
             tuple(tokens),
             self.id,
             self.attempt,
             self.request.draw,
-            self.forced_after(start + len(tokens)),
+            forced,
             self.request.wants_logits,
         )
 
     def publish(self, start: int, end: int) -> None:
         """Offer the prompt's pages filled between these tokens. Pages that decode wrote have no key."""
         assert self.holding
-        for entry in range(start // self._page_size, min(end // self._page_size, len(self.prefix_keys))):
-            self.holding.allocator.publish(self.prefix_keys[entry], self.holding.leases[entry])
+        self.holding.publish(self.prefix_keys, range(start // self._page_size, end // self._page_size))
 
     def lease_of(self, position: int) -> Lease:
-        """The last, if it has no page for that position."""
+        """In the first cache group. The last, if it has no page for that position."""
         assert self.holding
-        return self.holding.leases[min(position // self._page_size, len(self.holding.leases) - 1)]
+        held = self.holding.groups[0]
+        return held.leases.get(position // self._page_size) or held.leases[held.end - 1]
 
     def receipt_fault(self, prediction: Prediction, length: int, lease: Lease, stage: str) -> Fault | None:
         """If this is not the result of a step that left it so many tokens cached, ending in that page."""

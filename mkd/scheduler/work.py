@@ -1,7 +1,8 @@
 """What passes between the scheduler and the devices. Work is immutable, and refers to no live request."""
 
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -18,15 +19,16 @@ from mkd.scheduler.settings import Draw
 class Row(NamedTuple):
     """One request's part in one step."""
 
-    pages: bytes  # uint32 words, as are the next two. NumPy would cost microseconds a row.
-    generations: bytes
+    # The first three are uint32 words. NumPy would cost microseconds a row.
+    pages: tuple[bytes, ...]  # for each cache group
+    generations: tuple[bytes, ...]
     digests: bytes  # of the pages that hold cached tokens
     start: int  # tokens already cached
     tokens: tuple[int, ...]  # that the step adds; see `result_of_row`
     request_id: int = -1
     attempt: int = 0  # a result is dropped if its request has since ended or been preempted
     draw: Draw | None = None
-    forced: int = -1  # the token to take, if any
+    forced: tuple[int, ...] = ()  # the tokens to take after the first few that choose one
     wants_logits: bool = False
 
 
@@ -35,16 +37,16 @@ def result_of_row(row: int) -> int:
     return ~row
 
 
-def page_table(rows: Sequence[Row], height: int, width: int) -> PageTable:
+def page_table(rows: Sequence[Row], height: int, groups: int, width: int) -> PageTable:
     """New NumPy arrays, padded to this size."""
 
-    def stacked(lines: list[bytes]) -> np.ndarray:
+    def stacked(lines: list[bytes], *shape: int) -> np.ndarray:
         words = bytearray().join(line.ljust(4 * width, b"\0") for line in lines)
-        return np.frombuffer(words.ljust(4 * width * height, b"\0"), np.uint32).reshape(height, width)
+        return np.frombuffer(words.ljust(4 * math.prod(shape), b"\0"), np.uint32).reshape(shape)
 
-    pages = stacked([row.pages for row in rows]).view(np.int32)
-    generations = stacked([row.generations for row in rows])
-    digests = stacked([row.digests for row in rows])
+    pages = stacked([line for row in rows for line in row.pages], height, groups, width).view(np.int32)
+    generations = stacked([line for row in rows for line in row.generations], height, groups, width)
+    digests = stacked([row.digests for row in rows], height, width)
     starts = padded([row.start for row in rows], height, np.int32)
     counts = padded([len(row.tokens) for row in rows], height, np.int32)
     return PageTable(pages, generations, digests, starts, counts)  # type: ignore[arg-type]
@@ -69,17 +71,17 @@ class Import(NamedTuple):
     request_id: int
     attempt: int
     source: Row | Sequence[object]  # a row of the prefill pool that adds no tokens, or payloads
-    first_entry: int  # earlier pages are already in the decode pool
-    leases: tuple[Lease, ...]  # in the decode pool, for that entry and the rest of the prompt
+    # For each cache group, the decode pages to fill, by entry. The others are there already, or not needed.
+    leases: tuple[Mapping[int, Lease], ...]
 
 
 class Prediction(NamedTuple):
-    """What a step chose for one row."""
+    """What a step chose for one row: in prefill one token, and in decode one after each that stood."""
 
-    token: int
-    logprob: float
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
     receipt: Receipt
-    logits: np.ndarray | None = None
+    logits: np.ndarray | None = None  # [tokens, vocab]
 
 
 Outcomes = Sequence[Prediction | Fault]  # of a step, one for each row; of an import, its faults
@@ -103,8 +105,8 @@ class Device(Protocol):
         """Start the work, and do not wait for it."""
         ...
 
-    def export(self, source: Row, first_entry: int) -> Sequence[object]:
-        """The row's pages from that entry on, as payloads for another process. This does not wait either."""
+    def export(self, source: Row, first_entries: Sequence[int]) -> Sequence[object]:
+        """Each cache group's pages from its entry on, as payloads for another process. It does not wait."""
         ...
 
     def reset(self) -> None:
@@ -120,9 +122,9 @@ class PrefillRequest(NamedTuple):
     prompt: Sequence[int]
     prefix_keys: Sequence[bytes]
     cache_salt: str
-    entries: range  # the pages to send
+    entries: Sequence[range]  # of the pages to send, for each cache group
     draw: Draw | None
-    forced: int
+    forced: Sequence[int]  # its first token, if that is known
     wants_logits: bool
     is_abandoned: threading.Event
 

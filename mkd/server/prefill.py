@@ -19,12 +19,14 @@ from mkd.server.bodies import json_object
 from mkd.server.engine_thread import Job
 from mkd.server.errors import ApiError
 
-_FIELDS = {"client", "seconds", "prompt", "first_entry", "forced", "wants_logits", "sampling"}
+_FIELDS = {"client", "seconds", "prompt", "first_entries", "forced", "wants_logits", "sampling"}
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt")
 _SWEEP_EVERY_SECONDS, _LONGEST_OFFER_SECONDS = 1, 3600
 
 
 class PrefillCall(NamedTuple):
+    """A decode process's request, parsed."""
+
     request: Request
     client: str
     seconds: float  # for which its offer lasts
@@ -48,7 +50,7 @@ class Offers:
             "address": self._transfer.address,
             "pool_pages": llm.sizes.prefill_pages,
             # The first token counts towards max_context, and needs no page.
-            "longest_prompt": min(llm.max_context - 1, llm.sizes.prefill_pages * llm.sizes.page_size),
+            "longest_prompt": min(llm.max_context - 1, llm.sizes.longest_in("prefill")),
         }
 
     def parse(self, body: bytes, tenant: str) -> PrefillCall:
@@ -62,7 +64,7 @@ class Offers:
         request = self._llm.prepare(
             given["prompt"], forced=given["forced"], observe=observe, max_tokens=1, **sampling
         )
-        request.export = Export(validate.integer("first_entry", given["first_entry"], 0, error=RequestError))
+        request.export = Export(self._first_entries(given["first_entries"], len(request.prompt_token_ids)))
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
         return PrefillCall(request, str(given["client"]), seconds)
 
@@ -88,6 +90,17 @@ class Offers:
             await asyncio.sleep(_SWEEP_EVERY_SECONDS)
             self._transfer.sweep()
 
+    def _first_entries(self, given: Any, prompt_length: int) -> list[int]:
+        """Pages before a window have been freed by the time of the export, and may be someone else's."""
+        sizes = self._llm.sizes
+        earliest = [group.first_entry(prompt_length, sizes.page_size) for group in sizes.cache_groups]
+        if not isinstance(given, list) or len(given) != len(earliest):
+            raise RequestError(f"first_entries must be a list of {len(earliest)}, one for each cache group")
+        return [
+            validate.integer("each of first_entries", entry, least, error=RequestError)
+            for entry, least in zip(given, earliest, strict=True)
+        ]
+
     async def _when_done(self, call: PrefillCall, job: Job) -> Message:
         try:
             async for _ in job.updates():
@@ -98,10 +111,8 @@ class Offers:
 
     @jax_settings.reading
     def _offer(self, call: PrefillCall) -> Message:
-        export, call.request.export = (
-            call.request.export,
-            None,
-        )  # so that the transfer alone holds the pages
+        export = call.request.export
+        call.request.export = None  # so that the transfer alone holds the pages
         assert export and export.result
         parts: Any = export.result.payloads
         checksums = [int(checksum) for _, checksum in parts]

@@ -14,6 +14,7 @@ from mkd import steps
 from mkd.cache import payload
 from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import Cache, abstract_cache
+from mkd.cache.table import RowFaults
 from mkd.config import Phase
 from mkd.phase.phase_setup import Setup
 from mkd.worker import layout
@@ -42,15 +43,15 @@ class FlatCache(NamedTuple):
     """A cache as it goes from step to step. Rebuilding its pytree each time would slow a small model."""
 
     pages: tuple[jax.Array, ...]
-    stamps: jax.Array
+    stamps: tuple[jax.Array, ...]
 
     @classmethod
     def of(cls, cache: Cache) -> "FlatCache":
         return cls(tuple(jax.tree.leaves(cache.layers)), cache.stamps)
 
     def unflatten(self, structure: Any) -> Cache:
-        """`structure` is that of the cache's layers."""
-        return Cache(structure.unflatten(self.pages), self.stamps)
+        """`structure` is that of the cache."""
+        return structure.unflatten([*self.pages, *self.stamps])
 
 
 def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.stages.Wrapped:
@@ -61,7 +62,7 @@ def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.sta
 
     def on_flat_cache(
         pages: tuple[jax.Array, ...],
-        stamps: jax.Array,
+        stamps: tuple[jax.Array, ...],
         structure: Any,
         integrity: str,
         others: dict[str, Any],
@@ -101,7 +102,7 @@ def step(phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool) 
         cache, output = steps.step(
             weights, cache, table, tokens, sampler, phase, integrity, wants_logits=wants_logits
         )
-        chosen = jnp.pad(output.tokens, (0, len(previous) - len(words)))
+        chosen = jnp.pad(output.tokens[:, 0], (0, len(previous) - len(words)))
         return cache, (layout.write_results(output), output.logits, chosen)
 
     run.__name__ = f"{phase}_step"
@@ -109,13 +110,19 @@ def step(phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool) 
 
 
 @functools.cache
-def importer(mesh: Mesh, specs: Specs) -> Callable[..., Any]:
-    return _donating(import_pages, mesh, specs)
+def importer(mesh: Mesh, specs: Specs, group: int) -> Callable[..., Any]:
+    def import_group(cache: Cache, **arguments: Any) -> tuple[Cache, RowFaults]:
+        changed, faults = import_pages(cache.only(group), **arguments)
+        return cache.with_group(group, changed), faults
+
+    return _donating(import_group, mesh, specs)
 
 
 @functools.cache
-def exporter(decode: Setup, page_size: int, kv_scales: tuple[tuple[str, float], ...]) -> Callable[..., Any]:
-    destination = abstract_cache(decode, 1, page_size, dict(kv_scales))
+def exporter(
+    decode: Setup, page_size: int, kv_scales: tuple[tuple[str, float], ...], group: int
+) -> Callable[..., Any]:
+    destination = abstract_cache(decode, 1, page_size, dict(kv_scales)).only(group)
     return jax.jit(
         functools.partial(export_with_counts, destination=destination), static_argnames="integrity"
     )
@@ -127,11 +134,7 @@ def serialiser(mesh: Mesh) -> Callable[..., Any]:
 
 
 @functools.cache
-def deserialiser(decode: Setup, page_size: int, pages: int) -> Callable[..., Any]:
-    abstract = payload.abstract_export(abstract_cache(decode, 1, page_size, {}), pages)
-    return jax.jit(functools.partial(payload.deserialise, abstract=abstract))
-
-
-@functools.cache
-def payload_bytes(decode: Setup, page_size: int, pages: int) -> int:
-    return payload.byte_count(payload.abstract_export(abstract_cache(decode, 1, page_size, {}), pages))
+def deserialiser(decode: Setup, page_size: int, group: int, pages: int) -> tuple[Callable[..., Any], int]:
+    """With the number of bytes that it takes."""
+    abstract = payload.abstract_export(abstract_cache(decode, 1, page_size, {}).only(group), pages)
+    return jax.jit(functools.partial(payload.deserialise, abstract=abstract)), payload.byte_count(abstract)

@@ -1,5 +1,6 @@
 """The scheduler's device: a worker for each phase that runs here, and the handoff between them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from mkd.backends.deferred import Packed
 from mkd.base import jax_settings
 from mkd.cache import payload
+from mkd.cache.payload import Part
 from mkd.cache.table import read_fault
 from mkd.model.weights import Weights
 from mkd.scheduler.sizes import Sizes
@@ -56,55 +58,59 @@ class Workers:
         return InFlight(work, wait, result.is_ready)  # type: ignore[attr-defined]
 
     @jax_settings.standalone
-    def export(self, source: Row, first_entry: int) -> list[tuple[jax.Array, jax.Array]]:
+    def export(self, source: Row, first_entries: Sequence[int]) -> list[tuple[jax.Array, jax.Array]]:
         """Each part as a payload on one device, with its checksum."""
-        entries = range(first_entry, self._sizes.pages_for(source.start))
-        return self.meter.noting_compilations(
-            lambda: [self._payload(source, part) for part in payload.parts_of(entries)]
+        parts = payload.parts_of(
+            [range(first, self._sizes.pages_for(source.start)) for first in first_entries]
         )
+        return self.meter.noting_compilations(lambda: [self._payload(source, part) for part in parts])
 
     @jax_settings.standalone
     def warm_up(self) -> None:
-        has_prefill, has_decode = bool(self._sizes.prefill_pages), bool(self._sizes.decode_pages)
-
-        def every_shape() -> None:
-            workers = [self.prefill] * has_prefill + [self.decode] * has_decode
-            for worker in workers:
-                worker.warm_up()
-            for pages in payload.PART_PAGES:
-                if has_prefill and has_decode:
-                    handoff, _, _ = self.prefill.export_pages(None, range(pages), self.decode.weights)
-                    self.decode.import_pages(handoff, [])
-                elif has_prefill:
-                    self._payload(None, range(pages))
-                else:
-                    payload.checksum(blank := self.decode.blank_payload(pages))
-                    self.decode.import_pages(self.decode.deserialise(blank, pages)[0], [])
-            jax.block_until_ready([worker.cache for worker in workers])
-
-        self.meter.noting_compilations(every_shape)
+        self.meter.noting_compilations(self._run_every_shape)
 
     @jax_settings.reading
-    def decode_stamps(self, before_last_step: bool) -> np.ndarray:
-        return np.asarray(self.decode.stamps_before_last_step if before_last_step else self.decode.stamps)
+    def decode_stamps(self, before_last_step: bool) -> list[np.ndarray]:
+        stamps = self.decode.stamps_before_last_step if before_last_step else self.decode.stamps
+        return list(map(np.asarray, stamps))
 
-    def _payload(self, source: Row | None, entries: range) -> tuple[jax.Array, jax.Array]:
-        exported = self.prefill.export_pages(source, entries, self.decode.weights)
+    def _run_every_shape(self) -> None:
+        """Of the phases that run here."""
+        prefill, decode = self.prefill, self.decode
+        pools = {prefill: self._sizes.prefill_pages, decode: self._sizes.decode_pages}
+        workers = [worker for worker, pages in pools.items() if pages]
+        for worker in workers:
+            worker.warm_up()
+        for group, pages in itertools.product(range(len(self._sizes.cache_groups)), payload.PART_PAGES):
+            part = Part(group, range(pages))
+            if decode not in workers:
+                self._payload(None, part)
+            elif prefill in workers:
+                decode.import_pages(prefill.export_pages(None, part, decode.weights)[0], group, [])
+            else:
+                payload.checksum(blank := decode.blank_payload(part))
+                decode.import_pages(decode.deserialise(blank, part)[0], group, [])
+        jax.block_until_ready([worker.cache for worker in workers])
+
+    def _payload(self, source: Row | None, part: Part) -> tuple[jax.Array, jax.Array]:
+        exported = self.prefill.export_pages(source, part, self.decode.weights)
         serialised = compiled.serialiser(self.prefill.weights.setup.mesh)(exported).addressable_data(0)
         return serialised, payload.checksum(serialised)
 
     @jax_settings.standalone
     def _hand_off(self, work: Import) -> tuple[jax.Array, Callable[[], Outcomes]]:
         """A row that fails its export gives only padding, so no import need wait for that verdict."""
-        checks, counts, first = [], [], work.first_entry
-        for index, entries in enumerate(payload.parts_of(range(first, first + len(work.leases)))):
+        checks, counts = [], []
+        entries = [range(min(leases), max(leases) + 1) if leases else range(0) for leases in work.leases]
+        for index, part in enumerate(payload.parts_of(entries)):
             if isinstance(work.source, Row):
-                handoff, faults, count = self.prefill.export_pages(work.source, entries, self.decode.weights)
+                handoff, faults, count = self.prefill.export_pages(work.source, part, self.decode.weights)
             else:
                 payloads: Sequence[Any] = work.source
-                handoff, faults, count = self.decode.deserialise(payloads[index], len(entries))
-            leases = work.leases[entries.start - first : entries.stop - first]
-            checks += [("export", faults), ("import", self.decode.import_pages(handoff, leases))]
+                handoff, faults, count = self.decode.deserialise(payloads[index], part)
+            by_entry = work.leases[part.group]
+            leases = [by_entry[entry] for entry in part.entries if entry in by_entry]
+            checks += [("export", faults), ("import", self.decode.import_pages(handoff, part.group, leases))]
             counts.append(count)
 
         def outcomes() -> Outcomes:
@@ -115,4 +121,4 @@ class Workers:
             found = (read_fault(faults, 0, work.request_id, stage) for stage, faults in checks)
             return [fault for fault in found if fault]
 
-        return self.decode.stamps, outcomes
+        return self.decode.stamps[0], outcomes

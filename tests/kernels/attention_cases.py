@@ -28,9 +28,16 @@ class Cache:
     def latent(self):
         return self.keys, self.table
 
-    def slots(self, row, length):
-        positions = np.arange(length)
+    def slots(self, row, length, windows=None):
+        positions = np.arange(0 if windows is None else max(length - windows[row], 0), length)
         return self.table[row, positions // 64] * 64 + positions % 64
+
+    def expire(self, window_starts):
+        """Fill what lies before each row's window with NaN, as if other rows had reused it."""
+        for row, start in enumerate(window_starts):
+            slots = self.slots(row, max(start, 0))
+            for pool in (self.keys, self.values):
+                pool[slots // 64, :, slots % 64] = np.nan
 
     def attend(self, q, slots, scale):
         """One token's `[heads, width]` queries over the given slots."""
@@ -49,16 +56,16 @@ class Cache:
             scale * q.astype(float) @ self.keys[slots // 64, 0, slots % 64].astype(float).T, 1
         )
 
-    def decode(self, q, lengths, scale):
-        return np.array([self.attend(q[r], self.slots(r, n), scale) for r, n in enumerate(lengths)])
+    def decode(self, q, lengths, scale, windows=None):
+        return np.array([self.attend(q[r], self.slots(r, n, windows), scale) for r, n in enumerate(lengths)])
 
-    def prefill(self, q, starts, counts, scale):
+    def prefill(self, q, starts, counts, scale, windows=None):
         seen = np.where(
             np.arange(q.shape[1]) < counts[:, None], starts[:, None] + np.arange(q.shape[1]) + 1, 0
         )
         return np.array(
             [
-                [self.attend(q[r, t], self.slots(r, n), scale) for t, n in enumerate(seen[r])]
+                [self.attend(q[r, t], self.slots(r, n, windows), scale) for t, n in enumerate(seen[r])]
                 for r in range(len(q))
             ]
         )
@@ -79,6 +86,19 @@ def random_cache(lengths, dtype, *, kv_heads=1, width, value_width=None):
             # A mean that is not zero, so that a biased sum shows.
             pool[slots // 64, :, slots % 64] = rng.normal(0.5, 1, (length, kv_heads, width))
     return cache
+
+
+def add_centre(cache, entries):
+    """Return a random centre as `paged_attention` takes it, and add it to the cache's keys in float64."""
+    rng = np.random.default_rng(2)
+    _, kv_heads, _, head_dim = cache.keys.shape
+    amplitudes = rng.normal(size=(kv_heads, head_dim)).astype(np.float32)
+    phases, rates = rng.integers(-(2**31), 2**31, (2, kv_heads, head_dim), np.int32)
+    cache.keys = cache.keys.astype(float)
+    for page, entry in zip(cache.table.ravel(), entries.ravel(), strict=True):
+        turns = phases[:, None] + (64.0 * entry + np.arange(64))[:, None] * rates[:, None]
+        cache.keys[page] += amplitudes[:, None] * np.cos(turns * np.pi / 2**31)
+    return entries, amplitudes, phases, rates
 
 
 def random_queries(*shape, dtype=np.float32):

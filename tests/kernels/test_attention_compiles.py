@@ -1,6 +1,5 @@
 """The attention kernels at real shapes, compiled to sm_90a. Run with `-s` to print the documented figures."""
 
-import functools
 import math
 
 import pytest
@@ -35,9 +34,11 @@ def pool(dtype, *page_shape):
     return jax.ShapeDtypeStruct((2**32 // math.prod(page_shape) + 1, *page_shape), dtype)
 
 
-def compile_cleanly(kernel, q_shape, *args):
+def compile_cleanly(kernel, q_shape, *args, **optional_arrays):
     q = jax.ShapeDtypeStruct(q_shape, jnp.bfloat16)
-    compiled, reports = compile_for_h100(functools.partial(kernel, scale=0.1), q, *args)
+    compiled, reports = compile_for_h100(
+        lambda args, optional_arrays: kernel(*args, **optional_arrays, scale=0.1), (q, *args), optional_arrays
+    )
     [report] = [report for report in reports if report.opcodes["HGMMA"]]  # the others merge splits
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     print(
@@ -90,6 +91,26 @@ def test_prefill(dtype, q_shape, kv_heads):
     pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
     report = compile_cleanly(prefill_attention, q_shape, *pools, ints(rows, 2048), ints(rows), ints(rows))
     assert_registers_can_be_traded(report)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "phase"),
+    [
+        pytest.param(FP8, "decode", id="fp8-decode"),
+        pytest.param(FP8, "prefill", id="fp8-prefill"),
+        pytest.param(BF16, "decode", id="bf16-decode", marks=pytest.mark.slowest),
+        pytest.param(BF16, "prefill", id="bf16-prefill", marks=pytest.mark.slowest),
+    ],
+)
+def test_windows(dtype, phase):
+    """At the shapes that leave the fewest registers."""
+    args = pool(dtype, 8, 64, 128), pool(dtype, 8, 128, 64), ints(2, 2048), ints(2)
+    if phase == "decode":
+        report = compile_cleanly(paged_attention, (2, 96, 128), *args, windows=ints(2))
+        assert_blocks_share_a_multiprocessor(report, 3)
+    else:
+        report = compile_cleanly(prefill_attention, (2, 1024, 32, 128), *args, ints(2), windows=ints(2))
+        assert_registers_can_be_traded(report)
 
 
 def test_latent_decode():

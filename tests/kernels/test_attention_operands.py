@@ -47,6 +47,8 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
         (paged_attention, UNTRANSPOSED, "values must be transposed"),
         (paged_attention, {"table": ints(2, 4)}, "table must be"),
         (paged_attention, {"lengths": f32(3)}, "lengths must be"),
+        (paged_attention, {"windows": ints(2)}, "windows must be"),
+        (prefill_attention, {"windows": f32(3)}, "windows must be"),
         (prefill_attention, {"q": f32(3, 4, 64)}, "rows, tokens, heads, head_dim"),
         (prefill_attention, {"starts": ints(3, 1)}, "starts must be"),
         (prefill_attention, {"splits": 30000}, "rows x splits"),
@@ -78,10 +80,18 @@ def test_default_splits_keep_most_of_the_gpu_busy():
 
 @pytest.mark.parametrize("lengths", [[131072] + [100] * 31, [4096] * 32, [0] * 31 + [1], [64, 0] * 16])
 def test_rows_are_split_by_their_true_lengths(lengths):
-    block_rows, first_blocks, counts, _ = map(np.asarray, plan_splits(np.int32(lengths), 2048, 264, None))
+    block_rows, first_blocks, counts = map(np.asarray, plan_splits(np.int32(lengths), 2048, 264, None)[:3])
     pages = np.ceil(np.array(lengths) / 64)
     assert block_rows[block_rows < 32].tolist() == np.repeat(np.arange(32), counts).tolist()
     assert (first_blocks == counts.cumsum() - counts).all() and len(block_rows) <= 264
     assert ((counts > 0) == (pages > 0)).all() and (counts <= pages).all()
     # No block has more than an even share, once each row has had a block for its remainder.
     assert (pages / np.maximum(counts, 1)).max() <= max(np.ceil(pages.sum() / (264 - 32)), 2)
+
+
+def test_rows_are_split_by_the_pages_in_their_windows():
+    lengths = np.int32([131072, 131072, 131072, 4096])
+    windows = np.int32([4096, 1, 0, 10**6])
+    windowed = plan_splits(lengths, 2048, 264, None, windows)
+    as_long_as_the_windows = plan_splits(np.minimum(lengths, windows), 2048, 264, None)
+    assert windowed.block_counts.tolist() == as_long_as_the_windows.block_counts.tolist() == [32, 1, 0, 32]

@@ -3,11 +3,21 @@ import functools
 import numpy as np
 import pytest
 
-jax = pytest.importorskip("jax", minversion="0.11.2")
+pytest.importorskip("jax", minversion="0.11.2")
 
-from pallas_kernels.attention_decode import paged_attention  # noqa: E402
-from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries  # noqa: E402
-from tests.kernels.harness import everywhere, no_races  # noqa: E402
+import jax
+
+from pallas_kernels.attention_decode import paged_attention
+from tests.kernels.attention_cases import (
+    BF16,
+    FP8,
+    add_centre,
+    assert_matches,
+    indices,
+    random_cache,
+    random_queries,
+)
+from tests.kernels.harness import everywhere, no_races
 
 
 @everywhere
@@ -31,17 +41,11 @@ def test_matches_float64(run, dtype, q_dtype, heads, kv_heads, head_dim, lengths
 @everywhere
 @pytest.mark.parametrize("head_dim", [64, pytest.param(128, marks=pytest.mark.slow)])
 def test_a_centre_is_added_at_each_keys_position(run, head_dim):
-    lengths, rng = (70, 3), np.random.default_rng(2)
+    lengths = (70, 3)
     cache, q = random_cache(lengths, FP8, kv_heads=2, width=head_dim), random_queries(2, 4, head_dim)
-    entries = np.int32([[5, 9000, 0], [17, 0, 0]])
-    amplitudes = rng.normal(size=(2, head_dim)).astype(np.float32)
-    phases, rates = rng.integers(-(2**31), 2**31, (2, 2, head_dim), np.int32)
-    centre = entries, amplitudes, phases, rates
-    actual = run(paged_attention, q, *cache.grouped, indices(*lengths), centre, scale=0.06, splits=1)
-    cache.keys = cache.keys.astype(float)
-    for page, entry in zip(cache.table.ravel(), entries.ravel(), strict=True):
-        turns = phases[:, None] + (64.0 * entry + np.arange(64))[:, None] * rates[:, None]
-        cache.keys[page] += amplitudes[:, None] * np.cos(turns * np.pi / 2**31)
+    stored = cache.grouped
+    centre = add_centre(cache, np.int32([[5, 9000, 0], [17, 0, 0]]))
+    actual = run(paged_attention, q, *stored, indices(*lengths), centre, scale=0.06, splits=1)
     assert_matches(actual, cache.decode(q, lengths, 0.06), FP8)
 
 

@@ -211,7 +211,7 @@ def _norm(case: Norm, interpret: bool) -> Workload:
 
 
 def _routing(case: Routing, interpret: bool) -> Workload:
-    shape = config.Experts(count=case.experts, top_k=case.top_k, width=1, layers=())
+    shape = config.Experts(count=case.experts, top_k=case.top_k, width=1)
 
     def weights(route: Callable[..., Any], logits: Array, first: Array) -> Array:
         return route(logits, None, shape, first, case.experts)[1]

@@ -46,14 +46,14 @@ class Deployment:
 
     def cut(self, layers: int, indexers: int = 1) -> "Deployment":
         """So many layers, all with experts if the model has any, of which the first few have an indexer."""
-        config, attention = self.config, self.config.attention
-        experts = config.experts and dataclasses.replace(config.experts, layers=tuple(range(layers)))
-        if isinstance(attention, LatentAttention) and attention.indexer:
-            indexer = dataclasses.replace(attention.indexer, layers=tuple(range(indexers)))
-            attention = dataclasses.replace(attention, indexer=indexer)
-        return dataclasses.replace(
-            self, config=dataclasses.replace(config, layers=layers, experts=experts, attention=attention)
-        )
+        first, experts = self.config.layer_configs[0], self.config.experts
+        first = later = dataclasses.replace(first, feed_forward=experts or first.feed_forward)
+        if isinstance(first.attention, LatentAttention) and first.indexer:
+            later = dataclasses.replace(
+                first, attention=dataclasses.replace(first.attention, reuses_selection=True)
+            )
+        layer_configs = (first,) * indexers + (later,) * (layers - indexers)
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, layer_configs=layer_configs))
 
     def program(self, rows: int) -> Program:
         with tempfile.TemporaryDirectory() as folder:
@@ -91,9 +91,9 @@ def _at_height(deployment: Deployment, rows: int, whole: bool, say: Callable[[st
 
     config, shallow, deep = deployment.config, program(deployment.cut(_FEW)), program(deployment.cut(_MORE))
     layer, indexer, more_indexers = each(deep.counts, shallow.counts), None, 0
-    if config.indexer:
+    if indexers := sum(one.indexer is not None for one in config.layer_configs):
         indexer = each(program(deployment.cut(_MORE, 1 + _MORE - _FEW)).counts, deep.counts)
-        more_indexers = len(config.indexer.layers) - 1
+        more_indexers = indexers - 1
     step: dict[str, int] = (
         program(deployment).counts
         if whole

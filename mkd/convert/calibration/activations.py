@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mkd.cache.check import unchecked_rows
-from mkd.cache.kv_cache import Cache, abstract_cache, allocate
+from mkd.cache.kv_cache import abstract_cache, allocate
 from mkd.checkpoint.exact import exact_setup, load_layer
 from mkd.checkpoint.source import Source
 from mkd.errors import CheckpointError, RequestError
 from mkd.model import decoder
-from mkd.model.context import Context
+from mkd.model.context import unchecked_contexts
 from mkd.text.prompt_rows import Document
 from mkd.text.tokenizer import Tokenizer
 
@@ -43,18 +42,20 @@ class ExactRun:
         self._source, self._setup = source, exact_setup(source.config, lossless_format)
         length = rows.shape[1]
         self._cache = abstract_cache(self._setup, 1, length, {})
-        table = unchecked_rows(jnp.int32([0]), jnp.int32([length]), length, length)
-        self._context = Context.create(table, self._setup, takes_notes=True)
+        starts, counts = jnp.int32([0]), jnp.int32([length])
+        self._contexts = unchecked_contexts(self._setup, starts, counts, length, length, takes_notes=True)
         embedding = load_layer(source, self._setup, None, only="embedding")["embedding"]
-        self._streams = [jax.jit(decoder.embed)(embedding, row, self._context) for row in rows]
+        self._streams = [jax.jit(decoder.embed)(embedding, row, self._contexts[0]) for row in rows]
         self.layers_done = 0
 
     def advance(self) -> Observed:
         layer = load_layer(self._source, self._setup, self.layers_done)
-        cached = allocate(Cache((self._cache.layers[self.layers_done],), self._cache.stamps)).layers[0]
+        cached = allocate(self._cache.replace(layers=(self._cache.layers[self.layers_done],))).layers[0]
         seen = []
         for row, stream in enumerate(self._streams):
-            self._streams[row], _, _, notes = decoder.run_layer(stream, layer, cached, self._context)
+            self._streams[row], _, _, notes = decoder.run_layer(
+                stream, layer, cached, self._contexts[self.layers_done]
+            )
             seen.append(notes)
         whole = jax.tree.map(lambda *parts: np.concatenate(parts), *seen)
         if not all(np.isfinite(array).all() for array in whole.values()):

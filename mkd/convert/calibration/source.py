@@ -101,8 +101,9 @@ class CalibratedSource:
 
     def _fit_cache(self, layer: int, observed: Observed) -> None:
         cached = {name: observed[name] for name in self.config.cached(layer)}
+        shape, rope = self.config.layer_configs[layer].attention, self.config.layer_configs[layer].rope
         if self._adds_balance:
-            name, shape, rope = next(iter(cached)), self.config.attention, self.config.rope
+            name = next(iter(cached))
             is_grouped = isinstance(shape, GroupedAttention)
             centre, balance = np.zeros_like(cached[name][0]), np.ones_like(cached[name][0])
             if self._has_integer_keys(layer):
@@ -112,8 +113,8 @@ class CalibratedSource:
                     balance = cache.balance(keys, cache.at_far_positions(observed["queries"], rope))
             self._vectors = {"key_centre": centre, "key_balance": balance}
             cached[name] = (cached[name] - centre) / balance
-        if isinstance(attention := self.config.attention, LatentAttention):
-            cached["latents"], cached["rotary"] = np.split(cached["latents"], [attention.kv_rank], axis=-1)
+        if isinstance(shape, LatentAttention):
+            cached["latents"], cached["rotary"] = np.split(cached["latents"], [shape.kv_rank], axis=-1)
         self.kv_scales |= {f"{layer}.{name}": cache.fp8_scale(values) for name, values in cached.items()}
 
     def _fit_attention(

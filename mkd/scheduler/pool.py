@@ -1,0 +1,150 @@
+"""One phase's pages on the host: an allocator for each cache group, and what each sequence holds of them."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+from mkd.base.arithmetic import ceil_div
+from mkd.cache.groups import CacheGroup
+from mkd.scheduler.allocator import Allocator, Lease
+
+Hits = list[range]  # for each cache group, the entries of a prompt whose pages the pool already has
+
+
+def first_miss(hits: Hits) -> int:
+    return min(found.stop for found in hits)
+
+
+class GroupHolding:
+    """One sequence's pages in one cache group.
+
+    Its row of the page table is built from the leases that it was granted. Nothing is read back from the
+    allocator or the device, which is what makes the check more than a tautology.
+    """
+
+    def __init__(self, allocator: Allocator, shared: Iterable[int] = (), first: int = 0) -> None:
+        """It starts with the `shared` pages, from entry `first` on."""
+        self.allocator, self.first = allocator, first
+        self.leases: dict[int, Lease] = {}  # by entry
+        # The same again, in the form that a table takes. Entries before the first are 0.
+        self.pages, self.generations = array("I", [0] * first), array("I", [0] * first)
+        for page in shared:
+            self._add(allocator.share(page))
+
+    @property
+    def end(self) -> int:
+        return len(self.pages)
+
+    def grow(self, end: int) -> None:
+        while self.end < end:
+            self._add(self.allocator.grant(after=self.leases.get(self.end - 1)))
+
+    def release_before(self, entry: int) -> None:
+        while self.first < entry:
+            self.allocator.release(self.leases.pop(self.first))
+            self.pages[self.first] = self.generations[self.first] = 0
+            self.first += 1
+
+    def release_from(self, entry: int) -> None:
+        # Last page first: a prefix's tail is of no use without its head, so the tail is evicted first.
+        for last in reversed(range(max(entry, self.first), self.end)):
+            self.allocator.release(self.leases.pop(last))
+        del self.pages[entry:], self.generations[entry:]
+
+    def _add(self, lease: Lease) -> None:
+        self.leases[self.end] = lease
+        self.pages.append(lease.page)
+        self.generations.append(lease.generation)
+
+
+class Pool:
+    """Every list here has an item for each cache group."""
+
+    def __init__(
+        self, groups: Sequence[CacheGroup], pages: Sequence[int], page_size: int, chunk: int, devices: int = 1
+    ) -> None:
+        """A step adds at most `chunk` tokens to a sequence. The pages may be divided among `devices`."""
+        self.groups, self.page_size = groups, page_size
+        self.allocators = [Allocator(count, devices) for count in pages]
+        self.most_pages = [group.most_pages(chunk, page_size) for group in groups]
+
+    @property
+    def in_use(self) -> int:
+        return sum(allocator.in_use for allocator in self.allocators)
+
+    def has_free(self, pages: Iterable[int]) -> bool:
+        return all(count <= len(one.free) for count, one in zip(pages, self.allocators, strict=True))
+
+    def longest_prefix(self, keys: Sequence[bytes]) -> Hits:
+        """The longest from which every group can go on. A window needs only that prefix's last pages."""
+        end = len(keys)
+        while True:
+            hits = self.pages_of(keys[:end], end * self.page_size)
+            if first_miss(hits) == end:
+                return hits
+            end = first_miss(hits)
+
+    def pages_of(self, keys: Sequence[bytes], cached: int) -> Hits:
+        """Of the pages that a sequence of so many tokens needs, those that are here, up to the first gap."""
+        hits = []
+        for group, allocator in zip(self.groups, self.allocators, strict=True):
+            first = group.first_entry(cached, self.page_size)
+            hits.append(range(first, first + len(allocator.lookup(keys[first:]))))
+        return hits
+
+    def pages_to_start(self, keys: Sequence[bytes], hits: Hits, tokens: int) -> list[int]:
+        """The free pages that a new `Holding` takes. A hit that nobody holds is one of them."""
+        needed = []
+        for allocator, found, most in zip(self.allocators, hits, self.most_pages, strict=True):
+            held = sum(
+                allocator.holders[page] > 0 for page in allocator.lookup(keys[found.start : found.stop])
+            )
+            needed.append(min(ceil_div(tokens, self.page_size) - found.start, most) - held)
+        return needed
+
+    def forget(self, keys: Sequence[bytes]) -> None:
+        for allocator in self.allocators:
+            allocator.forget(keys)
+
+
+class Holding:
+    """One sequence's pages in one pool."""
+
+    def __init__(self, pool: Pool, keys: Sequence[bytes], hits: Hits) -> None:
+        self.pool = pool
+        self.groups = [
+            GroupHolding(allocator, allocator.lookup(keys[found.start : found.stop]), found.start)
+            for allocator, found in zip(pool.allocators, hits, strict=True)
+        ]
+
+    def missing(self, tokens: int) -> list[int]:
+        """The pages that it lacks for so many tokens. A window takes the later ones only as it slides."""
+        end = ceil_div(tokens, self.pool.page_size)
+        return [
+            max(min(end, held.first + most) - held.end, 0)
+            for held, most in zip(self.groups, self.pool.most_pages, strict=True)
+        ]
+
+    def grow(self, tokens: int) -> bool:
+        """False, with nothing changed, if the pool has too few pages."""
+        missing = self.missing(tokens)
+        if not any(missing):
+            return True
+        if not self.pool.has_free(missing):
+            return False
+        for held, count in zip(self.groups, missing, strict=True):
+            held.grow(held.end + count)
+        return True
+
+    def slide(self, cached: int) -> None:
+        """Free the pages that no token after so many will read."""
+        for held, group in zip(self.groups, self.pool.groups, strict=True):
+            held.release_before(group.first_entry(cached, self.pool.page_size))
+
+    def publish(self, keys: Sequence[bytes], entries: range) -> None:
+        for held in self.groups:
+            for entry in range(max(entries.start, held.first), min(entries.stop, len(keys))):
+                held.allocator.publish(keys[entry], held.leases[entry])
+
+    def release(self) -> None:
+        for held in self.groups:
+            held.release_from(0)
