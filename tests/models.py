@@ -12,7 +12,9 @@ import mkd
 
 REFERENCE = Path(__file__).with_name("reference")
 TINY = REFERENCE / "tiny"
-FAMILIES = sorted(path.name for path in TINY.iterdir())
+WINDOWED = ["mistral_window", "qwen2_mixed"]  # the window is on every layer, and on two of three
+WINDOW = 13
+FAMILIES = sorted(path.name for path in TINY.iterdir() if path.name not in WINDOWED)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 F32 = mkd.Precision("f32", kv="f32")

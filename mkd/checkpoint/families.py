@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from mkd.checkpoint.fields import Fields
 from mkd.checkpoint.names import Naming, any_of, expert_names, fused_names
-from mkd.checkpoint.rope import parse_rope, rope_settings, stretched_positions
+from mkd.checkpoint.rope import parse_rope, rope_settings
+from mkd.checkpoint.windows import WindowedLayers, positions_and_windows
 from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, LayerConfig, Mlp, ModelConfig
 from mkd.errors import CheckpointError
 from mkd.text.chat.dialects import GLM, GRANITE, KIMI, QWEN, Dialect
@@ -28,6 +29,7 @@ class Family:
     biases_output: bool = True  # whether `attention_bias` covers the output projection
     has_multipliers: bool = False  # Granite's, for the embedding, attention, residuals and logits
     indexer_interleaves: bool = True  # whether its RoPE turns neighbours, and not the two halves
+    windowed: WindowedLayers = "none"
     # Of tool calls. Qwen's is also that of most fine-tunes, whatever their architecture.
     dialects: tuple[Dialect, ...] = QWEN
 
@@ -46,15 +48,19 @@ _MIXTRAL = Naming(
 _BESIDE_VISION = Naming(
     bodies=("language_model.model.", "model.language_model."), heads=("language_model.", "")
 )
-_QWEN = {"use_sliding_window": False}
+_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _GLM = {"rms_norm_eps": 1e-5}
 _DEEPSEEK = {"n_group": 8, "topk_group": 4, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
 
 FAMILIES = {
     "llama": Family("grouped", "none"),
-    "mistral": Family("grouped", "none", {"sliding_window": 4096}),
-    "qwen2": Family("grouped", "none", _QWEN | {"attention_bias": True}, biases_output=False),
-    "qwen3": Family("grouped", "none", _QWEN | {"head_dim": 128}, qk_norm="each head"),
+    "mistral": Family("grouped", "none", {"sliding_window": 4096}, windowed="listed or all"),
+    "qwen2": Family(
+        "grouped", "none", _QWEN | {"attention_bias": True}, biases_output=False, windowed="listed or upper"
+    ),
+    "qwen3": Family(
+        "grouped", "none", _QWEN | {"head_dim": 128}, qk_norm="each head", windowed="listed or upper"
+    ),
     "granitemoe": Family(
         "grouped",
         "mixtral",
@@ -65,12 +71,17 @@ FAMILIES = {
         dialects=(GRANITE, *QWEN),
     ),
     "mixtral": Family(
-        "grouped", "mixtral", {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, _MIXTRAL, "intermediate_size"
+        "grouped",
+        "mixtral",
+        {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+        _MIXTRAL,
+        "intermediate_size",
+        windowed="all",
     ),
     "olmoe": Family(
         "grouped", "qwen", {"rms_norm_eps": 1e-5}, expert_width="intermediate_size", qk_norm="all heads"
     ),
-    "qwen3_moe": Family("grouped", "qwen", _QWEN, qk_norm="each head"),
+    "qwen3_moe": Family("grouped", "qwen", _QWEN, qk_norm="each head", windowed="all"),
     "glm4_moe": Family("grouped", "deepseek", _GLM, rotated_fraction=0.5, biases_output=False, dialects=GLM),
     "deepseek_v2": Family("latent", "deepseek_v2", {"routed_scaling_factor": 1.0, "n_shared_experts": 2}),
     "deepseek_v3": Family("latent", "deepseek", _DEEPSEEK, dialects=(KIMI, *QWEN)),
@@ -114,8 +125,13 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         attentions = [dataclasses.replace(latent, reuses_selection=n not in selecting) for n in range(layers)]
     mlp, experts = Mlp(config.integer("intermediate_size")), _experts(config, family)
     sparse = _layers_with_experts(config, family, layers)
+    has_switch = "use_sliding_window" in family.defaults
+    positions, windows = positions_and_windows(
+        config, rotation, family.windowed, has_switch, is_sparse=family.attention == "sparse"
+    )
     layer_configs = tuple(
-        LayerConfig(attentions[n], rope, experts if experts and n in sparse else mlp) for n in range(layers)
+        LayerConfig(attentions[n], rope, experts if experts and n in sparse else mlp, windows[n])
+        for n in range(layers)
     )
 
     granite = config if family.has_multipliers else Fields({"attention_multiplier": softmax_scale})
@@ -125,7 +141,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         vocab=config.integer("vocab_size"),
         hidden=hidden,
         heads=heads,
-        max_positions=_positions(config, rotation),
+        max_positions=positions,
         norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         softmax_scale=granite.number("attention_multiplier", 1.0),
         layer_configs=layer_configs,
@@ -135,24 +151,6 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         residual_scale=granite.number("residual_multiplier", 1.0),
         logit_scale=1 / granite.number("logits_scaling", 1.0),
     )
-
-
-def _positions(config: Fields, rotation: Fields) -> int:
-    """Sliding windows are refused. One that spans the whole context never slides."""
-    config.only("use_sliding_window", False)
-    positions = config.integer("max_position_embeddings")
-    longest = max(positions, stretched_positions(rotation))
-    window = (
-        config.integer("sliding_window", longest) if config.get("use_sliding_window") is None else longest
-    )
-    if window < positions:
-        raise CheckpointError(
-            f"config.json has a sliding_window of {config.get('sliding_window')}, which mkd lacks; "
-            "it runs the model if max_position_embeddings is lowered to that"
-        )
-    if "sliding_attention" in config.texts("layer_types"):
-        raise CheckpointError("config.json's layer_types has sliding_attention, which mkd does not support")
-    return min(longest, window)
 
 
 def _grouped_attention(config: Fields, family: Family, hidden: int, heads: int) -> GroupedAttention:

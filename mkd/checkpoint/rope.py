@@ -47,6 +47,11 @@ def rope_settings(config: Fields, defaults: Mapping[str, Any]) -> dict[str, Any]
     return settings
 
 
+def has_rope_by_layer_type(config: Fields) -> bool:
+    sections = config.section("rope_scaling"), config.section("rope_parameters")
+    return any(isinstance(value, dict) for section in sections for value in section.values())
+
+
 def _section(config: Fields, key: str) -> _Found:
     section = config.section(key)
     if by_layer_type := [name for name, value in section.items() if isinstance(value, dict)]:

@@ -1,13 +1,14 @@
 """Write the tiny random checkpoints in tiny/, each with the logits that transformers gives for it.
 
     pip install torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0
-    python tests/reference/make_tiny.py
+    python tests/reference/make_tiny.py [folder names]
 
 mkd is not imported: weights are saved by transformers and packed by compressed-tensors.
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from safetensors.torch import load_file, save_file
 
 OUT = Path(__file__).with_name("tiny")
 VOCAB, TOKENS = 264, 45
+WINDOW, WINDOWED_TOKENS = 13, 90
 
 COMMON = {
     "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
@@ -64,6 +66,12 @@ MODELS = {
     "mistral": ("mistral", GQA | {"sliding_window": None}),
     "qwen2": ("qwen2", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", GQA),
+    "mistral_window": ("mistral", GQA | {"sliding_window": WINDOW}),
+    "qwen2_mixed": ("qwen2", {
+        "num_key_value_heads": 4, "tie_word_embeddings": True, "num_hidden_layers": 3,
+        "use_sliding_window": True, "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    }),
     "mixtral": ("mixtral", GQA | {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "olmoe": ("olmoe", {
         "num_key_value_heads": 2, "intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2,
@@ -115,7 +123,8 @@ def write_logits(folder):
     for name, module in model.named_modules():  # transformers fixes these at 1e-6; vLLM and SGLang do not
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = model.config.rms_norm_eps
-    tokens = np.random.default_rng(0).integers(256, size=TOKENS)
+    length = WINDOWED_TOKENS if getattr(model.config, "sliding_window", None) else TOKENS
+    tokens = np.random.default_rng(0).integers(256, size=length)
     logits = model(torch.tensor(tokens[None])).logits[0].numpy()
     np.savez(folder / "expected.npz", tokens=tokens, logits=logits)
 
@@ -181,10 +190,11 @@ def publish_as_kimi(folder, name, tensors):
 
 
 @torch.no_grad()
-def main():
-    shutil.rmtree(OUT, ignore_errors=True)
-    for name, (family, settings) in MODELS.items():
+def main(names):
+    for name in names:
+        family, settings = MODELS[name]
         folder = OUT / name
+        shutil.rmtree(folder, ignore_errors=True)
         write_random(folder, family, settings)
         encode = {"kimi_k2": block_fp8, "kimi_k25": packed_int4}.get(name)
         quantised = encode and requantise(folder, encode)
@@ -194,4 +204,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or MODELS)
