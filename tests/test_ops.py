@@ -363,6 +363,48 @@ def test_attention_reads_values_in_their_own_format(backend, keys, values):
     attention_case(backend, keys, 3, 8, 24, value_format=values)
 
 
+def expired(pages, table, firsts):
+    """With NaN in each row's slots before its first, wherever the format can hold one."""
+    arrays = {name: np.array(array, order="C") for name, array in pages.orient(pages.arrays).items()}
+    for array, (row, first) in itertools.product(arrays.values(), enumerate(firsts)):
+        entries, slots = np.divmod(np.arange(first), pages.page_size)
+        array.view(np.uint8)[table[row, entries], :, slots] = 0xFF
+    return pages.replace(arrays=jax.tree.map(jnp.asarray, pages.orient(arrays)))
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize(("format", "queries"), [("f32", 1), ("fp8", 1), ("bf16", 40), ("int4", 7)])
+def test_a_query_sees_its_window_and_no_nan_before_it(backend, format, queries):
+    # One token, part of a page, from a page's edge, several blocks, more than the row, and an empty row.
+    lengths, windows = np.int32([(50, 1), (61, 5), (80, 32), (600, 300), (45, 1000), (0, 0)]).T
+    counts, page_size, shape = np.minimum(lengths, queries), 16, (6, 640, 2, 32)
+    table = np.random.default_rng(0).permutation(6 * 40).reshape(6, 40).astype(np.int32)
+    keys, k = paged(backend, "keys", format, normal(0, *shape), table, lengths, page_size)
+    values, v = paged(backend, "values", format, normal(1, *shape), table, lengths, page_size)
+    q, starts = normal(2, 6, queries, 6, 32), lengths - counts
+    cached = [expired(pages, table, starts + 1 - windows) for pages in (keys, values)]
+    attend = jax.jit(lambda q, rows: backends.get(backend).attend(q, *cached, rows, 0.1))
+    rows = Rows(table, starts, counts, windows=windows, logsumexp=True)
+    mixed, logsumexps = map(np.asarray, attend(q, rows))
+
+    wanted = np.zeros(mixed.shape)
+    for row, query, head in np.ndindex(q.shape[:3]):
+        if query < counts[row]:
+            end = starts[row] + query + 1
+            seen = row, slice(max(end - windows[row], 0), end), head // 3
+            scores = k[seen] @ q[row, query, head] * 0.1
+            wanted[row, query, head] = scipy.special.softmax(scores) @ v[seen]
+            assert abs(logsumexps[row, query, head] - scipy.special.logsumexp(scores)) < 1e-5
+    assert_close(mixed, wanted, TOLERANCE[backend])
+    assert (logsumexps[-1] < -1e29).all()
+    if backend == "native":
+        for query in range(queries):
+            alone, _ = attend(
+                q[:, query, None], rows.replace(starts=starts + query, counts=counts.clip(0, 1))
+            )
+            np.testing.assert_array_equal(alone[:, 0], mixed[:, query])
+
+
 @pytest.mark.parametrize("backend", ["native", INTERPRET])
 @pytest.mark.parametrize("format", ["bf16", "fp8", "int8", "int4", "uint4"])
 def test_a_matrix_dequantises_in_any_backends_layout(backend, format):

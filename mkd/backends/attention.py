@@ -23,6 +23,8 @@ _QUERY_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
     """As `mkd.backends.xla.attend`, on the backend of the pages."""
     backend: Backend = keys.backend
+    if rows.windows is not None and isinstance(values, int):
+        raise Declined("latent attention has no sliding window; only grouped attention does")
     lacking = rows.options - backend.attention_options
     if declined := sorted(lacking - _COMPOSED):
         raise Declined(f"its attention_options do not include {' or '.join(declined)}")

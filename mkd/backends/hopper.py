@@ -24,6 +24,7 @@ from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.codes import pack_nibbles, unpack_int4
 from mkd.formats.gradients import refusing_gradients
 from mkd.formats.kv import BF16_KV, FP8_KV
+from mkd.formats.pages import ATTENTION_OPTIONS
 from mkd.formats.weights import BF16, F32, FP8_BLOCK, INT4_GROUPS, Float, FourBit, Fp8, Integer
 from pallas_kernels import matmul_few_rows, norm, routing
 from pallas_kernels.experts_decode import MOST_TOKENS, decode_experts
@@ -233,6 +234,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float,
 
 def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **options: Any) -> Any:
     cached = _codes(keys), _codes(values)
+    options["windows"] = rows.windows
     if q.shape[1] > 1:
         return _launch(kernels.prefill_attention, q, *cached, rows.pages, rows.starts, rows.counts, **options)
     if (centre := rows.key_centre) is not None:
@@ -332,7 +334,7 @@ def _backend(name: str, interpret: bool) -> Backend:
         route=bound(route),
         select=bound(select),
         attend=bound(attend),
-        attention_options=frozenset({"key_centre", "selected", "logsumexp"}),
+        attention_options=ATTENTION_OPTIONS,
         fastest_activations=fastest_activations,
         page_layout=page_layout,
         arrange=arrange,

@@ -109,11 +109,14 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
 
     - `key_centre`: each key is what the pages hold plus the centre at its position.
     - `selected`: each query sees those tokens and no others.
+    - `windows`: a query sees only so many positions, up to its own. What precedes them all may be NaN.
     - `logsumexp`: the result is a pair. The second, [rows, queries, heads], is the log of each query's sum of
       exponentials. For a query that sees no tokens that is finite, and below -1e29.
     """
     if rows.selected:
         return attend_gathered(attend, q, keys, values, rows, scale)
+    if rows.windows is not None:
+        rows = _from_first_window(rows, keys.page_size)
     row_count, queries, heads, width = q.shape
     kv_heads, page_size = keys.data.shape[1], keys.page_size
     value_width = values if isinstance(values, int) else values.width
@@ -141,9 +144,13 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
             places = slot_positions(in_block(entries, index), page_size).reshape(row_count, block)
             k += rows.key_centre.at(places).swapaxes(1, 2)
         v = k[..., :values] if isinstance(values, int) else read(values, index)
-        v = jnp.where((positions < lengths[:, None])[:, None, :, None], v, 0)
+        is_held, is_visible = positions < lengths[:, None], positions <= last_visible[..., None]
+        if rows.windows is not None:
+            is_held &= positions > (rows.starts - rows.windows)[:, None]
+            is_visible &= positions > (last_visible - rows.windows[:, None])[..., None]
+        v = jnp.where(is_held[:, None, :, None], v, 0)
         scores = jnp.einsum("rtkgd,rksd->rtkgs", q, k, precision="highest")
-        scores = jnp.where((positions <= last_visible[..., None])[:, :, None, None], scores, -jnp.inf)
+        scores = jnp.where(is_visible[:, :, None, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         mixed = jnp.einsum("rtkgs,rksd->rtkgd", weights, v, precision="highest")
@@ -156,6 +163,17 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     if not rows.logsumexp:
         return mixed
     return mixed, jnp.where(mass == 0, _NO_TOKENS, peak + jnp.log(mass)).reshape(mixed.shape[:-1])
+
+
+def _from_first_window(rows: Rows, page_size: int) -> Rows:
+    """The same rows without the pages that precede their windows, so that work follows the window."""
+    assert rows.windows is not None
+    skipped = jnp.maximum(rows.starts + 1 - rows.windows, 0) // page_size
+    kept = skipped[:, None] + jnp.arange(rows.pages.shape[1])
+    pages, entries = jax.tree.map(
+        lambda by_entry: jnp.take_along_axis(by_entry, kept, axis=1, mode="clip"), (rows.pages, rows.entries)
+    )
+    return rows.replace(pages=pages, entries=entries, starts=rows.starts - skipped * page_size)
 
 
 def route(

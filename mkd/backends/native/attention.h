@@ -17,7 +17,7 @@ struct Query {
   const float* vector;
   float* output;
   float* logsumexp;  // of its scores
-  int64_t length;  // tokens it may see
+  int64_t begin, length;  // it sees the positions from `begin` up to `length`
 };
 
 // What one head's keys lack, as `RotatingCentre` in Python describes it.
@@ -42,7 +42,7 @@ MKD_INLINE Floats Cosines(uint32_t first, uint32_t rate) {
 
 class Attention {
  public:
-  // Queries are of one row and one KV head, by rising length.
+  // Queries are of one row and one KV head, by rising `begin` and `length`.
   Attention(const Pages& keys, const Pages& values, int64_t value_width, std::vector<Query> queries, KeyCentre centre)
       : keys_(keys),
         values_(values),
@@ -72,7 +72,9 @@ class Attention {
   void Run(const int32_t* pages, int64_t head, float score_scale, float value_scale) {
     const int64_t count = queries_.size();
     thread_local Pages::Scratch key_scratch, value_scratch;
-    for (int64_t start = 0; start < queries_.back().length; start += keys_.page_size, ++pages) {
+    const int64_t skipped = queries_.front().begin / keys_.page_size;
+    pages += skipped;
+    for (int64_t start = skipped * keys_.page_size; start < queries_.back().length; start += keys_.page_size, ++pages) {
       const int64_t next_page = pages[start + keys_.page_size < queries_.back().length];
       const int64_t used = std::min(keys_.page_size, queries_.back().length - start);
       const Lines keys = keys_.View(*pages, next_page, head, used, true, key_scratch);
@@ -109,15 +111,19 @@ class Attention {
   template <int R>
   void AddPage(Lines keys, Lines values, int64_t start, int64_t first, float score_scale) {
     const int64_t slots = std::min(keys_.page_size, queries_[first + R - 1].length - start);
-    if (slots <= 0) return;
+    const int64_t unseen = std::max<int64_t>(queries_[first].begin - start, 0);  // by the whole tile
+    if (slots <= unseen) return;
     WithFormat(keys_.view_format(),
                [&](auto format) { Score<decltype(format)::value, R>(keys, slots, first, score_scale); });
     float decays[R];
     for (int r = 0; r < R; ++r) {
       const int64_t visible = std::clamp<int64_t>(queries_[first + r].length - start, 0, slots);
+      const int64_t hidden = std::clamp<int64_t>(queries_[first + r].begin - start, 0, slots);
+      std::fill_n(&weights_[r * padded_slots_], hidden, -INFINITY);
       decays[r] = ScoresToWeights(first + r, &weights_[r * padded_slots_], visible, slots);
     }
-    WithFormat(values_.view_format(), [&](auto format) { Mix<decltype(format)::value, R>(values, slots, first, decays); });
+    WithFormat(values_.view_format(),
+               [&](auto format) { Mix<decltype(format)::value, R>(values, unseen, slots, first, decays); });
   }
 
   template <Format F, int R>
@@ -138,14 +144,16 @@ class Attention {
     }
   }
 
+  // The `unseen` slots may hold NaN, so a weight of zero would not keep them out.
   template <Format F, int R>
-  __attribute__((noinline)) void Mix(Lines values, int64_t slots, int64_t first, const float* decays) {
+  __attribute__((noinline)) void Mix(Lines values, int64_t unseen, int64_t slots, int64_t first, const float* decays) {
     const float* weights[R];
-    for (int r = 0; r < R; ++r) weights[r] = &weights_[r * padded_slots_];
+    for (int r = 0; r < R; ++r) weights[r] = &weights_[r * padded_slots_ + unseen];
+    values.data += unseen * values.stride;
     for (int64_t column = 0; column < mixed_width_; column += kPanel) {
       float* mixed = &mixed_[first * padded_width_ + column];
       Floats sums[R][2] = {};
-      Accumulate<F, R>(weights, values, column, slots, sums);
+      Accumulate<F, R>(weights, values, column, slots - unseen, sums);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         MKD_UNROLL for (int half = 0; half < 2; ++half) {
           float* to = mixed + r * padded_width_ + half * kLanes;
