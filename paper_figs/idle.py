@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 
 from mkd.bench import machine
 from mkd.bench.workload import medians_and_ranges
@@ -14,7 +15,7 @@ from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Import, InFlight, Prediction, Row, Step
 
 REPEATS, FAKE_STEP_SECONDS = 7, 0.005
-PREDICTION = Prediction(1, 0.0, Receipt(0, 0, 0, 0, 0))
+PREDICTION = Prediction([1], [0.0], Receipt(0, 0, 0, 0, 0))
 
 
 class Clockwork:
@@ -35,7 +36,7 @@ class Clockwork:
 
         return InFlight(work, wait, lambda: time.perf_counter() >= done_at)
 
-    def export(self, source: Row, first_entry: int) -> list:
+    def export(self, source: Row, first_entries: Sequence[int]) -> list:
         return []
 
     def reset(self) -> None:

@@ -25,20 +25,24 @@ ALL_KINDS = mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS
 
 
 @functools.cache
-def _idle_engine():
-    return tiny(pages=POOL, max_batch=1, prefix_cache=False, overlap=False)
+def _idle_engine(model):
+    return tiny(model, pages=POOL, max_batch=1, prefix_cache=False, overlap=False)
 
 
 @functools.cache
-def solo(prompt, setting):
-    return _idle_engine().generate(
+def solo(model, prompt, setting):
+    return _idle_engine(model).generate(
         PROMPTS[prompt], max_tokens=MOST_TOKENS, ignore_eos=True, **SETTINGS[setting]
     )
 
 
+def leases_of(holding):
+    return {(group, lease) for group, held in enumerate(holding.groups) for lease in held.leases.values()}
+
+
 class Churn:
-    def __init__(self, llm):
-        self.llm = llm
+    def __init__(self, model="granitemoe", **options):
+        self.model, self.llm = model, tiny(model, pages=POOL, max_batch=4, **options)
         self.live = {}  # request: its output when alone
         self.excuses = collections.Counter()  # faults that each request may still report
         self.must_fault = {}  # request: the holding that was damaged
@@ -50,7 +54,7 @@ class Churn:
         request = self.llm.submit(
             PROMPTS[prompt], max_tokens=max_tokens, ignore_eos=True, group=group, **SETTINGS[setting]
         )
-        self.live[request] = solo(prompt, setting)
+        self.live[request] = solo(self.model, prompt, setting)
         self.tally["requests"] += 1
 
     def pick(self, index):
@@ -82,14 +86,16 @@ class Churn:
         def watched_launch(work, launch=scheduler.device.launch):
             if isinstance(work, Import) and work.request_id in self.will_lose:
                 self.will_lose.remove(work.request_id)
-                self.lost.update(work.leases)
+                self.lost.update(
+                    (group, lease) for group, leases in enumerate(work.leases) for lease in leases.values()
+                )
             return launch(work)
 
         def watched_record(launched, record=scheduler._record):
             rows = launched.work.rows if launched.work.phase == "decode" else ()
             holdings = {state.request: state.holding for state in map(scheduler.stages.owner, rows) if state}
             # Pages that never landed affect whoever has been given them to share by now.
-            self.excuses.update(r for r, holding in holdings.items() if self.lost & set(holding.leases))
+            self.excuses.update(r for r, holding in holdings.items() if self.lost & leases_of(holding))
             damaged = {
                 r: len(r.faults) for r, holding in holdings.items() if holding is self.must_fault.get(r)
             }
@@ -116,13 +122,10 @@ class Churn:
                 self.tally.update({request.finish_reason: 1, "tokens": count, "caught": len(request.faults)})
                 for record in (self.live, self.excuses, self.must_fault):
                     record.pop(request, None)
-        for pool in (self.llm._stages.prefill_allocator, self.llm._stages.decode_allocator):
-            leases = [
-                lease
-                for state in self.llm._stages.live.values()
-                if state.holding and state.holding.allocator is pool
-                for lease in state.holding.leases
-            ]
+        stages = self.llm._stages
+        holdings = [held for state in stages.live.values() if state.holding for held in state.holding.groups]
+        for pool in (*stages.prefill_pool.allocators, *stages.decode_pool.allocators):
+            leases = [lease for held in holdings if held.allocator is pool for lease in held.leases.values()]
             held = collections.Counter(
                 page for page, generation in leases if pool.generations[page] == generation
             )
@@ -136,12 +139,9 @@ class Churn:
         assert not self.live and self.llm.stats().pages_in_use == 0
 
 
-def soak(on_fault, faults, reallocations, seed):
-    churn, dice = (
-        Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault, prefill_chunk=32)),
-        random.Random(seed),
-    )
-    pool = churn.llm._stages.decode_allocator
+def soak(on_fault, faults, reallocations, seed, model="granitemoe"):
+    churn, dice = Churn(model, on_fault=on_fault, prefill_chunk=32), random.Random(seed)
+    pool = churn.llm._stages.decode_pool.allocators[-1]
     while churn.tally["caught"] < faults or pool.grants - POOL < reallocations:
         while len(churn.live) < 6:
             churn.submit(
@@ -170,9 +170,10 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=10_000)
     parser.add_argument("--reallocations", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", default="granitemoe", help="a folder of tests/reference/tiny")
     asked = parser.parse_args()
     tallies = {
-        policy: soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed)
+        policy: soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed, asked.model)
         for policy in ("abort", "replay")
     }
     print(json.dumps({"by_policy": tallies, "machine": machine.describe()}))

@@ -28,13 +28,13 @@ def test_the_engine_passes_its_experts_as_windows_and_gets_the_same_bits():
     llm = tiny()
     worker = llm._workers.decode
     assert isinstance(worker.packed.unpack().layers[1]["expert_up"].scales, Window)
-    table = page_table([], 1, llm.sizes.table_width)
+    table = page_table([], 1, 1, llm.sizes.table_width).of_group(0)
     table.generations[0, 0] = table.counts[0] = 1
     cache, tokens = mkd.new_cache(llm.decode_weights, 2, PAGE), np.int32([7])
     _, plain = jax.jit(mkd.decode_step)(llm.decode_weights, cache, table, tokens)
     assert plain.tokens[0] >= 0
-    row = Row(table.pages[0].tobytes(), table.generations[0].tobytes(), b"", 0, (7,), wants_logits=True)
-    np.testing.assert_array_equal(worker.launch([row])[1]()[0].logits, plain.logits[0])
+    row = Row((table.pages[0].tobytes(),), (table.generations[0].tobytes(),), b"", 0, (7,), wants_logits=True)
+    np.testing.assert_array_equal(worker.launch([row])[1]()[0].logits, plain.logits)
 
 
 def test_the_arena_lasts_as_long_as_a_weight_and_no_longer():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mkd
+from mkd.cache.payload import Part
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.scheduler.allocator import Allocator, Lease
 from mkd.scheduler.scheduler import Scheduler
@@ -69,7 +70,7 @@ def test_a_fault_that_recurs_aborts_and_its_record_has_both_stamps():
     request = llm.submit(VICTIM, **LONG)
     for _ in range(2):
         llm.step()
-        lease = state_of(llm, request).holding.leases[-1]
+        lease = state_of(llm, request).lease_of(len(VICTIM))
         inject(llm, request, "stale_page")
         llm.step()
     assert (request.finish_reason, len(request.faults)) == ("aborted", 2)
@@ -137,13 +138,13 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
     llm = tiny(pages=POOL, prefix_cache=False)
     cancelled = llm.submit(NEIGHBOUR, **LONG)
     llm.step()
-    old = list(state_of(llm, cancelled).holding.leases)
+    old = [state_of(llm, cancelled).lease_of(0)]
     llm.cancel(cancelled)
     successor = llm.submit(VICTIM, **LONG)
     llm.step()
-    assert old[0].page in [lease.page for lease in state_of(llm, successor).holding.leases]
-    blank, _, _ = llm._workers.prefill.export_pages(None, range(1), llm.decode_weights)
-    refused = llm._workers.decode.import_pages(blank.replace(lengths=np.uint32([PAGE])), old[:1])
+    assert old[0].page in state_of(llm, successor).holding.groups[0].pages
+    blank, _, _ = llm._workers.prefill.export_pages(None, Part(0, range(1)), llm.decode_weights)
+    refused = llm._workers.decode.import_pages(blank.replace(lengths=np.uint32([PAGE])), 0, old)
     assert mkd.FAULT_KINDS[int(refused.codes[0])] == "fence"
     assert llm.wait(successor) == solo[0]
 
@@ -153,7 +154,7 @@ def free_early(monkeypatch):
 
     def buggy(self, state, *rest):
         if len(state.request.token_ids) == 3:
-            state.holding.allocator.release(state.holding.leases[0])
+            state.holding.groups[0].allocator.release(state.lease_of(0))
         advance(self, state, *rest)
 
     monkeypatch.setattr(Scheduler, "_advance", buggy)
@@ -162,13 +163,13 @@ def free_early(monkeypatch):
 def grant_twice(monkeypatch, same_lease):
     grant = Allocator.grant
 
-    def buggy(self, *after):
+    def buggy(self, after=None):
         if self.grants % 5 == 4 and (held := [page for page, count in enumerate(self.holders) if count]):
             self.grants += 1
             self.generations[held[0]] += not same_lease
             self.holders[held[0]] = self.holders[held[0]] + 1 if same_lease else 1
             return Lease(held[0], self.generations[held[0]])
-        return grant(self, *after)
+        return grant(self, after)
 
     monkeypatch.setattr(Allocator, "grant", buggy)
 

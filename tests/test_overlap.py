@@ -72,17 +72,19 @@ def test_a_step_is_launched_before_the_last_is_read_with_one_upload_and_one_down
 
 def test_what_goes_up_arrives_field_for_field():
     pages, generations, digests = (np.uint32(words).tobytes() for words in ([3, 1], [7, 2**32 - 1], [9]))
-    row = Row(pages, generations, digests, 5, (4, -2), draw=Draw(0.5, 0.25, 6, (8, 2**31)), forced=11)
-    inputs = layout.inputs_layout(table_width=3, chunk=2)
+    row = Row(
+        (pages,), (generations,), digests, 5, (4, -2), draw=Draw(0.5, 0.25, 6, (8, 2**31)), forced=(11,)
+    )
+    inputs = layout.inputs_layout("decode", groups=1, table_width=3, chunk=2)
     words = jax.device_put(layout.write_inputs([row._replace(wants_logits=True)], 2, inputs))
     table, sampler, tokens, wants_logits = jax.tree.map(
         np.ndarray.tolist, jax.device_get(layout.read_inputs(words, inputs))
     )
     blank = [0, 0, 0]
     assert table == mkd.PageTable(
-        [[3, 1, 0], blank], [[7, 2**32 - 1, 0], blank], [[9, 0, 0], blank], [5, 0], [2, 0]
+        [[[3, 1, 0]], [blank]], [[[7, 2**32 - 1, 0]], [blank]], [[9, 0, 0], blank], [5, 0], [2, 0]
     )
-    assert sampler == mkd.Sampler([0.5, 0], [0.25, 1], [6, 0], [[8, 2**31], [0, 0]], [11, -1])
+    assert sampler == mkd.Sampler([0.5, 0], [0.25, 1], [6, 0], [[8, 2**31], [0, 0]], [[11, -1], [-1, -1]])
     assert (tokens, wants_logits) == ([[4, -2], [0, 0]], [True, False])
 
 

@@ -7,7 +7,8 @@ import scipy.stats
 
 import mkd
 from mkd import backends
-from mkd.cache.check import check
+from mkd.cache.check import check, commit
+from mkd.cache.groups import CacheGroup
 from mkd.cache.kv_cache import abstract_cache
 from mkd.model.sampler import least_limit_by_digits, sample
 from mkd.scheduler.work import page_table
@@ -59,11 +60,18 @@ RULES = {
     "past the table": (APPENDS, ([0, 1], [1, 1], [FULL, HALF], 4, 1), "none", "length"),
     "negative length": (PADDING, ([3, 0], [9, 0], [0, 0], -1, 1), "none", "length"),
     "an old lease cannot start a page": (APPENDS, ([2, 0], [4, 0], [0, 0], 0, 1), "none", "fence"),
+    "nor can no lease": (APPENDS, ([3, 0], [0, 0], [0, 0], 0, 1), "none", "fence"),
     "two writers": (STARTS, STARTS, "conflict", "conflict"),
     "a page restarted under its reader": (APPENDS, ([0, 0], [2, 0], [0, 0], 0, 1), "conflict", "none"),
     "a faulted row claims nothing": (APPENDS, ([2, 0], [3, 9], [0, 0], 2, 1), "none", "generation"),
 }
-checker = jax.jit(lambda t: check(t, STAMPS, np.int32([[8], [8]]), 2, "decode", "full"))
+
+
+@jax.jit
+def checker(table):
+    verdict = check(table, [STAMPS], [CacheGroup((0,))], 1, 2, "full")
+    (stamps,) = commit(verdict, [STAMPS], np.int32([[8], [8]]), table.counts, "decode", "full")
+    return verdict.tables[0], verdict.faults, stamps
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -112,7 +120,7 @@ def test_no_step_copies_the_pool(family, backend):
     source, pool = (
         abstract_cache(w.setup, pages, PAGE, {}) for w in (llm.prefill_weights, llm.decode_weights)
     )
-    one_row, entries = page_table([], 1, 12), np.arange(4, dtype=np.int32)
+    one_row, entries = page_table([], 1, 1, 12), np.arange(4, dtype=np.int32)
     export = jax.jit(lambda cache: mkd.export_pages(cache, one_row, entries, pool)[0])
     calls = [
         (

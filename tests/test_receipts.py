@@ -57,7 +57,7 @@ def exchanging(field):
 
 
 def changing_logits(change):
-    """On their way down from the device, [rows, vocab]."""
+    """On their way down from the device, [rows, choices, vocab]."""
 
     def plant(patch, first, second):
         right = Worker._outcomes
@@ -80,10 +80,10 @@ def swap_holdings(patch, first, second):
 
 
 def feed_the_previous_token(patch, first, second):
-    right = RequestState.token_at
-    patch.setattr(RequestState, "token_at", lambda request, position: right(request, position - 1))
-    # A step ahead would otherwise take its tokens from the device.
-    patch.setattr(scheduler, "result_of_row", lambda row: (first, second)[row].request.token_ids[-1])
+    right = RequestState.decode_row
+    patch.setattr(
+        RequestState, "decode_row", lambda state, start, _: right(state, start, state.tokens_at(start - 1, 1))
+    )
 
 
 def feed_back_another_rows_token(patch, first, second):
@@ -91,15 +91,15 @@ def feed_back_another_rows_token(patch, first, second):
 
 
 def swap_whole_rows(patch, first, second):
-    right, other = RequestState.row, {first: second, second: first}
+    right, other = RequestState.decode_row, {first: second, second: first}
 
-    def swapped(request, tokens, *rest):
+    def swapped(request, start, tokens):
         source = other[request] if other[request].holding else request
         if tokens[0] >= 0:
-            tokens = [source.token_at(source.computed)]
-        return right(source, tokens, *rest)._replace(request_id=request.id, attempt=request.attempt)
+            tokens = source.tokens_at(source.computed, 1)
+        return right(source, start, tokens)._replace(request_id=request.id, attempt=request.attempt)
 
-    patch.setattr(RequestState, "row", swapped)
+    patch.setattr(RequestState, "decode_row", swapped)
 
 
 def repeat_the_last_results(patch, first, second):
@@ -119,13 +119,13 @@ BUGS = {
     "whole rows of twins swapped": (swap_whole_rows, "twins"),
     "results reversed": (changing_outcomes(lambda outcomes: outcomes[::-1]), "strangers"),
     "results of twins reversed": (changing_outcomes(lambda outcomes: outcomes[::-1]), "twins"),
-    "tokens reversed but not receipts": (exchanging("token"), "strangers"),
-    "log-probabilities reversed": (exchanging("logprob"), "strangers"),
+    "tokens reversed but not receipts": (exchanging("tokens"), "strangers"),
+    "log-probabilities reversed": (exchanging("logprobs"), "strangers"),
     "an earlier step's results": (repeat_the_last_results, "strangers"),
     "sampling settings reversed": (reversing_rows("sampler"), "strangers"),
     "seeds of twins reversed": (reversing_rows("sampler"), "twins"),
     "sampling forgotten": (changing_rows(lambda row: row._replace(draw=None)), "twins"),
-    "a token forced by mistake": (changing_rows(lambda row: row._replace(forced=7)), "strangers"),
+    "a token forced by mistake": (changing_rows(lambda row: row._replace(forced=(7,))), "strangers"),
 }
 LOGIT_BUGS = {
     "a row does not ask for them": changing_rows(lambda row: row._replace(wants_logits=False)),
@@ -174,6 +174,49 @@ def test_the_host_gets_a_rows_own_logits_or_a_fault(bug, pair):
     assert is_wrong(run(pair, "off", LOGIT_BUGS[bug]), clean)
     assert not is_wrong(checked, clean)
     assert [[fault.kind for fault in out.faults] for out in checked] == [["receipt"], ["receipt"]]
+
+
+def changing_known_rows(change):
+    return changing_rows(lambda row: change(row) if row.start and len(row.tokens) > 1 else row)
+
+
+def swap_two(values):
+    return (*values[:2], values[3], values[2], *values[4:])
+
+
+KNOWN_TOKEN_BUGS = {
+    "two tokens swapped": changing_known_rows(
+        lambda row: row._replace(
+            tokens=swap_two(row.tokens), forced=(*swap_two(row.tokens)[1:], row.forced[-1])
+        )
+    ),
+    "log-probabilities shifted": changing_outcomes(
+        lambda outcomes: [one._replace(logprobs=np.roll(one.logprobs, 1).tolist()) for one in outcomes]
+    ),
+    "logits shifted": changing_logits(lambda logits: np.roll(logits, 1, axis=1)),
+    "the first result lost": changing_outcomes(
+        lambda outcomes: [
+            one._replace(tokens=one.tokens[1:], logprobs=one.logprobs[1:], logits=one.logits[1:])
+            if one.tokens[1:]
+            else one
+            for one in outcomes
+        ]
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", KNOWN_TOKEN_BUGS)
+def test_a_planted_bug_in_a_step_of_known_tokens_corrupts_a_score_unless_the_check_is_on(bug, monkeypatch):
+    def score(integrity):
+        llm = tiny(pages=12, integrity=integrity, prefix_cache=False, prefill_chunk=32)
+        scored = llm.score(random_prompt(0, 12), random_prompt(1, 20), logits=True)
+        return scored.logprobs, scored.logits.tobytes()
+
+    clean = score("full")
+    KNOWN_TOKEN_BUGS[bug](monkeypatch, None, None)
+    assert score("off") != clean
+    with pytest.raises(mkd.PageFault, match="receipt fault in decode"):
+        score("full")
 
 
 def test_a_score_from_damaged_logits_raises_even_in_prefill(monkeypatch):

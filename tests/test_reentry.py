@@ -113,9 +113,9 @@ def test_looking_after_an_interrupt_repairs_nothing(llm):
     request = llm.submit("Other", max_tokens=9, ignore_eos=True)
     llm.step()
     assert interrupted(llm.step, 60)
-    allocator = llm._stages.decode_allocator
+    pool = llm._stages.decode_pool
     stats = llm.stats()
     assert (stats.waiting, stats.running, stats.pages_in_use, llm.pages()) == (1, 0, 0, ())
     assert "Engine(" in repr(llm) and llm.describe() and llm._repr_html_() and llm.stats() == stats
-    assert llm._stages.decode_allocator is allocator
+    assert llm._stages.decode_pool is pool
     assert llm.wait(request) == llm.generate("Other", max_tokens=9, ignore_eos=True)

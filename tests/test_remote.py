@@ -37,7 +37,7 @@ LONG = {"max_tokens": 6, "ignore_eos": True}
 
 def request_for(prompt):
     keys = [bytes(prompt[:end]) for end in range(2, len(prompt) + 1, 2)]
-    return PrefillRequest(0, 0, prompt, keys, "", range(0), None, -1, False, threading.Event())
+    return PrefillRequest(0, 0, prompt, keys, "", [range(0)], None, [], False, threading.Event())
 
 
 def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down():
@@ -250,12 +250,15 @@ def check_refusals(cluster, folder, tmp_path):
         "client": "",
         "seconds": 1,
         "prompt": [1],
-        "first_entry": 0,
+        "first_entries": [0],
         "forced": [],
         "wants_logits": False,
     }
     for sampling in (None, {"max_tokens": 9}, {"top_p": 7}):
         assert server.call("/prefill", json.dumps(ask | {"sampling": sampling}).encode(), KEY)[0] == 400
+    for entries in (0, [], [0, 0], [-1]):
+        wrong = json.dumps(ask | {"sampling": {}, "first_entries": entries}).encode()
+        assert "first_entries" in server.call("/prefill", wrong, KEY)[1]
     assert "this is a prefill process" in server.call("/v1/completions", b"{}", KEY)[1]
     for process in (psutil.Process(), psutil.Process(server.process.pid)):
         assert {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"} == {"127.0.0.1"}

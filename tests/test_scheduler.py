@@ -1,4 +1,4 @@
-"""The scheduler against a fake device, whose next token is the sum of a row's tokens modulo 100.
+"""The scheduler against a fake device, whose next token is the sum of the tokens that it sees modulo 100.
 
 It keeps real tokens in its pages and reads them through the work's table, so a wrong page gives a wrong sum.
 """
@@ -11,7 +11,8 @@ import struct
 import pytest
 
 from mkd.cache.digest import token_hash
-from mkd.cache.receipt import NOT_FORCED, Receipt, seal
+from mkd.cache.groups import CacheGroup
+from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, seal
 from mkd.errors import Fault
 from mkd.scheduler.request import Request
 from mkd.scheduler.scheduler import Scheduler
@@ -28,30 +29,30 @@ def words(data):
 
 
 class Summing:
-    def __init__(self):
+    def __init__(self, sizes):
+        self.sizes, self.windows = sizes, [group.window or 999 for group in sizes.cache_groups]
         self.log, self.failing, self.ids = [], set(), itertools.count()
         self.unread, self.unread_at_each_wait, self.is_prefill_ready = 0, [], True
         self.reset()
 
     def reset(self):
-        self.slots = {"prefill": {}, "decode": {}}  # (page, slot): (token, the phase that wrote it)
+        self.slots = {"prefill": {}, "decode": {}}  # (cache group, page, slot): (token, digest)
 
     def launch(self, work):
         if isinstance(work, Import):
-            self.log.append(("handoff", work.request_id, len(work.leases)))
-            for entry, lease in enumerate(work.leases, start=work.first_entry):
-                for slot in range(PAGE):
-                    self.slots["decode"][lease.page, slot] = self.slots["prefill"].get(
-                        (words(work.source.pages)[entry], slot)
-                    )
+            self.log.append(("handoff", work.request_id, sum(map(len, work.leases))))
+            for group, leases in enumerate(work.leases):
+                for (entry, lease), slot in itertools.product(leases.items(), range(PAGE)):
+                    source = group, words(work.source.pages[group])[entry], slot
+                    self.slots["decode"][group, lease.page, slot] = self.slots["prefill"].get(source)
             return InFlight(work, list, lambda: True)
         rows = [
             row._replace(tokens=[self.chosen[~t] if t < 0 else t for t in row.tokens]) for row in work.rows
         ]
         self.log.append((work.phase, {row.request_id: row.tokens for row in rows}))
         outcomes = [self.run(work.phase, row) for row in rows]
-        if work.phase == "decode":
-            self.chosen = [getattr(outcome, "token", 0) for outcome in outcomes]
+        if work.phase == "decode" and len(rows[0].tokens) == 1:
+            self.chosen = [getattr(outcome, "tokens", [0])[0] for outcome in outcomes]
         self.unread += 1
         return InFlight(work, lambda: self.read(outcomes), lambda: self.is_prefill_ready)
 
@@ -67,35 +68,50 @@ class Summing:
         if row.request_id in self.failing:
             self.failing.remove(row.request_id)
             return Fault(row.request_id, "digest", phase)
-        slots, length = self.slots[phase], row.start + len(row.tokens)
-        places = [(int(words(row.pages)[position // PAGE]), position % PAGE) for position in range(length)]
-        slots.update(zip(places[row.start :], ((token, phase) for token in row.tokens), strict=True))
-        cached = [slots[place] for place in places]
-        token = sum(token for token, _ in cached) % 100
-        digest = sum(token_hash(one, at, writer) for at, (one, writer) in enumerate(cached)) % 2**32
-        page, generation = places[-1][0], int(words(row.generations)[(length - 1) // PAGE])
-        sealed = seal(page, digest, 0, NOT_FORCED, token, HALF)
-        return Prediction(token, -0.5, Receipt(page, generation, digest, length, sealed))
+        slots, chosen, length = self.slots[phase], [], row.start + len(row.tokens)
+
+        def place(group, position):
+            assert words(row.generations[group])[position // PAGE], "this page has been freed"
+            return group, words(row.pages[group])[position // PAGE], position % PAGE
+
+        digest = slots[place(0, row.start - 1)][1] if row.start else 0
+        for position, token in enumerate(row.tokens, row.start):
+            digest, total = (digest + token_hash(token, position, phase)) % 2**32, 0
+            for group, window in enumerate(self.windows):
+                slots[place(group, position)] = token, digest
+                total += sum(slots[place(group, at)][0] for at in range(position + 1)[-window:])
+            chosen.append(total % 100)
+        chosen = [*row.forced, *(chosen if phase == "decode" else chosen[-1:])[len(row.forced) :]]
+        assert phase == "prefill" or list(row.tokens[1:]) == chosen[:-1]
+        forced = itertools.chain(row.forced, itertools.repeat(NOT_FORCED))
+        choices = sum(choice_word(at, next(forced), token, HALF, 0) for at, token in enumerate(chosen))
+        page, generation = place(0, length - 1)[1], words(row.generations[0])[(length - 1) // PAGE]
+        receipt = Receipt(page, generation, digest, length, seal(page, digest, 0, choices))
+        return Prediction(chosen, [-0.5] * len(chosen), receipt)
 
 
 def scheduler_with(*prompts, new=3, pages=20, batch=4, chunk=4, replay=False, group=None, **modes):
-    sizes = Sizes(
-        PAGE, modes.pop("prefill_pages", 20), pages, 40, batch, chunk, 100, modes.pop("budget", None)
-    )
+    groups = tuple(CacheGroup((layer,), window) for layer, window in enumerate(modes.pop("windows", [None])))
+    budget, prefill_pages = modes.pop("budget", None), modes.pop("prefill_pages", 20)
+    sizes = Sizes(PAGE, prefill_pages, pages, 99, batch, chunk, 100, budget, cache_groups=groups)
     modes = {"overlap": False, "prefix_cache": True, "check_receipts": True} | modes
-    scheduler = Scheduler(Summing(), sizes, replay_faults=replay, **modes)
+    scheduler = Scheduler(Summing(sizes), sizes, replay_faults=replay, **modes)
     return scheduler, [add(scheduler, prompt, new, group) for prompt in prompts]
 
 
-def add(scheduler, prompt, new=3, group=None, ends=()):
-    request = Request(next(scheduler.device.ids), prompt, Settings(new), 0, frozenset(ends))
+def add(scheduler, prompt, new=3, group=None, ends=(), forced=()):
+    request = Request(next(scheduler.device.ids), prompt, Settings(new), 0, frozenset(ends), forced=forced)
     request.group = group
     scheduler.stages.add(request)
     return request
 
 
-def doubling_sums(request):
-    return [sum(request.prompt_token_ids) * 2**n % 100 for n in range(request.settings.max_tokens)]
+def sums(request, windows=(None,)):
+    """With one group that sees every token, each is twice the one before."""
+    tokens = [*request.prompt_token_ids, *request.forced]
+    while len(tokens) < len(request.prompt_token_ids) + request.settings.max_tokens:
+        tokens.append(sum(sum(tokens[-(window or 999) :]) for window in windows) % 100)
+    return tokens[len(request.prompt_token_ids) :]
 
 
 def prefills(logs):
@@ -109,8 +125,8 @@ def steps(scheduler):
         scheduler.device.log = []
         scheduler.step()
         logs.append(scheduler.device.log)
-        assert len(logs) < 1000
-    assert scheduler.stages.prefill_allocator.in_use == scheduler.stages.decode_allocator.in_use == 0
+        assert len(logs) < 3000
+    assert scheduler.stages.prefill_pool.in_use == scheduler.stages.decode_pool.in_use == 0
     return logs
 
 
@@ -164,7 +180,7 @@ def test_a_row_does_not_change_with_its_request_and_scheduling_launches_nothing(
     scheduler, (request,) = scheduler_with([1], new=6)
     scheduler.step()
     scheduler.device.log = []
-    (row,) = scheduler._schedule_decode()
+    (row,) = scheduler._schedule_decode(None)
     before = copy.deepcopy(row)
     assert scheduler.device.log == [] and request.token_ids == [1, 2]
     steps(scheduler)
@@ -187,7 +203,7 @@ def test_with_overlap_the_device_has_its_next_step_whenever_the_host_waits(reque
     for count in range(3, 21):
         assert scheduler.step() == running and {len(request.token_ids) for request in running} == {count}
     assert scheduler.device.unread_at_each_wait == [1] * 17 + [0]  # the last token needs no step after it
-    assert all(request.token_ids == doubling_sums(request) for request in running)
+    assert all(request.token_ids == sums(request) for request in running)
 
 
 def test_the_spare_row_of_a_request_that_stops_reaches_no_one():
@@ -205,7 +221,7 @@ def test_thirty_two_prompts_of_thirty_two_tokens_take_four_prefill_calls():
         *([n] * 32 for n in range(32)), pages=999, batch=64, chunk=256, prefill_pages=999
     )
     assert [len(rows) for rows in prefills(steps(scheduler))] == [8] * 4
-    assert all(request.token_ids == doubling_sums(request) for request in requests)
+    assert all(request.token_ids == sums(request) for request in requests)
 
 
 @pytest.mark.parametrize(("prompts", "rows"), [(3, [1, 1, 1]), (4, [4]), (10, [8, 1, 1])])
@@ -240,7 +256,7 @@ def test_on_devices_of_its_own_a_slow_prefill_holds_up_no_decode_step():
         scheduler.step()
     assert (len(running.token_ids), scheduler.stages.state_of(late).computed) == (22, 0)
     steps(scheduler)  # once nothing decodes, a step waits for it
-    assert late.token_ids == doubling_sums(late)
+    assert late.token_ids == sums(late)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +274,7 @@ def test_one_call_cannot_starve_another_of_places_or_pages(scarce):
         scheduler.step()
     assert small.finish_reason and not any(request.finish_reason for request in many)
     steps(scheduler)
-    assert all(request.token_ids == doubling_sums(request) for request in [small, *many])
+    assert all(request.token_ids == sums(request) for request in [small, *many])
 
 
 def test_requests_in_no_group_are_served_in_order_and_displace_no_one():
@@ -267,33 +283,72 @@ def test_requests_in_no_group_are_served_in_order_and_displace_no_one():
     assert scheduler.stages.counts.preemptions == 0
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_any_mix_of_sizes_groups_stops_cancels_and_restarts_gives_the_doubling_sums(seed):
+def test_known_tokens_go_through_decode_many_at_a_time_while_others_decode():
+    scheduler, (other,) = scheduler_with([1], new=5, pages=99, chunk=16, overlap=True)
+    scored = add(scheduler, [2], 29, forced=list(range(10, 38)))
+    decoded = [rows for log in steps(scheduler) for phase, rows, *_ in log if phase == "decode"]
+    assert [rows[1] for rows in decoded if 1 in rows] == [list(range(10, 26)), list(range(26, 38))]
+    assert (scored.token_ids, other.token_ids) == (sums(scored), sums(other))
+
+
+def test_an_end_among_known_tokens_drops_the_rest():
+    scheduler, _ = scheduler_with(chunk=16)
+    request = add(scheduler, [1], 12, ends=[14], forced=list(range(10, 22)))
+    assert len(steps(scheduler)) == 1 and request.token_ids == [10, 11, 12, 13, 14]
+
+
+def test_a_replay_catches_up_in_one_step():
+    scheduler, (request,) = scheduler_with([1], new=14, chunk=16)
+    while len(request.token_ids) < 12:
+        scheduler.step()
+    scheduler.restart()
+    assert steps(scheduler)[0][-1] == ("decode", {0: sums(request)[:12]})
+    assert request.token_ids == sums(request)
+
+
+def test_a_window_holds_only_its_own_pages_and_a_hit_needs_only_those():
+    scheduler, (request,) = scheduler_with(list(range(30)), new=40, windows=[5], pages=4, prefill_pages=5)
+    assert ("handoff", 0, 2) in itertools.chain(*steps(scheduler))
+    assert request.token_ids == sums(request, [5])
+    longer, shorter = add(scheduler, [*range(30), 7]), add(scheduler, list(range(9)))
+    steps(scheduler)
+    assert (longer.cached_tokens, shorter.cached_tokens) == (30, 0)
+    assert (longer.token_ids, shorter.token_ids) == (sums(longer, [5]), sums(shorter, [5]))
+
+
+@pytest.mark.parametrize("seed", range(240))
+def test_any_mix_of_sizes_windows_groups_stops_cancels_and_restarts_gives_the_sums(seed):
     dice = random.Random(seed)
+    windows = [[None], [dice.randint(1, 7)], [None, dice.randint(1, 7)], [6, 3]][seed // 4 % 4]
     scheduler, requests = scheduler_with(
-        pages=dice.randint(8, 14),
-        prefill_pages=dice.randint(5, 20),
+        pages=dice.randint(15, 24) if None in windows else dice.randint(4, 24),
+        prefill_pages=dice.randint(7, 20) if None in windows else dice.randint(3, 20),
         batch=dice.randint(1, 5),
-        chunk=dice.choice([1, 3, 6, 64]),
+        chunk=dice.choice([1, 3, 8, 64]),
         budget=dice.choice([None, 2, 5]),
         overlap=seed % 4 > 0,
         prefill_is_apart=seed % 2 > 0,
+        windows=windows,
     )
+    sizes = scheduler.sizes
     for _ in range(40):
         scheduler.device.is_prefill_ready = dice.random() < 0.5
         for _ in range(dice.choice([0, 0, 1, 3])):
-            prompt = [dice.randrange(3) for _ in range(dice.randint(1, 9))]
-            requests.append(add(scheduler, prompt, 7, dice.choice([None, "a", "b"]), ends=[24, 40]))
+            longest = min(13, sizes.longest_in("prefill"), sizes.longest_request - 1)
+            prompt = [dice.randrange(2) for _ in range(dice.randint(1, longest))]
+            new = min(dice.choice([7, 16]), sizes.longest_request - len(prompt))
+            forced = [dice.randrange(100) for _ in range(dice.choice([0, dice.randint(0, new)]))]
+            requests.append(add(scheduler, prompt, new, dice.choice([None, "a", "b"]), [24, 40], forced))
         if dice.random() < 0.1 and scheduler.stages.live:
             scheduler.cancel(dice.choice(list(scheduler.stages.live.values())))
         if dice.random() < 0.03:
             scheduler.restart()
         scheduler.step()
-        assert len(scheduler.stages.running) <= scheduler.sizes.max_batch
+        assert len(scheduler.stages.running) <= sizes.max_batch
     steps(scheduler)
     for request in requests:
-        wanted = doubling_sums(request)
-        length = next((at + 1 for at, token in enumerate(wanted) if token in (24, 40)), 7)
+        wanted = sums(request, windows)
+        length = next((at + 1 for at, token in enumerate(wanted) if token in (24, 40)), len(wanted))
         if request.finish_reason == "cancelled":
             length = len(request.token_ids)
         assert (request.token_ids, request.faults) == (wanted[:length], [])

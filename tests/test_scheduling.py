@@ -235,7 +235,7 @@ def test_few_step_shapes_give_the_same_output():
     assert all(map(same_output, few, many))
 
 
-@pytest.mark.parametrize(("has_few", "shapes"), [(True, 6), (False, 22)])
+@pytest.mark.parametrize(("has_few", "shapes"), [(True, 7), (False, 23)])
 def test_an_accelerators_default_sizes_have_few_step_shapes(has_few, shapes):
     sizes = Sizes(64, 512, 512, 32768, 64, 2048, 1, has_few_shapes=has_few)
     assert len(sizes.step_shapes("prefill") + sizes.step_shapes("decode")) == shapes
@@ -257,5 +257,5 @@ def test_after_warmup_mixed_requests_compile_nothing(shapes):
         request = llm.submit(prompt, max_tokens=max_tokens, **SETTINGS[random.integers(3)])
         if index % 5 == 0:
             llm.wait(request)
-    llm.score([1, 2], [3, 4], logits=True)
+    llm.score([1, 2], list(range(20)), logits=True)
     assert llm.stats().compilations == compiled

@@ -12,11 +12,13 @@ import pytest
 import mkd
 from mkd.cache import shards
 from mkd.cache.check import check
+from mkd.cache.groups import CacheGroup
 from mkd.cache.kv_cache import abstract_cache
 from mkd.cache.payload import abstract_export
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.model import context
-from mkd.scheduler.allocator import Allocator, Holding
+from mkd.scheduler.allocator import Allocator
+from mkd.scheduler.pool import GroupHolding
 from mkd.worker import compiled
 from tests.models import EXACT, F32, PAGE, SMALL, TINY, expected, random_prompt, same_output, tiny
 from tests.serving import serving
@@ -117,8 +119,8 @@ def test_a_stamp_that_is_wrong_on_one_device_alone_aborts_the_row_everywhere(fie
     victim, neighbour = llm.submit(VICTIM, **LONG), llm.submit(random_prompt(5, 3), **LONG)
     while len(victim.token_ids) < 2:
         llm.step()
-    page, worker = llm._stages.state_of(victim).holding.leases[-1].page, llm._workers.decode
-    stamps, owner = worker.stamps, page // 4
+    page, worker = llm._stages.state_of(victim).holding.groups[0].pages[-1], llm._workers.decode
+    stamps, owner = worker.stamps[0], page // 4
     assert owner != 0, "the host reads its results from the first device"
     copies = [np.array(shard.data) for shard in stamps.addressable_shards]
     copies[owner][page, field] += 1
@@ -126,7 +128,7 @@ def test_a_stamp_that_is_wrong_on_one_device_alone_aborts_the_row_everywhere(fie
         jax.device_put(c, shard.device) for c, shard in zip(copies, stamps.addressable_shards, strict=True)
     ]
     damaged = jax.make_array_from_single_device_arrays(stamps.shape, stamps.sharding, placed)
-    worker.cache = worker.cache.replace(stamps=damaged)
+    worker.cache = worker.cache.replace(stamps=(damaged,))
     known, (fault,) = len(victim.token_ids), llm.wait(victim).faults
     assert (fault.kind, fault.page, len(victim.token_ids)) == (kind, page, known)
     assert fault.found[field] == fault.expected[field] + 1
@@ -162,12 +164,15 @@ SHARD_BUGS = {
 }
 
 
-def test_shards_that_do_not_add_up_to_the_table_are_found_on_every_device():
+@pytest.mark.parametrize("window", [None, 2 * PAGE])
+def test_shards_that_do_not_add_up_to_the_table_are_found_on_every_device(window):
     pages, blank = np.array([[3, 4, 0], [1, 5, 7]]), np.zeros((2, 3), np.uint32)
     table = mkd.PageTable(pages, blank, blank, np.array([2 * PAGE + 3, 2 * PAGE]), np.array([1, 1]))
 
     def found(shard_of):
-        checked = check(table, np.zeros((8, 3), np.uint32), blank[:, :1], PAGE, "decode", "off").table
+        (checked,) = check(
+            table, [np.zeros((8, 3), np.uint32)], [CacheGroup((0,), window)], 1, PAGE, "off"
+        ).tables
 
         def on_device(page_ids):
             shard = shard_of(checked, jax.lax.axis_index("device") * 4, 4, PAGE)
@@ -175,7 +180,11 @@ def test_shards_that_do_not_add_up_to_the_table_are_found_on_every_device():
 
         return jax.vmap(on_device, axis_name="device")(jnp.arange(8).reshape(2, 4))
 
-    right, wrong = jax.jit(lambda: (found(shards.shard_of), jax.tree.map(found, SHARD_BUGS)))()
+    widened = changing_the_shard(
+        lambda one: one._replace(rows=one.rows.replace(windows=one.rows.windows + 1))
+    )
+    bugs = SHARD_BUGS | ({"a wider window": widened} if window else {})
+    right, wrong = jax.jit(lambda: (found(shards.shard_of), jax.tree.map(found, bugs)))()
     assert not right.any()
     assert [bug for bug, is_misplaced in wrong.items() if not is_misplaced.all()] == []
 
@@ -194,7 +203,7 @@ def test_a_device_that_takes_anothers_pages_faults_the_row_and_writes_nothing(mo
     weights = mkd.Model.load(TINY / "deepseek_v3", mesh=2, kv_sharding="tokens").decode_weights
     cache = mkd.new_cache(weights, 4, PAGE)
     sequences = mkd.Sequences(cache)
-    monkeypatch.setattr(context, "shard_of", takes_the_others_pages)
+    monkeypatch.setattr(mkd.steps, "shard_of", takes_the_others_pages)
     inputs = sequences.for_decode({sequences.new(): 5})
     after, output = jax.jit(lambda *all: mkd.decode_step(*all))(weights, cache, *inputs)
     assert (mkd.FAULT_KINDS[output.faults.codes[0]], output.tokens[0]) == ("share", -1)
@@ -226,8 +235,8 @@ def test_an_import_moves_no_pool_between_devices():
     worker, setup = llm._workers.decode, llm.decode_weights.setup
     handoff = abstract_export(abstract_cache(setup, 8, PAGE, {}), 4)[0]
     others = {"handoff": handoff, "pages": np.zeros(4, np.int32), "generations": np.zeros(4, np.uint32)}
-    importer = compiled.importer(setup.mesh, compiled.specs_of(worker.cache))
-    flat, structure = compiled.FlatCache.of(worker.cache), jax.tree.structure(worker.cache.layers)
+    importer = compiled.importer(setup.mesh, compiled.specs_of(worker.cache), 0)
+    flat, structure = compiled.FlatCache.of(worker.cache), jax.tree.structure(worker.cache)
     program = importer.lower(*flat, structure, "full", others).compile().as_text()
     assert "scatter" in program and not re.search(
         "all-gather|all-reduce|all-to-all|collective-permute", program
@@ -304,10 +313,10 @@ def test_kv_heads_that_neither_divide_nor_repeat_are_refused():
 @pytest.mark.parametrize("rows", [1, 4, 8])
 def test_rows_that_grow_in_step_each_go_round_the_devices(rows):
     allocator = Allocator(1024, devices=8)
-    holdings = [Holding(allocator) for _ in range(rows)]
+    holdings = [GroupHolding(allocator) for _ in range(rows)]
     for pages in range(1, 65):
         for holding in holdings:
             holding.grow(pages)
     for holding in holdings:
-        by_device = collections.Counter(lease.page // 128 for lease in holding.leases)
+        by_device = collections.Counter(page // 128 for page in holding.pages)
         assert sorted(by_device.values()) == [8] * 8

@@ -3,8 +3,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from tests.churn import ALL_KINDS, GROUPS, MOST_TOKENS, POOL, PROMPTS, Churn, soak
-from tests.models import tiny
+from tests.churn import ALL_KINDS, GROUPS, MOST_TOKENS, PROMPTS, Churn, soak
 
 some_request = st.integers(0, 7)
 
@@ -14,7 +13,7 @@ class SharedCache(RuleBasedStateMachine):
 
     @initialize(on_fault=st.sampled_from(["abort", "replay"]), chunk=st.sampled_from([5, 32]))
     def start(self, on_fault, chunk):
-        self.churn = Churn(tiny(pages=POOL, max_batch=4, on_fault=on_fault, prefill_chunk=chunk))
+        self.churn = Churn(on_fault=on_fault, prefill_chunk=chunk)
 
     @rule(
         prompt=st.integers(0, len(PROMPTS) - 1),
