@@ -373,7 +373,10 @@ def expired(pages, table, firsts):
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize(("format", "queries"), [("f32", 1), ("fp8", 1), ("bf16", 40), ("int4", 7)])
+@pytest.mark.parametrize(
+    ("format", "queries"),
+    [("f32", 1), ("fp8", 1), ("bf16", 40), pytest.param("int4", 7, marks=pytest.mark.slow)],
+)
 def test_a_query_sees_its_window_and_no_nan_before_it(backend, format, queries):
     # One token, part of a page, from a page's edge, several blocks, more than the row, and an empty row.
     lengths, windows = np.int32([(50, 1), (61, 5), (80, 32), (600, 300), (45, 1000), (0, 0)]).T

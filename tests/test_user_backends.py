@@ -9,9 +9,12 @@ import pytest
 import mkd
 from examples.pallas_matmul import MINE
 from mkd.backends import Declined, get
+from mkd.backends.attention import with_a_row_for_each_token
 from mkd.backends.cases import AttentionCase, obstacle
+from mkd.backends.self_check import relative_error
 from mkd.formats import kv_format
-from tests.models import EXACT, edit_tensors, tiny
+from mkd.scheduler.sizes import FEWEST_KNOWN_TOKENS
+from tests.models import EXACT, edit_tensors, expected, tiny
 from tests.test_user_formats import logits
 
 
@@ -65,6 +68,36 @@ def test_a_new_attention_serves_selected_tokens_too():
     assert tiny("glm_moe_dsa").model.config.layer_configs[0].indexer.top_k in widths
 
 
+@pytest.mark.slow
+def test_a_decode_only_attention_scores_with_a_row_for_each_token(monkeypatch):
+    monkeypatch.setattr(mkd.errors, "_warnings_given", set())
+    heights = set()
+
+    def attend(q, keys, values, rows, scale):
+        if q.shape[1] > 1:
+            raise Declined("it is for decode")
+        heights.add(len(q))
+        return get("native").attend(q, keys, values, rows, scale)
+
+    tokens, wanted = expected("qwen2_mixed")
+    with pytest.warns(mkd.MkdWarning, match="using native for f32 grouped") as caught:
+        llm = tiny("qwen2_mixed", **EXACT, backend=get("native").replace(name="mine", attend=attend))
+    assert any("decode attention in a sliding window" in str(one.message) for one in caught)
+    assert llm.describe()["decode"]["operations"]["attention"] == "f32 KV (mine) and f32 KV (native)"
+    found = llm.score(tokens[:5], tokens[5:], logits=True).logits
+    np.testing.assert_allclose(found, wanted[4:-1], atol=1e-4)
+    assert max(heights) >= FEWEST_KNOWN_TOKENS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"has_window": True, "is_centred": True}, {"is_selected": True}])
+def test_a_row_for_each_token_gives_what_one_row_gives(options, monkeypatch):
+    monkeypatch.setattr("mkd.backends.attention.ROW_TILE", 4)
+    value_width = 16 if "is_selected" in options else None
+    case = replace(AttentionCase(kv_format("f32"), 2, 1, 24, value_width, 8, 5, False), **options)
+    assert relative_error(case, with_a_row_for_each_token(get("native"))) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("declared", "seen"),
     [
@@ -72,10 +105,11 @@ def test_a_new_attention_serves_selected_tokens_too():
         ({"adds_key_centres": True}, {"logsumexp": None, "selected": set()}),
         ({"attention_options": {"logsumexp"}}, {"logsumexp": {"logsumexp"}, "selected": set()}),
         ({"attention_options": {"selected"}}, {"logsumexp": None, "selected": {"selected"}}),
+        ({"attention_options": {"windows"}}, {"logsumexp": None, "selected": set(), "windows": {"windows"}}),
     ],
 )
 def test_attend_is_given_only_the_options_that_it_declares(declared, seen):
-    """None is for a case that counts as declined."""
+    """A case that is None or left out counts as declined."""
     given = []
 
     def attend(q, keys, values, rows, scale):
@@ -85,8 +119,9 @@ def test_attend_is_given_only_the_options_that_it_declares(declared, seen):
     mine = get("xla").replace(attend=attend, **declared)
     plain = AttentionCase(kv_format("f32"), 2, 1, 24, 16, 8, 1, False)
     cases = {"logsumexp": replace(plain, token_ways=2), "selected": replace(plain, is_selected=True)}
+    cases["windows"] = replace(plain, latent_value_width=None, has_window=True)
     for option, case in cases.items():
-        assert (None if obstacle(case, mine) else given.pop()) == seen[option]
+        assert (None if obstacle(case, mine) else given.pop()) == seen.get(option)
 
 
 def test_a_declared_logsumexp_must_be_returned():

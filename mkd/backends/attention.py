@@ -4,6 +4,8 @@ An option that a backend does not declare is never passed to it. It is composed 
 that is possible, and otherwise the backend counts as declining.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +15,17 @@ from jax import Array, lax
 
 from mkd.backends.backend import Backend, Declined
 from mkd.errors import OptionError
-from mkd.formats import Pages, Rows, kv_format
+from mkd.formats import Pages, Rows, Selected, kv_format
 from mkd.formats.pages import slot_positions
 
 _COMPOSED = frozenset({"key_centre", "selected"})
 _QUERY_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each query
+ROW_TILE = 256  # bounds the copies of the table, where each query has a row of its own
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
     """As `mkd.backends.xla.attend`, on the backend of the pages."""
     backend: Backend = keys.backend
-    if rows.windows is not None and isinstance(values, int):
-        raise Declined("latent attention has no sliding window; only grouped attention does")
     lacking = rows.options - backend.attention_options
     if declined := sorted(lacking - _COMPOSED):
         raise Declined(f"its attention_options do not include {' or '.join(declined)}")
@@ -45,20 +46,55 @@ def attend_gathered(
 ) -> Any:
     """Copy each query's selected tokens into one page of its own, still encoded, and attend over that."""
     assert rows.selected is not None and isinstance(value_width, int)
-    count = len(rows.selected.counts)
-    tile = min(_QUERY_TILE, count)
+    tile = min(_QUERY_TILE, len(rows.selected.counts))
     by_slot = {
         name: array.reshape(-1, array.shape[-1]) for name, array in latents.orient(latents.arrays).items()
     }
 
-    def attend_tile(arguments: tuple[Array, tuple[Array, Array]]) -> Any:
-        queries, (slots, used) = arguments
+    def attend_tile(queries: Array, selected: Selected) -> Any:
+        slots, used = selected
         gathered = latents.replace(
             arrays=latents.orient({name: array[slots][:, None] for name, array in by_slot.items()})
         )
         pages = jnp.arange(tile)[:, None]
         own_rows = Rows(pages, jnp.maximum(used - 1, 0), jnp.minimum(used, 1), logsumexp=rows.logsumexp)
         return attend(queries, gathered, value_width, own_rows, scale)
+
+    return _in_tiles(attend_tile, q, rows.selected, tile)
+
+
+def attend_by_token(
+    attend: Callable[..., Any], q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
+) -> Any:
+    """Give each query a row of its own, for an `attend` that takes one query in a row."""
+    row_count, chunk = q.shape[:2]
+    if chunk == 1:
+        return attend(q, keys, values, rows, scale)
+
+    def attend_tile(queries: Array, where: tuple[Array, Array, Array, Selected | None]) -> Any:
+        row, starts, counts, selected = where
+        pages, entries, windows = jax.tree.map(lambda x: x[row], (rows.pages, rows.entries, rows.windows))
+        own_rows = rows.replace(
+            pages=pages, starts=starts, counts=counts, entries=entries, windows=windows, selected=selected
+        )
+        return attend(queries, keys, values, own_rows, scale)
+
+    row, offset = jnp.divmod(jnp.arange(row_count * chunk, dtype=jnp.int32), chunk)
+    is_used = offset < rows.counts[row]
+    starts = jnp.where(is_used, rows.starts[row] + offset, 0)
+    where = row, starts, is_used.astype(jnp.int32), rows.selected
+    return _in_tiles(attend_tile, q, where, min(ROW_TILE, len(row)))
+
+
+@functools.cache
+def with_a_row_for_each_token(backend: Backend) -> Backend:
+    """Always the same instance, since each is a compilation key."""
+    return dataclasses.replace(backend, attend=functools.partial(attend_by_token, backend.attend))
+
+
+def _in_tiles(attend_tile: Callable[[Array, Any], Any], q: Array, by_query: Any, tile: int) -> Any:
+    """`attend_tile` is given `tile` queries, one to a row, and their part of each array in `by_query`."""
+    count = q.shape[0] * q.shape[1]
 
     def tiled(x: Array) -> Array:
         return jnp.pad(x, [(0, -count % tile)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, tile, *x.shape[1:])
@@ -67,8 +103,8 @@ def attend_gathered(
         each = tiles.shape[3:]
         return tiles.reshape(-1, *each)[:count].reshape(*q.shape[:2], *each)
 
-    one_to_a_row = q.reshape(count, 1, *q.shape[2:])
-    return jax.tree.map(by_row, lax.map(attend_tile, jax.tree.map(tiled, (one_to_a_row, rows.selected))))
+    tiles = jax.tree.map(tiled, (q.reshape(count, 1, *q.shape[2:]), by_query))
+    return jax.tree.map(by_row, lax.map(lambda one: attend_tile(*one), tiles))
 
 
 def _with_key_centre_added(keys: Pages, values: Pages, rows: Rows) -> tuple[Pages, Pages, Rows]:

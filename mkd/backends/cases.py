@@ -101,20 +101,22 @@ class AttentionCase:
     token_ways: int = 1  # if more, the pages are one device's shard, and every device's queries attend
     may_be_centred: bool = False  # the keys have a bias, which the loaded weights may show to be large
     is_centred: bool = False
+    has_window: bool = False
 
     def __str__(self) -> str:
         formats = f"{self.format} and {self.second_format}" if self.second_format else self.format
         kind = "selected" if self.is_selected else "latent" if self.latent_value_width else "grouped"
         phase = "decode" if self.queries == 1 else "prefill"
         split = " over a split cache" if self.token_ways > 1 else ""
-        return f"{formats} {kind} {phase} attention{split}"
+        window = " in a sliding window" if self.has_window else ""
+        return f"{formats} {kind} {phase} attention{window}{split}"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
         width = self.latent_value_width or self.width
         if self.token_ways > 1:
             return 2, 1, self.token_ways * self.heads, width + 1
-        return 2, 1 if self.is_selected else self.queries, self.heads, width
+        return 2, self.queries, self.heads, width
 
     def samples(self) -> tuple["Case", ...]:
         """In prefill also a long chunk, which has several tiles of queries and unmasked pages."""
@@ -122,15 +124,22 @@ class AttentionCase:
             shape = self.indexer.heads, self.indexer.head_dim
             selection = SelectionCase(self.second_format or self.format, *shape, self.page_size)
             return dataclasses.replace(self, indexer=None, second_format=None), selection
-        if self.queries == 1 and self.may_be_centred:
-            return self, dataclasses.replace(self, is_centred=True)
-        if self.queries == 1 or self.is_selected:
-            return (self,)
-        return self, dataclasses.replace(self, queries=_LONG_PREFILL)
+        samples = [self]
+        if self.may_be_centred:
+            samples.append(dataclasses.replace(self, is_centred=True))
+        if self.queries > 1 and not self.is_selected:
+            samples.append(dataclasses.replace(self, queries=_LONG_PREFILL))
+        return tuple(samples)
+
+    @property
+    def _pages_before(self) -> int:
+        """The first row's queries. A window skips one page and starts inside the next."""
+        return 2 if self.has_window else 1
 
     def run(self, backend: Backend, random: Random | None) -> Array:
-        """Two rows: one with a page before its queries, and one of three tokens."""
-        draw, table_width = random or _zeros, 1 + ceil_div(self.queries, self.page_size)
+        """Two rows: one with whole pages before its queries, and one of three tokens."""
+        draw = random or _zeros
+        table_width = self._pages_before + ceil_div(self.queries, self.page_size)
         page_count = 2 * table_width
 
         def written(name: str) -> Pages:
@@ -151,11 +160,14 @@ class AttentionCase:
         return jnp.concatenate([mixed, logsumexp[..., None] / 4], axis=-1)
 
     def _rows(self, draw: Random, table: Array) -> Rows:
-        starts, counts = jnp.int32([self.page_size, 2]), jnp.int32([self.queries, 1])
+        starts, counts = jnp.int32([self._pages_before * self.page_size, 2]), jnp.int32([self.queries, 1])
         rows = Rows(table, starts, counts, logsumexp=self.token_ways > 1, devices=self.token_ways)
+        if self.has_window:
+            rows = rows.replace(windows=jnp.int32([self.page_size // 2 + 1, 2]))
         if self.is_selected:
-            slots = jnp.arange(32, dtype=jnp.int32).reshape(2, 16) * 7 % (table.size * self.page_size)
-            return rows.replace(selected=Selected(slots, jnp.int32([16, 3])))
+            slots = jnp.arange(32 * self.queries, dtype=jnp.int32).reshape(-1, 16) * 7
+            used = jnp.int32([16] * self.queries + [3] + [0] * (self.queries - 1))
+            return rows.replace(selected=Selected(slots % (table.size * self.page_size), used))
         if self.is_centred:
             shape = self.kv_heads, self.width
             phases, rates = (lax.bitcast_convert_type(draw(*shape), jnp.uint32) * 2**9 for _ in range(2))

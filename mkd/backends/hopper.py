@@ -14,7 +14,7 @@ from jax import Array, lax
 
 import pallas_kernels as kernels
 from mkd.backends import xla
-from mkd.backends.attention import by_device, with_heads_joined
+from mkd.backends.attention import ROW_TILE, attend_by_token, by_device, with_heads_joined
 from mkd.backends.backend import Backend, Declined, Fused, Traits
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
@@ -216,11 +216,10 @@ def select(
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, *, interpret: bool) -> Any:
-    is_prefill = q.shape[1] > 1 and not rows.selected
-    if is_prefill and rows.key_centre is not None:
-        warn_once("prefill attends to centred FP8 keys in plain JAX, which is much slower; give it kv='bf16'")
-        return xla.attend(q, keys, values, rows, scale)
-    if is_prefill and rows.logsumexp:
+    has_chunks = q.shape[1] > 1 and not rows.selected
+    if has_chunks and rows.key_centre is not None:
+        return _centred_chunks(q, keys, values, rows, scale, interpret)
+    if has_chunks and rows.logsumexp:
         raise Declined("its prefill kernels give no logsumexp")
     options: dict[str, Any] = {"scale": scale * keys.scale, "interpret": interpret}
     if isinstance(values, int):
@@ -230,6 +229,21 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float,
         result = _grouped_attention(q, keys, values, rows, **options)
         value_scale = values.scale
     return (result[0] * value_scale, result[1]) if rows.logsumexp else result * value_scale
+
+
+def _centred_chunks(
+    q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float, interpret: bool
+) -> Any:
+    """Only the decode kernel adds a centre to the keys."""
+    advice = "which is much slower; give prefill kv='bf16'"
+    try:
+        result = attend_by_token(functools.partial(attend, interpret=interpret), q, keys, values, rows, scale)
+    except Declined:  # only the weights show that keys are centred, which is too late to decline
+        warn_once(f"prefill attends to centred FP8 keys in plain JAX, {advice}")
+        return xla.attend(q, keys, values, rows, scale)
+    if q.shape[1] > ROW_TILE:
+        warn_once(f"a long chunk attends to centred FP8 keys token by token, {advice}")
+    return result
 
 
 def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **options: Any) -> Any:
@@ -245,6 +259,8 @@ def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **optio
 
 
 def _latent_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> Any:
+    if rows.windows is not None:
+        raise Declined("its latent kernels take no window")
     if rows.selected:
         options["with_log_totals"] = rows.logsumexp
         return _by_query(kernels.selected_attention, q, latents, *rows.selected, **options)

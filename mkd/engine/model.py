@@ -220,10 +220,9 @@ def _after_self_check(setups: Sequence[Setup]) -> list[Setup]:
 def _cases(setup: Setup) -> list[Case]:
     matrices = [setup.matrix_case(use, setup.backend) for use in matrix_uses(setup)]
     routing = [RoutingCase(setup.config.experts)] if setup.config.experts else []
-    return [
-        *matrices,
-        *routing,
-        NormCase(setup.config.hidden),
-        # The Hopper kernels take no other page size.
-        *dict.fromkeys(setup.attention_case(Options.page_size, n) for n in range(setup.config.layers)),
-    ]
+    attention = dict.fromkeys(
+        case_of(Options.page_size, layer)  # the Hopper kernels take no other page size
+        for layer in range(setup.config.layers)
+        for case_of in (setup.attention_case, setup.chunk_case)
+    )
+    return [*matrices, *routing, NormCase(setup.config.hidden), *filter(None, attention)]

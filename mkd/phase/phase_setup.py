@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from mkd import backends
 from mkd.backends import Backend, xla
+from mkd.backends.attention import with_a_row_for_each_token
 from mkd.backends.cases import AttentionCase, Case, MatrixCase, NormCase, RoutingCase, obstacle
 from mkd.base.interning import interned
 from mkd.config import Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
@@ -22,6 +23,8 @@ _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
 _ATTENTION_PARTS = frozenset({"write", "attend", "attention_options", "select", "page_layout", "empty"})
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
+
+_DECODE_CHUNK = 64  # tokens in a row, at which a decode phase's attention is tried
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,9 @@ class Setup:
 
     def attention_case(self, page_size: int, layer: int = 0) -> AttentionCase:
         config, shape = self.config, self.config.layer_configs[layer].attention
+        has_window = config.layer_configs[layer].window is not None
+        if has_window and isinstance(shape, LatentAttention):
+            raise OptionError(f"layer {layer} has a sliding window, which latent attention does not take")
         indexer = shape.indexer if isinstance(shape, LatentAttention) else None
         kv_heads, width = next(iter(config.cached(layer).values()))
         first, *others = (
@@ -116,7 +122,14 @@ class Setup:
             may_be_centred=isinstance(shape, GroupedAttention)
             and shape.qkv_bias
             and first.takes_stored_scales,
+            has_window=has_window,
         )
+
+    def chunk_case(self, page_size: int, layer: int = 0) -> AttentionCase | None:
+        """Decode's attention with several tokens in a row. In a split cache each has a row of its own."""
+        if self.phase == "prefill" or self.token_ways > 1:
+            return None
+        return dataclasses.replace(self.attention_case(page_size, layer), queries=_DECODE_CHUNK)
 
     def matrix_backend(self, uses: Sequence[MatrixUse], name: str) -> Backend:
         """One that takes all of `uses`, which are the matrices of one operation."""
@@ -124,8 +137,17 @@ class Setup:
         return self._first_willing(parts, lambda backend: [self.matrix_case(u, backend) for u in uses], name)
 
     def attention_backend(self, page_size: int, layer: int = 0) -> Backend:
-        case = self.attention_case(page_size, layer)
-        return self._first_willing(_ATTENTION_PARTS, lambda _: [case], "this model")
+        """A decode row's several tokens each get a row of their own, unless a built-in kernel takes them."""
+        case, chunk = self.attention_case(page_size, layer), self.chunk_case(page_size, layer)
+        backend = self._first_willing(_ATTENTION_PARTS, lambda _: [case], "this model")
+        if chunk is None:
+            return backend
+        # A user's kernel for decode's format may count on one token in a row without saying so.
+        if backend.attend is backend.root.attend and not self._objection(chunk, backend):
+            return backend
+        if reason := dict(self.distrusted).get(chunk):
+            warn_once(f"decode attends token by token, which is slower, and not with {chunk}: {reason}")
+        return with_a_row_for_each_token(backend)
 
     def norm_backend(self) -> Backend:
         return self._first_willing(_NORM_PARTS, lambda _: [NormCase(self.config.hidden)], "this model")

@@ -52,10 +52,21 @@ CASES += [
     AttentionCase(kv_format(format), 2, 1, 128, value_width, 64, 1, is_selected, token_ways=2)
     for format, value_width, is_selected in [("fp8", None, False), ("fp8", 64, False), ("bf16", 64, True)]
 ]
+CASES += [
+    AttentionCase(kv_format("fp8"), 2, 1, 128, None, 64, queries, False, is_centred=centred, has_window=True)
+    for queries, centred in [(1, True), (16, False), (3, True)]
+]
+WINDOWED = TINY["grouped"] | {
+    "model_type": "mistral",
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 20,
+}
+MODELS = TINY | {"windowed": WINDOWED}
 
 
 def engine(kind, backend):
-    checkpoint = random_checkpoint(TINY[kind], 0)
+    checkpoint = random_checkpoint(MODELS[kind], 0)
     source = checkpoint.open_source()
     source.kv_scales = KV_SCALES
     options = {
@@ -96,6 +107,28 @@ def test_generation_agrees_with_plain_jax(kind, run):
     assert dict(llm.decode_weights.kv_scales) == KV_SCALES
     for phase in ("prefill", "decode"):
         assert all(f"({run.backend})" in how for how in llm.describe()[phase]["operations"].values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "run"),
+    [
+        pytest.param("windowed", run_interpreted, id="windowed-interpreted", marks=slow),
+        *(pytest.param(kind, run_interpreted, id=f"{kind}-interpreted", marks=slowest) for kind in TINY),
+        *(
+            pytest.param(kind, run_emulated, id=f"{kind}-emulated", marks=[pytest.mark.emulated, slowest])
+            for kind in MODELS
+        ),
+        *(pytest.param(kind, run_on_gpu, id=f"{kind}-gpu", marks=gpu) for kind in MODELS),
+    ],
+)
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_scoring_several_tokens_in_a_step_agrees_with_plain_jax(kind, run):
+    # The step crosses into a second page, and the sparse model must leave tokens out there.
+    prompt, reply = np.split(np.random.default_rng(0).integers(100, size=70), [58])
+    with run.kernels():
+        scored = engine(kind, run.backend).score(prompt.tolist(), reply.tolist())
+    expected = engine(kind, "xla").score(prompt.tolist(), reply.tolist())
+    np.testing.assert_allclose(scored.logprobs, expected.logprobs, atol=0.02)
 
 
 @runs(interpreted=[slow])

@@ -59,6 +59,23 @@ def test_splitting_kimis_cache_adds_at_most_six_launches_a_layer(rows):
     assert not any(split["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
 
 
+@pytest.mark.parametrize(
+    ("model", "kv_sharding"),
+    [
+        ("granite", "heads"),
+        slowest("kimi-k2.6", "heads"),
+        slowest("glm-5.2", "heads"),
+        slowest("glm-5.2", "tokens"),
+    ],
+)
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_a_row_of_several_tokens_stays_on_the_kernels(model, kv_sharding):
+    one_layer = deployment(model, kv_sharding=kv_sharding).cut(1)
+    rows, tokens = one_layer.steps().shapes[-1]
+    counts = one_layer.program(rows, tokens).counts
+    assert tokens > 1 and counts[MOSAIC] and not any(counts[kind] for kind in (STEERED, IN_LOOPS, SORT))
+
+
 def test_kimi_is_passed_in_few_arrays():
     assert 61 < deployment("kimi-k2.6").steps().arrays_passed <= 800
 

@@ -43,7 +43,8 @@ def test_a_step_runs_on_tensor_cores_and_copies_nothing_large(model, phase):
 
     assert step.compiled_bytes == pytest.approx(step.planned_bytes, rel=0.05)
     # A few layers leave most of the memory to the pool, which would hide a mistake about the weights.
-    pages = memory.alias_size_in_bytes - step.cache.stamps.size * 4  # every device has all the stamps
+    stamp_bytes = sum(stamps.size * 4 for stamps in step.cache.stamps)  # every device has them all
+    pages = memory.alias_size_in_bytes - stamp_bytes
     assert pages == pytest.approx(step.planned_kv_bytes, rel=0.001)
     weight_bytes = memory.argument_size_in_bytes - memory.alias_size_in_bytes
     assert weight_bytes == pytest.approx(step.plan.weight_bytes_per_gpu, rel=0.001)

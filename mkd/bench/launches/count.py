@@ -55,11 +55,11 @@ class Deployment:
         layer_configs = (first,) * indexers + (later,) * (layers - indexers)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, layer_configs=layer_configs))
 
-    def program(self, rows: int) -> Program:
+    def program(self, rows: int, tokens: int = 1) -> Program:
         with tempfile.TemporaryDirectory() as folder:
             # A new folder also keeps a cached compilation, which would dump nothing, from being used.
             options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": "decode_step"} | reusing_kernels()
-            memory: Any = self.steps().lower(rows).compile(options).memory_analysis()
+            memory: Any = self.steps().lower(rows, tokens).compile(options).memory_analysis()
             return read_program(Path(folder), memory.temp_size_in_bytes)
 
 
