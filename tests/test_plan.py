@@ -50,7 +50,7 @@ def test_planned_bytes_are_the_engines_buffers(family):
         weights, precision, cache = worker.weights, worker.weights.setup.precision, worker.cache
         plan = mkd.plan(TINY / family, weights=precision.weights, rest=precision.rest, kv=precision.kv)
         assert plan.weight_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
-        assert plan.kv_bytes_per_token * len(cache.stamps) * cache.page_size == cache.nbytes
+        assert plan.kv_bytes_per_token * len(cache.stamps[0]) * cache.page_size == cache.nbytes
 
 
 def test_granites_tuned_recipe_is_mostly_four_bit_and_its_int4_cache_is_small():

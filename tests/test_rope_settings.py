@@ -39,7 +39,7 @@ def parsed(family="qwen3", **keys):
 )
 def test_every_spelling_gives_the_same_model(family, keys):
     assert parsed(family, **keys) == parsed(family, rope_parameters=YARN | THETA)
-    assert parsed(family, **keys).rope != parsed(family, rope_parameters=YARN).rope
+    assert parsed(family, **keys).layer_configs != parsed(family, rope_parameters=YARN).layer_configs
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_every_spelling_gives_the_same_model(family, keys):
     ],
 )
 def test_the_rotated_share_is_found_in_either_place(keys):
-    assert len(parsed("glm4_moe", **keys).rope.frequencies) == 2
+    assert len(parsed("glm4_moe", **keys).layer_configs[0].rope.frequencies) == 2
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,11 @@ import numpy as np
 
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.engine import Engine
+from mkd.engine.options import Options
+from mkd.engine.sizing import pool_bytes
 from mkd.errors import OptionError
 from mkd.memory import byte_counts
+from mkd.memory.pools import pages_held
 from mkd.scheduler.request import Request
 
 Log = Callable[[str], None]
@@ -37,14 +40,14 @@ def variant(llm: Engine, *, kv: str | None = None, pages: int | None = None, **o
     model = llm.model.with_kv(decode=kv)
     options = llm.options | {"max_context": llm.max_context} | options
     if pages:
-        setup = model.decode_weights.setup
-        token_bytes = byte_counts.kv_bytes_per_token(*setup.kv_placement)
-        options["kv_memory"] = round_up(pages, setup.token_ways) * options["page_size"] * token_bytes
+        pool = pool_bytes(model.decode_weights.setup, Options.parse(options))
+        options["kv_memory"] = pool.of(round_up(pages, pool.ways))
     return Engine.from_model(model, **options)
 
 
 def pages_needed(llm: Engine, load: Load) -> int:
-    return load.requests * llm.sizes.pages_for(load.context + load.new_tokens(llm.sizes.prefill_chunk))
+    tokens = load.context + load.new_tokens(llm.sizes.prefill_chunk)
+    return load.requests * pages_held(llm.sizes, "decode", tokens)
 
 
 def random_prompts(llm: Engine, load: Load, seed: int) -> list[list[int]]:

@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings
+from mkd.cache.groups import cache_groups
 from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
@@ -27,11 +28,20 @@ class StepsWithoutData:
         self._setup, self._whole = setup, NamedSharding(setup.mesh, PartitionSpec())
         chunk = min(DEFAULT_CHUNK["accelerator"], max_context)
         self._sizes = Sizes(
-            Options.page_size, pages, pages, max_context, Options.max_batch, chunk, 1, has_few_shapes=True
+            Options.page_size,
+            pages,
+            pages,
+            max_context,
+            Options.max_batch,
+            chunk,
+            1,
+            has_few_shapes=True,
+            token_ways=setup.token_ways,
+            cache_groups=cache_groups(setup.config),
         )
         weights = abstract_weights(setup)
         self._weights = packed(weights, Arena([])) if setup.phase == "decode" else weights
-        self._cache = abstract_cache(setup, pages, self._sizes.page_size, {})
+        self._cache = abstract_cache(setup, self._sizes.group_pages(setup.phase), self._sizes.page_size, {})
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

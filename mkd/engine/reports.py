@@ -6,6 +6,7 @@ import numpy as np
 
 from mkd.base.display import html_fields
 from mkd.memory import byte_counts
+from mkd.memory.pools import PoolBytes
 from mkd.scheduler.stages import Counts, Stages
 from mkd.worker.workers import Workers
 
@@ -29,7 +30,7 @@ class Stats:
     """The first five describe the engine now, and the rest count from its start."""
 
     pages_in_use: int  # held by live requests, in both pools
-    kv_tokens: int  # what the decode pool can hold
+    kv_tokens: int  # what the decode pool can hold, in the layers that keep the most
     waiting: int
     running: int
     kv_bytes: int  # of the decode pool, on each device
@@ -55,20 +56,19 @@ class Stats:
 def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: bool) -> Stats:
     """After an interrupt, the state is given as the restart will leave it."""
     sizes, setup, meter = stages.sizes, workers.decode.weights.setup, workers.meter
-    kv_tokens = sizes.decode_pages * sizes.page_size
     if will_restart:
         pages_in_use, running = 0, 0
         waiting = sum(not state.request.finish_reason for state in stages.live.values())
     else:
         pages_in_use = stages.prefill_pool.in_use + stages.decode_pool.in_use
         waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
-    token_bytes = byte_counts.kv_bytes_per_token(*setup.kv_placement)
+    pool = PoolBytes("decode", sizes, byte_counts.group_bytes_per_token(*setup.kv_placement))
     return Stats(
         pages_in_use=pages_in_use,
-        kv_tokens=kv_tokens,
+        kv_tokens=sizes.decode_pages * sizes.page_size,
         waiting=waiting,
         running=running,
-        kv_bytes=kv_tokens * token_bytes,
+        kv_bytes=pool.of(sizes.decode_pages),
         **vars(stages.counts),
         pages_checked=meter.pages_checked,
         saturated_values=meter.saturated_values,

@@ -1,16 +1,19 @@
 """Fitting a model and its two pools into the machine, before anything large is read."""
 
+import bisect
+import dataclasses
 import warnings
 from typing import NamedTuple
 
 from mkd.base import jax_settings
-from mkd.base.arithmetic import ceil_div, round_down, round_up
+from mkd.base.arithmetic import round_up
 from mkd.base.validate import format_bytes
 from mkd.cache.groups import cache_groups
 from mkd.engine.budget import Budget, planned_gpu
 from mkd.engine.options import Options
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts, planner
+from mkd.memory.pools import PoolBytes
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.sizes import Sizes
 
@@ -35,121 +38,147 @@ def require_room_for_weights(prefill: Setup, decode: Setup, role: str) -> None:
     Budget(prefill, decode, role, weights_are_loaded=False).require(0, 0)
 
 
-@jax_settings.standalone
-def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: bool) -> Fit:
-    config, page_size = decode.config, options.page_size
-    kind = "cpu" if decode.platform == "cpu" else "accelerator"
+def pool_bytes(setup: Setup, options: Options) -> PoolBytes:
+    """Of this phase's pool, with the context and the chunk that it has if memory allows."""
+    config = setup.config
+    kind = "cpu" if setup.platform == "cpu" else "accelerator"
     if options.max_context and options.max_context > config.max_positions:
         raise OptionError(
             f"max_context is {options.max_context}, but the model has {config.max_positions} positions"
         )
     context = options.max_context or min(config.max_positions, _DEFAULT_CONTEXT[kind])
-    context_pages = ceil_div(context, page_size)
+    sizes = Sizes(
+        options.page_size,
+        prefill_pages=0,
+        decode_pages=0,
+        max_context=context,
+        max_batch=options.max_batch,
+        prefill_chunk=min(options.prefill_chunk or DEFAULT_CHUNK[kind], context),
+        max_queue=options.max_queue,
+        prefill_budget=options.prefill_budget,
+        has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
+        token_ways=setup.token_ways,
+        cache_groups=cache_groups(config),
+    )
+    return PoolBytes(setup.phase, sizes, byte_counts.group_bytes_per_token(*setup.kv_placement))
 
+
+@jax_settings.standalone
+def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: bool) -> Fit:
+    decode_pool = pool_bytes(decode, options)
+    # Both phases take their context and chunk from the decode devices.
+    prefill_pool = dataclasses.replace(pool_bytes(prefill, options), sizes=decode_pool.sizes)
     budget = Budget(prefill, decode, options.role, weights_are_loaded)
-    planned = None if options.role == "prefill" else _planned_pages(decode, page_size)
+    planned = None if options.role == "prefill" else _planned_pages(decode, decode_pool)
     if options.role == "prefill":
         decode_pages = 0
     elif options.kv_memory:
-        decode_pages = _pages_in("kv_memory", options.kv_memory, decode, page_size)
+        decode_pages = min(_pages_in("kv_memory", options.kv_memory, decode_pool), decode_pool.most_pages)
     else:
-        decode_pages = _default_decode_pages(prefill, decode, options, budget, context_pages, planned)
+        decode_pages = _default_decode_pages(decode, prefill_pool, decode_pool, options, budget, planned)
     if options.role == "decode":
         prefill_pages = 0
     elif options.prefill_kv_memory:
-        prefill_pages = _pages_in("prefill_kv_memory", options.prefill_kv_memory, prefill, page_size)
+        prefill_pages = _pages_in("prefill_kv_memory", options.prefill_kv_memory, prefill_pool)
     elif options.role == "prefill" and options.kv_memory:  # it is this process's only pool
-        prefill_pages = _pages_in("kv_memory", options.kv_memory, prefill, page_size)
+        prefill_pages = _pages_in("kv_memory", options.kv_memory, prefill_pool)
     else:
-        prefill_pages = _default_prefill_pages(prefill, decode, options, budget, context_pages, decode_pages)
-    prefill_kv = prefill_pages * _page_bytes(prefill, page_size)
-    budget.require(prefill_kv, decode_pages * _page_bytes(decode, page_size))
+        prefill_pages = _default_prefill_pages(
+            prefill, prefill_pool, decode_pool, options, budget, decode_pages
+        )
+    prefill_kv = prefill_pool.of(prefill_pages)
+    budget.require(prefill_kv, decode_pool.of(decode_pages))
 
     limit = None
     if planned and decode_pages < planned:
-        tokens, promised = decode_pages * page_size, planned * page_size
+        tokens, promised = decode_pages * options.page_size, planned * options.page_size
         shortfall = f"the decode pool holds {tokens:,} tokens of the {promised:,} planned"
-        if options.kv_memory:
+        if options.kv_memory and decode_pages < decode_pool.most_pages:
             limit = f"{shortfall}, since kv_memory is set"
-        elif decode_pages >= options.max_batch * context_pages:
+        elif decode_pages >= options.max_batch * decode_pool.request_pages:
             limit = f"{shortfall}, since max_batch requests of max_context can use no more"
         else:
             limit = f"{shortfall}: {budget.obstacle(prefill_kv)}"
             warnings.warn(limit, MkdWarning, stacklevel=4)
 
-    context = options.max_context or min(context, (decode_pages or prefill_pages) * page_size)
-    chunk = min(options.prefill_chunk or DEFAULT_CHUNK[kind], context)
-    sizes = Sizes(
-        page_size,
-        prefill_pages,
-        decode_pages,
-        context,
-        options.max_batch,
-        chunk,
-        options.max_queue,
-        options.prefill_budget,
-        has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
-        token_ways=decode.token_ways,
-        cache_groups=cache_groups(config),
-    )
-    return Fit(sizes, limit)
+    sizes = dataclasses.replace(decode_pool.sizes, prefill_pages=prefill_pages, decode_pages=decode_pages)
+    return Fit(sizes if options.max_context else _with_context_that_fits(sizes), limit)
+
+
+def _with_context_that_fits(sizes: Sizes) -> Sizes:
+    context = min(sizes.max_context, sizes.longest_in("decode" if sizes.decode_pages else "prefill"))
+    sizes = dataclasses.replace(sizes, max_context=context, prefill_chunk=min(sizes.prefill_chunk, context))
+    # With a shorter chunk, a window needs fewer pages.
+    return dataclasses.replace(sizes, decode_pages=max(sizes.group_pages("decode")))
 
 
 def _default_decode_pages(
-    prefill: Setup, decode: Setup, options: Options, budget: Budget, context_pages: int, planned: int | None
+    decode: Setup,
+    prefill_pool: PoolBytes,
+    pool: PoolBytes,
+    options: Options,
+    budget: Budget,
+    planned: int | None,
 ) -> int:
-    prefill_page, decode_page = (_page_bytes(setup, options.page_size) for setup in (prefill, decode))
-    prefill_kv = options.prefill_kv_memory or context_pages * prefill_page
-    if options.role == "decode":
-        prefill_kv = prefill_page = 0
-    spare = budget.spare(prefill_kv)
+    has_prefill = options.role != "decode"
+    prefill_kv = options.prefill_kv_memory or prefill_pool.of(prefill_pool.request_pages)
+    spare = budget.spare(prefill_kv if has_prefill else 0)
     if not planned and options.role == "both" and options.prefix_cache and not options.prefill_kv_memory:
         spare = min(spare, budget.spare(int(budget.spare(0) * _PREFIX_FRACTION)))
     if decode.platform == "cpu":
         spare = min(spare, _CPU_KV_MEMORY // decode.mesh.size)
-    ways = decode.token_ways  # each holds as many pages
-    pages = min(round_down(spare // decode_page, ways), round_up(options.max_batch * context_pages, ways))
-    context_pages = round_up(context_pages, ways)
+    pages = min(pool.pages_in(spare), round_up(options.max_batch * pool.request_pages, pool.ways))
+    request_pages = round_up(pool.request_pages, pool.ways)
     if planned:
-        pages = min(pages, max(planned, context_pages))
-    if options.max_context:
-        return max(pages, context_pages)
-    if pages < context_pages:  # a tight fit: shorten both pools
-        pages = min(budget.spare(0) // (prefill_page + decode_page), context_pages)
-    return max(round_down(pages, ways), ways)
+        pages = min(pages, max(planned, request_pages))
+    if options.max_context or pages >= request_pages:
+        return max(pages, request_pages)
+
+    def both_pools(pages: int) -> int:
+        prompt_pages = _prefill_pages_beside(pages, prefill_pool, pool) if has_prefill else 0
+        return pool.of(pages) + prefill_pool.of(prompt_pages)
+
+    # A tight fit: shorten both pools.
+    counts = range(pool.ways, request_pages + 1, pool.ways)
+    return max(bisect.bisect_right(counts, budget.spare(0), key=both_pools), 1) * pool.ways
 
 
 def _default_prefill_pages(
-    prefill: Setup, decode: Setup, options: Options, budget: Budget, context_pages: int, decode_pages: int
+    prefill: Setup,
+    pool: PoolBytes,
+    decode_pool: PoolBytes,
+    options: Options,
+    budget: Budget,
+    decode_pages: int,
 ) -> int:
     """One longest prompt at least, and as memory allows, as many conversations as can decode at once."""
-    page = _page_bytes(prefill, options.page_size)
-    spare = budget.spare_for_prefill(decode_pages * _page_bytes(decode, options.page_size))
+    spare = budget.spare_for_prefill(decode_pool.of(decode_pages))
     if planned_gpu(prefill) and options.role == "both" and options.prefill_mesh is None:
         spare //= 2  # the user's other arrays must also fit in what the plan leaves
     if prefill.platform == "cpu":
         spare = min(spare // 2, _CPU_PREFILL_KV_MEMORY // prefill.mesh.size)
     # With no prefix cache, the pool need only hold a short prompt beside a long one.
-    wanted = (options.max_batch if options.prefix_cache else 2) * context_pages
-    planned = _planned_pages(prefill, options.page_size) or wanted
-    pages = max(min(spare // page, wanted, planned), context_pages)
-    return min(pages, decode_pages) if decode_pages else pages
+    wanted = options.max_batch * pool.sizes.table_width if options.prefix_cache else 2 * pool.request_pages
+    planned = _planned_pages(prefill, pool) or wanted
+    pages = max(min(pool.pages_in(spare), wanted, planned), pool.request_pages)
+    return min(pages, _prefill_pages_beside(decode_pages, pool, decode_pool)) if decode_pages else pages
 
 
-def _planned_pages(setup: Setup, page_size: int) -> int | None:
-    """What `mkd plan` promises for these devices, if it knows them."""
+def _prefill_pages_beside(decode_pages: int, pool: PoolBytes, decode_pool: PoolBytes) -> int:
+    """As many, unless a prompt that can decode needs more. A window holds a longer chunk in prefill."""
+    if decode_pages < decode_pool.request_pages:
+        return decode_pages
+    return max(decode_pages, pool.request_pages)
+
+
+def _planned_pages(setup: Setup, pool: PoolBytes) -> int | None:
+    """What fits in the bytes that `mkd plan` promises for these devices, if it knows them."""
     if not (gpu := planned_gpu(setup)):
         return None
-    room = planner.planned_kv_bytes(setup.config, setup.precision, gpu, setup.mesh.size)
-    return round_down(room // _page_bytes(setup, page_size), setup.token_ways)
+    return pool.pages_in(planner.planned_kv_bytes(setup.config, setup.precision, gpu, setup.mesh.size))
 
 
-def _page_bytes(setup: Setup, page_size: int) -> int:
-    return byte_counts.kv_bytes_per_token(*setup.kv_placement) * page_size
-
-
-def _pages_in(option: str, memory: int, setup: Setup, page_size: int) -> int:
-    page = _page_bytes(setup, page_size)
-    if memory < (least := page * setup.token_ways):
+def _pages_in(option: str, memory: int, pool: PoolBytes) -> int:
+    if memory < (least := pool.of(pool.ways)):
         raise OptionError(f"{option} is {format_bytes(memory)}, less than one page of {format_bytes(least)}")
-    return round_down(memory // page, setup.token_ways)
+    return pool.pages_in(memory)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from mkd.base.arithmetic import ceil_div
+from mkd.cache.groups import cache_groups
 from mkd.config import ModelConfig, Precision
 from mkd.formats.interface import Format, WeightFormat
 from mkd.model.inventory import check_divisible, check_overrides, inventory
@@ -44,19 +45,32 @@ def weight_bytes(
     )
 
 
-@functools.lru_cache(maxsize=64)  # `stats` asks for it after every step
 def kv_bytes_per_token(
     config: ModelConfig, precision: Precision, devices: int = 1, token_ways: int = 1, *, nominal: bool = False
 ) -> int:
-    """On each device. A latent cache has one head, so every device holds all of it, unless it is split."""
+    """On each device, for a token that has not left any window."""
+    return sum(group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal))
+
+
+@functools.lru_cache(maxsize=64)  # `stats` asks for it after every step
+def group_bytes_per_token(
+    config: ModelConfig, precision: Precision, devices: int = 1, token_ways: int = 1, *, nominal: bool = False
+) -> tuple[int, ...]:
+    """On each device, for each cache group.
+
+    A latent cache has one head, so every device holds all of it, unless it is split.
+    """
     ways = Split(0, "kv").ways(config, devices)
-    on_those_devices = sum(
-        _bytes(precision.cached_format(layer, name), (heads // ways, width), nominal)
-        * (1 if follows_tokens(name) else token_ways)
-        for layer in range(config.layers)
-        for name, (heads, width) in config.cached(layer).items()
-    )
-    return ceil_div(on_those_devices, token_ways)
+
+    def on_those_devices(layers: Sequence[int]) -> int:
+        return sum(
+            _bytes(precision.cached_format(layer, name), (heads // ways, width), nominal)
+            * (1 if follows_tokens(name) else token_ways)
+            for layer in layers
+            for name, (heads, width) in config.cached(layer).items()
+        )
+
+    return tuple(ceil_div(on_those_devices(group.layers), token_ways) for group in cache_groups(config))
 
 
 def decode_step_bytes(
@@ -80,7 +94,7 @@ def decode_step_bytes(
         for tensor in inventory(config)
         if tensor.role != "embedding"
     )
-    per_token = kv_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
+    token_bytes = group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
     indexers = {n: layer.indexer for n, layer in enumerate(config.layer_configs) if layer.indexer}
     if indexers:  # all index keys are read, but only the selected latents
         index_keys = sum(
@@ -88,5 +102,6 @@ def decode_step_bytes(
             for layer, indexer in indexers.items()
         )
         selected = min(context, indexers[0].top_k)
-        return weights + rows * (index_keys * context + (per_token - index_keys) * selected)
-    return weights + rows * per_token * context
+        return weights + rows * (index_keys * context + (sum(token_bytes) - index_keys) * selected)
+    attended = [min(context, group.window or context) for group in cache_groups(config)]
+    return weights + rows * sum(size * tokens for size, tokens in zip(token_bytes, attended, strict=True))

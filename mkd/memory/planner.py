@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from mkd.base import validate
-from mkd.base.arithmetic import ceil_div, round_down
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
+from mkd.cache.groups import cache_groups
 from mkd.checkpoint import ModelName, Outline, outline
 from mkd.checkpoint.files import pinned
-from mkd.config import KvChoice, ModelConfig, Precision, WeightChoice
+from mkd.config import KvChoice, ModelConfig, Phase, Precision, WeightChoice
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts
 from mkd.memory.gpus import Gpu, GpuChoice, display_name, gpu_of
-from mkd.memory.speed import Replica
+from mkd.memory.pools import PoolBytes
+from mkd.memory.speed import PREFILL_CHUNK, Replica
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
+from mkd.scheduler.sizes import Sizes
 
 DEFAULT_MEMORY_FRACTION = 0.83
 PAGE_SIZE = 64
@@ -62,9 +64,9 @@ class Plan(PrintedPlan):
     context: int
     weight_bytes: int  # one copy of the model
     weight_bytes_per_gpu: int  # with what each GPU repeats
-    kv_bytes_per_token: int  # one copy
+    kv_bytes_per_token: int  # one copy, in every layer
     kv_bytes_per_token_per_gpu: int
-    kv_tokens: int  # 0 if the weights do not fit
+    kv_tokens: int  # that the layers which keep the most have room for; 0 if the weights do not fit
     concurrent_requests: int  # of `context` tokens each
     estimated_decode_ceiling: dict[int, float]  # tokens a second, by concurrent requests
     assumptions: list[str]
@@ -122,10 +124,39 @@ def planned_kv_bytes(
     return max(int(gpu.memory * memory_fraction) - held, 0)
 
 
-def planned_pages(replica: Replica, memory_fraction: float) -> int:
+def capacity(replica: Replica, phase: Phase, memory_fraction: float, context: int) -> tuple[int, int]:
+    """How many requests of `context` tokens fit, and the pages of an engine with that `max_batch`."""
     config, precision, gpus, ways = replica.config, replica.precision, replica.gpus, replica.token_ways
-    page = byte_counts.kv_bytes_per_token(config, precision, gpus, ways, nominal=True) * PAGE_SIZE
-    return round_down(planned_kv_bytes(config, precision, replica.gpu, gpus, memory_fraction) // page, ways)
+    room = planned_kv_bytes(config, precision, replica.gpu, gpus, memory_fraction)
+    token_bytes = byte_counts.group_bytes_per_token(config, precision, gpus, ways, nominal=True)
+    pool = PoolBytes(phase, _sizes(replica, context), token_bytes)
+    requests = pool.requests_in(room)
+    return requests, pool.for_batch(max(requests, 1)).pages_in(room)
+
+
+def window_assumptions(replica: Replica, context: int) -> list[str]:
+    sizes = _sizes(replica, context)
+    return [
+        f"{len(group.layers)} of {replica.config.layers} layers have a sliding window of {group.window:,} "
+        f"tokens. In decode they read only that, and hold at most {most * PAGE_SIZE:,} tokens of a request."
+        for group, most in zip(sizes.cache_groups, sizes.most_pages_held("decode"), strict=True)
+        if group.window
+    ]
+
+
+def _sizes(replica: Replica, context: int) -> Sizes:
+    """Of an engine with the default page and chunk, before it has any pages."""
+    return Sizes(
+        PAGE_SIZE,
+        prefill_pages=0,
+        decode_pages=0,
+        max_context=context,
+        max_batch=1,
+        prefill_chunk=PREFILL_CHUNK,
+        max_queue=1,
+        token_ways=replica.token_ways,
+        cache_groups=cache_groups(replica.config),
+    )
 
 
 def plan(
@@ -167,12 +198,11 @@ def plan(
     replica = Replica(config, precision, gpu, gpus, ways)
     weight_bytes = functools.partial(byte_counts.weight_bytes, config, [precision], nominal=True)
     token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision, nominal=True)
-    pages = planned_pages(replica, memory_fraction)
-    requests = pages // ceil_div(context, PAGE_SIZE)
+    requests, pages = capacity(replica, "decode", memory_fraction, context)
     batches = [rows for rows in sorted({1, 32, requests}) if 0 < rows <= requests]
     step_bytes = functools.partial(byte_counts.decode_step_bytes, config, precision, gpus, nominal=True)
     prefiller = Replica(config, precision, gpu, gpus)
-    can_prefill = planned_pages(prefiller, memory_fraction) * PAGE_SIZE >= context
+    prompts, _ = capacity(prefiller, "prefill", memory_fraction, context)
     simulated = byte_counts.simulated_formats(config, precision)
     return Plan(
         model=subject.name,
@@ -192,13 +222,14 @@ def plan(
         },
         kv_sharding="tokens" if ways > 1 else "heads",
         estimated_decode={rows: rows / replica.decode_step(rows, context).seconds() for rows in batches},
-        estimated_prefill=context / prefiller.prefill_seconds(context) if can_prefill else 0.0,
+        estimated_prefill=context / prefiller.prefill_seconds(context) if prompts else 0.0,
         assumptions=[
             *caveats,
             f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
             "The GPUs serve one phase. Heads, MLP widths, the vocabulary and the experts are split.",
             "Routers, norms, latent down-projections and "
             f"{'index keys' if ways > 1 else 'a latent cache'} are repeated on every GPU.",
+            *window_assumptions(replica, context),
             "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
             f"The ceiling is {gpu.bandwidth_tb_s:g} TB/s over the bytes that a step must read, with "
             "routing uniform and balanced. It leaves out all other work, so it does not rank recipes.",

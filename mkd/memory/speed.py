@@ -4,9 +4,11 @@ Nothing here was timed on a GPU. docs/planning.md has the fit and its errors.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mkd.cache.groups import cache_groups
 from mkd.config import LatentAttention, ModelConfig, Precision
 from mkd.formats.weights import Fp8
 from mkd.memory import byte_counts
@@ -59,6 +61,12 @@ class Work(NamedTuple):
         )
 
 
+def _mean_seen(prompt: int, window: int | None) -> int:
+    """By a prompt's tokens. Those that fill the first window see half of it, and the rest all of it."""
+    span = min(prompt, window or prompt)
+    return math.ceil(span - span * span / (2 * prompt))
+
+
 @dataclass(frozen=True)
 class Replica:
     """GPUs that hold one copy of a model, for one phase."""
@@ -72,22 +80,27 @@ class Replica:
     def decode_step(self, rows: int, context: int) -> Work:
         placement = self.config, self.precision, self.gpus
         read = byte_counts.decode_step_bytes(*placement, rows, context, self.token_ways, nominal=True)
-        return self._work(rows, rows, context, read, may_use_fp8=False)
+        seen = [min(context, layer.window or context) for layer in self.config.layer_configs]
+        return self._work(rows, rows, seen, read, may_use_fp8=False)
 
     def prefill_seconds(self, prompt: int) -> float:
-        """In equal chunks, whose tokens each see half of the prompt on average."""
+        """In equal chunks, each of which costs as much as one of average tokens."""
         chunks = math.ceil(prompt / PREFILL_CHUNK)
         tokens = math.ceil(prompt / chunks)
-        seen = math.ceil(prompt / 2)
+        seen = [_mean_seen(prompt, layer.window) for layer in self.config.layer_configs]
         placement = self.config, self.precision, self.gpus
         read = byte_counts.decode_step_bytes(*placement, tokens, 0, nominal=True)
-        read += seen * byte_counts.kv_bytes_per_token(*placement, nominal=True)
+        token_bytes = byte_counts.group_bytes_per_token(*placement, nominal=True)
+        for group, size in zip(cache_groups(self.config), token_bytes, strict=True):
+            read += _mean_seen(prompt, group.window) * size
         return chunks * self._work(1, tokens, seen, read, may_use_fp8=True).seconds()
 
-    def _work(self, rows: int, tokens: int, seen: int, read: float, may_use_fp8: bool) -> Work:
+    def _work(self, rows: int, tokens: int, seen: Sequence[int], read: float, may_use_fp8: bool) -> Work:
+        """`seen` is, for each layer, how many tokens a query has in view."""
         config = self.config
         attention_seconds = tokens * self._attention_operations(seen) / (self.gpu.bf16_tflops * 1e12)
-        narrow = [size for layer in range(config.layers) if (size := self._narrow_bytes_a_token(layer))]
+        narrow = [self._narrow_bytes_a_token(layer) for layer in range(config.layers)]
+        narrow_read = sum(size * self._attended(count) for size, count in zip(narrow, seen, strict=True))
         bandwidth = self.gpu.bandwidth_tb_s * 1e12
         collectives_a_layer = 0 if self.gpus == 1 else 2
         if self.token_ways > 1:
@@ -98,8 +111,8 @@ class Replica:
             sending_seconds=tokens * self._bytes_sent_a_token() / (self.gpu.link_gb_s * 1e9),
             reading_seconds=read / bandwidth,
             arithmetic_seconds=self._matmul_seconds(rows, tokens, may_use_fp8) + attention_seconds,
-            converting_layers=len(narrow),
-            narrow_reading_seconds=rows * self._attended(seen) * sum(narrow) / bandwidth,
+            converting_layers=sum(size > 0 for size in narrow),
+            narrow_reading_seconds=rows * narrow_read / bandwidth,
         )
 
     def _launches(self) -> int:
@@ -137,12 +150,15 @@ class Replica:
         indexer = self.config.layer_configs[0].indexer
         return min(seen, indexer.top_k) if indexer else seen
 
-    def _attention_operations(self, seen: int) -> float:
+    def _attention_operations(self, seen: Sequence[int]) -> float:
         """For one token. A split cache has more heads over fewer tokens, which comes to the same."""
         config = self.config
-        indexers = [layer.indexer for layer in config.layer_configs if layer.indexer]
-        scoring = sum(indexer.heads * indexer.head_dim * seen for indexer in indexers)
-        return 2 * (config.layers * config.heads / self.gpus * self._widths * self._attended(seen) + scoring)
+        scoring = sum(
+            layer.indexer.heads * layer.indexer.head_dim * count
+            for layer, count in zip(config.layer_configs, seen, strict=True)
+            if layer.indexer
+        )
+        return 2 * (config.heads / self.gpus * self._widths * sum(map(self._attended, seen)) + scoring)
 
     def _bytes_sent_a_token(self) -> float:
         """Two all-reduces a layer in bfloat16, and for a split cache its queries and outputs in float32."""

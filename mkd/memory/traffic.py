@@ -8,7 +8,7 @@ from typing import Any
 
 from mkd.base import validate
 from mkd.checkpoint import ModelName
-from mkd.config import Precision, parse_precision
+from mkd.config import Phase, Precision, parse_precision
 from mkd.errors import CapacityError
 from mkd.memory import planner
 from mkd.memory.gpus import GpuChoice, display_name, gpu_of
@@ -117,6 +117,7 @@ def plan_deployment(
             *caveats,
             f"Prefill is {prefiller.precision.as_text()} and decode is {decoder.precision.as_text()}.",
             "Requests arrive at random, have these lengths, share no prefix, and go to any replica alike.",
+            *planner.window_assumptions(decoder, prompt + output),
             "A prefill replica takes one prompt at a time. The handoff's time is left out.",
             f"A decode replica meets its target with {_SPARE_DEVIATIONS} standard deviations more requests.",
             planner.HOW_SPEED_IS_ESTIMATED,
@@ -125,8 +126,9 @@ def plan_deployment(
     )
 
 
-def _requests_that_fit(phase: str, replica: Replica, memory_fraction: float, tokens: int) -> int:
-    if requests := planner.planned_pages(replica, memory_fraction) // math.ceil(tokens / planner.PAGE_SIZE):
+def _requests_that_fit(phase: Phase, replica: Replica, memory_fraction: float, tokens: int) -> int:
+    requests, _ = planner.capacity(replica, phase, memory_fraction, tokens)
+    if requests:
         return requests
     raise CapacityError(
         f"the {phase} weights and one request of {tokens:,} tokens do not fit on {replica.gpus} x "
