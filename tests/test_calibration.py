@@ -6,9 +6,14 @@ import pytest
 
 import mkd
 from mkd import cli
+from mkd.checkpoint import open_checkpoint
+from mkd.checkpoint.exact import load_layer
+from mkd.checkpoint.files import Location
 from mkd.convert.calibration import cache, rounding
+from mkd.convert.calibration.activations import ExactRun
 from mkd.formats import quantize, weight_format
-from tests.models import EXACT, edit_tensors, expected, tiny
+from mkd.model import decoder
+from tests.models import EXACT, TINY, edit_tensors, expected, tiny
 
 WORDS = ["page", "tag", "cache", "decode", "expert", "the", "of", "scale", "token", "holds", "a", "stale"]
 
@@ -82,6 +87,18 @@ def test_calibration_lowers_kl_on_held_out_text(model_copy, family):
     recipes = {"plain": "f32,kv=f32/int4,rest=f32,kv=f32", "calibrated": out}
     report = mkd.evaluate.text(folder, held_out, recipes, positions=[16], length=64, noise_floor=False)
     assert report.difference("calibrated", "plain")["high"] < 0
+
+
+@pytest.mark.slow
+def test_the_sample_is_run_within_each_layers_window():
+    source = open_checkpoint(Location(TINY / "qwen2_mixed")).open_source()
+    tokens, logits = expected("qwen2_mixed")
+    run = ExactRun(source, "bf16", np.int32([tokens]))
+    for _ in range(source.config.layers):
+        run.advance()
+    outer = load_layer(source, run._setup, None)
+    found = decoder.head(run._streams[0].hidden(source.config), outer, run._contexts[0])
+    np.testing.assert_allclose(found, logits, atol=1e-4)
 
 
 @pytest.mark.slow

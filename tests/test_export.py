@@ -17,7 +17,17 @@ from mkd.cli import main
 from mkd.convert import writer
 from mkd.model.inventory import inventory
 from tests import engine_rules
-from tests.models import FAMILIES, REFERENCE, TINY, edit_json, edit_tensors, random_prompt, same_output, tiny
+from tests.models import (
+    FAMILIES,
+    REFERENCE,
+    TINY,
+    WINDOWED,
+    edit_json,
+    edit_tensors,
+    random_prompt,
+    same_output,
+    tiny,
+)
 
 PACKED = REFERENCE / "packed"
 MIXED = "uint4,kv=fp8,rest=int8,layers.0.expert_*=bf16,layers.0.o=nvfp4,layers.1.[qkv]=fp8"
@@ -61,6 +71,17 @@ def slow(*case):
 )
 def test_both_engines_load_the_decode_weights(tmp_path, family, decode):
     assert_loads_with_the_same_weights(TINY / family, mkd.export(TINY / family, tmp_path, decode=decode))
+
+
+@pytest.mark.parametrize("model", WINDOWED)
+def test_stored_and_exported_models_keep_their_windows(tmp_path, model):
+    stored = mkd.quantize(TINY / model, tmp_path / "stored")
+    out = mkd.export(stored.path, tmp_path / "out")
+    assert_loads_with_the_same_weights(stored.path, out)
+    original, *copies = (
+        open_checkpoint(Location(path)).config for path in (TINY / model, stored.path, out.path)
+    )
+    assert [copy.layer_configs for copy in copies] == [original.layer_configs] * 2
 
 
 def test_fp8_keeps_its_blocks_where_they_are_whole_and_says_what_it_does(tmp_path):

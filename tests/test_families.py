@@ -10,17 +10,29 @@ from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.families import FAMILIES as SUPPORTED
 from mkd.checkpoint.files import Location
 from mkd.engine.options import Options
-from tests.models import EXACT, FAMILIES, PAGE, TINY, expected, random_prompt, same_output, tiny
+from tests.models import (
+    EXACT,
+    FAMILIES,
+    PAGE,
+    TINY,
+    WINDOW,
+    WINDOWED,
+    edit_json,
+    expected,
+    random_prompt,
+    same_output,
+    tiny,
+)
 
 PROMPT = 21  # two chunks, and past `index_topk`
 ATTENTION_KINDS = ["granitemoe", "kimi_k25", "glm_moe_dsa"]
 EVERYDAY = [*ATTENTION_KINDS, "llama"]
 
 
-def logit_error(llm, family):
+def logit_error(llm, family, prompt=PROMPT):
     tokens, logits = expected(family)
-    scored = llm.score(tokens[:PROMPT], tokens[PROMPT:], logits=True)
-    return np.abs(scored.logits - logits[PROMPT - 1 : -1]).max()
+    scored = llm.score(tokens[:prompt], tokens[prompt:], logits=True)
+    return np.abs(scored.logits - logits[prompt - 1 : -1]).max()
 
 
 def test_every_supported_family_has_a_fixture():
@@ -38,6 +50,34 @@ def test_f32_logits_match_transformers(family):
 @pytest.mark.parametrize("family", ATTENTION_KINDS)
 def test_plain_jax_logits_match_transformers(family):
     assert logit_error(tiny(family, backend="xla", **EXACT), family) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "backend"),
+    [
+        ("qwen2_mixed", "native"),
+        ("mistral_window", "native"),
+        pytest.param("qwen2_mixed", "xla", marks=pytest.mark.slowest),
+    ],
+)
+def test_windows_match_transformers_cold_and_after_a_prefix_hit(model, backend):
+    llm, prompt = tiny(model, backend=backend, **EXACT), 61
+    assert len(expected(model)[0]) > 6 * WINDOW
+    assert logit_error(llm, model, prompt) < 1e-4 and llm.stats().prefix_hit_tokens == 0
+    assert logit_error(llm, model, prompt) < 1e-4 and llm.stats().prefix_hit_tokens == 7 * PAGE
+    assert logit_error(llm, model, PROMPT) < 1e-4  # its pages left the window long ago
+    assert llm.stats().prefix_hit_tokens == 9 * PAGE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", WINDOWED)
+@pytest.mark.parametrize("window", [512, WINDOW + 1])
+def test_the_windowed_fixtures_notice_another_window(model_copy, model, window):
+    edit_json((folder := model_copy(model)) / "config.json", sliding_window=window)
+    tokens, logits = expected(model)
+    errors = np.abs(mkd.forward(tiny(folder, **EXACT).decode_weights, [tokens])[0] - logits).max(-1)
+    assert errors[:WINDOW].max() < 1e-4 and errors[WINDOW:].min() > 0.01
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 
 import mkd
 from mkd.formats import quantize
-from tests.models import EXACT, expected, random_prompt, tiny
+from tests.models import EXACT, WINDOWED, expected, random_prompt, tiny
 
 TOKENS = np.array([random_prompt(seed, 12) for seed in range(2)])
 
@@ -34,7 +34,7 @@ def with_values(weights, values, format="f32"):
     )
 
 
-@pytest.mark.parametrize("family", ["granitemoe", slow("llama"), slow("kimi_k2"), slow("glm_moe_dsa")])
+@pytest.mark.parametrize("family", ["granitemoe", *map(slow, ["llama", "kimi_k2", "glm_moe_dsa", *WINDOWED])])
 def test_every_position_matches_transformers(family):
     tokens, logits = expected(family)
     np.testing.assert_allclose(

@@ -161,7 +161,10 @@ def _default_prefill_pages(
     wanted = options.max_batch * pool.sizes.table_width if options.prefix_cache else 2 * pool.request_pages
     planned = _planned_pages(prefill, pool) or wanted
     pages = max(min(pool.pages_in(spare), wanted, planned), pool.request_pages)
-    return min(pages, _prefill_pages_beside(decode_pages, pool, decode_pool)) if decode_pages else pages
+    # Where windows and not memory bound the decode pool, it takes a full batch of any length.
+    if not decode_pages or decode_pages == decode_pool.most_pages:
+        return pages
+    return min(pages, _prefill_pages_beside(decode_pages, pool, decode_pool))
 
 
 def _prefill_pages_beside(decode_pages: int, pool: PoolBytes, decode_pool: PoolBytes) -> int:
