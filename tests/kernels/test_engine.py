@@ -112,11 +112,11 @@ def test_generation_agrees_with_plain_jax(kind, run):
 @pytest.mark.parametrize(
     ("kind", "run"),
     [
-        pytest.param("windowed", run_interpreted, id="windowed-interpreted", marks=slow),
-        *(pytest.param(kind, run_interpreted, id=f"{kind}-interpreted", marks=slowest) for kind in TINY),
+        *(pytest.param(kind, run_interpreted, id=f"{kind}-interpreted", marks=slowest) for kind in MODELS),
+        pytest.param("windowed", run_emulated, id="windowed-emulated", marks=pytest.mark.emulated),
         *(
             pytest.param(kind, run_emulated, id=f"{kind}-emulated", marks=[pytest.mark.emulated, slowest])
-            for kind in MODELS
+            for kind in TINY
         ),
         *(pytest.param(kind, run_on_gpu, id=f"{kind}-gpu", marks=gpu) for kind in MODELS),
     ],

@@ -59,14 +59,10 @@ def test_splitting_kimis_cache_adds_at_most_six_launches_a_layer(rows):
     assert not any(split["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
     ("model", "kv_sharding"),
-    [
-        ("granite", "heads"),
-        slowest("kimi-k2.6", "heads"),
-        slowest("glm-5.2", "heads"),
-        slowest("glm-5.2", "tokens"),
-    ],
+    [("granite", "heads"), ("kimi-k2.6", "heads"), ("glm-5.2", "heads"), ("glm-5.2", "tokens")],
 )
 @pytest.mark.filterwarnings("error::mkd.MkdWarning")
 def test_a_row_of_several_tokens_stays_on_the_kernels(model, kv_sharding):
