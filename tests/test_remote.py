@@ -162,7 +162,7 @@ def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_h
     model_copy, tmp_path, capsys
 ):
     """It is one test because starting the processes takes most of its time."""
-    folder = model_copy()
+    folder = model_copy("qwen2_mixed")  # which has two cache groups
     with contextlib.ExitStack() as stack:
         cluster = Cluster(stack, folder, SETTINGS)
         check_features(cluster)
@@ -208,7 +208,7 @@ def check_features(cluster):
 
 
 def check_the_first_logits(cluster):
-    right = messages.read_answer
+    right = messages.read_result
     for change in (np.negative, lambda logits: None):
 
         def changed(offer, parts, change=change):
@@ -217,7 +217,7 @@ def check_the_first_logits(cluster):
                 prediction=answer.prediction._replace(logits=change(answer.prediction.logits))
             )
 
-        with mock.patch.object(messages, "read_answer", changed):
+        with mock.patch.object(messages, "read_result", changed):
             out = cluster.llm.generate([1, 2, 3], repetition_penalty=2, **LONG)
         assert (out.token_ids, [fault.kind for fault in out.faults]) == ([], ["receipt"])
 
