@@ -40,6 +40,7 @@ hostile() { python "$here/hostile.py" $model; }
 overheads() { python "$here/overheads.py"; }
 pools() { python "$here/pools.py" $small; }
 idle() { python "$here/idle.py"; }
+scoring() { python "$here/scoring.py" $small $model; }
 load() { python "$here/load.py" $small; }
 cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 soak() { (cd "$here/.." && python -m tests.churn); }

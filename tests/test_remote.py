@@ -233,7 +233,7 @@ def check_refusals(cluster, folder, tmp_path):
         with pytest.raises(mkd.OptionError, match=message):
             cluster.decode_engine(**changes)
     remote = cluster.options | {"prefill_urls": cluster.urls, "prefill_api_key": KEY}
-    copy = copy_with_tokenizer("granitemoe", tmp_path / "copy")
+    copy = copy_with_tokenizer("qwen2_mixed", tmp_path / "copy")
     roomier = mkd.Engine.load(copy, **remote | {"max_context": 200})
     assert roomier.generate([1] * 95, max_tokens=1).finish_reason == "length"
     with pytest.raises(

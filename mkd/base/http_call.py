@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import ssl
 from typing import Any
 
@@ -22,6 +23,11 @@ def http_call(
     return _client().stream(
         "GET" if body is None else "POST", url, json=body, headers=headers, timeout=timeout
     )
+
+
+def reason(error: Exception) -> str:
+    """Why a call failed, without the number that the system gives it."""
+    return re.sub(r"^\[Errno -?\d+\] ", "", str(error))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import httpx
 import numpy as np
 
-from mkd.base.http_call import http_call
+from mkd.base.http_call import http_call, reason
 from mkd.bench.arrivals import Arrival
 from mkd.engine import Engine
 from mkd.errors import CapacityError, MkdError, PageFault
@@ -97,7 +97,7 @@ class Endpoint:
                     raise MkdError(f"{self.url} answered {reply.status_code}: {words}")
                 yield reply
         except httpx.HTTPError as error:
-            raise MkdError(f"cannot call {self.url}: {error}") from None
+            raise MkdError(f"cannot call {self.url}: {reason(error)}") from None
         except (ValueError, LookupError, TypeError) as error:
             raise MkdError(f"{self.url} does not answer as OpenAI's API does ({error!r})") from None
 

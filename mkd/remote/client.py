@@ -14,7 +14,7 @@ import httpx
 import jax
 
 from mkd.base import jax_settings
-from mkd.base.http_call import http_call
+from mkd.base.http_call import http_call, reason
 from mkd.base.threads import in_a_thread
 from mkd.cache import payload
 from mkd.errors import ContextError, Fault, MkdWarning, OptionError
@@ -165,7 +165,7 @@ class PrefillClient:
         except (TimeoutError, httpx.TimeoutException):
             raise _Failure(f"it was silent for {self._timeout:g} s (prefill_timeout)") from None
         except (OSError, httpx.HTTPError) as error:
-            raise _Failure(getattr(error, "strerror", None) or str(error)) from None
+            raise _Failure(reason(error)) from None
         except (ValueError, KeyError, TypeError) as error:
             raise _Refusal(f"its reply is not that of a prefill process ({error!r})") from None
 
