@@ -165,6 +165,7 @@ def _precision_fields(text: str) -> dict[str, Any]:
 
 DEFAULT_PREFILL = Precision("fp8", kv="bf16")
 DEFAULT_DECODE = Precision("int4", kv="fp8")
+DECODE_CHUNK = 64  # the most tokens that an engine puts in a decode row
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from mkd.backends import Backend, xla
 from mkd.backends.attention import with_a_row_for_each_token
 from mkd.backends.cases import AttentionCase, Case, MatrixCase, NormCase, RoutingCase, obstacle
 from mkd.base.interning import interned
-from mkd.config import Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
+from mkd.config import DECODE_CHUNK, Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
 from mkd.formats import WeightFormat
 from mkd.phase.devices import MeshLike, devices_of
@@ -23,8 +23,6 @@ _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
 _ATTENTION_PARTS = frozenset({"write", "attend", "attention_options", "select", "page_layout", "empty"})
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
-
-_DECODE_CHUNK = 64  # tokens in a row, at which a decode phase's attention is tried
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ class Setup:
         """Decode's attention with several tokens in a row. In a split cache each has a row of its own."""
         if self.phase == "prefill" or self.token_ways > 1:
             return None
-        return dataclasses.replace(self.attention_case(page_size, layer), queries=_DECODE_CHUNK)
+        return dataclasses.replace(self.attention_case(page_size, layer), queries=DECODE_CHUNK)
 
     def matrix_backend(self, uses: Sequence[MatrixUse], name: str) -> Backend:
         """One that takes all of `uses`, which are the matrices of one operation."""

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from mkd.base.arithmetic import bucket_for, buckets, ceil_div, round_up
 from mkd.cache.groups import CacheGroup
-from mkd.config import Phase
+from mkd.config import DECODE_CHUNK, Phase
 
 LARGEST_BATCH = 4096
 _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
-_DECODE_CHUNK = 64
 FEWEST_KNOWN_TOKENS = 8  # that are worth a decode step of their own
 
 
@@ -41,7 +40,7 @@ class Sizes:
     @property
     def decode_chunk(self) -> int:
         """The most known tokens that a decode step takes for one request."""
-        return min(_DECODE_CHUNK, self.prefill_chunk) if self.prefill_chunk >= FEWEST_KNOWN_TOKENS else 1
+        return min(DECODE_CHUNK, self.prefill_chunk) if self.prefill_chunk >= FEWEST_KNOWN_TOKENS else 1
 
     def most_added(self, phase: Phase) -> int:
         """To one request, beyond what has been recorded. With overlap, two decode steps are in flight."""

@@ -122,14 +122,18 @@ def test_generation_agrees_with_plain_jax(kind, run):
     ],
 )
 @pytest.mark.filterwarnings("error::mkd.MkdWarning")
-def test_scoring_several_tokens_in_a_step_agrees_with_plain_jax(kind, run):
+def test_scoring_several_tokens_in_a_step_agrees_with_plain_jax_or_with_one_at_a_time(kind, run, monkeypatch):
     # The step crosses into a second page, and the sparse model must leave tokens out there.
     prompt, reply = np.split(np.random.default_rng(0).integers(100, size=70), [58])
     with run.kernels():
-        scored = engine(kind, run.backend).score(prompt.tolist(), reply.tolist())
-    expected = engine(kind, "xla").score(prompt.tolist(), reply.tolist())
-    # One of the sparse model's tokens differs by 0.022, and by just as much with one token in a step.
-    np.testing.assert_allclose(scored.logprobs, expected.logprobs, atol=0.03 if kind == "sparse" else 0.02)
+        llm = engine(kind, run.backend)
+        scored = llm.score(prompt.tolist(), reply.tolist())
+        if kind == "sparse":  # where it leaves tokens out, plain JAX's rounding need not leave out the same
+            monkeypatch.setattr("mkd.scheduler.scheduler.FEWEST_KNOWN_TOKENS", len(reply) + 1)
+        else:
+            llm = engine(kind, "xla")
+        expected = llm.score(prompt.tolist(), reply.tolist())
+    np.testing.assert_allclose(scored.logprobs, expected.logprobs, atol=0.02)
 
 
 @runs(interpreted=[slow])
