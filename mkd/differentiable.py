@@ -159,7 +159,10 @@ def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
     v = k[..., :values] if isinstance(values, int) else values.data
     q = q.reshape(row_count, queries, k.shape[1], -1, width)
     scores = jnp.einsum("rtkgd,rksd->rtkgs", q * scale, k, precision="highest")
-    is_visible = jnp.arange(k.shape[2]) <= (rows.starts[:, None] + jnp.arange(queries))[..., None]
+    distance = (rows.starts[:, None] + jnp.arange(queries))[..., None] - jnp.arange(k.shape[2])
+    is_visible = distance >= 0
+    if rows.windows is not None:
+        is_visible &= distance < rows.windows[:, None, None]
     weights = jax.nn.softmax(jnp.where(is_visible[:, :, None, None], scores, -jnp.inf))
     return jnp.einsum("rtkgs,rksd->rtkgd", weights, v, precision="highest").reshape(
         row_count, queries, heads, -1
@@ -180,6 +183,7 @@ _BACKEND = xla.BACKEND.replace(
         experts=lambda x, both, down, chosen, weights, count: _mix_experts(x, (both,), down, chosen, weights),
     ),
     attend=_attend,
+    attention_options=frozenset({"windows"}),
     select=_select,
     traits=Traits(reads_column_order=True),
 )

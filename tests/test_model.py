@@ -104,7 +104,7 @@ def test_a_benchmarks_variant_takes_every_size(model):
     }
     other = variant(engine(model), pages=11, **sizes)
     chosen = {"decode_pages": 11, "prefill_pages": 11, "has_few_shapes": False, "token_ways": 1}
-    assert vars(other.sizes) == sizes | chosen
+    assert vars(other.sizes) == sizes | chosen | {"cache_groups": (((0, 1), None),)}
     assert variant(other).sizes == other.sizes
 
 
