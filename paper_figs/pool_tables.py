@@ -39,6 +39,13 @@ def short_prompts() -> Table:
         yield name.capitalize(), spread(row["seconds"], ".2f")
 
 
+def scoring() -> Table:
+    yield "Model", "Seconds to generate", "Seconds to score", "Times as fast"
+    for name, row in measured("scoring")["models"].items():
+        seconds = spread(row["generate_s"], ".2f"), spread(row["score_s"], ".2f")
+        yield name.partition("/")[2], *seconds, spread(row["ratio"], ".1f")
+
+
 def load_latency() -> Table:
     series = measured("load")["series"]
     yield "Arrivals a second", "Pools", "Output tok/s", "First token, s", "Between tokens, ms"
