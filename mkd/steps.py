@@ -17,15 +17,14 @@ from mkd.base import jax_settings
 from mkd.cache.check import Verdict, check, commit
 from mkd.cache.groups import cache_groups
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
-from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, logits_word, seal
 from mkd.cache.shards import Shard, misplaced_rows, shard_of, without_rows
-from mkd.cache.table import NON_FINITE, NONE, SHARE, PageTable, RowFaults, Stamps
+from mkd.cache.table import NON_FINITE, NONE, SHARE, PageTable, RowFaults
 from mkd.config import Phase
 from mkd.errors import OptionError
-from mkd.formats import Rows
 from mkd.model.context import Notes, layer_contexts
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
+from mkd.model.sealing import choices_word, sealed_receipts, settings_word
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS, per_device
@@ -166,9 +165,9 @@ def step(
 
         # Commit.
         stamps = commit(verdict, cache.stamps, tokens, standing, phase, integrity)
-        choices = _choices_word(chosen, logprobs, deciding, is_kept, sampler, wants_logits)
+        choices = choices_word(chosen, logprobs, deciding, is_kept, sampler, wants_logits)
         receipts = sealed_receipts(
-            checked, standing, stamps[0], cache.page_size, _draw_word(sampler), choices
+            checked, standing, stamps[0], cache.page_size, settings_word(sampler), choices
         )
         faults = _blame(verdict.faults, (is_kept & ~jnp.isfinite(logprobs)).any(1), NON_FINITE)
         chosen = jnp.where(is_kept & (faults.codes == NONE)[:, None], chosen, -1)
@@ -193,19 +192,6 @@ def step(
         page_ids = [jnp.arange(len(stamps)) for stamps in cache.stamps]  # split as the pages are
     sampler = sampler and sampler.in_own_dtypes()
     return run(weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits)
-
-
-def sealed_receipts(
-    rows: Rows, standing: Array, stamps: Array, page_size: int, draw: Array, choices: Array
-) -> Array:
-    """uint32 [rows, 5], from the stamps that were committed."""
-    lengths = rows.starts + standing
-    pages = rows.pages[jnp.arange(len(lengths)), jnp.maximum(lengths - 1, 0) // page_size]
-    written, pages = Stamps.of(stamps[pages]), pages.astype(jnp.uint32)
-    sealed = seal(pages, written.digest, draw, choices)
-    return jnp.stack(
-        Receipt(pages, written.generation, written.digest, lengths.astype(jnp.uint32), sealed), axis=-1
-    )
 
 
 def _require_fitting(
@@ -275,43 +261,7 @@ def _standing(tokens: Array, chosen: Array, counts: Array) -> Array:
     return places < jnp.minimum(first_to_differ, counts)[:, None]
 
 
-def _draw_word(sampler: Sampler | None) -> Array:
-    if sampler is None or not sampler.draws:
-        return jnp.uint32(0)
-    settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
-    return jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
-
-
-def _choices_word(
-    tokens: Array,
-    logprobs: Array,
-    logits: Array,
-    is_kept: Array,
-    sampler: Sampler | None,
-    wants_logits: Array | None,
-) -> Array:
-    """uint32 [rows]. A step in which no row wants its logits does not read them again."""
-    choices, vocab = logits.shape[1:]
-    forced, of_logits = jnp.uint32(NOT_FORCED), jnp.uint32(0)
-    if sampler is not None:
-        forced = _bits(sampler.for_each_choice(choices).forced).reshape(tokens.shape)
-    if wants_logits is not None:
-        ids = jnp.arange(vocab, dtype=jnp.uint32)[None, None]
-        of_logits = lax.cond(
-            wants_logits.any(),
-            lambda: jnp.where(wants_logits[:, None], logits_word(_bits(logits), ids), 0),
-            lambda: jnp.zeros(tokens.shape, jnp.uint32),
-        )
-    indices = jnp.arange(choices, dtype=jnp.uint32)[None]
-    words = choice_word(indices, forced, _bits(tokens), _bits(logprobs), of_logits)
-    return jnp.where(is_kept, words, 0).sum(1, dtype=jnp.uint32)
-
-
 def _only_choice(output: StepOutput) -> StepOutput:
     return output.replace(
         tokens=output.tokens[:, 0], logprobs=output.logprobs[:, 0], logits=output.logits[:, 0]
     )
-
-
-def _bits(array: Array) -> Array:
-    return lax.bitcast_convert_type(array, jnp.uint32)

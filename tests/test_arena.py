@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mkd
-from mkd.backends.native.arena import LINE, Arena, Window
+from mkd.backends.native.arena import LINE, Arena, ArenaSlice
 from mkd.scheduler.work import Row, page_table
 from tests.models import PAGE, tiny
 
@@ -16,18 +16,18 @@ def test_kept_arrays_are_the_arenas_own_bytes_and_one_too_many_stays_outside():
     arena = Arena([array.nbytes for array in arrays[:2]])
     kept = [arena.keep(array) for array in arrays]
     assert kept[2] is arrays[2]
-    *windows, outside = arena.pack(kept, arrays[0].sharding).unpack()
+    *slices, outside = arena.pack(kept, arrays[0].sharding).unpack()
     assert outside is arrays[2]
-    for array, one, window in zip(arrays[:2], kept[:2], windows, strict=True):
+    for array, one, part in zip(arrays[:2], kept[:2], slices, strict=True):
         np.testing.assert_array_equal(one, array, strict=True)
-        start = window.memory.unsafe_buffer_pointer() + int(window.line) * LINE
-        assert (one.unsafe_buffer_pointer(), one.shape, one.dtype) == (start, window.shape, window.dtype)
+        start = part.memory.unsafe_buffer_pointer() + int(part.line) * LINE
+        assert (one.unsafe_buffer_pointer(), one.shape, one.dtype) == (start, part.shape, part.dtype)
 
 
-def test_the_engine_passes_its_experts_as_windows_and_gets_the_same_bits():
+def test_the_engine_passes_its_experts_as_slices_and_gets_the_same_bits():
     llm = tiny()
     worker = llm._workers.decode
-    assert isinstance(worker.packed.unpack().layers[1]["expert_up"].scales, Window)
+    assert isinstance(worker.packed.unpack().layers[1]["expert_up"].scales, ArenaSlice)
     table = page_table([], 1, 1, llm.sizes.table_width).of_group(0)
     table.generations[0, 0] = table.counts[0] = 1
     cache, tokens = mkd.new_cache(llm.decode_weights, 2, PAGE), np.int32([7])

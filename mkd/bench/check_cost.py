@@ -11,13 +11,13 @@ from mkd.base import jax_settings
 from mkd.base.arithmetic import buckets
 from mkd.cache.check import check, commit
 from mkd.cache.receipt import Receipt
+from mkd.model.sealing import sealed_receipts
 from mkd.scheduler.pool import Holding, Pool
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import Settings
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Prediction, page_table
-from mkd.steps import sealed_receipts
 
 _REPEATS_IN_ONE_CALL, _SAMPLES = 32, 200
 

@@ -18,7 +18,7 @@ from mkd.backends.joining import can_join, join
 from mkd.backends.native.arena import Arena
 from mkd.formats import Matrix
 from mkd.model.inventory import Tensor
-from mkd.model.layer import Joined, Part
+from mkd.model.layer import Joined, JoinedPart
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import MatrixUse, Setup
 from mkd.phase.sharding import Split, partition, per_device, undone_by_shard
@@ -114,7 +114,7 @@ def joined_layer(values: Mapping[Tensor, Any], setup: Setup, made: Made) -> dict
             continue
         matrices = [values[tensor] for tensor in members]
         parts = tuple(
-            Part(t.name, t.shard(*setup.placement)[-2], t.partition(*setup.placement)) for t in members
+            JoinedPart(t.name, t.shard(*setup.placement)[-2], t.partition(*setup.placement)) for t in members
         )
         if can_join(matrices, [part.rows for part in parts], matrices[0].backend):
             for tensor in members:
@@ -124,7 +124,7 @@ def joined_layer(values: Mapping[Tensor, Any], setup: Setup, made: Made) -> dict
     return layer
 
 
-def _joined(matrices: list[Matrix], parts: tuple[Part, ...], mesh: Mesh, made: Made) -> Joined:
+def _joined(matrices: list[Matrix], parts: tuple[JoinedPart, ...], mesh: Mesh, made: Made) -> Joined:
     specs = tuple(part.spec for part in parts)
     spec = specs[0] if len(set(specs)) == 1 else partition(Split(0))
     joiner, leaves = _joiner(matrices[0].backend, mesh, specs, spec), jax.tree.leaves(matrices)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _LONGEST_BAR = 24
 
 
-class Part(NamedTuple):
+class TensorSet(NamedTuple):
     """Half of one layer, or one kind of matrix in every layer."""
 
     name: str
@@ -79,7 +79,7 @@ class Mixer:
         return {t: size(t, self.wide) - size(t, narrow) for t in inventory(self.config) if t.is_quantised}
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TensorSet]:
         """The layers in order, and then the kinds."""
         savings = self.savings
         members: dict[tuple[str, int | None, str], list[Tensor]] = defaultdict(list)
@@ -88,7 +88,7 @@ class Mixer:
             if tensor.layer is not None:
                 members[f"layer {tensor.layer} {_half(tensor)}", tensor.layer, _half(tensor)].append(tensor)
         parts = [
-            Part(*key, tuple(tensors), sum(map(savings.__getitem__, tensors)))
+            TensorSet(*key, tuple(tensors), sum(map(savings.__getitem__, tensors)))
             for key, tensors in members.items()
         ]
         return sorted(parts, key=lambda part: part.layer is None)

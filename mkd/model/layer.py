@@ -13,7 +13,7 @@ from mkd.formats import Matrix
 from mkd.phase.sharding import on_shards, undone_by_shard
 
 
-class Part(NamedTuple):
+class JoinedPart(NamedTuple):
     """One of the matrices that were joined."""
 
     name: str
@@ -25,7 +25,7 @@ class Joined(struct.PyTreeNode):
     """Matrices that share an input, as one. On each device it is that device's shard of each part in turn."""
 
     matrix: Matrix
-    parts: tuple[Part, ...] = struct.field(pytree_node=False)
+    parts: tuple[JoinedPart, ...] = struct.field(pytree_node=False)
     spec: PartitionSpec = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
 

@@ -79,6 +79,8 @@ class Job:
 
 @dataclass
 class _Watch:
+    """Where a running request's output goes, and the times that the metrics need."""
+
     job: Job
     choice: int
     arrived: float

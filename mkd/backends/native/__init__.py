@@ -17,7 +17,7 @@ from mkd.backends import composed
 from mkd.backends.attention import attend_gathered
 from mkd.backends.backend import Backend, Declined, Traits
 from mkd.backends.native import build
-from mkd.backends.native.arena import Window
+from mkd.backends.native.arena import ArenaSlice
 from mkd.backends.native.panels import in_panels
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
@@ -85,8 +85,8 @@ def _operands(*matrices: Matrix) -> list[Array]:
     The codes stand in for an array that a format lacks.
     """
     arrays = [m.arrays.get(name, m.codes) for m in matrices for name in ("codes", "scales", "zeros")]
-    lines = jnp.array([array.line if isinstance(array, Window) else 0 for array in arrays], jnp.uint32)
-    return [lines, *(array.memory if isinstance(array, Window) else array for array in arrays)]
+    lines = jnp.array([array.line if isinstance(array, ArenaSlice) else 0 for array in arrays], jnp.uint32)
+    return [lines, *(array.memory if isinstance(array, ArenaSlice) else array for array in arrays)]
 
 
 def _spec(matrix: Matrix) -> np.ndarray:

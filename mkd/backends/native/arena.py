@@ -19,7 +19,7 @@ from mkd.base.arithmetic import ceil_div
 LINE = 256  # bytes. Offsets count lines, so that 32 bits reach a terabyte.
 
 
-class Window(struct.PyTreeNode):
+class ArenaSlice(struct.PyTreeNode):
     """Stands for an array while tracing. The offset is a value, so that layers still share one trace."""
 
     memory: Array  # uint8 [lines, LINE]
@@ -35,8 +35,8 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def within(self, memory: Array) -> Window:
-        return Window(memory, np.uint32(self.line), self.shape, self.dtype)  # type: ignore[arg-type]
+    def within(self, memory: Array) -> ArenaSlice:
+        return ArenaSlice(memory, np.uint32(self.line), self.shape, self.dtype)  # type: ignore[arg-type]
 
 
 class Arena:

@@ -1,0 +1,58 @@
+"""The device's side of a receipt, from a step's own arrays. `mkd.scheduler.ledger` is the host's."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, logits_word, seal
+from mkd.cache.table import Stamps
+from mkd.formats import Rows
+from mkd.model.sampler import Sampler
+
+
+def sealed_receipts(
+    rows: Rows, standing: Array, stamps: Array, page_size: int, draw: Array, choices: Array
+) -> Array:
+    """uint32 [rows, 5], from the stamps that were committed."""
+    lengths = rows.starts + standing
+    pages = rows.pages[jnp.arange(len(lengths)), jnp.maximum(lengths - 1, 0) // page_size]
+    written, pages = Stamps.of(stamps[pages]), pages.astype(jnp.uint32)
+    sealed = seal(pages, written.digest, draw, choices)
+    return jnp.stack(
+        Receipt(pages, written.generation, written.digest, lengths.astype(jnp.uint32), sealed), axis=-1
+    )
+
+
+def settings_word(sampler: Sampler | None) -> Array:
+    if sampler is None or not sampler.draws:
+        return jnp.uint32(0)
+    settings = map(_bits, (sampler.temperature, sampler.top_p, sampler.top_k))
+    return jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
+
+
+def choices_word(
+    tokens: Array,
+    logprobs: Array,
+    logits: Array,
+    is_kept: Array,
+    sampler: Sampler | None,
+    wants_logits: Array | None,
+) -> Array:
+    """uint32 [rows]. A step in which no row wants its logits does not read them again."""
+    choices, vocab = logits.shape[1:]
+    forced, of_logits = jnp.uint32(NOT_FORCED), jnp.uint32(0)
+    if sampler is not None:
+        forced = _bits(sampler.for_each_choice(choices).forced).reshape(tokens.shape)
+    if wants_logits is not None:
+        ids = jnp.arange(vocab, dtype=jnp.uint32)[None, None]
+        of_logits = lax.cond(
+            wants_logits.any(),
+            lambda: jnp.where(wants_logits[:, None], logits_word(_bits(logits), ids), 0),
+            lambda: jnp.zeros(tokens.shape, jnp.uint32),
+        )
+    indices = jnp.arange(choices, dtype=jnp.uint32)[None]
+    words = choice_word(indices, forced, _bits(tokens), _bits(logprobs), of_logits)
+    return jnp.where(is_kept, words, 0).sum(1, dtype=jnp.uint32)
+
+
+def _bits(array: Array) -> Array:
+    return lax.bitcast_convert_type(array, jnp.uint32)
