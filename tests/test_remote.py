@@ -189,7 +189,7 @@ def check_features(cluster):
 
     # A pool so small that requests are preempted, and every kind of fault, with replay.
     small = cluster.decode_engine(
-        kv_memory=llm.stats().kv_bytes // llm.sizes.decode_pages * 12, on_fault="replay"
+        kv_memory=12 * llm.sizes.page_size * mkd.plan(llm.name).kv_bytes_per_token, on_fault="replay"
     )
     prompts, longer = [random_prompt(n, 10 + n) for n in range(8)], {"max_tokens": 40, "ignore_eos": True}
     assert small.generate(prompts, **longer) == cluster.alone.generate(prompts, **longer)
