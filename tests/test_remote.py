@@ -250,14 +250,14 @@ def check_refusals(cluster, folder, tmp_path):
         "client": "",
         "seconds": 1,
         "prompt": [1],
-        "first_entries": [0],
+        "first_entries": [0, 0],
         "forced": [],
         "wants_logits": False,
     }
     for sampling in (None, {"max_tokens": 9}, {"top_p": 7}):
         assert server.call("/prefill", json.dumps(ask | {"sampling": sampling}).encode(), KEY)[0] == 400
-    for entries in (0, [], [0, 0], [-1]):
-        wrong = json.dumps(ask | {"sampling": {}, "first_entries": entries}).encode()
+    for entries in (0, [], [0], [-1, 3], [0, 2]):  # the last asks for a page that has left the window
+        wrong = json.dumps(ask | {"prompt": [1] * 40, "sampling": {}, "first_entries": entries}).encode()
         assert "first_entries" in server.call("/prefill", wrong, KEY)[1]
     assert "this is a prefill process" in server.call("/v1/completions", b"{}", KEY)[1]
     for process in (psutil.Process(), psutil.Process(server.process.pid)):
