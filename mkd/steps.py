@@ -80,8 +80,7 @@ def prefill_step(
     cache, output = step(
         weights, cache, table, tokens, sampler, "prefill", integrity, every_position=every_position
     )
-    only = _only_choice(output)
-    return cache, only.replace(logits=output.logits) if every_position else only
+    return cache, _only_choice(output)
 
 
 @jax_settings.traceable
@@ -101,7 +100,7 @@ def decode_step(
     """
     tokens = jnp.asarray(tokens, jnp.int32)
     if tokens.ndim != 1:
-        return step(weights, cache, table, tokens, sampler, "decode", integrity)
+        return step(weights, cache, table, tokens, sampler, "decode", integrity, every_position=True)
     cache, output = step(weights, cache, table, tokens[:, None], sampler, "decode", integrity)
     return cache, _only_choice(output)
 
@@ -119,7 +118,10 @@ def step(
     noted: Collection[str] = (),
     wants_logits: Array | None = None,
 ) -> tuple[Cache, StepOutput]:
-    """The output has an axis for each row's choices: one in prefill, and one for each token in decode.
+    """Tokens and log-probabilities are [rows, choices]: one choice in prefill, and one a token in decode.
+
+    The logits have an axis for positions only with several choices or `every_position`. An axis of one would
+    make XLA copy them.
 
     `noted` names notes to return. They must be ones that are the same on every device. `wants_logits`,
     bool [rows], marks the rows whose receipts are also to seal their logits.
@@ -151,15 +153,14 @@ def step(
         layers, logits, saturated, notes = forward(
             weights, cache.layers, contexts, tokens, every_position=at_every_token
         )
-        logits = logits if at_every_token else logits[:, None]
         if phase == "decode":
-            deciding = logits
+            deciding = logits.reshape(-1, logits.shape[-1])
             chosen, logprobs = _choose(deciding, checked.starts + 1, sampler, setup.backend)
             is_kept = _standing(tokens, chosen, checked.counts)
             standing = is_kept.sum(1, dtype=jnp.int32)
         else:
-            last = jnp.maximum(checked.counts - 1, 0)[:, None, None]
-            deciding = jnp.take_along_axis(logits, last, axis=1) if at_every_token else logits
+            last = jnp.maximum(checked.counts - 1, 0)
+            deciding = logits[jnp.arange(len(last)), last] if at_every_token else logits
             chosen, logprobs = _choose(deciding, checked.starts + checked.counts, sampler, setup.backend)
             is_kept, standing = checked.counts[:, None] > 0, checked.counts
 
@@ -242,14 +243,13 @@ def _blame(faults: RowFaults, is_guilty: Array, code: int) -> RowFaults:
 def _choose(
     logits: Array, first_position: Array, sampler: Sampler | None, backend: Backend
 ) -> tuple[Array, Array]:
-    """Tokens and their log-probabilities, each [rows, choices], for positions from each row's first on."""
-    rows, choices, vocab = logits.shape
+    """From logits [rows * choices, vocab], tokens and their log-probabilities, each [rows, choices]."""
+    rows = len(first_position)
+    choices = len(logits) // rows
     positions = first_position[:, None] + jnp.arange(choices)
     sampler = sampler and sampler.for_each_choice(choices)
     # The barrier keeps XLA from computing a log-probability twice, in ways that might round apart.
-    tokens, logprobs = lax.optimization_barrier(
-        sample(logits.reshape(-1, vocab), sampler, positions.ravel(), backend.row_sum)
-    )
+    tokens, logprobs = lax.optimization_barrier(sample(logits, sampler, positions.ravel(), backend.row_sum))
     return tokens.reshape(rows, choices), logprobs.reshape(rows, choices)
 
 
@@ -262,6 +262,4 @@ def _standing(tokens: Array, chosen: Array, counts: Array) -> Array:
 
 
 def _only_choice(output: StepOutput) -> StepOutput:
-    return output.replace(
-        tokens=output.tokens[:, 0], logprobs=output.logprobs[:, 0], logits=output.logits[:, 0]
-    )
+    return output.replace(tokens=output.tokens[:, 0], logprobs=output.logprobs[:, 0])

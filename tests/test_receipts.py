@@ -57,7 +57,7 @@ def exchanging(field):
 
 
 def changing_logits(change):
-    """On their way down from the device, [rows, choices, vocab]."""
+    """On their way down from the device, [rows, vocab] or [rows, choices, vocab]."""
 
     def plant(patch, first, second):
         right = Worker._outcomes
@@ -193,7 +193,9 @@ KNOWN_TOKEN_BUGS = {
     "log-probabilities shifted": changing_outcomes(
         lambda outcomes: [one._replace(logprobs=np.roll(one.logprobs, 1).tolist()) for one in outcomes]
     ),
-    "logits shifted": changing_logits(lambda logits: np.roll(logits, 1, axis=1)),
+    "logits shifted": changing_logits(
+        lambda logits: np.roll(logits, 1, axis=1) if logits.ndim == 3 else logits
+    ),
     "the first result lost": changing_outcomes(
         lambda outcomes: [
             one._replace(tokens=one.tokens[1:], logprobs=one.logprobs[1:], logits=one.logits[1:])

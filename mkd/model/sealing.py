@@ -37,21 +37,24 @@ def choices_word(
     sampler: Sampler | None,
     wants_logits: Array | None,
 ) -> Array:
-    """uint32 [rows]. A step in which no row wants its logits does not read them again."""
-    choices, vocab = logits.shape[1:]
+    """uint32 [rows], from logits [rows * choices, vocab], which are read again only if some row wants them."""
+    choices = tokens.shape[1]
     forced, of_logits = jnp.uint32(NOT_FORCED), jnp.uint32(0)
     if sampler is not None:
         forced = _bits(sampler.for_each_choice(choices).forced).reshape(tokens.shape)
     if wants_logits is not None:
-        ids = jnp.arange(vocab, dtype=jnp.uint32)[None, None]
-        of_logits = lax.cond(
-            wants_logits.any(),
-            lambda: jnp.where(wants_logits[:, None], logits_word(_bits(logits), ids), 0),
-            lambda: jnp.zeros(tokens.shape, jnp.uint32),
-        )
+        of_logits = _logits_words(logits, jnp.repeat(wants_logits, choices)).reshape(tokens.shape)
     indices = jnp.arange(choices, dtype=jnp.uint32)[None]
     words = choice_word(indices, forced, _bits(tokens), _bits(logprobs), of_logits)
     return jnp.where(is_kept, words, 0).sum(1, dtype=jnp.uint32)
+
+
+def _logits_words(logits: Array, are_wanted: Array) -> Array:
+    def words() -> Array:
+        ids = jnp.arange(logits.shape[1], dtype=jnp.uint32)
+        return jnp.where(are_wanted, logits_word(_bits(logits), ids[None]), 0)
+
+    return lax.cond(are_wanted.any(), words, lambda: jnp.zeros(len(logits), jnp.uint32))
 
 
 def _bits(array: Array) -> Array:

@@ -163,11 +163,11 @@ class Worker:
             )
 
     def _outcomes(self, rows: Sequence[Row], results: jax.Array, logits: jax.Array) -> Outcomes:
-        outcomes, saturated = layout.read_results(
-            np.asarray(results), logits.shape[1], rows, self._setup.phase
-        )
+        choices = logits.shape[1] if logits.ndim == 3 else 1
+        outcomes, saturated = layout.read_results(np.asarray(results), choices, rows, self._setup.phase)
         self._meter.saturated_values += saturated
         for index, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
             if row.wants_logits and isinstance(outcome, Prediction):
-                outcomes[index] = outcome._replace(logits=np.asarray(logits)[index, : len(outcome.tokens)])
+                by_choice = np.atleast_2d(np.asarray(logits)[index])
+                outcomes[index] = outcome._replace(logits=by_choice[: len(outcome.tokens)])
         return outcomes
