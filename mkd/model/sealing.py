@@ -37,7 +37,7 @@ def choices_word(
     sampler: Sampler | None,
     wants_logits: Array | None,
 ) -> Array:
-    """uint32 [rows], from logits [rows * choices, vocab], which are read again only if some row wants them."""
+    """uint32 [rows], from logits [rows * choices, vocab], which are read only if some row wants them."""
     choices = tokens.shape[1]
     forced, of_logits = jnp.uint32(NOT_FORCED), jnp.uint32(0)
     if sampler is not None:
