@@ -63,7 +63,7 @@ def sized(shape, config="kimi-k2.6", card=None, is_loaded=False, **changes):
         setups.append(Setup(config, phase, getattr(options, phase), mesh, None, token_ways=ways))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        sizes, limit = sizing.fit(*setups, options, weights_are_loaded=is_loaded)
+        sizes, _, limit = sizing.fit(*setups, options, weights_are_loaded=is_loaded)
     return sizes, limit, [str(warning.message) for warning in caught]
 
 

@@ -295,7 +295,9 @@ class Engine:
 
     def stats(self) -> Stats:
         guard, failed = self._guard, self._client.failed_attempts if self._client else 0
-        return guard.look(lambda: stats(self._stages, self._workers, failed, guard.was_interrupted))
+        return guard.look(
+            lambda: stats(self._stages, self._workers, self._fit.kv_bytes, failed, guard.was_interrupted)
+        )
 
     def pages(self) -> PageMap:
         """Each decoding request's pages, with the stamps that it expects and those on the device."""

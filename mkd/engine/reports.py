@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from mkd.base.display import html_fields
-from mkd.memory import byte_counts
-from mkd.memory.pools import PoolBytes
 from mkd.scheduler.stages import Counts, Stages
 from mkd.worker.workers import Workers
 
@@ -53,22 +51,21 @@ class Stats:
         return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})
 
 
-def stats(stages: Stages, workers: Workers, failed_prefills: int, will_restart: bool) -> Stats:
+def stats(stages: Stages, workers: Workers, kv_bytes: int, failed_prefills: int, will_restart: bool) -> Stats:
     """After an interrupt, the state is given as the restart will leave it."""
-    sizes, setup, meter = stages.sizes, workers.decode.weights.setup, workers.meter
+    sizes, meter = stages.sizes, workers.meter
     if will_restart:
         pages_in_use, running = 0, 0
         waiting = sum(not state.request.finish_reason for state in stages.live.values())
     else:
         pages_in_use = stages.prefill_pool.in_use + stages.decode_pool.in_use
         waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
-    pool = PoolBytes("decode", sizes, byte_counts.group_bytes_per_token(*setup.kv_placement))
     return Stats(
         pages_in_use=pages_in_use,
         kv_tokens=sizes.decode_pages * sizes.page_size,
         waiting=waiting,
         running=running,
-        kv_bytes=pool.of(sizes.decode_pages),
+        kv_bytes=kv_bytes,
         **vars(stages.counts),
         pages_checked=meter.pages_checked,
         saturated_values=meter.saturated_values,

@@ -30,6 +30,7 @@ class Fit(NamedTuple):
     """The sizes of an engine's pools and steps on this machine."""
 
     sizes: Sizes
+    kv_bytes: int  # of the decode pool, on each device
     pool_limit: str | None  # why the decode pool is smaller than `mkd plan` says, if it is
 
 
@@ -102,7 +103,9 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
             warnings.warn(limit, MkdWarning, stacklevel=4)
 
     sizes = dataclasses.replace(decode_pool.sizes, prefill_pages=prefill_pages, decode_pages=decode_pages)
-    return Fit(sizes if options.max_context else _with_context_that_fits(sizes), limit)
+    if not options.max_context:
+        sizes = _with_context_that_fits(sizes)
+    return Fit(sizes, dataclasses.replace(decode_pool, sizes=sizes).of(sizes.decode_pages), limit)
 
 
 def _with_context_that_fits(sizes: Sizes) -> Sizes:

@@ -52,7 +52,7 @@ def kv_bytes_per_token(
     return sum(group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal))
 
 
-@functools.lru_cache(maxsize=64)  # `stats` asks for it after every step
+@functools.lru_cache(maxsize=64)  # the planner asks for it at every load that it tries
 def group_bytes_per_token(
     config: ModelConfig, precision: Precision, devices: int = 1, token_ways: int = 1, *, nominal: bool = False
 ) -> tuple[int, ...]:

@@ -48,7 +48,6 @@ class Ledger:
         self._request, self._digests, self._draw = request, Digests(), 0
         if draw := request.draw:
             self._draw = draw_word(_bits(draw.temperature), _bits(draw.top_p), draw.top_k, *draw.seed)
-        self._digests.extend(request.prompt_token_ids, "prefill")
 
     def page_digests(self, length: int, page_size: int) -> array:
         return self._digests_up_to(length).by_page(length, page_size)
@@ -69,7 +68,9 @@ class Ledger:
         )
 
     def _digests_up_to(self, length: int) -> Digests:
-        """Or as far as the request's tokens are known."""
+        """Or as far as the request's tokens are known. A request that only waits has hashed nothing."""
+        if len(self._digests.by_length) == 1:
+            self._digests.extend(self._request.prompt_token_ids, "prefill")
         prompt, hashed = len(self._request.prompt_token_ids), len(self._digests.by_length) - 1
         if length > hashed:
             self._digests.extend(self._new_tokens(hashed - prompt, length - prompt), "decode")
