@@ -10,6 +10,9 @@ import pytest
 
 import mkd
 from mkd.scheduler.allocator import LAST_GENERATION, Allocator
+from mkd.scheduler.ledger import Ledger
+from mkd.scheduler.request import Request
+from mkd.scheduler.settings import Settings
 from mkd.scheduler.sizes import Sizes
 from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 
@@ -200,22 +203,45 @@ def interrupted(action, line):
     return False
 
 
-@pytest.mark.slow
-def test_an_interrupt_anywhere_in_a_step_loses_nothing(model_copy):
-    llm = tiny(model_copy(), pages=POOL)
-    prompts, sampling = (
-        [random_prompt(0, 9), random_prompt(0, 18)],
-        {"max_tokens": 3, "temperature": 1.0, "seed": 0},
-    )
-    solo = llm.generate(prompts, **sampling)
-    for line in itertools.count(0, 3):
-        requests = [llm.submit(prompt, **sampling) for prompt in prompts]
+def assert_interrupts_lose_nothing(llm, every, **settings):
+    prompts = [random_prompt(0, 9), random_prompt(0, 18)]
+    settings = {"max_tokens": 3, "temperature": 1.0, "seed": 0} | settings
+    solo = [llm.wait(request) for request in [llm.submit(prompt, **settings) for prompt in prompts]]
+    for line in itertools.count(0, every):
+        requests = [llm.submit(prompt, **settings) for prompt in prompts]
         was_cut = interrupted(lambda requests=requests: [llm.wait(r) for r in requests], line)
         assert [llm.wait(request) for request in requests] == solo
         assert_idle(llm)
         if not was_cut:
             break
     assert line > 500
+
+
+@pytest.mark.slow
+def test_an_interrupt_anywhere_in_a_step_loses_nothing(model_copy):
+    assert_interrupts_lose_nothing(tiny(model_copy(), pages=POOL), every=3)
+
+
+@pytest.mark.parametrize(
+    "every", [pytest.param(37, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.slowest)]
+)
+def test_an_interrupt_loses_nothing_with_a_window_and_a_step_of_known_tokens(every):
+    llm = tiny("qwen2_mixed", pages=POOL, max_batch=4, prefill_chunk=32)
+    assert_interrupts_lose_nothing(llm, every, forced=random_prompt(1, 12), max_tokens=14)
+
+
+@pytest.mark.parametrize("prompt_length", [9, 40])
+def test_hashing_that_was_interrupted_goes_on_where_it_stopped(prompt_length):
+    request = Request(0, random_prompt(0, prompt_length), Settings(), seed=0, forced=random_prompt(1, 5))
+    length = prompt_length + 5
+    expected = Ledger(request).page_digests(length, PAGE)
+    for line in itertools.count():
+        ledger = Ledger(request)
+        was_cut = interrupted(lambda ledger=ledger: ledger.page_digests(length, PAGE), line)
+        assert ledger.page_digests(length, PAGE) == expected
+        if not was_cut:
+            break
+    assert line > 20
 
 
 def test_an_interrupted_generate_takes_its_requests_with_it():

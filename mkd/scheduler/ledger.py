@@ -26,8 +26,13 @@ class Digests:
     def __init__(self, by_length: Sequence[int] = (0,)) -> None:
         self.by_length = array("I", by_length)
 
+    @property
+    def length(self) -> int:
+        """How many tokens have been hashed."""
+        return len(self.by_length) - 1
+
     def extend(self, tokens: Sequence[int], phase: Phase) -> None:
-        digests, start = self.by_length, len(self.by_length) - 1
+        digests, start = self.by_length, self.length
         if len(tokens) <= _FEW_TOKENS:
             for position, token in enumerate(tokens, start):
                 digests.append((digests[-1] + token_hash(token, position, phase)) & WORD)
@@ -68,13 +73,13 @@ class Ledger:
         )
 
     def _digests_up_to(self, length: int) -> Digests:
-        """Or as far as the request's tokens are known. A request that only waits has hashed nothing."""
-        if len(self._digests.by_length) == 1:
-            self._digests.extend(self._request.prompt_token_ids, "prefill")
-        prompt, hashed = len(self._request.prompt_token_ids), len(self._digests.by_length) - 1
-        if length > hashed:
-            self._digests.extend(self._new_tokens(hashed - prompt, length - prompt), "decode")
-        return self._digests
+        """Or as far as the request's tokens are known. An interrupt may have stopped this at any token."""
+        digests, prompt = self._digests, self._request.prompt_token_ids
+        if digests.length < len(prompt):
+            digests.extend(prompt[digests.length :], "prefill")
+        if digests.length < length:
+            digests.extend(self._new_tokens(digests.length - len(prompt), length - len(prompt)), "decode")
+        return digests
 
     def _new_tokens(self, start: int, stop: int) -> list[int]:
         """By index after the prompt: those generated, and then those that will be forced."""
