@@ -17,10 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import tiles
+from pallas_kernels import cards, launch, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS, PageRing
-from pallas_kernels.launch import LANE_PARAMS, MULTIPROCESSORS, Ref, interpret_params
+from pallas_kernels.launch import LANE_PARAMS, Ref
 from pallas_kernels.tiles import WGMMA
 
 # The queries that one warpgroup multiplies at once.
@@ -134,7 +134,6 @@ def attend_in_blocks(
     query_multiple: int,
     scale: float,
     splits: int | None,
-    interpret: bool,
 ) -> jax.Array:
     """Map `q`, `[rows, tokens, heads, width]`, to `[rows, tokens, heads, value_width]`.
 
@@ -151,7 +150,7 @@ def attend_in_blocks(
     queries, factors = operands.prepare_queries(listed, dtype, scale, query_multiple)
     factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % kernel.block_queries)))
     outputs, logsumexps = run_blocks(
-        kernel, (queries, factors, pools, table, starts, counts, windows), tokens, group, splits, interpret
+        kernel, (queries, factors, pools, table, starts, counts, windows), tokens, group, splits
     )
     merged = operands.merge_splits(outputs[:, :, :, : tokens * group], logsumexps[..., : tokens * group])
     by_token = merged.reshape(rows, kv_heads, tokens, group, kernel.value_width).swapaxes(1, 2)
@@ -159,7 +158,7 @@ def attend_in_blocks(
 
 
 def run_blocks(
-    kernel: BlockKernel, inputs: tuple[Any, ...], tokens: int, group: int, splits: int | None, interpret: bool
+    kernel: BlockKernel, inputs: tuple[Any, ...], tokens: int, group: int, splits: int | None
 ) -> tuple[jax.Array, jax.Array]:
     """Each split's outputs and logsumexps, `[rows, splits, kv_heads, queries, ...]`.
 
@@ -170,9 +169,13 @@ def run_blocks(
     rows, kv_heads, listed, _ = queries.shape
     runs = factors.shape[2] // kernel.block_queries
     splits = operands.choose_splits(
-        splits, rows=rows, row_blocks=kv_heads * runs, wave=MULTIPROCESSORS, table_width=table.shape[1]
+        splits,
+        rows=rows,
+        row_blocks=kv_heads * runs,
+        wave=cards.current().multiprocessors,
+        table_width=table.shape[1],
     )
-    return plgpu.kernel(
+    return launch.kernel(
         functools.partial(_run_block, consume=kernel.consume, group=group, tokens=tokens, runs=runs),
         out_type=(
             jax.ShapeDtypeStruct((rows, splits, kv_heads, listed, kernel.value_width), jnp.float32),
@@ -186,7 +189,6 @@ def run_blocks(
         kernel_name=kernel.name,
         # No reduction here crosses warps, and the latent kernel needs the memory.
         compiler_params=LANE_PARAMS.replace(reduction_scratch_bytes=0),
-        interpret=interpret_params(interpret),
     )(*inputs)
 
 

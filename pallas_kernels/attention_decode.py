@@ -1,6 +1,6 @@
 """Split-KV decode attention for grouped-query models, over FP8 or BF16 pages.
 
-A page is wgmma's left operand, converted in registers. That is why values are stored transposed.
+A page is the product's left operand, converted in registers. That is why values are stored transposed.
 """
 
 import functools
@@ -10,20 +10,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import tiles
+from pallas_kernels import cards, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import MOST_COLUMNS, Softmax, Split, attend_in_splits, plan_splits
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, whole_strips
+from pallas_kernels.copies import Ring, Window
+from pallas_kernels.launch import STRIP_ROWS, Ref, Unsupported, entry_point, whole_strips
 
 # A block works through a page serially, so several share a multiprocessor to hide each other's latency.
 _BLOCKS_PER_MULTIPROCESSOR = 3
+_OTHER_SHARED_BYTES = 9 * 1024  # at most, for queries, weights and reductions
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "splits", "with_log_totals", "interpret"))
+@entry_point("scale", "splits", "with_log_totals")
 def paged_attention(
     q: jax.Array,
     keys: jax.Array,
@@ -74,24 +75,29 @@ def paged_attention(
 
     dtype = operands.compute_dtype(keys)
     columns = whole_strips(group)
-    stages = 2 if head_dim * keys.dtype.itemsize > 128 else 4  # At most 64 KiB of pages a block.
-    wave = max(MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR // kv_heads, 1)
+    card = cards.current()
+    stage_bytes = 2 * PAGE_TOKENS * head_dim * keys.dtype.itemsize
+    room = card.shared_bytes_each(_BLOCKS_PER_MULTIPROCESSOR) - _OTHER_SHARED_BYTES
+    stages = min(max(room // stage_bytes, 2), 4)
+    # Centring keys for two strips of heads takes more registers than a third block leaves.
+    most_blocks = 2 if centre and columns > STRIP_ROWS else _BLOCKS_PER_MULTIPROCESSOR
+    blocks = min(card.blocks_that_fit(stages * stage_bytes + _OTHER_SHARED_BYTES), most_blocks)
+    wave = max(card.multiprocessors * blocks // kv_heads, 1)
     scratch_types = (
         tiles.swizzled((columns, head_dim), dtype),
         tiles.swizzled((stages, PAGE_TOKENS, head_dim), keys.dtype),
         tiles.swizzled((stages, head_dim, PAGE_TOKENS), keys.dtype),
         tiles.swizzled((columns, PAGE_TOKENS), dtype),
-        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        Ring.barriers(2, stages),
     )
     mixed, logsumexps = attend_in_splits(
-        functools.partial(_attend_to_split, scale, interpret),
+        functools.partial(_attend_to_split, scale),
         scratch_types,
         q.reshape(rows, kv_heads, group, head_dim),
         (keys, values, table, centre),  # type: ignore[arg-type]
         plan_splits(lengths, table.shape[1], wave, splits, windows),
         value_width=head_dim,
         name="paged_attention",
-        interpret=interpret,
     )
     mixed = mixed.reshape(q.shape)
     return (mixed, logsumexps.reshape(rows, heads)) if with_log_totals else mixed
@@ -122,7 +128,6 @@ def _without_dead_slots(values: jax.Array, live: jax.Array, expired: jax.Array |
 
 def _attend_to_split(
     scale: float,
-    interpret: bool,
     split: Split,
     queries: Ref,
     keys: Ref,
@@ -133,44 +138,38 @@ def _attend_to_split(
     key_tiles: Ref,
     value_tiles: Ref,
     weight_tile: Ref,
-    page_loaded: Ref,
+    page_loaded: Ref | None,
 ) -> tuple[jax.Array, Softmax]:
-    stages, head_dim, _ = value_tiles.shape
-    columns = query_tile.shape[0]
+    columns, head_dim = query_tile.shape
     dtype = query_tile.dtype
     row, head, first, steps, *_ = split
 
-    def fetch(page: jax.Array, stage: jax.Array) -> None:
-        plgpu.copy_gmem_to_smem(keys.at[page, head], key_tiles.at[stage], page_loaded.at[stage])
-        plgpu.copy_gmem_to_smem(values.at[page, head], value_tiles.at[stage], page_loaded.at[stage])
+    def locate(step: jax.Array) -> list[Window]:
+        page = table[row, first + step]
+        return [Window(keys, (page, head)), Window(values, (page, head))]
 
-    def multiply(left: jax.Array, right: Ref) -> jax.Array:
-        return tiles.product(left, right.transpose((1, 0)), interpret=interpret)
-
-    pl.loop(0, jnp.minimum(steps, stages))(lambda step: fetch(table[row, first + step], step))
+    ring = Ring((key_tiles, value_tiles), page_loaded, steps, locate)
+    ring.start()
     factor = tiles.stage_queries(queries, query_tile) * (scale * operands.LOG2_E)
 
     def attend_to_page(step: jax.Array, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
         output, softmax = carry
-        stage = lax.rem(step, stages)
         live = split.live_tokens(step)
         expired = split.expired_tokens(step)
-        # Read early, so that the lookup's latency passes while this page is worked on.
-        next_page = table[row, first + jnp.minimum(step + stages, steps - 1)]
-        plgpu.barrier_wait(page_loaded.at[stage])
+        ahead = ring.ahead(step)
+        key_tile, value_tile = ring.wait(step)
 
-        page_keys = tiles.load_converted(key_tiles.at[stage], dtype)
+        page_keys = tiles.load_converted(key_tile, dtype)
         if centre:
             page_keys = _with_centre(
                 page_keys, centre[0][row, first + step], [a.at[head] for a in centre[1:]]
             )
-        scores = multiply(page_keys, query_tile)
+        scores = tiles.product(page_keys, query_tile.transpose((1, 0)))
         softmax, rescale = softmax.add_page(scores, factor, live, weight_tile, expired)
-        page_values = _without_dead_slots(tiles.load_converted(value_tiles.at[stage], dtype), live, expired)
-        # One fence shows the weights to wgmma and orders this stage's reads before its refill.
-        plgpu.commit_smem()
-        pl.when(step + stages < steps)(lambda: fetch(next_page, stage))
-        return output * tiles.spread(rescale, output, 1) + multiply(page_values, weight_tile), softmax
+        page_values = _without_dead_slots(tiles.load_converted(value_tile, dtype), live, expired)
+        ring.release(step, ahead)  # whose fence also shows the weights to wgmma
+        mixed = tiles.product(page_values, weight_tile.transpose((1, 0)))
+        return output * tiles.spread(rescale, output, 1) + mixed, softmax
 
     return lax.fori_loop(
         0, steps, attend_to_page, (tiles.filled((head_dim, columns), 0), Softmax.empty(columns))

@@ -27,7 +27,7 @@ from pallas_kernels.attention_causal import (
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS
 from pallas_kernels.attention_splits import MERGED_WIDTH, merge_into
-from pallas_kernels.launch import LANE_PARAMS, Ref, RefUnion, interpret_params, store_uncoalesced
+from pallas_kernels.launch import Ref, RefUnion, entry_point, kernel, store_uncoalesced
 from pallas_kernels.tiles import WGMMA
 
 # At width 576, two pages and the queries take 216 of a multiprocessor's 227 KiB.
@@ -39,7 +39,7 @@ _STRIP = 128
 _COLUMNS = 8  # heads in a block of the small kernels on each side of a shard's attention
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "value_width", "splits", "interpret"))
+@entry_point("scale", "value_width", "splits")
 def latent_prefill_attention(
     q: jax.Array,
     pages: jax.Array,
@@ -62,7 +62,7 @@ def latent_prefill_attention(
     operands.check_latent_pages(q, pages, value_width)
     _, tokens, heads, _ = q.shape
     return attend_in_blocks(
-        _latent_kernel(pages, value_width, interpret),
+        _latent_kernel(pages, value_width),
         q,
         (pages,),
         table,
@@ -71,7 +71,6 @@ def latent_prefill_attention(
         query_multiple=_query_multiple(tokens * heads),
         scale=scale,
         splits=splits,
-        interpret=interpret,
     )[..., :value_width]
 
 
@@ -80,7 +79,7 @@ def _query_multiple(queries: int) -> int:
     return 8 if queries < TILE_QUERIES else TILE_QUERIES
 
 
-def _latent_kernel(pages: jax.Array, value_width: int, interpret: bool) -> BlockKernel:
+def _latent_kernel(pages: jax.Array, value_width: int) -> BlockKernel:
     """Its outputs may be wider than `value_width`."""
     dtype = operands.compute_dtype(pages)
     half = max(64, value_width // CONSUMERS)
@@ -94,7 +93,7 @@ def _latent_kernel(pages: jax.Array, value_width: int, interpret: bool) -> Block
         plgpu.SMEM((TILE_QUERIES,), jnp.float32),
         *[plgpu.Barrier()] * 3,
     )
-    consume = functools.partial(_consume, interpret=interpret)
+    consume = functools.partial(_consume)
     return BlockKernel("latent_attention", consume, scratch_types, TILE_QUERIES, CONSUMERS * half, _STAGES)
 
 
@@ -107,8 +106,6 @@ def _consume(
     queries_loaded: Ref,
     handed_over: Ref,
     taken: Ref,
-    *,
-    interpret: bool,
 ) -> None:
     query_tiles, output_tiles = queries_then_outputs
     strip = output_tiles.shape[2]
@@ -119,7 +116,7 @@ def _consume(
     def add_values(consumer: int, step: jax.Array, output: jax.Array, rescale: jax.Array) -> jax.Array:
         values = block.ring.keys(step).at[:, pl.ds(consumer * half, half)]
         output *= tiles.spread(rescale, output, 0)
-        output = tiles.product(weight_tile, values, onto=output, interpret=interpret)
+        output = tiles.product(weight_tile, values, onto=output)
         block.ring.release(step)
         return output
 
@@ -177,7 +174,7 @@ def _consume(
     lax.cond(warpgroup == 0, lead, follow)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "value_width", "splits", "interpret"))
+@entry_point("scale", "value_width", "splits")
 def latent_share_attention(
     q: jax.Array,
     pages: jax.Array,
@@ -207,11 +204,10 @@ def latent_share_attention(
     operands.check_indices(rows, ndim=1, lengths=lengths)
     q = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % _COLUMNS), (0, 0)))
     lengths = jnp.clip(lengths, 0, table.shape[1] * PAGE_TOKENS)
-    queries, factors = _listed_queries(q, operands.compute_dtype(pages), scale, interpret)
+    queries, factors = _listed_queries(q, operands.compute_dtype(pages), scale)
     inputs = queries, factors, (pages,), table, lengths - 1, jnp.ones_like(lengths), None
-    kernel = _latent_kernel(pages, value_width, interpret)
-    partials = run_blocks(kernel, inputs, 1, gpus * q.shape[2], splits, interpret)
-    mixed, logsumexps = plgpu.kernel(
+    partials = run_blocks(_latent_kernel(pages, value_width), inputs, 1, gpus * q.shape[2], splits)
+    mixed, logsumexps = kernel(
         _merge_by_gpu,
         out_type=(
             jax.ShapeDtypeStruct((*q.shape[:3], value_width), jnp.float32),
@@ -220,19 +216,15 @@ def latent_share_attention(
         grid=(value_width // MERGED_WIDTH, gpus * q.shape[2] // _COLUMNS, rows),
         grid_names=("value_piece", "head_group", "merged_row"),
         kernel_name="merge_by_gpu",
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(*partials, lengths)
     return mixed[:, :, :heads], logsumexps[:, :, :heads]
 
 
-def _listed_queries(
-    q: jax.Array, dtype: jnp.dtype, scale: float, interpret: bool
-) -> tuple[jax.Array, jax.Array]:
+def _listed_queries(q: jax.Array, dtype: jnp.dtype, scale: float) -> tuple[jax.Array, jax.Array]:
     """What `prepare_queries` gives, but that the padding, which the latent kernel masks, is not written."""
     gpus, rows, heads, width = q.shape
     count = gpus * heads
-    return plgpu.kernel(
+    return kernel(
         functools.partial(_list_queries, scale),
         out_type=(
             jax.ShapeDtypeStruct((rows, 1, count + -count % _query_multiple(count), width), dtype),
@@ -241,8 +233,6 @@ def _listed_queries(
         grid=(count // _COLUMNS, rows),
         grid_names=("head_group", "query_row"),
         kernel_name="list_queries",
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(q)
 
 

@@ -21,12 +21,12 @@ from pallas_kernels.attention_causal import (
     attend_in_blocks,
 )
 from pallas_kernels.attention_ring import CONSUMERS
-from pallas_kernels.launch import Ref, store_uncoalesced
+from pallas_kernels.launch import Ref, entry_point, store_uncoalesced
 
 _STAGES = 4
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "splits", "interpret"))
+@entry_point("scale", "splits")
 def prefill_attention(
     q: jax.Array,
     keys: jax.Array,
@@ -66,7 +66,7 @@ def prefill_attention(
         tiles.swizzled((CONSUMERS, TILE_QUERIES, head_dim), operands.compute_dtype(keys)),
         plgpu.Barrier(num_barriers=CONSUMERS),
     )
-    consume = functools.partial(_consume, interpret=interpret)
+    consume = functools.partial(_consume)
     block_queries = CONSUMERS * TILE_QUERIES
     return attend_in_blocks(
         BlockKernel("prefill_attention", consume, scratch_types, block_queries, head_dim, _STAGES),
@@ -79,11 +79,10 @@ def prefill_attention(
         query_multiple=block_queries,
         scale=scale,
         splits=splits,
-        interpret=interpret,
     )
 
 
-def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref, *, interpret: bool) -> None:
+def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref) -> None:
     plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS // CONSUMERS // 8 * 8, action="increase")
     first_query = block.first_query + warpgroup * TILE_QUERIES
     mine = pl.ds(first_query, TILE_QUERIES)
@@ -93,7 +92,7 @@ def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref, 
 
     def add_values(step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array) -> jax.Array:
         values = block.ring.transposed_values(step).transpose((1, 0))
-        page_output = tiles.product(weights, values, interpret=interpret)
+        page_output = tiles.product(weights, values)
         block.ring.release(step)
         return output * tiles.spread(rescale, output, 0) + page_output
 

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS, check_splits
-from pallas_kernels.launch import LANE_PARAMS, Ref, interpret_params, store_uncoalesced
+from pallas_kernels.launch import Ref, kernel, store_uncoalesced
 from pallas_kernels.tiles import WGMMA
 
 MOST_COLUMNS = 16
@@ -149,7 +149,6 @@ def attend_in_splits(
     *,
     value_width: int,
     name: str,
-    interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Map `q`, `[rows, groups, heads of a group, width]`, to outputs of `value_width`, and their logsumexps.
 
@@ -159,7 +158,7 @@ def attend_in_splits(
     queries = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % 8), (0, 0)))
     blocks = len(plan.block_rows)
     columns = queries.shape[2]
-    partials = plgpu.kernel(
+    partials = kernel(
         functools.partial(_run_block, attend),
         out_type=(
             jax.ShapeDtypeStruct((blocks, groups, value_width, columns), jnp.float32),
@@ -169,10 +168,8 @@ def attend_in_splits(
         grid=(blocks, groups),
         grid_names=("split", "head_group"),
         kernel_name=name,
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(queries, operands, plan)
-    merged, logsumexps = plgpu.kernel(
+    merged, logsumexps = kernel(
         _merge,
         out_type=(
             jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
@@ -181,8 +178,6 @@ def attend_in_splits(
         grid=(value_width // MERGED_WIDTH, groups, rows),
         grid_names=("value_piece", "head_group", "merged_row"),
         kernel_name="merge_splits",
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(*partials, plan.first_blocks, plan.block_counts)
     return merged[:, :, :heads], logsumexps[:, :, :heads]
 

@@ -5,21 +5,18 @@ that did not choose it gets a gate weight of 0. One kernel lists the experts in 
 and the gate weights. The last sums over the experts and their width together, as one long matmul.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles, vectors
+from pallas_kernels import cards, tiles, vectors
 from pallas_kernels.launch import (
-    LANE_PARAMS,
-    MULTIPROCESSORS,
     Ref,
     Unsupported,
-    interpret_params,
+    entry_point,
+    kernel,
     store_uncoalesced,
     whole_strips,
 )
@@ -36,7 +33,7 @@ _MOST_SPLITS = 16
 _SHARED_BYTES = 100 * 1024  # so that two blocks or more share a multiprocessor
 
 
-@functools.partial(jax.jit, static_argnames=("block_rows", "splits", "interpret"))
+@entry_point("block_rows", "splits")
 def decode_experts(
     x: jax.Array,
     gate_up: Stack,
@@ -61,9 +58,9 @@ def decode_experts(
         interpret: Run in the race-detecting interpreter.
     """
     _check(x, gate_up, down, chosen, gate_weights, block_rows)
-    rounded, experts, mix, count = _prepare(x, chosen, gate_weights, len(down[0]), interpret)
-    hidden = _gate_and_up(rounded, *gate_up, experts, mix, count, block_rows[0], splits, interpret)
-    return add_splits(_down(hidden, *down, experts, count, block_rows[1], splits, interpret)[:, : len(x)])
+    rounded, experts, mix, count = _prepare(x, chosen, gate_weights, len(down[0]))
+    hidden = _gate_and_up(rounded, *gate_up, experts, mix, count, block_rows[0], splits)
+    return add_splits(_down(hidden, *down, experts, count, block_rows[1], splits)[:, : len(x)])
 
 
 def _check(
@@ -96,7 +93,7 @@ def _check(
 
 
 def _prepare(
-    x: jax.Array, chosen: jax.Array, gate_weights: jax.Array, expert_count: int, interpret: bool
+    x: jax.Array, chosen: jax.Array, gate_weights: jax.Array, expert_count: int
 ) -> tuple[jax.Array, ...]:
     """`x` in whole strips of bfloat16, the experts in use, their gate weights by token, and their count."""
     tokens, top_k = chosen.shape
@@ -141,7 +138,7 @@ def _prepare(
         def _() -> None:
             count[0] = total
 
-    return plgpu.kernel(
+    return kernel(
         list_experts,
         out_type=(
             jax.ShapeDtypeStruct((rows, x.shape[1]), jnp.bfloat16),
@@ -151,8 +148,6 @@ def _prepare(
         ),
         grid=(places,),
         grid_names=("place",),
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(x, chosen, gate_weights)
 
 
@@ -184,7 +179,6 @@ def _gate_and_up(
     count: jax.Array,
     block_rows: int,
     splits: int | None,
-    interpret: bool,
 ) -> jax.Array:
     """Return bfloat16 `[places, rows, W]`. Places past `count` are left as they were found."""
     places, rows = mix.shape
@@ -192,7 +186,9 @@ def _gate_and_up(
     tiling = choose_expert_tiling(rows, weights, 2)
     n_tiles = width // _TILE_N
     k_tiles = pl.cdiv(x.shape[1], tiling.tile_k)
-    wanted = splits or min(2 * MULTIPROCESSORS // (places * n_tiles), k_tiles // _FEWEST_STEPS, _MOST_SPLITS)
+    wanted = splits or min(
+        2 * cards.current().multiprocessors // (places * n_tiles), k_tiles // _FEWEST_STEPS, _MOST_SPLITS
+    )
     steps = pl.cdiv(k_tiles, max(wanted, 1))
     splits = pl.cdiv(k_tiles, steps)
 
@@ -205,7 +201,7 @@ def _gate_and_up(
         def _() -> None:
             expert = experts[place]
             columns = pl.ds(n_tile * _TILE_N, _TILE_N)
-            gate, up = TileLoop(x, weights, scales, tiling, block_rows, interpret).products(
+            gate, up = TileLoop(x, weights, scales, tiling, block_rows).products(
                 (n_tile, n_tiles + n_tile), steps, lambda step: Step(0, expert, split * steps + step)
             )
             if splits > 1:
@@ -217,14 +213,14 @@ def _gate_and_up(
                 store_transposed(result.at[place, :, columns], _activate(gate, up, spread))
 
     hidden = jax.ShapeDtypeStruct((places, rows, width), jnp.bfloat16)
-    result = plgpu.kernel(
+    result = kernel(
         gate_and_up,
+        compiler_params=plgpu.CompilerParams(),
         out_type=jax.ShapeDtypeStruct((splits, 2, *hidden.shape), jnp.float32) if splits > 1 else hidden,
         grid=(places, splits, n_tiles),
         grid_names=("place", "split", "n_tile"),
-        interpret=interpret_params(interpret),
     )(x, weights, scales, experts, mix, count)
-    return _activate(*add_splits(result), mix[..., None]) if splits > 1 else result  # type: ignore[call-arg]
+    return _activate(*add_splits(result), mix[..., None]) if splits > 1 else result
 
 
 def _down(
@@ -235,14 +231,15 @@ def _down(
     count: jax.Array,
     block_rows: int,
     splits: int | None,
-    interpret: bool,
 ) -> jax.Array:
     """Return float32 `[splits, rows, H]`."""
     places, rows, width = hidden.shape
     n_tiles = weights.shape[1] // _TILE_N
     tiling = choose_expert_tiling(rows, weights, 1)
     k_tiles = pl.cdiv(width, tiling.tile_k)
-    splits = splits or max(min(4 * MULTIPROCESSORS // n_tiles, places * k_tiles // 2, _MOST_SPLITS), 1)
+    splits = splits or max(
+        min(4 * cards.current().multiprocessors // n_tiles, places * k_tiles // 2, _MOST_SPLITS), 1
+    )
 
     def down(hidden: Ref, weights: Ref, scales: Ref, experts: Ref, count: Ref, partials: Ref) -> None:
         split = lax.axis_index("split")
@@ -254,14 +251,14 @@ def _down(
             place = jnp.minimum(lax.div(first + step, k_tiles), places - 1)
             return Step(place, experts[place], lax.rem(first + step, k_tiles))
 
-        loop = TileLoop(hidden, weights, scales, tiling, block_rows, interpret)
+        loop = TileLoop(hidden, weights, scales, tiling, block_rows)
         (product,) = loop.products((n_tile,), end - first, locate)
         store_transposed(partials.at[split, :, pl.ds(n_tile * _TILE_N, _TILE_N)], product)
 
-    return plgpu.kernel(
+    return kernel(
         down,
+        compiler_params=plgpu.CompilerParams(),
         out_type=jax.ShapeDtypeStruct((splits, rows, weights.shape[1]), jnp.float32),
         grid=(splits, n_tiles),
         grid_names=("split", "n_tile"),
-        interpret=interpret_params(interpret),
     )(hidden.reshape(-1, width), weights, scales, experts, count)

@@ -17,15 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import tiles
+from pallas_kernels import cards, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits
 from pallas_kernels.launch import (
-    LANE_PARAMS,
-    MULTIPROCESSORS,
     Ref,
     Unsupported,
-    interpret_params,
+    entry_point,
+    kernel,
     store_uncoalesced,
 )
 from pallas_kernels.tiles import WGMMA
@@ -43,7 +42,7 @@ _DAMAGED = int(np.float32(np.inf).view(np.int32))
 _TIED_BITS = 13  # one sum counts both: tokens above the threshold below this bit, and those at it above
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "interpret"))
+@entry_point("top_k")
 def select_tokens(
     q: jax.Array,
     head_weights: jax.Array,
@@ -80,8 +79,8 @@ def select_tokens(
 
     def select(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         q, head_weights, lengths, table_rows = arrays
-        scores = _score(q, head_weights, keys, table, table_rows, lengths, interpret)
-        return _best_slots(scores, table, table_rows, lengths, top_k, interpret)
+        scores = _score(q, head_weights, keys, table, table_rows, lengths)
+        return _best_slots(scores, table, table_rows, lengths, top_k)
 
     arrays = (
         q.astype(jnp.float32).reshape(queries, heads, width),
@@ -108,11 +107,12 @@ def _score(
     table: jax.Array,
     table_rows: jax.Array,
     lengths: jax.Array,
-    interpret: bool,
 ) -> jax.Array:
     """Return int32 `[queries, pages, 64]`. What lies past a query's length is undefined."""
     dtype = operands.compute_dtype(keys)
-    plan = plan_splits(lengths, table.shape[1], MULTIPROCESSORS * _BLOCKS_PER_MULTIPROCESSOR, None)
+    plan = plan_splits(
+        lengths, table.shape[1], cards.current().multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, None
+    )
 
     def score_tokens(
         q: Ref,
@@ -146,14 +146,14 @@ def _score(
                 page = tiles.load_converted(key_tiles.at[stage], dtype)
                 plgpu.commit_smem()  # orders this stage's reads before its refill
                 pl.when(step + _STAGES < split.steps)(lambda: fetch(step + _STAGES))
-                dots = tiles.product(page, query_tile.transpose((1, 0)), interpret=interpret)
+                dots = tiles.product(page, query_tile.transpose((1, 0)))
                 total = (jnp.where(dots < 0, 0.0, dots) * tiles.spread(weights, dots, 1)).sum(axis=1)
                 store_uncoalesced(scores.at[split.row, split.first + step], _sortable(total))
 
         for_own_split(plan, lax.axis_index("split"), jnp.int32(0), score_split)
 
     pages = pl.cdiv(table.shape[1], _TILE_PAGES) * _TILE_PAGES
-    return plgpu.kernel(
+    return kernel(
         score_tokens,
         out_type=jax.ShapeDtypeStruct((len(q), pages, PAGE_TOKENS), jnp.int32),
         scratch_types=(
@@ -163,8 +163,6 @@ def _score(
         ),
         grid=(len(plan.block_rows),),
         grid_names=("split",),
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(q, head_weights, keys, table, table_rows, plan)
 
 
@@ -180,15 +178,14 @@ def _best_slots(
     table_rows: jax.Array,
     lengths: jax.Array,
     top_k: int,
-    interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Return `[queries, top_k]` slots in the row's order, and each query's count of damaged scores.
 
     `scores` is `_sortable`, `[queries, whole tiles of pages, 64]`.
     """
     queries, pages, _ = scores.shape
-    slots, damaged = plgpu.kernel(
-        functools.partial(_choose, top_k, interpret),
+    slots, damaged = kernel(
+        functools.partial(_choose, top_k),
         out_type=(
             jax.ShapeDtypeStruct((queries, pl.cdiv(top_k, _RUN) * _RUN), jnp.int32),
             jax.ShapeDtypeStruct((queries,), jnp.int32),
@@ -197,15 +194,12 @@ def _best_slots(
         grid=(queries,),
         grid_names=("query",),
         kernel_name="best_slots",
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(scores, jnp.pad(table, ((0, 0), (0, pages - table.shape[1]))), table_rows, lengths)
     return slots[:, :top_k], damaged
 
 
 def _choose(
     top_k: int,
-    interpret: bool,
     scores: Ref,
     table: Ref,
     table_rows: Ref,
@@ -281,7 +275,7 @@ def _choose(
         through = add_counts(marks.sum(axis=1).sum())
         page_ids = table.at[table_rows[query], pl.ds(index * _TILE_PAGES, _TILE_PAGES)]
         runs = lax.div(chosen(*earlier), _RUN), tiles.divide_up(chosen(*through), _RUN)
-        _look_up(slots.at[query], runs, square, borders, page_ids, interpret)
+        _look_up(slots.at[query], runs, square, borders, page_ids)
         return through
 
     lax.fori_loop(0, tile_count, add_tile, (jnp.int32(0), jnp.int32(0)))
@@ -293,7 +287,6 @@ def _look_up(
     counts_in_page: Ref,
     borders: Ref,
     page_ids: Ref,
-    interpret: bool,
 ) -> None:
     """Fill in the slots on this tile's pages. Page p has numbers `borders[0, p]` to `borders[1, p]`."""
     down = tiles.indices(_SQUARE, 0)
@@ -308,7 +301,7 @@ def _look_up(
         number = down + run * _RUN
         from_earlier_tiles = plgpu.load(destination, layout=WGMMA.reduce(1), optimized=False)
         is_on_page = (starts <= number) & (number < ends)
-        counts = tiles.product(_as_operand(is_on_page), counts_in_page, interpret=interpret).astype(jnp.int32)
+        counts = tiles.product(_as_operand(is_on_page), counts_in_page).astype(jnp.int32)
         within_page = jnp.where(is_on_page, number - starts + 1, 0).sum(axis=1)  # 0 if not in this tile
         offsets = _row_counts(counts < tiles.spread(within_page, down, 0))
         pages = jnp.where(is_on_page, ids, 0).sum(axis=1)

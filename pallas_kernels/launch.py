@@ -1,13 +1,20 @@
 """What every kernel needs to launch: the interpreter switch, layouts, and JAX versions' differences."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import cards
+
 # A Pallas reference. JAX exports no one type that covers both plain and sliced references.
 Ref = Any
+
+Index = jax.Array | int
 
 # JAX 0.12.2 moved this, and warns at the old place.
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion
@@ -19,9 +26,6 @@ EXACT_PARAMS = LANE_PARAMS.replace(approx_math=False)
 
 # Shared memory holds a wgmma operand in strips of 8 rows, so a tile can only start at a multiple of 8.
 STRIP_ROWS = 8
-
-# Multiprocessors on an H100 SXM or an H200. A grid with fewer blocks leaves bandwidth unused.
-MULTIPROCESSORS = 132
 
 
 class Unsupported(ValueError):
@@ -37,25 +41,32 @@ def whole_strips(rows: int) -> int:
     return pl.cdiv(rows, STRIP_ROWS) * STRIP_ROWS
 
 
-def interpret_params(interpret: bool) -> Any:
-    """Return `plgpu.kernel`'s `interpret` argument: the race-detecting interpreter, or None to compile."""
-    return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+def entry_point(*static: str) -> Callable[[Callable[..., Any]], Any]:
+    """Jit a function with these static arguments, whose card is the interpreter if `interpret=True`."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def on_its_card(*operands: Any, **options: Any) -> Any:
+            with cards.interpreting() if options.get("interpret") else contextlib.nullcontext():
+                if (capability := cards.current().capability) < cards.OLDEST:
+                    raise Unsupported(f"the kernels need an Ampere GPU or a later one, not {capability}")
+                return function(*operands, **options)
+
+        return jax.jit(on_its_card, static_argnames=(*static, "interpret"))
+
+    return decorate
 
 
-def wgmma_from_registers(accumulator: Ref, left: jax.Array, right: Ref, *, interpret: bool) -> None:
-    """Issue `accumulator += left @ right`, with `left` in registers and `right` in shared memory."""
-    if not interpret or jax.__version_info__ >= (0, 12):
-        plgpu.wgmma(accumulator, left, right)
-        return
+def kernel(body: Callable[..., None], *, compiler_params: Any = LANE_PARAMS, **options: Any) -> Any:
+    """`plgpu.kernel`, compiled or in the race-detecting interpreter."""
+    interpret = plgpu.InterpretGPUParams(detect_races=True) if cards.current().is_interpreted else None
+    return plgpu.kernel(body, compiler_params=compiler_params, interpret=interpret, **options)
 
-    # The interpreter in JAX 0.11 takes the left operand only from shared memory.
-    def through_shared_memory(staged: Ref) -> None:
-        staged[...] = left
+
+def fence_shared() -> None:
+    """Show this warpgroup's use of shared memory to wgmma and TMA. The other cards' code needs no fence."""
+    if cards.current().is_hopper:
         plgpu.commit_smem()
-        plgpu.wgmma(accumulator, staged, right)
-        plgpu.wgmma_wait(0)
-
-    pl.run_scoped(through_shared_memory, plgpu.SMEM(left.shape, left.dtype))
 
 
 def store_uncoalesced(destination: Ref, value: jax.Array) -> None:

@@ -4,8 +4,6 @@ A layer's dense matrices are small enough for all their tiles to be in flight at
 tile with no pipeline, and rounds its own columns of `x` while that tile arrives.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,12 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiles
 from pallas_kernels.launch import (
-    LANE_PARAMS,
     STRIP_ROWS,
     Ref,
     Unsupported,
     describe,
-    interpret_params,
+    entry_point,
+    kernel,
     store_uncoalesced,
     whole_strips,
 )
@@ -42,7 +40,7 @@ def suits(x: jax.Array, weights: jax.Array, exact: bool) -> bool:
     return is_small and n % _TILE_N == 0 and 0 < k <= tile_k * _MOST_SPLITS
 
 
-@functools.partial(jax.jit, static_argnames=("exact", "interpret"))
+@entry_point("exact")
 def few_rows_matmul(
     x: jax.Array, weights: jax.Array, *, exact: bool = False, interpret: bool = False
 ) -> jax.Array:
@@ -61,7 +59,7 @@ def few_rows_matmul(
     tile_k = _tile_k(k, exact)
     n = weights.shape[1]
     x_tile = tiles.swizzled((whole_strips(rows), tile_k), jnp.bfloat16)
-    return plgpu.kernel(
+    return kernel(
         _multiply_tile,
         out_type=jax.ShapeDtypeStruct((k // tile_k, rows, stack, n), jnp.float32),
         scratch_types=(
@@ -72,8 +70,6 @@ def few_rows_matmul(
         grid=(stack, k // tile_k, n // _TILE_N),
         grid_names=("matrix", "split", "n_tile"),
         kernel_name="few_rows_matmul",
-        compiler_params=LANE_PARAMS,
-        interpret=interpret_params(interpret),
     )(x, weights)
 
 

@@ -21,7 +21,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, Unsupported, interpret_params, swizzle_transforms
+from pallas_kernels import cards
+from pallas_kernels.launch import Ref, Unsupported, entry_point, kernel, swizzle_transforms
 from pallas_kernels.matmul_operands import FP8_BLOCK_COLUMNS, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 from pallas_kernels.tiles import filled, swizzled
@@ -40,7 +41,7 @@ class Fp8Tiling:
     tile_n: int  # rows of the weights per tile
     stages: int  # steps of 128 columns in flight
     band: int = 16  # row tiles that sweep the weights together, sharing them through the L2
-    blocks: int = MULTIPROCESSORS
+    blocks: int = cards.H100.multiprocessors
 
     def __post_init__(self) -> None:
         sizes_fit = self.tile_m in (64, 128) and self.tile_n in (128, 256)
@@ -50,7 +51,7 @@ class Fp8Tiling:
             )
 
 
-@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
+@entry_point("block_rows", "tiling")
 def fp8_matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -64,10 +65,10 @@ def fp8_matmul(
     _check_fp8_operands(x, weights, scales, None, block_rows)
     tiling = tiling or choose_fp8_tiling(x.shape[0], weights)
     tiles = DenseTiles(x.shape[0], tiling.tile_m)
-    return _multiply(x, weights[None], scales[None], tiles, tiling, block_rows, interpret)
+    return _multiply(x, weights[None], scales[None], tiles, tiling, block_rows)
 
 
-@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
+@entry_point("block_rows", "tiling")
 def grouped_fp8_matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -86,7 +87,7 @@ def grouped_fp8_matmul(
     _check_fp8_operands(x, weights, scales, experts, block_rows)
     tiling = tiling or choose_fp8_tiling(x.shape[0], weights)
     tiles = tiles_by_expert(experts, weights.shape[0], tiling.tile_m)
-    return _multiply(x, weights, scales, tiles, tiling, block_rows, interpret)
+    return _multiply(x, weights, scales, tiles, tiling, block_rows)
 
 
 def quantize_activations(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -112,7 +113,7 @@ def choose_fp8_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> F
     row_tiles = max(matrices, pl.cdiv(rows, tile_m))
 
     def duration(tile_n: int) -> int:
-        return pl.cdiv(row_tiles * pl.cdiv(n, tile_n), MULTIPROCESSORS) * tile_n
+        return pl.cdiv(row_tiles * pl.cdiv(n, tile_n), cards.current().multiprocessors) * tile_n
 
     # A wide tile reads a quarter less from the L2 per product, which is worth a somewhat emptier last wave.
     # In a single wave it has no next tile to overlap its stores with, and JAX 0.11.2 can spill it.
@@ -138,7 +139,6 @@ def _multiply(
     tiles: RowTiles,
     tiling: Fp8Tiling,
     block_rows: int,
-    interpret: bool,
 ) -> jax.Array:
     n = weights.shape[1]
     n_tiles = pl.cdiv(n, tiling.tile_n)
@@ -181,15 +181,15 @@ def _multiply(
 
     staging_shape = (multipliers, 2, _WARPGROUP_ROWS, _STORE_COLUMNS)
     x_values, x_scales = quantize_activations(tiles.arrange(x))
-    result = plgpu.kernel(
+    result = kernel(
         block_scaled_matmul,
+        compiler_params=plgpu.CompilerParams(),
         out_type=jax.ShapeDtypeStruct((tiles.result_rows, n), jnp.float32),
         scratch_types=[swizzled(staging_shape, jnp.float32)],
         grid=(blocks,),
         grid_names=("block",),
         num_threads=multipliers + 1,
         thread_name="warpgroup",
-        interpret=interpret_params(interpret),
     )(x_values, x_scales.T, weights, scales, tiles.tables)
     return tiles.restore(result)
 

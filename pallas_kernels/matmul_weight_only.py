@@ -6,15 +6,14 @@ multiprocessor and hide each other's waits.
 See `matmul_operands` for the layouts.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.launch import MULTIPROCESSORS, Ref, interpret_params
+from pallas_kernels import cards
+from pallas_kernels.launch import Ref, entry_point, kernel
 from pallas_kernels.matmul_operands import Scales, check_operands
 from pallas_kernels.row_tiles import DenseTiles, RowTiles, expected_load, tiles_by_expert
 from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
@@ -23,7 +22,7 @@ from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_sp
 _STEPS_TO_START_AND_STORE = 3
 
 
-@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
+@entry_point("block_rows", "tiling")
 def matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -42,10 +41,10 @@ def matmul(
     tiling = tiling or choose_tiling(x.shape[0], weights)
     tiles = DenseTiles(x.shape[0], tiling.tile_m)
     scales = jax.tree.map(lambda array: array[None], scales)
-    return _multiply(x, weights[None], scales, tiles, tiling, block_rows, interpret)
+    return _multiply(x, weights[None], scales, tiles, tiling, block_rows)
 
 
-@functools.partial(jax.jit, static_argnames=("block_rows", "tiling", "interpret"))
+@entry_point("block_rows", "tiling")
 def grouped_matmul(
     x: jax.Array,
     weights: jax.Array,
@@ -64,7 +63,7 @@ def grouped_matmul(
     check_operands(x, weights, scales, experts, block_rows)
     tiling = tiling or choose_tiling(x.shape[0], weights)
     tiles = tiles_by_expert(experts, weights.shape[0], tiling.tile_m)
-    return _multiply(x, weights, scales, tiles, tiling, block_rows, interpret)
+    return _multiply(x, weights, scales, tiles, tiling, block_rows)
 
 
 def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> WeightOnlyTiling:
@@ -85,7 +84,7 @@ def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> Weigh
     n_tiles = pl.cdiv(n, tile_n)
     steps = pl.cdiv(k, tile_k)
     blocks = max(matrices, pl.cdiv(rows, tile_m)) * n_tiles
-    blocks_per_wave = blocks_per_multiprocessor * MULTIPROCESSORS
+    blocks_per_wave = blocks_per_multiprocessor * cards.current().multiprocessors
     if blocks >= 2 * blocks_per_wave:
         return WeightOnlyTiling(tile_m, tile_n, tile_k, stages, splits=1)
 
@@ -96,7 +95,7 @@ def choose_tiling(rows: int, weights: jax.Array | jax.ShapeDtypeStruct) -> Weigh
     # Split K to fill the GPU, but not so far that the partial results outweigh the weights. Of a single
     # request's experts, perhaps only one is on this device, so with few rows one tile has to fill it.
     most = max(min(k * bits // (64 * tile_m), steps), 1)
-    fewest = min(pl.cdiv(MULTIPROCESSORS, n_tiles), most) if rows <= 16 else 1
+    fewest = min(pl.cdiv(cards.current().multiprocessors, n_tiles), most) if rows <= 16 else 1
     return WeightOnlyTiling(tile_m, tile_n, tile_k, stages, min(range(fewest, most + 1), key=duration))
 
 
@@ -107,7 +106,6 @@ def _multiply(
     tiles: RowTiles,
     tiling: WeightOnlyTiling,
     block_rows: int,
-    interpret: bool,
 ) -> jax.Array:
     _, n, k = weights.shape
     steps = pl.cdiv(k, tiling.tile_k)
@@ -120,21 +118,19 @@ def _multiply(
         @pl.when(tile < tiles.count_in_use(tables))
         def _() -> None:
             expert, first_row = tiles.locate(tables, tile)
-            loop = TileLoop(
-                x.at[pl.ds(first_row, tiling.tile_m)], weights, scales, tiling, block_rows, interpret
-            )
+            loop = TileLoop(x.at[pl.ds(first_row, tiling.tile_m)], weights, scales, tiling, block_rows)
             (product,) = loop.products(
                 (n_tile,), steps_per_split, lambda step: Step(0, expert, split * steps_per_split + step)
             )
             rows = pl.ds(tile * tiling.tile_m, tiling.tile_m)
             store_transposed(partials.at[split, rows, pl.ds(n_tile * tiling.tile_n, tiling.tile_n)], product)
 
-    partials = plgpu.kernel(
+    partials = kernel(
         weight_only_matmul,
+        compiler_params=plgpu.CompilerParams(),
         out_type=jax.ShapeDtypeStruct((splits, tiles.result_rows, n), jnp.float32),
         grid=(tiles.count, splits, pl.cdiv(n, tiling.tile_n)),
         grid_names=("tile", "split", "n_tile"),
-        interpret=interpret_params(interpret),
     )(tiles.arrange(x.astype(jnp.bfloat16)), weights, scales, tiles.tables)
     # Restoring before the sum touches only the rows that were asked for.
     return add_splits(jax.vmap(tiles.restore)(partials))

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import vectors
-from pallas_kernels.launch import EXACT_PARAMS, Ref, Unsupported, interpret_params, store_uncoalesced
+from pallas_kernels.launch import EXACT_PARAMS, Ref, Unsupported, entry_point, kernel, store_uncoalesced
 
 _MOST_ROWS = 64  # more rows are bound by memory, and XLA fuses their casts too
 _MOST_COLUMNS = 8192
@@ -21,7 +20,7 @@ def suits(rows: int, first_column: int, width: int, all_columns: int) -> bool:
     return rows <= _MOST_ROWS and fits and first_column % 8 == all_columns % 8 == 0
 
 
-@functools.partial(jax.jit, static_argnames=("first_column", "scale", "eps", "interpret"))
+@entry_point("first_column", "scale", "eps")
 def add_norm(
     residual: jax.Array | None,
     parts: jax.Array,
@@ -56,11 +55,10 @@ def add_norm(
         store_uncoalesced(total.at[row], x)
         store_uncoalesced(normed.at[row], x * lax.rsqrt((x * x).sum() / width + eps) * gains)
 
-    return plgpu.kernel(
+    return kernel(
         add_and_norm,
         out_type=(shape, shape),
         grid=(rows,),
         grid_names=("row",),
         compiler_params=EXACT_PARAMS,
-        interpret=interpret_params(interpret),
     )(residual, parts, gain)

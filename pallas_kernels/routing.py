@@ -7,7 +7,6 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import vectors
 from pallas_kernels.launch import (
@@ -15,7 +14,8 @@ from pallas_kernels.launch import (
     Ref,
     Unsupported,
     describe,
-    interpret_params,
+    entry_point,
+    kernel,
     store_uncoalesced,
 )
 
@@ -34,7 +34,7 @@ class Routing:
     group_leaders: Literal[1, 2] = 2  # its best expert, or its best two
 
 
-@functools.partial(jax.jit, static_argnames=("routing", "count", "interpret"))
+@entry_point("routing", "count")
 def route(
     logits: jax.Array,
     bias: tuple[jax.Array, jax.Array] | None,
@@ -67,14 +67,13 @@ def route(
     if (first.shape, first.dtype) != (logits.shape[1:2], jnp.int32):
         raise Unsupported(f"first must be int32[{logits.shape[1]}], got {describe(first)}")
     shape = (logits.shape[1], routing.top_k)
-    return plgpu.kernel(
+    return kernel(
         functools.partial(_route_token, routing, count),
         out_type=(jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)),
         grid=(logits.shape[1],),
         grid_names=("token",),
         kernel_name="route",
         compiler_params=EXACT_PARAMS,  # a small error can change which experts run
-        interpret=interpret_params(interpret),
     )(logits, bias, first)
 
 

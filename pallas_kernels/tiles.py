@@ -8,9 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import launch
+from pallas_kernels import cards, inline, launch
 from pallas_kernels.attention_operands import LOG2_E, PAGE_TOKENS, power_of_two_below
 from pallas_kernels.launch import Ref
+from pallas_kernels.widening import widen_fp8
 
 WGMMA = plgpu.Layout.WGMMA
 
@@ -76,7 +77,7 @@ def load_converted(tile: Ref, dtype: Any, optimized: bool = True) -> jax.Array:
     if tile.dtype == dtype:
         return plgpu.load(tile, layout=WGMMA, optimized=optimized)
     packed = plgpu.load(tile, layout=plgpu.Layout.WGMMA_UPCAST_2X, optimized=optimized)
-    return plgpu.layout_cast(packed, WGMMA).astype(dtype)
+    return widen_fp8(plgpu.layout_cast(packed, WGMMA), dtype)
 
 
 def stage_queries(queries: Ref, query_tile: Ref) -> jax.Array:
@@ -86,7 +87,7 @@ def stage_queries(queries: Ref, query_tile: Ref) -> jax.Array:
     """
     rounded, factor = round_queries(queries, query_tile.dtype)
     query_tile.transpose((1, 0))[...] = rounded
-    plgpu.commit_smem()
+    launch.fence_shared()
     return factor
 
 
@@ -121,12 +122,15 @@ def natural_logsumexps(logsumexps: jax.Array) -> jax.Array:
     return (logsumexps - _WEIGHT_EXPONENT) * (1 / LOG2_E)
 
 
-def product(left: Ref, right: Ref, *, onto: jax.Array | None = None, interpret: bool = False) -> jax.Array:
+def product(left: Ref, right: Ref, *, onto: jax.Array | None = None) -> jax.Array:
     """`onto + left @ right` in float32. `right` is in shared memory, and `left` there or in registers.
 
     Tensor cores truncate as they accumulate. A caller with registers to spare adds the product itself.
     """
-    if interpret and jax.__version_info__ < (0, 12):
+    card = cards.current()
+    if not card.is_hopper:
+        return _mma(left, right, filled((left.shape[0], right.shape[1]), 0) if onto is None else onto)
+    if card.is_interpreted and jax.__version_info__ < (0, 12):
         # That interpreter has no wgmma with a register operand or a starting value.
         result = jnp.dot(left[...].astype(jnp.float32), right[...].astype(jnp.float32))
         plgpu.commit_smem()
@@ -139,3 +143,13 @@ def product(left: Ref, right: Ref, *, onto: jax.Array | None = None, interpret: 
         return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def _mma(left: Ref, right: Ref, onto: jax.Array) -> jax.Array:
+    """With a warp for each 16 rows, mma's operands lie in the registers as wgmma's do."""
+    layout = plgpu.Layout.MMA_LHS(left.dtype)
+    if isinstance(left, jax.Array) and not isinstance(jax.typeof(left), jax.ref.AbstractRef):
+        left = inline.relabel(left, WGMMA, layout)
+    else:
+        left = plgpu.load(left, layout=layout)
+    return plgpu.mma(onto, left, plgpu.load(right, layout=plgpu.Layout.MMA_RHS(left.dtype)))

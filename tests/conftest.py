@@ -33,8 +33,20 @@ def _skips_optimisations(test):
     return not any(test.get_closest_marker(name) for name in ("optimised", "gpu"))
 
 
-@pytest.hookimpl(trylast=True)
+def _mark_later_cases_of_other_cards(items):
+    """Emulating or compiling every case for every card is more than CI has time for."""
+    seen = set()
+    for item in items:
+        if (card := item.get_closest_marker("other_card")) and not item.get_closest_marker("slowest"):
+            if (item.function, card.args) in seen:
+                item.add_marker(pytest.mark.slowest)
+            seen.add((item.function, card.args))
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    _mark_later_cases_of_other_cards(items)
+    yield  # in which `-m` selects
     if config.getoption("--first-cases"):
         firsts = {item.function: item for item in reversed(items) if not item.get_closest_marker("emulated")}
         items[:] = [item for item in items if item.get_closest_marker("emulated") or item in firsts.values()]

@@ -29,9 +29,9 @@ def get(name: str | Backend) -> Backend:
         return _WITHOUT_PALLAS[name]
     if jax.__version_info__ < _OLDEST_JAX_FOR_PALLAS:
         raise OptionError(f"the Pallas kernels need JAX 0.11.2 (Python 3.12) or later, not {jax.__version__}")
-    from mkd.backends import hopper  # Mosaic GPU is slow to import, and absent from older JAX
+    from mkd.backends import pallas  # Mosaic GPU is slow to import, and absent from older JAX
 
-    return hopper.BACKENDS[name]
+    return pallas.BACKENDS[name]
 
 
 def is_built_in(backend: Backend) -> bool:

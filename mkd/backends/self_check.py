@@ -138,6 +138,6 @@ def _record(samples: Samples, backend: Backend, device: Any) -> Path:
     software = jax.__version__, jaxlib.__version__, device.client.platform_version
     key = hashlib.sha256(repr((samples, backend, device.device_kind, software)).encode())
     for folder in (Path(pallas_kernels.__file__).parent, Path(__file__).parent):
-        for source in sorted(folder.glob("*.py")):
+        for source in sorted(folder.rglob("*.py")):
             key.update(source.read_bytes())
     return cache_dir("kernel-checks") / f"{key.hexdigest()[:20]}.json"

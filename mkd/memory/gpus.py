@@ -36,7 +36,8 @@ class Gpu:
             validate.number("fp8_tflops", self.fp8_tflops, 1, 1e5)
 
 
-# The SXM parts. Memory is what CUDA reports, which is a little less than nvidia-smi does.
+# The SXM parts, where there is a choice. Memory is what CUDA reports, which is a little less than nvidia-smi
+# does. A GeForce's rates are for float32 sums, and cards without NVLink are linked by PCIe.
 GPUS = {
     name: Gpu(
         name=name,
@@ -47,6 +48,10 @@ GPUS = {
         link_gb_s=link,
     )
     for name, gib, hbm, bf16, fp8, link in [
+        ("a100", 79.1, 2.039, 312, None, 300),
+        ("l4", 21.9, 0.3, 121, 242, 32),
+        ("rtx4090", 23.5, 1.008, 165.2, 330.3, 32),
+        ("rtx5090", 31.3, 1.792, 209.5, 419, 64),
         ("h100", 79.1, 3.35, 989, 1979, 450),
         ("h200", 139.8, 4.8, 989, 1979, 450),
         ("b200", 178.35, 8.0, 2250, 4500, 900),

@@ -1,4 +1,4 @@
-"""Runs the PTX that Mosaic GPU compiles for Hopper, in NumPy. docs/kernels.md says what that shows.
+"""Runs the PTX that Mosaic GPU compiles, in NumPy. docs/kernels.md says what that shows.
 
 It follows the PTX manual, and has never been compared with a GPU. In reading order:
 

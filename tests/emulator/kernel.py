@@ -59,7 +59,8 @@ class Kernel:
         # The next block is given this one's shared memory.
         if any(group.reads for warp in warps for group in warp.groups["bulk"]):
             raise KernelFault("the block ends before a copy from its shared memory has been awaited")
-        if any(barrier.last_copy_phase > barrier.awaited_phases for barrier in block.mbarriers.values()):
+        is_tma_running = any(one.last_copy_phase > one.awaited_phases for one in block.mbarriers.values())
+        if is_tma_running or any(group.writes for warp in warps for group in warp.groups["cp"]):
             raise KernelFault("the block ends before a copy into its shared memory has been awaited")
 
     def _warp(self, block: Block, index: int, place: tuple[int, ...]) -> Warp:

@@ -16,7 +16,7 @@ UNWRITTEN = 0xFF
 
 _BUFFER_BITS = 40  # of an address, so that running off one buffer never reaches the next
 _NOBODY = -1
-_RUNNING = np.iinfo(np.int32).max  # the time of an asynchronous read that has not been awaited
+_RUNNING = np.iinfo(np.int32).max  # the time of an asynchronous access that has not been awaited
 
 # Indices of shared memory's 4-byte words, by which races are tracked.
 Words = np.ndarray
@@ -151,6 +151,20 @@ class SharedMemory:
         for words in running:
             read_at[words] = _RUNNING
 
+    def start_writing(self, clock: Clock, addresses: np.ndarray, values: np.ndarray) -> Words:
+        """For cp.async: 16 bytes to each address. Returns the words to give to `finish_writing`."""
+        indices, words = _footprint(addresses.tobytes(), 16, self.end)
+        self._check_writes(clock, words, is_asynchronous=False)
+        self._check_reads(clock, words, is_asynchronous=False)
+        self.bytes.reshape(-1, 16)[indices] = values
+        self.writers[words], self.written_at[words] = clock.warp, _RUNNING
+        return words
+
+    def finish_writing(self, clock: Clock, finished: Sequence[Words]) -> None:
+        """From now on they count as the warp's own stores."""
+        for words in finished:
+            self.written_at[words] = clock.now
+
     def copy_in(self, clock: Clock, addresses: np.ndarray, values: np.ndarray, barrier: MBarrier) -> None:
         """For TMA: 16 bytes to each address. They may be used by those who await the barrier's phase."""
         indices, words = _footprint(addresses.tobytes(), 16, self.end)
@@ -167,7 +181,7 @@ class SharedMemory:
         if not is_unordered.any():
             return
         writer, time = writers[is_unordered][0], times[is_unordered][0]
-        if writer >= FIRST_MBARRIER:
+        if writer >= FIRST_MBARRIER or time == _RUNNING:
             raise KernelFault("a race: a copy into this shared memory has not been awaited")
         missing = "barrier" if time > clock.times[writer] else "proxy fence"
         raise KernelFault(f"a race: no {missing} follows warp {writer}'s store to this shared memory")

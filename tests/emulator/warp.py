@@ -58,6 +58,7 @@ class Group:
     """Asynchronous operations that are committed and awaited together."""
 
     reads: list[Words] = field(default_factory=list)
+    writes: list[Words] = field(default_factory=list)
     is_finished: bool = False
 
 
@@ -78,7 +79,7 @@ class Warp:
         self.block, self.index, self.clock = block, index, Clock(index)
         self.registers = registers  # each is 32 unsigned integers, and is replaced, never changed
         self.mask: np.ndarray | None = None  # the lanes that execute this instruction, unless all do
-        self.groups = {"wgmma": [Group()], "bulk": [Group()]}  # the last of each is not yet committed
+        self.groups = {queue: [Group()] for queue in ("wgmma", "bulk", "cp")}  # the last is not committed
         self.statement: Statement | None = None
 
     def read(self, operand: str, type: str) -> np.ndarray:
@@ -129,6 +130,7 @@ class Warp:
         groups, finished = self.groups[queue], []
         while len(groups) - 1 > most_running:
             groups[0].is_finished = True
+            self.block.shared_memory.finish_writing(self.clock, groups[0].writes)
             finished += groups.pop(0).reads
         running = [words for groups in self.groups.values() for group in groups for words in group.reads]
         self.block.shared_memory.finish_reading(self.clock, finished, running)

@@ -1,4 +1,4 @@
-"""Makes JAX, on a CPU, compile each Mosaic GPU kernel for an H100 and run its PTX in `tests.emulator`.
+"""Makes JAX, on a CPU, compile each Mosaic GPU kernel for a card and run its PTX in `tests.emulator`.
 
     with emulating():
         result = jax.block_until_ready(pallas_kernels.matmul(x, weights, scales))
@@ -21,12 +21,13 @@ import numpy as np
 from jax._src import callback
 from jax._src.pallas import mpmd
 
-from mkd.backends import hopper
-from tests.emulator import Kernel, NotEmulated
-from tests.kernels.hopper import h100_devices, ptx_and_host_code
+from mkd.backends import pallas
+from mkd.bench.launches.target import TARGETS, lowering_for
+from tests.emulator import Kernel, KernelFault, NotEmulated
+from tests.kernels.compiling import devices_of, ptx_and_host_code
 
 _lower_for_the_interpreter = mpmd._mpmd_map_fallback_lowering
-_PALLAS_ON_ANY_DEVICE = dataclasses.replace(hopper.BACKENDS["pallas"], require=lambda devices: None)
+_PALLAS_ON_ANY_DEVICE = dataclasses.replace(pallas.BACKENDS["pallas"], require=lambda devices: None)
 
 # Compiled programs outlive an `emulating` block in jit's cache, so they report here and not to that block.
 _launches: collections.Counter[str] = collections.Counter()
@@ -34,15 +35,16 @@ _errors: list[Exception] = []
 
 
 @contextlib.contextmanager
-def emulating() -> Iterator[collections.Counter[str]]:
+def emulating(card: str = "h100") -> Iterator[collections.Counter[str]]:
     """Yields the launches so far, by kernel. Inside it, mkd's `backend="pallas"` takes a CPU."""
-    h100_devices(1)  # skips the test without the extra
+    devices_of(card)  # skips the test without the extra
     _launches.clear()
     _errors.clear()
     try:
         with (
-            mock.patch.object(mpmd, "_mpmd_map_fallback_lowering", _lower),
-            mock.patch.dict(hopper.BACKENDS, pallas=_PALLAS_ON_ANY_DEVICE),
+            mock.patch.object(mpmd, "_mpmd_map_fallback_lowering", functools.partial(_lower, card)),
+            lowering_for(card),
+            mock.patch.dict(pallas.BACKENDS, pallas=_PALLAS_ON_ANY_DEVICE),
         ):
             yield _launches
     finally:
@@ -50,7 +52,7 @@ def emulating() -> Iterator[collections.Counter[str]]:
             raise _errors[0] from None
 
 
-def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+def _lower(card: str, context: Any, *operands: Any, **parameters: Any) -> Any:
     if parameters["interpret"]:
         return _lower_for_the_interpreter(context, *operands, **parameters)
     if parameters["input_output_aliases"]:
@@ -59,8 +61,11 @@ def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     with ThreadPoolExecutor(1) as outside_this_trace:
         launch = functools.partial(mpmd.mpmd_map_p.bind, **parameters)
-        code = outside_this_trace.submit(ptx_and_host_code, launch, *shapes).result()
-    run = functools.partial(_run, Kernel(*code, len(inputs) + len(outputs)), outputs)
+        code = outside_this_trace.submit(ptx_and_host_code, card, launch, *shapes).result()
+    kernel = Kernel(*code, len(inputs) + len(outputs))
+    if kernel.launch.shared_bytes > TARGETS[card].shared_kib * 1024:
+        raise KernelFault(f"the {card} refuses {kernel.name}'s {kernel.launch.shared_bytes} shared bytes")
+    run = functools.partial(_run, kernel, outputs)
     return callback.emit_python_callback(
         context, run, None, operands, inputs, outputs, has_side_effect=False, returns_token=False
     )[0]

@@ -1,6 +1,7 @@
 """Runs a kernel interpreted, emulated or on a GPU. Importing this skips the test module on too old a JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest import mock
@@ -12,7 +13,11 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks  # noqa: E402
 
+from mkd.bench.launches.target import TARGETS, lowering_for  # noqa: E402
+from pallas_kernels import cards  # noqa: E402
 from tests.kernels.emulation import emulating  # noqa: E402
+
+OLDER_CARDS = ("a100", "l4")
 
 
 @contextlib.contextmanager
@@ -40,16 +45,25 @@ def no_races():
 
 
 @contextlib.contextmanager
-def _emulated():
-    with emulating() as launches:
+def _emulated(card):
+    with emulating(card) as launches:
         yield
     assert launches, "no kernel was emulated"
 
 
-def _on_a_hopper_gpu():
-    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        pytest.skip("needs a Hopper GPU")
+def _on_this_gpu():
+    if not cards.runs_kernels(jax.devices()[0]):
+        pytest.skip("needs an Ampere GPU or a later one")
     return contextlib.nullcontext()
+
+
+def _on_this_gpu_as(card):
+    """A later GPU has every instruction of an earlier one's kernels."""
+    _on_this_gpu()
+    here, target = cards.current(), TARGETS[card]
+    if here.capability <= target.capability or here.shared_bytes < target.shared_kib * 1024:
+        pytest.skip(f"needs a GPU that is later than the {card}, and has as much shared memory")
+    return lowering_for(card)
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ class Runner:
 
     backend: str
     kernels: Callable[[], contextlib.AbstractContextManager]
+    is_on_gpu: bool = False
 
     def __call__(self, kernel, *args, **options):
         if self.backend == "interpret":
@@ -67,8 +82,12 @@ class Runner:
 
 
 run_interpreted = Runner("interpret", no_races)
-run_emulated = Runner("pallas", _emulated)
-run_on_gpu = Runner("pallas", _on_a_hopper_gpu)
+run_emulated_on = {card: Runner("pallas", functools.partial(_emulated, card)) for card in TARGETS}
+run_emulated = run_emulated_on["h100"]
+run_on_gpu = Runner("pallas", _on_this_gpu, is_on_gpu=True)
+run_on_gpu_as = {
+    card: Runner("pallas", functools.partial(_on_this_gpu_as, card), is_on_gpu=True) for card in OLDER_CARDS
+}
 
 
 def after_zeros(count, array):
@@ -84,7 +103,7 @@ def after_zeros(count, array):
 
 
 def runs(interpreted=(), emulated=()):
-    """Gives a test the argument `run`, so that one case serves all three. None leaves the interpreter out.
+    """Gives a test the argument `run`, so that one case serves every way. None leaves the interpreter out.
 
     The arguments are further marks.
     """
@@ -92,6 +111,10 @@ def runs(interpreted=(), emulated=()):
         pytest.param(run_emulated, id="emulated", marks=[pytest.mark.emulated, *emulated]),
         pytest.param(run_on_gpu, id="gpu", marks=pytest.mark.gpu),
     ]
+    for card in OLDER_CARDS:
+        marks = [pytest.mark.emulated, pytest.mark.other_card(card), *emulated]
+        runners.append(pytest.param(run_emulated_on[card], id=f"emulated-{card}", marks=marks))
+        runners.append(pytest.param(run_on_gpu_as[card], id=f"gpu-as-{card}", marks=pytest.mark.gpu))
     if interpreted is not None:
         runners.insert(0, pytest.param(run_interpreted, id="interpreted", marks=interpreted))
     return pytest.mark.parametrize("run", runners)

@@ -97,7 +97,7 @@ def assert_product(actual, x, weights, experts=None, *, tolerance):
 
 def assert_weights_are_not_copied(compiled, weights):
     """No instruction but the kernel may produce an array the size of the weights, whatever its dtype."""
-    for line in compiled.as_text().splitlines():
+    for line in compiled.hlo.splitlines():
         result = re.search(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", line)
         if result and math.prod(map(int, result[1].split(","))) == weights.size:
             assert result[2] in ("parameter", "bitcast"), line

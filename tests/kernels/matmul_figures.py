@@ -7,7 +7,7 @@ import jax
 from pallas_kernels.matmul_fp8 import choose_fp8_tiling, fp8_matmul, grouped_fp8_matmul
 from pallas_kernels.matmul_weight_only import choose_tiling, grouped_matmul, matmul
 from pallas_kernels.row_tiles import STRIP_ROWS
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 from tests.kernels.matmul_cases import abstract_operands
 
 CASES = [
@@ -66,7 +66,7 @@ if __name__ == "__main__":
     print("| --- " * 9 + "|")
     for kernel, weight_format, m, shape in CASES:
         operands = abstract_operands(weight_format, m, shape)
-        _, (report,) = compile_for_h100(kernel, *operands)
+        (report,) = compile_for("h100", kernel, *operands).kernels
         minimum, moved = minimum_and_moved_bytes(kernel, *operands[:3])
         cells = [f"`{kernel.__name__}`", weight_format, m, " x ".join(map(str, shape))]
         cells += [report.registers, report.spill_bytes, round(report.shared_bytes / 1024)]

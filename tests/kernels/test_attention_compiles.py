@@ -1,4 +1,4 @@
-"""The attention kernels at real shapes, compiled to sm_90a. Run with `-s` to print the documented figures."""
+"""The attention kernels at real shapes, compiled. Run with `-s` to print the documented figures."""
 
 import math
 
@@ -18,7 +18,7 @@ from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
 from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
-from tests.kernels.hopper import compile_for_h100  # noqa: E402
+from tests.kernels.compiling import compile_for, on_every_card  # noqa: E402
 
 pytestmark = pytest.mark.hopper
 
@@ -34,18 +34,21 @@ def pool(dtype, *page_shape):
     return jax.ShapeDtypeStruct((2**32 // math.prod(page_shape) + 1, *page_shape), dtype)
 
 
-def compile_cleanly(kernel, q_shape, *args, **optional_arrays):
+def compile_cleanly(card, kernel, q_shape, *args, **optional_arrays):
     q = jax.ShapeDtypeStruct(q_shape, jnp.bfloat16)
-    compiled, reports = compile_for_h100(
-        lambda args, optional_arrays: kernel(*args, **optional_arrays, scale=0.1), (q, *args), optional_arrays
+    compiled = compile_for(
+        card,
+        lambda args, optional_arrays: kernel(*args, **optional_arrays, scale=0.1),
+        (q, *args),
+        optional_arrays,
     )
-    [report] = [report for report in reports if report.opcodes["HGMMA"]]  # the others merge splits
-    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    [report] = [report for report in compiled.kernels if report.products]  # the others merge splits
+    temporaries = compiled.temporary_bytes
     print(
         f"\n{kernel.__name__} {q_shape} {args[0].dtype}: {report.registers} registers,",
         f"{report.shared_bytes / 1024:.0f} KiB shared, {temporaries / MIB:.1f} MiB of temporaries",
     )
-    assert not any(report.spill_bytes or report.wgmma_serialized for report in reports)
+    assert not any(report.spill_bytes or report.wgmma_serialized for report in compiled.kernels)
     assert temporaries < 256 * MIB
     return report
 
@@ -62,6 +65,7 @@ def assert_registers_can_be_traded(report):
     assert report.opcodes["USETMAXREG"] >= 2
 
 
+@on_every_card
 @pytest.mark.parametrize(
     ("dtype", "q_shape", "kv_heads"),
     [
@@ -72,10 +76,10 @@ def assert_registers_can_be_traded(report):
         pytest.param(BF16, (32, 96, 128), 8, id="glm4.5-bf16"),
     ],
 )
-def test_decode(dtype, q_shape, kv_heads):
+def test_decode(card, dtype, q_shape, kv_heads):
     rows, _, head_dim = q_shape
     pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
-    report = compile_cleanly(paged_attention, q_shape, *pools, ints(rows, 2048), ints(rows))
+    report = compile_cleanly(card, paged_attention, q_shape, *pools, ints(rows, 2048), ints(rows))
     assert_blocks_share_a_multiprocessor(report, 3)
 
 
@@ -89,7 +93,9 @@ def test_decode(dtype, q_shape, kv_heads):
 def test_prefill(dtype, q_shape, kv_heads):
     rows, *_, head_dim = q_shape
     pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
-    report = compile_cleanly(prefill_attention, q_shape, *pools, ints(rows, 2048), ints(rows), ints(rows))
+    report = compile_cleanly(
+        "h100", prefill_attention, q_shape, *pools, ints(rows, 2048), ints(rows), ints(rows)
+    )
     assert_registers_can_be_traded(report)
 
 
@@ -106,31 +112,35 @@ def test_windows(dtype, phase):
     """At the shapes that leave the fewest registers."""
     args = pool(dtype, 8, 64, 128), pool(dtype, 8, 128, 64), ints(2, 2048), ints(2)
     if phase == "decode":
-        report = compile_cleanly(paged_attention, (2, 96, 128), *args, windows=ints(2))
+        report = compile_cleanly("h100", paged_attention, (2, 96, 128), *args, windows=ints(2))
         assert_blocks_share_a_multiprocessor(report, 3)
     else:
-        report = compile_cleanly(prefill_attention, (2, 1024, 32, 128), *args, ints(2), windows=ints(2))
+        report = compile_cleanly(
+            "h100", prefill_attention, (2, 1024, 32, 128), *args, ints(2), windows=ints(2)
+        )
         assert_registers_can_be_traded(report)
 
 
 def test_latent_decode():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
-    assert_blocks_share_a_multiprocessor(compile_cleanly(latent_attention, (32, 8, 576), *args), 2)
-    assert_registers_can_be_traded(compile_cleanly(latent_attention, (32, 64, 576), *args))
+    assert_blocks_share_a_multiprocessor(compile_cleanly("h100", latent_attention, (32, 8, 576), *args), 2)
+    assert_registers_can_be_traded(compile_cleanly("h100", latent_attention, (32, 64, 576), *args))
 
 
 def test_latent_shard():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
-    assert_registers_can_be_traded(compile_cleanly(latent_share_attention, (8, 32, 8, 576), *args))
+    assert_registers_can_be_traded(compile_cleanly("h100", latent_share_attention, (8, 32, 8, 576), *args))
 
 
 def test_latent_prefill():
     args = pool(BF16, 1, 64, 576), ints(1, 2048), ints(1), ints(1)
-    assert_registers_can_be_traded(compile_cleanly(latent_prefill_attention, (1, 2048, 8, 576), *args))
+    assert_registers_can_be_traded(
+        compile_cleanly("h100", latent_prefill_attention, (1, 2048, 8, 576), *args)
+    )
 
 
 @pytest.mark.parametrize(("dtype", "queries"), [(FP8, 32), (BF16, 2048)], ids=["decode-fp8", "prefill-bf16"])
 def test_selected(dtype, queries):
     args = pool(dtype, 1, 64, 576), ints(queries, 2048), ints(queries)
-    report = compile_cleanly(selected_attention, (queries, 8, 576), *args)
+    report = compile_cleanly("h100", selected_attention, (queries, 8, 576), *args)
     assert_blocks_share_a_multiprocessor(report, 2 if dtype == FP8 else 1)

@@ -23,7 +23,7 @@ from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL
 from mkd.errors import OptionError
 from mkd.memory.gpus import GPUS
 from mkd.phase.phase_setup import Setup
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 
 CUDA_BYTES = 2**30  # what a process takes before it allocates anything
 ROOT = Path(__file__).parents[2]
@@ -129,8 +129,8 @@ def test_a_reference_fits_in_the_memory_that_its_case_is_allowed(name):
         work = workloads.of(case, False)
         return work.expected, work.plain(*work.plain_operands), work.operands
 
-    memory = compile_for_h100(references)[0].memory_analysis()
-    needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+    compiled = compile_for("h100", references)
+    needed = compiled.temporary_bytes + compiled.new_output_bytes
     assert needed < cases.memory_allowance(case) - CUDA_BYTES < 0.75 * GPUS["h100"].memory
 
 

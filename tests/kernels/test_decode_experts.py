@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.experts_decode import decode_experts
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_weights_are_not_copied,
@@ -109,7 +109,9 @@ def test_too_many_tokens_are_refused():
 )
 def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(case):
     arguments = operands(*case)
-    compiled, reports = compile_for_h100(decode_experts, *arguments)
-    assert len(reports) == 3 and not any(report.spill_bytes or report.wgmma_serialized for report in reports)
+    compiled = compile_for("h100", decode_experts, *arguments)
+    assert len(compiled.kernels) == 3 and not any(
+        report.spill_bytes or report.wgmma_serialized for report in compiled.kernels
+    )
     for weights, _ in arguments[1:3]:
         assert_weights_are_not_copied(compiled, weights)

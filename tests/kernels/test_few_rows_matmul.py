@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.matmul_few_rows import few_rows_matmul
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 from tests.kernels.matmul_cases import slow
 
 # Of the sum of the terms' sizes. Each product is exact, so only adding in float32 is left.
@@ -47,5 +47,5 @@ def test_compiles_without_spills(rows, n, exact):
         jax.ShapeDtypeStruct((1, n, 7168), jnp.bfloat16),
     )
     kernel = functools.partial(few_rows_matmul, exact=exact)
-    _, (report,) = compile_for_h100(kernel, x, weights)
+    (report,) = compile_for("h100", kernel, x, weights).kernels
     assert report.spill_bytes == 0 and report.opcodes["HGMMA"]

@@ -1,6 +1,6 @@
 import functools
 
-from tests.kernels.harness import emulated_and_on_gpu, everywhere, run_on_gpu  # isort: skip
+from tests.kernels.harness import emulated_and_on_gpu, everywhere  # isort: skip
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from pallas_kernels.matmul_fp8 import (
     grouped_fp8_matmul,
     quantize_activations,
 )
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_product,
@@ -28,7 +28,7 @@ from tests.kernels.matmul_cases import (
 
 def tolerance(run):
     """Real FP8 tensor cores keep only about 14 bits within a block of 128 columns."""
-    return 1e-3 if run is run_on_gpu else 1e-5
+    return 1e-3 if run.is_on_gpu else 1e-5
 
 
 def exactly_quantizable(rng, m, k):
@@ -120,7 +120,8 @@ def test_weights_that_are_not_fp8_are_refused():
 def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format, m, shape):
     operands = abstract_operands(weight_format, m, shape)
     kernel = fp8_matmul if len(shape) == 2 else grouped_fp8_matmul
-    compiled, (report,) = compile_for_h100(functools.partial(kernel, **options_for(weight_format)), *operands)
+    compiled = compile_for("h100", functools.partial(kernel, **options_for(weight_format)), *operands)
+    (report,) = compiled.kernels
     assert report.spill_bytes == 0
     assert report.opcodes["QGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
     assert_weights_are_not_copied(compiled, operands[1])

@@ -9,7 +9,7 @@ import pytest
 from pallas_kernels import indexer
 from pallas_kernels.indexer import select_tokens
 from tests.kernels.attention_cases import BF16, FP8, random_cache
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 
 
 def case(dtype, visible, heads=8, width=64):
@@ -61,7 +61,8 @@ def test_queries_in_batches_and_a_nan_that_only_later_ones_see(run, monkeypatch)
 @pytest.mark.parametrize(("dtype", "queries"), [(FP8, (32, 1)), (BF16, (1, 2048))], ids=["decode", "prefill"])
 def test_compiles_for_a_million_tokens_without_spills_and_in_bounded_memory(dtype, queries):
     array = jax.ShapeDtypeStruct
-    compiled, reports = compile_for_h100(
+    compiled = compile_for(
+        "h100",
         functools.partial(select_tokens, top_k=2048),
         array((*queries, 32, 128), np.float32),
         array((*queries, 32), np.float32),
@@ -69,5 +70,5 @@ def test_compiles_for_a_million_tokens_without_spills_and_in_bounded_memory(dtyp
         array((queries[0], 16384), np.int32),
         array(queries, np.int32),
     )
-    assert len(reports) == 2 and not any(report.spill_bytes for report in reports)
-    assert compiled.memory_analysis().temp_size_in_bytes < 400 * 2**20
+    assert len(compiled.kernels) == 2 and not any(report.spill_bytes for report in compiled.kernels)
+    assert compiled.temporary_bytes < 400 * 2**20

@@ -11,7 +11,7 @@ from mkd.bench.launches import count
 from mkd.bench.launches.thunks import IN_LOOPS, LAUNCHES, MOSAIC, SORT, STEERED
 from mkd.checkpoint.families import parse_config
 from mkd.config import DEFAULT_DECODE
-from tests.kernels.hopper import h100_devices
+from tests.kernels.compiling import devices_of
 
 pytestmark = pytest.mark.hopper
 
@@ -21,7 +21,7 @@ def slowest(*values):
 
 
 def deployment(model, **changes):
-    h100_devices(1)  # skips the test without the extra
+    devices_of("h100")  # skips the test without the extra
     gpus, precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
     return count.Deployment(parse_config(shapes.MODELS[model]), precision, gpus, **changes)
 
@@ -88,7 +88,7 @@ def test_plain_jax_never_waits_for_the_host_or_widens_a_stack_or_a_pool(model, r
 
 def test_a_loop_outside_a_graph_is_counted_as_steered(monkeypatch):
     monkeypatch.setattr("mkd.worker.compiled._IN_GRAPHS", "FUSION")
-    h100_devices(1)
+    devices_of("h100")
     # A context of its own, so that no other test is given this step.
     tiny = count.Deployment(parse_config(shapes.TINY["grouped"]), DEFAULT_DECODE, 1, "xla", context=65)
     counts = tiny.program(1).counts

@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.norm import add_norm
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 
 
 @everywhere
@@ -42,5 +42,5 @@ def test_the_widest_row_compiles_without_spills():
         jax.ShapeDtypeStruct((*lead, 8192), np.float32) for lead in [(32,), (4, 32), (9,)]
     )
     kernel = functools.partial(add_norm, eps=1e-6)
-    _, (report,) = compile_for_h100(kernel, residual, parts, (gains, np.int32([1])))
+    (report,) = compile_for("h100", kernel, residual, parts, (gains, np.int32([1]))).kernels
     assert report.spill_bytes == 0

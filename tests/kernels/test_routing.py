@@ -6,7 +6,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.routing import Routing, route
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 
 
 def routed_in_float64(logits, bias, routing):
@@ -78,5 +78,5 @@ def test_compiles_with_groups_and_without_spills():
             logits, (bias, np.int32([7])), Routing(8, groups=8, top_groups=4), np.zeros(32, np.int32), 256
         )
 
-    _, (report,) = compile_for_h100(kernel, logits, bias)
+    (report,) = compile_for("h100", kernel, logits, bias).kernels
     assert report.spill_bytes == 0

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Unsupported
 from pallas_kernels.matmul_weight_only import WeightOnlyTiling, grouped_matmul, matmul
-from tests.kernels.hopper import compile_for_h100
+from tests.kernels.compiling import compile_for
 from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_product,
@@ -184,7 +184,8 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
 def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format, m, shape):
     operands = abstract_operands(weight_format, m, shape)
     kernel = functools.partial(matmul if len(shape) == 2 else grouped_matmul, **options_for(weight_format))
-    compiled, (report,) = compile_for_h100(kernel, *operands)
+    compiled = compile_for("h100", kernel, *operands)
+    (report,) = compiled.kernels
     assert report.spill_bytes == 0
     assert report.opcodes["HGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
     assert_weights_are_not_copied(compiled, operands[1])

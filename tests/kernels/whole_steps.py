@@ -20,12 +20,11 @@ from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
-from mkd.memory.gpus import GPUS
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh
 from mkd.worker.compiled import gpu_compiler_options
-from tests.kernels.hopper import KernelReport, compile_for_h100, h100_devices
+from tests.kernels.compiling import KernelReport, compile_for, devices_of
 
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
 
@@ -76,7 +75,7 @@ def compile_step(name, phase, layers=None):
     gpus, precision, config = options.mesh or 1, getattr(options, phase), parse_config(shape)
     formats = {"weights": precision.weights, "rest": precision.rest, "kv": precision.kv}
     plan = mkd.plan(shape, gpus=gpus, kv_sharding=options.kv_sharding or "heads", **formats)
-    mesh = fold_mesh(h100_devices(gpus, GPUS["h200"].memory), config)
+    mesh = fold_mesh(devices_of("h200", gpus), config)
     setup = Setup(config, phase, precision, mesh, mkd.backends.get("pallas")).with_kv_sharding(
         plan.kv_sharding
     )
@@ -89,7 +88,7 @@ def compile_step(name, phase, layers=None):
     step = mkd.prefill_step if phase == "prefill" else mkd.decode_step
     tokens = jax.ShapeDtypeStruct(token_shape, jnp.int32)
     options = {"donate_argnums": 1, "compiler_options": gpu_compiler_options() | reusing_kernels()}
-    compiled, kernels = compile_for_h100(step, weights, cache, table, tokens, **options)
+    compiled, kernels = compile_for("h100", step, weights, cache, table, tokens, **options)
     return CompiledStep(plan, weights, cache, compiled.as_text(), compiled.memory_analysis(), kernels)
 
 

@@ -12,12 +12,11 @@ import numpy as np
 
 from mkd import backends
 from mkd.bench import machine
-from mkd.bench.launches.target import hopper_devices, reusing_kernels
+from mkd.bench.launches.target import absent_devices, compiling_for, reusing_kernels
 from mkd.bench.launches.thunks import Program, read_program
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.engine.lowering import StepsWithoutData
 from mkd.memory import byte_counts
-from mkd.memory.gpus import GPUS
 from mkd.model.inventory import inventory
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh, token_ways
@@ -28,7 +27,7 @@ _ROUTINGS = 2000  # drawn to find the busiest GPU
 
 @dataclass(frozen=True)
 class Deployment:
-    """A model on so many Hopper GPUs, which need not be present."""
+    """A model on so many GPUs, which need not be present."""
 
     config: ModelConfig
     precision: Precision
@@ -36,9 +35,10 @@ class Deployment:
     backend: str = "pallas"
     context: int = 8192
     kv_sharding: str = "heads"
+    device: str = "h200"
 
     def steps(self, phase: Phase = "decode") -> StepsWithoutData:
-        mesh = fold_mesh(hopper_devices(self.gpus, GPUS["h200"].memory), self.config)
+        mesh = fold_mesh(absent_devices(self.device, self.gpus), self.config)
         setup = Setup(self.config, phase, self.precision, mesh, backends.get(self.backend))
         return StepsWithoutData(
             setup.with_kv_sharding(self.kv_sharding) if phase == "decode" else setup, self.context
@@ -56,7 +56,7 @@ class Deployment:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, layer_configs=layer_configs))
 
     def program(self, rows: int, tokens: int = 1) -> Program:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, compiling_for(self.device):
             # A new folder also keeps a cached compilation, which would dump nothing, from being used.
             options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": "decode_step"} | reusing_kernels()
             memory: Any = self.steps().lower(rows, tokens).compile(options).memory_analysis()

@@ -12,7 +12,7 @@ from tests.emulator.instructions import (  # noqa: F401
     lanes,
     loads,
     synchronisation,
-    wgmma,
+    tensor_cores,
 )
 from tests.emulator.instructions.table import decode
 

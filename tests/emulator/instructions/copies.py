@@ -1,4 +1,4 @@
-"""TMA's copies between global and shared memory.
+"""Copies between global and shared memory, by TMA and by cp.async.
 
 The bytes move at once. Shared memory then holds the copy to be running until it has been awaited.
 """
@@ -48,6 +48,18 @@ def copy_tile_out(warp, destination, source):
     tensor = _tensor_map(warp, destination)
     inside, outside = _overlap(warp, tensor, destination, writing=True)
     outside[...] = _start_reading(warp, _tile_addresses(warp, tensor, source)).reshape(tensor.box)[inside]
+
+
+@instruction(rf"cp\.async\.cg\.{SHARED}\.global")
+def copy_for_each_lane(warp, destination, source, size, gives_zeros="0"):
+    if size != "16" or (gives_zeros != "0" and warp.registers.get(gives_zeros, np.int32()).itemsize != 1):
+        raise NotEmulated("a cp.async that reads only part of 16 bytes is not emulated")
+    reads, sources = ~warp.active(warp.read(gives_zeros, "pred")), warp.active(warp.address(source))
+    values = np.zeros((len(reads), 16), np.uint8)
+    if reads.any():
+        values[reads] = warp.block.global_memory.load(warp.block.number, sources[reads], 16)
+    words = warp.block.shared_memory.start_writing(warp.clock, warp.active(warp.address(destination)), values)
+    warp.groups["cp"][-1].writes.append(words)
 
 
 def _of_the_one_lane(warp: Warp, values: np.ndarray) -> int:

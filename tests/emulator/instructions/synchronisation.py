@@ -83,12 +83,14 @@ def wait_for_phase(warp, is_complete, address, parity, time_limit=None):
     warp.write(is_complete, warp.read("1", "pred"))
 
 
+@instruction(r"(?P<queue>cp)\.async\.commit_group", needs_every_lane=True)
 @instruction(r"cp\.async\.(?P<queue>bulk)\.commit_group")
 @instruction(r"(?P<queue>wgmma)\.commit_group\.sync\.aligned", needs_every_lane=True)
 def commit_group(warp, *, queue):
     warp.commit(queue)
 
 
+@instruction(r"(?P<queue>cp)\.async\.wait_group", needs_every_lane=True)
 @instruction(r"cp\.async\.(?P<queue>bulk)\.wait_group(?:\.read)?")
 @instruction(r"(?P<queue>wgmma)\.wait_group\.sync\.aligned", needs_every_lane=True)
 def wait_for_groups(warp, most_running, *, queue):

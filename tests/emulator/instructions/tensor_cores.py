@@ -1,4 +1,4 @@
-"""Hopper's tensor cores. Each warp of a warpgroup computes its own 16 of the 64 rows.
+"""mma, and Hopper's wgmma, in which each warp of a warpgroup computes its own 16 of the 64 rows.
 
 The products are summed in float64, and rounded once. Real tensor cores truncate, and keep fewer bits for FP8.
 """
@@ -27,10 +27,7 @@ def multiply(warp, d, a, b, adds_to_d, a_sign, b_sign, *transposes, n, a_type, b
     else:
         left = _from_shared_memory(warp, a, a_type, warp.index % 4 * _ROWS, _ROWS, a_transposed == "1")
     right = _from_shared_memory(warp, b, b_type, 0, int(n), b_transposed == "1")
-    product = left @ right.T * (int(a_sign) * int(b_sign))
-
-    # Four registers cover 8 columns: rows r and r + 8 of lanes 4r to 4r + 3, each with two neighbours.
-    by_register = product.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, LANES)
+    by_register = _by_register(left @ right.T * (int(a_sign) * int(b_sign)))
     if warp.uniform(warp.read(adds_to_d, "pred")):
         held = [warp.registers[register] for register in d]
         # One wgmma may add to what another has yet to finish.
@@ -38,6 +35,25 @@ def multiply(warp, d, a, b, adds_to_d, a_sign, b_sign, *transposes, n, a_type, b
     group = warp.groups["wgmma"][-1]
     for register, value in zip(d, by_register.astype(np.float32).view(np.uint32), strict=True):
         warp.registers[register] = Promised(value, group)
+
+
+@instruction(
+    rf"mma\.sync\.aligned\.m16n8k(?:16(?=.*f16)|32(?!.*f16))\.row\.col"
+    rf"\.f32\.(?P<a_type>{_INPUT})\.(?P<b_type>{_INPUT})\.f32",
+    needs_every_lane=True,
+)
+def multiply_in_one_warp(warp, d, a, b, c, *, a_type, b_type):
+    """Each of `b` holds 16 bytes of all 8 columns."""
+    halves = np.array([warp.read(register, "b32") for register in b]).reshape(2, 8, 4)
+    right = _widened(halves.swapaxes(0, 1).reshape(8, -1), b_type)
+    sums = _by_register(_from_registers(warp, a, a_type) @ right.T) + [warp.read(one, "f32") for one in c]
+    for register, value in zip(d, sums.astype(np.float32), strict=True):
+        warp.write(register, value)
+
+
+def _by_register(product: np.ndarray) -> np.ndarray:
+    """Four registers cover 8 columns: rows r and r + 8 of lanes 4r to 4r + 3, each with two neighbours."""
+    return product.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, LANES)
 
 
 def _from_registers(warp: Warp, registers: tuple[str, ...], type: str) -> np.ndarray:

@@ -1,0 +1,196 @@
+"""Tiles on their way from global to shared memory, and the ring of stages that they pass through.
+
+Mosaic's own cp.async has no bounds and cannot gather, so the copies here are written out. Like TMA, they give
+zeros for whatever lies outside their source.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from pallas_kernels import cards, inline
+from pallas_kernels.inline import CHUNK_BYTES, SCALAR, Scalar, SharedTile
+from pallas_kernels.launch import STRIP_ROWS, Index, Ref, fence_shared
+from pallas_kernels.vectors import THREADS
+
+ROWS = plgpu.Layout.WGMMA.reduce(1)  # a value for each of 64 rows
+
+
+class Window(NamedTuple):
+    """The part of a matrix in global memory that fills a tile. Rows start at multiples of 16 bytes."""
+
+    source: Ref  # a whole array, which is a matrix or a stack of them
+    matrix: tuple[Index, ...] = ()  # which of the stack
+    top: Index = 0
+    left: Index = 0
+    is_swizzled: bool = True  # whether the tile is
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Stages in shared memory that one warpgroup fills ahead of its own `steps` steps.
+
+    Call `start`, and then for each step `wait` and `release`.
+    """
+
+    buffers: Sequence[Ref]  # each is [stages, rows, columns]
+    loaded: Ref | None  # of the type that `barriers` gives
+    steps: Index
+    locate: Callable[[jax.Array], Sequence[Window]]  # a step's window for each buffer
+
+    @staticmethod
+    def barriers(buffers: int, stages: int) -> Any:
+        is_tma = cards.current().is_hopper
+        return plgpu.Barrier(num_arrivals=buffers, num_barriers=stages) if is_tma else None
+
+    @property
+    def stages(self) -> int:
+        return self.buffers[0].shape[0]
+
+    def start(self) -> None:
+        pl.loop(0, self.stages)(self._fetch)
+
+    def wait(self, step: jax.Array) -> list[Ref]:
+        """Return the step's tiles."""
+        stage = lax.rem(step, self.stages)
+        if self.loaded is None:
+            wait_for_copies(self.stages - 1)
+            inline.synchronise()
+        else:
+            plgpu.barrier_wait(self.loaded.at[stage])
+        return [buffer.at[stage] for buffer in self.buffers]
+
+    def ahead(self, step: jax.Array) -> Sequence[Window]:
+        """What will replace the step's tiles. Asking early hides the latency of any lookup."""
+        return self.locate(jnp.minimum(step + self.stages, self.steps - 1))
+
+    def release(self, step: jax.Array, ahead: Sequence[Window] | None = None) -> None:
+        """Once the step's tiles have been read. It also does what `fence_shared` does."""
+        if self.loaded is None:
+            inline.synchronise()
+        else:
+            fence_shared()
+        self._fetch(step + self.stages, ahead)
+
+    def _fetch(self, step: jax.Array, windows: Sequence[Window] | None = None) -> None:
+        stage = lax.rem(step, self.stages)
+
+        @pl.when(step < self.steps)
+        def _() -> None:
+            for window, buffer in zip(windows or self.locate(step), self.buffers, strict=True):
+                tile = buffer.at[stage]
+                if self.loaded is None:
+                    copy_window(window, tile)
+                else:
+                    part = pl.ds(window.top, tile.shape[0]), pl.ds(window.left, tile.shape[1])
+                    plgpu.copy_gmem_to_smem(
+                        window.source.at[*window.matrix, *part], tile, self.loaded.at[stage]
+                    )
+
+        if self.loaded is None:
+            commit_copies()
+
+
+def commit_copies() -> None:
+    """Close a group of cp.async copies. An empty group counts too, so each step awaits the same number."""
+    _for_every_lane("cp.async.commit_group;")
+
+
+def wait_for_copies(later_groups: int) -> None:
+    """Each lane waits for its own copies alone, so a barrier must follow."""
+    _for_every_lane(f"cp.async.wait_group {later_groups};")
+
+
+def _for_every_lane(text: str) -> None:
+    def run(_: Any) -> None:
+        inline.ptx(text, touches_memory=True)
+
+    if not cards.current().is_interpreted:
+        plgpu.inline_mgpu()(run)()
+
+
+def copy_window(window: Window, tile: Ref, live_rows: Index | None = None) -> None:
+    """Start filling `tile` by cp.async. Its rows from `live_rows` on get zeros."""
+    *stack, height, width = window.source.shape
+    bits = jax.dtypes.itemsize_bits(tile.dtype)
+    row_bytes = width * bits // 8
+    matrix: Index = 0
+    for index, size in zip(window.matrix, stack, strict=True):
+        matrix = matrix * size + index
+    rows = height - window.top if live_rows is None else jnp.minimum(height - window.top, live_rows)
+    tile_type = inline.swizzled_type(tile) if window.is_swizzled else plgpu.RefType()
+
+    @plgpu.inline_mgpu(arg_types=([SCALAR] * 2, tile_type, SCALAR, SCALAR, SCALAR))
+    def copy(_: Any, start: list[Scalar], memory: ir.Value, top: Scalar, left: Scalar, rows: Scalar) -> None:
+        shared = SharedTile(memory)
+        lanes_across = math.gcd(shared.row_bytes // CHUNK_BYTES, THREADS // STRIP_ROWS)
+        lanes_down = THREADS // lanes_across
+        row = inline.thread() >> lanes_across.bit_length() - 1
+        byte = (inline.thread() & lanes_across - 1) * CHUNK_BYTES
+        first_byte = (left * bits >> 3) + byte
+        remote = _address(start, top + row, row_bytes, first_byte)
+        for down in range(0, shared.rows, lanes_down):
+            is_in_tile = row + down < shared.rows if down + lanes_down > shared.rows else None
+            for across in range(0, shared.row_bytes, lanes_across * CHUNK_BYTES):
+                is_outside = (row + down >= rows) | (first_byte + across >= row_bytes)
+                local = shared.address(row, byte, down, across)
+                _copy_chunk(local, (remote, down * row_bytes + across), is_outside, is_in_tile)
+
+    scalars = (jnp.asarray(one, jnp.int32) for one in (matrix * height + window.top, window.left, rows))
+    copy(inline.address_of(window.source), tile, *scalars)
+
+
+def copy_rows(source: Ref, rows: jax.Array, tile: Ref) -> None:
+    """Start gathering 64 `rows` of a whole array into a swizzled tile, by cp.async.
+
+    They are counted through all its axes but the last. A negative one gives zeros.
+    """
+    if cards.current().is_interpreted:
+        gathered = source[...].reshape(-1, tile.shape[1])[rows]
+        tile[...] = jnp.where(rows[:, None] < 0, jnp.zeros((), tile.dtype), gathered)
+        return
+
+    @plgpu.inline_mgpu(arg_types=([SCALAR] * 2, ROWS, inline.swizzled_type(tile)))
+    def copy(_: Any, start: list[Scalar], rows: mgpu.FragmentedArray, memory: ir.Value) -> None:
+        shared, thread = SharedTile(memory), inline.thread()
+        # In this layout four lanes share a row, and each has a second row one strip below.
+        row = (thread >> 5) * 2 * STRIP_ROWS + ((thread >> 2) & STRIP_ROWS - 1)
+        byte = (thread & 3) * CHUNK_BYTES
+        for down, wanted in zip((0, STRIP_ROWS), map(inline.scalar, inline.bits_of(rows).flat), strict=True):
+            remote = _address(start, wanted, shared.row_bytes, byte)
+            for across in range(0, shared.row_bytes, 4 * CHUNK_BYTES):
+                _copy_chunk(shared.address(row, byte, down, across), (remote, across), wanted < 0)
+
+    copy(inline.address_of(source), rows, tile)
+
+
+def _address(start: list[Scalar], row: Scalar, row_bytes: int, byte: Scalar) -> Scalar:
+    low, high, row, byte = (
+        word.astype(ir.IntegerType.get_signless(64), is_signed=True) for word in (*start, row, byte)
+    )
+    return (high << 32 | low & 2**32 - 1) + row * row_bytes + byte
+
+
+def _copy_chunk(
+    local: tuple[Scalar, int], remote: tuple[Scalar, int], gives_zeros: Scalar, runs: Scalar | None = None
+) -> None:
+    word = ir.IntegerType.get_signless(32)
+    flags = [flag.astype(word, is_signed=False) for flag in (gives_zeros, runs) if flag is not None]
+    guard = "" if runs is None else ".reg .pred runs; setp.ne.b32 runs, $3, 0; @runs "
+    inline.ptx(
+        f"{{ .reg .pred zeros; setp.ne.b32 zeros, $2, 0; {guard}"
+        f"cp.async.cg.shared.global [$0+{local[1]}], [$1+{remote[1]}], {CHUNK_BYTES}, zeros; }}",
+        local[0],
+        remote[0],
+        *flags,
+        touches_memory=True,
+    )
