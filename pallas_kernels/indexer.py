@@ -20,10 +20,12 @@ from pallas_kernels import attention_operands as operands
 from pallas_kernels import cards, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits
+from pallas_kernels.copies import Ring, Window
 from pallas_kernels.launch import (
     Ref,
     Unsupported,
     entry_point,
+    fence_shared,
     kernel,
     store_uncoalesced,
 )
@@ -127,25 +129,22 @@ def _score(
         query_tile, key_tiles, loaded = scratch
 
         def score_split(split: Split) -> None:
-            entries = table.at[table_rows[split.row]]
-
-            def fetch(step: jax.Array) -> None:
-                stage = lax.rem(step, _STAGES)
-                plgpu.copy_gmem_to_smem(
-                    keys.at[entries[split.first + step], 0], key_tiles.at[stage], loaded.at[stage]
-                )
-
-            pl.loop(0, jnp.minimum(split.steps, _STAGES))(fetch)
+            row = table_rows[split.row]
+            ring = Ring(
+                [key_tiles],
+                loaded,
+                split.steps,
+                lambda step: [Window(keys, (table[row, split.first + step], 0))],
+            )
+            ring.start()
             weights = plgpu.load(head_weights.at[split.row], layout=WGMMA.reduce(0), optimized=False)
             weights *= tiles.stage_queries(q.at[split.row], query_tile)
 
             @pl.loop(0, split.steps)
             def _(step: jax.Array) -> None:
-                stage = lax.rem(step, _STAGES)
-                plgpu.barrier_wait(loaded.at[stage])
-                page = tiles.load_converted(key_tiles.at[stage], dtype)
-                plgpu.commit_smem()  # orders this stage's reads before its refill
-                pl.when(step + _STAGES < split.steps)(lambda: fetch(step + _STAGES))
+                ahead = ring.ahead(step)
+                page = tiles.load_converted(ring.wait(step)[0], dtype)
+                ring.release(step, ahead)
                 dots = tiles.product(page, query_tile.transpose((1, 0)))
                 total = (jnp.where(dots < 0, 0.0, dots) * tiles.spread(weights, dots, 1)).sum(axis=1)
                 store_uncoalesced(scores.at[split.row, split.first + step], _sortable(total))
@@ -159,7 +158,7 @@ def _score(
         scratch_types=(
             tiles.swizzled(q.shape[1:], dtype),
             tiles.swizzled((_STAGES, *keys.shape[2:]), keys.dtype),
-            plgpu.Barrier(num_barriers=_STAGES),
+            Ring.barriers(1, _STAGES),
         ),
         grid=(len(plan.block_rows),),
         grid_names=("split",),
@@ -263,7 +262,7 @@ def _choose(
         tile = tile_at(index)
         marks = jnp.where(tile > threshold, 1, jnp.where(tile == threshold, 2**_TIED_BITS, 0))
         square[...] = _as_operand(marks)
-        plgpu.commit_smem()
+        fence_shared()
         on_earlier_pages = tiles.product(before, square).astype(jnp.int32).sum(axis=1)
         running = tiles.product(square, up_to).astype(jnp.int32) + tiles.spread(on_earlier_pages, tile, 0)
         starts = chosen(*add_counts(on_earlier_pages))
@@ -271,7 +270,7 @@ def _choose(
         square[...] = _as_operand(numbers - tiles.spread(starts, tile, 0))
         store_uncoalesced(borders.at[0], starts)
         store_uncoalesced(borders.at[1], numbers.max(axis=1))
-        plgpu.commit_smem()
+        fence_shared()
         through = add_counts(marks.sum(axis=1).sum())
         page_ids = table.at[table_rows[query], pl.ds(index * _TILE_PAGES, _TILE_PAGES)]
         runs = lax.div(chosen(*earlier), _RUN), tiles.divide_up(chosen(*through), _RUN)
