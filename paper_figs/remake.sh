@@ -33,6 +33,10 @@ kv_32() { mkd bench kv --json --bf16-requests 32 --context 48 --steps 16; }
 kv_4() { mkd bench kv --json --bf16-requests 4 --context 256; }
 kv_long() { mkd bench speed --json --decode int4,kv=bf16 --decode int4,kv=fp8 --load 1x4096 --steps 64; }
 weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --steps 16; }
+nvfp4_speed() {
+    mkd bench speed --json --recipe fp8/int4,kv=fp8 --recipe fp8/nvfp4,kv=fp8 \
+        --recipe int4,rest=int4,kv=fp8 --recipe nvfp4,rest=nvfp4,kv=fp8 --load 1x32 --load 8x32
+}
 integrity() { mkd bench integrity --json --load 1x128 --load 32x32; }
 serving() { mkd bench serve --json --repeats 9; }
 agents() { python "$here/agents.py" $model; }

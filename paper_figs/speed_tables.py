@@ -52,6 +52,17 @@ def weights() -> Table:
         yield name, data.mib(engine["weight_bytes"]), *map(spread, data.weight_speeds(name))
 
 
+def nvfp4_speed() -> Table:
+    speeds = {(row["name"], row["requests"]): row["decode_tok_s"] for row in measured("nvfp4_speed")["rows"]}
+    yield "In four bits", "Requests", "INT4 decode, tok/s", "NVFP4 decode, tok/s", "Ratio"
+    for part, recipe in (("Experts", data.DEFAULTS), ("Experts and the rest", data.ALL_INT4)):
+        for requests in (1, 8):
+            int4, nvfp4 = (
+                speeds[f"mkd {one}", requests] for one in (recipe, recipe.replace("int4", "nvfp4"))
+            )
+            yield part, requests, spread(int4), spread(nvfp4), f"{nvfp4['median'] / int4['median']:.2f}"
+
+
 def overheads() -> Table:
     result = measured("overheads")
     starts = result["first_token_s"]

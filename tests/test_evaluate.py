@@ -117,13 +117,14 @@ def test_nvfp4_rounds_as_ml_dtypes_does():
 
 
 @pytest.mark.slow
-def test_nvfp4_runs_on_plain_jax_and_is_stored(folder, tmp_path):
+def test_nvfp4_is_stored_and_goes_to_the_native_kernels(folder, tmp_path):
     out = tmp_path / "out"
     assert cli.main(["quantize", str(folder), str(out), "--decode=nvfp4,kv=fp8"]) == 0
     direct, stored = tiny(folder, decode="nvfp4,kv=fp8", backend="xla"), tiny(out, backend="xla")
     assert direct.score("abc", "defg").logprobs == stored.score("abc", "defg").logprobs
-    with pytest.raises(mkd.OptionError, match="no nvfp4 kernels"):
-        tiny(out, backend="native")
+    native = tiny(out, backend="native").decode_weights.layers[0]["expert_up"]
+    assert (native.backend.name, native.activations) == ("native", "int8")
+    np.testing.assert_array_equal(native.plain().codes, stored.decode_weights.layers[0]["expert_up"].codes)
 
 
 def test_kept_answers_do_not_outlive_a_change_to_any_weight_the_tokenizer_or_a_users_code(model_copy):

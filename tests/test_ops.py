@@ -15,6 +15,7 @@ from mkd import backends
 from mkd.backends.attention import merge
 from mkd.formats import Matrix, Pages, Rows, Selected, kv_format, quantize, weight_format
 from mkd.formats.codes import decode_fp8, encode_fp8
+from mkd.formats.weights import DividedNvfp4
 
 E4M3 = ml_dtypes.float8_e4m3fn
 HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
@@ -46,6 +47,11 @@ def values_of(matrix):
     codes = np.asarray(matrix.codes)
     if matrix.scales is None:
         return codes.astype(np.float64)
+    if matrix.format == "nvfp4":
+        nibbles = np.stack([codes % 16, codes // 16], -1).reshape(matrix.shape)
+        scales = np.asarray(matrix.scales).view(E4M3).astype(np.float64).repeat(16, -1)
+        gain, divisor = (np.asarray(matrix.arrays.get(name, 1), np.float64) for name in ("gain", "divisor"))
+        return nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float64) * scales * gain / divisor
     if matrix.format == "fp8":
         values = codes.view(E4M3).astype(np.float64)
     elif matrix.format == "int8":
@@ -149,6 +155,11 @@ def test_matmul(backend, format, activations, group):
         ("int8", "int8_bounded", (37, 576), 32),
         ("int4", "int8_bounded", (37, 64), 32),
         ("int8", "int8_bounded", (3, 32, 200), 32),
+        ("nvfp4", "int8", (37, 1408), 32),
+        ("nvfp4", "int8", (32, 80), 32),
+        ("nvfp4", "fp8", (32, 144), 32),
+        (DividedNvfp4(), "int8_bounded", (2, 37, 64), 32),
+        (DividedNvfp4(), "bf16", (2, 37, 208), 32),
     ],
 )
 def test_matmul_at_awkward_shapes(backend, format, activations, shape, group):
@@ -179,6 +190,29 @@ def test_native_integer_sums_do_not_overflow_at_the_extremes(format, zero):
     np.testing.assert_array_equal(bounded, np.sign(x) * 32 @ (codes - zero).T)
 
 
+@pytest.mark.parametrize("activations", ["f32", "int8"])
+def test_native_nvfp4_reads_every_code_and_scale_and_keeps_nan(activations):
+    """Row n has scale n in its second block. The first holds one code, which tries the 16-bit sums."""
+    nibbles = np.zeros((256, 32), np.uint8)
+    nibbles[:, :16], nibbles[:, 16:] = np.arange(256)[:, None] % 16, np.arange(16)
+    scales = np.stack([np.full(256, 0x38), np.arange(256)], 1).astype(np.uint8)
+    arrays = {"codes": nibbles[:, ::2] + 16 * nibbles[:, 1::2], "scales": scales, "gain": np.float32([[3]])}
+    matrix = Matrix.of(weight_format("nvfp4"), arrays).replace(activations=activations)
+    x = 127 * np.float32([*np.eye(32), np.arange(32) < 16, -1 * (np.arange(32) < 16)])
+    wanted = np.einsum("mk,nk->mn", x, values_of(matrix))
+    assert np.isnan(wanted).sum() == 2 * len(x)
+    np.testing.assert_array_equal(jax.jit(backends.native.matmul)(x, matrix), wanted)
+
+
+@pytest.mark.parametrize("format", [weight_format("nvfp4"), DividedNvfp4()])
+def test_native_nvfp4_keeps_its_bytes(format):
+    matrix = quantize(normal(0, 2, 64, 48), format)
+    arranged = jax.jit(backends.native.arrange)(matrix)
+    assert arranged.layout != "plain"
+    assert sum(array.nbytes for array in jax.tree.leaves(arranged)) == format.nominal_bytes(matrix.shape)
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(Matrix.plain)(arranged), matrix)
+
+
 @pytest.mark.parametrize(
     ("backend", "format", "activations", "width"),
     [
@@ -191,6 +225,7 @@ def test_native_integer_sums_do_not_overflow_at_the_extremes(format, zero):
                 ("int4", "int8", 64),
                 ("uint4 int8 uint4", "int8_bounded", 64),
                 ("int8 fp8 int4", "int8", 64),
+                ("nvfp4 int4 nvfp4", "int8", 64),
             )
         ],
         pytest.param("interpret", "int4 int8 uint4", "bf16", 64, marks=INTERPRET.marks),
@@ -474,6 +509,8 @@ def test_norms_sums_and_rotation(backend):
         ("fp8", "bf16"),
         ("int4", "int8"),
         ("uint4", "int8"),
+        ("nvfp4", "int8"),
+        ("nvfp4", "f32"),
         ("int8", "int8_bounded"),
     ],
 )

@@ -85,7 +85,6 @@ def test_the_fixtures_have_every_code_and_the_extreme_zero_points(kind, zeros):
     assert not zeros or (matrix.arrays["zeros"].min(), matrix.arrays["zeros"].max()) == zeros
 
 
-@pytest.mark.filterwarnings("ignore:using plain JAX")
 @pytest.mark.parametrize(
     "kind", [k if k in EVERYDAY else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]
 )

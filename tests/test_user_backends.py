@@ -134,8 +134,9 @@ def test_what_no_backend_in_the_chain_takes_is_refused():
     def never(x, matrix):
         raise Declined("not today")
 
-    with pytest.raises(mkd.OptionError, match="no nvfp4 kernels"), pytest.warns(mkd.MkdWarning):
-        tiny(decode="nvfp4", backend=get("native").replace(name="never", matmul=never))
+    root = replace(get("native"), name="root", matmul=never)
+    with pytest.raises(mkd.OptionError, match=r"the root backend has no .* matmul .*: not today"):
+        tiny(backend=root.replace(name="never", matmul=never))
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,12 @@ from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV, INT4_KV, INT8_KV
 from mkd.formats.pages import ATTENTION_OPTIONS
-from mkd.formats.weights import Fp8, Int8, Integer
+from mkd.formats.weights import Fp8, Int8, Integer, Nvfp4
 
 # The values of `Format` in tile.h.
-_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5}
+_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5, "nvfp4": 8}
 _ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4, "int8_bounded": 6}
-_SCALE_CODES = {"float32": 0, "bfloat16": 1, "float16": 7}
+_SCALE_CODES = {"float32": 0, "bfloat16": 1, "uint8": 2, "float16": 7}
 _KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2, INT4_KV: 3, INT8_KV: 4}
 
 
@@ -43,7 +43,7 @@ def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
         return "bf16"
     if isinstance(format, Int8) and build.load().bytes_need_bounds:
         return "int8_bounded"
-    return "int8" if isinstance(format, Integer) else "f32"
+    return "int8" if isinstance(format, Integer | Nvfp4) else "f32"
 
 
 def arrange(matrix: Matrix) -> Matrix:
@@ -79,12 +79,16 @@ def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: An
     return jax.ffi.ffi_call(f"mkd_{name}", result, vmap_method="sequential")(*arguments, **attributes)
 
 
+def _third_array(matrix: Matrix) -> str:
+    return next((name for name in ("gain", "divisor") if name in matrix.arrays), "zeros")
+
+
 def _operands(*matrices: Matrix) -> list[Array]:
     """The line at which each matrix's arrays start in their buffers, and then those buffers.
 
     The codes stand in for an array that a format lacks.
     """
-    arrays = [m.arrays.get(name, m.codes) for m in matrices for name in ("codes", "scales", "zeros")]
+    arrays = [m.arrays.get(name, m.codes) for m in matrices for name in ("codes", "scales", _third_array(m))]
     lines = jnp.array([array.line if isinstance(array, ArenaSlice) else 0 for array in arrays], jnp.uint32)
     return [lines, *(array.memory if isinstance(array, ArenaSlice) else array for array in arrays)]
 
@@ -93,7 +97,7 @@ def _spec(matrix: Matrix) -> np.ndarray:
     formats = _code(_WEIGHT_CODES, matrix.format), _code(_ACTIVATION_CODES, matrix.activations)
     scales = _SCALE_CODES["float32" if matrix.scales is None else matrix.scales.dtype.name]
     stack = math.prod(matrix.shape[:-2]), *matrix.shape[-2:]
-    return np.array([*formats, scales, *stack, *matrix.block], np.int64)
+    return np.array([*formats, scales, *stack, *matrix.block, "divisor" in matrix.arrays], np.int64)
 
 
 def _require_shapes(holds: bool, operation: str, *operands: Any) -> None:

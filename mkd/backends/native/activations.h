@@ -15,15 +15,15 @@ constexpr int kInt8Group = 32, kFp8ActivationGroup = 128;
 struct Group {
   int8_t codes[kInt8Group];
   float scale;
-  float sum;      // of the codes
-  int32_t start;  // of the Dot
+  float sum;          // of the codes
+  int32_t starts[2];  // of each Dot; most take a whole group
 };
 
 // Rows rounded to the activation format. They stay narrow where an instruction takes them so, and are
 // otherwise held as floats.
 class Activations {
  public:
-  enum class Held { kFloats, kBf16Pairs, kForNibbles, kForBytes };
+  enum class Held { kFloats, kBf16Pairs, kForNibbles, kForE2m1, kForBytes };
 
   Activations(int64_t rows, Format format, const Matrix& w)
       : columns_(w.columns),
@@ -39,6 +39,7 @@ class Activations {
   void Set(int64_t index, const float* x) {
     void* to = storage_.get() + index * stride_;
     if (held_ == Held::kForNibbles) return Quantise<NibbleDot>(x, static_cast<Group*>(to));
+    if (held_ == Held::kForE2m1) return Quantise<E2m1Dot>(x, static_cast<Group*>(to));
     if (held_ == Held::kForBytes) return Quantise<ByteDot>(x, static_cast<Group*>(to));
     if (held_ == Held::kBf16Pairs) return void(std::transform(x, x + columns_, static_cast<uint16_t*>(to), EncodeBf16));
     float* out = static_cast<float*>(to);
@@ -53,8 +54,9 @@ class Activations {
 
  private:
   static Held HowToHold(Format format, const Matrix& w) {
-    const bool has_whole_groups = w.columns % kInt8Group == 0 && w.block_columns % kInt8Group == 0;
-    if ((format == Format::kInt8 || format == Format::kBoundedInt8) && has_whole_groups) {
+    const bool is_int8 = (format == Format::kInt8 || format == Format::kBoundedInt8) && w.columns % kInt8Group == 0;
+    if (is_int8 && w.format == Format::kNvfp4) return Held::kForE2m1;
+    if (is_int8 && w.block_columns % kInt8Group == 0) {
       if (IsFourBit(w.format)) return Held::kForNibbles;
       if (w.format == Format::kInt8 && (format == Format::kBoundedInt8 || !kBytesNeedBounds)) return Held::kForBytes;
     }
@@ -63,7 +65,7 @@ class Activations {
   }
 
   static int64_t RowBytes(Held held, int64_t columns) {
-    if (held == Held::kForNibbles || held == Held::kForBytes) return columns / kInt8Group * sizeof(Group);
+    if (held != Held::kFloats && held != Held::kBf16Pairs) return columns / kInt8Group * sizeof(Group);
     return columns * (held == Held::kFloats ? 4 : 2) + kCacheLine;  // the line keeps rows from sharing cache sets
   }
 
@@ -108,7 +110,7 @@ class Activations {
 
   template <typename Dot>
   void Quantise(const float* x, Group* out) const {
-    constexpr int kVectors = kInt8Group / kLanes;
+    constexpr int kVectors = kInt8Group / kLanes, kDots = kInt8Group / Dot::kColumns;
     for (const float* end = x + columns_; x < end; x += kInt8Group, ++out) {
       Floats peaks = {}, poison = {};
       for (int k = 0; k < kInt8Group; k += kLanes) {
@@ -118,18 +120,22 @@ class Activations {
       }
       const float scale = (format_ == Format::kBoundedInt8 ? LargestSum(x) : MaxLane(peaks)) / int8_limit();
       Ints steps[kVectors];
-      Words sums = {};
+      Words sums[kDots] = {};
       for (int i = 0; i < kVectors; ++i) {
         steps[i] = RoundToInts(Load<Floats>(x + i * kLanes) / (scale == 0 ? 1.0f : scale));
-        sums += Words(steps[i]);
+        sums[i * kLanes / Dot::kColumns] += Words(steps[i]);
       }
       int8_t codes[kInt8Group];
       StoreAsBytes(steps, codes);
       _Pragma("GCC unroll 32") for (int k = 0; k < kInt8Group; ++k) out->codes[Dot::Place(k)] = codes[k];
-      const int32_t sum = SumLanesInAnyOrder(sums);
+      int32_t total = 0;
+      for (int dot = 0; dot < kDots; ++dot) {
+        const int32_t sum = SumLanesInAnyOrder(sums[dot]);
+        out->starts[dot] = Dot::Start(sum);
+        total += sum;
+      }
       out->scale = scale + SumLanesInAnyOrder(poison);
-      out->sum = sum;
-      out->start = Dot::Start(sum);
+      out->sum = total;
     }
   }
 

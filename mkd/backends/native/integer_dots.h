@@ -1,4 +1,4 @@
-// For each lane, a sum of 32 products of integer weights with INT8 activations.
+// For each lane, a sum of kColumns products of integer weights with INT8 activations.
 //
 // Weights are unsigned, so Start, from the sum of the activations, takes their offset off. AddEight takes
 // eight columns of a panel, which are kLineWords words for each lane. Column k's activation is held at Place(k).
@@ -35,7 +35,8 @@ class QuadSum {
   __m512i sum_;
 };
 
-using NibbleSum = QuadSum<8>;
+template <int kOffset>
+using NibbleSum = QuadSum<kOffset>;
 using ByteSum = QuadSum<128>;
 
 #else
@@ -64,11 +65,12 @@ MKD_INLINE Ints AddHalves(Shorts halves) {
 #endif
 }
 
-// In two 16-bit halves, each within 16 * 15 * 127.
+// In two 16-bit halves, each within 16 * 15 * 127, or 8 * 24 * 127 for e2m1.
+template <int kOffset>
 class NibbleSum {
  public:
   NibbleSum() = default;
-  static int32_t Start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }
+  static int32_t Start(int32_t sum) { return uint16_t(-kOffset / 2 * sum) * 0x10001u; }
   MKD_INLINE explicit NibbleSum(int32_t start) : sum_(Shorts(Ints{} + start)) {}
   MKD_INLINE void Add(Words nibbles, Words x) { KeepInRegister(sum_ += MultiplyPairs(nibbles, x)); }
   MKD_INLINE Ints Total() const { return AddHalves(sum_); }
@@ -97,16 +99,22 @@ class ByteSum {
 MKD_INLINE Words Four(const int8_t* x) { return Words{} + Load<uint32_t>(x); }
 
 // In each eight, the even columns come first and then the odd.
-struct NibbleDot : NibbleSum {
-  using NibbleSum::NibbleSum;
-  static constexpr int kLineWords = 1;
+template <bool kIsE2m1, typename Sum = NibbleSum<kIsE2m1 ? kE2m1Offset : 8>>
+struct FourBitDot : Sum {
+  using Sum::Sum;
+  static constexpr int kColumns = kIsE2m1 ? 16 : 32, kLineWords = 1;
   static constexpr int Place(int k) { return k / 8 * 8 + k % 8 / 2 + k % 2 * 4; }
 
+  // Of the even or the odd columns, one to a byte.
+  MKD_INLINE static Words Weights(const uint8_t* codes, int is_odd) {
+    const Words nibbles = Load<Words>(codes) >> 4 * is_odd & 0x0F0F0F0F;
+    return kIsE2m1 ? E2m1AsUnsigned(nibbles) : nibbles;
+  }
+
   template <int R>
-  MKD_INLINE static void AddEight(const uint8_t* codes, const int8_t* const (&x)[R], NibbleDot (&dots)[R][2]) {
+  MKD_INLINE static void AddEight(const uint8_t* codes, const int8_t* const (&x)[R], FourBitDot (&dots)[R][2]) {
     MKD_UNROLL for (int is_odd = 0; is_odd < 2; ++is_odd) {
-      const Words left = Load<Words>(codes) >> 4 * is_odd & 0x0F0F0F0F;
-      const Words right = Load<Words>(codes + sizeof(Words)) >> 4 * is_odd & 0x0F0F0F0F;
+      const Words left = Weights(codes, is_odd), right = Weights(codes + sizeof(Words), is_odd);
       MKD_UNROLL for (int r = 0; r < R; ++r) {
         dots[r][0].Add(left, Four(x[r] + 4 * is_odd));
         dots[r][1].Add(right, Four(x[r] + 4 * is_odd));
@@ -115,9 +123,12 @@ struct NibbleDot : NibbleSum {
   }
 };
 
+using NibbleDot = FourBitDot<false>;
+using E2m1Dot = FourBitDot<true>;
+
 struct ByteDot : ByteSum {
   using ByteSum::ByteSum;
-  static constexpr int kLineWords = 2;
+  static constexpr int kColumns = 32, kLineWords = 2;
   static constexpr int Place(int k) { return k; }
 
   template <int R>

@@ -18,20 +18,21 @@ using U32 = ffi::Buffer<ffi::U32>;
 using Spec = ffi::Span<const int64_t>;
 
 // What a matrix's Spec lists.
-enum { kFormat, kActivations, kScaleFormat, kCount, kRows, kColumns, kBlockRows, kBlockColumns };
+enum { kFormat, kActivations, kScaleFormat, kCount, kRows, kColumns, kBlockRows, kBlockColumns, kGainDivides };
 
 constexpr int64_t kArenaLine = 256;  // LINE in arena.py
 constexpr int64_t kQueriesPerTask = 64;
 constexpr int64_t kRoundingWork = 16;  // rounding a value takes about as long as this many multiply-adds
 
-// The stack of matrices at `index` among an operation's. Each has three buffers, for its codes, scales and zero
-// points, and `lines` says where in each buffer they start.
+// The stack of matrices at `index` among an operation's. Each has three buffers, for its codes, scales, and zero
+// points or gains, and `lines` says where in each buffer they start.
 Matrix MatrixOf(const ffi::RemainingArgs& buffers, const U32& lines, int index, Spec spec) {
   const auto array = [&](int which) {
     const int at = 3 * index + which;
     return static_cast<const uint8_t*>(buffers.get<Any>(at)->untyped_data()) + lines.typed_data()[at] * kArenaLine;
   };
-  return {array(0), array(1), array(2), Format(spec[kFormat]), Format(spec[kScaleFormat]),
+  return {array(0), array(1), array(2), reinterpret_cast<const float*>(array(2)), spec[kGainDivides] != 0,
+          Format(spec[kFormat]), Format(spec[kScaleFormat]),
           spec[kRows], spec[kColumns], spec[kBlockRows], spec[kBlockColumns]};
 }
 

@@ -92,7 +92,7 @@ void FloatPanel(const Matrix& w, int64_t panel, int64_t count, const void* const
     Ints zeros[2];
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
       zeros[half] = F == Format::kUint4 ? w.Zeros(first_block + block, half) : Ints{} + (IsFourBit(F) ? 8 : 128);
-      scales[half] = IsInteger(F)        ? w.Scales(first_block + block, half)
+      scales[half] = IsInteger(F)        ? w.Scales<F>(first_block + block, half)
                      : F == Format::kFp8 ? fp8_scales[half][block] * kFp8Gain
                                          : Splat(1);
     }
@@ -105,6 +105,43 @@ void FloatPanel(const Matrix& w, int64_t panel, int64_t count, const void* const
         FloatTile<F, R>(x + first, begin, length, stored, scales, out + first);
       }
     });
+  }
+}
+
+// Columns [begin, end) of a panel of NVFP4 as floats, times their scales, which is exact.
+inline void WidenNvfp4(const Matrix& w, int64_t panel, int64_t begin, int64_t end, float* to) {
+  for (int64_t k = begin; k < end; k += 8, to += 8 * kPanel) {
+    const uint8_t* codes = w.codes + panel * w.panel_bytes() + k / 2 * kPanel;
+    Prefetch(codes);
+    MKD_UNROLL for (int half = 0; half < 2; ++half) {
+      const Floats scales = w.Scales<Format::kNvfp4>(panel * w.column_blocks + k / E2m1Dot::kColumns, half);
+      MKD_UNROLL for (int column = 0; column < 8; ++column) {
+        const Words weights = E2m1Dot::Weights(codes + half * sizeof(Words), column % 2);
+        const Ints doubled = Ints(weights >> column / 2 * 8 & 0xFF) - kE2m1Offset;
+        Store(to + column * kPanel + half * kLanes, ToFloats(doubled) * scales);
+      }
+    }
+  }
+}
+
+// Its blocks are too short to be worth a tile each, so their scales go into the weights.
+template <>
+inline void FloatPanel<Format::kNvfp4>(const Matrix& w, int64_t panel, int64_t count, const void* const* x,
+                                       float* const* out) {
+  constexpr int64_t kColumns = 64;
+  alignas(Floats) float widened[kColumns * kPanel];
+  const Lines wide = {reinterpret_cast<const uint8_t*>(widened), kPanel * sizeof(float), 0};
+  const Floats ones[2] = {Splat(1), Splat(1)};
+  for (int64_t r = 0; r < count; ++r) std::fill_n(out[r], kPanel, 0.0f);
+  for (int64_t begin = 0; begin < w.columns; begin += kColumns) {
+    const int64_t length = std::min(kColumns, w.columns - begin);
+    WidenNvfp4(w, panel, begin, begin + length, widened);
+    ForTiles(count, [&](int64_t first, auto rows) {
+      FloatTile<Format::kF32, decltype(rows)::value>(x + first, begin, length, wide, ones, out + first);
+    });
+  }
+  for (int64_t r = 0; r < count; ++r) {
+    for (float* sums : {out[r], out[r] + kLanes}) Store(sums, w.WithGain(Load<Floats>(sums)));
   }
 }
 
@@ -142,42 +179,48 @@ struct Fetch {
 template <Format F, int R>
 __attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, Fetch fetch, const void* const* x,
                                            float* const* out) {
-  using Dot = std::conditional_t<IsFourBit(F), NibbleDot, ByteDot>;
+  using Dot = std::conditional_t<IsFourBit(F), FourBitDot<F == Format::kNvfp4>, ByteDot>;
+  constexpr int kDots = kInt8Group / Dot::kColumns;  // in a group; if several, each has a block of its own
   constexpr int kEightColumns = 2 * Dot::kLineWords * sizeof(Words);  // bytes
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
   const int64_t first_block = panel * w.column_blocks;
-  const int groups_per_block_log2 = __builtin_ctzll(w.block_columns / kInt8Group);
+  const int groups_per_block_log2 = kDots > 1 ? 0 : __builtin_ctzll(w.block_columns / kInt8Group);
   const auto in = [x](int r, int64_t group) { return static_cast<const Group*>(x[r]) + group; };
   const int64_t zeros_ahead = fetch.panels_ahead * w.column_blocks * kPanel, scale_bytes = w.scale_bytes();
   const uint8_t* fetching = codes + fetch.panels_ahead * w.panel_bytes() + fetch.first_byte;
   Floats totals[R][2] = {};
   for (int64_t group = 0; group < w.columns / kInt8Group; ++group) {
-    const int64_t block = first_block + (group >> groups_per_block_log2);
+    const int64_t block = first_block + (kDots > 1 ? group * kDots : group >> groups_per_block_log2);
     Prefetch(w.scales + (block * kPanel + zeros_ahead) * scale_bytes, 0);
     if (F == Format::kUint4) Prefetch(w.zeros + block * kPanel, zeros_ahead);
-    Dot dots[R][2];
-    MKD_UNROLL for (int r = 0; r < R; ++r) dots[r][0] = dots[r][1] = Dot(F == Format::kUint4 ? 0 : in(r, group)->start);
-    MKD_UNROLL for (int column = 0; column < kInt8Group; column += 8, codes += kEightColumns) {
-      for (int line = 0; line < kEightColumns; line += kCacheLine, fetching += fetch.bytes_per_line) {
-        Prefetch(fetching, 0);
-      }
-      const int8_t* eight[R];
-      MKD_UNROLL for (int r = 0; r < R; ++r) eight[r] = in(r, group)->codes + column;
-      Dot::AddEight(codes, eight, dots);
-    }
-    MKD_UNROLL for (int half = 0; half < 2; ++half) {
-      const Floats scales = w.Scales(block, half);
-      const Floats offsets = F == Format::kUint4 ? ToFloats(-w.Zeros(block, half)) : Floats{};
+    MKD_UNROLL for (int dot = 0; dot < kDots; ++dot) {
+      Dot dots[R][2];
       MKD_UNROLL for (int r = 0; r < R; ++r) {
-        Floats sums = ToFloats(dots[r][half].Total());
-        if (F == Format::kUint4) sums = MulAdd(offsets, Splat(in(r, group)->sum), sums);  // exact
-        totals[r][half] = MulAdd(sums, scales * in(r, group)->scale, totals[r][half]);
+        dots[r][0] = dots[r][1] = Dot(F == Format::kUint4 ? 0 : in(r, group)->starts[dot]);
+      }
+      MKD_UNROLL for (int column = 0; column < Dot::kColumns; column += 8, codes += kEightColumns) {
+        for (int line = 0; line < kEightColumns; line += kCacheLine, fetching += fetch.bytes_per_line) {
+          Prefetch(fetching, 0);
+        }
+        const int8_t* eight[R];
+        MKD_UNROLL for (int r = 0; r < R; ++r) eight[r] = in(r, group)->codes + dot * Dot::kColumns + column;
+        Dot::AddEight(codes, eight, dots);
+      }
+      MKD_UNROLL for (int half = 0; half < 2; ++half) {
+        const Floats scales = w.Scales<F>(block + dot, half);
+        const Floats offsets = F == Format::kUint4 ? ToFloats(-w.Zeros(block, half)) : Floats{};
+        MKD_UNROLL for (int r = 0; r < R; ++r) {
+          Floats sums = ToFloats(dots[r][half].Total());
+          if (F == Format::kUint4) sums = MulAdd(offsets, Splat(in(r, group)->sum), sums);  // exact
+          totals[r][half] = MulAdd(sums, scales * in(r, group)->scale, totals[r][half]);
+        }
       }
     }
   }
   MKD_UNROLL for (int r = 0; r < R; ++r) {
-    Store(out[r], totals[r][0]);
-    Store(out[r] + kLanes, totals[r][1]);
+    MKD_UNROLL for (int half = 0; half < 2; ++half) {
+      Store(out[r] + half * kLanes, F == Format::kNvfp4 ? w.WithGain(totals[r][half]) : totals[r][half]);
+    }
   }
 }
 

@@ -1,12 +1,13 @@
 """The layout that matrix.h describes: within each panel of rows, a matrix is stored column by column."""
 
-import jax
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.formats import Matrix
-from mkd.formats.weights import Int8, Integer
+from mkd.formats.weights import Int8, Integer, Nvfp4
 
 _LAYOUT = "panels of "
 
@@ -20,10 +21,8 @@ def in_panels(matrix: Matrix, panel: int) -> Matrix:
     def padded(array: Array, length: int) -> Array:
         return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
 
-    scales, extras = jax.tree.map(
-        lambda array: padded(array, ceil_div(rows, matrix.block[0])), (matrix.scales, matrix.extras)
-    )
-    matrix = matrix.replace(codes=padded(matrix.codes, rows), scales=scales, extras=extras)
+    matrix = _with_blocks_changed(matrix, lambda array: padded(array, ceil_div(rows, matrix.block[0])))
+    matrix = matrix.replace(codes=padded(matrix.codes, rows))
     return _transposed(matrix, panel, back=False).replace(
         layout=f"{_LAYOUT}{panel}", undo_layout=_from_panels
     )
@@ -39,11 +38,19 @@ def _transposed(matrix: Matrix, panel: int, back: bool) -> Matrix:
         return array.reshape(-1, *sides).swapaxes(1, 2).reshape(array.shape)
 
     codes = matrix.codes
-    if not isinstance(matrix.weight_format, Integer):
+    if not isinstance(matrix.weight_format, Integer | Nvfp4):
         return matrix.replace(codes=each_panel(codes))
     words = lax.bitcast_convert_type(codes.reshape(*codes.shape[:-1], -1, 4), jnp.uint32)
     if isinstance(matrix.weight_format, Int8):
         words ^= jnp.uint32(0x80808080)  # the instructions take one side unsigned
     codes = lax.bitcast_convert_type(each_panel(words), codes.dtype).reshape(codes.shape)
-    scales, extras = jax.tree.map(each_panel, (matrix.scales, matrix.extras))
-    return matrix.replace(codes=codes, scales=scales, extras=extras)
+    return _with_blocks_changed(matrix, each_panel).replace(codes=codes)
+
+
+def _with_blocks_changed(matrix: Matrix, change: Callable[[Array], Array]) -> Matrix:
+    """Changes the scales and zero points. A divisor is the whole matrix's, and stays as it is."""
+    scales = None if matrix.scales is None else change(matrix.scales)
+    extras = matrix.extras
+    if extras and "zeros" in extras:
+        extras = extras | {"zeros": change(extras["zeros"])}
+    return matrix.replace(scales=scales, extras=extras)

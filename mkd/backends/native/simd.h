@@ -46,6 +46,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 using NarrowShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using NarrowBytes = int8_t __attribute__((vector_size(kLanes)));
 
@@ -215,6 +216,24 @@ MKD_INLINE void LoadFp8(const uint8_t* from, Floats (&out)[2]) {
     value = magnitude == 0x7F ? Splat(NAN) : value;
     out[half] = bytes < 0 ? -value : value;
   }
+#endif
+}
+
+constexpr int kE2m1Offset = 12;
+
+// For bytes that each hold an e2m1 code: twice its value plus kE2m1Offset, which is from 0 to 24.
+MKD_INLINE Words E2m1AsUnsigned(Words codes) {
+#if defined(MKD_AVX512) || defined(MKD_AVX2)
+  const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+#endif
+#if defined(MKD_AVX512)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(codes)));
+#elif defined(MKD_AVX2)
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(codes)));
+#else
+  const Bytes size = Bytes(codes) & 7;
+  const Bytes doubled = size + ((size > 4) & (size - 4)) + ((size == 7) & 2);
+  return Words(kE2m1Offset + (Bytes(codes) > 7 ? -doubled : doubled));
 #endif
 }
 

@@ -9,9 +9,12 @@
 namespace mkd {
 
 // The Python module has these values too.
-enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4, kBoundedInt8, kF16 };
+enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4, kBoundedInt8, kF16, kNvfp4 };
 
-constexpr bool IsFourBit(Format format) { return format == Format::kInt4 || format == Format::kUint4; }
+constexpr bool IsFourBit(Format format) {
+  return format == Format::kInt4 || format == Format::kUint4 || format == Format::kNvfp4;
+}
+// NVFP4 counts, since twice an e2m1 value is a whole number.
 constexpr bool IsInteger(Format format) { return IsFourBit(format) || format == Format::kInt8; }
 constexpr int64_t BytesPerValue(Format format) {
   return format == Format::kF32 ? 4 : format == Format::kBf16 ? 2 : 1;
@@ -103,6 +106,7 @@ template <typename Body>
 MKD_INLINE void WithIntegerFormat(Format format, Body&& body) {
   if (format == Format::kInt8) return body(std::integral_constant<Format, Format::kInt8>{});
   if (format == Format::kInt4) return body(std::integral_constant<Format, Format::kInt4>{});
+  if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>{});
   body(std::integral_constant<Format, Format::kUint4>{});
 }
 
