@@ -1,42 +1,59 @@
-"""Absorbed multi-head latent attention (MLA) over FP8 or BF16 pages: prefill, and decode with many heads.
+"""Absorbed multi-head latent attention (MLA) over FP8 or BF16 pages, and the choice of its kernel.
 
-Every head reads the same cached row, whose first `value_width` columns are also its value. An output of
-64 x 512 floats is more than one warpgroup's registers hold, so each of a block's two consumers sums half of
-the columns. Only the leader computes scores; it hands each page's weights to the follower in shared memory.
+Every head reads the same cached row, whose first `value_width` columns are also its value. Hopper can
+multiply a page by 64 queries at once. Other cards take the kernel for a few heads, which fits in 99 KiB.
 """
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import attention_latent_decode as narrow
+from pallas_kernels import attention_latent_wide as wide
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import tiles
-from pallas_kernels.attention_causal import (
-    LAUNCH_REGISTERS,
-    SPARE_REGISTERS,
-    TILE_QUERIES,
-    Block,
-    BlockKernel,
-    attend_in_blocks,
-    run_blocks,
-)
-from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_ring import CONSUMERS
-from pallas_kernels.attention_splits import MERGED_WIDTH, merge_into
-from pallas_kernels.launch import Ref, RefUnion, entry_point, kernel, store_uncoalesced
-from pallas_kernels.tiles import WGMMA
+from pallas_kernels import cards
+from pallas_kernels.attention_splits import MOST_COLUMNS
+from pallas_kernels.launch import entry_point
 
-# At width 576, two pages and the queries take 216 of a multiprocessor's 227 KiB.
-_STAGES = 2
 
-# Output columns that a consumer writes at once: both consumers' strips fit where the queries were.
-_STRIP = 128
+@entry_point("scale", "value_width", "splits")
+def latent_attention(
+    q: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    lengths: jax.Array,
+    *,
+    scale: float,
+    value_width: int = 512,
+    splits: int | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """Attend from one token per row to the first `lengths[row]` tokens of the row's pages.
 
-_COLUMNS = 8  # heads in a block of the small kernels on each side of a shard's attention
+    Args:
+        q: `[rows, heads, width]`, float32 or bfloat16. `width` is a multiple of 64 from 128 to 576.
+        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
+        table: `[rows, table_width]` int32 page ids. Entries past a row's length are not read.
+        lengths: `[rows]` int32. Slots past a row's length may hold anything. An empty row gives zeros.
+        scale: Multiplies the scores before the softmax.
+        value_width: 64, 128, 256 or 512.
+        splits: How many blocks share a row's pages. By default, enough to fill the GPU.
+        interpret: Run in the race-detecting interpreter.
+
+    Returns:
+        `[rows, heads, value_width]` float32.
+    """
+    operands.check_queries(q, "rows, heads, width")
+    operands.check_latent_pages(q, pages, value_width)
+    operands.check_indices(len(q), ndim=2, table=table)
+    operands.check_indices(len(q), ndim=1, lengths=lengths)
+    options = scale, value_width, splits
+    if q.shape[1] > MOST_COLUMNS and cards.current().is_hopper:
+        return wide.attend_to_chunks(q[:, None], pages, table, lengths - 1, jnp.ones_like(lengths), *options)[
+            :, 0
+        ]
+    return narrow.attend_to_pages(q, pages, table, lengths, *options)[0]
 
 
 @entry_point("scale", "value_width", "splits")
@@ -60,118 +77,16 @@ def latent_prefill_attention(
     """
     operands.check_queries(q, "rows, tokens, heads, width")
     operands.check_latent_pages(q, pages, value_width)
-    _, tokens, heads, _ = q.shape
-    return attend_in_blocks(
-        _latent_kernel(pages, value_width),
-        q,
-        (pages,),
-        table,
-        starts,
-        counts,
-        query_multiple=_query_multiple(tokens * heads),
-        scale=scale,
-        splits=splits,
-    )[..., :value_width]
-
-
-def _query_multiple(queries: int) -> int:
-    """A decode row of a few heads moves only those, and leaves the rest of the tile undefined."""
-    return 8 if queries < TILE_QUERIES else TILE_QUERIES
-
-
-def _latent_kernel(pages: jax.Array, value_width: int) -> BlockKernel:
-    """Its outputs may be wider than `value_width`."""
-    dtype = operands.compute_dtype(pages)
-    half = max(64, value_width // CONSUMERS)
-    scratch_types = (
-        # Outputs leave through the memory that held the queries.
-        RefUnion(
-            tiles.swizzled((1, TILE_QUERIES, pages.shape[3]), dtype),
-            tiles.swizzled((CONSUMERS, TILE_QUERIES, min(half, _STRIP)), jnp.float32),
-        ),
-        tiles.swizzled((TILE_QUERIES, PAGE_TOKENS), dtype),
-        plgpu.SMEM((TILE_QUERIES,), jnp.float32),
-        *[plgpu.Barrier()] * 3,
-    )
-    consume = functools.partial(_consume)
-    return BlockKernel("latent_attention", consume, scratch_types, TILE_QUERIES, CONSUMERS * half, _STAGES)
-
-
-def _consume(
-    block: Block,
-    warpgroup: jax.Array,
-    queries_then_outputs: Ref,
-    weight_tile: Ref,
-    multipliers: Ref,
-    queries_loaded: Ref,
-    handed_over: Ref,
-    taken: Ref,
-) -> None:
-    query_tiles, output_tiles = queries_then_outputs
-    strip = output_tiles.shape[2]
-    half = block.outputs.shape[1] // CONSUMERS
-    moved = min(TILE_QUERIES, block.queries.shape[0])
-    mine = pl.ds(block.first_query, moved)
-
-    def add_values(consumer: int, step: jax.Array, output: jax.Array, rescale: jax.Array) -> jax.Array:
-        values = block.ring.keys(step).at[:, pl.ds(consumer * half, half)]
-        output *= tiles.spread(rescale, output, 0)
-        output = tiles.product(weight_tile, values, onto=output)
-        block.ring.release(step)
-        return output
-
-    def write(consumer: int, output: jax.Array, normaliser: jax.Array) -> None:
-        staged = output_tiles.at[consumer]
-        for left in range(0, half, strip):
-            staged[...] = block.normalise(output[:, left : left + strip], normaliser, block.first_query)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(
-                staged.at[:moved], block.outputs.at[mine, pl.ds(consumer * half + left, strip)]
-            )
-            plgpu.wait_smem_to_gmem(0)
-
-    # The leader hands over once a page, with the weights and their rescale, and last with the normaliser.
-    def hand_over(multiplier: jax.Array, weights: jax.Array | None = None) -> None:
-        plgpu.barrier_wait(taken)
-        store_uncoalesced(multipliers, multiplier)
-        if weights is not None:
-            weight_tile[...] = weights
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(handed_over)
-
-    def take_next() -> jax.Array:
-        plgpu.barrier_arrive(taken)
-        plgpu.barrier_wait(handed_over)
-        return plgpu.load(multipliers, layout=WGMMA.reduce(1), optimized=False)
-
-    def lead() -> None:
-        def hand_over_and_add(
-            step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array
-        ) -> jax.Array:
-            hand_over(rescale, weights)
-            return add_values(0, step, output, rescale)
-
-        plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS, action="increase")
-        plgpu.copy_gmem_to_smem(block.queries.at[mine], query_tiles.at[0, :moved], queries_loaded)
-        plgpu.barrier_wait(queries_loaded)
-        output, normaliser, logsumexp = block.softmax_over_pages(
-            query_tiles, jnp.int32(0), tiles.filled((TILE_QUERIES, half), 0), hand_over_and_add
-        )
-        hand_over(normaliser)
-        store_uncoalesced(block.logsumexps.at[pl.ds(block.first_query, TILE_QUERIES)], logsumexp)
-        write(0, output, normaliser)
-
-    def follow() -> None:
-        def add_page(step: jax.Array, output: jax.Array) -> jax.Array:
-            block.ring.wait(step)
-            return add_values(1, step, output, take_next())
-
-        # No change, but ptxas ignores every warpgroup's limit unless each states one.
-        plgpu.set_max_registers(LAUNCH_REGISTERS, action="increase")
-        output = lax.fori_loop(0, block.ring.steps, add_page, tiles.filled((TILE_QUERIES, half), 0))
-        write(1, output, take_next())
-
-    lax.cond(warpgroup == 0, lead, follow)
+    rows, tokens = q.shape[:2]
+    operands.check_indices(rows, ndim=2, table=table)
+    operands.check_indices(rows, ndim=1, starts=starts, counts=counts)
+    options = scale, value_width, splits
+    if cards.current().is_hopper:
+        return wide.attend_to_chunks(q, pages, table, starts, counts, *options)
+    offsets = jnp.arange(tokens, dtype=jnp.int32)
+    lengths = jnp.where(offsets < counts[:, None], starts[:, None] + offsets + 1, 0)
+    mixed, _ = narrow.attend_to_pages(q.reshape(-1, *q.shape[2:]), pages, table, lengths.ravel(), *options)
+    return mixed.reshape(*q.shape[:3], value_width)
 
 
 @entry_point("scale", "value_width", "splits")
@@ -188,10 +103,8 @@ def latent_share_attention(
 ) -> tuple[jax.Array, jax.Array]:
     """As `latent_attention`, over one GPU's shard of a cache that is split by tokens.
 
-    `q` is `[gpus, rows, heads of each, width]`: every GPU's heads attend here, which fills the 64 query rows.
-    Queries arrive by GPU from an all-gather, and results leave by GPU for an all-to-all. One small kernel on
-    each side converts between that order and the latent kernel's, while it rounds the queries or merges the
-    splits. XLA would take several.
+    `q` is `[gpus, rows, heads of each, width]`: every GPU's heads attend here. Queries arrive by GPU from an
+    all-gather, and results leave by GPU for an all-to-all.
 
     Returns:
         The outputs, `[gpus, rows, heads of each, value_width]`, and the log of each head's sum of
@@ -202,69 +115,45 @@ def latent_share_attention(
     gpus, rows, heads, _ = q.shape
     operands.check_indices(rows, ndim=2, table=table)
     operands.check_indices(rows, ndim=1, lengths=lengths)
-    q = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % _COLUMNS), (0, 0)))
-    lengths = jnp.clip(lengths, 0, table.shape[1] * PAGE_TOKENS)
-    queries, factors = _listed_queries(q, operands.compute_dtype(pages), scale)
-    inputs = queries, factors, (pages,), table, lengths - 1, jnp.ones_like(lengths), None
-    partials = run_blocks(_latent_kernel(pages, value_width), inputs, 1, gpus * q.shape[2], splits)
-    mixed, logsumexps = kernel(
-        _merge_by_gpu,
-        out_type=(
-            jax.ShapeDtypeStruct((*q.shape[:3], value_width), jnp.float32),
-            jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
-        ),
-        grid=(value_width // MERGED_WIDTH, gpus * q.shape[2] // _COLUMNS, rows),
-        grid_names=("value_piece", "head_group", "merged_row"),
-        kernel_name="merge_by_gpu",
-    )(*partials, lengths)
-    return mixed[:, :, :heads], logsumexps[:, :, :heads]
+    options = scale, value_width, splits
+    if cards.current().is_hopper:
+        return wide.attend_by_gpu(q, pages, table, lengths, *options)
+    listed = q.swapaxes(0, 1).reshape(rows, gpus * heads, -1)
+    results = narrow.attend_to_pages(listed, pages, table, lengths, *options)
+    return jax.tree.map(lambda x: x.reshape(rows, gpus, heads, *x.shape[2:]).swapaxes(0, 1), results)
 
 
-def _listed_queries(q: jax.Array, dtype: jnp.dtype, scale: float) -> tuple[jax.Array, jax.Array]:
-    """What `prepare_queries` gives, but that the padding, which the latent kernel masks, is not written."""
-    gpus, rows, heads, width = q.shape
-    count = gpus * heads
-    return kernel(
-        functools.partial(_list_queries, scale),
-        out_type=(
-            jax.ShapeDtypeStruct((rows, 1, count + -count % _query_multiple(count), width), dtype),
-            jax.ShapeDtypeStruct((rows, 1, count + -count % TILE_QUERIES), jnp.float32),
-        ),
-        grid=(count // _COLUMNS, rows),
-        grid_names=("head_group", "query_row"),
-        kernel_name="list_queries",
-    )(q)
+@entry_point("scale", "value_width", "with_log_totals")
+def selected_attention(
+    q: jax.Array,
+    pages: jax.Array,
+    slots: jax.Array,
+    counts: jax.Array,
+    *,
+    scale: float,
+    value_width: int = 512,
+    with_log_totals: bool = False,
+    interpret: bool = False,
+) -> Any:
+    """Attend from each query to the first `counts[query]` of its `slots`, read where they lie in the pool.
 
+    Args:
+        q: `[queries, heads, width]`, float32 or bfloat16. `width` is a multiple of 64 from 128 to 576.
+        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
+        slots: `[queries, selected]` int32, each `page * 64 + offset`, in any order.
+        counts: `[queries]` int32. Later slots are not read. A count of 0 gives zeros.
+        scale: Multiplies the scores before the softmax.
+        value_width: 64, 128, 256 or 512.
+        with_log_totals: Also return the log of each head's sum of exponentials, as a merge needs.
+        interpret: Run in the race-detecting interpreter.
 
-def _own_heads(heads_of_each: int) -> tuple[pl.Slice, jax.Array, pl.Slice]:
-    """This block's heads in the list of all, and then their GPU and their place among that GPU's."""
-    group = lax.axis_index("head_group")
-    groups_of_each = heads_of_each // _COLUMNS
-    among_own = pl.ds(lax.rem(group, groups_of_each) * _COLUMNS, _COLUMNS)
-    return pl.ds(group * _COLUMNS, _COLUMNS), lax.div(group, groups_of_each), among_own
-
-
-def _list_queries(scale: float, q: Ref, queries: Ref, factors: Ref) -> None:
-    row = lax.axis_index("query_row")
-    listed, gpu, heads = _own_heads(q.shape[2])
-    rounded, factor = tiles.round_queries(q.at[gpu, row, heads], queries.dtype)
-    store_uncoalesced(queries.at[row, 0, listed].transpose((1, 0)), rounded)
-    store_uncoalesced(factors.at[row, 0, listed], factor * (scale * operands.LOG2_E))
-
-
-def _merge_by_gpu(outputs: Ref, logsumexps: Ref, lengths: Ref, merged: Ref, merged_logsumexps: Ref) -> None:
-    piece = lax.axis_index("value_piece")
-    row = lax.axis_index("merged_row")
-    listed, gpu, heads = _own_heads(merged.shape[2])
-    splits = outputs.shape[1]
-    values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
-    # Only the first few splits of a short row have pages; see `split_pages`.
-    pages = tiles.divide_up(lengths[row], PAGE_TOKENS)
-    pages_each = jnp.maximum(tiles.divide_up(pages, splits), 1)
-    count = lax.div(pages + pages_each - 1, pages_each)
-
-    def load(split: jax.Array) -> tuple[jax.Array, Ref]:
-        output = tiles.load_transposed(outputs.at[row, split, 0, listed, values])
-        return plgpu.layout_cast(output, tiles.WGMMA), logsumexps.at[row, split, 0, listed]
-
-    merge_into(merged.at[gpu, row, heads], merged_logsumexps.at[gpu, row, heads], piece, load, count, splits)
+    Returns:
+        `[queries, heads, value_width]` float32. Logsumexps are `[queries, heads]`, and below -1e29 for
+        a count of 0.
+    """
+    operands.check_queries(q, "queries, heads, width")
+    operands.check_latent_pages(q, pages, value_width)
+    operands.check_indices(len(q), ndim=2, slots=slots)
+    operands.check_indices(len(q), ndim=1, counts=counts)
+    mixed, logsumexps = narrow.attend_to_slots(q, pages, slots, counts, scale, value_width)
+    return (mixed, logsumexps) if with_log_totals else mixed

@@ -1,7 +1,7 @@
 """The frame of the decode kernels: rows are cut into splits by their true lengths, and merged again.
 
-A decode step has few queries for each key/value head, and wgmma wants 64 rows on the left. So a page is the
-left operand and the queries are 8 or 16 columns: every tile here is the transpose of the textbook one.
+A decode step has few queries for each key/value head, and a product wants 64 rows on the left. So a page is
+the left operand and the queries are 8 or 16 columns: every tile here is the transpose of the textbook one.
 """
 
 import functools
@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
+from pallas_kernels import inline, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS, check_splits
 from pallas_kernels.launch import Ref, kernel, store_uncoalesced
 from pallas_kernels.tiles import WGMMA
@@ -22,7 +22,7 @@ from pallas_kernels.tiles import WGMMA
 MOST_COLUMNS = 16
 MERGED_WIDTH = 64  # output columns that one block merges
 
-_FEWEST_PAGES = 2  # in a split, unless the row has only one
+_FEWEST_PAGES = 3  # for each split. With fewer, its output is a large part of the bytes that it moves.
 _MERGED_AT_ONCE = 8  # so that their loads are in flight together
 
 
@@ -149,17 +149,19 @@ def attend_in_splits(
     *,
     value_width: int,
     name: str,
+    output_layout: Any = WGMMA,
 ) -> tuple[jax.Array, jax.Array]:
     """Map `q`, `[rows, groups, heads of a group, width]`, to outputs of `value_width`, and their logsumexps.
 
     `attend(split, queries, *operands, *scratch)` returns an unnormalised output, `[value_width, columns]`.
+    Its registers are stored as if they were in `output_layout`.
     """
     rows, groups, heads, _ = q.shape
     queries = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % 8), (0, 0)))
     blocks = len(plan.block_rows)
     columns = queries.shape[2]
     partials = kernel(
-        functools.partial(_run_block, attend),
+        functools.partial(_run_block, attend, output_layout),
         out_type=(
             jax.ShapeDtypeStruct((blocks, groups, value_width, columns), jnp.float32),
             jax.ShapeDtypeStruct((blocks, groups, columns), jnp.float32),
@@ -184,6 +186,7 @@ def attend_in_splits(
 
 def _run_block(
     attend: Callable[..., tuple[jax.Array, Softmax]],
+    output_layout: Any,
     queries: Ref,
     operands: tuple[Ref, ...],
     plan: SplitPlan,
@@ -197,7 +200,10 @@ def _run_block(
     def run(split: Split) -> None:
         output, softmax = attend(split, queries.at[split.row, group], *operands, *scratch)
         normaliser, logsumexp = tiles.softmax_finish(softmax.totals.sum(axis=0), softmax.peak)
-        store_uncoalesced(outputs.at[block, group], output * tiles.spread(normaliser, output, 1))
+        output *= tiles.spread(normaliser, output, 1)
+        if output_layout != WGMMA:
+            output = inline.relabel(output, WGMMA, output_layout)
+        store_uncoalesced(outputs.at[block, group], output)
         store_uncoalesced(logsumexps.at[block, group], logsumexp)
 
     for_own_split(plan, block, group, run)
@@ -260,5 +266,5 @@ def merge_into(
     normaliser, logsumexp = tiles.softmax_finish(total, peak)
     output *= tiles.spread(normaliser, output, 1)
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
-    store_uncoalesced(merged.at[:, values].transpose((1, 0)), tiles.for_transposing(output))
+    tiles.store_transposed(merged.at[:, values], output)
     pl.when(piece == 0)(lambda: store_uncoalesced(merged_logsumexps, tiles.natural_logsumexps(logsumexp)))

@@ -44,6 +44,11 @@ class Card:
         return self.capability >= (8, 9)
 
     @property
+    def multiplies_fp8(self) -> bool:
+        """Faster than bfloat16. On a B200 that takes tcgen05: its mma widens FP8 first."""
+        return self.has_fp8 and self.capability[0] != 10
+
+    @property
     def shared_bytes(self) -> int:
         """The most that one block can have."""
         return 1024 * _LARGER_SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)

@@ -35,6 +35,16 @@ class Window(NamedTuple):
     is_swizzled: bool = True  # whether the tile is
 
 
+class Gather(NamedTuple):
+    """Any 64 rows of a whole array, for a swizzled tile. Only cp.async copies these, on every card."""
+
+    source: Ref
+    rows: jax.Array  # in the layout `ROWS`, and counted through all the leading axes. -1 gives zeros.
+
+
+Part = Window | Gather
+
+
 @dataclass(frozen=True)
 class Ring:
     """Stages in shared memory that one warpgroup fills ahead of its own `steps` steps.
@@ -43,9 +53,9 @@ class Ring:
     """
 
     buffers: Sequence[Ref]  # each is [stages, rows, columns]
-    loaded: Ref | None  # of the type that `barriers` gives
+    loaded: Ref | None  # TMA's barriers, from `barriers`, or None for cp.async
     steps: Index
-    locate: Callable[[jax.Array], Sequence[Window]]  # a step's window for each buffer
+    locate: Callable[[jax.Array], Sequence[Part]]  # a step's part for each buffer
 
     @staticmethod
     def barriers(buffers: int, stages: int) -> Any:
@@ -57,7 +67,7 @@ class Ring:
         return self.buffers[0].shape[0]
 
     def start(self) -> None:
-        pl.loop(0, self.stages)(self._fetch)
+        pl.loop(0, self.stages)(lambda step: self._fetch(step, step))
 
     def wait(self, step: jax.Array) -> list[Ref]:
         """Return the step's tiles."""
@@ -69,26 +79,26 @@ class Ring:
             plgpu.barrier_wait(self.loaded.at[stage])
         return [buffer.at[stage] for buffer in self.buffers]
 
-    def ahead(self, step: jax.Array) -> Sequence[Window]:
+    def ahead(self, step: jax.Array) -> Sequence[Part]:
         """What will replace the step's tiles. Asking early hides the latency of any lookup."""
         return self.locate(jnp.minimum(step + self.stages, self.steps - 1))
 
-    def release(self, step: jax.Array, ahead: Sequence[Window] | None = None) -> None:
-        """Once the step's tiles have been read. It also does what `fence_shared` does."""
+    def release(self, step: jax.Array, ahead: Sequence[Part] | None = None) -> None:
+        """Once the step's tiles have been read. With TMA, it also does what `fence_shared` does."""
         if self.loaded is None:
             inline.synchronise()
         else:
             fence_shared()
-        self._fetch(step + self.stages, ahead)
+        self._fetch(step + self.stages, lax.rem(step, self.stages), ahead)
 
-    def _fetch(self, step: jax.Array, windows: Sequence[Window] | None = None) -> None:
-        stage = lax.rem(step, self.stages)
-
+    def _fetch(self, step: jax.Array, stage: jax.Array, windows: Sequence[Part] | None = None) -> None:
         @pl.when(step < self.steps)
         def _() -> None:
             for window, buffer in zip(windows or self.locate(step), self.buffers, strict=True):
                 tile = buffer.at[stage]
-                if self.loaded is None:
+                if isinstance(window, Gather):
+                    copy_rows(*window, tile)
+                elif self.loaded is None:
                     copy_window(window, tile)
                 else:
                     part = pl.ds(window.top, tile.shape[0]), pl.ds(window.left, tile.shape[1])
@@ -150,10 +160,7 @@ def copy_window(window: Window, tile: Ref, live_rows: Index | None = None) -> No
 
 
 def copy_rows(source: Ref, rows: jax.Array, tile: Ref) -> None:
-    """Start gathering 64 `rows` of a whole array into a swizzled tile, by cp.async.
-
-    They are counted through all its axes but the last. A negative one gives zeros.
-    """
+    """Start a `Gather`. Each lane issues its own copies."""
     if cards.current().is_interpreted:
         gathered = source[...].reshape(-1, tile.shape[1])[rows]
         tile[...] = jnp.where(rows[:, None] < 0, jnp.zeros((), tile.dtype), gathered)
@@ -165,7 +172,7 @@ def copy_rows(source: Ref, rows: jax.Array, tile: Ref) -> None:
         # In this layout four lanes share a row, and each has a second row one strip below.
         row = (thread >> 5) * 2 * STRIP_ROWS + ((thread >> 2) & STRIP_ROWS - 1)
         byte = (thread & 3) * CHUNK_BYTES
-        for down, wanted in zip((0, STRIP_ROWS), map(inline.scalar, inline.bits_of(rows).flat), strict=True):
+        for down, wanted in zip((0, STRIP_ROWS), map(inline.scalar, inline.words_of(rows)), strict=True):
             remote = _address(start, wanted, shared.row_bytes, byte)
             for across in range(0, shared.row_bytes, 4 * CHUNK_BYTES):
                 _copy_chunk(shared.address(row, byte, down, across), (remote, across), wanted < 0)

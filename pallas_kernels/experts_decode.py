@@ -5,6 +5,9 @@ that did not choose it gets a gate weight of 0. One kernel lists the experts in 
 and the gate weights. The last sums over the experts and their width together, as one long matmul.
 """
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -20,28 +23,29 @@ from pallas_kernels.launch import (
     store_uncoalesced,
     whole_strips,
 )
-from pallas_kernels.matmul_operands import Scales, check_operands
-from pallas_kernels.weight_tiles import Step, TileLoop, WeightOnlyTiling, add_splits, store_transposed
+from pallas_kernels.matmul_operands import Scales, Stack, bits_of, check_operands, shape_of
+from pallas_kernels.tiles import store_transposed
+from pallas_kernels.weight_tiles import Rows, Step, TileLoop, WeightOnlyTiling, add_splits, stages_and_blocks
 
 MOST_TOKENS = 64
 
-Stack = tuple[jax.Array, Scales]  # weights and their scales
+Weights = tuple[jax.Array, Scales]
 
 _TILE_N = 64
-_FEWEST_STEPS = 4  # for which a split of K is worth the launch that adds it up
+_FEWEST_STEPS = 2  # for which a split of K is worth the launch that adds it up
 _MOST_SPLITS = 16
-_SHARED_BYTES = 100 * 1024  # so that two blocks or more share a multiprocessor
 
 
-@entry_point("block_rows", "splits")
+@entry_point("block_rows", "all_experts", "splits")
 def decode_experts(
     x: jax.Array,
-    gate_up: Stack,
-    down: Stack,
+    gate_up: Sequence[Weights],
+    down: Weights,
     chosen: jax.Array,
     gate_weights: jax.Array,
     *,
     block_rows: tuple[int, int] = (128, 128),
+    all_experts: int | None = None,
     splits: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
@@ -49,24 +53,39 @@ def decode_experts(
 
     Args:
         x: `[M, H]`, float32 or bfloat16, with at most 64 rows.
-        gate_up: Weights `[E, 2 W, H]`, an expert's gate and then its up, and their scales, as for `matmul`.
+        gate_up: Gate and up, `[E, W, H]`, with scales as for `matmul`, or the two joined, `[E, 2 W, H]`.
+            Four-bit weights come from `arrange_codes`.
         down: Weights `[E, H, W]` and their scales.
         chosen: `[M, top_k]` int32. An id outside [0, E), such as -1, adds nothing.
         gate_weights: `[M, top_k]` float32.
         block_rows: The height of an FP8 scale block, in `gate_up` and in `down`.
+        all_experts: How many the tokens chose from, if this device has only some.
         splits: How many blocks share each sum. By default, enough to fill the GPU.
         interpret: Run in the race-detecting interpreter.
     """
     _check(x, gate_up, down, chosen, gate_weights, block_rows)
-    rounded, experts, mix, count = _prepare(x, chosen, gate_weights, len(down[0]))
-    hidden = _gate_and_up(rounded, *gate_up, experts, mix, count, block_rows[0], splits)
-    return add_splits(_down(hidden, *down, experts, count, block_rows[1], splits)[:, : len(x)])
+    first = [Stack.of(*weights, block_rows[0]) for weights in gate_up]
+    second = Stack.of(*down, block_rows[1])
+    held = second.shape[0]
+    rounded, in_use = _prepare(x, chosen, gate_weights, held)
+    # Up to half of a step's rows are padding, which chooses no expert.
+    busy = min(pl.cdiv(pl.cdiv(len(x), 2) * chosen.shape[1] * held, all_experts or held), held)
+    hidden = _gate_and_up(rounded, first, second.gain, in_use, busy, splits)
+    return add_splits(_down(hidden, second, in_use, busy, splits)[:, : len(x)])
+
+
+class _InUse(NamedTuple):
+    """The experts that some token chose. They take the first `count` places."""
+
+    experts: Any  # int32 [places]
+    mix: Any  # float32 [places, rows]: each token's gate weight
+    count: Any  # int32 [1]
 
 
 def _check(
     x: jax.Array,
-    gate_up: Stack,
-    down: Stack,
+    gate_up: Sequence[Weights],
+    down: Weights,
     chosen: jax.Array,
     gate_weights: jax.Array,
     block_rows: tuple[int, int],
@@ -81,21 +100,22 @@ def _check(
             f"chosen and float32 gate_weights must be [{len(x)}, top_k],"
             f" got {chosen.shape} and {gate_weights.shape}"
         )
-    check_operands(x, *gate_up, chosen[:, 0], block_rows[0])
-    count, both, hidden = gate_up[0].shape
-    if down[0].shape != (count, hidden, both // 2) or both % 2:
-        raise Unsupported(
-            f"down must be [E, H, W] for gate_up [E, 2 W, H], got {down[0].shape} for {gate_up[0].shape}"
-        )
-    check_operands(jnp.zeros((len(x), both // 2), x.dtype), *down, chosen[:, 0], block_rows[1])
+    count, hidden, width = shape_of(down[0])
+    for weights, scales in gate_up:
+        check_operands(x, weights, scales, chosen[:, 0], block_rows[0])
+        if shape_of(weights) != (count, 2 * width // len(gate_up), hidden):
+            raise Unsupported(f"gate and up {weights.shape} do not fit down {down[0].shape}")
+    check_operands(jnp.zeros((len(x), width), x.dtype), *down, chosen[:, 0], block_rows[1])
+    if any(weights.dtype == jnp.int4 for weights, _ in (*gate_up, down)):
+        raise Unsupported("int4 weights must come from arrange_codes")
     if len(x) > MOST_TOKENS:
         raise Unsupported(f"at most {MOST_TOKENS} tokens are multiplied by every expert in use, got {len(x)}")
 
 
 def _prepare(
     x: jax.Array, chosen: jax.Array, gate_weights: jax.Array, expert_count: int
-) -> tuple[jax.Array, ...]:
-    """`x` in whole strips of bfloat16, the experts in use, their gate weights by token, and their count."""
+) -> tuple[jax.Array, _InUse]:
+    """`x` in whole strips of bfloat16, and the experts in use."""
     tokens, top_k = chosen.shape
     places = min(chosen.size, expert_count)
     rows = whole_strips(tokens)
@@ -138,7 +158,7 @@ def _prepare(
         def _() -> None:
             count[0] = total
 
-    return kernel(
+    rounded, *in_use = kernel(
         list_experts,
         out_type=(
             jax.ShapeDtypeStruct((rows, x.shape[1]), jnp.bfloat16),
@@ -149,6 +169,7 @@ def _prepare(
         grid=(places,),
         grid_names=("place",),
     )(x, chosen, gate_weights)
+    return rounded, _InUse(*in_use)
 
 
 def _copy_row(source: Ref, destination: Ref) -> None:
@@ -159,10 +180,10 @@ def choose_expert_tiling(
     rows: int, weights: jax.Array | jax.ShapeDtypeStruct, matrices: int
 ) -> WeightOnlyTiling:
     """For steps that each take a tile of so many matrices."""
-    bits = jax.dtypes.itemsize_bits(weights.dtype)
-    tile_k = min(1024 // bits, 256 if rows <= 16 else 128, pl.next_power_of_2(weights.shape[2]))
-    stage_bytes = tile_k * (matrices * _TILE_N * bits // 8 + rows * 2)
-    return WeightOnlyTiling(rows, _TILE_N, tile_k, stages=min(_SHARED_BYTES // stage_bytes, 4), splits=1)
+    bits = bits_of(weights)
+    tile_k = min(1024 // bits, 256 if rows <= 16 else 128, pl.next_power_of_2(shape_of(weights)[2]))
+    stages, _ = stages_and_blocks(rows, matrices * _TILE_N, tile_k, bits)
+    return WeightOnlyTiling(rows, _TILE_N, tile_k, stages, splits=1)
 
 
 def _activate(gate: jax.Array, up: jax.Array, mix: jax.Array) -> jax.Array:
@@ -172,93 +193,89 @@ def _activate(gate: jax.Array, up: jax.Array, mix: jax.Array) -> jax.Array:
 
 def _gate_and_up(
     x: jax.Array,
-    weights: jax.Array,
-    scales: Scales,
-    experts: jax.Array,
-    mix: jax.Array,
-    count: jax.Array,
-    block_rows: int,
+    stacks: list[Stack],
+    down_gain: jax.Array | None,
+    in_use: _InUse,
+    busy: int,
     splits: int | None,
 ) -> jax.Array:
-    """Return bfloat16 `[places, rows, W]`. Places past `count` are left as they were found."""
-    places, rows = mix.shape
-    width = weights.shape[1] // 2
-    tiling = choose_expert_tiling(rows, weights, 2)
+    """Return bfloat16 `[places, rows, W]`, with anything in the unused places. About `busy` are used."""
+    places, rows = in_use.mix.shape
+    width = stacks[0].shape[1] * len(stacks) // 2
+    tiling = choose_expert_tiling(rows, max(stacks, key=lambda stack: stack.bits).codes, 2)
     n_tiles = width // _TILE_N
     k_tiles = pl.cdiv(x.shape[1], tiling.tile_k)
-    wanted = splits or min(
-        2 * cards.current().multiprocessors // (places * n_tiles), k_tiles // _FEWEST_STEPS, _MOST_SPLITS
-    )
+    to_fill = 2 * cards.current().multiprocessors // (busy * n_tiles)
+    wanted = splits or min(to_fill, k_tiles // _FEWEST_STEPS, _MOST_SPLITS)
     steps = pl.cdiv(k_tiles, max(wanted, 1))
     splits = pl.cdiv(k_tiles, steps)
 
-    def gate_and_up(
-        x: Ref, weights: Ref, scales: Ref, experts: Ref, mix: Ref, count: Ref, result: Ref
-    ) -> None:
+    def gate_and_up(x: Ref, stacks: list[Stack], down_gain: Ref | None, in_use: _InUse, result: Ref) -> None:
         place, split, n_tile = map(lax.axis_index, ("place", "split", "n_tile"))
 
-        @pl.when(place < count[0])
+        @pl.when(place < in_use.count[0])
         def _() -> None:
-            expert = experts[place]
+            expert = in_use.experts[place]
             columns = pl.ds(n_tile * _TILE_N, _TILE_N)
-            gate, up = TileLoop(x, weights, scales, tiling, block_rows).products(
-                (n_tile, n_tiles + n_tile), steps, lambda step: Step(0, expert, split * steps + step)
-            )
+            first_of_up = n_tiles if len(stacks) == 1 else 0
+            operands = Rows(stacks[0], n_tile), Rows(stacks[-1], first_of_up + n_tile)
+            loop = TileLoop(x, operands, tiling, lambda step: Step(0, expert, split * steps + step))
+            gate, up = loop.products(steps)
+            # Down sums over all the experts at once, so its gain is applied here.
+            gate = _with_gains(gate, expert, stacks[0].gain)
+            up = _with_gains(up, expert, stacks[-1].gain, down_gain)
             if splits > 1:
                 store_transposed(result.at[split, 0, place, :, columns], gate)
                 store_transposed(result.at[split, 1, place, :, columns], up)
             else:
-                by_token = plgpu.load(mix.at[place], layout=tiles.WGMMA.reduce(0), optimized=False)
+                by_token = plgpu.load(in_use.mix.at[place], layout=tiles.WGMMA.reduce(0), optimized=False)
                 spread = tiles.spread(by_token, gate, 1)
                 store_transposed(result.at[place, :, columns], _activate(gate, up, spread))
 
     hidden = jax.ShapeDtypeStruct((places, rows, width), jnp.bfloat16)
     result = kernel(
         gate_and_up,
-        compiler_params=plgpu.CompilerParams(),
         out_type=jax.ShapeDtypeStruct((splits, 2, *hidden.shape), jnp.float32) if splits > 1 else hidden,
         grid=(places, splits, n_tiles),
         grid_names=("place", "split", "n_tile"),
-    )(x, weights, scales, experts, mix, count)
-    return _activate(*add_splits(result), mix[..., None]) if splits > 1 else result
+    )(x, stacks, down_gain, in_use)
+    if splits == 1:
+        return result
+    gate, up = add_splits(result)
+    return _activate(gate, up, in_use.mix[..., None])
 
 
-def _down(
-    hidden: jax.Array,
-    weights: jax.Array,
-    scales: Scales,
-    experts: jax.Array,
-    count: jax.Array,
-    block_rows: int,
-    splits: int | None,
-) -> jax.Array:
+def _with_gains(product: jax.Array, expert: jax.Array, *gains: Ref | None) -> jax.Array:
+    for gain in gains:
+        if gain is not None:
+            product *= gain[expert]
+    return product
+
+
+def _down(hidden: jax.Array, stack: Stack, in_use: _InUse, busy: int, splits: int | None) -> jax.Array:
     """Return float32 `[splits, rows, H]`."""
-    places, rows, width = hidden.shape
-    n_tiles = weights.shape[1] // _TILE_N
-    tiling = choose_expert_tiling(rows, weights, 1)
+    _, rows, width = hidden.shape
+    n_tiles = stack.shape[1] // _TILE_N
+    tiling = choose_expert_tiling(rows, stack.codes, 1)
     k_tiles = pl.cdiv(width, tiling.tile_k)
-    splits = splits or max(
-        min(4 * cards.current().multiprocessors // n_tiles, places * k_tiles // 2, _MOST_SPLITS), 1
-    )
+    to_fill = 4 * cards.current().multiprocessors // n_tiles
+    splits = splits or max(min(to_fill, busy * k_tiles // _FEWEST_STEPS, _MOST_SPLITS), 1)
 
-    def down(hidden: Ref, weights: Ref, scales: Ref, experts: Ref, count: Ref, partials: Ref) -> None:
+    def down(hidden: Ref, stack: Stack, experts: Ref, count: Ref, partials: Ref) -> None:
         split = lax.axis_index("split")
         n_tile = lax.axis_index("n_tile")
         first, end = (lax.div(border * count[0] * k_tiles, splits) for border in (split, split + 1))
 
         def locate(step: jax.Array) -> Step:
-            # The pipeline works out places for steps that it will not run.
-            place = jnp.minimum(lax.div(first + step, k_tiles), places - 1)
-            return Step(place, experts[place], lax.rem(first + step, k_tiles))
+            place = lax.div(first + step, k_tiles)
+            return Step(place * rows, experts[place], lax.rem(first + step, k_tiles))
 
-        loop = TileLoop(hidden, weights, scales, tiling, block_rows)
-        (product,) = loop.products((n_tile,), end - first, locate)
+        (product,) = TileLoop(hidden, [Rows(stack, n_tile)], tiling, locate).products(end - first)
         store_transposed(partials.at[split, :, pl.ds(n_tile * _TILE_N, _TILE_N)], product)
 
     return kernel(
         down,
-        compiler_params=plgpu.CompilerParams(),
-        out_type=jax.ShapeDtypeStruct((splits, rows, weights.shape[1]), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((splits, rows, stack.shape[1]), jnp.float32),
         grid=(splits, n_tiles),
         grid_names=("split", "n_tile"),
-    )(hidden.reshape(-1, width), weights, scales, experts, count)
+    )(hidden.reshape(-1, width), stack, in_use.experts, in_use.count)

@@ -15,8 +15,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import arith, llvm
 
+from pallas_kernels import cards
 from pallas_kernels.launch import STRIP_ROWS, Ref, swizzle_transforms
 
 # A 32-bit integer with Python's operators. Unlike a Pallas scalar, it may differ from lane to lane.
@@ -53,18 +54,22 @@ def thread() -> Scalar:
     return scalar(mgpu.thread_idx()) & 127
 
 
-def bits_of(array: mgpu.FragmentedArray) -> np.ndarray:
-    """Each register as one integer."""
-    integer = ir.IntegerType.get_signless(mgpu.bitwidth(array.registers.flat[0].type))
-    return np.frompyfunc(lambda register: mgpu.utils.bitcast(register, integer), 1, 1)(array.registers)
+def words_of(array: mgpu.FragmentedArray) -> list[ir.Value]:
+    """Each register's bits, in the low end of a word."""
+    bits = mgpu.bitwidth(array.registers.flat[0].type)
+    words = [mgpu.utils.bitcast(one, ir.IntegerType.get_signless(bits)) for one in array.registers.flat]
+    return words if bits == 32 else [llvm.zext(ir.IntegerType.get_signless(32), word) for word in words]
 
 
-def from_pairs(words: Sequence[ir.Value], shape: tuple[int, ...], dtype: Any) -> mgpu.FragmentedArray:
-    """A 16-bit tile in wgmma's layout. The words run by 64 rows, then by 8 columns, then by 8 rows."""
-    pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+def from_words(
+    words: Sequence[ir.Value], shape: tuple[int, ...], dtype: Any, layout: Any = mgpu.WGMMA_LAYOUT
+) -> mgpu.FragmentedArray:
+    """The reverse, for floats. In wgmma's layout, words run by 64 rows, then 8 columns, then 8 rows."""
+    vector = ir.VectorType.get((layout.vector_length,), mgpu.utils.dtype_to_ir_type(dtype))
+    if (bits := mgpu.bitwidth(vector)) < 32:
+        words = [arith.trunci(ir.IntegerType.get_signless(bits), word) for word in words]
     registers = np.empty(len(words), object)
-    registers[:] = [mgpu.utils.bitcast(word, pair) for word in words]
-    layout = mgpu.WGMMA_LAYOUT
+    registers[:] = [mgpu.utils.bitcast(word, vector) for word in words]
     return mgpu.FragmentedArray(
         _registers=registers.reshape(layout.registers_shape(shape)), _layout=layout, _is_signed=None
     )
@@ -86,7 +91,8 @@ def relabel(tile: jax.Array, layout: Any, new_layout: Any) -> jax.Array:
 
 def synchronise() -> None:
     """Wait for the rest of the warpgroup."""
-    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+    if not cards.current().is_interpreted:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def address_of(array: Ref) -> list[jax.Array]:

@@ -11,12 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiles
+from pallas_kernels.copies import Ring, Window
 from pallas_kernels.launch import (
     STRIP_ROWS,
     Ref,
     Unsupported,
     describe,
     entry_point,
+    fence_shared,
     kernel,
     store_uncoalesced,
     whole_strips,
@@ -64,8 +66,8 @@ def few_rows_matmul(
         out_type=jax.ShapeDtypeStruct((k // tile_k, rows, stack, n), jnp.float32),
         scratch_types=(
             [x_tile] * (3 if exact else 1),
-            tiles.swizzled((_TILE_N, tile_k), jnp.bfloat16),
-            plgpu.Barrier(),
+            tiles.swizzled((1, _TILE_N, tile_k), jnp.bfloat16),
+            Ring.barriers(1, 1),
         ),
         grid=(stack, k // tile_k, n // _TILE_N),
         grid_names=("matrix", "split", "n_tile"),
@@ -74,24 +76,25 @@ def few_rows_matmul(
 
 
 def _multiply_tile(
-    x: Ref, weights: Ref, partials: Ref, term_tiles: list[Ref], weight_tile: Ref, loaded: Ref
+    x: Ref, weights: Ref, partials: Ref, term_tiles: list[Ref], stage: Ref, loaded: Ref | None
 ) -> None:
     matrix, split, n_tile = map(lax.axis_index, ("matrix", "split", "n_tile"))
     rows = x.shape[0]
-    tile_k = weight_tile.shape[1]
+    tile_k = stage.shape[2]
     columns = pl.ds(split * tile_k, tile_k)
     outputs = pl.ds(n_tile * _TILE_N, _TILE_N)
     strips = [(top, min(STRIP_ROWS, rows - top)) for top in range(0, rows, STRIP_ROWS)]
 
-    plgpu.copy_gmem_to_smem(weights.at[matrix, outputs, columns], weight_tile, loaded)
+    ring = Ring([stage], loaded, 1, lambda _: [Window(weights, (matrix,), outputs.start, columns.start)])
+    ring.start()
     for top, height in strips:
         rest = _load_strip(x.at[pl.ds(top, height), matrix, columns])
         for term_tile in term_tiles:
             term = rest.astype(jnp.bfloat16)
             term_tile.at[pl.ds(top, STRIP_ROWS)].transpose((1, 0))[...] = term
             rest -= term.astype(jnp.float32)
-    plgpu.commit_smem()
-    plgpu.barrier_wait(loaded)
+    fence_shared()
+    (weight_tile,) = ring.wait(jnp.int32(0))
     first, *others = (tiles.product(weight_tile, tile.transpose((1, 0))) for tile in term_tiles)
     product = sum(others, start=first)
     for top, height in strips:
@@ -114,7 +117,7 @@ def _load_strip(strip: Ref) -> jax.Array:
 
 def _store_strip(strip: Ref, tile: jax.Array) -> None:
     if strip.shape[0] == STRIP_ROWS:
-        store_uncoalesced(strip.transpose((1, 0)), tiles.for_transposing(tile))
+        tiles.store_transposed(strip, tile)
         return
     for row in range(strip.shape[0]):
         store_uncoalesced(strip.at[row], jnp.where(tiles.indices(tile.shape, 1) == row, tile, 0).sum(axis=1))

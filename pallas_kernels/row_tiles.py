@@ -31,10 +31,10 @@ class DenseTiles:
 
     @property
     def result_rows(self) -> int:
-        return whole_strips(self.rows)
+        return self.count * self.tile_rows
 
     def arrange(self, x: jax.Array) -> jax.Array:
-        return jnp.pad(x, ((0, self.result_rows - self.rows), (0, 0)))
+        return jnp.pad(x, ((0, whole_strips(self.rows) - self.rows), (0, 0)))
 
     def restore(self, result: jax.Array) -> jax.Array:
         return result[: self.rows]

@@ -72,6 +72,17 @@ def load_transposed(source: Ref) -> jax.Array:
     return plgpu.load(source.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
 
 
+def store_transposed(destination: Ref, tile: jax.Array) -> None:
+    """To global memory."""
+    launch.store_uncoalesced(destination.transpose((1, 0)), for_transposing(tile))
+
+
+def cut(tile: jax.Array, count: int) -> list[jax.Array]:
+    """Into so many bands of rows. Mosaic has no `jnp.split`."""
+    rows = len(tile) // count
+    return [tile[top : top + rows] for top in range(0, len(tile), rows)]
+
+
 def load_converted(tile: Ref, dtype: Any, optimized: bool = True) -> jax.Array:
     """A page in shared memory, or some of its columns, as wgmma's left operand."""
     if tile.dtype == dtype:
@@ -143,6 +154,22 @@ def product(left: Ref, right: Ref, *, onto: jax.Array | None = None) -> jax.Arra
         return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def start_product(accumulator: Ref, left: jax.Array, right: Ref) -> None:
+    """On Hopper, issue `accumulator += left @ right`, with `left` in registers."""
+    if not cards.current().is_interpreted or jax.__version_info__ >= (0, 12):
+        plgpu.wgmma(accumulator, left, right)
+        return
+
+    # The interpreter in JAX 0.11 takes the left operand only from shared memory.
+    def through_shared_memory(staged: Ref) -> None:
+        staged[...] = left
+        plgpu.commit_smem()
+        plgpu.wgmma(accumulator, staged, right)
+        plgpu.wgmma_wait(0)
+
+    pl.run_scoped(through_shared_memory, plgpu.SMEM(left.shape, left.dtype))
 
 
 def _mma(left: Ref, right: Ref, onto: jax.Array) -> jax.Array:

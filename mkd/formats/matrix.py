@@ -82,8 +82,6 @@ class Matrix(struct.PyTreeNode):
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, columns = self.codes.shape
-        if self.layout != "plain" and self.codes.dtype == jnp.int4:  # which XLA packs by itself
-            return self.codes.shape
         return (*leading, self.weight_format.columns_in(columns))
 
     def plain(self) -> "Matrix":

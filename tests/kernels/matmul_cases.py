@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.matmul_operands import INT4_GROUPS, arrange_scales
+from pallas_kernels.matmul_operands import INT4_GROUPS, arrange_codes, arrange_scales
 
 _CODES = {"int4": jnp.int4, "uint4": jnp.int4, "int8": jnp.int8}  # uint4 has zero points
 _SCALES = {"": jnp.bfloat16, "-f16": jnp.float16, "-f32": jnp.float32}
@@ -22,6 +22,7 @@ FORMATS = {
         for suffix, scale_dtype in _SCALES.items()
     },
     **{f"fp8-{rows}": (jnp.float8_e4m3fn, jnp.float32, rows, 128) for rows in (1, 64, 128)},
+    "nvfp4": (jnp.float4_e2m1fn, jnp.float8_e4m3fn, 1, 16),
     "bf16": (jnp.bfloat16, None, None, None),
 }
 
@@ -38,8 +39,26 @@ def arranged(scales, rows):
     return scales.swapaxes(-1, -2) if rows == 1 and scales.dtype == jnp.float32 else arrange_scales(scales)
 
 
-def random_weights(rng, weight_format, shape):
+def _random_nvfp4(rng, shape):
+    codes = rng.integers(16, size=shape, dtype=np.uint8).view(jnp.float4_e2m1fn)
+    scales = rng.integers(127, size=_scale_shape(shape, 1, 16), dtype=np.uint8).view(jnp.float8_e4m3fn)
+    # Powers of two, so that the references' rounding to bfloat16 changes nothing, as the kernels' does not.
+    gain = np.asarray(2.0 ** rng.integers(-14, -8, shape[:-2]), np.float32)
+    exact = codes.astype(float) * scales.astype(float).repeat(16, -1) * gain[..., None, None]
+    return np.array(arrange_codes(codes)), (np.array(arrange_scales(scales)), gain), exact
+
+
+def random_weights(rng, weight_format, shape, plain_nibbles=False):
     """Return the weights, their arranged scales, and the float64 values that the two stand for."""
+    if weight_format == "nvfp4":
+        return _random_nvfp4(rng, shape)
+    weights, scales, exact = _random_weights(rng, weight_format, shape)
+    if weights.dtype == jnp.int4 and not plain_nibbles:
+        weights = np.array(arrange_codes(weights))
+    return weights, scales, exact
+
+
+def _random_weights(rng, weight_format, shape):
     dtype, scale_dtype, rows, columns = FORMATS[weight_format]
     if jnp.issubdtype(dtype, jnp.integer):
         values = rng.integers(jnp.iinfo(dtype).min, jnp.iinfo(dtype).max + 1, shape)
@@ -74,9 +93,14 @@ def abstract_operands(weight_format, rows, shape):
         )
     if weight_format.startswith("uint4"):
         scales = scales, jax.ShapeDtypeStruct(scales.shape, jnp.int8)
+    if weight_format == "nvfp4":
+        scales = scales, jax.ShapeDtypeStruct(shape[:-2], jnp.float32)
     experts = [jax.ShapeDtypeStruct((rows,), jnp.int32)] if len(shape) == 3 else []
     x = jax.ShapeDtypeStruct((rows, shape[-1]), jnp.bfloat16)
-    return x, jax.ShapeDtypeStruct(shape, dtype), scales, *experts
+    weights = jax.ShapeDtypeStruct(shape, dtype)
+    if jax.dtypes.itemsize_bits(dtype) == 4:
+        weights = jax.eval_shape(arrange_codes, weights)
+    return x, weights, scales, *experts
 
 
 def assert_product(actual, x, weights, experts=None, *, tolerance):

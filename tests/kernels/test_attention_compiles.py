@@ -8,6 +8,7 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 
 import jax.numpy as jnp  # noqa: E402
 
+from mkd.bench.launches.target import TARGETS  # noqa: E402
 from pallas_kernels import (  # noqa: E402
     latent_attention,
     latent_prefill_attention,
@@ -53,10 +54,16 @@ def compile_cleanly(card, kernel, q_shape, *args, **optional_arrays):
     return report
 
 
-def assert_blocks_share_a_multiprocessor(report, blocks):
+def assert_blocks_share_a_multiprocessor(card, report, blocks):
     """As the choice of splits assumes. CUDA reserves 1 KiB for each."""
     assert blocks * 128 * report.registers <= 65536
-    assert blocks * (report.shared_bytes + 2048) <= 228 * 1024
+    assert blocks * (report.shared_bytes + 1024) <= (TARGETS[card].shared_kib + 1) * 1024
+
+
+def blocks_planned(card, dtype, head_dim):
+    """Three, but for pages so large that their two stages leave no room."""
+    stage_kib = 2 * 64 * head_dim * jnp.dtype(dtype).itemsize // 1024
+    return min(TARGETS[card].shared_kib // (2 * stage_kib + 10), 3)
 
 
 def assert_registers_can_be_traded(report):
@@ -80,7 +87,7 @@ def test_decode(card, dtype, q_shape, kv_heads):
     rows, _, head_dim = q_shape
     pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
     report = compile_cleanly(card, paged_attention, q_shape, *pools, ints(rows, 2048), ints(rows))
-    assert_blocks_share_a_multiprocessor(report, 3)
+    assert_blocks_share_a_multiprocessor(card, report, blocks_planned(card, dtype, head_dim))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +120,7 @@ def test_windows(dtype, phase):
     args = pool(dtype, 8, 64, 128), pool(dtype, 8, 128, 64), ints(2, 2048), ints(2)
     if phase == "decode":
         report = compile_cleanly("h100", paged_attention, (2, 96, 128), *args, windows=ints(2))
-        assert_blocks_share_a_multiprocessor(report, 3)
+        assert_blocks_share_a_multiprocessor("h100", report, 3)
     else:
         report = compile_cleanly(
             "h100", prefill_attention, (2, 1024, 32, 128), *args, ints(2), windows=ints(2)
@@ -121,26 +128,33 @@ def test_windows(dtype, phase):
         assert_registers_can_be_traded(report)
 
 
-def test_latent_decode():
+def test_latent_decode_keeps_to_its_budget_for_a_page():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
-    assert_blocks_share_a_multiprocessor(compile_cleanly("h100", latent_attention, (32, 8, 576), *args), 2)
+    report = compile_cleanly("h100", latent_attention, (32, 8, 576), *args)
+    assert_blocks_share_a_multiprocessor("h100", report, 2)
+    assert report.main_loop["HGMMA"] == (576 + 512) // 16 and report.main_loop.total() <= 1200
+
+
+@on_every_card
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP8, marks=pytest.mark.slowest)], ids=["bf16", "fp8"])
+def test_latent_prefill(card, dtype):
+    args = pool(dtype, 1, 64, 576), ints(1, 2048), ints(1), ints(1)
+    report = compile_cleanly(card, latent_prefill_attention, (1, 512, 16, 576), *args)
+    if card == "h100":
+        assert_registers_can_be_traded(report)
+
+
+def test_latent_decode_with_many_heads():
+    args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
     assert_registers_can_be_traded(compile_cleanly("h100", latent_attention, (32, 64, 576), *args))
-
-
-def test_latent_shard():
-    args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
     assert_registers_can_be_traded(compile_cleanly("h100", latent_share_attention, (8, 32, 8, 576), *args))
 
 
-def test_latent_prefill():
-    args = pool(BF16, 1, 64, 576), ints(1, 2048), ints(1), ints(1)
-    assert_registers_can_be_traded(
-        compile_cleanly("h100", latent_prefill_attention, (1, 2048, 8, 576), *args)
-    )
-
-
+@on_every_card
 @pytest.mark.parametrize(("dtype", "queries"), [(FP8, 32), (BF16, 2048)], ids=["decode-fp8", "prefill-bf16"])
-def test_selected(dtype, queries):
+def test_selected_keeps_to_its_budget_of_barriers(card, dtype, queries):
     args = pool(dtype, 1, 64, 576), ints(queries, 2048), ints(queries)
-    report = compile_cleanly("h100", selected_attention, (queries, 8, 576), *args)
-    assert_blocks_share_a_multiprocessor(report, 2 if dtype == FP8 else 1)
+    report = compile_cleanly(card, selected_attention, (queries, 8, 576), *args)
+    # Every copy of the 64 tokens is in the loop, so there is no inner one with barriers of its own.
+    assert report.main_loop["LDGSTS"] * 16 * 128 == 64 * 576 * jnp.dtype(dtype).itemsize
+    assert 0 < report.main_loop["BAR"] <= 16

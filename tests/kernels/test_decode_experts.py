@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.experts_decode import decode_experts
-from tests.kernels.compiling import compile_for
+from tests.kernels.compiling import compile_for, on_every_card
 from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_weights_are_not_copied,
@@ -34,6 +34,7 @@ def rounded(values):
         ),
         slow("int4-64", 576, 64, [[2, 0]], 2),  # an uneven split, and a short last tile
         slow("fp8-128", 128, 256, [[0, 3]] * 9, 1),
+        slow("nvfp4", 128, 64, [[3, 0], [2, 3]], None),
         slow("uint4-32", 128, 64, [[2, 0]], None),
         slow("uint4-128-f16", 256, 256, [[2]] * 17, 1),  # as AWQ's: each stage has 64 bytes of zero points
         slow("int8-128", 128, 64, [[2, 0]], None),
@@ -46,11 +47,13 @@ def test_matches_float64_with_nan_in_an_unused_expert(
 ):
     rng, chosen = np.random.default_rng(0), np.array(chosen, np.int32)
     stacks, exact = [], []
-    for shape in (count, 2 * width, hidden), (count, hidden, width):
+    pieces = 2 if weight_format == "nvfp4" else 1  # its gate and up have a gain each, so cannot be joined
+    for shape in *[(count, 2 * width // pieces, hidden)] * pieces, (count, hidden, width):
         weights, scales, values = random_weights(rng, weight_format, shape)
         fill_with_nan(weights, scales, expert=1)
         stacks.append((weights, scales))
         exact.append(rounded(values))
+    exact = np.concatenate(exact[:-1], axis=1), exact[-1]
     x = rng.normal(0, 1 / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
     gate_weights = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
 
@@ -63,7 +66,16 @@ def test_matches_float64_with_nan_in_an_unused_expert(
             magnitude[token] += np.abs(terms).sum(1)
     block_rows = (options_for(weight_format).get("block_rows", 128),) * 2
     actual = np.asarray(
-        run(decode_experts, x, *stacks, chosen, gate_weights, block_rows=block_rows, splits=splits)
+        run(
+            decode_experts,
+            x,
+            stacks[:-1],
+            stacks[-1],
+            chosen,
+            gate_weights,
+            block_rows=block_rows,
+            splits=splits,
+        )
     )
     assert actual.dtype == np.float32 and (np.abs(actual - expected) <= TOLERANCE * magnitude).all()
 
@@ -78,16 +90,16 @@ def test_a_token_that_is_nan_leaves_the_others_as_they_were(run):
         np.int32([[0], [1]]),
         np.float32([[1], [1]]),
     )
-    before = run(decode_experts, x, *stacks, chosen, gate_weights)
+    before = run(decode_experts, x, stacks[:1], stacks[1], chosen, gate_weights)
     x[1] = np.nan
-    after = run(decode_experts, x, *stacks, chosen, gate_weights)
+    after = run(decode_experts, x, stacks[:1], stacks[1], chosen, gate_weights)
     assert (after[0] == before[0]).all() and np.isnan(after[1]).all()
 
 
 def operands(weight_format, tokens, experts, width, hidden):
     x, *gate_up, _ = abstract_operands(weight_format, tokens, (experts, 2 * width, hidden))
     down = abstract_operands(weight_format, tokens, (experts, hidden, width))[1:3]
-    return x, tuple(gate_up), down, *(jax.ShapeDtypeStruct((tokens, 8), t) for t in (np.int32, np.float32))
+    return x, [tuple(gate_up)], down, *(jax.ShapeDtypeStruct((tokens, 8), t) for t in (np.int32, np.float32))
 
 
 def test_too_many_tokens_are_refused():
@@ -96,22 +108,24 @@ def test_too_many_tokens_are_refused():
 
 
 @pytest.mark.hopper
+@on_every_card
 @pytest.mark.parametrize(
     "case",
     [
         ("int4-32", 1, 384, 2048, 7168),
         ("int4-32", 64, 384, 256, 7168),
         ("fp8-128", 32, 128, 768, 2048),
+        ("nvfp4", 1, 128, 768, 2048),
         ("uint4-32", 1, 32, 512, 1024),
         ("int8-128", 32, 32, 512, 1024),
     ],
     ids=str,
 )
-def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(case):
+def test_compiles_without_spills_or_a_copy_of_the_weights(card, case):
     arguments = operands(*case)
-    compiled = compile_for("h100", decode_experts, *arguments)
+    compiled = compile_for(card, decode_experts, *arguments)
     assert len(compiled.kernels) == 3 and not any(
         report.spill_bytes or report.wgmma_serialized for report in compiled.kernels
     )
-    for weights, _ in arguments[1:3]:
+    for weights, _ in *arguments[1], arguments[2]:
         assert_weights_are_not_copied(compiled, weights)

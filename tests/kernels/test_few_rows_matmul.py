@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.matmul_few_rows import few_rows_matmul
-from tests.kernels.compiling import compile_for
+from tests.kernels.compiling import compile_for, on_every_card
 from tests.kernels.matmul_cases import slow
 
 # Of the sum of the terms' sizes. Each product is exact, so only adding in float32 is left.
@@ -40,12 +40,13 @@ def test_many_rows_are_refused():
 
 
 @pytest.mark.hopper
+@on_every_card
 @pytest.mark.parametrize(("rows", "n", "exact"), [(2, 2112, False), (32, 384, True)])
-def test_compiles_without_spills(rows, n, exact):
+def test_compiles_without_spills(card, rows, n, exact):
     x, weights = (
         jax.ShapeDtypeStruct((rows, 1, 7168), np.float32),
         jax.ShapeDtypeStruct((1, n, 7168), jnp.bfloat16),
     )
     kernel = functools.partial(few_rows_matmul, exact=exact)
-    (report,) = compile_for("h100", kernel, x, weights).kernels
-    assert report.spill_bytes == 0 and report.opcodes["HGMMA"]
+    (report,) = compile_for(card, kernel, x, weights).kernels
+    assert report.spill_bytes == 0 and report.products

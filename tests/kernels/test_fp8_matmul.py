@@ -7,15 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Unsupported
-from pallas_kernels.matmul_fp8 import (
-    Fp8Tiling,
-    choose_fp8_tiling,
-    fp8_matmul,
-    grouped_fp8_matmul,
-    quantize_activations,
-)
-from tests.kernels.compiling import compile_for
+from mkd.bench.launches.target import lowering_for
+from pallas_kernels import Unsupported, cards
+from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul, quantize_activations
+from pallas_kernels.matmul_fp8_tiling import Fp8Tiling, choose_fp8_tiling
+from tests.kernels.compiling import compile_for, on_every_card
 from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_product,
@@ -44,7 +40,8 @@ def exactly_quantizable(rng, m, k):
     ("weight_format", "m", "n", "k", "tiling"),
     [
         # Short last tiles in M, N and K, a block that does two tiles, and stages that are refilled.
-        ("fp8-128", 70, 288, 320, Fp8Tiling(128, 256, stages=2, blocks=1)),
+        ("fp8-64", 70, 160, 320, Fp8Tiling(64, 128, stages=2, blocks=1)),
+        slow("fp8-128", 70, 288, 320, Fp8Tiling(128, 256, stages=2, blocks=1)),
         slow("fp8-64", 1, 160, 128, None),
         # Three row tiles make a full band and a short one.
         slow("fp8-128", 130, 256, 64, Fp8Tiling(64, 128, stages=1, band=2, blocks=4)),
@@ -101,11 +98,12 @@ def test_activations_are_scaled_per_row_and_block_and_stay_finite():
 
 
 def test_weights_that_are_not_fp8_are_refused():
-    with pytest.raises(Unsupported, match="must be float8_e4m3fn, got int4"):
-        jax.eval_shape(fp8_matmul, *abstract_operands("int4-32", 8, (64, 128)))
+    with pytest.raises(Unsupported, match="must be float8_e4m3fn, got int8"):
+        jax.eval_shape(fp8_matmul, *abstract_operands("int8-32", 8, (64, 128)))
 
 
 @pytest.mark.hopper
+@on_every_card
 @pytest.mark.parametrize(
     ("weight_format", "m", "shape"),
     [
@@ -117,14 +115,18 @@ def test_weights_that_are_not_fp8_are_refused():
         ("fp8-128", 512, (64, 2048, 1408)),
     ],
 )
-def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format, m, shape):
+def test_compiles_without_spills_or_a_copy_of_the_weights(card, weight_format, m, shape):
     operands = abstract_operands(weight_format, m, shape)
     kernel = fp8_matmul if len(shape) == 2 else grouped_fp8_matmul
-    compiled = compile_for("h100", functools.partial(kernel, **options_for(weight_format)), *operands)
+    compiled = compile_for(card, functools.partial(kernel, **options_for(weight_format)), *operands)
     (report,) = compiled.kernels
     assert report.spill_bytes == 0
-    assert report.opcodes["QGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
     assert_weights_are_not_copied(compiled, operands[1])
+    if card != "h100":
+        with lowering_for(card):
+            assert report.products and bool(report.opcodes["QMMA"]) == cards.current().multiplies_fp8
+        return
+    assert report.opcodes["QGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
     # Warpgroups trade registers within the block's allocation, and would hang if it were too small.
     wanted = {64: [40, 256], 128: [40, 232, 232]}[choose_fp8_tiling(m, operands[1]).tile_m]
     assert report.registers * len(wanted) >= sum(wanted)

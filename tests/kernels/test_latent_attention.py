@@ -51,8 +51,8 @@ def test_prefill_matches_float64(run, dtype, shape, value_width, starts, counts,
 @pytest.mark.parametrize(
     ("dtype", "width", "value_width", "selected", "counts"),
     [
-        pytest.param(FP8, 192, 64, 8, (8, 0, 3), id="fp8-with-margins"),
-        pytest.param(FP8, 128, 64, 8, (5,), id="fp8-without-margins", marks=slow),
+        pytest.param(FP8, 192, 64, 8, (8, 0, 3), id="fp8-rows-of-192-bytes"),
+        pytest.param(FP8, 128, 64, 8, (5,), id="fp8-rows-of-128-bytes", marks=slow),
         pytest.param(BF16, 128, 64, 128, (128, 65), id="bf16-two-pages", marks=slow),
     ],
 )

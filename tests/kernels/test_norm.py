@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.norm import add_norm
-from tests.kernels.compiling import compile_for
+from tests.kernels.compiling import compile_for, on_every_card
 
 
 @everywhere
@@ -37,10 +37,11 @@ def test_columns_past_the_end_are_refused():
 
 
 @pytest.mark.hopper
-def test_the_widest_row_compiles_without_spills():
+@on_every_card
+def test_the_widest_row_compiles_without_spills(card):
     residual, parts, gains = (
         jax.ShapeDtypeStruct((*lead, 8192), np.float32) for lead in [(32,), (4, 32), (9,)]
     )
     kernel = functools.partial(add_norm, eps=1e-6)
-    (report,) = compile_for("h100", kernel, residual, parts, (gains, np.int32([1]))).kernels
+    (report,) = compile_for(card, kernel, residual, parts, (gains, np.int32([1]))).kernels
     assert report.spill_bytes == 0

@@ -6,7 +6,7 @@ import pytest
 
 from pallas_kernels import Unsupported
 from pallas_kernels.routing import Routing, route
-from tests.kernels.compiling import compile_for
+from tests.kernels.compiling import compile_for, on_every_card
 
 
 def routed_in_float64(logits, bias, routing):
@@ -67,7 +67,10 @@ def test_too_many_experts_are_refused():
 
 
 @pytest.mark.hopper
-def test_compiles_with_groups_and_without_spills():
+@on_every_card
+def test_compiles_with_groups_and_without_spills(
+    card,
+):
     logits, bias = (
         jax.ShapeDtypeStruct((28, 32, 256), np.float32),
         jax.ShapeDtypeStruct((60, 256), np.float32),
@@ -78,5 +81,5 @@ def test_compiles_with_groups_and_without_spills():
             logits, (bias, np.int32([7])), Routing(8, groups=8, top_groups=4), np.zeros(32, np.int32), 256
         )
 
-    (report,) = compile_for("h100", kernel, logits, bias).kernels
+    (report,) = compile_for(card, kernel, logits, bias).kernels
     assert report.spill_bytes == 0

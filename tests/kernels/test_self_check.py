@@ -19,7 +19,7 @@ from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import matrix_uses
 from mkd.formats import kv_format
 from mkd.phase.phase_setup import Setup
-from pallas_kernels.matmul_fp8 import choose_fp8_tiling
+from pallas_kernels.matmul_fp8_tiling import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
 
 FP8, BF16 = (AttentionCase(kv_format(name), 2, 1, 64, None, 64, 1, False) for name in ("fp8", "bf16"))

@@ -23,7 +23,7 @@ from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh
 from pallas_kernels import matmul_few_rows
 from pallas_kernels.experts_decode import MOST_TOKENS, choose_expert_tiling
-from pallas_kernels.matmul_fp8 import choose_fp8_tiling
+from pallas_kernels.matmul_fp8_tiling import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
 from pallas_kernels.routing import Routing
 from tests.kernels import (

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import re
 
@@ -10,8 +11,8 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import Unsupported
-from pallas_kernels.matmul_weight_only import WeightOnlyTiling, grouped_matmul, matmul
-from tests.kernels.compiling import compile_for
+from pallas_kernels.matmul_weight_only import WeightOnlyTiling, choose_tiling, grouped_matmul, matmul
+from tests.kernels.compiling import compile_for, on_every_card
 from tests.kernels.matmul_cases import (
     abstract_operands,
     assert_product,
@@ -52,14 +53,23 @@ def rounded(values):
         slow("int4-128", 130, 192, 256, None),
         slow("fp8-64", 8, 192, 320, WeightOnlyTiling(8, 128, 256, stages=2, splits=1)),
         slow("bf16", 5, 64, 192, None),
+        slow("nvfp4", 3, 96, 576, WeightOnlyTiling(8, 64, 256, stages=2, splits=1)),
+        # One band's wgmma runs on into the next step, while stages are refilled.
+        slow("int4-32", 9, 160, 320, WeightOnlyTiling(16, 128, 64, stages=3, splits=1)),
     ],
 )
-def test_matmul_matches_float64(run, weight_format, m, n, k, tiling):
+def test_matmul_matches_float64(run, weight_format, m, n, k, tiling, plain_nibbles=False):
     rng = np.random.default_rng(0)
-    weights, scales, exact = random_weights(rng, weight_format, (n, k))
+    weights, scales, exact = random_weights(rng, weight_format, (n, k), plain_nibbles)
     x = rng.normal(0, 1e5, (m, k)).astype(np.float32)  # beyond float16's range
     actual = run(matmul, x, weights, scales, tiling=tiling, **options_for(weight_format))
     assert_product(actual, rounded(x), rounded(exact), tolerance=TOLERANCE)
+
+
+@pytest.mark.slow
+@everywhere
+def test_int4_need_not_be_arranged(run):
+    test_matmul_matches_float64(run, "uint4-64", 3, 64, 192, None, plain_nibbles=True)
 
 
 @everywhere
@@ -67,6 +77,7 @@ def test_matmul_matches_float64(run, weight_format, m, n, k, tiling):
     ("weight_format", "experts", "tiling"),
     [
         # Expert 3 overflows its tile, and 1 is unused.
+        slow("nvfp4", [3, 0, -1, 3, 3, 2, 3, 3, 3, 0, 3, 3, 4, 3], WeightOnlyTiling(8, 64, 128, 2, splits=2)),
         ("int4-128", [3, 0, -1, 3, 3, 2, 3, 3, 3, 0, 3, 3, -1, 3], WeightOnlyTiling(8, 64, 128, 2, splits=2)),
         # A tile of 16 runs on into the next expert's rows.
         slow("fp8-128", [2, 0, 3, 4, 0, -1], WeightOnlyTiling(16, 64, 128, 2, splits=1)),
@@ -143,8 +154,10 @@ def test_one_request_fills_the_gpu_even_if_it_meets_only_one_matrix(m, shape):
         ("int4-128", (64, 576), None, None, "divides K"),
         ("int4-32", (64, 128), 0, ((4, 128), jnp.float16), "x must be float32 or bfloat16"),
         ("int4-32", (64, 128), 0, ((4, 64), jnp.float32), "x's K = 64"),
-        ("int4-32", (64, 128), 1, ((64, 128), jnp.uint8), "got uint8"),
+        ("int4-32", (64, 128), 1, ((64, 128), jnp.int16), "got int16"),
         ("int4-32", (64, 128), 2, ((64, 4), jnp.bfloat16), "arrange_scales"),
+        ("nvfp4", (64, 128), 1, ((64, 128), jnp.int4), "NVFP4 needs weights from arrange_codes"),
+        ("nvfp4", (64, 128), 2, ((8, 64), jnp.float8_e4m3fn), "a gain"),
         ("fp8-64", (256, 128), None, None, r"need scales float32\[2, 1\]"),
         ("bf16", (64, 128), 2, ((1, 1), jnp.float32), "scales=None"),
         ("bf16", (2, 64, 128), 3, ((5,), jnp.int32), "an id per row"),
@@ -159,11 +172,13 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
 
 
 @pytest.mark.hopper
+@on_every_card
 @pytest.mark.parametrize(
     ("weight_format", "m", "shape"),
     [
-        ("int4-32", 8, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
         ("int4-32", 16384, (48, 7168, 2048)),
+        ("int4-32", 8, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
+        ("nvfp4", 2048, (2048, 4096)),
         ("int4-128", 1, (49280, 1024)),  # Granite's head
         ("int4-128", 384, (64, 2048, 1408)),
         ("int4-32", 64, (2048, 10944)),
@@ -181,11 +196,23 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
         ("bf16", 64, (32, 512, 1024)),
     ],
 )
-def test_compiles_for_h100_without_spills_or_a_copy_of_the_weights(weight_format, m, shape):
+def test_compiles_without_spills_or_a_copy_of_the_weights(card, weight_format, m, shape):
     operands = abstract_operands(weight_format, m, shape)
     kernel = functools.partial(matmul if len(shape) == 2 else grouped_matmul, **options_for(weight_format))
-    compiled = compile_for("h100", kernel, *operands)
+    compiled = compile_for(card, kernel, *operands)
     (report,) = compiled.kernels
     assert report.spill_bytes == 0
-    assert report.opcodes["HGMMA"] and report.opcodes["UTMALDG"] and not report.wgmma_serialized
+    assert not report.wgmma_serialized
+    assert all(
+        report.opcodes[name] for name in (("HGMMA", "UTMALDG") if card == "h100" else ("HMMA", "LDGSTS"))
+    )
     assert_weights_are_not_copied(compiled, operands[1])
+
+
+@pytest.mark.hopper
+def test_the_int4_loop_on_hopper_keeps_to_its_budget():
+    """For 64 rows of 256 weights and their scales, which are 9,216 bytes."""
+    operands = abstract_operands("int4-32", 8, (18432, 7168))
+    assert dataclasses.astuple(choose_tiling(8, operands[1]))[:3] == (8, 64, 256)
+    (report,) = compile_for("h100", matmul, *operands).kernels
+    assert report.main_loop["HGMMA"] == 256 // 16 and report.main_loop.total() <= 380

@@ -14,16 +14,18 @@ from mkd.backends.backend import Declined
 from mkd.backends.pallas.declining import launch
 from mkd.base.arithmetic import ceil_div
 from mkd.formats import Matrix, WeightFormat
-from mkd.formats.codes import pack_nibbles, unpack_int4
+from mkd.formats.codes import pack_nibbles, unpack_nibbles
 from mkd.formats.gradients import refusing_gradients
-from mkd.formats.weights import BF16, F32, FP8_BLOCK, INT4_GROUPS, Float, FourBit, Fp8, Integer
-from pallas_kernels import matmul_few_rows
+from mkd.formats.weights import BF16, F32, FP8_BLOCK, INT4_GROUPS, Float, FourBit, Fp8, Integer, Nvfp4
+from pallas_kernels import cards, matmul_few_rows
 from pallas_kernels.experts_decode import MOST_TOKENS, decode_experts
-from pallas_kernels.matmul_fp8 import choose_fp8_tiling
+from pallas_kernels.matmul_fp8_tiling import choose_fp8_tiling
+from pallas_kernels.matmul_operands import deinterleave, interleave
 from pallas_kernels.matmul_weight_only import choose_tiling
 from pallas_kernels.weight_tiles import add_splits
 
 _LAYOUT = "pallas"
+_SIGNS = 0x88  # of both nibbles
 _SMALL_MATMUL = 2**23  # products: a few microseconds' work without tensor cores, which XLA fuses
 
 
@@ -31,14 +33,13 @@ def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
     if format == F32:
         return "f32"
     # Decode is bound by memory, so FP8 tensor cores would cost it accuracy and buy nothing.
-    return (
-        "fp8" if isinstance(format, Fp8) and not _scales_each_row(format) and phase == "prefill" else "bf16"
-    )
+    suits_fp8 = isinstance(format, Fp8) and not _scales_each_row(format) and phase == "prefill"
+    return "fp8" if suits_fp8 and cards.current().multiplies_fp8 else "bf16"
 
 
 def _scales_each_row(format: WeightFormat) -> bool:
     """Such scales stream in beside the codes, in the weight-only kernels alone."""
-    return isinstance(format, Integer) or (isinstance(format, Fp8) and format.rows == 1)
+    return isinstance(format, Integer | Nvfp4) or (isinstance(format, Fp8) and format.rows == 1)
 
 
 def arrange(matrix: Matrix) -> Matrix:
@@ -53,12 +54,21 @@ def arrange(matrix: Matrix) -> Matrix:
         if format.group not in INT4_GROUPS:
             raise Declined(f"it has no kernel for groups of {format.group}")
         # The kernels' nibbles are signed, so codes and zero points alike are 8 lower.
-        codes = unpack_int4(matrix.codes).astype(jnp.int4) if isinstance(format, FourBit) else matrix.codes
+        codes = _permuted(matrix.codes ^ _SIGNS, interleave) if isinstance(format, FourBit) else matrix.codes
         zeros = jax.tree.map(lambda zeros: kernels.arrange_scales(zeros.astype(jnp.int8) - 8), matrix.extras)
         matrix = matrix.replace(codes=codes, extras=zeros)
+    elif isinstance(format, Nvfp4):
+        scales = lax.bitcast_convert_type(matrix.scales, jnp.float8_e4m3fn)
+        matrix = matrix.replace(codes=_permuted(matrix.codes, interleave), scales=scales)
     else:
         raise Declined(f"it has no {format} kernels")
     return _with_scales_turned(matrix).replace(layout=_LAYOUT, undo_layout=_undo_arrange)
+
+
+def _permuted(nibbles: Array, permute: Callable[[Array], Array]) -> Array:
+    if nibbles.shape[-1] % 16:
+        raise Declined(f"K must be a multiple of 64, got {2 * nibbles.shape[-1]}")
+    return pack_nibbles(permute(unpack_nibbles(nibbles)))
 
 
 def _with_scales_turned(matrix: Matrix) -> Matrix:
@@ -72,13 +82,20 @@ def _undo_arrange(matrix: Matrix) -> Matrix:
     if isinstance(matrix.weight_format, Fp8):
         codes = refusing_gradients(matrix.codes, "FP8 codes have no gradient; see mkd.formats.quantize")
         return matrix.replace(codes=lax.bitcast_convert_type(codes, jnp.uint8))
+    if isinstance(matrix.weight_format, Nvfp4):
+        scales = refusing_gradients(matrix.scales, "FP8 scales have no gradient; see mkd.formats.quantize")
+        bits = lax.bitcast_convert_type(scales, jnp.uint8)
+        return matrix.replace(codes=_permuted(matrix.codes, deinterleave), scales=bits)
     is_four_bit = isinstance(matrix.weight_format, FourBit)
-    codes = pack_nibbles(matrix.codes.astype(jnp.int8) + 8) if is_four_bit else matrix.codes
+    codes = _permuted(matrix.codes, deinterleave) ^ _SIGNS if is_four_bit else matrix.codes
     zeros = jax.tree.map(lambda zeros: (zeros + 8).astype(jnp.uint8).swapaxes(-1, -2), matrix.extras)
     return matrix.replace(codes=codes, extras=zeros)
 
 
 def _scales(matrix: Matrix) -> Any:
+    if isinstance(matrix.weight_format, Nvfp4):
+        gain = 1 / matrix.arrays["divisor"] if matrix.gain is None else matrix.gain
+        return matrix.scales, gain[..., 0, 0]
     return (matrix.scales, matrix.extras["zeros"]) if matrix.extras else matrix.scales
 
 
@@ -98,7 +115,7 @@ def matmul_in_parts(x: Array, matrix: Matrix, *, interpret: bool) -> Array:
 def experts(
     x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array, *, interpret: bool
 ) -> Array:
-    return _sorted_experts(x, (gate, up), down, chosen, gate_weights, chosen.size, interpret)
+    return _experts(x, (gate, up), down, chosen, gate_weights, down.shape[0], interpret)
 
 
 def joined_experts(
@@ -111,15 +128,26 @@ def joined_experts(
     *,
     interpret: bool,
 ) -> Array:
-    if len(x) > MOST_TOKENS or _on_fp8_cores(gate_up) or _on_fp8_cores(down):
+    return _experts(x, (gate_up,), down, chosen, gate_weights, count, interpret)
+
+
+def _experts(
+    x: Array,
+    gate_and_up: Sequence[Matrix],
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+    count: int,
+    interpret: bool,
+) -> Array:
+    *first, second = matrices = [arrange(matrix) for matrix in (*gate_and_up, down)]
+    block_rows = _block_rows(first[0]), _block_rows(second)
+    if len(x) > MOST_TOKENS or any(map(_on_fp8_cores, matrices)) or _block_rows(first[-1]) != block_rows[0]:
         local_rows = ceil_div(chosen.size * down.shape[0], count)
-        return _sorted_experts(x, (gate_up,), down, chosen, gate_weights, local_rows, interpret)
-    matrices = arrange(gate_up), arrange(down)
-    stacks = [(matrix.codes, _scales(matrix)) for matrix in matrices]
-    block_rows = tuple(map(_block_rows, matrices))
-    return launch(
-        decode_experts, x, *stacks, chosen, gate_weights, block_rows=block_rows, interpret=interpret
-    )
+        return _sorted_experts(x, first, second, chosen, gate_weights, local_rows, interpret)
+    *gate_up, down_stack = ((matrix.codes, _scales(matrix)) for matrix in matrices)
+    options = {"block_rows": block_rows, "all_experts": count, "interpret": interpret}
+    return launch(decode_experts, x, gate_up, down_stack, chosen, gate_weights, **options)
 
 
 def _sorted_experts(
@@ -134,7 +162,7 @@ def _sorted_experts(
     """Tiles are chosen for `local_rows`, the pairs of token and expert that this device can expect."""
 
     def multiply(rows: Array, stack: Matrix) -> Array:
-        stack, is_fp8 = arrange(stack), _on_fp8_cores(stack)
+        is_fp8 = _on_fp8_cores(stack)
         kernel: Any = kernels.grouped_fp8_matmul if is_fp8 else kernels.grouped_matmul
         tiling = (choose_fp8_tiling if is_fp8 else choose_tiling)(local_rows, stack.codes)
         return _multiply(

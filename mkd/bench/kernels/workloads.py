@@ -23,7 +23,7 @@ from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.experts_decode import decode_experts
 from pallas_kernels.indexer import select_tokens
 from pallas_kernels.matmul_few_rows import few_rows_matmul
-from pallas_kernels.matmul_fp8 import choose_fp8_tiling
+from pallas_kernels.matmul_fp8_tiling import choose_fp8_tiling
 from pallas_kernels.matmul_weight_only import choose_tiling
 from pallas_kernels.weight_tiles import add_splits
 
