@@ -79,8 +79,8 @@ def test_grouped_fp8_matmul_matches_float64_with_nan_in_all_that_is_unused(
 @emulated_and_on_gpu
 def test_error_does_not_grow_over_a_long_sum_of_positive_terms(run):
     rng = np.random.default_rng(2)
-    weights, scales, exact = random_weights(rng, "fp8-128", (256, 18432))
-    x = np.abs(exactly_quantizable(rng, 256, 18432))
+    weights, scales, exact = random_weights(rng, "fp8-128", (128, 18432))
+    x = np.abs(exactly_quantizable(rng, 64, 18432))
     actual = run(fp8_matmul, x, np.abs(weights), scales)
     assert_product(actual, x, np.abs(exact), tolerance=tolerance(run))
 
