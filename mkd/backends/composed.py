@@ -62,6 +62,24 @@ def experts_by_tiles(
     return (outputs.reshape(tokens, top_k, -1) * gate_weights[..., None]).sum(1)
 
 
+def experts_by_pairs(
+    matmul: Callable[[Array, Matrix], Array],
+    x: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+) -> Array:
+    """Each choice of each token is a batch of one row. `matmul` must read its matrices without a copy."""
+    tokens, top_k = chosen.shape
+    ids = jnp.maximum(chosen, 0).ravel()
+    gate, up, down = jax.tree.map(lambda stack: stack.at[ids].get(mode="clip"), (gate, up, down))
+    rows = jnp.repeat(x, top_k, axis=0)[:, None]
+    outputs = matmul(jax.nn.silu(matmul(rows, gate)) * matmul(rows, up), down).reshape(tokens, top_k, -1)
+    return (jnp.where(chosen[..., None] < 0, 0, outputs) * gate_weights[..., None]).sum(1)
+
+
 def route_by_sorting(
     exp: Callable[[Array], Array],
     row_sum: Callable[[Array], Array],

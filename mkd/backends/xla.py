@@ -3,6 +3,7 @@
 The signatures here are the contract for all backends. Activations are float32 on the way in and out.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,14 +14,22 @@ from mkd.backends import composed
 from mkd.backends.attention import attend_gathered
 from mkd.backends.backend import Backend
 from mkd.backends.deferred import StackedVector, Sum
+from mkd.backends.xla_products import Parts, by_summing, fuses, processor_of, product
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.activations import round_activations
+from mkd.formats.kv import BF16_KV, FP8_KV
 from mkd.formats.pages import ATTENTION_OPTIONS, slot_positions
 from mkd.formats.weights import F32
 
-_ATTENTION_BLOCK = 256  # cached tokens scored at a time
+_ATTENTION_BLOCK = 256  # cached tokens scored at a time on a CPU, and the fewest anywhere
+_LARGEST_BLOCK = 8192
+_BLOCK_BYTES = 2**28  # of temporaries, unless even the fewest tokens need more
+_SCORE_BYTES = 16  # for each, in its copies and parts
+_SMALL_BLOCKS_IN_A_LARGE = 8
+_PAIRS_FOR_EACH_EXPERT = 4  # up to which reading an expert again for each costs less than one 16-bit copy
+_PAIRS_WEIGHTS = 2**29  # in one matrix for each pair; this bounds the scales that XLA may copy
 _FEW_TOKENS = 64
 _NO_TOKENS = -1e30  # as a logsumexp. It is finite, so that shards that are all empty merge to zeros.
 
@@ -90,14 +99,19 @@ def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages,
 
 def matmul(x: Array, matrix: Matrix) -> Array:
     """[M, K] by [N, K] gives [M, N]; [B, M, K] by [B, N, K] gives [B, M, N]."""
-    x = round_activations(x, matrix.activations)
-    # Only bfloat16 activations may take the faster, rounder path that accelerators default to.
-    precision = lax.Precision.DEFAULT if matrix.activations == "bf16" else lax.Precision.HIGHEST
-    return jnp.einsum("...mk,...nk->...mn", x, matrix.dequantize(), precision=precision)
+    return product(round_activations(x, matrix.activations), matrix)
+
+
+def _matmul_by_summing(x: Array, matrix: Matrix) -> Array:
+    return by_summing(round_activations(x, matrix.activations), matrix.dequantize())
 
 
 def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array) -> Array:
     """The sum over j of `gate_weights[m, j]` times expert `chosen[m, j]` of `x[m]`; -1 adds nothing."""
+    count, width, hidden = gate.shape
+    are_few = chosen.size <= min(_PAIRS_FOR_EACH_EXPERT * count, _PAIRS_WEIGHTS // (width * hidden))
+    if are_few and processor_of(gate.codes).is_gpu and all(map(fuses, (gate, up, down))):
+        return composed.experts_by_pairs(_matmul_by_summing, x, gate, up, down, chosen, gate_weights)
     return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, gate_weights)
 
 
@@ -119,50 +133,94 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
         rows = _from_first_window(rows, keys.page_size)
     row_count, queries, heads, width = q.shape
     kv_heads, page_size = keys.data.shape[1], keys.page_size
-    value_width = values if isinstance(values, int) else values.width
-    block_pages = min(max(_ATTENTION_BLOCK // page_size, 1), rows.pages.shape[1])
-    block = block_pages * page_size
+    value_pages, value_width = (keys, values) if isinstance(values, int) else (values, values.width)
+    scores_a_token, columns = queries * heads, kv_heads * (width + value_width)
+    # With many queries the scores outweigh the keys and values, and narrowing those would not pay.
+    narrow = _exact_narrow_dtype(keys, value_pages, rows) if 4 * scores_a_token <= columns else None
+    token_bytes = row_count * (scores_a_token * _SCORE_BYTES + columns * (4 if narrow is None else 2))
+    large, small = _block_pages(keys, rows, token_bytes)
     table, entries = jax.tree.map(
-        lambda a: jnp.pad(a, ((0, 0), (0, -a.shape[1] % block_pages))), (rows.pages, rows.entries)
+        lambda a: jnp.pad(a, ((0, 0), (0, -a.shape[1] % large))), (rows.pages, rows.entries)
     )
     lengths = rows.starts + rows.counts
     offsets = jnp.arange(queries)
     last_visible = jnp.where(offsets < rows.counts[:, None], rows.starts[:, None] + offsets, -1)
     q = q.reshape(row_count, queries, kv_heads, heads // kv_heads, width) * scale
+    q_parts = None if narrow is None else Parts.of(q, narrow)
 
-    def in_block(by_entry: Array, index: Array) -> Array:
-        return lax.dynamic_slice_in_dim(by_entry, index * block_pages, block_pages, axis=1)
+    def score(k: Array) -> Array:
+        if q_parts is None:
+            return jnp.einsum("rtkgd,rksd->rtkgs", q, k, precision="highest")
+        return q_parts.einsum("rtkgpd,rksd->rtkgps", k) * keys.scale
 
-    def read(pages: Pages, index: Array) -> Array:
-        return pages.read(in_block(table, index)).swapaxes(1, 2).reshape(row_count, kv_heads, block, -1)
+    def mix(weights: Array, v: Array) -> Array:
+        if narrow is None:
+            return jnp.einsum("rtkgs,rksd->rtkgd", weights, v, precision="highest")
+        return Parts.of(weights, narrow, peak=1).einsum("rtkgps,rksd->rtkgpd", v) * value_pages.scale
 
-    def add_block(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_block(block_pages: int, index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def in_block(by_entry: Array) -> Array:
+            return lax.dynamic_slice_in_dim(by_entry, index * block_pages, block_pages, axis=1)
+
+        def read(pages: Pages) -> Array:
+            if narrow is None:
+                held = pages.read(in_block(table))
+            else:
+                held = pages.replace(scale=1.0).read(in_block(table)).astype(narrow)
+            return held.swapaxes(1, 2).reshape(row_count, kv_heads, block, -1)
+
         peak, mass, output = state
+        block = block_pages * page_size
         positions = index * block + jnp.arange(block)
-        k = read(keys, index)
+        k = read(keys)
         if rows.key_centre is not None:
-            places = slot_positions(in_block(entries, index), page_size).reshape(row_count, block)
+            places = slot_positions(in_block(entries), page_size).reshape(row_count, block)
             k += rows.key_centre.at(places).swapaxes(1, 2)
-        v = k[..., :values] if isinstance(values, int) else read(values, index)
+        v = k[..., :values] if isinstance(values, int) else read(values)
         is_held, is_visible = positions < lengths[:, None], positions <= last_visible[..., None]
         if rows.windows is not None:
             is_held &= positions > (rows.starts - rows.windows)[:, None]
             is_visible &= positions > (last_visible - rows.windows[:, None])[..., None]
         v = jnp.where(is_held[:, None, :, None], v, 0)
-        scores = jnp.einsum("rtkgd,rksd->rtkgs", q, k, precision="highest")
-        scores = jnp.where(is_visible[:, :, None, None], scores, -jnp.inf)
+        scores = jnp.where(is_visible[:, :, None, None], score(k), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        mixed = jnp.einsum("rtkgs,rksd->rtkgd", weights, v, precision="highest")
+        mixed = mix(weights, v)
         return new_peak, mass * decay + weights.sum(-1, keepdims=True), output * decay + mixed
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*q.shape[:-1], value_width), jnp.float32)
-    peak, mass, output = lax.fori_loop(0, ceil_div(lengths.max(), block), add_block, start)
+    state = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*q.shape[:-1], value_width), jnp.float32)
+    first, end = 0, ceil_div(lengths.max(), small * page_size)
+    if large > small:
+        # Small blocks take what would leave half of a large one unused, so that work follows the lengths.
+        ratio = large // small
+        large_blocks = (end + (ratio - 1) // 2) // ratio
+        state = lax.fori_loop(0, large_blocks, functools.partial(add_block, large), state)
+        first = large_blocks * ratio
+    peak, mass, output = lax.fori_loop(first, end, functools.partial(add_block, small), state)
     mixed = jnp.where(mass == 0, 0, output / mass).reshape(row_count, queries, heads, value_width)
     if not rows.logsumexp:
         return mixed
     return mixed, jnp.where(mass == 0, _NO_TOKENS, peak + jnp.log(mass)).reshape(mixed.shape[:-1])
+
+
+def _exact_narrow_dtype(keys: Pages, values: Pages, rows: Rows) -> Any:
+    """The accelerator's 16-bit float, if it holds exactly what the pages do, before their scales."""
+    dtype = processor_of(keys.data).narrow_dtype
+    held = {jnp.float16: (FP8_KV,), jnp.bfloat16: (FP8_KV, BF16_KV)}.get(dtype, ())
+    is_exact = rows.key_centre is None and all(pages.format.stored_as in held for pages in (keys, values))
+    return dtype if is_exact else None
+
+
+def _block_pages(keys: Pages, rows: Rows, token_bytes: int) -> tuple[int, int]:
+    """The pages in a large block and in a small one, which divides it. They may be equal."""
+    width = rows.pages.shape[1]
+    fewest = min(max(_ATTENTION_BLOCK // keys.page_size, 1), width)
+    if processor_of(keys.data).is_cpu:
+        return fewest, fewest
+    most = min(min(_BLOCK_BYTES // token_bytes, _LARGEST_BLOCK) // keys.page_size, width)
+    large = fewest << (max(most // fewest, 1).bit_length() - 1)
+    return large, max(large // _SMALL_BLOCKS_IN_A_LARGE, fewest)
 
 
 def _from_first_window(rows: Rows, page_size: int) -> Rows:

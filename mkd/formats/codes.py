@@ -55,7 +55,9 @@ def pack_nibbles(nibbles: Array) -> Array:
 
 
 def unpack_nibbles(codes: Array) -> Array:
-    return jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
+    # With `stack`, or with constant shifts, XLA would store the unpacked codes in a GPU's memory.
+    shifts = 4 * lax.broadcasted_iota(codes.dtype, (*codes.shape, 2), codes.ndim)
+    return (codes[..., None] >> shifts & 15).reshape(*codes.shape[:-1], -1)
 
 
 def encode_e2m1(sizes: Array, is_negative: Array) -> Array:
@@ -66,6 +68,7 @@ def encode_e2m1(sizes: Array, is_negative: Array) -> Array:
 
 
 def decode_e2m1(nibbles: Array) -> Array:
-    code = (nibbles & 7).astype(jnp.float32)
-    size = jnp.where(code < 4, code / 2, jnp.where(code < 7, code - 2, 6))
-    return jnp.where(nibbles > 7, -size, size)
+    codes = nibbles.astype(jnp.int32)
+    size = codes & 7
+    bits = jnp.where(size < 2, size * (126 << 23), (size + (126 << 1)) << 22)  # code 1 is subnormal: 0.5
+    return lax.bitcast_convert_type(bits | (codes & 8) << 28, jnp.float32)
