@@ -106,9 +106,10 @@ def _claim(block: int, owners: np.ndarray, indices: object) -> None:
 
 
 class SharedMemory:
-    """One block's. Each word remembers its last write, and each warp's last read of it.
+    """One block's. Each word remembers its last write, and each warp's last read of it and addition to it.
 
-    An access races with an earlier one, unless both read or its clock has reached the earlier one's time.
+    An access races with an earlier one, unless both read, both add atomically, or its clock has reached the
+    earlier one's time.
     """
 
     def __init__(self, size: int, warps: int) -> None:
@@ -118,6 +119,9 @@ class SharedMemory:
         self.writers = np.zeros(words, np.uint8)  # an entry of the clock: a warp, or a copy's mbarrier
         self.written_at = np.zeros(words, np.int32)
         self.read_at, self.read_asynchronously_at = np.zeros((2, warps, words), np.int32)
+        self.added_at: np.ndarray | None = (
+            None  # until there is an addition, which spares most kernels a check
+        )
 
     def load(self, clock: Clock, addresses: np.ndarray, size: int) -> np.ndarray:
         """`[addresses, size]` bytes."""
@@ -136,6 +140,16 @@ class SharedMemory:
         self._check_writes(clock, changed, is_asynchronous=False)
         self._check_reads(clock, changed, is_asynchronous=False)
         self.writers[words], self.written_at[words] = clock.warp, clock.now
+
+    def add(self, clock: Clock, addresses: np.ndarray, values: np.ndarray) -> None:
+        """Atomically, a word at each address."""
+        _, words = _footprint(addresses.tobytes(), 4, self.end)
+        self._check_stores(clock, words, is_asynchronous=False)
+        self._check_reads(clock, words, is_asynchronous=False)
+        np.add.at(self.bytes.view(np.uint32), words, values)
+        if self.added_at is None:
+            self.added_at = np.zeros_like(self.read_at)
+        self.added_at[clock.warp][words] = clock.now
 
     def start_reading(self, clock: Clock, addresses: np.ndarray) -> tuple[np.ndarray, Words]:
         """For TMA or wgmma: 16 bytes from each address, and the words to give to `finish_reading`."""
@@ -176,6 +190,11 @@ class SharedMemory:
         barrier.deliver(values.size)
 
     def _check_writes(self, clock: Clock, words: Words, is_asynchronous: bool) -> None:
+        self._check_stores(clock, words, is_asynchronous)
+        if self.added_at is not None:
+            _check_each_warp(clock, self.added_at[:, words], is_asynchronous, "addition to")
+
+    def _check_stores(self, clock: Clock, words: Words, is_asynchronous: bool) -> None:
         writers, times = self.writers[words], self.written_at[words]
         is_unordered = times > (clock.fenced_times if is_asynchronous else clock.times).take(writers)
         if not is_unordered.any():
@@ -187,17 +206,19 @@ class SharedMemory:
         raise KernelFault(f"a race: no {missing} follows warp {writer}'s store to this shared memory")
 
     def _check_reads(self, clock: Clock, words: Words, is_asynchronous: bool) -> None:
-        warps = len(self.read_at)
-        known = clock.times[:warps, None]
-        times = self.read_asynchronously_at[:, words]
-        if (times > known).any():
+        if (self.read_asynchronously_at[:, words] > clock.times[: len(self.read_at), None]).any():
             raise KernelFault("a race: a wgmma or a copy may still be reading this shared memory")
-        times = self.read_at[:, words]
-        is_unordered = times > (clock.fenced_times[:warps, None] if is_asynchronous else known)
-        if is_unordered.any():
-            missing = "barrier" if (times > known).any() else "proxy fence"
-            reader = is_unordered.any(axis=1).argmax()
-            raise KernelFault(f"a race: no {missing} follows warp {reader}'s load from this shared memory")
+        _check_each_warp(clock, self.read_at[:, words], is_asynchronous, "load from")
+
+
+def _check_each_warp(clock: Clock, times: np.ndarray, is_asynchronous: bool, access: str) -> None:
+    """`times` is `[warps, words]`: when each last made that kind of access."""
+    known = clock.times[: len(times), None]
+    is_unordered = times > (clock.fenced_times[: len(times), None] if is_asynchronous else known)
+    if is_unordered.any():
+        missing = "barrier" if (times > known).any() else "proxy fence"
+        warp = is_unordered.any(axis=1).argmax()
+        raise KernelFault(f"a race: no {missing} follows warp {warp}'s {access} this shared memory")
 
 
 @functools.lru_cache(maxsize=1 << 14)

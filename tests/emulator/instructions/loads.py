@@ -43,6 +43,11 @@ def store(warp, a, b, *, space, type):
         warp.block.shared_memory.store(warp.clock, addresses, values)
 
 
+@instruction(rf"red\.{SHARED}\.add\.u32")
+def add_atomically(warp, a, b):
+    warp.block.shared_memory.add(warp.clock, warp.active(warp.address(a)), warp.active(warp.read(b, "u32")))
+
+
 @instruction(rf"ldmatrix{_MATRICES}", needs_every_lane=True)
 def load_matrices(warp, d, a, *, transposed):
     """Each 8 lanes give the rows of an 8 x 8 matrix, which is then spread over one register of all 32."""
