@@ -184,6 +184,7 @@ class SelectionCase:
     heads: int
     width: int
     page_size: int
+    capacity: int = _SAMPLE_INDEXED  # the tokens that its table has room for
 
     def __str__(self) -> str:
         return f"{self.format} selection of tokens"
@@ -192,8 +193,9 @@ class SelectionCase:
     def result_shape(self) -> tuple[int, ...]:
         return 1, 2, _SAMPLE_TOP_K
 
-    def samples(self) -> tuple["SelectionCase"]:
-        return (self,)
+    def samples(self) -> tuple["SelectionCase", ...]:
+        """With a wide table, the kernels share a row among blocks."""
+        return self, dataclasses.replace(self, capacity=2**14)
 
     def run(self, backend: Backend, random: Random | None) -> Array:
         """On small whole numbers, whose scores are exact, so that two backends must choose alike."""
@@ -205,6 +207,7 @@ class SelectionCase:
         values = draw(table.size * self.page_size, 1, self.width)
         keys = _pages_holding(values, "index_keys", self.format, self.page_size, backend)
         q, head_weights = draw(1, 2, self.heads, self.width), draw(1, 2, self.heads)
+        table = jnp.pad(table, ((0, 0), (0, ceil_div(self.capacity, self.page_size) - table.size)))
         visible = jnp.int32([[_SAMPLE_INDEXED, 3]])
         slots, is_damaged = backend.select(q, head_weights, keys, table, visible, _SAMPLE_TOP_K)
         # Scattered, so that a neighbouring slot gives quite another value.

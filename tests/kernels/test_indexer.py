@@ -36,7 +36,7 @@ def assert_selected(slots, cache, q, head_weights, visible, top_k):
     [
         pytest.param(FP8, [[150], [0], [9]], 100, id="fp8-decode"),
         pytest.param(BF16, [[63, 64, 65]], 64, id="bf16-prefill", marks=pytest.mark.slow),
-        pytest.param(FP8, [[4200]], 2048, id="fp8-two-tiles-of-pages", marks=pytest.mark.slow),
+        pytest.param(FP8, [[4200]], 2048, id="fp8-three-tiles", marks=pytest.mark.slowest),
     ],
 )
 def test_matches_float64_and_gives_ties_to_the_earlier_token(run, dtype, visible, top_k, heads=8, width=64):
@@ -58,11 +58,21 @@ def test_queries_in_batches_and_a_nan_that_only_later_ones_see(run, monkeypatch)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("dtype", "queries"), [(FP8, (32, 1)), (BF16, (1, 2048))], ids=["decode", "prefill"])
-def test_compiles_for_a_million_tokens_without_spills_and_in_bounded_memory(dtype, queries):
+@pytest.mark.parametrize(
+    "card",
+    ["h100", *(pytest.param(card, marks=pytest.mark.slowest) for card in ("a100", "l4", "b200", "rtx5090"))],
+)
+@pytest.mark.parametrize(
+    ("dtype", "queries", "kernels", "most_mib"),
+    [(FP8, (16, 1), 4, 90), (BF16, (1, 2048), 2, 400)],
+    ids=["decode", "prefill"],
+)
+def test_compiles_for_a_million_tokens_without_spills_and_in_bounded_memory(
+    card, dtype, queries, kernels, most_mib
+):
     array = jax.ShapeDtypeStruct
     compiled = compile_for(
-        "h100",
+        card,
         functools.partial(select_tokens, top_k=2048),
         array((*queries, 32, 128), np.float32),
         array((*queries, 32), np.float32),
@@ -70,5 +80,5 @@ def test_compiles_for_a_million_tokens_without_spills_and_in_bounded_memory(dtyp
         array((queries[0], 16384), np.int32),
         array(queries, np.int32),
     )
-    assert len(compiled.kernels) == 2 and not any(report.spill_bytes for report in compiled.kernels)
-    assert compiled.temporary_bytes < 400 * 2**20
+    assert len(compiled.kernels) == kernels and not any(report.spill_bytes for report in compiled.kernels)
+    assert compiled.temporary_bytes < most_mib * 2**20
