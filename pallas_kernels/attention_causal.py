@@ -1,8 +1,9 @@
 """The frame of the kernels whose queries are wgmma's rows: grouped-query prefill and latent attention.
 
 A row's queries for one key/value head form a list, token by token, with `group` heads to a token. A block
-takes a run of that list and one split of the pages that the run can see. It has three warpgroups: the last
-streams pages into a ring of 16-bit tiles, and the kernel's own `consume` runs on the other two.
+takes a run of that list and one split of the pages that the run can see. The kernel's own `consume` runs on
+two warpgroups. On Hopper a third streams pages into a ring of 16-bit tiles. On other cards the two fetch the
+pages themselves.
 """
 
 import functools
@@ -19,12 +20,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import cards, launch, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.attention_relay import PageRelay
 from pallas_kernels.attention_ring import CONSUMERS, PageRing
 from pallas_kernels.launch import LANE_PARAMS, Ref
 from pallas_kernels.tiles import WGMMA
 
 # The queries that one warpgroup multiplies at once.
 TILE_QUERIES = 64
+
+_MMA_COLUMNS = 64
+_LANE_BITS = 0b110  # those of a column's index that depend on the lane, in wgmma's layout
 
 # Each warpgroup starts with 168 registers a thread. The producer gives some up, and the consumers may claim
 # that many between them, in eights. A claim for more would wait forever.
@@ -37,10 +42,10 @@ class Block:
     """One block's work. The references are cut down to its row, key/value head and split."""
 
     queries: Ref  # [queries, width]
-    factors: Ref  # [queries]
+    factors: Ref  # of this block's queries alone
     outputs: Ref  # [queries, value_width]
     logsumexps: Ref  # [queries]
-    ring: PageRing
+    ring: PageRing | PageRelay
     first_query: jax.Array
     live_queries: jax.Array
     group: int
@@ -57,7 +62,7 @@ class Block:
         """
         first_query = self.first_query + tile * TILE_QUERIES
         factor = plgpu.load(
-            self.factors.at[pl.ds(first_query, TILE_QUERIES)], layout=WGMMA.reduce(1), optimized=False
+            self.factors.at[pl.ds(tile * TILE_QUERIES, TILE_QUERIES)], layout=WGMMA.reduce(1), optimized=False
         )
 
         def attend_to_page(step: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -65,7 +70,7 @@ class Block:
             self.ring.wait(step)
             # Or the compiler would hoist a descriptor per 16 columns out of the loop, and spill them.
             query_tile = query_tiles.at[lax.optimization_barrier(tile)]
-            scores = tiles.product(query_tile, self.ring.keys(step).transpose((1, 0)))
+            scores = _scores(query_tile, self.ring.keys(step))
             logits = scores * tiles.spread(factor, scores, 0)
             # The first of this tile's queries that may see the page's first key. Each later key adds a group.
             first_reader = (step * PAGE_TOKENS - self.start) * self.group - first_query
@@ -86,29 +91,44 @@ class Block:
         normaliser, logsumexp = tiles.softmax_finish(total, peak)
         # Padding may hold NaN, which must not reach the merge.
         live = self.live_queries - first_query
-        return output, normaliser, tiles.keep_first(logsumexp, live, 0, 0, WGMMA.reduce(1))
+        return output, normaliser, tiles.keep_first(logsumexp, live, 0, tiles.NO_LOGIT, WGMMA.reduce(1))
 
     def normalise(self, output: jax.Array, normaliser: jax.Array, first_query: jax.Array) -> jax.Array:
         output *= tiles.spread(normaliser, output, 0)
         return tiles.keep_first(output, self.live_queries - first_query, 0, 0)
 
 
+def _scores(queries: Ref, keys: Ref) -> jax.Array:
+    if cards.current().is_hopper:
+        return tiles.product(queries, keys.transpose((1, 0)))
+    # mma's operands pass through the registers, which cannot hold a wide head's all at once.
+    scores = tiles.filled((TILE_QUERIES, PAGE_TOKENS), 0)
+    for left in range(0, keys.shape[1], _MMA_COLUMNS):
+        columns = pl.ds(left, _MMA_COLUMNS)
+        scores = tiles.product(queries.at[:, columns], keys.at[:, columns].transpose((1, 0)), onto=scores)
+    return scores
+
+
 def _hide_later_keys(logits: jax.Array, first_reader: jax.Array, group: int) -> jax.Array:
-    query = tiles.indices(logits.shape, 0)
-    slot = tiles.indices(logits.shape, 1)
-    # The barrier keeps this a branch, which pages before the diagonal skip.
-    return jnp.where(slot * group + lax.optimization_barrier(first_reader) <= query, logits, -jnp.inf)
+    return jnp.where(_has_reached(logits, first_reader, group), logits, -jnp.inf)
 
 
 def _hide_expired_keys(logits: jax.Array, first_past: jax.Array, group: int) -> jax.Array:
     """`first_past` is the first of the tile's queries whose window has moved past the page's first key."""
+    return lax.cond(
+        first_past < TILE_QUERIES,
+        lambda: jnp.where(_has_reached(logits, first_past, group), -jnp.inf, logits),
+        lambda: logits,
+    )
 
-    def masked() -> jax.Array:
-        query = tiles.indices(logits.shape, 0)
-        slot = tiles.indices(logits.shape, 1)
-        return jnp.where(query < slot * group + lax.optimization_barrier(first_past), logits, -jnp.inf)
 
-    return lax.cond(first_past < TILE_QUERIES, masked, lambda: logits)
+def _has_reached(logits: jax.Array, first: jax.Array, group: int) -> jax.Array:
+    """Whether each query has reached each key. Query `first` reaches one, and each later token one more."""
+    query, slot = tiles.indices(logits.shape, 0), tiles.indices(logits.shape, 1)
+    # The barrier keeps a mask in its branch, which most pages skip.
+    lead = query - lax.optimization_barrier(first)
+    # This is `slot * group <= lead`, with constants on the left, so that no slot needs a register.
+    return (slot & ~_LANE_BITS) * group <= lax.optimization_barrier(lead - (slot & _LANE_BITS) * group)
 
 
 class BlockKernel(NamedTuple):
@@ -119,7 +139,7 @@ class BlockKernel(NamedTuple):
     scratch_types: Sequence[Any]
     block_queries: int
     value_width: int
-    stages: int
+    stages: int  # of Hopper's ring
 
 
 def attend_in_blocks(
@@ -134,8 +154,9 @@ def attend_in_blocks(
     query_multiple: int,
     scale: float,
     splits: int | None,
-) -> jax.Array:
-    """Map `q`, `[rows, tokens, heads, width]`, to `[rows, tokens, heads, value_width]`.
+    with_log_totals: bool = False,
+) -> Any:
+    """Map `q`, `[rows, tokens, heads, width]`, to `[rows, tokens, heads, value_width]`, and its logsumexps.
 
     `pools` are the keys and, unless those serve as values too, the transposed values. The list of queries is
     padded to a multiple of `query_multiple`; the factors and logsumexps always cover whole blocks.
@@ -152,9 +173,21 @@ def attend_in_blocks(
     outputs, logsumexps = run_blocks(
         kernel, (queries, factors, pools, table, starts, counts, windows), tokens, group, splits
     )
-    merged = operands.merge_splits(outputs[:, :, :, : tokens * group], logsumexps[..., : tokens * group])
-    by_token = merged.reshape(rows, kv_heads, tokens, group, kernel.value_width).swapaxes(1, 2)
-    return by_token.reshape(rows, tokens, heads, kernel.value_width)
+    outputs, logsumexps = outputs[:, :, :, : tokens * group], logsumexps[..., : tokens * group]
+
+    def by_token(listed: jax.Array) -> jax.Array:
+        each = listed.shape[3:]
+        return (
+            listed.reshape(rows, kv_heads, tokens, group, *each).swapaxes(1, 2).reshape(*q.shape[:3], *each)
+        )
+
+    merged = by_token(operands.merge_splits(outputs, logsumexps))
+    if not with_log_totals:
+        return merged
+    peak = logsumexps.max(axis=1)
+    totals = tiles.natural_logsumexps(peak + jnp.log2(jnp.exp2(logsumexps - peak[:, None]).sum(axis=1)))
+    # Exactly a constant: XLA may round a product differently in two places, which a merge would magnify.
+    return merged, by_token(jnp.where(peak <= tiles.NO_LOGIT, tiles.NO_LOGIT, totals))
 
 
 def run_blocks(
@@ -175,16 +208,20 @@ def run_blocks(
         wave=cards.current().multiprocessors,
         table_width=table.shape[1],
     )
+    if cards.current().is_hopper:
+        ring_types, warpgroups = PageRing.scratch_types(pools, queries.dtype, kernel.stages), CONSUMERS + 1
+    else:
+        ring_types, warpgroups = PageRelay.scratch_types(pools, queries.dtype), CONSUMERS
     return launch.kernel(
         functools.partial(_run_block, consume=kernel.consume, group=group, tokens=tokens, runs=runs),
         out_type=(
             jax.ShapeDtypeStruct((rows, splits, kv_heads, listed, kernel.value_width), jnp.float32),
             jax.ShapeDtypeStruct((rows, splits, kv_heads, factors.shape[2]), jnp.float32),
         ),
-        scratch_types=(PageRing.scratch_types(pools, queries.dtype, kernel.stages), kernel.scratch_types),
+        scratch_types=(ring_types, kernel.scratch_types),
         grid=(rows, splits, kv_heads, runs),
         grid_names=("query_row", "split", "kv_head", "query_run"),
-        num_threads=CONSUMERS + 1,
+        num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=kernel.name,
         # No reduction here crosses warps, and the latent kernel needs the memory.
@@ -202,7 +239,7 @@ def _run_block(
     windows: Ref | None,
     outputs: Ref,
     logsumexps: Ref,
-    ring_scratch: tuple[Any, Ref, Ref],
+    ring_scratch: tuple[Any, ...],
     scratch: Sequence[Ref],
     *,
     consume: Callable[..., None],
@@ -233,24 +270,15 @@ def _run_block(
         first_page, steps = tiles.split_pages(visible - skipped * PAGE_TOKENS, split, outputs.shape[1])
         first_page += skipped
         expired = window_start - first_page * PAGE_TOKENS
-    ring = PageRing(*ring_scratch, steps)
+    live = visible - first_page * PAGE_TOKENS
 
-    @pl.when(warpgroup == CONSUMERS)
-    def _produce() -> None:
-        plgpu.set_max_registers(LAUNCH_REGISTERS - SPARE_REGISTERS, action="decrease")
-        ring.stream(
-            pools,
-            head,
-            lambda step: table[row, first_page + step],
-            visible - first_page * PAGE_TOKENS,
-            expired,
-        )
+    def page_at(step: jax.Array) -> jax.Array:
+        return table[row, first_page + step]
 
-    @pl.when(warpgroup < CONSUMERS)
-    def _consume() -> None:
+    def consume_from(ring: PageRing | PageRelay) -> None:
         block = Block(
             queries=queries.at[row, head],
-            factors=factors.at[row, head],
+            factors=factors.at[row, head, pl.ds(first_query, block_queries)],
             outputs=outputs.at[row, split, head],
             logsumexps=logsumexps.at[row, split, head],
             ring=ring,
@@ -261,3 +289,20 @@ def _run_block(
             window=window,
         )
         consume(block, warpgroup, *scratch)
+
+    if not cards.current().is_hopper:
+        buffers, arrivals = ring_scratch
+        relay = PageRelay(buffers, arrivals or buffers, pools, head, page_at, steps, live, expired, warpgroup)
+        relay.start()
+        consume_from(relay)
+        return
+
+    buffers, filled, released = ring_scratch
+    ring = PageRing(buffers, filled, released, steps)
+
+    @pl.when(warpgroup == CONSUMERS)
+    def _produce() -> None:
+        plgpu.set_max_registers(LAUNCH_REGISTERS - SPARE_REGISTERS, action="decrease")
+        ring.stream(pools, head, page_at, live, expired)
+
+    pl.when(warpgroup < CONSUMERS)(lambda: consume_from(ring))

@@ -35,11 +35,30 @@ def check_indices(rows: int, *, ndim: int, **arrays: jax.Array | None) -> None:
 
 
 def check_grouped_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> None:
-    heads, head_dim = q.shape[-2:]
+    _check_head_dim(q.shape[-1])
+    _check_keys_and_values(q, keys, values, q.shape[-1])
+
+
+def check_prefill_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> None:
+    """Values may be narrower than keys, as those that are expanded from latents are."""
+    value_dim = values.shape[2] if values.ndim == 4 else q.shape[-1]
+    # FP8 pages of this width, with their 16-bit copies, would not fit in 99 KiB.
+    if (q.shape[-1], keys.dtype) != (192, jnp.bfloat16):
+        _check_head_dim(q.shape[-1])
+    if value_dim not in (64, 128):
+        raise Unsupported(f"the values' dimension must be 64 or 128, got {value_dim}")
+    _check_keys_and_values(q, keys, values, value_dim)
+
+
+def _check_head_dim(head_dim: int) -> None:
     if head_dim not in (64, 128):
         raise Unsupported(f"the head dimension must be 64 or 128, got {head_dim}")
+
+
+def _check_keys_and_values(q: jax.Array, keys: jax.Array, values: jax.Array, value_dim: int) -> None:
+    heads, head_dim = q.shape[-2:]
     _check_pages("keys", keys, head_dim)
-    transposed = (*keys.shape[:2], head_dim, PAGE_TOKENS)
+    transposed = (*keys.shape[:2], value_dim, PAGE_TOKENS)
     if values.shape != transposed or values.dtype != keys.dtype:
         raise Unsupported(
             f"values must be transposed pages, {keys.dtype}{list(transposed)}, got {describe(values)}"

@@ -1,17 +1,21 @@
 """Causal flash attention for grouped-query models, over FP8 or BF16 pages.
 
-Each of a block's two consumers has its own 64 queries. They share every page, and while one is in its
+Each of a block's two consumers has its own 64 queries. They share every page. On Hopper, while one is in its
 softmax the other has the tensor cores.
 """
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import tiles
+from pallas_kernels import cards, tiles
 from pallas_kernels.attention_causal import (
     LAUNCH_REGISTERS,
     SPARE_REGISTERS,
@@ -26,7 +30,7 @@ from pallas_kernels.launch import Ref, entry_point, store_uncoalesced
 _STAGES = 4
 
 
-@entry_point("scale", "splits")
+@entry_point("scale", "splits", "with_log_totals")
 def prefill_attention(
     q: jax.Array,
     keys: jax.Array,
@@ -38,38 +42,45 @@ def prefill_attention(
     scale: float,
     windows: jax.Array | None = None,
     splits: int | None = None,
+    with_log_totals: bool = False,
     interpret: bool = False,
-) -> jax.Array:
+) -> Any:
     """Attend from token `t` of a row to positions 0 to `starts[row] + t` of the row's pages.
 
     Args:
-        q: `[rows, tokens, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64 or 128.
+        q: `[rows, tokens, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64 or 128, or with
+            bfloat16 pages 192.
         keys: `[pages, kv_heads, 64, head_dim]`, float8_e4m3fn or bfloat16, with these tokens already in.
-        values: `[pages, kv_heads, head_dim, 64]`, of the same type.
+        values: `[pages, kv_heads, value_dim, 64]`, of the same type. `value_dim` is 64 or 128.
         table: `[rows, width]` int32 page ids. Entries past `starts + counts` tokens are not read.
-        starts: `[rows]` int32, the position of each row's first token. It need not begin a page.
+        starts: `[rows]` int32, the position of each row's first token. It need not begin a page. A token
+            at a negative position gives zeros, and one past the table's end sees the whole table.
         counts: `[rows]` int32. Tokens from `counts[row]` on are padding and give zeros.
         scale: Multiplies the scores before the softmax.
         windows: `[rows]` int32. A token then sees only the last `windows[row]` positions, its own included.
             Pages before the window of a row's first token are not read, and earlier slots of that window's
             first page may hold anything. 0 gives zeros.
         splits: How many blocks share the pages that a query sees. By default, enough to fill the GPU.
+        with_log_totals: Also return the log of each query's sum of exponentials, as a merge needs.
         interpret: Run in the race-detecting interpreter.
 
     Returns:
-        `[rows, tokens, heads, head_dim]` float32.
+        `[rows, tokens, heads, value_dim]` float32. Logsumexps are `[rows, tokens, heads]`, and below -1e29
+        for padding and for a token that sees nothing.
     """
     operands.check_queries(q, "rows, tokens, heads, head_dim")
-    operands.check_grouped_pages(q, keys, values)
-    head_dim = q.shape[-1]
+    operands.check_prefill_pages(q, keys, values)
+    head_dim, value_dim = q.shape[-1], values.shape[2]
+    block_queries = CONSUMERS * TILE_QUERIES
+    is_hopper = cards.current().is_hopper
     scratch_types = (
         tiles.swizzled((CONSUMERS, TILE_QUERIES, head_dim), operands.compute_dtype(keys)),
-        plgpu.Barrier(num_barriers=CONSUMERS),
+        plgpu.Barrier(num_barriers=CONSUMERS) if is_hopper else None,
+        None if is_hopper else plgpu.SMEM((CONSUMERS, block_queries), jnp.float32),
     )
     consume = functools.partial(_consume)
-    block_queries = CONSUMERS * TILE_QUERIES
     return attend_in_blocks(
-        BlockKernel("prefill_attention", consume, scratch_types, block_queries, head_dim, _STAGES),
+        BlockKernel("prefill_attention", consume, scratch_types, block_queries, value_dim, _STAGES),
         q,
         (keys, values),
         table,
@@ -79,16 +90,24 @@ def prefill_attention(
         query_multiple=block_queries,
         scale=scale,
         splits=splits,
+        with_log_totals=with_log_totals,
     )
 
 
-def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref) -> None:
-    plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS // CONSUMERS // 8 * 8, action="increase")
+def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref | None, factors: Ref) -> None:
     first_query = block.first_query + warpgroup * TILE_QUERIES
     mine = pl.ds(first_query, TILE_QUERIES)
     query_tile = query_tiles.at[warpgroup]
-    plgpu.copy_gmem_to_smem(block.queries.at[mine], query_tile, loaded.at[warpgroup])
-    plgpu.barrier_wait(loaded.at[warpgroup])
+    if loaded is None:
+        layout = plgpu.Layout.SMEM_GMEM_COPY(query_tile.shape, query_tile.dtype, swizzle=128)
+        query_tile[...] = plgpu.load(block.queries.at[mine], layout=layout, optimized=False)
+        # Read in place, they would share their offsets with the logsumexps, which would then be spilled.
+        factors[warpgroup] = block.factors[...]
+        block = dataclasses.replace(block, factors=factors.at[warpgroup])
+    else:
+        plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS // CONSUMERS // 8 * 8, action="increase")
+        plgpu.copy_gmem_to_smem(block.queries.at[mine], query_tile, loaded.at[warpgroup])
+        plgpu.barrier_wait(loaded.at[warpgroup])
 
     def add_values(step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array) -> jax.Array:
         values = block.ring.transposed_values(step).transpose((1, 0))
@@ -97,7 +116,9 @@ def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref) 
         return output * tiles.spread(rescale, output, 0) + page_output
 
     output, normaliser, logsumexp = block.softmax_over_pages(
-        query_tiles, warpgroup, tiles.filled(query_tile.shape, 0), add_values
+        query_tiles, warpgroup, tiles.filled((TILE_QUERIES, block.outputs.shape[1]), 0), add_values
     )
+    # Or the queries' addresses would be kept through the loop for this, and spilled.
+    mine = pl.ds(lax.optimization_barrier(first_query), TILE_QUERIES)
     store_uncoalesced(block.outputs.at[mine], block.normalise(output, normaliser, first_query))
     store_uncoalesced(block.logsumexps.at[mine], logsumexp)

@@ -50,6 +50,8 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
         (paged_attention, {"windows": ints(2)}, "windows must be"),
         (prefill_attention, {"windows": f32(3)}, "windows must be"),
         (prefill_attention, {"q": f32(3, 4, 64)}, "rows, tokens, heads, head_dim"),
+        (prefill_attention, {"q": f32(3, 16, 4, 192), "keys": fp8(5, 2, 64, 192)}, "64 or 128, got 192"),
+        (prefill_attention, {"values": fp8(5, 2, 32, 64)}, "values' dimension must be 64 or 128, got 32"),
         (prefill_attention, {"starts": ints(3, 1)}, "starts must be"),
         (prefill_attention, {"splits": 30000}, "rows x splits"),
         (latent_attention, {"q": f32(3, 4, 160)}, "multiple of 64"),
