@@ -53,6 +53,10 @@ class Card:
         """The most that one block can have."""
         return 1024 * _LARGER_SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)
 
+    def __str__(self) -> str:
+        how = "wgmma and TMA" if self.is_hopper else "mma and cp.async"
+        return f"{how} for sm_{self.capability[0]}{self.capability[1]}"
+
     def shared_bytes_each(self, blocks: int) -> int:
         """The most that each can have, if so many blocks are to share a multiprocessor."""
         return (self.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
@@ -76,9 +80,12 @@ def runs_kernels(device: jax.Device) -> bool:
 
 
 def current() -> Card:
-    """The default device's, unless another is targeted. With no GPU it is an H100, as Mosaic assumes."""
-    if _chosen.value:
-        return _chosen.value
+    """The default device's, unless another is targeted."""
+    return _chosen.value or default()
+
+
+def default() -> Card:
+    """With no GPU it is an H100, as Mosaic assumes."""
     device = get_default_device()
     return Card.of(device) if _is_nvidia(device) else H100
 

@@ -6,6 +6,8 @@ from paper_figs.data import Table, measured, mib
 
 _MODELS = {
     "granite": "Granite",
+    "qwen3_a100": "Qwen3-30B, A100",
+    "qwen3_l4": "Qwen3-30B, L4",
     "kimi": "Kimi K2.6",
     "kimi_split": "Kimi, split cache",
     "glm": "GLM 5.2",
@@ -40,10 +42,11 @@ def launches() -> Table:
 
 def whole_steps() -> Table:
     memory = "Planned GiB", "Compiled GiB", "Difference", "Temporary MiB"
-    yield "Config", "Phase", "KV tokens", *memory, "Kernels", "Spills"
+    yield "Recipe", "GPUs", "Phase", "KV tokens", *memory, "Kernels", "Spills"
     for row in measured("whole_steps")["rows"]:
         yield (
             f"`{row['config']}`",
+            f"{row['gpus']} x {row['device'].upper()}",
             row["phase"],
             f"{row['kv_tokens']:,}",
             f"{row['planned_bytes'] / 2**30:.2f}",

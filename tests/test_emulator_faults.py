@@ -14,6 +14,9 @@ FIRST_THREAD = "setp.eq.u32 %p0, %thread, 0;"
 TWINS = "mad.lo.u32 %r0, %thread, 4, %shared; xor.b32 %r1, %r0, 128;"
 MBARRIER = f"{FIRST_THREAD} @%p0 mbarrier.init.shared.b64 [%shared], 1;"
 COPY = "@%p0 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+OWN_CHUNK = "mad.lo.u32 %r0, %thread, 16, %shared; cp.async.cg.shared.global [%r0], [%own_in], 16;"
+COMMIT = "cp.async.commit_group;"
+AWAIT = f"{COMMIT} cp.async.wait_group 0;"
 
 
 def load_of(announced, size=32, offset=16):
@@ -27,6 +30,22 @@ def load_of(announced, size=32, offset=16):
     ("template", "sound", "planted", "message"),
     [
         ("ld.global.v4.b32 {%r0, %r1, %r2, %r3}, [%own_in+?];", "16", "8", "misaligned access of 16"),
+        (OWN_CHUNK + "? ld.shared.b32 %r1, [%r0];", AWAIT, "", "has not been awaited"),
+        (OWN_CHUNK + COMMIT + "cp.async.wait_group ?;", "0", "1", "ends before a copy into"),
+        (OWN_CHUNK + "? cp.async.wait_group 0;", COMMIT, "", "ends before a copy into"),
+        (
+            OWN_CHUNK + AWAIT + "xor.b32 %r1, %r0, 512; ? ld.shared.b32 %r1, [%r1];",
+            "bar.sync 0;",
+            "",
+            "no barrier",
+        ),
+        (
+            "setp.ge.u32 %p0, %thread, ?; mad.lo.u32 %r0, %thread, 16, %shared;"
+            f"cp.async.cg.shared.global [%r0], [%own_in+32], 16, %p0; {AWAIT}",
+            "63",
+            "64",
+            "out of bounds",
+        ),
         ("st.shared.b32 [%shared+?], 1;", "4", "2", "misaligned access of 4"),
         ("st.shared.b32 [%shared+?], 1;", "1020", "1024", "out of bounds: bytes 1024 to 1028 of shared"),
         ("ld.shared.b32 %r0, [%shared+?];", "0", "-4", "out of bounds: bytes -4 to 0 of shared"),

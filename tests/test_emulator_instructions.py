@@ -2,6 +2,7 @@
 
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -141,3 +142,33 @@ def test_a_lane_holds_two_neighbours_of_one_row_of_each_matrix(transposed):
         row, column = (column, row) if transposed else (row, column)
         assert result[lane, 2 * matrix + half] == inputs[8 * matrix + row, column]
     np.testing.assert_array_equal(result[:, 8:], inputs[:, :8])
+
+
+@pytest.mark.parametrize(
+    ("type", "dtype", "k"), [("f16", np.float16, 16), ("e4m3", ml_dtypes.float8_e4m3fn, 32)]
+)
+def test_mma_takes_and_gives_the_manuals_fragments(type, dtype, k):
+    rng, each = np.random.default_rng(0), k // 8
+    a, b = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((16, k), (k, 8)))
+    inputs = np.zeros((32, 8, each), dtype)
+    for lane, element in np.ndindex(32, each):
+        group, column = lane // 4, lane % 4 * each + element
+        inputs[lane, :4, element] = [a[group + 8 * (i % 2), column + k // 2 * (i // 2)] for i in range(4)]
+        inputs[lane, 4:6, element] = b[column, group], b[column + k // 2, group]
+    left, sums = "{%r0, %r1, %r2, %r3}", "{%r6, %r6, %r6, %r6}"
+    result = run_ptx(
+        f"""ld.global.v4.b32 {left}, [%own_in]; ld.global.v2.b32 {{%r4, %r5}}, [%own_in+16];
+        mov.b32 %r6, 0f3F000000;
+        mma.sync.aligned.m16n8k{k}.row.col.f32.{type}.{type}.f32 {left}, {left}, {{%r4, %r5}}, {sums};
+        st.global.v4.b32 [%own_out], {left};""",
+        inputs,
+    ).view(np.float32)
+    expected = a.astype(float) @ b.astype(float) + 0.5
+    for lane, i in np.ndindex(32, 4):
+        assert result[lane, i] == expected[lane // 4 + 8 * (i // 2), lane % 4 * 2 + i % 2]
+
+
+def test_cp_async_gives_zeros_where_it_is_told_to():
+    copy = "mad.lo.u32 %r4, %thread, 16, %shared; cp.async.cg.shared.global [%r4], [%own_in], 16, %p0"
+    wait = "cp.async.commit_group; cp.async.wait_group 0; ld.shared.b32 %r0, [%r4+4]"
+    assert execute(f"setp.ge.u32 %p0, %thread, 5; {copy}; {wait}", 7) == [7] * 5 + [0] * 27

@@ -34,6 +34,15 @@ def get(name: str | Backend) -> Backend:
     return pallas.BACKENDS[name]
 
 
+def kernels_in_words(backend: Backend) -> str | None:
+    """Which of the Pallas kernels' code the backend runs, if it runs any on a GPU."""
+    if backend.root.name != "pallas":
+        return None
+    from pallas_kernels import cards
+
+    return str(cards.current())
+
+
 def is_built_in(backend: Backend) -> bool:
     return not backend.base and backend.name in NAMES
 

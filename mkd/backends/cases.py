@@ -21,7 +21,7 @@ from mkd.formats.kv_transform import RotatingCentre
 
 Random = Callable[..., Array]  # from a shape
 
-# Between them, these reach every height and width of tile that the Hopper kernels choose.
+# Between them, these reach every height and width of tile that the Pallas kernels choose.
 _SAMPLE_SIDE, _SAMPLE_EXPERTS = 256, 4
 _SAMPLE_TOKENS = {False: (5, 16, 32, 64, 256), True: (5, 20, 40, 80, 256)}  # by whether they are experts
 _WIDE_SAMPLES = {False: ((64, 65536), (2048, 4096)), True: ((64, 16384), (1024, 4096))}  # tokens and N

@@ -88,7 +88,7 @@ MODELS = {"granite": GRANITE, "qwen3-30b": QWEN3_30B, "kimi-k2.6": KIMI_K2_6, "g
 # GPUs and decode precision of those that need more than one, as in configs/.
 SERVED_ON = dict.fromkeys(("kimi-k2.6", "glm-5.2"), (8, Precision("int4", kv="fp8", rest="bf16")))
 
-# One layer of each attention kind, at about the smallest sizes that the Hopper kernels take.
+# One layer of each attention kind, at about the smallest sizes that the Pallas kernels take.
 _TINY: Shape = {
     "num_hidden_layers": 1,
     "hidden_size": 64,

@@ -12,7 +12,7 @@ from mkd.phase.phase_setup import Setup
 
 def exact_setup(config: ModelConfig, lossless_format: str) -> Setup:
     exact = Precision(lossless_format, kv="f32", activations="f32")
-    # The Hopper kernels take no float32 activations or KV.
+    # The Pallas kernels take no float32 activations or KV.
     return Setup.create(config, "prefill", exact, 1, "auto" if jax.default_backend() == "cpu" else "xla")
 
 

@@ -23,7 +23,7 @@ def kernels(
     output: Annotated[Path | None, typer.Option(help="JSON file, rewritten after every case.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check and time the kernels on a Hopper GPU, beside its limits, XLA and other projects' kernels."""
+    """Check and time the kernels on a GPU, beside its limits, XLA and other projects' kernels."""
     for finished, report in enumerate(runner.run(selection or [], rehearse, time_limit)):
         say(f"{finished} of {len(report['cases'])} cases measured")
         if output:

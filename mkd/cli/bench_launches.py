@@ -9,11 +9,13 @@ from mkd.base.display import table
 from mkd.base.validate import format_bytes
 from mkd.bench import shapes
 from mkd.bench.launches import count, thunks
+from mkd.bench.launches.target import TARGETS
 from mkd.checkpoint import read_config
 from mkd.checkpoint.families import parse_config
 from mkd.cli.common import AsJson, Decode, KvSharding, say, show
 from mkd.config import DEFAULT_DECODE
 from mkd.engine.options import Options
+from mkd.errors import OptionError
 from mkd.phase.sharding import KV_SHARDINGS
 
 
@@ -28,6 +30,7 @@ def launches(
         int | None,
         typer.Option(min=1, max=64, help="The default is 8 for kimi-k2.6 and glm-5.2, and otherwise 1."),
     ] = None,
+    device: Annotated[str, typer.Option(help=f"{', '.join(TARGETS)}.")] = "h200",
     decode: Decode = None,
     kv_sharding: KvSharding = None,
     backend: Annotated[str, typer.Option(help="pallas, or xla for plain JAX.")] = "pallas",
@@ -38,7 +41,7 @@ def launches(
     listing: Annotated[bool, typer.Option("--list", help="Also show each launch of two layers.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Count what a decode step launches on Hopper GPUs. It needs the hopper extra, but no GPU or weights."""
+    """Count what a decode step launches on a GPU. It needs the hopper extra, but no GPU or weights."""
     config = parse_config(shapes.MODELS.get(model) or read_config(model))
     usual_gpus, usual_precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
     if context is None:
@@ -50,7 +53,12 @@ def launches(
         validate.choice("--backend", backend, ("pallas", "xla")),
         validate.integer("--context", context, 1, config.max_positions),
         validate.choice("--kv-sharding", kv_sharding or "heads", KV_SHARDINGS),
+        validate.choice("--device", device.strip().lower(), TARGETS),
     )
+    if backend == "pallas" and TARGETS[deployment.device].capability < (8, 0):
+        raise OptionError(
+            f"the {deployment.device} has no Pallas kernels; count plain JAX with --backend xla"
+        )
     heights = [validate.integer("--rows", height, 1, 4096) for height in rows or (1, 32)]
     result: dict[str, Any] = {"model": model} | count.launches(deployment, heights, whole, say)
     if not listing:
@@ -62,7 +70,8 @@ def launches(
 def _as_text(result: dict[str, Any]) -> str:
     step = f"{result['layers']} layers" + (", extrapolated" if result["is_step_extrapolated"] else "")
     lines = [
-        f"{result['model']}: {result['precision']} on {result['gpus']} x H200, {result['backend']} backend, "
+        f"{result['model']}: {result['precision']} on {result['gpus']} x {result['device'].upper()}, "
+        f"{result['backend']} backend, "
         f"KV by {result['kv_sharding']}, JAX {result['machine']['versions']['jax']}. Compiled, not run.",
         f"Arrays passed to a step: {result['arrays_passed']:,}",
     ]

@@ -18,6 +18,8 @@ from mkd.phase.phase_setup import Setup
 # The rest is for activations. On the planner's GPUs, whole steps compile to under 1 GiB of those.
 _USABLE_FRACTION = 0.9
 _USABLE_FRACTION_IF_PLANNED = 0.96
+# On a smaller card, what the plan leaves may not hold a step's temporaries. An A100 comes in two sizes.
+_SIZED_BY_PLAN = ("h100", "h200", "b200")
 _PREFILL, _DECODE = range(2)
 
 
@@ -29,9 +31,9 @@ class _Memory(NamedTuple):
 
 
 def planned_gpu(setup: Setup) -> Gpu | None:
-    """The planner's description of this phase's devices, if it has one."""
+    """The planner's description of this phase's devices, if their pools are sized as it plans."""
     words = setup.mesh.devices.flat[0].device_kind.lower().split()
-    return next((gpu for name, gpu in GPUS.items() if name in words), None)
+    return next((GPUS[name] for name in _SIZED_BY_PLAN if name in words), None)
 
 
 class Budget:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from mkd import backends
 from mkd.backends import native
 from mkd.base.validate import format_bytes
 from mkd.engine.options import phases_of
@@ -36,6 +37,7 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
         "precision": setup.precision.to_dict(),
         "backend": setup.backend.name,
         "operations": {operation: " and ".join(sorted(kinds[operation])) for operation in sorted(kinds)},
+        "kernels": backends.kernels_in_words(setup.backend),
         "device": device,
         "devices": setup.mesh.size,
         "kv_sharding": "tokens" if setup.token_ways > 1 else "heads",
@@ -51,7 +53,8 @@ def _in_words(asked: Format, held: Format) -> str:
 def _phase_summary(description: dict[str, Any]) -> str:
     operations = ", ".join(f"{name} {how}" for name, how in description["operations"].items())
     split = ", with the cache split by tokens" if description["kv_sharding"] == "tokens" else ""
-    return f"{operations}; on {description['devices']} x {description['device']}{split}"
+    kernels = f" with {description['kernels']}" if description["kernels"] else ""
+    return f"{operations}; on {description['devices']} x {description['device']}{kernels}{split}"
 
 
 def phase_summaries(described: dict[str, Any]) -> dict[str, str]:

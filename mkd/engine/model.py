@@ -221,7 +221,7 @@ def _cases(setup: Setup) -> list[Case]:
     matrices = [setup.matrix_case(use, setup.backend) for use in matrix_uses(setup)]
     routing = [RoutingCase(setup.config.experts)] if setup.config.experts else []
     attention = dict.fromkeys(
-        case_of(Options.page_size, layer)  # the Hopper kernels take no other page size
+        case_of(Options.page_size, layer)  # the Pallas kernels take no other page size
         for layer in range(setup.config.layers)
         for case_of in (setup.attention_case, setup.chunk_case)
     )

@@ -86,7 +86,8 @@ class Compiled(NamedTuple):
     hlo: str
     argument_bytes: int
     temporary_bytes: int
-    new_output_bytes: int  # those that reuse no argument's memory
+    aliased_bytes: int  # of outputs that reuse an argument's memory
+    new_output_bytes: int  # of the others
     kernels: list[KernelReport]  # one for each distinct Mosaic GPU kernel
 
 
@@ -155,6 +156,7 @@ def _summary(executable):
         hlo="\n".join(module.to_string() for module in executable.hlo_modules()),
         argument_bytes=memory.argument_size_in_bytes,
         temporary_bytes=memory.temp_size_in_bytes,
+        aliased_bytes=memory.alias_size_in_bytes,
         new_output_bytes=memory.output_size_in_bytes - memory.alias_size_in_bytes,
         kernels=[],
     )

@@ -17,13 +17,16 @@ from tests.kernels.harness import jax
 from mkd.bench.kernels import cases, runner, workloads
 from mkd.bench.kernels.process import READY
 from mkd.bench.kernels.timing import Timer
+from mkd.bench.launches.target import lowering_for
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL
 from mkd.errors import OptionError
 from mkd.memory.gpus import GPUS
 from mkd.phase.phase_setup import Setup
+from pallas_kernels import matmul
 from tests.kernels.compiling import compile_for
+from tests.kernels.matmul_cases import abstract_operands
 
 CUDA_BYTES = 2**30  # what a process takes before it allocates anything
 ROOT = Path(__file__).parents[2]
@@ -52,20 +55,24 @@ def test_the_script_rehearses_from_any_folder_and_keeps_its_cache(tmp_path):
     assert 0 < result["error"] < 0.01
     assert result["flops"] == 2 * 2 * 64 * 128
     assert result["share_of_limit"] > 0
-    assert all(entry["seconds"] > 0 for entry in (result["xla"], *result["sweep"].values()))
+    assert all(
+        entry["seconds"] > 0
+        for entry in (result["xla"], result["older_cards"]["sm_89"], *result["sweep"].values())
+    )
     assert list(tmp_path.glob("cache/xla/*-cache"))
 
 
-def test_with_no_parts_named_the_script_proves_and_then_times_within_8_minutes(tmp_path):
+def test_with_no_parts_named_the_script_proves_and_then_times_within_9_minutes(tmp_path):
     """A stand-in for `timeout` notes each limit, and lets that much of bash's clock go by at once."""
     (tmp_path / "clock.sh").write_text(
         f'timeout() {{ echo "${{@:4}}" >>{tmp_path}/limits; SECONDS=$((SECONDS + $4 + $5)); }}\n'
         f"trap 'echo $SECONDS >{tmp_path}/seconds' DEBUG"
     )
     run_script(ROOT, tmp_path, "out", PYTHON="true", BASH_ENV=str(tmp_path / "clock.sh"))
-    tests, overview = (tmp_path / "limits").read_text().splitlines()
+    tests, older, overview = (tmp_path / "limits").read_text().splitlines()
     assert "pytest tests/kernels -m gpu" in tests and "bench_kernels overview" in overview
-    assert 400 < int((tmp_path / "seconds").read_text()) < 480
+    assert "-m gpu -k gpu-as --first-cases" in older
+    assert 480 < int((tmp_path / "seconds").read_text()) <= 540
 
 
 PLANTED_TESTS = """
@@ -199,6 +206,22 @@ def test_a_case_that_never_compiles_leaves_time_for_the_others(fake_cases):
     *_, report = runner.run(["dense-int4-1", "dense-int4-16"], False, 10)
     hung, sound = report["cases"].values()
     assert hung["failure"] == "ran out of time while compiling and checking" and sound["seconds"] == 2
+
+
+def test_a_failure_of_an_older_cards_kernel_fails_the_run(fake_cases):
+    older = {"sm_89": {"seconds": 3e-6}, "sm_80": {"failure": "wrong"}}
+    fake_cases(f"echo '{json.dumps({'older_cards': older})}'")
+    *_, report = runner.run(["dense-int4-1"], False, None)
+    assert runner.has_failures(report)
+    assert "as sm_89: 3.0 us\n  as sm_80: FAILED: wrong" in runner.as_text(report)
+
+
+@pytest.mark.hopper
+def test_an_older_cards_kernel_compiles_for_an_h100(monkeypatch):
+    monkeypatch.setattr("tests.kernels.compiling.lowering_for", lambda _: lowering_for("a100"))
+    (report,) = compile_for("h100", matmul, *abstract_operands("fp8-128", 8, (128, 1024))).kernels
+    assert "sm_90a" in report.machine_code and report.opcodes["HMMA"] and report.opcodes["LDGSTS"]
+    assert not report.opcodes["HGMMA"] + report.opcodes["UTMALDG"]
 
 
 def test_an_unknown_case_is_refused():

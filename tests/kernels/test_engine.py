@@ -1,4 +1,4 @@
-"""The engine on the Hopper kernels, against plain JAX: interpreted, emulated, and on a GPU."""
+"""The engine on the Pallas kernels, against plain JAX: interpreted, emulated, and on a GPU."""
 
 import dataclasses
 
@@ -6,7 +6,15 @@ import jax
 import numpy as np
 import pytest
 
-from tests.kernels.harness import run_emulated, run_interpreted, run_on_gpu, runs
+from tests.kernels.harness import (
+    OLDER_CARDS,
+    run_emulated,
+    run_emulated_on,
+    run_interpreted,
+    run_on_gpu,
+    run_on_gpu_as,
+    runs,
+)
 
 # isort: split
 
@@ -19,8 +27,9 @@ from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
 from mkd.formats import kv_format, quantize, weight_format
-from mkd.formats.weights import Fp8, OrderedUint4, Uint4
+from mkd.formats.weights import DividedNvfp4, Fp8, Nvfp4, OrderedUint4, Uint4
 from mkd.phase.phase_setup import Setup
+from pallas_kernels import cards
 
 slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 
@@ -32,6 +41,7 @@ CASES = [
         ("int4", "bf16"),
         ("uint4", "bf16"),
         ("int8", "bf16"),
+        ("nvfp4", "bf16"),
         ("fp8", "bf16"),
         ("fp8", "fp8"),
         ("bf16", "bf16"),
@@ -93,6 +103,15 @@ def engine(kind, backend):
             for kind in TINY
         ),
         *(pytest.param(kind, run_on_gpu, id=f"{kind}-gpu", marks=gpu) for kind in TINY),
+        *(
+            pytest.param(kind, runs_as[card], id=f"{kind}-{how}-{card}", marks=marks)
+            for card, kinds in zip(OLDER_CARDS, (TINY, reversed(TINY)), strict=True)
+            for kind in kinds
+            for how, runs_as, marks in (
+                ("emulated", run_emulated_on, [pytest.mark.emulated, pytest.mark.other_card(card)]),
+                ("gpu-as", run_on_gpu_as, gpu),
+            )
+        ),
     ],
 )
 def test_generation_agrees_with_plain_jax(kind, run):
@@ -101,6 +120,8 @@ def test_generation_agrees_with_plain_jax(kind, run):
     with run.kernels():
         llm = engine(kind, run.backend)
         generated = llm.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
+        if run.backend == "pallas":
+            assert llm.describe()["decode"]["kernels"] == str(cards.current()) and " for sm_" in repr(llm)
     expected = engine(kind, "xla").score(prompt, generated.token_ids, logits=True)
     assert generated.token_ids == expected.logits.argmax(1).tolist()
     np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
@@ -155,8 +176,9 @@ def test_published_formats_keep_their_values_on_the_kernels(format, run):
 
 
 @runs(interpreted=[slow])
-def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(run):
-    precision = mkd.Precision("uint4", rest="int8", overrides={"*.expert_down": "int8", "head": "uint4"})
+def test_mixed_formats_agree_with_forward_on_the_same_joined_weights(run):
+    overrides = {"*.expert_down": "nvfp4", "*.o": "nvfp4", "head": "uint4"}
+    precision = mkd.Precision("uint4", rest="int8", overrides=overrides)
     with run.kernels():
         weights = mkd.Model.random(
             TINY["grouped"], prefill=precision, decode=precision, backend=run.backend
@@ -168,6 +190,20 @@ def test_mixed_integer_formats_agree_with_forward_on_the_same_joined_weights(run
         expected = mkd.forward(weights, [[7]])[:, 0]  # the emulator's backend is a built-in one only in here
     assert {"q+k+v", "expert_gate+expert_up"} <= weights.layers[0].held.keys()
     np.testing.assert_allclose(logits, expected, atol=0.03)
+
+
+@runs(interpreted=[slow])
+@pytest.mark.parametrize("format", [DividedNvfp4(), Nvfp4()], ids=repr)
+def test_nvfp4_is_multiplied_with_no_rounding_of_its_weights(format, run):
+    rng = np.random.default_rng(0)
+    matrix, x = quantize(rng.normal(size=(64, 256)), format), rng.normal(size=(2, 256)).astype(np.float32)
+    with run.kernels():
+        backend = mkd.backends.get(run.backend)
+        arranged = backend.arrange(matrix).replace(backend=backend, activations="bf16")
+        jax.tree.map(np.testing.assert_array_equal, arranged.plain().arrays, matrix.arrays)
+        product = np.asarray(mkd.backends.matmul(x, arranged))
+    expected = x.astype(jax.numpy.bfloat16).astype(float) @ np.asarray(matrix.dequantize(), float).T
+    np.testing.assert_allclose(product, expected, atol=1e-4)
 
 
 def test_a_named_backend_refuses_a_shape_that_it_cannot_run():

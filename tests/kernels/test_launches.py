@@ -1,4 +1,4 @@
-"""The budgets of a decode step on Hopper GPUs, held on a few layers of each model."""
+"""The budgets of a decode step, held on a few layers of each model."""
 
 import tests.kernels.harness  # noqa: F401  # isort: skip
 
@@ -8,9 +8,12 @@ import pytest
 
 from mkd.bench import shapes
 from mkd.bench.launches import count
+from mkd.bench.launches.target import compiling_for
 from mkd.bench.launches.thunks import IN_LOOPS, LAUNCHES, MOSAIC, SORT, STEERED
 from mkd.checkpoint.families import parse_config
 from mkd.config import DEFAULT_DECODE
+from mkd.errors import OptionError
+from tests.kernels.card_processes import in_process_of
 from tests.kernels.compiling import devices_of
 
 pytestmark = pytest.mark.hopper
@@ -28,7 +31,8 @@ def deployment(model, **changes):
 
 @functools.cache
 def launches(model, rows, context, **changes):
-    return count.launches(deployment(model, context=context, **changes), [rows], False, print)["rows"][0]
+    planned = deployment(model, context=context, **changes)
+    return in_process_of(planned.device, count.launches, planned, [rows], False, print)["rows"][0]
 
 
 @pytest.mark.parametrize(
@@ -49,6 +53,20 @@ def test_a_layer_keeps_to_its_budget(model, rows, context):
         assert 0 < counts["indexer"][LAUNCHES] <= 8
     assert not any(counts["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
     assert counts["layer"].get("AllReduce bf16", 0) == (0 if model == "granite" else 2)
+
+
+@pytest.mark.parametrize(
+    ("device", "rows"), [("l4", 1), slowest("l4", 32), slowest("a100", 1), slowest("a100", 32)]
+)
+def test_qwen3_keeps_to_its_budget_on_older_cards(device, rows):
+    counts = launches("qwen3-30b", rows, 8192, device=device)
+    assert 0 < counts["layer"][MOSAIC] < counts["layer"][LAUNCHES] <= 24
+    assert not any(counts["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
+
+
+def test_a_process_compiles_for_one_architecture():
+    with compiling_for("h100"), pytest.raises(OptionError, match="l4 needs a new process"):
+        deployment("granite", device="l4").program(1)
 
 
 @pytest.mark.parametrize("rows", [slowest(1), 32])

@@ -1,4 +1,4 @@
-"""Whole steps of real models compile for Hopper, update the cache in place, and fit as planned."""
+"""Whole steps of real models compile for their GPUs, update the cache in place, and fit as planned."""
 
 import math
 import re
@@ -8,6 +8,8 @@ import pytest
 from tests.kernels.harness import jax
 
 # isort: split
+from tests.kernels.card_processes import in_process_of
+from tests.kernels.compiling import devices_of
 from tests.kernels.whole_steps import DEPLOYMENTS, compile_step
 
 pytestmark = pytest.mark.hopper
@@ -29,33 +31,45 @@ def on_one_device(leaf):
     return leaf.sharding.shard_shape(leaf.shape)
 
 
-@pytest.mark.parametrize(
-    ("model", "phase"),
-    [pytest.param(*one, marks=pytest.mark.slowest) if "glm" in one[0] else one for one in DEPLOYMENTS],
-)
-def test_a_step_runs_on_tensor_cores_and_copies_nothing_large(model, phase):
-    step = compile_step(model, phase, layers=None if model == "granite" else 2)
-    memory, precision = step.memory, step.plan.precision
+IN_CI = [
+    *(one for one in DEPLOYMENTS if one[2] == "h200" and "glm" not in one[0]),
+    ("qwen3-30b", "prefill", "a100"),
+]
 
-    assert not any(kernel.spill_bytes for kernel in step.kernels)
-    assert sum(kernel.opcodes["HGMMA"] + kernel.opcodes["QGMMA"] > 0 for kernel in step.kernels) >= 3
-    assert any(kernel.opcodes["QGMMA"] for kernel in step.kernels) == (precision.weights == "fp8")
+
+@pytest.mark.parametrize(
+    ("model", "phase", "card"),
+    [one if one in IN_CI else pytest.param(*one, marks=pytest.mark.slowest) for one in DEPLOYMENTS],
+)
+def test_a_step_runs_on_tensor_cores_and_copies_nothing_large(model, phase, card):
+    devices_of(card)  # skips the test without the extra
+    in_process_of(card, check_step, model, phase, card)
+
+
+def check_step(model, phase, card):
+    step = compile_step(model, phase, card, layers=None if (model, phase) == ("granite", "decode") else 2)
+    compiled, precision = step.compiled, step.plan.precision
+
+    assert not any(kernel.spill_bytes for kernel in compiled.kernels)
+    assert sum(kernel.products > 0 for kernel in compiled.kernels) >= 3
+    multiplies_fp8 = any(kernel.opcodes["QGMMA"] + kernel.opcodes["QMMA"] for kernel in compiled.kernels)
+    assert multiplies_fp8 == (precision.weights == "fp8" and card != "a100")
 
     assert step.compiled_bytes == pytest.approx(step.planned_bytes, rel=0.05)
     # A few layers leave most of the memory to the pool, which would hide a mistake about the weights.
     stamp_bytes = sum(stamps.size * 4 for stamps in step.cache.stamps)  # every device has them all
-    pages = memory.alias_size_in_bytes - stamp_bytes
+    pages = compiled.aliased_bytes - stamp_bytes
     assert pages == pytest.approx(step.planned_kv_bytes, rel=0.001)
-    weight_bytes = memory.argument_size_in_bytes - memory.alias_size_in_bytes
+    weight_bytes = compiled.argument_bytes - compiled.aliased_bytes
     assert weight_bytes == pytest.approx(step.plan.weight_bytes_per_gpu, rel=0.001)
 
     pools = jax.tree.leaves(step.cache.layers)
-    assert memory.temp_size_in_bytes < min(math.prod(on_one_device(p)) * p.dtype.itemsize for p in pools) / 4
+    assert compiled.temporary_bytes < min(math.prod(on_one_device(p)) * p.dtype.itemsize for p in pools) / 4
     experts = on_one_device(step.weights.layers[-1]["expert_down"].codes)
     weights = {sides(experts)}
     if phase == "decode":  # a prefill's activations are as large as weights, and can have the same sides
-        assert memory.temp_size_in_bytes < math.prod(experts) * 2
+        assert compiled.temporary_bytes < math.prod(experts) * 2
         weights |= {sides(on_one_device(m.codes)) for _, m in step.weights.matrices() if m.scales is not None}
-    made = buffers(step.hlo)
+    made = buffers(compiled.hlo)
     assert sides(on_one_device(pools[0])) in made, "the write to the pool should be among those found"
     assert not made & weights

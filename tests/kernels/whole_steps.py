@@ -1,13 +1,13 @@
-"""Compiles a model's whole step for H200s, with no GPU and no weights, beside what the planner expects.
+"""Compiles a model's whole step for its GPUs, with no GPU and no weights, beside what the planner expects.
 
-`JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [CONFIG[:PHASE] ...]` prints the docs' figures as JSON.
+`JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [CONFIG[:PHASE[:CARD]] ...]` prints the docs' figures as JSON.
 """
 
+import itertools
 import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,33 @@ import jax.numpy as jnp
 import mkd
 from mkd.base.validate import read_toml
 from mkd.bench import machine, shapes
-from mkd.bench.launches.target import reusing_kernels
+from mkd.bench.launches.target import lowering_for, reusing_kernels
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
+from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL
 from mkd.engine.options import Options
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh
 from mkd.worker.compiled import gpu_compiler_options
-from tests.kernels.compiling import KernelReport, compile_for, devices_of
+from tests.kernels.card_processes import in_process_of
+from tests.kernels.compiling import Compiled, compile_for, devices_of
 
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-# A file of configs/, and a phase.
+# A file of configs/ or Qwen3-30B, a phase, and a card.
 DEPLOYMENTS = [
-    ("granite", "decode"),
-    ("kimi-k2.6", "prefill"),
-    ("kimi-k2.6", "decode"),
-    ("kimi-k2.6-split", "decode"),
-    ("glm-5.2", "prefill"),
-    ("glm-5.2", "decode"),
-    ("glm-5.2-published", "decode"),
-    ("glm-5.2-split", "decode"),
+    ("granite", "decode", "h200"),
+    ("kimi-k2.6", "prefill", "h200"),
+    ("kimi-k2.6", "decode", "h200"),
+    ("kimi-k2.6-split", "decode", "h200"),
+    ("glm-5.2", "prefill", "h200"),
+    ("glm-5.2", "decode", "h200"),
+    ("glm-5.2-published", "decode", "h200"),
+    ("glm-5.2-split", "decode", "h200"),
+    *itertools.product(["granite", "qwen3-30b"], ["prefill", "decode"], ["a100", "l4"]),
 ]
 
 
@@ -47,9 +50,7 @@ class CompiledStep:
     plan: mkd.Plan
     weights: Weights
     cache: Cache
-    hlo: str
-    memory: Any  # the compiler's, for each device
-    kernels: list[KernelReport]
+    compiled: Compiled
 
     @property
     def planned_kv_bytes(self):
@@ -61,21 +62,30 @@ class CompiledStep:
 
     @property
     def compiled_bytes(self):
-        memory = self.memory
-        new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs
+        return self.compiled.argument_bytes + self.compiled.temporary_bytes + self.compiled.new_output_bytes
 
 
-def compile_step(name, phase, layers=None):
-    """The pool is as large as the planner says that it can be."""
+def compile_step(name, phase, card, layers=None):
+    """In the card's own process. The pool is as large as the planner says that it can be."""
+    with lowering_for(card):
+        return _compile_step(name, phase, card, layers)
+
+
+def _compile_step(name, phase, card, layers):
     shape = shapes.MODELS[name.removesuffix("-split").removesuffix("-published")]
     shape = shapes.cut(shape, layers) if layers else shape
-    settings = read_toml(CONFIGS / f"{name}.toml")
+    if name == "qwen3-30b":  # an L4 has no room for its FP8 weights
+        settings = {
+            "prefill": mkd.Precision("int4", kv="bf16") if card == "l4" else DEFAULT_PREFILL,
+            "decode": DEFAULT_DECODE,
+        }
+    else:
+        settings = read_toml(CONFIGS / f"{name}.toml")
     options = Options.parse({key: value for key, value in settings.items() if key != "model"})
     gpus, precision, config = options.mesh or 1, getattr(options, phase), parse_config(shape)
     formats = {"weights": precision.weights, "rest": precision.rest, "kv": precision.kv}
-    plan = mkd.plan(shape, gpus=gpus, kv_sharding=options.kv_sharding or "heads", **formats)
-    mesh = fold_mesh(devices_of("h200", gpus), config)
+    plan = mkd.plan(shape, device=card, gpus=gpus, kv_sharding=options.kv_sharding or "heads", **formats)
+    mesh = fold_mesh(devices_of(card, gpus), config)
     setup = Setup(config, phase, precision, mesh, mkd.backends.get("pallas")).with_kv_sharding(
         plan.kv_sharding
     )
@@ -88,25 +98,34 @@ def compile_step(name, phase, layers=None):
     step = mkd.prefill_step if phase == "prefill" else mkd.decode_step
     tokens = jax.ShapeDtypeStruct(token_shape, jnp.int32)
     options = {"donate_argnums": 1, "compiler_options": gpu_compiler_options() | reusing_kernels()}
-    compiled, kernels = compile_for("h100", step, weights, cache, table, tokens, **options)
-    return CompiledStep(plan, weights, cache, compiled.as_text(), compiled.memory_analysis(), kernels)
+    return CompiledStep(
+        plan, weights, cache, compile_for(card, step, weights, cache, table, tokens, **options)
+    )
 
 
-def figures(name, phase):
-    step = compile_step(name, phase)
+def figures(name, phase, card):
+    step = compile_step(name, phase, card)
     return {
         "config": name,
         "phase": phase,
+        "device": card,
         "gpus": step.plan.gpus,
         "kv_tokens": step.plan.kv_tokens,
         "planned_bytes": step.planned_bytes,
         "compiled_bytes": step.compiled_bytes,
-        "temporary_bytes": step.memory.temp_size_in_bytes,
-        "kernels": len(step.kernels),
-        "spill_bytes": sum(kernel.spill_bytes for kernel in step.kernels),
+        "temporary_bytes": step.compiled.temporary_bytes,
+        "kernels": len(step.compiled.kernels),
+        "spill_bytes": sum(kernel.spill_bytes for kernel in step.compiled.kernels),
     }
 
 
+def main(names):
+    asked = [one for one in DEPLOYMENTS if not names or any(":".join(one[:n]) in names for n in (1, 2, 3))]
+    rows = [in_process_of(one[2], figures, *one) for one in asked]
+    print(json.dumps({"rows": rows, "machine": machine.describe()}))
+
+
 if __name__ == "__main__":
-    asked = [one for one in DEPLOYMENTS if not sys.argv[1:] or {one[0], ":".join(one)} & set(sys.argv[1:])]
-    print(json.dumps({"rows": [figures(*one) for one in asked], "machine": machine.describe()}))
+    from tests.kernels import whole_steps  # by its own name, under which another process finds `figures`
+
+    whole_steps.main(sys.argv[1:])

@@ -32,6 +32,11 @@ def require(devices: Sequence[Any], *, interpret: bool) -> None:
             raise OptionError(
                 f"the Pallas kernels need an Ampere GPU or a later one, and the device is {kind}"
             )
+        if cards.Card.of(devices[0]).capability != cards.default().capability:
+            raise OptionError(
+                f"JAX compiles kernels for its default device, and the {kind} is of another kind; "
+                "show it GPUs of one kind, with CUDA_VISIBLE_DEVICES"
+            )
     elif devices[0].platform != "cpu":
         raise OptionError(f"the interpret backend runs on CPUs, and the device is {kind}")
     elif len(devices) > 1:

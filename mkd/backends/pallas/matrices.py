@@ -92,7 +92,8 @@ def _undo_arrange(matrix: Matrix) -> Matrix:
     return matrix.replace(codes=codes, extras=zeros)
 
 
-def _scales(matrix: Matrix) -> Any:
+def scales_of(matrix: Matrix) -> Any:
+    """An arranged matrix's, as the kernels take them."""
     if isinstance(matrix.weight_format, Nvfp4):
         gain = 1 / matrix.arrays["divisor"] if matrix.gain is None else matrix.gain
         return matrix.scales, gain[..., 0, 0]
@@ -145,7 +146,7 @@ def _experts(
     if len(x) > MOST_TOKENS or any(map(_on_fp8_cores, matrices)) or _block_rows(first[-1]) != block_rows[0]:
         local_rows = ceil_div(chosen.size * down.shape[0], count)
         return _sorted_experts(x, first, second, chosen, gate_weights, local_rows, interpret)
-    *gate_up, down_stack = ((matrix.codes, _scales(matrix)) for matrix in matrices)
+    *gate_up, down_stack = ((matrix.codes, scales_of(matrix)) for matrix in matrices)
     options = {"block_rows": block_rows, "all_experts": count, "interpret": interpret}
     return launch(decode_experts, x, gate_up, down_stack, chosen, gate_weights, **options)
 
@@ -179,7 +180,7 @@ def _sorted_experts(
 def _multiply(kernel: Callable[..., Array], x: Array, matrix: Matrix, *more: Array, interpret: bool) -> Array:
     matrix = arrange(matrix)
     return launch(
-        kernel, x, matrix.codes, _scales(matrix), *more, block_rows=_block_rows(matrix), interpret=interpret
+        kernel, x, matrix.codes, scales_of(matrix), *more, block_rows=_block_rows(matrix), interpret=interpret
     )
 
 

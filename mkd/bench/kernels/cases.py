@@ -9,6 +9,9 @@ from typing import Literal
 
 from mkd.bench import shapes
 
+# An H100 also runs their kernels, which multiply with mma and copy with cp.async.
+OLDER_CARDS = {"sm_89": (8, 9), "sm_80": (8, 0)}
+
 
 @dataclass(frozen=True)
 class Card:
@@ -101,6 +104,7 @@ class Steps:
     prompt: int = 2048  # also the context of each decoded row
     rows: tuple[int, ...] = (1, 32)
     steps: int = 64  # timed
+    as_card: str | None = None  # of `OLDER_CARDS`, whose kernels it runs
 
 
 Kernel = Matmul | Attention | Experts | Indexer | FewRows | Norm | Routing
@@ -128,6 +132,7 @@ PARTS: dict[str, dict[str, Case]] = {
     "decode-matmul": {
         "dense-int4-1": Matmul("int4", 1, (18432, 7168)),
         "dense-int4-16": Matmul("int4", 16, (18432, 7168)),
+        "dense-nvfp4-1": Matmul("nvfp4", 1, (18432, 7168)),
         "dense-fp8-16": Matmul("fp8", 16, (12288, 6144)),
         "kimi-bf16-32": FewRows(32, (2112, 7168)),
         "granite-head-fp8-1": Matmul("fp8", 1, (49280, 1024)),
@@ -159,6 +164,7 @@ PARTS: dict[str, dict[str, Case]] = {
     },
     "steps": {
         "granite": Steps(shapes.GRANITE),
+        "granite-as-sm_89": Steps(shapes.GRANITE, as_card="sm_89"),
         "granite-xla": Steps(shapes.GRANITE, use_kernels=False),
     },
     "large-steps": {

@@ -4,6 +4,8 @@ Each figure is printed as a line of JSON as soon as it is known, with the riskie
 compiled and checked it prints `READY`, and times nothing until its standard input ends.
 """
 
+import contextlib
+import dataclasses
 import functools
 import json
 import sys
@@ -20,6 +22,7 @@ from mkd.bench.kernels import cases, peers, workloads
 from mkd.bench.kernels.process import READY
 from mkd.bench.kernels.timing import Timer
 from mkd.bench.workload import Load
+from pallas_kernels import cards
 
 Figures = dict[str, Any]
 Timing = Callable[[], Figures | float]
@@ -30,7 +33,7 @@ _TOLERANCE = 0.02
 
 def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
     mkd.backends.resolve("interpret" if timer.rehearse else "pallas", jax.devices()[:1])
-    yield {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    yield {"device": jax.devices()[0].device_kind, "kernels": str(cards.current()), "jax": jax.__version__}
     yield {"usable_bytes": (jax.devices()[0].memory_stats() or {}).get("bytes_limit")}
     words = jax.random.bits(jax.random.key(0), (case.copy_bytes // 4,))
     yield {"copy_bytes_per_second": 2 * words.nbytes / timer.rotated(jnp.invert, (words,), words.nbytes)}
@@ -60,11 +63,16 @@ def kernel(case: cases.Kernel, timer: Timer, brief: bool) -> Iterator[Figures]:
         ", ".join(f"{name}={value}" for name, value in options.items()): _forgiving(checked, options)
         for options in work.sweep[: 0 if brief else 1 if timer.rehearse else None]
     }
+    older = {}
+    if cards.current().is_hopper:
+        for name in list(cases.OLDER_CARDS)[: 1 if brief or timer.rehearse else None]:
+            with _as_card(name):
+                older[name] = _forgiving(checked, {})
     _wait_for_the_device()
     yield _attempt(default)
     yield {"xla": _attempt(plain)}
     present = {} if brief else peers.present(case, timer, work.bytes_read)
-    for kind, timings in (("sweep", others), ("peers", present)):
+    for kind, timings in (("older_cards", older), ("sweep", others), ("peers", present)):
         figures = {}
         for name, timing in timings.items():
             figures[name] = _attempt(timing)
@@ -95,6 +103,16 @@ def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
             "prefill": figures["prefill_tok_s"],
         }
         yield {"tokens_per_second": rates}
+
+
+def _as_card(name: str | None) -> contextlib.AbstractContextManager[None]:
+    """The kernels of an older card, on this one's multiprocessors."""
+    if name is None:
+        return contextlib.nullcontext()
+    here = cards.current()
+    return cards.targeting(
+        dataclasses.replace(here, capability=min(cases.OLDER_CARDS[name], here.capability))
+    )
 
 
 def _wait_for_the_device() -> None:
@@ -131,8 +149,9 @@ def main(name: str, *flags: str) -> None:
         measured = steps(case, timer)
     else:
         measured = kernel(case, timer, brief="--brief" in flags)
-    for figures in measured:
-        print(json.dumps(figures), flush=True)
+    with _as_card(case.as_card if isinstance(case, cases.Steps) else None):
+        for figures in measured:
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,9 @@ def _add_share_of_limit(result: Report, card: Report) -> None:
 
 
 def has_failures(report: Report) -> bool:
-    return any("failure" in result for result in (report["card"], *report["cases"].values()))
+    results = [report["card"], *report["cases"].values()]
+    results += [older for result in results for older in result.get("older_cards", {}).values()]
+    return any("failure" in result for result in results)
 
 
 def as_text(report: Report) -> str:
@@ -92,6 +94,10 @@ def _describe(result: Report) -> Iterator[str]:
         yield f"kernel {result['seconds'] * 1e6:,.1f} us, error {result['error']:.1e}"
     if "bound" in result:
         yield f"{result['share_of_limit']:.0%} of the {result['bound']} limit"
+    for name, older in result.get("older_cards", {}).items():
+        yield f"as {name}: " + (
+            f"FAILED: {older['failure']}" if "failure" in older else f"{older['seconds'] * 1e6:,.1f} us"
+        )
     others = {"XLA": {"": result.get("xla", {})}, "best of the sweep": result.get("sweep", {})}
     for label, entries in (others | {"fastest peer": result.get("peers", {})}).items():
         if times := [(entry["seconds"], name) for name, entry in entries.items() if "seconds" in entry]:

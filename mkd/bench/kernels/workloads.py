@@ -13,8 +13,10 @@ from jax import Array
 
 import pallas_kernels as kernels
 from mkd import config
-from mkd.backends import hopper, xla
+from mkd.backends import pallas, xla
 from mkd.backends.deferred import StackedVector, Sum
+from mkd.backends.pallas.attention import page_layout
+from mkd.backends.pallas.matrices import arrange, scales_of
 from mkd.base.arithmetic import ceil_div
 from mkd.bench.kernels.cases import Attention, Experts, FewRows, Indexer, Kernel, Matmul, Norm, Routing
 from mkd.formats import Matrix, Pages, Rows, Selected, kv_format, quantize
@@ -81,7 +83,7 @@ def _matmul(case: Matmul, interpret: bool) -> Workload:
     *stack, n, k = case.shape
     x = _normal(0, case.rows, k).astype(jnp.bfloat16)
     matrix = _random_matrix(1, case.shape, case.format)
-    arranged = jax.jit(hopper.arrange)(matrix)
+    arranged = jax.jit(arrange)(matrix)
     experts = (jnp.asarray(routing(case)),) if stack else ()
 
     def plain(x: Array, matrix: Matrix) -> Array:
@@ -121,7 +123,7 @@ def _matmul(case: Matmul, interpret: bool) -> Workload:
     rounded = round_activations(x.astype(jnp.float32), case.activations)
     return Workload(
         kernel=functools.partial(kernel, interpret=interpret),
-        operands=(x, arranged.codes, arranged.scales, *experts),
+        operands=(x, arranged.codes, scales_of(arranged), *experts),
         sweep=[{"tiling": dataclasses.replace(default, **change)} for change in changes],
         plain=plain,
         plain_operands=(x, matrix),
@@ -141,11 +143,11 @@ def _experts(case: Experts, interpret: bool) -> Workload:
         for seed, (n, k) in enumerate([(width, hidden), (width, hidden), (hidden, width)], start=1)
     ]
     gate_up = jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=1), gate, up)
-    stacks = [(stack.codes, stack.scales) for stack in map(jax.jit(hopper.arrange), (gate_up, down))]
+    stacks = [(stack.codes, stack.scales) for stack in map(jax.jit(arrange), (gate_up, down))]
     stored = sum(leaf.nbytes for leaf in jax.tree.leaves(matrices))
     return Workload(
         kernel=functools.partial(decode_experts, interpret=interpret),
-        operands=(x, *stacks, *routed),
+        operands=(x, stacks[:1], stacks[1], *routed),
         sweep=[{"splits": splits} for splits in (1, 2, 4, 8)],
         plain=xla.experts,
         plain_operands=(x, *matrices, *routed),
@@ -203,7 +205,7 @@ def _norm(case: Norm, interpret: bool) -> Workload:
 
     residual = _normal(0, case.rows, case.width)
     return _on_the_same_operands(
-        functools.partial(normed, functools.partial(hopper.add_norm, interpret=interpret)),
+        functools.partial(normed, functools.partial(pallas.add_norm, interpret=interpret)),
         functools.partial(normed, xla.add_norm),
         (residual, _normal(1, 1, *residual.shape), _normal(2, 1, case.width)),
         flops=5 * residual.size,
@@ -217,7 +219,7 @@ def _routing(case: Routing, interpret: bool) -> Workload:
         return route(logits, None, shape, first, case.experts)[1]
 
     return _on_the_same_operands(
-        functools.partial(weights, functools.partial(hopper.route, interpret=interpret)),
+        functools.partial(weights, functools.partial(pallas.route, interpret=interpret)),
         functools.partial(weights, xla.route),
         (_normal(0, 1, case.rows, case.experts), jnp.zeros(case.rows, jnp.int32)),
         flops=case.rows * case.experts * case.top_k,
@@ -251,7 +253,7 @@ def _attention(case: Attention, interpret: bool) -> Workload:
     q = _normal(0, case.rows, queries, case.heads, case.width).astype(jnp.bfloat16)
 
     def random_pages(seed: int, name: str) -> Pages:
-        dtype, transposed = hopper.page_layout(name, kv_format(case.format))
+        dtype, transposed = page_layout(name, kv_format(case.format))
         codes = _normal(seed, table.size, case.kv_heads, PAGE_TOKENS, case.width).astype(dtype)
         pages = Pages({"codes": codes}, kv_format(case.format), 1, transposed)
         return pages.replace(arrays=pages.orient(pages.arrays))

@@ -1,1 +1,1 @@
-"""What a decode step launches on Hopper GPUs, read from the compiler on a machine that has none."""
+"""What a decode step launches on a GPU, read from the compiler on a machine that has none."""

@@ -69,6 +69,7 @@ def launches(
     """Unless `whole`, a step's counts are extrapolated, with any dense layer counted as one with experts."""
     return {
         "precision": deployment.precision.as_text(),
+        "device": deployment.device,
         "gpus": deployment.gpus,
         "backend": deployment.backend,
         "context": deployment.context,
