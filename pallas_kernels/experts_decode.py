@@ -205,7 +205,9 @@ def _gate_and_up(
     tiling = choose_expert_tiling(rows, max(stacks, key=lambda stack: stack.bits).codes, 2)
     n_tiles = width // _TILE_N
     k_tiles = pl.cdiv(x.shape[1], tiling.tile_k)
-    to_fill = 2 * cards.current().multiprocessors // (busy * n_tiles)
+    # A split costs a launch, so it is for when a quarter of the multiprocessors would have no work.
+    filled = busy * n_tiles / cards.current().multiprocessors
+    to_fill = int(2 / filled) if filled < 0.75 else 1
     wanted = splits or min(to_fill, k_tiles // _FEWEST_STEPS, _MOST_SPLITS)
     steps = pl.cdiv(k_tiles, max(wanted, 1))
     splits = pl.cdiv(k_tiles, steps)

@@ -1,6 +1,6 @@
 """Compiles a model's whole step for its GPUs, with no GPU and no weights, beside what the planner expects.
 
-`JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [CONFIG[:PHASE[:CARD]] ...]` prints the docs' figures as JSON.
+`JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [CONFIG[:PHASE[:CARD]] ...]` prints the docs' figures.
 """
 
 import itertools

@@ -1,1 +1,1 @@
-"""Checks and times the Hopper kernels on random data. `runner.run` is the entry point."""
+"""Checks and times the Pallas kernels on random data. `runner.run` is the entry point."""
