@@ -75,12 +75,15 @@ def from_words(
     )
 
 
+def array_type(shape: tuple[int, ...], dtype: Any, layout: Any = plgpu.Layout.WGMMA) -> Any:
+    """The type of an `inline_mgpu` result."""
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), layout)
+
+
 def relabel(tile: jax.Array, layout: Any, new_layout: Any) -> jax.Array:
     """The same registers in the same order, taken to be in another layout. It costs nothing."""
 
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, new_layout)
-    )
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=array_type(tile.shape, tile.dtype, new_layout))
     def relabelled(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         new = new_layout.to_mgpu()
         registers = array.registers.reshape(new.registers_shape(tile.shape))

@@ -94,9 +94,7 @@ def values(page: Ref, left: int, count: int) -> jax.Array:
 def _loaded(load: Callable[..., Iterator[ir.Value]], page: Ref, shape: tuple[int, int]) -> jax.Array:
     dtype = compute_dtype(page)
 
-    @plgpu.inline_mgpu(
-        arg_types=(inline.swizzled_type(page),), return_type=plgpu.ShapeDtypeStruct(shape, dtype, WGMMA)
-    )
+    @plgpu.inline_mgpu(arg_types=(inline.swizzled_type(page),), return_type=inline.array_type(shape, dtype))
     def run(_: Any, memory: ir.Value) -> mgpu.FragmentedArray:
         words = load(SharedTile(memory), inline.thread() >> 5, inline.thread() & 31)
         return inline.from_words(list(words), shape, dtype)

@@ -28,9 +28,7 @@ def widen_fp8(codes: jax.Array, dtype: Any, layout: Any = WGMMA) -> jax.Array:
     if cards.current().has_fp8:
         return codes.astype(dtype)
 
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(codes.shape, jnp.float16, layout)
-    )
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=inline.array_type(codes.shape, jnp.float16, layout))
     def widen(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = [_fp8_pair_from_bits(bits, 0, 1) for bits in inline.words_of(array)]
         return inline.from_words(pairs, codes.shape, jnp.float16, array.layout)
@@ -47,9 +45,7 @@ def widen_bytes(tile: Ref) -> jax.Array:
     if cards.current().capability >= (9, 0):
         return codes.astype(jnp.bfloat16)
 
-    @plgpu.inline_mgpu(
-        arg_types=(WGMMA,), return_type=plgpu.ShapeDtypeStruct(codes.shape, jnp.bfloat16, WGMMA)
-    )
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=inline.array_type(codes.shape, jnp.bfloat16))
     def widen(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         # 128 plus the low seven bits, less 128, or less 256 if the sign bit is set.
         text = f"""{{
@@ -79,7 +75,7 @@ def widen_nibbles(tile: Ref, is_e2m1: bool) -> jax.Array:
     layout = plgpu.Layout.MMA_LHS(tile.dtype)  # the four lanes of a row have four words in turn
     text_of = _e2m1_pair if is_e2m1 else _int4_pair
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, WGMMA))
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=inline.array_type(shape, jnp.bfloat16))
     def widen(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = [
             inline.ptx(text_of(nibble), word, results=1)[0]

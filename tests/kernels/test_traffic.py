@@ -4,21 +4,26 @@ The emulator shows that the kernels ask for each of those once. Whatever else mo
 launch leaves for another, and the compiled program lists them all.
 """
 
-from tests.kernels.harness import OLDER_CARDS  # isort: skip
+from tests.kernels.harness import OLDER_CARDS, run_emulated_on  # isort: skip
 
+import collections
 import functools
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from pallas_kernels import paged_attention
 from pallas_kernels.experts_decode import decode_experts
+from tests.emulator.memory import GlobalMemory, buffer_address
 from tests.kernels import test_decode_experts
-from tests.kernels.attention_cases import FP8
+from tests.kernels.attention_cases import FP8, indices, random_cache, random_queries
 from tests.kernels.compiling import compile_for
+from tests.kernels.matmul_cases import random_weights
 
 EXPERTS, TOP_K, WIDTH, HIDDEN = 128, 8, 768, 2048
 HEADS, KV_HEADS, HEAD_DIM, CONTEXT = 32, 4, 128, 4096

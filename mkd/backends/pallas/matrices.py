@@ -58,7 +58,7 @@ def arrange(matrix: Matrix) -> Matrix:
         zeros = jax.tree.map(lambda zeros: kernels.arrange_scales(zeros.astype(jnp.int8) - 8), matrix.extras)
         matrix = matrix.replace(codes=codes, extras=zeros)
     elif isinstance(format, Nvfp4):
-        scales = lax.bitcast_convert_type(matrix.scales, jnp.float8_e4m3fn)
+        scales = lax.bitcast_convert_type(matrix.arrays["scales"], jnp.float8_e4m3fn)
         matrix = matrix.replace(codes=_permuted(matrix.codes, interleave), scales=scales)
     else:
         raise Declined(f"it has no {format} kernels")
@@ -83,7 +83,9 @@ def _undo_arrange(matrix: Matrix) -> Matrix:
         codes = refusing_gradients(matrix.codes, "FP8 codes have no gradient; see mkd.formats.quantize")
         return matrix.replace(codes=lax.bitcast_convert_type(codes, jnp.uint8))
     if isinstance(matrix.weight_format, Nvfp4):
-        scales = refusing_gradients(matrix.scales, "FP8 scales have no gradient; see mkd.formats.quantize")
+        scales = refusing_gradients(
+            matrix.arrays["scales"], "FP8 scales have no gradient; see mkd.formats.quantize"
+        )
         bits = lax.bitcast_convert_type(scales, jnp.uint8)
         return matrix.replace(codes=_permuted(matrix.codes, deinterleave), scales=bits)
     is_four_bit = isinstance(matrix.weight_format, FourBit)
