@@ -74,6 +74,10 @@ class Backend:
     arrange: Callable[[Matrix], Matrix] = keep_plain
     # The built-in backends set these.
     fused: Fused | None = None
+    # `(q, latents, factors, k_up, v_up, rows, scale)`: latent attention and both its up-projections, for long
+    # chunks. `q` is [rows, queries, heads, nope + rope], and the result [rows, queries, heads, value]. Each
+    # latent is what the pages hold, times the `factors` of its columns unless those are None.
+    attend_expanded: Callable[..., Array] | None = None
     traits: Traits = dataclasses.field(default_factory=Traits)
     require: Callable[[Sequence[Any]], None] = runs_anywhere  # raises OptionError for other devices
     # `replace` sets these.
@@ -102,7 +106,8 @@ class Backend:
         settable = [field.name for field in dataclasses.fields(self) if field.name not in ("base", "changed")]
         validate.known_names("part of a backend", changes, settable)
         for name, value in changes.items():
-            if callable(getattr(self, name)) and not callable(value):
+            may_be_none = name == "attend_expanded" and value is None
+            if callable(getattr(self, name)) and not callable(value) and not may_be_none:
                 raise OptionError(f"a backend's {name} must be a function, not {value!r}")
         options = changes.get("attention_options", ())
         if not isinstance(options, set | frozenset | list | tuple):
@@ -136,6 +141,7 @@ def _dependent_parts(backend: Backend) -> list[tuple[str, set[str], Any]]:
         ("experts", {"matmul"}, partial(composed.experts_by_tiles, backend.matmul)),
         ("arrange", {"matmul", "experts"}, keep_plain),
         ("fused", {"matmul", "experts"}, None),
+        ("attend_expanded", {"matmul", "attend"}, None),
         ("attention_options", {"attend"}, frozenset()),
         ("add_norm", {"rms_norm"}, partial(composed.add_then_norm, backend.rms_norm)),
         ("route", {"exp", "row_sum"}, partial(composed.route_by_sorting, backend.exp, backend.row_sum)),

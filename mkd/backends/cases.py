@@ -14,7 +14,7 @@ from mkd.backends.backend import Backend, Declined
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.joining import can_join, join
 from mkd.base.arithmetic import ceil_div
-from mkd.config import Experts, Indexer
+from mkd.config import Experts, Indexer, LatentAttention
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Selected, WeightFormat, quantize
 from mkd.formats.kv_transform import RotatingCentre
@@ -27,6 +27,7 @@ _SAMPLE_TOKENS = {False: (5, 16, 32, 64, 256), True: (5, 20, 40, 80, 256)}  # by
 _WIDE_SAMPLES = {False: ((64, 65536), (2048, 4096)), True: ((64, 16384), (1024, 4096))}  # tokens and N
 _SPLIT_COLUMNS = 2048  # enough for blocks to share the sum
 _LONG_PREFILL = 256
+_EXPANDED_START = 2000  # so that a chunk runs past the tokens that are expanded at once
 _SAMPLE_TOP_K, _SAMPLE_INDEXED = 100, 4200  # tokens; the second is more than the kernel ranks at once
 
 
@@ -177,6 +178,45 @@ class AttentionCase:
 
 
 @dataclass(frozen=True)
+class ExpansionCase:
+    """Latent attention with its up-projections, which a backend may run over expanded keys and values."""
+
+    format: KvFormat
+    heads: int
+    shape: LatentAttention
+    page_size: int
+    queries: int = _LONG_PREFILL
+
+    def __str__(self) -> str:
+        return f"{self.format} expanded latent attention"
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return 2, self.queries, self.heads, self.shape.value_dim
+
+    def samples(self) -> tuple["ExpansionCase"]:
+        return (self,)
+
+    def run(self, backend: Backend, random: Random | None) -> Array:
+        """Both rows are long, since a short one's large outputs would hide the other's errors."""
+        draw, shape, rank = random or _zeros, self.shape, self.shape.kv_rank
+        width = ceil_div(_EXPANDED_START + self.queries, self.page_size)
+        table = jnp.arange(2 * width, dtype=jnp.int32)[::-1].reshape(width, 2).T
+        rows = Rows(table, jnp.int32([_EXPANDED_START, _EXPANDED_START // 4]), jnp.int32([self.queries, 1]))
+        held = draw(table.size * self.page_size, 1, rank + shape.rope_dim)
+        latents = _pages_holding(held, "latents", self.format, self.page_size, backend)
+        k_up = quantize(draw(self.heads, rank, shape.nope_dim) * rank**-0.5, "bf16")
+        v_up = quantize(draw(self.heads, shape.value_dim, rank), "bf16")
+        q = draw(*self.result_shape[:3], shape.nope_dim + shape.rope_dim)
+        scale = q.shape[-1] ** -0.5
+        if backend.attend_expanded:
+            return backend.attend_expanded(q, latents, None, k_up, v_up, rows, scale)
+        moved = jnp.einsum("rthd,hcd->rthc", q[..., : shape.nope_dim], k_up.dequantize(), precision="highest")
+        mixed = attend(jnp.concatenate([moved, q[..., shape.nope_dim :]], -1), latents, rank, rows, scale)
+        return jnp.einsum("rthc,hdc->rthd", mixed, v_up.dequantize(), precision="highest")
+
+
+@dataclass(frozen=True)
 class SelectionCase:
     """An indexer's choice of tokens."""
 
@@ -264,7 +304,7 @@ class NormCase:
         return jnp.stack(backend.add_norm(draw(5, self.width), update, 0.5, gain, 0.1))
 
 
-Case = MatrixCase | AttentionCase | SelectionCase | RoutingCase | NormCase
+Case = MatrixCase | AttentionCase | ExpansionCase | SelectionCase | RoutingCase | NormCase
 
 
 def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:

@@ -223,6 +223,6 @@ def _cases(setup: Setup) -> list[Case]:
     attention = dict.fromkeys(
         case_of(Options.page_size, layer)  # the Pallas kernels take no other page size
         for layer in range(setup.config.layers)
-        for case_of in (setup.attention_case, setup.chunk_case)
+        for case_of in (setup.attention_case, setup.chunk_case, setup.expansion_case)
     )
     return [*matrices, *routing, NormCase(setup.config.hidden), *filter(None, attention)]

@@ -10,7 +10,7 @@ from jax import Array, lax
 from mkd.backends import matmul
 from mkd.backends.attention import attend, by_device, merge, with_heads_joined
 from mkd.config import GroupedAttention, LatentAttention
-from mkd.formats import Pages, Rows
+from mkd.formats import Matrix, Pages, Rows
 from mkd.formats.kv_transform import KvTransform
 from mkd.model import indexer
 from mkd.model.context import Context, Saturated
@@ -71,11 +71,7 @@ def latent(
     context: Context,
     shape: LatentAttention,
 ) -> tuple[Array, dict[str, Pages], Saturated, Selection | None]:
-    """Absorbed MLA: queries move into the latent space, so keys and values are never expanded."""
-
-    def per_head(heads: Array, name: str) -> Array:
-        return matmul(heads.swapaxes(0, 1), layer[name]).swapaxes(0, 1)
-
+    """MLA: a token's keys and values are the up-projections of its one cached latent."""
     rank, own_indexer = shape.kv_rank, context.layer_config.indexer
     projected = Projections(x, layer, context.setup)
     if shape.q_rank:
@@ -86,9 +82,7 @@ def latent(
     else:
         q = projected["q"]
     q = q.reshape(len(x), -1, shape.nope_dim + shape.rope_dim)
-    q = jnp.concatenate(
-        [per_head(q[..., : shape.nope_dim], "k_up"), context.rotate(q[..., shape.nope_dim :])], -1
-    )
+    q_plain, q_rotated = q[..., : shape.nope_dim], context.rotate(q[..., shape.nope_dim :])
 
     compressed = projected.normed("kv_down")
     rotated = context.rotate(projected["kv_down"][:, None, rank:])
@@ -104,20 +98,70 @@ def latent(
         if "index_keys" in transforms:
             index_q = transforms["index_keys"].to_queries(index_q)
         selection = indexer.select(x, index_q, layer, cached["index_keys"], context, own_indexer)
-    if "latents" in transforms:
-        q = transforms["latents"].to_queries(q)
+
+    latents, transform = cached["latents"], transforms.get("latents")
+    chunk = context.by_row(x).shape[1]
+    if context.setup.expands(chunk, shape, latents, (layer["k_up"], layer["v_up"])):
+        values = _attend_expanded(q_plain, q_rotated, layer, latents, transform, context)
+    else:
+        values = _attend_absorbed(q_plain, q_rotated, layer, latents, transform, selection, context)
+    values = values.reshape(len(x), -1)
+    context.note(mixed_values=values)
+    return matmul(values, layer["o"]), cached, saturated, selection
+
+
+def _attend_absorbed(
+    q_plain: Array,
+    q_rotated: Array,
+    layer: Layer,
+    latents: Pages,
+    transform: KvTransform | None,
+    selection: Selection | None,
+    context: Context,
+) -> Array:
+    """Queries move into the latent space, so keys and values are never expanded."""
+    q_latent = _per_head(q_plain, layer["k_up"])
+    q = jnp.concatenate([q_latent, q_rotated], -1)
+    if transform:
+        q = transform.to_queries(q)
     rows = _rows(context)
     if selection:
         q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
         rows = rows.replace(selected=selection.tokens)
-    mixed = _attend(q, cached["latents"], rank, rows, context)
-    if "latents" in transforms:
-        mixed = transforms["latents"].undo_mixed(mixed)
+    mixed = _attend(q, latents, q_latent.shape[-1], rows, context)
+    return _values_of(mixed, layer, transform)
+
+
+def _attend_expanded(
+    q_plain: Array,
+    q_rotated: Array,
+    layer: Layer,
+    latents: Pages,
+    transform: KvTransform | None,
+    context: Context,
+) -> Array:
+    """The same result from keys and values, which takes less arithmetic where many queries share them."""
+    q = context.by_row(jnp.concatenate([q_plain, q_rotated], -1))
+    k_up, v_up, scale = layer["k_up"], layer["v_up"], context.setup.config.softmax_scale
+    factors = transform.factors if transform else None
+    values = latents.backend.attend_expanded(q, latents, factors, k_up, v_up, _rows(context), scale)
+    if transform or "key_centre" in layer:  # what every held latent lacks, every mean of them lacks too
+        values += _values_of(jnp.zeros((1, *k_up.shape[:2]), jnp.float32), layer, transform)
+    return values
+
+
+def _values_of(mixed: Array, layer: Layer, transform: KvTransform | None) -> Array:
+    """Each head's values, from its mean of the latents as they are held, [..., heads, rank]."""
+    heads, rank = mixed.shape[-2:]
+    if transform:
+        mixed = transform.undo_mixed(mixed)
     if "key_centre" in layer:  # latents are the values too
         mixed += layer["key_centre"][:rank]
-    values = per_head(mixed.reshape(len(x), -1, rank), "v_up").reshape(len(x), -1)
-    context.note(mixed_values=values)
-    return matmul(values, layer["o"]), cached, saturated, selection
+    return _per_head(mixed.reshape(-1, heads, rank), layer["v_up"])
+
+
+def _per_head(heads: Array, stack: Matrix) -> Array:
+    return matmul(heads.swapaxes(0, 1), stack).swapaxes(0, 1)
 
 
 def _write(

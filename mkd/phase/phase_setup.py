@@ -9,18 +9,21 @@ from jax.sharding import Mesh
 from mkd import backends
 from mkd.backends import Backend, xla
 from mkd.backends.attention import with_a_row_for_each_token
-from mkd.backends.cases import AttentionCase, Case, MatrixCase, NormCase, RoutingCase, obstacle
+from mkd.backends.cases import AttentionCase, Case, ExpansionCase, MatrixCase, NormCase, RoutingCase, obstacle
 from mkd.base.interning import interned
 from mkd.config import DECODE_CHUNK, Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
-from mkd.formats import WeightFormat
+from mkd.formats import KvFormat, Matrix, Pages, WeightFormat
+from mkd.formats.weights import F32
 from mkd.phase.devices import MeshLike, devices_of
 from mkd.phase.sharding import KV_AXIS, fold_mesh, token_ways
 
 # The parts of a backend that each kind of operation uses.
 _MATMUL_PARTS = frozenset({"matmul", "arrange", "fastest_activations"})
 _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
-_ATTENTION_PARTS = frozenset({"write", "attend", "attention_options", "select", "page_layout", "empty"})
+_ATTENTION_PARTS = frozenset(
+    {"write", "attend", "attend_expanded", "attention_options", "select", "page_layout", "empty"}
+)
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
 
@@ -128,6 +131,39 @@ class Setup:
         if self.phase == "prefill" or self.token_ways > 1:
             return None
         return dataclasses.replace(self.attention_case(page_size, layer), queries=DECODE_CHUNK)
+
+    def expansion_case(self, page_size: int, layer: int = 0) -> ExpansionCase | None:
+        shape = self.config.layer_configs[layer].attention
+        if not isinstance(shape, LatentAttention) or not self.backend.attend_expanded:
+            return None
+        return self._expansion_case(self.precision.cached_format(layer, "latents"), shape, page_size)
+
+    def _expansion_case(
+        self, format: KvFormat, shape: LatentAttention, page_size: int
+    ) -> ExpansionCase | None:
+        if self.phase != "prefill" or shape.indexer:
+            return None
+        return ExpansionCase(format.stored_as, self.config.heads // self.mesh.size, shape, page_size)
+
+    def expands(
+        self, chunk: int, shape: LatentAttention, latents: Pages, up_projections: Sequence[Matrix]
+    ) -> bool:
+        """Whether chunks of this length attend over expanded keys and values, and not in the latent space."""
+        expanded_width = shape.nope_dim + shape.value_dim
+        # Products for each cached token and head: those that its expansion costs, and those that it saves.
+        if shape.kv_rank * expanded_width >= chunk * (2 * shape.kv_rank - expanded_width):
+            return False
+        # Otherwise a user's own function, or a precision other than bfloat16, would be passed over.
+        if not all(operand.backend.attend_expanded for operand in (self, latents, *up_projections)):
+            return False
+        if any(matrix.activations != "bf16" or matrix.weight_format == F32 for matrix in up_projections):
+            return False
+        case = self._expansion_case(latents.format, shape, latents.page_size)
+        if case is None or obstacle(case, latents.backend):
+            return False
+        if reason := dict(self.distrusted).get(case):
+            warn_once(f"prefill attends in the latent space, which is slower, and not with {case}: {reason}")
+        return not reason
 
     def matrix_backend(self, uses: Sequence[MatrixUse], name: str) -> Backend:
         """One that takes all of `uses`, which are the matrices of one operation."""
