@@ -29,6 +29,8 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     lacking = rows.options - backend.attention_options
     if declined := sorted(lacking - _COMPOSED):
         raise Declined(f"its attention_options do not include {' or '.join(declined)}")
+    if backend.attend is not backend.root.attend:  # it might change the selection, and pass the rows on
+        rows = rows.replace(has_selected_all=None)
     if "key_centre" in lacking:
         assert isinstance(values, Pages)
         keys, values, rows = _with_key_centre_added(keys, values, rows)
@@ -79,6 +81,7 @@ def attend_by_token(
         )
         return attend(queries, keys, values, own_rows, scale)
 
+    rows = rows.replace(has_selected_all=None)
     row, offset = jnp.divmod(jnp.arange(row_count * chunk, dtype=jnp.int32), chunk)
     is_used = offset < rows.counts[row]
     starts = jnp.where(is_used, rows.starts[row] + offset, 0)

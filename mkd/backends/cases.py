@@ -124,7 +124,9 @@ class AttentionCase:
         if self.indexer:
             shape = self.indexer.heads, self.indexer.head_dim
             selection = SelectionCase(self.second_format or self.format, *shape, self.page_size)
-            return dataclasses.replace(self, indexer=None, second_format=None), selection
+            sparse = dataclasses.replace(self, indexer=None, second_format=None)
+            dense = dataclasses.replace(sparse, is_selected=False, queries=_LONG_PREFILL)
+            return (sparse, selection) if self.queries == 1 else (sparse, selection, dense)
         samples = [self]
         if self.may_be_centred:
             samples.append(dataclasses.replace(self, is_centred=True))
@@ -168,7 +170,11 @@ class AttentionCase:
         if self.is_selected:
             slots = jnp.arange(32 * self.queries, dtype=jnp.int32).reshape(-1, 16) * 7
             used = jnp.int32([16] * self.queries + [3] + [0] * (self.queries - 1))
-            return rows.replace(selected=Selected(slots % (table.size * self.page_size), used))
+            # The second row's query selects all its three tokens.
+            slots = slots.at[self.queries, :3].set(table[1, 0] * self.page_size + jnp.int32([2, 0, 1]))
+            has_all = jnp.zeros((2, self.queries), bool).at[1, 0].set(True)
+            selected = Selected(slots % (table.size * self.page_size), used)
+            return rows.replace(selected=selected, has_selected_all=has_all)
         if self.is_centred:
             shape = self.kv_heads, self.width
             phases, rates = (lax.bitcast_convert_type(draw(*shape), jnp.uint32) * 2**9 for _ in range(2))

@@ -121,6 +121,8 @@ class Rows(struct.PyTreeNode):
     # int32 [rows]: a query sees only so many positions, up to its own. Earlier slots may hold anything.
     windows: Array | None = None
     selected: Selected | None = None  # for latents, in place of `pages`, `starts` and `counts`
+    # A hint for a built-in `attend`. Bool [rows, queries]: which selected every token up to their own.
+    has_selected_all: Array | None = None
     logsumexp: bool = struct.field(pytree_node=False, default=False)  # whether to return that too
     # A hint, which changes no result: the heads were gathered from so many devices, one after another.
     devices: int = struct.field(pytree_node=False, default=1)

@@ -127,7 +127,7 @@ def _attend_absorbed(
     rows = _rows(context)
     if selection:
         q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
-        rows = rows.replace(selected=selection.tokens)
+        rows = rows.replace(selected=selection.tokens, has_selected_all=selection.has_all)
     mixed = _attend(q, latents, q_latent.shape[-1], rows, context)
     return _values_of(mixed, layer, transform)
 

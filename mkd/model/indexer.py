@@ -19,6 +19,7 @@ class Selection(NamedTuple):
 
     tokens: Selected  # of a split cache, this device's
     is_damaged: Array  # bool [tokens]: some score was not a number, or this device took the wrong slots
+    has_all: Array | None = None  # as `Rows.has_selected_all`
 
 
 def keys(projected: Array, layer: Layer, context: Context, shape: Indexer) -> Array:
@@ -40,11 +41,12 @@ def select(
     # The published model also scales these by a positive constant, which cannot change the order.
     head_weights = context.by_row(matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
-    slots, is_damaged = index_keys.backend.select(
-        q, head_weights, index_keys, table.rows.pages, visible, shape.top_k
-    )
+    backend = index_keys.backend
+    slots, is_damaged = backend.select(q, head_weights, index_keys, table.rows.pages, visible, shape.top_k)
     slots, counts = slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel()
     if not context.shard:
-        return Selection(Selected(slots, counts), is_damaged.ravel())
+        # A user's own `select` may leave tokens out even where all would fit.
+        has_all = (visible > 0) & (visible <= shape.top_k) if backend.select is backend.root.select else None
+        return Selection(Selected(slots, counts), is_damaged.ravel(), has_all)
     slots, counts, is_misplaced = context.own_slots(slots, counts, index_keys.page_size)
     return Selection(Selected(slots, counts), is_damaged.ravel() | is_misplaced)

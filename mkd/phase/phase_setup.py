@@ -154,7 +154,8 @@ class Setup:
         if shape.kv_rank * expanded_width >= chunk * (2 * shape.kv_rank - expanded_width):
             return False
         # Otherwise a user's own function, or a precision other than bfloat16, would be passed over.
-        if not all(operand.backend.attend_expanded for operand in (self, latents, *up_projections)):
+        involved = self.backend, latents.backend, *(matrix.backend for matrix in up_projections)
+        if not all(backend.attend_expanded for backend in involved):
             return False
         if any(matrix.activations != "bf16" or matrix.weight_format == F32 for matrix in up_projections):
             return False

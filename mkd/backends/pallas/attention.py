@@ -81,6 +81,8 @@ def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **optio
 def _latent_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> Any:
     if rows.windows is not None:
         raise Declined("its latent kernels take no window")
+    if rows.selected and rows.has_selected_all is not None and q.shape[1] > 1 and not rows.logsumexp:
+        return _partly_dense_attention(q, latents, rows, **options)
     if rows.selected:
         options["with_log_totals"] = rows.logsumexp
         return _by_query(kernels.selected_attention, q, latents, *rows.selected, **options)
@@ -93,6 +95,17 @@ def _latent_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> A
     q = by_device(q, rows.devices)
     results = launch(kernels.latent_share_attention, q, latents, rows.pages, _lengths(rows), **options)
     return jax.tree.map(with_heads_joined, results)
+
+
+def _partly_dense_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> Array:
+    """Queries that selected all they can see share whole pages. Only the others gather their tokens."""
+    assert rows.selected and rows.has_selected_all is not None
+    is_dense = rows.has_selected_all
+    dense_counts = jnp.where(is_dense, jnp.arange(1, q.shape[1] + 1, dtype=jnp.int32), 0).max(axis=1)
+    dense = _latent_attention(q, latents, Rows(rows.pages, rows.starts, dense_counts), **options)
+    sparse_counts = jnp.where(is_dense.ravel(), 0, rows.selected.counts)
+    sparse = _by_query(kernels.selected_attention, q, latents, rows.selected.slots, sparse_counts, **options)
+    return jnp.where(is_dense[..., None, None], dense, sparse)
 
 
 def _by_query(kernel: Callable[..., Any], q: Array, *operands: Any, **options: Any) -> Any:
