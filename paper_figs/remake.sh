@@ -50,6 +50,8 @@ cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 soak() { (cd "$here/.." && python -m tests.churn); }
 
 launches_granite() { mkd bench launches granite --whole --json; }
+launches_qwen3_a100() { mkd bench launches qwen3-30b --device a100 --whole --json; }
+launches_qwen3_l4() { mkd bench launches qwen3-30b --device l4 --whole --json; }
 launches_kimi() { mkd bench launches kimi-k2.6 --whole --json; }
 launches_glm() { mkd bench launches glm-5.2 --whole --json; }
 launches_kimi_split() { mkd bench launches kimi-k2.6 --kv-sharding tokens --whole --json; }

@@ -14,6 +14,7 @@ CASES = [
     (matmul, "int4-128", 1, (49280, 1024)),
     (matmul, "int4-32", 16, (18432, 7168)),
     (matmul, "int4-32", 4096, (18432, 7168)),
+    (matmul, "nvfp4", 16, (18432, 7168)),
     (matmul, "fp8-128", 16, (12288, 6144)),
     (grouped_matmul, "int4-32", 8, (32, 512, 1024)),
     (grouped_matmul, "int4-128", 512, (128, 768, 2048)),
@@ -26,7 +27,7 @@ CASES = [
 
 
 def byte_count(array):
-    return 0 if array is None else array.size * jax.dtypes.itemsize_bits(array.dtype) // 8
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(array))
 
 
 def rounded_up(value, step):
@@ -53,7 +54,7 @@ def minimum_and_moved_bytes(kernel, x, weights, scales):
     if grouped or quantizes_x or read_rows != m:
         arranged_rows = STRIP_ROWS * (used + (m - used) // STRIP_ROWS) if grouped else read_rows
         moved += (arranged_rows + read_rows) * row_bytes
-    written_rows = used * rounded_up(m / used, tiling.tile_m) if grouped else read_rows
+    written_rows = used * rounded_up(m / used, tiling.tile_m) if grouped else rounded_up(m, tiling.tile_m)
     if grouped or splits > 1 or written_rows != m:
         moved += splits * (written_rows + m) * 4 * n
     return minimum, moved

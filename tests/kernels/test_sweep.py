@@ -4,7 +4,7 @@ Each case is one of the kernels' own tests. It keeps what decides the compiled c
 as it can be while it still has a short last tile and refills its stages.
 """
 
-from tests.kernels.harness import run_emulated  # isort: skip
+from tests.kernels.harness import OLDER_CARDS, run_emulated_on  # isort: skip
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ import pytest
 
 import mkd
 from mkd.bench import shapes
+from mkd.bench.launches.target import lowering_for
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.phase.phase_setup import Setup
@@ -50,6 +51,13 @@ ODD_SHAPES = [(64, 1024), (256, 64), (256, 128), (256, 576), (256, 1408)]
 PAGE_TYPES = pytest.mark.parametrize("dtype", [FP8, BF16], ids=["fp8", "bf16"])
 
 
+@pytest.fixture(params=["h100", *OLDER_CARDS])
+def run(request):
+    """The choosers too are asked for this card."""
+    with lowering_for(request.param):
+        yield run_emulated_on[request.param]
+
+
 @functools.cache
 def model_shapes():
     """Of every matrix and stack of experts in Granite, Qwen3-30B, Kimi and GLM, on 1 GPU and on 8."""
@@ -59,7 +67,7 @@ def model_shapes():
         for gpus in {1, shapes.SERVED_ON.get(name, (1,))[0]}:
             mesh = fold_mesh(jax.devices("cpu")[:gpus], config)
             weights = abstract_weights(Setup(config, "decode", precision, mesh, mkd.backends.get("pallas")))
-            found |= {m.codes.sharding.shard_shape(m.codes.shape) for _, m in weights.matrices()}
+            found |= {m.codes.sharding.shard_shape(m.shape) for _, m in weights.matrices()}
     return sorted(found)
 
 
@@ -68,7 +76,7 @@ def abstract(weight_format, shape):
 
 
 def takes(weight_format, shape):
-    is_four_bit = FORMATS[weight_format][0] == jax.numpy.int4
+    is_four_bit = jax.dtypes.itemsize_bits(FORMATS[weight_format][0]) == 4
     return not (shape[-2] % 32 or shape[-1] % 64 or (is_four_bit and shape[-1] % FORMATS[weight_format][3]))
 
 
@@ -93,37 +101,35 @@ def weight_only_cases(weight_format):
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
-def test_weight_only_matmul_tilings(weight_format, subtests):
+def test_weight_only_matmul_tilings(run, weight_format, subtests):
     # Dense and grouped calls share the kernel's loop, so they take turns.
     for turn, (k, tiling) in enumerate(weight_only_cases(weight_format), list(FORMATS).index(weight_format)):
         rows, n = tiling.tile_m + 1, tiling.tile_n + 32
         with subtests.test(k=k, tiling=tiling, is_grouped=bool(turn % 2)):
             if turn % 2:
                 test_weight_only_matmul.test_grouped_matmul_matches_float64_with_nan_in_all_that_is_unused(
-                    run_emulated, weight_format, [-1] + [3] * rows, tiling, n, k
+                    run, weight_format, [-1] + [3] * rows, tiling, n, k
                 )
             else:
-                test_weight_only_matmul.test_matmul_matches_float64(
-                    run_emulated, weight_format, rows, n, k, tiling
-                )
+                test_weight_only_matmul.test_matmul_matches_float64(run, weight_format, rows, n, k, tiling)
 
 
 @pytest.mark.parametrize("weight_format", ["fp8-64", "fp8-128"])
 @pytest.mark.parametrize("k", [64, 768, 832])
-def test_fp8_matmul_tilings(weight_format, k, subtests):
+def test_fp8_matmul_tilings(run, weight_format, k, subtests):
     tilings = {choose_fp8_tiling(rows, abstract(weight_format, s)) for s in model_shapes() for rows in ROWS}
     for tiling in sorted(tilings, key=repr):
         rows, n, tiling = tiling.tile_m + 1, tiling.tile_n + 32, dataclasses.replace(tiling, blocks=3)
         with subtests.test(tiling=tiling, is_grouped=False):
-            test_fp8_matmul.test_fp8_matmul_matches_float64(run_emulated, weight_format, rows, n, k, tiling)
+            test_fp8_matmul.test_fp8_matmul_matches_float64(run, weight_format, rows, n, k, tiling)
         with subtests.test(tiling=tiling, is_grouped=True):
             test_fp8_matmul.test_grouped_fp8_matmul_matches_float64_with_nan_in_all_that_is_unused(
-                run_emulated, {-1: 1, 3: rows}, tiling, weight_format, n, k
+                run, {-1: 1, 3: rows}, tiling, weight_format, n, k
             )
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
-def test_decode_experts_tilings(weight_format, subtests):
+def test_decode_experts_tilings(run, weight_format, subtests):
     bits = jax.dtypes.itemsize_bits(FORMATS[weight_format][0])
     for turn, rows in enumerate(range(8, MOST_TOKENS + 1, 8), list(FORMATS).index(weight_format)):
         # The four models' matrices are all at least one whole tile wide, and so all get the same tiling.
@@ -137,80 +143,76 @@ def test_decode_experts_tilings(weight_format, subtests):
         assert not others and choose_expert_tiling(rows, abstract(weight_format, (2, 64, width)), 2) == tiling
         with subtests.test(rows=rows, splits=splits):
             test_decode_experts.test_matches_float64_with_nan_in_an_unused_expert(
-                run_emulated, weight_format, hidden, width, [[0]] * (rows - 3), splits, count=2
+                run, weight_format, hidden, width, [[0]] * (rows - 3), splits, count=2
             )
 
 
 @pytest.mark.parametrize("weight_format", [name for name in FORMATS if name.count("-") < 2])
-def test_decode_experts_narrower_than_a_tile(weight_format, subtests):
+def test_decode_experts_narrower_than_a_tile(run, weight_format, subtests):
     for (hidden, width), rows in itertools.product([(64, 192), (128, 384)], [1, MOST_TOKENS]):
         if takes(weight_format, (width, hidden)):
             with subtests.test(hidden=hidden, width=width, rows=rows):
                 test_decode_experts.test_matches_float64_with_nan_in_an_unused_expert(
-                    run_emulated, weight_format, hidden, width, [[2, 0]] * rows, None
+                    run, weight_format, hidden, width, [[2, 0]] * rows, None
                 )
 
 
 @pytest.mark.parametrize("count", [3, 32, 48, 60, 128, 160, 256, 384])
-def test_decode_experts_lists_any_number(count):
+def test_decode_experts_lists_any_number(run, count):
     chosen = np.random.default_rng(0).integers(2, count, (2, 8))
     test_decode_experts.test_matches_float64_with_nan_in_an_unused_expert(
-        run_emulated, "int4-32", 64, 64, chosen, None, count
+        run, "int4-32", 64, 64, chosen, None, count
     )
 
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("rows", [1, 7, 8, 17, 32])
-def test_few_rows_matmul_tilings(rows, exact, subtests):
+def test_few_rows_matmul_tilings(run, rows, exact, subtests):
     for k in range(64, 513, 64):
         assert matmul_few_rows.suits(np.zeros((rows, 1, k)), np.zeros((1, 64, k)), exact)
         with subtests.test(k=k):
-            test_few_rows_matmul.test_matches_float64(run_emulated, rows, (1, 128, k), exact)
+            test_few_rows_matmul.test_matches_float64(run, rows, (1, 128, k), exact)
 
 
 @PAGE_TYPES
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("group", [1, 2, 8, 12, 16])
-def test_grouped_attention(dtype, head_dim, group):
-    test_decode_attention.test_matches_float64(run_emulated, dtype, np.float32, group, 1, head_dim, (330,), 1)
-    test_prefill_attention.test_matches_float64(
-        run_emulated, dtype, (1, 16, group, head_dim), 1, (320,), (9,), 1
-    )
+def test_grouped_attention(run, dtype, head_dim, group):
+    test_decode_attention.test_matches_float64(run, dtype, np.float32, group, 1, head_dim, (330,), 1)
+    test_prefill_attention.test_matches_float64(run, dtype, (1, 16, group, head_dim), 1, (320,), (9,), 1)
 
 
 @PAGE_TYPES
 @pytest.mark.parametrize(
     ("width", "value_width"), [(w, v) for w in range(128, 577, 64) for v in (64, 128, 256, 512) if v <= w]
 )
-def test_latent_attention_widths(dtype, width, value_width, subtests):
+def test_latent_attention_widths(run, dtype, width, value_width, subtests):
     sizes = width, value_width
     with subtests.test("decode"):
-        test_latent_attention.test_decode_matches_float64(run_emulated, dtype, 8, *sizes, (130,), 1)
+        test_latent_attention.test_decode_matches_float64(run, dtype, 8, *sizes, (130,), 1)
     with subtests.test("selected"):
-        test_latent_attention.test_selected_matches_float64(run_emulated, dtype, *sizes, 130, (130,))
+        test_latent_attention.test_selected_matches_float64(run, dtype, *sizes, 130, (130,))
     with subtests.test("prefill"):
         test_latent_attention.test_prefill_matches_float64(
-            run_emulated, dtype, (1, 8, 8, width), value_width, (125,), (7,), 1
+            run, dtype, (1, 8, 8, width), value_width, (125,), (7,), 1
         )
     with subtests.test("one shard of a split cache"):
-        test_attention_logsumexp.test_latent(run_emulated, dtype, 2, 8, *sizes, (130,), 2)
+        test_attention_logsumexp.test_latent(run, dtype, 2, 8, *sizes, (130,), 2)
 
 
 @PAGE_TYPES
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("heads", range(8, 65, 8))
-def test_indexer_heads(dtype, width, heads):
+def test_indexer_heads(run, dtype, width, heads):
     test_indexer.test_matches_float64_and_gives_ties_to_the_earlier_token(
-        run_emulated, dtype, [[200]], 100, heads, width
+        run, dtype, [[200]], 100, heads, width
     )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16], ids=["f32", "bf16"])
 @pytest.mark.parametrize("width", [8, 24, 64, 128, 384, 512, 576, 1000, 1024, 1536, 2048, 6144, 7168, 8192])
-def test_norm_widths(dtype, width):
-    test_norm.test_matches_float64_and_reads_only_its_own_columns_and_gain(
-        run_emulated, dtype, True, 8, width
-    )
+def test_norm_widths(run, dtype, width):
+    test_norm.test_matches_float64_and_reads_only_its_own_columns_and_gain(run, dtype, True, 8, width)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -224,5 +226,5 @@ def test_norm_widths(dtype, width):
     ],
     ids=str,
 )
-def test_routing_counts(experts, has_bias, routing):
-    test_routing.test_matches_float64_with_ties_and_a_nan(run_emulated, experts, has_bias, routing)
+def test_routing_counts(run, experts, has_bias, routing):
+    test_routing.test_matches_float64_with_ties_and_a_nan(run, experts, has_bias, routing)
