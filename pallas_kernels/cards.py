@@ -40,7 +40,7 @@ class Card:
 
     @property
     def has_fp8(self) -> bool:
-        """Instructions that convert it and multiply it."""
+        """Instructions that convert it."""
         return self.capability >= (8, 9)
 
     @property

@@ -60,12 +60,11 @@ def few_rows_matmul(
         raise Unsupported(f"few_rows_matmul cannot take {describe(x)} and {describe(weights)}")
     tile_k = _tile_k(k, exact)
     n = weights.shape[1]
-    x_tile = tiles.swizzled((whole_strips(rows), tile_k), jnp.bfloat16)
     return kernel(
         _multiply_tile,
         out_type=jax.ShapeDtypeStruct((k // tile_k, rows, stack, n), jnp.float32),
         scratch_types=(
-            [x_tile] * (3 if exact else 1),
+            tiles.swizzled((3 if exact else 1, whole_strips(rows), tile_k), jnp.bfloat16),
             tiles.swizzled((1, _TILE_N, tile_k), jnp.bfloat16),
             Ring.barriers(1, 1),
         ),
@@ -76,7 +75,7 @@ def few_rows_matmul(
 
 
 def _multiply_tile(
-    x: Ref, weights: Ref, partials: Ref, term_tiles: list[Ref], stage: Ref, loaded: Ref | None
+    x: Ref, weights: Ref, partials: Ref, term_tiles: Ref, stage: Ref, loaded: Ref | None
 ) -> None:
     matrix, split, n_tile = map(lax.axis_index, ("matrix", "split", "n_tile"))
     rows = x.shape[0]
@@ -89,14 +88,18 @@ def _multiply_tile(
     ring.start()
     for top, height in strips:
         rest = _load_strip(x.at[pl.ds(top, height), matrix, columns])
-        for term_tile in term_tiles:
+        for index in range(term_tiles.shape[0]):
             term = rest.astype(jnp.bfloat16)
-            term_tile.at[pl.ds(top, STRIP_ROWS)].transpose((1, 0))[...] = term
+            term_tiles.at[index, pl.ds(top, STRIP_ROWS)].transpose((1, 0))[...] = term
             rest -= term.astype(jnp.float32)
     fence_shared()
     (weight_tile,) = ring.wait(jnp.int32(0))
-    first, *others = (tiles.product(weight_tile, tile.transpose((1, 0))) for tile in term_tiles)
-    product = sum(others, start=first)
+
+    def add_term(index: jax.Array, total: jax.Array) -> jax.Array:
+        return total + tiles.product(weight_tile, term_tiles.at[index].transpose((1, 0)))
+
+    # Unrolled, mma would hold all the terms in registers at once.
+    product = lax.fori_loop(0, term_tiles.shape[0], add_term, tiles.filled((_TILE_N, term_tiles.shape[1]), 0))
     for top, height in strips:
         _store_strip(
             partials.at[split, pl.ds(top, height), matrix, outputs], product[:, top : top + STRIP_ROWS]

@@ -1,6 +1,6 @@
 """The FP8 matmul on every card but Hopper: a block of one warpgroup for each tile, with weights on the left.
 
-Ampere has no FP8 tensor cores, so there the same values are multiplied as float16.
+Where mma has no FP8 arithmetic, the same values are multiplied as float16.
 """
 
 import functools
@@ -30,7 +30,7 @@ def multiply(
     """`x` is arranged and e4m3, and its scales are [blocks, rows]. The result is still arranged."""
     n = stack.shape[1]
     n_tiles = pl.cdiv(n, tiling.tile_n)
-    if not cards.current().has_fp8:
+    if not cards.current().multiplies_fp8:
         x = x.astype(jnp.float16)
 
     def block_scaled_matmul(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.matmul_operands import INT4_GROUPS, arrange_codes, arrange_scales
+from pallas_kernels.matmul_operands import INT4_GROUPS, arrange_codes, arrange_scales, shape_of
 
 _CODES = {"int4": jnp.int4, "uint4": jnp.int4, "int8": jnp.int8}  # uint4 has zero points
 _SCALES = {"": jnp.bfloat16, "-f16": jnp.float16, "-f32": jnp.float32}
@@ -123,7 +123,10 @@ def assert_weights_are_not_copied(compiled, weights):
     """No instruction but the kernel may produce an array the size of the weights, whatever its dtype."""
     for line in compiled.hlo.splitlines():
         result = re.search(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", line)
-        if result and math.prod(map(int, result[1].split(","))) == weights.size:
+        if result and math.prod(map(int, result[1].split(","))) in (
+            weights.size,
+            math.prod(shape_of(weights)),
+        ):
             assert result[2] in ("parameter", "bitcast"), line
 
 

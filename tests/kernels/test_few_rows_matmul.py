@@ -41,7 +41,7 @@ def test_many_rows_are_refused():
 
 @pytest.mark.hopper
 @on_every_card
-@pytest.mark.parametrize(("rows", "n", "exact"), [(2, 2112, False), (32, 384, True)])
+@pytest.mark.parametrize(("rows", "n", "exact"), [(32, 384, True), (32, 2112, False), (2, 2112, False)])
 def test_compiles_without_spills(card, rows, n, exact):
     x, weights = (
         jax.ShapeDtypeStruct((rows, 1, 7168), np.float32),

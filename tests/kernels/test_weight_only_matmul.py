@@ -178,7 +178,7 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
     [
         ("int4-32", 16384, (48, 7168, 2048)),
         ("int4-32", 8, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
-        ("nvfp4", 2048, (2048, 4096)),
+        ("nvfp4", 1536, (2048, 7168)),
         ("int4-128", 1, (49280, 1024)),  # Granite's head
         ("int4-128", 384, (64, 2048, 1408)),
         ("int4-32", 64, (2048, 10944)),
