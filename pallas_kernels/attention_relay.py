@@ -104,7 +104,10 @@ def _widen(codes: Ref, tile: Ref) -> None:
     @plgpu.inline_mgpu(arg_types=(inline.swizzled_type(codes), inline.swizzled_type(tile)))
     def widen(_: Any, *memory: ir.Value) -> None:
         narrow, wide = map(inline.SharedTile, memory)
-        thread, strip_lanes = inline.thread(), STRIP_ROWS * narrow.row_bytes // CHUNK_BYTES
+        # Read afresh, or the addresses would be hoisted out of the loop over pages, and cause spills.
+        [in_block] = inline.ptx("mov.u32 $0, %tid.x;", results=1, touches_memory=True)
+        thread = inline.scalar(in_block) & THREADS - 1
+        strip_lanes = STRIP_ROWS * narrow.row_bytes // CHUNK_BYTES
         row = (thread >> strip_lanes.bit_length() - 1) * STRIP_ROWS + (thread & STRIP_ROWS - 1)
         byte = (thread & strip_lanes - STRIP_ROWS) * (CHUNK_BYTES // STRIP_ROWS)
         for down in range(0, narrow.rows, THREADS // strip_lanes * STRIP_ROWS):
