@@ -111,6 +111,9 @@ def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref |
 
     def add_values(step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array) -> jax.Array:
         values = block.ring.transposed_values(step).transpose((1, 0))
+        if loaded is None and query_tile.shape[1] > 128:
+            # No registers are left for a second sum. Such pages are bfloat16, which rounds far more than mma.
+            return tiles.product(weights, values, onto=output * tiles.spread(rescale, output, 0))
         page_output = tiles.product(weights, values)
         block.ring.release(step)
         return output * tiles.spread(rescale, output, 0) + page_output
