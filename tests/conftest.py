@@ -19,6 +19,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--first-cases", action="store_true", help="one case of each test, and all emulated ones"
     )
+    parser.addoption(
+        "--cards",
+        default="l4,b200",
+        help="beside Hopper, those whose first case of each test is not `slowest`",
+    )
 
 
 def pytest_configure(config):
@@ -33,19 +38,19 @@ def _skips_optimisations(test):
     return not any(test.get_closest_marker(name) for name in ("optimised", "gpu"))
 
 
-def _mark_later_cases_of_other_cards(items):
+def _mark_later_cases_of_other_cards(items, cards):
     """Emulating or compiling every case for every card is more than CI has time for."""
     seen = set()
     for item in items:
         if (card := item.get_closest_marker("other_card")) and not item.get_closest_marker("slowest"):
-            if (item.function, card.args) in seen:
+            if (item.function, card.args) in seen or card.args[0] not in cards:
                 item.add_marker(pytest.mark.slowest)
             seen.add((item.function, card.args))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    _mark_later_cases_of_other_cards(items)
+    _mark_later_cases_of_other_cards(items, config.getoption("--cards").split(","))
     yield  # in which `-m` selects
     if config.getoption("--first-cases"):
         firsts = {item.function: item for item in reversed(items) if not item.get_closest_marker("emulated")}

@@ -61,6 +61,13 @@ def test_a_dense_models_arithmetic_is_two_operations_a_weight():
     assert (work.collectives, work.sending_seconds, work.converting_layers) == (0, 0, 0)
 
 
+@pytest.mark.parametrize("device", ["a100", "l4", "rtx4090", "rtx5090"])
+def test_a_smaller_card_plans_by_its_own_memory_and_bandwidth(device):
+    plan, gpu = mkd.plan(GRANITE, device=device), GPUS[device]
+    held = plan.weight_bytes_per_gpu + plan.kv_tokens * plan.kv_bytes_per_token_per_gpu
+    assert held == pytest.approx(0.83 * gpu.memory, rel=1e-3) and f"{gpu.bandwidth_tb_s:g} TB/s" in str(plan)
+
+
 def test_a_described_device_plans_as_the_built_in_one(tmp_path):
     path = tmp_path / "Mine.toml"
     path.write_text("\n".join(f"{name} = {json.dumps(value)}" for name, value in H200.items()))
