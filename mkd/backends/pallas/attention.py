@@ -40,7 +40,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float,
     if has_chunks and rows.key_centre is not None:
         return _centred_chunks(q, keys, values, rows, scale, interpret)
     if has_chunks and rows.logsumexp:
-        raise Declined("its prefill kernels give no logsumexp")
+        raise Declined("it gives no logsumexp for a chunk of several tokens")
     options: dict[str, Any] = {"scale": scale * keys.scale, "interpret": interpret}
     if isinstance(values, int):
         result = _latent_attention(q, _codes(keys), rows, value_width=values, **options)
