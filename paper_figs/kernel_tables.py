@@ -58,6 +58,25 @@ def whole_steps() -> Table:
         )
 
 
+def kernel_resources() -> Table:
+    kernels = measured("kernel_resources")["kernels"]
+    yield "Registers / KiB / instructions / barriers", *map(str.upper, next(iter(kernels.values())))
+    for name, by_card in kernels.items():
+        yield name, *map(_resources, by_card.values())
+
+
+def _resources(one: dict) -> str:
+    counts = one["registers"], one["shared_bytes"] / 1024, one["loop_instructions"], one["loop_barriers"]
+    return " / ".join(f"{count:,.0f}" for count in counts)
+
+
+def traffic() -> Table:
+    operations = measured("kernel_resources")["traffic"]
+    yield "At 1 / 32 rows", *map(str.upper, next(iter(operations.values())))
+    for name, by_card in operations.items():
+        yield name, *(" / ".join(f"{ratio:.2f}" for ratio in ratios) for ratios in by_card.values())
+
+
 def emulated_model() -> Table:
     result = measured("emulated_model")
     yield "Plain JAX with", "Same tokens", "KL: prefill", "First decode", "Second decode"

@@ -57,6 +57,7 @@ launches_glm() { mkd bench launches glm-5.2 --whole --json; }
 launches_kimi_split() { mkd bench launches kimi-k2.6 --kv-sharding tokens --whole --json; }
 launches_glm_split() { mkd bench launches glm-5.2 --kv-sharding tokens --whole --json; }
 whole_steps() { (cd "$here/.." && python -m tests.kernels.whole_steps); }
+kernel_resources() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.resources); }
 emulated_model() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.emulated_model); }
 startup() { python "$here/startup.py"; }
 

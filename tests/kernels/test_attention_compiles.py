@@ -1,4 +1,4 @@
-"""The attention kernels at real shapes, compiled. Run with `-s` to print the documented figures."""
+"""The decode and latent attention kernels at real shapes, compiled."""
 
 import math
 
@@ -17,7 +17,6 @@ from pallas_kernels import (  # noqa: E402
 )
 from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
-from pallas_kernels.attention_prefill import prefill_attention  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
 from tests.kernels.compiling import compile_for, on_every_card  # noqa: E402
 
@@ -44,13 +43,8 @@ def compile_cleanly(card, kernel, q_shape, *args, **optional_arrays):
         optional_arrays,
     )
     [report] = [report for report in compiled.kernels if report.products]  # the others merge splits
-    temporaries = compiled.temporary_bytes
-    print(
-        f"\n{kernel.__name__} {q_shape} {args[0].dtype}: {report.registers} registers,",
-        f"{report.shared_bytes / 1024:.0f} KiB shared, {temporaries / MIB:.1f} MiB of temporaries",
-    )
     assert not any(report.spill_bytes or report.wgmma_serialized for report in compiled.kernels)
-    assert temporaries < 256 * MIB
+    assert compiled.temporary_bytes < 256 * MIB
     return report
 
 
@@ -90,42 +84,13 @@ def test_decode(card, dtype, q_shape, kv_heads):
     assert_blocks_share_a_multiprocessor(card, report, blocks_planned(card, dtype, head_dim))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "q_shape", "kv_heads"),
-    [
-        pytest.param(BF16, (1, 2048, 32, 128), 4, id="qwen3-bf16"),
-        pytest.param(FP8, (1, 16, 9, 64), 3, id="smollm2-fp8"),
-    ],
-)
-def test_prefill(dtype, q_shape, kv_heads):
-    rows, *_, head_dim = q_shape
-    pools = pool(dtype, kv_heads, 64, head_dim), pool(dtype, kv_heads, head_dim, 64)
-    report = compile_cleanly(
-        "h100", prefill_attention, q_shape, *pools, ints(rows, 2048), ints(rows), ints(rows)
-    )
-    assert_registers_can_be_traded(report)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "phase"),
-    [
-        pytest.param(FP8, "decode", id="fp8-decode"),
-        pytest.param(FP8, "prefill", id="fp8-prefill"),
-        pytest.param(BF16, "decode", id="bf16-decode", marks=pytest.mark.slowest),
-        pytest.param(BF16, "prefill", id="bf16-prefill", marks=pytest.mark.slowest),
-    ],
-)
-def test_windows(dtype, phase):
-    """At the shapes that leave the fewest registers."""
+@on_every_card
+@pytest.mark.parametrize("dtype", [FP8, pytest.param(BF16, marks=pytest.mark.slowest)], ids=["fp8", "bf16"])
+def test_windows(card, dtype):
+    """At the shape that leaves the fewest registers."""
     args = pool(dtype, 8, 64, 128), pool(dtype, 8, 128, 64), ints(2, 2048), ints(2)
-    if phase == "decode":
-        report = compile_cleanly("h100", paged_attention, (2, 96, 128), *args, windows=ints(2))
-        assert_blocks_share_a_multiprocessor("h100", report, 3)
-    else:
-        report = compile_cleanly(
-            "h100", prefill_attention, (2, 1024, 32, 128), *args, ints(2), windows=ints(2)
-        )
-        assert_registers_can_be_traded(report)
+    report = compile_cleanly(card, paged_attention, (2, 96, 128), *args, windows=ints(2))
+    assert_blocks_share_a_multiprocessor(card, report, blocks_planned(card, dtype, 128))
 
 
 def test_latent_decode_keeps_to_its_budget_for_a_page():

@@ -70,8 +70,7 @@ def attention_ratio(card, rows):
 @pytest.mark.parametrize("rows", [1, 32])
 def test_experts_and_attention_keep_to_their_budget(card, rows):
     ratios = experts_ratio(card, rows), attention_ratio(card, rows)
-    print(f"\n{card}, {rows} rows: at most {ratios[0]:.3f} for experts and {ratios[1]:.3f} for attention")
-    assert all(1 < ratio <= 1.2 for ratio in ratios)
+    assert all(1 < ratio <= 1.2 for ratio in ratios), ratios
 
 
 def bytes_asked_for(card, kernel, *operands, **options):
