@@ -31,6 +31,11 @@ def on_one_device(leaf):
     return leaf.sharding.shard_shape(leaf.shape)
 
 
+def sides_of(matrix):
+    """On one device, as it is held and as it would be unpacked."""
+    return {sides(matrix.codes.sharding.shard_shape(shape)) for shape in (matrix.codes.shape, matrix.shape)}
+
+
 IN_CI = [
     *(one for one in DEPLOYMENTS if one[2] == "h200" and "glm" not in one[0]),
     ("qwen3-30b", "prefill", "a100"),
@@ -65,11 +70,11 @@ def check_step(model, phase, card):
 
     pools = jax.tree.leaves(step.cache.layers)
     assert compiled.temporary_bytes < min(math.prod(on_one_device(p)) * p.dtype.itemsize for p in pools) / 4
-    experts = on_one_device(step.weights.layers[-1]["expert_down"].codes)
-    weights = {sides(experts)}
+    experts = step.weights.layers[-1]["expert_down"]
+    weights = sides_of(experts)
     if phase == "decode":  # a prefill's activations are as large as weights, and can have the same sides
-        assert compiled.temporary_bytes < math.prod(experts) * 2
-        weights |= {sides(on_one_device(m.codes)) for _, m in step.weights.matrices() if m.scales is not None}
+        assert compiled.temporary_bytes < math.prod(max(weights)) * 2
+        weights |= {one for _, m in step.weights.matrices() if m.scales is not None for one in sides_of(m)}
     made = buffers(compiled.hlo)
     assert sides(on_one_device(pools[0])) in made, "the write to the pool should be among those found"
     assert not made & weights
