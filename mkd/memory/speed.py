@@ -36,7 +36,7 @@ PREFILL_CHUNK = 2048
 _LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24}
 _LAUNCHES_TO_SPLIT = 3
 _LAUNCHES_A_STEP = 100
-_LAUNCHES_AN_INDEXER = {False: 8, True: 19}  # by whether the cache is split
+_LAUNCHES_AN_INDEXER = {False: 8, True: 19}  # at long contexts, by whether the cache is split
 
 
 class Work(NamedTuple):

@@ -69,15 +69,16 @@ class KernelReport:
 
     @property
     def main_loop(self):
-        """The opcodes of the longest loop that multiplies, with both sides of any branch in it."""
+        """The opcodes of the longest innermost loop that multiplies, with both sides of any branch in it."""
         loops = []
         for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", self.machine_code):
             start = self.machine_code.find(f"\n{branch[1]}:", 0, branch.start())
             body = self.machine_code[start : branch.end()]
             # A wait's retries lie after the exit, and branch back from there.
             if start >= 0 and "MMA" in body and "EXIT" not in body:
-                loops.append(_opcodes(body))
-        return max(loops, key=collections.Counter.total)
+                loops.append(body)
+        innermost = (loop for loop in loops if not any(loop.find(other) > 0 for other in loops))
+        return max(map(_opcodes, innermost), key=collections.Counter.total)
 
 
 class Compiled(NamedTuple):
