@@ -10,7 +10,7 @@
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-part_seconds=530 first_tests_seconds=210 first_older_tests_seconds=80 one_test_seconds=120 seconds_to_stop=10
+part_seconds=520 first_tests_seconds=210 first_older_tests_seconds=80 one_test_seconds=120 seconds_to_stop=10
 
 if [[ ${1:-} == --gather ]]; then
     exec "$python" -m pip download --no-deps --only-binary=:all: --python-version 3.12 --dest "$root/.wheels" \

@@ -86,7 +86,7 @@ def test_a_described_device_plans_as_the_built_in_one(tmp_path):
 @pytest.mark.parametrize(
     ("device", "message"),
     [
-        ("a100", "one of h100, h200, b200, or a .toml file"),
+        ("v100", "one of a100, l4, rtx4090, rtx5090, h100, h200, b200, or a .toml file"),
         ("absent.toml", "cannot read absent.toml"),
         (H200 | {"memory": 141}, "give its unit"),
         (H200 | {"bandwidth_tb_s": 4800}, "bandwidth_tb_s must be a number from 0.01 to 100"),
