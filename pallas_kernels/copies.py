@@ -112,20 +112,12 @@ class Ring:
 
 def commit_copies() -> None:
     """Close a group of cp.async copies. An empty group counts too, so each step awaits the same number."""
-    _for_every_lane("cp.async.commit_group;")
+    inline.for_every_lane("cp.async.commit_group;")
 
 
 def wait_for_copies(later_groups: int) -> None:
     """Each lane waits for its own copies alone, so a barrier must follow."""
-    _for_every_lane(f"cp.async.wait_group {later_groups};")
-
-
-def _for_every_lane(text: str) -> None:
-    def run(_: Any) -> None:
-        inline.ptx(text, touches_memory=True)
-
-    if not cards.current().is_interpreted:
-        plgpu.inline_mgpu()(run)()
+    inline.for_every_lane(f"cp.async.wait_group {later_groups};")
 
 
 def copy_window(window: Window, tile: Ref, live_rows: Index | None = None) -> None:

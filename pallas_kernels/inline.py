@@ -98,6 +98,21 @@ def synchronise() -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
+def keep_loop_rolled() -> None:
+    """Call it first in a loop's body."""
+    for_every_lane('.pragma "nounroll";')
+
+
+def for_every_lane(text: str) -> None:
+    """Run PTX that has no operands. The interpreter skips it."""
+
+    def run(_: Any) -> None:
+        ptx(text, touches_memory=True)
+
+    if not cards.current().is_interpreted:
+        plgpu.inline_mgpu()(run)()
+
+
 def address_of(array: Ref) -> list[jax.Array]:
     """The low and high words of a whole array's address in global memory.
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import cards, tiles
+from pallas_kernels import cards, inline, tiles
 from pallas_kernels.copies import Ring, Window
 from pallas_kernels.launch import (
     LANE_PARAMS,
@@ -76,6 +76,7 @@ def multiply(
 def _add_step(
     ring: Ring, stack: Stack, expert: Index, top: jax.Array, step: jax.Array, total: jax.Array
 ) -> jax.Array:
+    inline.keep_loop_rolled()  # a short one would be unrolled whole, and spill
     firsts = range(0, total.shape[0], stack.block_rows)
     weight_scales = [stack.block_scale(expert, top + first, step * FP8_BLOCK_COLUMNS) for first in firsts]
     x_tile, x_scale_tile, weight_tile = ring.wait(step)

@@ -3,9 +3,11 @@
 `JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps [CONFIG[:PHASE[:CARD]] ...]` prints the docs' figures.
 """
 
+import contextlib
 import itertools
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -121,7 +123,10 @@ def figures(name, phase, card):
 
 def main(names):
     asked = [one for one in DEPLOYMENTS if not names or any(":".join(one[:n]) in names for n in (1, 2, 3))]
-    rows = [in_process_of(one[2], figures, *one) for one in asked]
+    with contextlib.ExitStack() as stack:
+        by_card = {card: stack.enter_context(ThreadPoolExecutor(1)) for card in {one[2] for one in asked}}
+        started = [by_card[one[2]].submit(in_process_of, one[2], figures, *one) for one in asked]
+    rows = [one.result() for one in started]
     print(json.dumps({"rows": rows, "machine": machine.describe()}))
 
 
