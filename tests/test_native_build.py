@@ -27,7 +27,7 @@ def test_without_a_compiler_auto_warns_once_and_uses_plain_jax(no_compiler):
 def test_a_backend_asked_for_by_name_never_falls_back(no_compiler):
     with pytest.raises(mkd.OptionError, match="no-such-compiler"):
         tiny(backend="native")
-    with pytest.raises(mkd.OptionError, match=r"Hopper GPU|JAX 0\.11\.2"):
+    with pytest.raises(mkd.OptionError, match=r"Ampere GPU|JAX 0\.11\.2"):
         tiny(backend="pallas")
 
 

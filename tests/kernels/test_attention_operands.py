@@ -96,4 +96,4 @@ def test_rows_are_split_by_the_pages_in_their_windows():
     windows = np.int32([4096, 1, 0, 10**6])
     windowed = plan_splits(lengths, 2048, 264, None, windows)
     as_long_as_the_windows = plan_splits(np.minimum(lengths, windows), 2048, 264, None)
-    assert windowed.block_counts.tolist() == as_long_as_the_windows.block_counts.tolist() == [32, 1, 0, 32]
+    assert windowed.block_counts.tolist() == as_long_as_the_windows.block_counts.tolist() == [22, 1, 0, 22]
