@@ -1,6 +1,6 @@
 """The emulator on JAX's own Hopper kernels, which their authors have proved on hardware."""
 
-from tests.kernels.harness import emulated_and_on_gpu  # isort: skip
+from tests.kernels.harness import Runner, run_emulated, run_on_gpu  # isort: skip
 
 import types
 
@@ -15,7 +15,22 @@ from jax.experimental.pallas.ops.gpu import (
     ragged_dot_mgpu,
 )
 
-pytestmark = emulated_and_on_gpu
+from pallas_kernels import cards
+
+
+def _on_a_hopper_gpu():
+    if not cards.current().is_hopper:
+        pytest.skip("JAX's kernels need a Hopper GPU")
+    return run_on_gpu.kernels()
+
+
+pytestmark = pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(run_emulated, id="emulated", marks=pytest.mark.emulated),
+        pytest.param(Runner("pallas", _on_a_hopper_gpu, is_on_gpu=True), id="gpu", marks=pytest.mark.gpu),
+    ],
+)
 
 
 def normal(seed, shape, dtype):

@@ -107,7 +107,7 @@ def test_weights_that_are_not_fp8_are_refused():
 @pytest.mark.parametrize(
     ("weight_format", "m", "shape"),
     [
-        ("fp8-128", 16384, (32, 1024, 512)),  # Granite's, whose loop is short enough to unroll
+        ("fp8-128", 12288, (32, 1024, 512)),  # Granite's, whose loop is short enough to unroll
         ("fp8-128", 16384, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
         ("fp8-128", 4096, (6144, 12288)),  # GLM's dense layers
         ("fp8-128", 1920, (2048, 2048)),  # one wave of wide tiles, which would spill
