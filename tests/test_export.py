@@ -148,7 +148,8 @@ def test_a_calibrated_checkpoint_comes_back_with_identical_output(model_copy, tm
     (text := tmp_path / "text.txt").write_text(
         "".join(chr(32 + byte % 90) for byte in random_prompt(0, 3000))
     )
-    both = dict.fromkeys(("prefill", "decode"), "int4,kv=fp8")
+    # An FP8 head is exported dequantised, and rounding it again can move a scale by its last bit.
+    both = dict.fromkeys(("prefill", "decode"), "int4,kv=fp8,head=bf16")
     stored = mkd.quantize(model_copy(), tmp_path / "stored", calibrate=text, calibration_tokens=1024, **both)
     out = tmp_path / "out"
     assert main(["export", str(stored), str(out), "--json"]) == 0

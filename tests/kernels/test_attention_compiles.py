@@ -109,6 +109,7 @@ def test_latent_prefill(card, dtype):
         assert_registers_can_be_traded(report)
 
 
+@pytest.mark.slowest
 def test_latent_decode_with_many_heads():
     args = pool(FP8, 1, 64, 576), ints(32, 2048), ints(32)
     assert_registers_can_be_traded(compile_cleanly("h100", latent_attention, (32, 64, 576), *args))

@@ -37,7 +37,9 @@ def sides_of(matrix):
 
 
 IN_CI = [
-    *(one for one in DEPLOYMENTS if one[2] == "h200" and "glm" not in one[0]),
+    ("granite", "decode", "h200"),
+    ("kimi-k2.6", "prefill", "h200"),
+    ("kimi-k2.6-split", "decode", "h200"),
     ("qwen3-30b", "prefill", "a100"),
 ]
 
