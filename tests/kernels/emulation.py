@@ -33,6 +33,10 @@ _PALLAS_ON_ANY_DEVICE = dataclasses.replace(pallas.BACKENDS["pallas"], require=l
 _launches: collections.Counter[str] = collections.Counter()
 _errors: list[Exception] = []
 
+# JAX 0.11 calls back on a thread that flushes subnormals to zero, as would any thread started from it.
+_with_subnormals = ThreadPoolExecutor(1)
+_with_subnormals.submit(int).result()
+
 
 @contextlib.contextmanager
 def emulating(card: str = "h100") -> Iterator[collections.Counter[str]]:
@@ -74,7 +78,8 @@ def _lower(card: str, context: Any, *operands: Any, **parameters: Any) -> Any:
 def _run(kernel: Kernel, outputs: list[Any], *inputs: np.ndarray) -> list[np.ndarray]:
     _launches[kernel.name] += 1
     try:
-        results = kernel.run(list(map(_as_bytes, inputs)), [out.size * out.dtype.itemsize for out in outputs])
+        sizes = [out.size * out.dtype.itemsize for out in outputs]
+        results = _with_subnormals.submit(kernel.run, list(map(_as_bytes, inputs)), sizes).result()
     except Exception as error:
         _errors.append(error)
         raise
