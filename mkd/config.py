@@ -268,6 +268,33 @@ class LayerConfig:
         return cached
 
 
+FINAL_STATE = -1  # as a tap: the stream after the last layer and its norm
+
+
+@dataclass(frozen=True)
+class Mtp:
+    """A multi-token prediction layer, which drafts with its target's own embedding and head."""
+
+    target_layers: int  # a checkpoint numbers it after those
+    reuses_selection: bool = False  # later drafts attend to the tokens that the first one selected
+    taps = (FINAL_STATE,)
+    borrowed = ("embedding", "head")
+
+
+@dataclass(frozen=True)
+class Eagle3:
+    """An EAGLE-3 drafter, which reads the stream at several depths of its target."""
+
+    target_layers: int
+    target_hidden: int
+    taps: tuple[int, ...]  # the layers whose inputs it reads
+    head_rows: int  # it may draft from only the commonest tokens
+    borrowed: tuple[str, ...] = ()  # of the target's embedding and head
+    norms_taps: Literal["no", "together", "each"] = "no"
+    norms_residual: bool = False
+    feeds_back_normed: bool = False
+
+
 @functools.lru_cache(maxsize=16)
 def _by_path(variants: frozenset[tuple[str, BuiltIn]]) -> dict[str, BuiltIn]:
     return dict(variants)
@@ -293,6 +320,7 @@ class ModelConfig:
     has_key_balance: bool = False  # calibration has added vectors that ready the keys for an integer cache
     # By path, where a checkpoint holds a matrix in another kind of a format than its name would give.
     variants: frozenset[tuple[str, BuiltIn]] = dataclasses.field(default=frozenset(), repr=False)
+    drafter: Mtp | Eagle3 | None = dataclasses.field(default=None, repr=False)  # if it drafts for another
 
     @property
     def architecture(self) -> "ModelConfig":

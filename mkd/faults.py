@@ -2,7 +2,7 @@
 
 Each injection does what a real bookkeeping bug would do. Where that takes a second party, a ghost stands
 in for a request that came and went: it takes real leases and writes real KV and stamps. Where a
-model has several cache groups, pages are damaged in the last, which has the narrowest window.
+model has several cache groups, pages are damaged in the last: the narrowest window's, or a drafter's.
 """
 
 import functools
@@ -109,13 +109,14 @@ def _stamp_as_ghost(
     ghost.extend(tokens, "prefill")
     digests = ghost.by_page(length, page_size)
     part = Part(len(engine.scheduler.sizes.cache_groups) - 1, range(1))
-    blank, _, _ = workers.decode.deserialise(workers.decode.blank_payload(part), part)
+    held = workers.decode.cache_of(part.group)
+    blank, _, _ = held.deserialise(held.blank_payload(part), part)
     for entry, lease in enumerate(leases, start=first_entry):
         end = min((entry + 1) * page_size, length)
         handoff = blank.replace(
             digests=np.full(1, digests[entry], np.uint32), lengths=np.full(1, end, np.uint32)
         )
-        workers.decode.import_pages(handoff, part.group, [lease])
+        held.import_pages(handoff, part.group, [lease])
 
 
 def _regrant(engine: Internals, page: int) -> Lease:
@@ -147,7 +148,7 @@ def _double_allocation(engine: Internals, victim: RequestState) -> None:
     pages, generations = (
         tuple(np.uint32(word).tobytes() for word in words) for words in zip(*leases, strict=True)
     )
-    engine.workers.decode.launch([Row(pages, generations, b"", 0, (0,))])
+    engine.workers.decode.launch(Step("decode", (Row(pages, generations, b"", 0, (0,)),)))
     for allocator, lease in zip(allocators, leases, strict=True):
         allocator.release(lease)
 
@@ -188,17 +189,18 @@ def _page_out_of_range(engine: Internals, victim: RequestState) -> None:
 
 
 def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, victim: RequestState) -> None:
-    """Change the victim's last page in every layer of the group, and leave its stamp as it is."""
-    page = _holding(victim).leases[_tail(engine, victim)].page
-    cache = engine.workers.decode.cache
+    """Change the victim's last page in the model's last group, and leave its stamp as it is."""
+    assert victim.holding
+    held = engine.workers.decode.caches[0]
+    cache, page = held.cache, victim.holding.groups[held.groups[-1]].leases[_tail(engine, victim)].page
     for layer in (cache.layers[index] for index in cache.groups[-1].layers):
         for name, pages in layer.items():
             edited = pages.orient(pages.encode(edit(pages.decode(pages.gather(jnp.int32(page))))))
             arrays = jax.tree.map(
-                lambda held, new: jax.device_put(held.at[page].set(new), held.sharding), pages.arrays, edited
+                lambda old, new: jax.device_put(old.at[page].set(new), old.sharding), pages.arrays, edited
             )
             layer[name] = pages.replace(arrays=arrays)
-    engine.workers.decode.cache = cache
+    held.cache = cache
 
 
 _AT_REST: dict[str, Callable[[Internals, RequestState], None]] = {

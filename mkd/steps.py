@@ -12,22 +12,22 @@ from flax import struct
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from mkd.backends import Backend
 from mkd.base import jax_settings
 from mkd.cache.check import Verdict, check, commit
 from mkd.cache.groups import cache_groups
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
-from mkd.cache.shards import Shard, misplaced_rows, shard_of, without_rows
-from mkd.cache.table import NON_FINITE, NONE, SHARE, PageTable, RowFaults
+from mkd.cache.split_check import PAGE_IDS_SPEC, axes_checked, page_ids_of, with_shards
+from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults
 from mkd.config import Phase
 from mkd.errors import OptionError
 from mkd.model.context import Notes, layer_contexts
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
 from mkd.model.sealing import choices_word, sealed_receipts, settings_word
+from mkd.model.steering import BatchSteering, steered
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS, per_device
+from mkd.phase.sharding import per_device
 
 
 class StepOutput(struct.PyTreeNode):
@@ -43,6 +43,7 @@ class StepOutput(struct.PyTreeNode):
     saturated: Array  # int32 []: KV values clipped to their format's range
     receipts: Array  # uint32 [rows, 5]: the last token's page, its generation, digest and length, and a seal
     notes: tuple[Notes, ...] = ()  # by layer, for `mkd.inspect`
+    states: Array | None = None  # float32 [rows, T, width], for a drafter
 
 
 @jax_settings.traceable
@@ -117,6 +118,7 @@ def step(
     every_position: bool = False,
     noted: Collection[str] = (),
     wants_logits: Array | None = None,
+    taps: Sequence[int] = (),
 ) -> tuple[Cache, StepOutput]:
     """Tokens and log-probabilities are [rows, choices]: one choice in prefill, and one a token in decode.
 
@@ -124,11 +126,12 @@ def step(
     make XLA copy them.
 
     `noted` names notes to return. They must be ones that are the same on every device. `wants_logits`,
-    bool [rows], marks the rows whose receipts are also to seal their logits.
+    bool [rows], marks the rows whose receipts are also to seal their logits. `taps` says which states
+    a drafter reads.
     """
     setup, whole = weights.setup, PartitionSpec()
     _require_fitting(weights, cache, table, tokens, sampler, phase)
-    (rows, chunk), is_split = tokens.shape, setup.token_ways > 1
+    rows, chunk = tokens.shape
 
     def on_device(
         weights: Weights,
@@ -140,40 +143,26 @@ def step(
         wants_logits: Array | None,
     ) -> tuple[Cache, StepOutput]:
         # Check.
-        across = ALL_AXES if is_split else ()
+        across = axes_checked(setup)
         verdict = check(table, cache.stamps, cache.groups, chunk, cache.page_size, integrity, across=across)
-        shards = _shards(verdict, cache, setup) if is_split else []
-        if page_ids is not None:
-            verdict, shards = _check_shards(verdict, shards, page_ids, cache.page_size, setup)
-        checked = verdict.tables[0].rows
+        verdict, shards = with_shards(verdict, cache, page_ids, setup)
 
         # Run.
         contexts = layer_contexts(setup, verdict.tables, shards, takes_notes=bool(noted))
         at_every_token = every_position or (phase == "decode" and chunk > 1)
-        layers, logits, saturated, notes = forward(
-            weights, cache.layers, contexts, tokens, every_position=at_every_token
+        layers, logits, saturated, notes, states = forward(
+            weights, cache.layers, contexts, tokens, every_position=at_every_token, taps=taps
         )
-        if phase == "decode":
-            deciding = logits.reshape(-1, logits.shape[-1])
-            chosen, logprobs = _choose(deciding, checked.starts + 1, sampler, setup.backend)
-            is_kept = _standing(tokens, chosen, checked.counts)
-            standing = is_kept.sum(1, dtype=jnp.int32)
-        else:
-            last = jnp.maximum(checked.counts - 1, 0)
-            deciding = logits[jnp.arange(len(last)), last] if at_every_token else logits
-            chosen, logprobs = _choose(deciding, checked.starts + checked.counts, sampler, setup.backend)
-            is_kept, standing = checked.counts[:, None] > 0, checked.counts
+        deciding = logits.reshape(-1, logits.shape[-1])
+        if phase == "prefill" and at_every_token:
+            deciding = logits[jnp.arange(len(logits)), jnp.maximum(verdict.tables[0].rows.counts - 1, 0)]
 
-        # Commit.
-        stamps = commit(verdict, cache.stamps, tokens, standing, phase, integrity)
-        choices = choices_word(chosen, logprobs, deciding, is_kept, sampler, wants_logits)
-        receipts = sealed_receipts(
-            checked, standing, stamps[0], cache.page_size, settings_word(sampler), choices
+        # Choose, and commit.
+        stamps, output = _choose_and_commit(
+            verdict, cache.stamps, tokens, deciding, sampler, None, wants_logits, phase, setup, integrity
         )
-        faults = _blame(verdict.faults, (is_kept & ~jnp.isfinite(logprobs)).any(1), NON_FINITE)
-        chosen = jnp.where(is_kept & (faults.codes == NONE)[:, None], chosen, -1)
         kept = tuple({name: one[name] for name in noted if name in one} for one in notes if one)
-        output = StepOutput(chosen, logprobs, logits, faults, saturated, receipts, kept)
+        output = output.replace(logits=logits, saturated=saturated, notes=kept, states=states)
         return cache.replace(layers=layers, stamps=stamps), output
 
     def on_device_padded(
@@ -185,14 +174,85 @@ def step(
         return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output)
 
     specs = cache_specs(setup)
-    in_specs = (weights.partition_specs(), specs, PartitionSpec(REPEAT_AXIS), whole, whole, whole, whole)
+    in_specs = (weights.partition_specs(), specs, PAGE_IDS_SPEC, whole, whole, whole, whole)
     is_short = phase == "decode" and chunk == 1 and rows < setup.backend.traits.fewest_rows
     run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
-    page_ids = None
-    if is_split and integrity != "off":
-        page_ids = [jnp.arange(len(stamps)) for stamps in cache.stamps]  # split as the pages are
-    sampler = sampler and sampler.in_own_dtypes()
+    sampler, page_ids = sampler and sampler.in_own_dtypes(), page_ids_of(cache, setup, integrity)
     return run(weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits)
+
+
+def choose_again(
+    setup: Setup,
+    stamps: Sequence[Array],
+    page_size: int,
+    table: PageTable,
+    tokens: Array,
+    sampler: Sampler,
+    steering: BatchSteering,
+    first: StepOutput,
+    integrity: str,
+    wants_logits: Array,
+) -> tuple[tuple[Array, ...], StepOutput]:
+    """The stamps and output of a step that is steered, from the `stamps` before it and its `first` output.
+
+    A grammar's mask depends on the token before. As a part of its own, steering can wait for that token while
+    the layers run.
+    """
+
+    def on_device(
+        stamps: Sequence[Array],
+        table: PageTable,
+        tokens: Array,
+        sampler: Sampler,
+        steering: BatchSteering,
+        first: StepOutput,
+        wants_logits: Array,
+    ) -> tuple[tuple[Array, ...], StepOutput]:
+        verdict = check(table, stamps, cache_groups(setup.config), tokens.shape[1], page_size, integrity)
+        is_sound = verdict.is_sound & (first.faults.codes == NONE)[:, None]
+        verdict = verdict._replace(faults=first.faults.then(verdict.faults), is_sound=is_sound)
+        deciding = first.logits.reshape(-1, first.logits.shape[-1])
+        stamps, output = _choose_and_commit(
+            verdict, stamps, tokens, deciding, sampler, steering, wants_logits, setup.phase, setup, integrity
+        )
+        return stamps, output.replace(saturated=first.saturated)
+
+    run = per_device(on_device, setup.mesh, PartitionSpec(), PartitionSpec())
+    return run(stamps, table, tokens, sampler, steering, first, wants_logits)
+
+
+def _choose_and_commit(
+    verdict: Verdict,
+    stamps: Sequence[Array],
+    tokens: Array,
+    logits: Array,
+    sampler: Sampler | None,
+    steering: BatchSteering | None,
+    wants_logits: Array | None,
+    phase: Phase,
+    setup: Setup,
+    integrity: str,
+) -> tuple[tuple[Array, ...], StepOutput]:
+    """From logits [rows * choices, vocab]."""
+    checked, page_size = verdict.tables[0].rows, verdict.entries[0].page_size
+    if phase == "decode":
+        chosen, logprobs = _choose(logits, checked.starts + 1, tokens[:, 1:], sampler, steering, setup)
+        counts = checked.counts
+        if steering is not None:
+            counts = jnp.where(steering.choices > 0, jnp.minimum(counts, steering.choices), counts)
+        is_kept = _standing(tokens, chosen, counts)
+        standing = is_kept.sum(1, dtype=jnp.int32)
+    else:
+        position = checked.starts + checked.counts
+        chosen, logprobs = _choose(logits, position, tokens[:, :0], sampler, steering, setup)
+        is_kept, standing = checked.counts[:, None] > 0, checked.counts
+
+    stamps = commit(verdict, stamps, tokens, standing, phase, integrity)
+    choices = choices_word(chosen, logprobs, logits, is_kept, sampler, wants_logits, steering)
+    receipts = sealed_receipts(checked, standing, stamps[0], page_size, settings_word(sampler), choices)
+    faults = verdict.faults.blaming((is_kept & ~jnp.isfinite(logprobs)).any(1), NON_FINITE)
+    chosen = jnp.where(is_kept & (faults.codes == NONE)[:, None], chosen, -1)
+    return stamps, StepOutput(chosen, logprobs, logits, faults, jnp.int32(0), receipts)
 
 
 def _require_fitting(
@@ -211,45 +271,26 @@ def _require_fitting(
         )
 
 
-def _shards(verdict: Verdict, cache: Cache, setup: Setup) -> list[Shard]:
-    """This device's, of each cache group."""
-    counts = [len(stamps) // setup.token_ways for stamps in cache.stamps]
-    return [
-        shard_of(table, lax.axis_index(REPEAT_AXIS) * count, count, cache.page_size)
-        for table, count in zip(verdict.tables, counts, strict=True)
-    ]
-
-
-def _check_shards(
-    verdict: Verdict, shards: Sequence[Shard], page_ids: Sequence[Array], page_size: int, setup: Setup
-) -> tuple[Verdict, list[Shard]]:
-    """A row whose pages some device mistakes is faulted. It reads and writes none, and keeps its stamps."""
-    is_misplaced = jnp.zeros(len(verdict.is_sound), bool)
-    for shard, table, ids in zip(shards, verdict.tables, page_ids, strict=True):
-        is_misplaced |= misplaced_rows(shard, table, ids, page_size, ALL_AXES, setup.mesh.shape[KV_AXIS])
-    sound_shards = [
-        without_rows(shard, is_misplaced, len(ids))._replace(page_ids=ids)
-        for shard, ids in zip(shards, page_ids, strict=True)
-    ]
-    faults = _blame(verdict.faults, is_misplaced, SHARE)
-    return verdict._replace(faults=faults, is_sound=verdict.is_sound & ~is_misplaced[:, None]), sound_shards
-
-
-def _blame(faults: RowFaults, is_guilty: Array, code: int) -> RowFaults:
-    """A row keeps its first fault."""
-    return faults.replace(codes=jnp.where((faults.codes == NONE) & is_guilty, code, faults.codes))
-
-
 def _choose(
-    logits: Array, first_position: Array, sampler: Sampler | None, backend: Backend
+    logits: Array,
+    first_position: Array,
+    drafts: Array,
+    sampler: Sampler | None,
+    steering: BatchSteering | None,
+    setup: Setup,
 ) -> tuple[Array, Array]:
     """From logits [rows * choices, vocab], tokens and their log-probabilities, each [rows, choices]."""
     rows = len(first_position)
     choices = len(logits) // rows
     positions = first_position[:, None] + jnp.arange(choices)
+    scores = None
+    if sampler is not None and steering is not None:
+        by_choice = logits.reshape(rows, choices, -1)
+        scores = steered(by_choice, drafts, steering, sampler.temperature).reshape(logits.shape)
     sampler = sampler and sampler.for_each_choice(choices)
+    sampled = sample(logits, sampler, positions.ravel(), setup.backend.row_sum, scores)
     # The barrier keeps XLA from computing a log-probability twice, in ways that might round apart.
-    tokens, logprobs = lax.optimization_barrier(sample(logits, sampler, positions.ravel(), backend.row_sum))
+    tokens, logprobs = lax.optimization_barrier(sampled)
     return tokens.reshape(rows, choices), logprobs.reshape(rows, choices)
 
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 import mkd
 
 REFERENCE = Path(__file__).with_name("reference")
-TINY = REFERENCE / "tiny"
+TINY, DRAFTERS = REFERENCE / "tiny", REFERENCE / "drafters"
 WINDOWED = ["mistral_window", "qwen2_mixed"]  # the window is on every layer, and on two of three
 WINDOW = 13
 FAMILIES = sorted(path.name for path in TINY.iterdir() if path.name not in WINDOWED)
@@ -82,6 +82,17 @@ def copy_with_tokenizer(family, folder):
         json.dumps({"eos_token": "<|end|>", "chat_template": TEMPLATE})
     )
     return folder
+
+
+def with_drafter(name, parent):
+    """A target's folder, and the `draft` that runs this drafter for it. An MTP layer joins a copy."""
+    if name.startswith("eagle3"):
+        return TINY / (DRAFTERS / name / "target.txt").read_text().strip(), DRAFTERS / name
+    folder = copy_with_tokenizer(name.removeprefix("mtp_"), parent / name)
+    layer = safetensors.numpy.load_file(DRAFTERS / name / "layer.safetensors")
+    edit_tensors(folder, lambda tensors: tensors.update(layer))
+    edit_json(folder / "config.json", **json.loads((DRAFTERS / name / "config.json").read_text()))
+    return folder, "mtp"
 
 
 def edit_json(path, **changes):

@@ -101,9 +101,19 @@ def written(family, name, arguments):
     return f"<|tool_call|>[{whole}]" if family == "granite" else f"<tool_call>\n{whole}\n</tool_call>"
 
 
+def as_allowed(banned):
+    if banned is None:
+        return np.ones(VOCAB, bool)
+    return np.unpackbits(banned.view(np.uint8), count=VOCAB, bitorder="little") == 0
+
+
+def allowed_after(cursor, tokens):
+    return as_allowed(*cursor.banned_after(tokens))
+
+
 def is_allowed(tokenizer, read, text):
     cursor, tokens = Cursor(read.constraint), [*tokenizer.encode(text), END]
-    return all(cursor.allowed_after(tokens[:at])[token] for at, token in enumerate(tokens))
+    return all(allowed_after(cursor, tokens[:at])[token] for at, token in enumerate(tokens))
 
 
 def generated(read, start, seed, words=()):
@@ -114,7 +124,7 @@ def generated(read, start, seed, words=()):
     closing = is_tag | np.isin(np.arange(VOCAB), list(b'"]}>'))
     words, wanted = [*words, "\n</parameter>\n", "</arg_value>", "</arg_key>", "/"], []
     while END not in tokens and len(tokens) < 900:
-        allowed = cursor.allowed_after(tokens)
+        allowed = allowed_after(cursor, tokens)
         if not wanted and dice.random() < 0.6:
             wanted = read.constraint.tokenizer.encode(words[dice.integers(len(words))])
         scores = dice.gumbel(size=VOCAB) + fondness + closing * (len(tokens) - len(start)) / 20

@@ -7,7 +7,7 @@ import numpy as np
 
 import mkd
 from mkd.backends.native.arena import LINE, Arena, ArenaSlice
-from mkd.scheduler.work import Row, page_table
+from mkd.scheduler.work import Row, Step, page_table
 from tests.models import PAGE, tiny
 
 
@@ -34,7 +34,8 @@ def test_the_engine_passes_its_experts_as_slices_and_gets_the_same_bits():
     _, plain = jax.jit(mkd.decode_step)(llm.decode_weights, cache, table, tokens)
     assert plain.tokens[0] >= 0
     row = Row((table.pages[0].tobytes(),), (table.generations[0].tobytes(),), b"", 0, (7,), wants_logits=True)
-    np.testing.assert_array_equal(worker.launch([row])[1]()[0].logits, plain.logits)
+    (prediction,) = worker.outcomes(worker.launch(Step("decode", (row,))))
+    np.testing.assert_array_equal(prediction.logits, plain.logits)
 
 
 def test_the_arena_lasts_as_long_as_a_weight_and_no_longer():

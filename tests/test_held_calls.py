@@ -13,7 +13,18 @@ import mkd
 from mkd.text.cursor import Cursor
 from tests.chat_models import FAMILIES, NOW, TOOLS
 from tests.models import END
-from tests.replies import ASK, calls_of, generated, is_allowed, opened, parsed, tool, with_parameters, written
+from tests.replies import (
+    ASK,
+    allowed_after,
+    calls_of,
+    generated,
+    is_allowed,
+    opened,
+    parsed,
+    tool,
+    with_parameters,
+    written,
+)
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 OPENERS = {"granite": "<|tool_call|>", "kimi": "<|tool_calls_section_begin|>"}
@@ -222,8 +233,8 @@ def test_forced_tokens_may_leave_the_grammar_and_the_next_call_is_held_again(fam
     tokenizer, reader = opened(family)
     cursor = Cursor(reader.read(ASK, tools=TOOLS).constraint)
     text = start_of(family) + written(family, "get_weather", {"days": 99})
-    assert cursor.allowed_after(tokenizer.encode(text)).all()
-    assert not cursor.allowed_after(tokenizer.encode(text + OPENERS.get(family, "<tool_call>")))[END]
+    assert allowed_after(cursor, tokenizer.encode(text)).all()
+    assert not allowed_after(cursor, tokenizer.encode(text + OPENERS.get(family, "<tool_call>")))[END]
 
 
 @every_family
@@ -293,6 +304,7 @@ def test_a_schemas_text_is_written_exactly_under_a_tokenizer_that_normalises(wor
 
 HUGE_SCHEMAS = """
 import mkd
+from tests.replies import allowed_after
 from tests.replies import ASK, opened, tool, with_parameters
 
 def chain(length, link):

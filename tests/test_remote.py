@@ -37,7 +37,7 @@ LONG = {"max_tokens": 6, "ignore_eos": True}
 
 def request_for(prompt):
     keys = [bytes(prompt[:end]) for end in range(2, len(prompt) + 1, 2)]
-    return PrefillRequest(0, 0, prompt, keys, "", [range(0)], None, [], False, threading.Event())
+    return PrefillRequest(0, 0, prompt, keys, "", [range(0)], None, [], {}, None, False, threading.Event())
 
 
 def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down():

@@ -180,7 +180,7 @@ def test_a_row_does_not_change_with_its_request_and_scheduling_launches_nothing(
     scheduler, (request,) = scheduler_with([1], new=6)
     scheduler.step()
     scheduler.device.log = []
-    (row,) = scheduler._schedule_decode(None)
+    (row,) = scheduler._schedule_decode(None).rows
     before = copy.deepcopy(row)
     assert scheduler.device.log == [] and request.token_ids == [1, 2]
     steps(scheduler)

@@ -119,7 +119,7 @@ def test_a_stamp_that_is_wrong_on_one_device_alone_aborts_the_row_everywhere(fie
     victim, neighbour = llm.submit(VICTIM, **LONG), llm.submit(random_prompt(5, 3), **LONG)
     while len(victim.token_ids) < 2:
         llm.step()
-    page, worker = llm._stages.state_of(victim).holding.groups[0].pages[-1], llm._workers.decode
+    page, worker = llm._stages.state_of(victim).holding.groups[0].pages[-1], llm._workers.decode.cache_of(0)
     stamps, owner = worker.stamps[0], page // 4
     assert owner != 0, "the host reads its results from the first device"
     copies = [np.array(shard.data) for shard in stamps.addressable_shards]
@@ -203,7 +203,7 @@ def test_a_device_that_takes_anothers_pages_faults_the_row_and_writes_nothing(mo
     weights = mkd.Model.load(TINY / "deepseek_v3", mesh=2, kv_sharding="tokens").decode_weights
     cache = mkd.new_cache(weights, 4, PAGE)
     sequences = mkd.Sequences(cache)
-    monkeypatch.setattr(mkd.steps, "shard_of", takes_the_others_pages)
+    monkeypatch.setattr("mkd.cache.split_check.shard_of", takes_the_others_pages)
     inputs = sequences.for_decode({sequences.new(): 5})
     after, output = jax.jit(lambda *all: mkd.decode_step(*all))(weights, cache, *inputs)
     assert (mkd.FAULT_KINDS[output.faults.codes[0]], output.tokens[0]) == ("share", -1)

@@ -172,6 +172,16 @@ def check(
     return Verdict(tables, RowFaults.first(codes, pages, expected, found), is_sound, tuple(entries))
 
 
+def part_of(verdict: Verdict, skipped: Array, counts: Array, chunk: int) -> Verdict:
+    """For one pass of several in a step: up to `counts` of each row's checked tokens, after so many."""
+    tables = []
+    for entries in verdict.entries:
+        left = jnp.clip(entries.counts - skipped[:, None], 0, counts[:, None])
+        part = entries._replace(starts=entries.starts + skipped[:, None], counts=left, chunk=chunk)
+        tables.append(_without_faulted_rows(part, verdict.is_sound & (left > 0)))
+    return verdict._replace(tables=tuple(tables))
+
+
 def commit(
     verdict: Verdict, stamps: Sequence[Array], tokens: Array, standing: Array, phase: Phase, integrity: str
 ) -> tuple[Array, ...]:

@@ -1,8 +1,8 @@
 """What a step says that it did for a row. The host compares it with the request before it emits a token.
 
 The table's check proves that a row's pages hold the tokens that the table names. The receipt proves that
-the row is this request's, that it took this request's input and settings, and that any logits which the host
-is given are the ones that this row computed.
+the row is this request's, that it took this request's input, settings and steering, and that any logits which
+the host is given are the ones that this row computed.
 """
 
 import functools
@@ -39,14 +39,21 @@ def logits_word(bits: Any, ids: Any) -> Any:
 
 
 def host_logits_word(logits: np.ndarray) -> int:
-    """The same for one row on the host."""
-    bits = np.asarray(logits, np.float32).view(np.uint32)
+    """The same for one row on the host, of logits or any other 32-bit values."""
+    bits = logits.view(np.uint32)
     return int(_sum_of_logits(bits, _host_logit_weights(len(bits))))
 
 
-def choice_word(index: Any, forced: Any, token: Any, logprob_bits: Any, logits: Any) -> Any:
+def steering_word(banned: Any, biases: Any, uses: Any, penalties: Any) -> Any:
+    """One word for how a choice was steered, from a `logits_word` of each array."""
+    return _weighted_sum(banned, biases, uses, penalties)
+
+
+def choice_word(
+    index: Any, forced: Any, token: Any, logprob_bits: Any, logits: Any, steering: Any = 0
+) -> Any:
     """One word for a row's choice of this index. `logits` is their word, or 0 if they stay on the device."""
-    return _weighted_sum(forced, token, logprob_bits, logits) * (2 * index + 1)
+    return _weighted_sum(forced, token, logprob_bits, logits, steering) * (2 * index + 1)
 
 
 def seal(page: Any, digest: Any, draw: Any, choices: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from mkd.cache.digest import token_hash
 from mkd.errors import Fault, Stamp
 from mkd.formats import Rows
 
@@ -50,6 +51,33 @@ class PageTable(struct.PyTreeNode):
             return self
         return self.replace(pages=self.pages[:, index], generations=self.generations[:, index])
 
+    def of_groups(self, indices: slice) -> "PageTable":
+        return self.replace(pages=self.pages[:, indices], generations=self.generations[:, indices])
+
+    def room(self, page_size: int) -> Array:
+        """int32 [rows]: how many more tokens fit the pages that a row has been granted in every group."""
+        ends = jnp.where(self.generations > 0, jnp.arange(self.digests.shape[1], dtype=jnp.int32) + 1, 0)
+        return ends.max(-1).reshape(len(ends), -1).min(1) * page_size - self.starts
+
+    def after(self, decoded: Array, page_size: int) -> "PageTable":
+        """As the host would have built it, had it known that `decoded` [rows, T] are cached too.
+
+        Those end at the first -1. A row keeps as many of its own tokens as still have room.
+        """
+        positions = self.starts[:, None] + jnp.arange(decoded.shape[1], dtype=jnp.int32)
+        hashes = token_hash(decoded.astype(jnp.uint32), positions.astype(jnp.uint32), "decode")
+        entries = jnp.arange(self.digests.shape[1])
+        is_summed = (decoded >= 0)[:, None] & (positions[:, None] // page_size <= entries[:, None])
+        last_entry = jnp.maximum(self.starts[:, None] - 1, 0) // page_size
+        before = jnp.take_along_axis(self.digests, jnp.minimum(entries, last_entry), axis=1)
+        added = (decoded >= 0).sum(1, dtype=jnp.int32)
+        counts = jnp.where(added > 0, jnp.clip(self.room(page_size) - added, 0, self.counts), self.counts)
+        return self.replace(
+            digests=before + jnp.where(is_summed, hashes[:, None], 0).sum(-1, dtype=jnp.uint32),
+            starts=jnp.where(counts > 0, self.starts + added, 0),
+            counts=counts,
+        )
+
 
 class Stamps(NamedTuple):
     """The fields of many stamps, each uint32. On the device they lie together, as [..., 3]."""
@@ -79,6 +107,15 @@ class RowFaults(struct.PyTreeNode):
         """From a code for every entry, [rows, entries]."""
         at = jnp.arange(len(codes)), jnp.argmax(codes != NONE, axis=1)
         return cls(*(jnp.asarray(field)[at] for field in (codes, pages, expected, found)))
+
+    def blaming(self, is_guilty: Array, code: int) -> "RowFaults":
+        """Those rows too, unless they have a fault already."""
+        return self.replace(codes=jnp.where((self.codes == NONE) & is_guilty, code, self.codes))
+
+    def then(self, later: "RowFaults") -> "RowFaults":
+        """A row keeps its first fault."""
+        is_first = self.codes != NONE
+        return jax.tree.map(lambda own, other: jnp.where(is_first, own.T, other.T).T, self, later)
 
 
 class CheckedTable(struct.PyTreeNode):

@@ -8,21 +8,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mkd.checkpoint import store
-from mkd.checkpoint.families import parse_config, text_section
-from mkd.checkpoint.fields import Fields
+from mkd.checkpoint import drafters, store
+from mkd.checkpoint.drafters import DrafterCheckpoint
+from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.files import Location, read_json
 from mkd.checkpoint.huggingface import HuggingFaceSource
-from mkd.checkpoint.published import Published, default_precisions, precision_holding, with_variants
-from mkd.checkpoint.quantization import Quantization, parse_quantization
+from mkd.checkpoint.published import (
+    Published,
+    default_precisions,
+    precision_holding,
+    read_quantization,
+    with_variants,
+)
+from mkd.checkpoint.quantization import Quantization
 from mkd.checkpoint.random import RandomSource
 from mkd.checkpoint.source import IdentifiedSource
 from mkd.checkpoint.tokenizer import end_tokens, load_tokenizer
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, ModelConfig, Precision
-from mkd.errors import CheckpointError
+from mkd.errors import CheckpointError, OptionError
 from mkd.text.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
+DRAFT_NAMES = ("lookup", "mtp", "auto", "none")
 
 _DEFAULT_PRECISIONS = DEFAULT_PREFILL, DEFAULT_DECODE
 
@@ -38,6 +45,7 @@ class Checkpoint:
     open_source: Callable[[], IdentifiedSource]  # may download
     open_tokenizer: Callable[[], tuple[Tokenizer | None, frozenset[int]]]  # with the end tokens
     as_stored: Callable[[], tuple[Precision, Precision]]  # with nothing rounded again; may download
+    open_mtp: Callable[[], DrafterCheckpoint]  # raises if it has none; may download
     commit: str | None = None  # on the hub
     generation_config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -57,6 +65,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
         name=location.name,
         config_text=_as_text(raw),
         open_tokenizer=lambda: load_tokenizer(folder, raw),
+        open_mtp=functools.partial(drafters.open_mtp, location),
         commit=location.commit,
         generation_config=read_json(folder / "generation_config.json", required=False),
     )
@@ -68,9 +77,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
             open_source=stored.with_kv_scales,
             as_stored=lambda: stored.precisions,
         )
-    quantization = _quantization(raw, location)
-    text = Fields(text_section(raw))
-    mtp_layers = text.integer("num_nextn_predict_layers", text.get("num_mtp_layers", 0), low=0)
+    quantization, mtp_layers = read_quantization(raw, location), drafters.mtp_layers(raw)
     if quantization.packs_weights and location.commit and location.contents() is None:
         location.weight_files()  # a repository of one file has no index to say what is quantised
     config, precisions = _as_published(config, quantization, location)
@@ -108,14 +115,40 @@ def outline(model: Mapping[str, Any] | ModelName) -> Outline:
         stored = store.StoredSource(location.folder, config)
         return Outline(name, stored.config, stored.precisions)
     try:
-        return Outline(name, *_as_published(config, _quantization(raw, location), location))
+        return Outline(name, *_as_published(config, read_quantization(raw, location), location))
     except CheckpointError as error:
         return Outline(name, config, _DEFAULT_PRECISIONS, str(error))
 
 
-def _quantization(raw: Mapping[str, Any], location: Location | None) -> Quantization:
-    modelopt = read_json(location.folder / "hf_quant_config.json", required=False) if location else {}
-    return parse_quantization(raw, modelopt)
+def parse_draft(name: str, given: Any) -> Any:
+    """One of `DRAFT_NAMES`, a model or its name, or a function."""
+    if isinstance(given, str) and given.strip().lower() in DRAFT_NAMES:
+        return given.strip().lower()
+    if isinstance(given, str | os.PathLike) or callable(given) or hasattr(given, "decode_weights"):
+        return given
+    raise OptionError(
+        f"{name} must be {', '.join(DRAFT_NAMES)}, an mkd.Model or its name, or a function, not {given!r}"
+    )
+
+
+def drafter_outline(
+    model: Mapping[str, Any] | ModelName, target: ModelConfig, draft: object
+) -> ModelConfig | None:
+    """The MTP layer or EAGLE-3 checkpoint that `draft` names, or None. No weights are downloaded."""
+    if draft == "mtp":
+        return drafters.mtp_config(read_config(model))
+    location = draft_location(draft)
+    return drafters.eagle3_config(location, target) if location and drafters.is_eagle3(location) else None
+
+
+def draft_location(draft: object, progress: bool = True) -> Location | None:
+    """If `draft` names a checkpoint."""
+    if not isinstance(draft, str | os.PathLike) or draft in DRAFT_NAMES:
+        return None
+    try:
+        return Location(draft, progress)
+    except CheckpointError as error:
+        raise CheckpointError(f"draft is none of {', '.join(DRAFT_NAMES)}, and as a model: {error}") from None
 
 
 def _as_published(
@@ -139,6 +172,7 @@ def random_checkpoint(config: Mapping[str, Any] | ModelName, seed: int) -> Check
         open_source=lambda: RandomSource(parsed, seed),
         open_tokenizer=lambda: (None, end_tokens(raw)),
         as_stored=lambda: (Precision(parsed.stored_format), Precision(parsed.stored_format)),
+        open_mtp=functools.partial(drafters.random_mtp, raw, seed),
     )
 
 

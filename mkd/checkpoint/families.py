@@ -6,10 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mkd.checkpoint.fields import Fields
-from mkd.checkpoint.names import Naming, any_of, expert_names, fused_names
+from mkd.checkpoint.names import Naming, any_of, eagle3_naming, expert_names, fused_names, mtp_naming
 from mkd.checkpoint.rope import parse_rope, rope_settings
 from mkd.checkpoint.windows import WindowedLayers, positions_and_windows
-from mkd.config import Experts, GroupedAttention, Indexer, LatentAttention, LayerConfig, Mlp, ModelConfig
+from mkd.config import (
+    Eagle3,
+    Experts,
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+    LayerConfig,
+    Mlp,
+    ModelConfig,
+)
 from mkd.errors import CheckpointError
 from mkd.text.chat.dialects import GLM, GRANITE, KIMI, QWEN, Dialect
 
@@ -102,7 +111,17 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     name = raw.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise CheckpointError(f"the architecture {name!r} is not supported; mkd runs {', '.join(FAMILIES)}")
-    family = FAMILIES[name]
+    return parse_as(FAMILIES[name], name, raw)
+
+
+def naming_of(config: ModelConfig) -> Naming:
+    if isinstance(config.drafter, Eagle3):
+        return eagle3_naming(len(config.drafter.taps))
+    naming = FAMILIES[config.family].naming
+    return mtp_naming(naming, config.drafter.target_layers) if config.drafter else naming
+
+
+def parse_as(family: Family, name: str, raw: Mapping[str, Any]) -> ModelConfig:
     config = Fields({**family.defaults, **text_section(raw)})
     config.only("hidden_act", "silu", "swish")
     config.only("mlp_bias", False)

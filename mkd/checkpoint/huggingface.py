@@ -12,13 +12,13 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from mkd.checkpoint.families import FAMILIES
+from mkd.checkpoint.families import naming_of
 from mkd.checkpoint.packings import Reader
 from mkd.checkpoint.published import Published
 from mkd.checkpoint.quantization import Quantization
 from mkd.checkpoint.source import derived_scales
 from mkd.checkpoint.tensor_files import FLOATS, TensorFiles
-from mkd.config import LatentAttention, ModelConfig
+from mkd.config import LatentAttention, ModelConfig, Mtp
 from mkd.errors import CheckpointError
 from mkd.formats import Matrix, WeightFormat
 from mkd.model.identity import matrix_hash
@@ -26,11 +26,13 @@ from mkd.model.inventory import Tensor, inventory
 
 _SAMPLED_VALUES = 1024
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
-# Vision, frequencies that config.json already gives, and scales for activations, which mkd works out itself.
+# Vision, the reverse of EAGLE-3's d2t, frequencies that config.json already gives, and scales for
+# activations, which mkd works out itself.
 _SKIPPED = re.compile(
-    r"(model\.)?(vision_tower|mm_projector)\."
+    r"(model\.)?(vision_tower|mm_projector)\.|t2d$"
     r"|.*[._](rotary_emb\.inv_freq|q_scale|prob_scale|input_(scale|global_scale|zero_point))$"
 )
+_COPIES_IN_MTP = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # of its target's
 # GPTQ gives every matrix a bias, and compressed-tensors may give KV scales a zero point.
 _HARMLESS_IF_ZERO = re.compile(r".*\.(bias|[qkv]_zero_point)$")
 
@@ -39,10 +41,15 @@ class HuggingFaceSource:
     """A model's tensors, read from its safetensors files in whatever packing they have."""
 
     def __init__(
-        self, paths: Iterable[Path], config: ModelConfig, quantization: Quantization, mtp_layers: int
+        self, paths: Iterable[Path], config: ModelConfig, quantization: Quantization, mtp_layers: int = 0
     ) -> None:
+        """So many layers after the last are skipped. They are a model of their own."""
         self.config = config
         self._files = TensorFiles(paths)
+        if isinstance(config.drafter, Mtp):
+            for name in self._files.left():
+                if not name.startswith(naming_of(config).bodies) or _COPIES_IN_MTP.search(name):
+                    self._files.skip(name)
         self._published = Published(config, quantization, self._files.dtypes())
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
         self._hashes: dict[str, Future[str]] = {}  # by path, of the tensors that have been read
@@ -75,7 +82,9 @@ class HuggingFaceSource:
     def _reader(self, tensor: Tensor) -> Reader:
         name = self._published.name_of(tensor)
         if tensor.role == "vector":
-            entry = self._files.take(name, tensor.shape, FLOATS)
+            entry = self._files.take(
+                name, tensor.shape, ("I64", "I32") if tensor.name == "head_offsets" else FLOATS
+            )
             return lambda: Matrix(entry.read().astype(np.float32))  # type: ignore[arg-type]
         if tensor.role == "absorbed":
             return self._absorbed(name, tensor)
@@ -132,18 +141,19 @@ class HuggingFaceSource:
         # A latent is both key and value, so it has one scale: the key's.
         names = {"k": ("keys", "latents"), "v": ("values",), "kv": ("keys", "values", "latents")}
         scales: dict[str, float] = {}
+        first = self.config.drafter.target_layers if isinstance(self.config.drafter, Mtp) else 0
         for name in self._files.left():
-            if (match := stored.fullmatch(name)) and int(match[1]) < self.config.layers:
+            if (match := stored.fullmatch(name)) and (layer := int(match[1]) - first) < self.config.layers:
                 scale = float(self._files.take(name, (1,), FLOATS, ignoring_unit_axes=True).read().item())
                 if not 0 < scale < np.inf:
                     raise CheckpointError(f"tensor {name} is {scale}, but a KV scale must be positive")
-                cached = self.config.cached(int(match[1]))
-                scales |= {f"{match[1]}.{one}": scale for one in names[match[2]] if one in cached}
+                cached = self.config.cached(layer)
+                scales |= {f"{layer}.{one}": scale for one in names[match[2]] if one in cached}
         return scales
 
     def _refuse_leftovers(self, mtp_layers: int) -> None:
         layers = range(self.config.layers, self.config.layers + mtp_layers)
-        bodies = FAMILIES[self.config.family].naming.bodies
+        bodies = naming_of(self.config).bodies
         skipped = tuple(f"{body}layers.{layer}." for body in bodies for layer in layers)
         for name in self._files.left():
             if name.startswith(skipped) or _SKIPPED.match(name):

@@ -25,12 +25,14 @@ from mkd.model.weights import Weights, assemble
 from mkd.phase.phase_setup import MatrixUse, Setup
 from mkd.phase.sharding import place
 
+Track = Callable[[Sequence[Tensor]], Iterable[Tensor]]  # shows progress
+
 
 def load_weights(
     source: Source,
     setups: Sequence[Setup],
     arena: Arena,
-    track: Callable[[Sequence[Tensor]], Iterable[Tensor]],
+    track: Track,
     decode: Precision,
 ) -> list[Weights]:
     """Weights for each setup, the first's in `arena`. A tensor that two of them hold alike is one buffer.

@@ -1,5 +1,6 @@
 """What published checkpoints call each tensor."""
 
+import itertools
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
@@ -69,11 +70,12 @@ class Naming:
     own: Names = field(default_factory=dict)  # tried before the usual ones
     bodies: tuple[str, ...] = ("model.", "")  # prefixes; a model saved without its head has none
     heads: tuple[str, ...] = ("",)
+    layers: tuple[str, ...] = ("layers.{}.",)  # with the layer's number
 
     def candidates(self, tensor: Tensor) -> list[str]:
-        layer = "" if tensor.layer is None else f"layers.{tensor.layer}."
+        layers = [""] if tensor.layer is None else [layer.format(tensor.layer) for layer in self.layers]
         prefixes = self.heads if tensor.name == "head" else self.bodies
-        return [prefix + layer + name for prefix in prefixes for name in self._names(tensor.name)]
+        return list(map("".join, itertools.product(prefixes, layers, self._names(tensor.name))))
 
     def find(self, tensor: Tensor, exists: Callable[[str], bool]) -> str | None:
         return next((name for name in self.candidates(tensor) if exists(name.format(0))), None)
@@ -83,7 +85,28 @@ class Naming:
         return next(name for name in self.candidates(tensor) if "{}" in name or not tensor.is_expert)
 
     def _names(self, name: str) -> tuple[str, ...]:
-        return self.own.get(name, ()) + _USUAL[name]
+        """A usual name does not count where this naming gives it to another tensor."""
+        own = self.own.get(name, ())
+        usual = _USUAL.get(name, ())
+        return own + tuple(one for one in usual if not any(one in taken for taken in self.own.values()))
+
+
+def mtp_naming(target: Naming, layer: int) -> Naming:
+    """All its tensors are those of one more layer of its target."""
+    own = {"norm": "shared_head.norm", "token_norm": "enorm", "state_norm": "hnorm", "fuse": "eh_proj"}
+    bodies = tuple(f"{body}layers.{layer}." for body in target.bodies)
+    return Naming(any_of(_weights_of(own), target.own), bodies, layers=("",))
+
+
+def eagle3_naming(taps: int) -> Naming:
+    own = {"fuse": "fc", "state_norm": "input_norm", "token_norm": "input_layernorm"}
+    own |= {f"tap_{tap}_norm": f"fc_norm.{tap}" for tap in range(taps)}
+    names = {**_weights_of(own), "attention_norm": ("hidden_norm.weight",), "head_offsets": ("d2t",)}
+    return Naming(names, bodies=("", "model."), layers=("midlayer.", "layers.0."))
+
+
+def _weights_of(modules: Mapping[str, str]) -> Names:
+    return {name: (f"{module}.weight",) for name, module in modules.items()}
 
 
 def module_of(name: str) -> str:

@@ -4,11 +4,13 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from mkd.checkpoint.families import FAMILIES
+from mkd.checkpoint.families import naming_of
+from mkd.checkpoint.files import Location, read_json
 from mkd.checkpoint.names import is_quantised, module_of
 from mkd.checkpoint.packings import Packing
-from mkd.checkpoint.quantization import Quantization
+from mkd.checkpoint.quantization import Quantization, parse_quantization
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL, KvChoice, ModelConfig, Precision
 from mkd.errors import CheckpointError
 from mkd.formats.weights import BF16, F32, BuiltIn, FourBit, Fp8, Int4, is_variant, weight_format
@@ -29,7 +31,7 @@ class Published:
 
     def name_of(self, tensor: Tensor) -> str:
         """As in transformers, a stored head is used whatever the config says, and tying fills either gap."""
-        naming = FAMILIES[self.config.family].naming
+        naming = naming_of(self.config)
         if self.contents is None:
             is_tied = tensor.name == "head" and self.config.tied_head
             return naming.as_linear(self._other_end(tensor) if is_tied else tensor)
@@ -72,6 +74,11 @@ class Published:
 
     def _other_end(self, tensor: Tensor) -> Tensor:
         return dataclasses.replace(tensor, name="embedding" if tensor.name == "head" else "head")
+
+
+def read_quantization(raw: Mapping[str, Any], location: Location | None) -> Quantization:
+    modelopt = read_json(location.folder / "hf_quant_config.json", required=False) if location else {}
+    return parse_quantization(raw, modelopt)
 
 
 def with_variants(config: ModelConfig, formats: Formats) -> ModelConfig:

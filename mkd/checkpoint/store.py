@@ -17,7 +17,7 @@ import numpy as np
 
 from mkd.checkpoint.files import copy_metadata, read_json
 from mkd.checkpoint.source import Source, convert, derived_scales
-from mkd.checkpoint.staging import as_os_error, require_room, staged
+from mkd.checkpoint.staging import as_os_error, require_room
 from mkd.config import ModelConfig, Precision
 from mkd.errors import CheckpointError, OptionError, first_line
 from mkd.formats import Matrix, WeightFormat
@@ -35,25 +35,26 @@ Part = dict[str, tuple[np.ndarray, dict[str, Any]]]  # each array with its descr
 
 def write_store(
     source: Source,
-    metadata: Path,
+    metadata: Path | None,
     precisions: Sequence[Precision],
-    out: Path,
+    folder: Path,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
     calibration: dict[str, Any] | None = None,
 ) -> None:
-    with staged(out) as folder:
+    folder.mkdir(exist_ok=True)
+    if metadata:
         copy_metadata(metadata, folder)
-        tensors = _write_parts(source, precisions, folder, track)  # first: reading them is what calibrates
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "prefill": precisions[0].to_dict(),
-            "decode": precisions[1].to_dict(),
-            "kv_scales": source.kv_scales,
-            "has_key_balance": source.config.has_key_balance,
-            "calibration": calibration,
-            "tensors": tensors,
-        }
-        (folder / MANIFEST).write_text(json.dumps(manifest))
+    tensors = _write_parts(source, precisions, folder, track)  # first: reading them is what calibrates
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "prefill": precisions[0].to_dict(),
+        "decode": precisions[1].to_dict(),
+        "kv_scales": source.kv_scales,
+        "has_key_balance": source.config.has_key_balance,
+        "calibration": calibration,
+        "tensors": tensors,
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest))
 
 
 def _write_parts(

@@ -34,10 +34,13 @@ def chat(
     backend: common.Backend = None,
     kv_memory: common.KvMemory = None,
     max_context: common.MaxContext = None,
+    draft: common.Draft = None,
+    draft_tokens: common.DraftTokens = None,
 ) -> None:
     """Talk to a model. Answers go to stdout, and reasoning to stderr."""
     sampling = common.sampling_flags(context)
     name, options = common.engine_flags(context)
+    options.setdefault("draft", "auto")
     llm = Engine.load(name, **options)
     if not llm.tokenizer or not llm.tokenizer.has_chat_template:
         raise RequestError(f"{llm.name} has no chat template; use mkd generate --raw")

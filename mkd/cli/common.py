@@ -31,6 +31,11 @@ KvSharding = Annotated[
     typer.Option(help="heads, or tokens to split a cache that devices would repeat. [default: heads]"),
 ]
 MaxContext = Annotated[int | None, typer.Option(help="The most tokens in one request.")]
+Draft = Annotated[
+    str | None,
+    typer.Option(help="Speculative decoding: lookup, mtp, an EAGLE-3 checkpoint, a smaller model, or none."),
+]
+DraftTokens = Annotated[int | None, typer.Option(help="The most drafts that a step checks for one request.")]
 Revision = Annotated[
     str | None, typer.Option(help="A commit, tag or branch on the hub. MODEL@REVISION does the same.")
 ]

@@ -31,10 +31,15 @@ def quantize(
     calibration_steps: Annotated[
         int | None, typer.Option(min=0, help=f"Adam steps on the scales. [default: {CALIBRATION_STEPS}]")
     ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="An EAGLE-3 checkpoint to convert too, into OUT/eagle3.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write both phases' weights and the tokenizer as one checkpoint, a tensor at a time."""
-    name, settings = engine_settings(config, model=model, revision=revision, prefill=prefill, decode=decode)
+    name, settings = engine_settings(
+        config, model=model, revision=revision, prefill=prefill, decode=decode, draft=draft
+    )
     options = Options.parse(settings)
     for flag, value in {"tokens": calibration_tokens, "steps": calibration_steps}.items():
         if value is not None and not calibrate:
@@ -47,6 +52,7 @@ def quantize(
         calibrate=calibrate,
         calibration_tokens=calibration_tokens,
         calibration_steps=calibration_steps,
+        draft=options.draft,
     )
     if as_json:
         phases = {"prefill": written.prefill.to_dict(), "decode": written.decode.to_dict()}

@@ -46,6 +46,8 @@ def generate(
     backend: common.Backend = None,
     kv_memory: common.KvMemory = None,
     max_context: common.MaxContext = None,
+    draft: common.Draft = None,
+    draft_tokens: common.DraftTokens = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Answer a prompt, or a file of prompts."""
@@ -107,4 +109,7 @@ def _report(llm: Engine) -> None:
         if tokens and not (phase == "prefill" and described["prefill_urls"])  # that time was spent elsewhere
     ]
     say(f"speed:   {', '.join(speeds) or 'nothing ran'}; {stats.compile_seconds:.1f} s of compiling left out")
+    if described["draft"]:
+        accepted = f"{stats.accepted_tokens} of {stats.drafted_tokens} tokens accepted"
+        say(f"draft:   {described['draft']}; {accepted}, in {stats.decode_steps} decode steps")
     say(f"check:   {stats.pages_checked} pages checked ({described['integrity']}), {stats.faults} faults")

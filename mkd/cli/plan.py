@@ -56,16 +56,19 @@ def plan(
     prefill_tokens_per_second: Annotated[
         float | None, typer.Option(help="As measured on one replica, in place of the estimate.")
     ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="mtp or an EAGLE-3 checkpoint, to count its weights and cache.")
+    ] = None,
     config: Config = None,
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
     """Work out bytes, resident tokens and speed from config.json alone, or size a deployment.
 
-    With --config, the file's model, precisions, mesh and kv_sharding are the defaults.
+    With --config, the file's model, precisions, mesh, kv_sharding and draft are the defaults.
     """
     name, settings = engine_settings(
-        config, model=model, revision=revision, kv_sharding=kv_sharding, prefill=prefill
+        config, model=model, revision=revision, kv_sharding=kv_sharding, prefill=prefill, draft=draft
     )
     options = Options.parse(settings)
     if not isinstance(options.mesh, int | None):
@@ -80,6 +83,7 @@ def plan(
         "gpus": (options.mesh or 1) if gpus is None else gpus,
         "memory_fraction": memory_fraction,
         "kv_sharding": options.kv_sharding or "heads",
+        "draft": options.draft,
     }
     overrides = _overrides(override or [], decode.overrides if decode else {})
     one_phase = planner.plan(name, overrides=overrides, context=context, **replica, **formats)

@@ -42,6 +42,8 @@ def serve(
     backend: common.Backend = None,
     kv_memory: common.KvMemory = None,
     max_context: common.MaxContext = None,
+    draft: common.Draft = None,
+    draft_tokens: common.DraftTokens = None,
     max_batch: Annotated[int | None, typer.Option(help="The most requests in one decode step.")] = None,
     max_queue: Annotated[int | None, typer.Option(help="Requests that may wait. More get 429.")] = None,
     role: Annotated[
@@ -69,6 +71,7 @@ def serve(
     if not all(keys):
         raise OptionError("the API key is empty")
     model, options = common.engine_flags(context)
+    options.setdefault("draft", "auto")
     options.setdefault("prefill_api_key", keys[0] if keys else None)
     body_limit = validate.byte_size("--max-body", max_body)
     with running.bind(host, port) as listener:

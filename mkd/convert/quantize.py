@@ -8,10 +8,11 @@ from typing import Any
 
 from mkd.base import jax_settings, validate
 from mkd.base.display import tracker
-from mkd.checkpoint import ModelName, open_checkpoint
+from mkd.checkpoint import Checkpoint, ModelName, draft_location, drafters, open_checkpoint
+from mkd.checkpoint.drafters import DrafterCheckpoint
 from mkd.checkpoint.files import Location, pinned
 from mkd.checkpoint.source import Source
-from mkd.checkpoint.staging import folder_bytes, require_new
+from mkd.checkpoint.staging import folder_bytes, require_new, staged
 from mkd.checkpoint.store import write_store
 from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.convert import Written
@@ -44,12 +45,14 @@ def quantize(
     calibrate: str | os.PathLike[str] | None = None,
     calibration_tokens: int | None = None,
     calibration_steps: int | None = None,
+    draft: ModelName | None = None,
     revision: str | None = None,
     progress: bool = True,
 ) -> Quantized:
     """Write both phases' weights and the tokenizer to `out`, a new or empty folder.
 
     `calibrate` is prose, code, or JSONL with text or messages, to which rounding and the cache are fitted.
+    An MTP layer is always kept. An EAGLE-3 checkpoint that is given as `draft` goes to `out`/eagle3.
     """
     out = Path(out).expanduser()
     require_new(out)
@@ -75,13 +78,37 @@ def quantize(
         if not tokenizer:
             raise OptionError(f"{model} has no tokenizer, so it cannot read calibration text")
         rows = sample_rows(read_documents(calibrate), tokenizer, tokens)
+    to_keep = _drafters(location, checkpoint, draft, progress)
     source: Source = checkpoint.open_source()
+    drafter_sources = {name: (one.open_source(), metadata) for name, (one, metadata) in to_keep.items()}
     report = None
     if calibrate is not None:
         source = CalibratedSource(source, checkpoint.lossless_format, rows, (decode, prefill), steps)
         report = source.report
-    write_store(source, location.folder, (prefill, decode), out, tracker("Quantising", progress), report)
+    with staged(out) as folder:
+        write_store(
+            source, location.folder, (prefill, decode), folder, tracker("Quantising", progress), report
+        )
+        for name, (drafter, metadata) in drafter_sources.items():
+            precisions = [
+                drafters.drafter_precision(drafter.config, source.config, one) for one in (prefill, decode)
+            ]
+            write_store(
+                drafter, metadata, precisions, folder / name, tracker("Quantising its drafter", progress)
+            )
     return Quantized(out, folder_bytes(out), prefill, decode, report)
+
+
+def _drafters(
+    location: Location, checkpoint: Checkpoint, draft: ModelName | None, progress: bool
+) -> dict[str, tuple[DrafterCheckpoint, Path | None]]:
+    """By the folder that each goes to, with the folder of its own config.json if it has one."""
+    found: dict[str, tuple[DrafterCheckpoint, Path | None]] = {}
+    if draft == "mtp" or drafters.has_mtp(location):
+        found[drafters.MTP_FOLDER] = checkpoint.open_mtp(), None
+    if (other := draft_location(draft, progress)) and drafters.is_eagle3(other):
+        found[drafters.EAGLE3_FOLDER] = drafters.open_eagle3(other, checkpoint.config), other.folder
+    return found
 
 
 def _require_storable(config: ModelConfig, precision: Precision) -> None:

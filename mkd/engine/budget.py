@@ -1,5 +1,6 @@
 """How much memory each phase's devices can give, and what stands in the way when that is too little."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,22 +40,23 @@ def planned_gpu(setup: Setup) -> Gpu | None:
 class Budget:
     """The bytes that each device has for the two phases. A process's CPU devices share one memory."""
 
-    def __init__(self, prefill: Setup, decode: Setup, role: str, weights_are_loaded: bool) -> None:
+    def __init__(
+        self,
+        prefill: Setup,
+        decode: Setup,
+        role: str,
+        weights_are_loaded: bool,
+        drafter: Sequence[Setup] = (),
+        reserved: int = 0,
+    ) -> None:
+        """A `drafter`'s weights are yet to be loaded. So many bytes of each decode device are `reserved`."""
         self._setups = prefill, decode
         self._is_cpu = decode.platform == "cpu"
         self._shares_devices = bool(set(prefill.mesh.local_devices) & set(decode.mesh.local_devices))
         self._memory = [_memory(setup) for setup in self._setups]
-        self._own_weights = [
-            byte_counts.weight_bytes(s.config, [s.precision], s.mesh.size)
-            if s.phase in phases_of(role)
-            else 0
-            for s in self._setups
-        ]
-        if role == "both" and prefill.mesh == decode.mesh:  # what both hold alike is counted as decode's
-            both = byte_counts.weight_bytes(
-                decode.config, [prefill.precision, decode.precision], decode.mesh.size
-            )
-            self._own_weights[_PREFILL] = both - self._own_weights[_DECODE]
+        self._own_weights = _weight_bytes(self._setups, role)
+        self._for_drafts = _weight_bytes(drafter, role) if drafter else [0, 0]
+        self._for_drafts[_DECODE] += reserved
         self._weights_are_loaded = weights_are_loaded
 
     def spare(self, prefill_kv: int) -> int:
@@ -126,10 +128,28 @@ class Budget:
     def _needed(self, prefill_kv: int, decode_kv: int) -> list[int]:
         weights = [0, 0] if self._weights_are_loaded else self._own_weights
         needs = [weights[_PREFILL] + prefill_kv, weights[_DECODE] + decode_kv]
+        needs = [need + more for need, more in zip(needs, self._for_drafts, strict=True)]
         if self._is_cpu:
             counts = [len(setup.mesh.local_devices) for setup in self._setups]
             return [needs[_PREFILL] * counts[_PREFILL] + needs[_DECODE] * counts[_DECODE]] * 2
         return [sum(needs)] * 2 if self._shares_devices else needs
+
+
+def _weight_bytes(setups: Sequence[Setup], role: str) -> list[int]:
+    """On each device of each phase. What both hold alike is counted as decode's."""
+    prefill, decode = setups
+    sizes = [
+        byte_counts.weight_bytes(one.config, [one.precision], one.mesh.size)
+        if one.phase in phases_of(role)
+        else 0
+        for one in setups
+    ]
+    if role == "both" and prefill.mesh == decode.mesh:
+        both = byte_counts.weight_bytes(
+            decode.config, [prefill.precision, decode.precision], decode.mesh.size
+        )
+        sizes[_PREFILL] = both - sizes[_DECODE]
+    return sizes
 
 
 def _memory(setup: Setup) -> _Memory | None:

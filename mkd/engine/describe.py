@@ -73,4 +73,6 @@ def summary(described: dict[str, Any], stats: Stats, max_context: int) -> dict[s
         f"{stats.kv_tokens} tokens in {format_bytes(stats.kv_bytes)}, "
         f"max_context {max_context}, integrity {described['integrity']}"
     )
+    if described["draft"]:
+        lines["draft"] = f"{described['draft']}, up to {described['draft_tokens']} tokens a step"
     return lines | ({"limit": described["pool_limit"]} if described["pool_limit"] else {})

@@ -12,8 +12,9 @@ from mkd.base.display import html_fields
 from mkd.base.http_call import key_from_environment
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.engine import sizing, steering
+from mkd.engine import sizing
 from mkd.engine.describe import describe_phase, summary
+from mkd.engine.drafts import Drafts
 from mkd.engine.guard import Guard
 from mkd.engine.intake import Intake
 from mkd.engine.model import Model, load_model, setups_for
@@ -23,6 +24,7 @@ from mkd.engine.reports import Score, Stats, range_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
 from mkd.remote.client import PrefillClient
+from mkd.remote.terms import Terms
 from mkd.remote.transfer import Transfer
 from mkd.scheduler.request import Completion, Event, Observer, Place, Request
 from mkd.scheduler.scheduler import Scheduler
@@ -62,12 +64,12 @@ class Engine:
 
     @classmethod
     def from_model(cls, model: Model, **options: Any) -> "Engine":
-        """No weight is copied.
+        """No weight is copied, though a drafter's are loaded.
 
         The options are `kv_memory`, `prefill_kv_memory`, `max_context`, `max_batch`, `max_queue`,
-        `page_size`, `kv_sharding`, `prefill_chunk`, `prefill_budget`, `prefix_cache`, `overlap`, `integrity`
-        and `on_fault`, and for prefill in other processes `prefill_urls`, `prefill_timeout`,
-        `prefill_api_key` and `transfer_host`.
+        `page_size`, `kv_sharding`, `prefill_chunk`, `prefill_budget`, `prefix_cache`, `overlap`, `draft`,
+        `draft_tokens`, `integrity` and `on_fault`, and for prefill in other processes `prefill_urls`,
+        `prefill_timeout`, `prefill_api_key` and `transfer_host`.
         """
         if not isinstance(model, Model):
             raise OptionError(f"from_model takes an mkd.Model, not {model!r}; Engine.load takes a name")
@@ -75,25 +77,27 @@ class Engine:
         if parsed.kv_sharding and parsed.role != "prefill":
             model = model.with_kv_sharding(parsed.kv_sharding)
         setups = model.prefill_weights.setup, model.decode_weights.setup
-        return cls(model, parsed, sizing.fit(*setups, parsed, weights_are_loaded=True))
+        drafts = Drafts(parsed, setups, model.open_mtp)
+        return cls(model, parsed, sizing.fit(*setups, parsed, drafts.needs, weights_are_loaded=True), drafts)
 
     @classmethod
     def _open(cls, checkpoint: Checkpoint, options: Options) -> "Engine":
         options = options.for_an_engine(options.role)
         setups = setups_for(checkpoint, options)
-        fit = sizing.fit(*setups, options, weights_are_loaded=False)
-        return cls(load_model(checkpoint, setups, options), options, fit)
+        drafts = Drafts(options, setups, checkpoint.open_mtp)
+        fit = sizing.fit(*setups, options, drafts.needs, weights_are_loaded=False)
+        return cls(load_model(checkpoint, setups, options), options, fit, drafts)
 
-    def __init__(self, model: Model, options: Options, fit: sizing.Fit) -> None:
+    def __init__(self, model: Model, options: Options, fit: sizing.Fit, drafts: Drafts) -> None:
         self.name, self.tokenizer, self.max_context = model.name, model.tokenizer, fit.sizes.max_context
-        self._model, self._options, self._fit = model, options, fit
+        self._model, self._options, self._fit, self._drafts = model, options, fit, drafts
         self._intake = Intake(model, fit.sizes)
         if options.role != "both" and model.decode_weights.setup.mesh.is_multi_process:
             raise OptionError(
                 "a prefill or decode process must have its mesh to itself, and this one spans several"
             )
         weights = model.prefill_weights, model.decode_weights, model.packed_decode_weights()
-        self._workers = Workers(*weights, fit.sizes, options.integrity)
+        self._workers = Workers(*weights, fit.sizes, options.integrity, drafts.load_weights())
         self._client = self._connect_to_prefill() if options.prefill_urls else None
         self._scheduler = Scheduler(
             self._workers,
@@ -104,6 +108,7 @@ class Engine:
             overlap=options.overlap,
             prefill_is_apart=self._workers.are_apart,
             fetch=self._client.fetch if self._client else None,
+            drafting=drafts.drafting(model, fit.sizes, self._workers.meter),
         )
         self._stages = self._scheduler.stages
         self._guard = Guard(self._scheduler)
@@ -131,6 +136,11 @@ class Engine:
     @property
     def sizes(self) -> Sizes:
         return self._fit.sizes
+
+    @property
+    def terms(self) -> Terms:
+        """What a process that runs the other phase must have in common with this one."""
+        return self._model.terms(self.sizes.page_size, self._options.integrity, self._drafts.identity)
 
     @property
     def queue_room(self) -> int:
@@ -278,7 +288,7 @@ class Engine:
     def warmup(self) -> None:
         """Compile every shape that this engine can need, so that no later request waits for it."""
         self._guard.change(self._workers.warm_up)
-        steering.warm_up(self._model.config.vocab)
+        self._guard.change(self._drafts.warm_up)
 
     def with_internals(self, action: Callable[[Internals], _Result]) -> _Result:
         """The one way in for `mkd.faults`. The action runs between two steps, with no decode in flight."""
@@ -319,6 +329,8 @@ class Engine:
             "integrity": self._options.integrity,
             "prefill": describe_phase(self.prefill_weights, self.sizes.page_size, self._options.role),
             "decode": describe_phase(self.decode_weights, self.sizes.page_size, self._options.role),
+            "draft": self._drafts.name,
+            "draft_tokens": self.sizes.draft_tokens,
             "pool_limit": self._fit.pool_limit,
             "role": self._options.role,
             "prefill_urls": list(self._options.prefill_urls),
@@ -337,9 +349,9 @@ class Engine:
         options = self._options
         return PrefillClient(
             options.prefill_urls,
-            self._model.terms(self.sizes.page_size, options.integrity),
+            self.terms,
             Transfer(options.transfer_host, self.decode_weights.setup.mesh.devices.flat[0]),
-            self._workers.decode.payload_shape,
+            self._workers.payload_shape,
             options.prefill_api_key or key_from_environment(),
             options.prefill_timeout,
         )
@@ -348,6 +360,8 @@ class Engine:
         changed = self._guard.change(lambda: self._workers.meter.within_a_step(self._scheduler.step))
         if not self._has_warned and (message := range_warning(self._stages.counts, self._workers)):
             self._has_warned = True
+            warnings.warn(message, MkdWarning, stacklevel=3)
+        if message := self._drafts.take_warning():
             warnings.warn(message, MkdWarning, stacklevel=3)
         return [request for request in changed if request.finish_reason != "cancelled"]
 

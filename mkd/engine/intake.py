@@ -12,11 +12,12 @@ from jax.experimental import multihost_utils
 
 from mkd.base import jax_settings, validate
 from mkd.engine.model import Model
-from mkd.engine.steering import Steering
 from mkd.errors import ContextError, RequestError
 from mkd.scheduler.request import Observer, Request
 from mkd.scheduler.settings import Settings
 from mkd.scheduler.sizes import Sizes
+from mkd.scheduler.steering import Steering
+from mkd.text.cursor import Cursor
 from mkd.text.prompts import PromptReader, ReadPrompt
 
 
@@ -68,7 +69,8 @@ class Intake:
         if settings.stop and not tokenizer:
             raise RequestError("stop strings need a tokenizer, and this model has none")
         seed = self._seeds.getrandbits(64) if settings.seed is None else settings.seed
-        is_steered = read.constraint or settings.changes_logits
+        cursor = Cursor(read.constraint) if read.constraint else None
+        is_steered = cursor or settings.changes_logits
         request = Request(
             next(self._ids),
             prompt,
@@ -80,7 +82,7 @@ class Intake:
             unspoken,
             observe,
             read.reply_form,
-            Steering(settings, seed, prompt, read.constraint) if is_steered else None,
+            Steering(settings, prompt, self._model.config.vocab, cursor) if is_steered else None,
         )
         request.group = group
         self.unqueued.add(request)

@@ -9,12 +9,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings
 from mkd.cache.groups import cache_groups
-from mkd.cache.kv_cache import abstract_cache
+from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
 from mkd.engine.sizing import DEFAULT_CHUNK
 from mkd.phase.phase_setup import Setup
-from mkd.scheduler.sizes import LARGEST_BATCH, Sizes
+from mkd.scheduler.sizes import Sizes
 from mkd.worker import compiled, layout
 from mkd.worker.stacking import packed
 
@@ -24,9 +24,16 @@ _PAGES = 16384  # the pool's size changes no kernel
 class StepsWithoutData:
     """As an engine with the default options and this `max_context` runs them, once it has warmed up."""
 
-    def __init__(self, setup: Setup, max_context: int, pages: int = _PAGES) -> None:
-        self._setup, self._whole = setup, NamedSharding(setup.mesh, PartitionSpec())
-        chunk = min(DEFAULT_CHUNK["accelerator"], max_context)
+    def __init__(
+        self,
+        setup: Setup,
+        max_context: int,
+        pages: int = _PAGES,
+        drafter: Setup | None = None,
+        drafts: int = 0,
+    ) -> None:
+        self._setup, self._drafter, self._whole = setup, drafter, NamedSharding(setup.mesh, PartitionSpec())
+        chunk, groups = min(DEFAULT_CHUNK["accelerator"], max_context), cache_groups(setup.config)
         self._sizes = Sizes(
             Options.page_size,
             pages,
@@ -37,11 +44,16 @@ class StepsWithoutData:
             1,
             has_few_shapes=True,
             token_ways=setup.token_ways,
-            cache_groups=cache_groups(setup.config),
+            cache_groups=groups + (cache_groups(drafter.config) if drafter else ()),
+            draft_tokens=drafts,
+            draft_batch=Options.max_batch if drafts else 0,
+            drafts_on_device=drafter is not None,
         )
-        weights = abstract_weights(setup)
+        self._unpacked = weights = abstract_weights(setup)
         self._weights = packed(weights, Arena([])) if setup.phase == "decode" else weights
-        self._cache = abstract_cache(setup, self._sizes.group_pages(setup.phase), self._sizes.page_size, {})
+        self._pages = self._sizes.group_pages(setup.phase)
+        self._cache = abstract_cache(setup, self._pages[: len(groups)], self._sizes.page_size, {})
+        self._drafting = drafter and drafter.config.drafter
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -50,28 +62,51 @@ class StepsWithoutData:
 
     @property
     def arrays_passed(self) -> int:
-        return len(jax.tree.leaves((self._cache, self._others(1, 1))))
+        return len(jax.tree.leaves((self._cache, self._weights, self._host_inputs(1, 1))))
 
     @jax_settings.traceable
     def lower(self, rows: int, tokens: int = 1) -> jax.stages.Lowered:
-        mesh, structure = self._setup.mesh, jax.tree.structure(self._cache)
+        setup, taps = self._setup, self._drafting.taps if self._drafting else ()
         specs = compiled.specs_of(self._cache)
-        inputs = self._inputs(tokens)
-        step = compiled.step(self._setup.phase, mesh, specs, inputs, draws=True)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return step.lower(
-                *compiled.FlatCache.of(self._cache), structure, Options.integrity, self._others(rows, tokens)
-            )
-
-    def _inputs(self, tokens: int) -> np.dtype:
-        return layout.inputs_layout(
-            self._setup.phase, len(self._cache.groups), self._sizes.table_width, tokens
+        step = compiled.step(setup.phase, setup.mesh, specs, self._inputs(tokens), True, taps)
+        return _lowered(
+            step, setup, self._cache, {"weights": self._weights} | self._host_inputs(rows, tokens)
         )
 
-    def _others(self, rows: int, tokens: int) -> dict[str, Any]:
-        words = layout.write_inputs([], rows, self._inputs(tokens))
-        return {
-            "weights": self._weights,
-            "words": jax.ShapeDtypeStruct(words.shape, words.dtype, sharding=self._whole),
-            "previous": jax.ShapeDtypeStruct((LARGEST_BATCH,), np.int32, sharding=self._whole),
+    @jax_settings.traceable
+    def lower_drafter(self, rows: int, tokens: int) -> jax.stages.Lowered:
+        """The part that follows a decode step of this shape."""
+        assert self._drafter and self._drafting
+        setup, drafts = self._drafter, self._sizes.draft_tokens
+        cache = abstract_cache(setup, self._pages[-1:], self._sizes.page_size, {})
+        draft = compiled.drafting(
+            setup.phase, setup.mesh, compiled.specs_of(cache), self._inputs(tokens), True, drafts
+        )
+        others = {
+            "weights": abstract_weights(setup),
+            "borrowed": {name: self._unpacked.outer[name] for name in self._drafting.borrowed},
+            "results": self._array((rows, layout.results_layout(tokens).itemsize // 4), np.uint32),
+            "states": self._array(
+                (rows, tokens, len(self._drafting.taps) * self._setup.config.hidden), np.float32
+            ),
         }
+        return _lowered(draft, setup, cache, others | self._host_inputs(rows, tokens))
+
+    def _inputs(self, tokens: int) -> np.dtype:
+        return layout.inputs_layout(self._setup.phase, len(self._pages), self._sizes.table_width, tokens)
+
+    def _host_inputs(self, rows: int, tokens: int) -> dict[str, Any]:
+        return {
+            "words": self._array((rows, self._inputs(tokens).itemsize // 4), np.uint32),
+            "previous": self._array(self._sizes.carried_shape, np.int32),
+        }
+
+    def _array(self, shape: tuple[int, ...], dtype: type) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._whole)
+
+
+def _lowered(function: jax.stages.Wrapped, setup: Setup, cache: Cache, others: Any) -> jax.stages.Lowered:
+    with jax.sharding.use_abstract_mesh(setup.mesh.abstract_mesh):
+        return function.lower(
+            *compiled.FlatCache.of(cache), jax.tree.structure(cache), Options.integrity, others
+        )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,11 @@ from mkd.base.display import tracker
 from mkd.base.hashing import content_hash
 from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
+from mkd.checkpoint.drafters import DrafterCheckpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.checkpoint.loader import abstract_weights, load_weights, matrix_uses
+from mkd.checkpoint.loader import Track, abstract_weights, load_weights, matrix_uses
 from mkd.checkpoint.preparing import arena_for
-from mkd.checkpoint.source import IdentifiedSource
+from mkd.checkpoint.source import IdentifiedSource, Source
 from mkd.config import KvChoice, ModelConfig
 from mkd.engine import sizing
 from mkd.engine.options import MODEL_OPTIONS, Options, phases_of
@@ -52,6 +53,7 @@ class Model:
     _arena: Arena
     role: str  # both, prefill or decode. The weights of a phase that runs elsewhere have shapes, and no data.
     _origin: Origin
+    open_mtp: Callable[[], DrafterCheckpoint]  # for an engine that drafts with it
     revision: str | None = None  # the commit, for a model from the hub
     generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the server's defaults
 
@@ -127,9 +129,9 @@ class Model:
         return dataclasses.replace(self, decode_weights=weights.replace(setup=_after_self_check([setup])[0]))
 
     @jax_settings.standalone
-    def terms(self, page_size: int, integrity: str) -> Terms:
+    def terms(self, page_size: int, integrity: str, drafter: str = "none") -> Terms:
         """What a process that runs the other phase must have in common with this one."""
-        return terms_of(self.identity, self.decode_weights.setup, page_size, integrity)
+        return terms_of(self.identity, self.decode_weights.setup, page_size, integrity, drafter)
 
     @jax_settings.standalone
     def packed_decode_weights(self) -> Packed:
@@ -160,29 +162,40 @@ def setups_for(checkpoint: Checkpoint, options: Options) -> tuple[Setup, Setup]:
 @jax_settings.standalone
 def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options) -> Model:
     """What cannot run is refused before anything large is fetched."""
-    prefill, decode = _after_self_check(setups)
-    for setup in (prefill, decode):
-        abstract_cache(setup, 1, options.page_size, {})
-    weights = {setup.phase: abstract_weights(setup) for setup in (prefill, decode)}
-    here = [setup for setup in (decode, prefill) if setup.phase in phases_of(options.role)]
-    arena = arena_for(weights["decode"]) if decode in here else Arena([])
+    shapes = runnable_shapes(setups, options.page_size)
+    arena = arena_for(shapes[1]) if options.role != "prefill" else Arena([])
     tokenizer, end_tokens = checkpoint.open_tokenizer()
     source = checkpoint.open_source()
-    loaded = load_weights(source, here, arena, tracker("Loading", options.progress), decode.precision)
-    weights = {phase: shapes.replace(kv_scales=loaded[0].kv_scales) for phase, shapes in weights.items()}
-    weights |= {one.setup.phase: one for one in loaded}
+    prefill, decode = filled(shapes, source, arena, options.role, tracker("Loading", options.progress))
     return Model(
         checkpoint.name,
-        weights["prefill"],
-        weights["decode"],
+        prefill,
+        decode,
         tokenizer,
         end_tokens,
         arena,
         options.role,
-        Origin(_checkpoint_hash(checkpoint, source), weights["prefill"], weights["decode"]),
+        Origin(_checkpoint_hash(checkpoint, source), prefill, decode),
+        checkpoint.open_mtp,
         checkpoint.commit,
         checkpoint.generation_config,
     )
+
+
+def runnable_shapes(setups: Sequence[Setup], page_size: int) -> list[Weights]:
+    """Prefill's and decode's weights with no data. It raises if either could not run."""
+    checked = _after_self_check(setups)
+    for setup in checked:
+        abstract_cache(setup, 1, page_size, {})
+    return [abstract_weights(setup) for setup in checked]
+
+
+def filled(shapes: Sequence[Weights], source: Source, arena: Arena, role: str, track: Track) -> list[Weights]:
+    """With data, for the phases that run here."""
+    here = [one.setup for one in reversed(shapes) if one.setup.phase in phases_of(role)]
+    loaded = load_weights(source, here, arena, track, shapes[1].setup.precision)
+    by_phase = {one.setup.phase: one for one in loaded}
+    return [by_phase.get(one.setup.phase) or one.replace(kv_scales=loaded[0].kv_scales) for one in shapes]
 
 
 def _checkpoint_hash(checkpoint: Checkpoint, source: IdentifiedSource) -> str:

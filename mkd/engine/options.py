@@ -11,7 +11,8 @@ from mkd.backends import Backend
 from mkd.base import validate
 from mkd.base.validate import Flag, Integer, byte_size, checked_by, choice, integers, reals
 from mkd.cache.check import INTEGRITY_LEVELS
-from mkd.config import Phase, Precision, parse_precision
+from mkd.checkpoint import parse_draft
+from mkd.config import DECODE_CHUNK, Phase, Precision, parse_precision
 from mkd.errors import OptionError
 from mkd.phase.devices import MeshLike
 from mkd.phase.sharding import KV_SHARDINGS
@@ -71,6 +72,8 @@ class Options:
     step_shapes: Annotated[str, checked_by(choice, ("auto", "few", "many"))] = "auto"
     prefix_cache: Flag = True
     overlap: Flag = True
+    draft: Annotated[Any, checked_by(parse_draft)] = None
+    draft_tokens: Annotated[Integer | None, integers(1, DECODE_CHUNK - 1)] = None
     integrity: Annotated[str, checked_by(choice, INTEGRITY_LEVELS)] = "full"
     on_fault: Annotated[str, checked_by(choice, ("abort", "replay"))] = "abort"
     prefill_urls: Annotated[tuple[str, ...], checked_by(_urls)] = ()

@@ -41,7 +41,10 @@ class Stats:
     saturated_values: int  # KV values clipped to their format's range
     prefill_seconds: float  # with the handoff, and without compiling
     decode_seconds: float
-    decode_tokens: int  # rows of decode steps, replays included
+    decode_tokens: int  # that stood in decode steps, replays included
+    decode_steps: int
+    drafted_tokens: int  # that decode steps checked
+    accepted_tokens: int  # of those, the ones that became output
     compilations: int  # executables built, or fetched from the cache on disk
     compile_seconds: float
     failed_prefills: int  # attempts on a prefill process, whether or not another then succeeded

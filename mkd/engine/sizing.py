@@ -3,12 +3,14 @@
 import bisect
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mkd.base import jax_settings
 from mkd.base.arithmetic import round_up
 from mkd.base.validate import format_bytes
 from mkd.cache.groups import cache_groups
+from mkd.config import Phase
 from mkd.engine.budget import Budget, planned_gpu
 from mkd.engine.options import Options
 from mkd.errors import MkdWarning, OptionError
@@ -34,14 +36,29 @@ class Fit(NamedTuple):
     pool_limit: str | None  # why the decode pool is smaller than `mkd plan` says, if it is
 
 
+class DraftNeeds(NamedTuple):
+    """What a drafter asks of an engine's steps and memory."""
+
+    tokens: int = 0  # the most for one request in a step
+    rows: int = 0  # of a step that has any
+    setups: Sequence[Setup] = ()  # for each phase, if it runs on the device with a cache group of its own
+    reserved: int = 0  # bytes of each decode device, for a smaller model's pool
+
+    def setup(self, phase: Phase) -> Setup | None:
+        return next((setup for setup in self.setups if setup.phase == phase), None)
+
+
+_NO_DRAFTS = DraftNeeds()
+
+
 @jax_settings.standalone
 def require_room_for_weights(prefill: Setup, decode: Setup, role: str) -> None:
     Budget(prefill, decode, role, weights_are_loaded=False).require(0, 0)
 
 
-def pool_bytes(setup: Setup, options: Options) -> PoolBytes:
+def pool_bytes(setup: Setup, options: Options, drafts: DraftNeeds = _NO_DRAFTS) -> PoolBytes:
     """Of this phase's pool, with the context and the chunk that it has if memory allows."""
-    config = setup.config
+    config, cached = setup.config, [setup, *filter(None, [drafts.setup(setup.phase)])]
     kind = "cpu" if setup.platform == "cpu" else "accelerator"
     if options.max_context and options.max_context > config.max_positions:
         raise OptionError(
@@ -59,18 +76,30 @@ def pool_bytes(setup: Setup, options: Options) -> PoolBytes:
         prefill_budget=options.prefill_budget,
         has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
         token_ways=setup.token_ways,
-        cache_groups=cache_groups(config),
+        cache_groups=tuple(group for one in cached for group in cache_groups(one.config)),
+        draft_tokens=drafts.tokens,
+        draft_batch=drafts.rows,
+        drafts_on_device=bool(drafts.setups),
     )
-    return PoolBytes(setup.phase, sizes, byte_counts.group_bytes_per_token(*setup.kv_placement))
+    token_bytes = (size for one in cached for size in byte_counts.group_bytes_per_token(*one.kv_placement))
+    return PoolBytes(setup.phase, sizes, tuple(token_bytes))
 
 
 @jax_settings.standalone
-def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: bool) -> Fit:
-    decode_pool = pool_bytes(decode, options)
+def fit(
+    prefill: Setup,
+    decode: Setup,
+    options: Options,
+    drafts: DraftNeeds = _NO_DRAFTS,
+    *,
+    weights_are_loaded: bool,
+) -> Fit:
+    """A drafter's weights are never loaded yet."""
+    decode_pool = pool_bytes(decode, options, drafts)
     # Both phases take their context and chunk from the decode devices.
-    prefill_pool = dataclasses.replace(pool_bytes(prefill, options), sizes=decode_pool.sizes)
-    budget = Budget(prefill, decode, options.role, weights_are_loaded)
-    planned = None if options.role == "prefill" else _planned_pages(decode, decode_pool)
+    prefill_pool = dataclasses.replace(pool_bytes(prefill, options, drafts), sizes=decode_pool.sizes)
+    budget = Budget(prefill, decode, options.role, weights_are_loaded, drafts.setups, drafts.reserved)
+    planned = None if options.role == "prefill" else _planned_pages(decode, decode_pool, drafts)
     if options.role == "prefill":
         decode_pages = 0
     elif options.kv_memory:
@@ -85,7 +114,7 @@ def fit(prefill: Setup, decode: Setup, options: Options, *, weights_are_loaded: 
         prefill_pages = _pages_in("kv_memory", options.kv_memory, prefill_pool)
     else:
         prefill_pages = _default_prefill_pages(
-            prefill, prefill_pool, decode_pool, options, budget, decode_pages
+            prefill, prefill_pool, decode_pool, options, budget, decode_pages, drafts
         )
     prefill_kv = prefill_pool.of(prefill_pages)
     budget.require(prefill_kv, decode_pool.of(decode_pages))
@@ -153,6 +182,7 @@ def _default_prefill_pages(
     options: Options,
     budget: Budget,
     decode_pages: int,
+    drafts: DraftNeeds,
 ) -> int:
     """One longest prompt at least, and as memory allows, as many conversations as can decode at once."""
     spare = budget.spare_for_prefill(decode_pool.of(decode_pages))
@@ -162,7 +192,7 @@ def _default_prefill_pages(
         spare = min(spare // 2, _CPU_PREFILL_KV_MEMORY // prefill.mesh.size)
     # With no prefix cache, the pool need only hold a short prompt beside a long one.
     wanted = options.max_batch * pool.sizes.table_width if options.prefix_cache else 2 * pool.request_pages
-    planned = _planned_pages(prefill, pool) or wanted
+    planned = _planned_pages(prefill, pool, drafts) or wanted
     pages = max(min(pool.pages_in(spare), wanted, planned), pool.request_pages)
     # Where windows and not memory bound the decode pool, it takes a full batch of any length.
     if not decode_pages or decode_pages == decode_pool.most_pages:
@@ -177,11 +207,12 @@ def _prefill_pages_beside(decode_pages: int, pool: PoolBytes, decode_pool: PoolB
     return max(decode_pages, pool.request_pages)
 
 
-def _planned_pages(setup: Setup, pool: PoolBytes) -> int | None:
+def _planned_pages(setup: Setup, pool: PoolBytes, drafts: DraftNeeds) -> int | None:
     """What fits in the bytes that `mkd plan` promises for these devices, if it knows them."""
     if not (gpu := planned_gpu(setup)):
         return None
-    return pool.pages_in(planner.planned_kv_bytes(setup.config, setup.precision, gpu, setup.mesh.size))
+    held = [(one.config, one.precision) for one in (setup, drafts.setup(setup.phase)) if one]
+    return pool.pages_in(planner.planned_kv_bytes(held, gpu, setup.mesh.size))
 
 
 def _pages_in(option: str, memory: int, pool: PoolBytes) -> int:

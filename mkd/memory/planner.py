@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from mkd.base import validate
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
 from mkd.cache.groups import cache_groups
-from mkd.checkpoint import ModelName, Outline, outline
+from mkd.checkpoint import ModelName, Outline, drafter_outline, outline, parse_draft
+from mkd.checkpoint.drafters import drafter_precision, drafter_ways
 from mkd.checkpoint.files import pinned
 from mkd.config import KvChoice, ModelConfig, Phase, Precision, WeightChoice
 from mkd.errors import MkdWarning, OptionError
@@ -113,25 +114,57 @@ def read_outline(model: Mapping[str, Any] | ModelName, revision: str | None) -> 
 
 
 def planned_kv_bytes(
-    config: ModelConfig,
-    precision: Precision,
+    models: Sequence[tuple[ModelConfig, Precision]],
     gpu: Gpu,
     gpus: int,
     memory_fraction: float = DEFAULT_MEMORY_FRACTION,
 ) -> int:
-    """What is left for the pool on each GPU."""
-    held = byte_counts.weight_bytes(config, [precision], gpus, nominal=True)
+    """What is left for the pool on each GPU, beside a model and any drafter."""
+    held = sum(
+        byte_counts.weight_bytes(config, [precision], gpus, nominal=True) for config, precision in models
+    )
     return max(int(gpu.memory * memory_fraction) - held, 0)
 
 
 def capacity(replica: Replica, phase: Phase, memory_fraction: float, context: int) -> tuple[int, int]:
     """How many requests of `context` tokens fit, and the pages of an engine with that `max_batch`."""
-    config, precision, gpus, ways = replica.config, replica.precision, replica.gpus, replica.token_ways
-    room = planned_kv_bytes(config, precision, replica.gpu, gpus, memory_fraction)
-    token_bytes = byte_counts.group_bytes_per_token(config, precision, gpus, ways, nominal=True)
+    models, gpus = replica.models, replica.gpus
+    room = planned_kv_bytes(
+        [(one.config, one.precision) for one in models], replica.gpu, gpus, memory_fraction
+    )
+    token_bytes = tuple(
+        size
+        for one in models
+        for size in byte_counts.group_bytes_per_token(
+            one.config, one.precision, gpus, one.token_ways, nominal=True
+        )
+    )
     pool = PoolBytes(phase, _sizes(replica, context), token_bytes)
     requests = pool.requests_in(room)
     return requests, pool.for_batch(max(requests, 1)).pages_in(room)
+
+
+def with_drafter(replica: Replica, drafter: ModelConfig | None) -> Replica:
+    if not drafter:
+        return replica
+    precision = drafter_precision(drafter, replica.config, replica.precision)
+    ways = drafter_ways(drafter, replica.gpus, replica.token_ways)
+    return dataclasses.replace(replica, drafter=Replica(drafter, precision, replica.gpu, replica.gpus, ways))
+
+
+def read_drafter(
+    model: Mapping[str, Any] | ModelName, revision: str | None, target: ModelConfig, draft: ModelName | None
+) -> tuple[ModelConfig | None, str]:
+    """The drafter whose memory a plan counts, and what its assumptions say of that."""
+    draft = parse_draft("draft", draft) if draft is not None else None
+    if drafter := drafter_outline(
+        model if isinstance(model, Mapping) else pinned(model, revision), target, draft
+    ):
+        return (
+            drafter,
+            f"The weights and cache of {draft} are counted, and the speed that its drafts add is not.",
+        )
+    return None, "No drafter's memory or speed is counted."
 
 
 def window_assumptions(replica: Replica, context: int) -> list[str]:
@@ -155,7 +188,7 @@ def _sizes(replica: Replica, context: int) -> Sizes:
         prefill_chunk=PREFILL_CHUNK,
         max_queue=1,
         token_ways=replica.token_ways,
-        cache_groups=cache_groups(replica.config),
+        cache_groups=tuple(group for one in replica.models for group in cache_groups(one.config)),
     )
 
 
@@ -173,11 +206,13 @@ def plan(
     context: int | None = None,
     revision: str | None = None,
     kv_sharding: str = "heads",
+    draft: ModelName | None = None,
 ) -> Plan:
     """Plan one phase. `model` is a hub name, a folder, a config.json or its contents.
 
     With no `weights`, the formats that are not given are those in which the decode phase would be loaded.
     Otherwise `kv` defaults to FP8. `device` is a GPU's name, an `mkd.Gpu`, its fields or a TOML file of them.
+    With a `draft` of "mtp" or an EAGLE-3 checkpoint, its weights and cache are counted.
     """
     gpu = gpu_of(device)
     kv_sharding = validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS)
@@ -195,13 +230,13 @@ def plan(
     context = validate.integer("context", context, 1, config.max_positions)
 
     ways = token_ways(config, gpus, kv_sharding)
-    replica = Replica(config, precision, gpu, gpus, ways)
-    weight_bytes = functools.partial(byte_counts.weight_bytes, config, [precision], nominal=True)
-    token_bytes = functools.partial(byte_counts.kv_bytes_per_token, config, precision, nominal=True)
+    drafter, about_drafts = read_drafter(model, revision, config, draft)
+    replica = with_drafter(Replica(config, precision, gpu, gpus, ways), drafter)
+    alone = with_drafter(Replica(config, precision, gpu, 1), drafter)
     requests, pages = capacity(replica, "decode", memory_fraction, context)
     batches = [rows for rows in sorted({1, 32, requests}) if 0 < rows <= requests]
     step_bytes = functools.partial(byte_counts.decode_step_bytes, config, precision, gpus, nominal=True)
-    prefiller = Replica(config, precision, gpu, gpus)
+    prefiller = with_drafter(Replica(config, precision, gpu, gpus), drafter)
     prompts, _ = capacity(prefiller, "prefill", memory_fraction, context)
     simulated = byte_counts.simulated_formats(config, precision)
     return Plan(
@@ -211,10 +246,10 @@ def plan(
         precision=precision,
         memory_fraction=memory_fraction,
         context=context,
-        weight_bytes=weight_bytes(1),
-        weight_bytes_per_gpu=weight_bytes(gpus),
-        kv_bytes_per_token=token_bytes(1),
-        kv_bytes_per_token_per_gpu=token_bytes(gpus, ways),
+        weight_bytes=_weight_bytes(alone),
+        weight_bytes_per_gpu=_weight_bytes(replica),
+        kv_bytes_per_token=_token_bytes(alone),
+        kv_bytes_per_token_per_gpu=_token_bytes(replica),
         kv_tokens=pages * PAGE_SIZE,
         concurrent_requests=requests,
         estimated_decode_ceiling={
@@ -230,12 +265,27 @@ def plan(
             "Routers, norms, latent down-projections and "
             f"{'index keys' if ways > 1 else 'a latent cache'} are repeated on every GPU.",
             *window_assumptions(replica, context),
-            "MTP layers and vision towers are not loaded. FP8 KV has no scales per token.",
+            about_drafts,
+            "Vision towers are not loaded. FP8 KV has no scales per token.",
             f"The ceiling is {gpu.bandwidth_tb_s:g} TB/s over the bytes that a step must read, with "
             "routing uniform and balanced. It leaves out all other work, so it does not rank recipes.",
             HOW_SPEED_IS_ESTIMATED,
             *(f"{name} is simulated, so its bytes are nominal." for name in simulated),
         ],
+    )
+
+
+def _weight_bytes(replica: Replica) -> int:
+    return sum(
+        byte_counts.weight_bytes(one.config, [one.precision], one.gpus, nominal=True)
+        for one in replica.models
+    )
+
+
+def _token_bytes(replica: Replica) -> int:
+    return sum(
+        byte_counts.kv_bytes_per_token(one.config, one.precision, one.gpus, one.token_ways, nominal=True)
+        for one in replica.models
     )
 
 

@@ -76,6 +76,11 @@ class Replica:
     gpu: Gpu
     gpus: int
     token_ways: int = 1
+    drafter: "Replica | None" = None  # on the same GPUs. It takes memory, and no estimate of speed counts it.
+
+    @property
+    def models(self) -> list["Replica"]:
+        return [self, self.drafter] if self.drafter else [self]
 
     def decode_step(self, rows: int, context: int) -> Work:
         placement = self.config, self.precision, self.gpus

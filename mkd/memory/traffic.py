@@ -69,6 +69,7 @@ def plan_deployment(
     memory_fraction: float = planner.DEFAULT_MEMORY_FRACTION,
     prefill_tokens_per_second: float | None = None,
     revision: str | None = None,
+    draft: ModelName | None = None,
 ) -> DeploymentPlan:
     """The fewest replicas of `gpus` GPUs that meet both latency targets, or a `CapacityError` that says why.
 
@@ -86,8 +87,10 @@ def plan_deployment(
     prompt = validate.integer("prompt_tokens", prompt_tokens, 1, config.max_positions - 1)
     output = validate.integer("output_tokens", output_tokens, 1, config.max_positions - prompt)
     ways = token_ways(config, gpus, validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS))
+    drafter, about_drafts = planner.read_drafter(model, revision, config, draft)
     prefiller = Replica(config, parse_precision("prefill", prefill or loaded_prefill), gpu, gpus)
     decoder = Replica(config, parse_precision("decode", decode or loaded_decode), gpu, gpus, ways)
+    prefiller, decoder = (planner.with_drafter(one, drafter) for one in (prefiller, decoder))
 
     _requests_that_fit("prefill", prefiller, memory_fraction, prompt)
     if prefill_tokens_per_second is None:
@@ -120,6 +123,7 @@ def plan_deployment(
             *planner.window_assumptions(decoder, prompt + output),
             "A prefill replica takes one prompt at a time. The handoff's time is left out.",
             f"A decode replica meets its target with {_SPARE_DEVIATIONS} standard deviations more requests.",
+            about_drafts,
             planner.HOW_SPEED_IS_ESTIMATED,
             source,
         ],

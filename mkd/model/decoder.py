@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import matmul
-from mkd.config import Experts, GroupedAttention, ModelConfig
+from mkd.config import FINAL_STATE, Experts, GroupedAttention, ModelConfig
 from mkd.formats import Pages
 from mkd.model import attention, moe
 from mkd.model.attention import Transforms
@@ -40,6 +40,7 @@ class Pass(NamedTuple):
     logits: Array  # [rows, vocab] after each row's last token, or [rows, T, vocab]
     saturated: Array  # how many KV values were clipped
     notes: tuple[Notes | None, ...]  # by layer
+    states: Array | None  # [rows, T, taps * hidden], for a drafter
 
 
 def forward(
@@ -49,15 +50,18 @@ def forward(
     tokens: Array,
     *,
     every_position: bool = False,
+    taps: Sequence[int] = (),
 ) -> Pass:
-    """Run `tokens` [rows, T]."""
+    """Run `tokens` [rows, T]. The states are the inputs of the layers in `taps`."""
     stream, written, notes = embed(weights.outer["embedding"], tokens.ravel(), contexts[0]), [], []
     saturated: Saturated = {}
+    streams = [stream]
     for index, (layer, cached, context) in enumerate(zip(weights.layers, cache, contexts, strict=True)):
         is_last = index == len(cache) - 1
-        if is_last and tokens.shape[1] > 1 and not every_position and context.notes is None:
+        if is_last and tokens.shape[1] > 1 and not (every_position or taps) and context.notes is None:
             context = _for_last_tokens(context, tokens.shape[1])
         stream, cached, counts, noted = run_layer(stream, layer, cached, context)
+        streams.append(stream)
         written.append(cached)
         notes.append(noted)
         for name, count in counts.items():
@@ -65,10 +69,20 @@ def forward(
     x = context.by_row(stream.hidden(context.setup.config))
     if not every_position:
         x = x[jnp.arange(len(tokens)), jnp.maximum(context.table.rows.counts - 1, 0)]
-    return Pass(tuple(written), head(x, weights.outer, context), _clipped(saturated, context), tuple(notes))
+    states = _tapped(streams, taps, weights.outer, context) if taps else None
+    logits = head(x, weights.outer, context)
+    return Pass(tuple(written), logits, count_clipped(saturated, context), tuple(notes), states)
 
 
-def _clipped(saturated: Saturated, context: Context) -> Array:
+def _tapped(streams: Sequence[Stream], taps: Sequence[int], outer: Layer, context: Context) -> Array:
+    def state(tap: int) -> Array:
+        x = streams[tap].hidden(context.setup.config)
+        return context.rms_norm(x, outer["norm"]) if tap == FINAL_STATE else x
+
+    return context.by_row(jnp.concatenate([state(tap) for tap in taps], axis=1))
+
+
+def count_clipped(saturated: Saturated, context: Context) -> Array:
     """Over all devices, counting what is repeated once."""
     mesh, counts = context.setup.mesh, {name: count.sum() for name, count in saturated.items()}
     if context.shard:
@@ -109,12 +123,13 @@ def embed(embedding: Array, tokens: Array, context: Context) -> Stream:
 
 
 def run_layer(
-    stream: Stream, layer: Layer, cached: LayerCache, context: Context
+    stream: Stream, layer: Layer, cached: LayerCache, context: Context, attention_input: Array | None = None
 ) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
+    """Attention reads the stream's norm, unless it is given an input of its own."""
     transforms = {name: pages.transform for name, pages in cached.items() if pages.transform}
     plain = {name: pages.replace(transform=None) for name, pages in cached.items()}
     own = jax.tree.map(lambda by_head: _own_heads(by_head, context), transforms)
-    stream, written, saturated, notes = _run_layer(stream, layer, plain, own, context)
+    stream, written, saturated, notes = _run_layer(stream, layer, plain, own, context, attention_input)
     written = {name: pages.replace(transform=transforms.get(name)) for name, pages in written.items()}
     return stream, written, saturated, notes
 
@@ -129,9 +144,17 @@ def _own_heads(by_head: Array, context: Context) -> Array:
 # Jitted so that layers of one shape are traced once. They are unrolled: a scan would copy the cache.
 @jax.jit
 def _run_layer(
-    stream: Stream, layer: Layer, cached: LayerCache, transforms: Transforms, context: Context
+    stream: Stream,
+    layer: Layer,
+    cached: LayerCache,
+    transforms: Transforms,
+    context: Context,
+    attention_input: Array | None,
 ) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
-    x, normed = add_and_norm(stream.x, stream.update, layer["attention_norm"], context.setup)
+    if attention_input is None:
+        x, normed = add_and_norm(stream.x, stream.update, layer["attention_norm"], context.setup)
+    else:
+        x, normed = stream.hidden(context.setup.config), attention_input
     context.note(attention_input=normed)
     update, cached, saturated, selection = _attend(
         normed, layer, cached, transforms, stream.selection, context

@@ -8,7 +8,7 @@ from typing import Literal
 from jax.sharding import PartitionSpec
 
 from mkd.base.arithmetic import round_up
-from mkd.config import GroupedAttention, Mlp, ModelConfig, Precision
+from mkd.config import Eagle3, GroupedAttention, Mlp, ModelConfig, Mtp, Precision
 from mkd.errors import OptionError
 from mkd.formats import WeightFormat, weight_format
 from mkd.formats.weights import F32, FP8_BLOCK, Float, OrderedUint4, as_variant
@@ -123,12 +123,16 @@ def _splits_experts_by_width(tensor: Tensor, config: ModelConfig, precision: Pre
 
 @functools.lru_cache(maxsize=16)
 def inventory(config: ModelConfig) -> tuple[Tensor, ...]:
-    vocabulary = (config.vocab, config.hidden)
+    drafter = config.drafter
+    head_rows = drafter.head_rows if isinstance(drafter, Eagle3) else config.vocab
     tensors = [
-        Tensor("embedding", None, vocabulary, "embedding", _ROWS),
-        Tensor("head", None, vocabulary, "rest", _ROWS),
+        Tensor("embedding", None, (config.vocab, config.hidden), "embedding", _ROWS),
+        Tensor("head", None, (head_rows, config.hidden), "rest", _ROWS),
         Tensor("norm", None, (config.hidden,), "vector"),
     ]
+    if drafter:
+        tensors = [tensor for tensor in tensors if tensor.name not in drafter.borrowed]
+        tensors += _drafting(config, drafter)
     for layer in range(config.layers):
         tensors += [*_attention(config, layer), *_feed_forward(config, layer)]
     return tuple(tensors)
@@ -168,11 +172,31 @@ def check_overrides(config: ModelConfig, precision: Precision) -> None:
         )
 
 
+def _drafting(config: ModelConfig, drafter: Mtp | Eagle3) -> Iterator[Tensor]:
+    """What a drafter has beside a model of one layer."""
+    hidden = config.hidden
+    if isinstance(drafter, Mtp):
+        yield Tensor("state_norm", None, (hidden,), "vector")
+        yield Tensor("fuse", None, (hidden, 2 * hidden), "rest")
+    else:
+        width = len(drafter.taps) * drafter.target_hidden
+        if drafter.head_rows != config.vocab:  # from each row of the head to its token's id
+            yield Tensor("head_offsets", None, (drafter.head_rows,), "vector")
+        if drafter.norms_taps == "together":
+            yield Tensor("state_norm", None, (width,), "vector")
+        if drafter.norms_taps == "each":
+            for tap in range(len(drafter.taps)):
+                yield Tensor(f"tap_{tap}_norm", None, (drafter.target_hidden,), "vector")
+        yield Tensor("fuse", None, (hidden, width), "rest")
+    yield Tensor("token_norm", 0, (hidden,), "vector")
+
+
 def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     def tensor(name: str, role: Role, *shape: int, split: Split | None = None) -> Tensor:
         return Tensor(name, layer, shape, role, split)
 
     hidden, heads, attention = config.hidden, config.heads, config.layer_configs[layer].attention
+    inputs = 2 * hidden if isinstance(config.drafter, Eagle3) else hidden  # a token beside a state
     yield tensor("attention_norm", "vector", hidden)
     if config.has_key_balance:
         kv_heads, width = next(iter(config.cached(layer).values()))
@@ -183,7 +207,7 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
         width = attention.head_dim
         kv = (attention.kv_heads * width, _KV_ROWS)
         for name, (rows, split) in {"q": (heads * width, _ROWS), "k": kv, "v": kv}.items():
-            yield tensor(name, "rest", rows, hidden, split=split)
+            yield tensor(name, "rest", rows, inputs, split=split)
             if attention.qkv_bias:
                 yield tensor(f"{name}_bias", "vector", rows, split=split)
         if attention.qk_norm and attention.norms_heads_together:
@@ -199,12 +223,12 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
 
     q_width, rank = heads * (attention.nope_dim + attention.rope_dim), attention.kv_rank
     if attention.q_rank:
-        yield tensor("q_down", "rest", attention.q_rank, hidden)
+        yield tensor("q_down", "rest", attention.q_rank, inputs)
         yield tensor("q_down_norm", "vector", attention.q_rank)
         yield tensor("q_up", "rest", q_width, attention.q_rank, split=_ROWS)
     else:
-        yield tensor("q", "rest", q_width, hidden, split=_ROWS)
-    yield tensor("kv_down", "rest", rank + attention.rope_dim, hidden)
+        yield tensor("q", "rest", q_width, inputs, split=_ROWS)
+    yield tensor("kv_down", "rest", rank + attention.rope_dim, inputs)
     yield tensor("kv_down_norm", "vector", rank)
     yield tensor("k_up", "absorbed", heads, rank, attention.nope_dim, split=_ROWS)
     yield tensor("v_up", "absorbed", heads, attention.value_dim, rank, split=_ROWS)

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mkd.cache.scales import BY_COLUMN, KvScales, column_scales
-from mkd.config import GroupedAttention, LatentAttention, ModelConfig, Rope
+from mkd.config import Eagle3, GroupedAttention, LatentAttention, ModelConfig, Rope
 from mkd.formats import Matrix
 from mkd.formats.codes import FP8_MAX
 from mkd.model.inventory import Tensor
 
 _DECIDING = frozenset(
     {"embedding", "attention_norm", "k", "k_bias", "k_norm", "v", "v_bias", "key_centre", "key_balance"}
-    | {"kv_down", "kv_down_norm", "index_k_norm", "index_k_bias"}
+    | {"kv_down", "kv_down_norm", "index_k_norm", "index_k_bias", "token_norm"}
 )
 
 _SMALLEST_TYPICAL = 2**-2  # FP8 loses bits below 2**-6, and real inputs can give less than typical ones
@@ -126,17 +126,18 @@ def _pairs(rope: Rope, interleaved: bool) -> np.ndarray:
 
 
 def _projected(config: ModelConfig, rows: np.ndarray, tensors: Tensors, pairs: np.ndarray) -> _Columns:
-    """The layer's normalised input times `rows`, which are [heads, width, hidden]."""
-    rows = rows * _values(tensors["attention_norm"])
+    """The layer's normalised input times `rows`, which are [heads, width, inputs]."""
+    norms = ("token_norm", "attention_norm") if isinstance(config.drafter, Eagle3) else ("attention_norm",)
+    rows = rows * np.concatenate([_values(tensors[name]) for name in norms])
     squares = np.einsum("hwd,hwd->hw", rows, rows)
     # A pair's radius is the larger singular value of its two rows.
     first, second = squares[:, pairs[0]], squares[:, pairs[1]]
     product = np.einsum("hpd,hpd->hp", rows[:, pairs[0]], rows[:, pairs[1]])
     largest = squares.copy()
     largest[:, pairs] = ((first + second) / 2 + np.hypot((first - second) / 2, product))[:, None]
-    radius = np.sqrt(largest * config.hidden) * _ROUNDING_MARGIN
+    radius = np.sqrt(largest * rows.shape[-1]) * _ROUNDING_MARGIN
     is_loose = radius > FP8_MAX
-    if "embedding" in tensors and 0 < is_loose.sum() <= _MOST_ROWS_TRIED:
+    if "embedding" in tensors and not config.drafter and 0 < is_loose.sum() <= _MOST_ROWS_TRIED:
         radius = np.minimum(radius, _over_vocabulary(config, rows, tensors["embedding"], pairs, is_loose))
     return _Columns(np.sqrt(squares), radius, np.zeros_like(radius), pair_radius=radius)
 

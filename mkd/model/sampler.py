@@ -50,20 +50,42 @@ class Sampler(struct.PyTreeNode):
 
 
 def sample(
-    logits: Array, sampler: Sampler | None, positions: Array, row_sum: Callable[[Array], Array]
+    logits: Array,
+    sampler: Sampler | None,
+    positions: Array,
+    row_sum: Callable[[Array], Array],
+    scores: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Each row's token and its log-probability: the model's own, before temperature. None is greedy."""
+    """Each row's token and its log-probability: the model's own, before temperature. None is greedy.
+
+    Tokens are chosen by `scores`, if those differ from the logits.
+    """
     peak = logits.max(-1, keepdims=True)
     shifted = logits - peak
-    tokens = greedy = _first_where(logits == peak)
+    if scores is None:
+        tokens = _tokens(logits == peak, shifted, sampler, positions, row_sum)
+    else:
+        best = scores.max(-1, keepdims=True)
+        tokens = _tokens(scores == best, scores - best, sampler, positions, row_sum)
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
+    return tokens, (chosen - jnp.log(row_sum(jnp.exp(shifted))))[:, 0]
+
+
+def _tokens(
+    is_best: Array,
+    shifted: Array,
+    sampler: Sampler | None,
+    positions: Array,
+    row_sum: Callable[[Array], Array],
+) -> Array:
+    tokens = greedy = _first_where(is_best)
     if sampler is not None and sampler.draws:
         is_random = (sampler.temperature >= _COLDEST) & (sampler.top_k != 1) & (sampler.forced < 0)
         drawn = lax.cond(is_random.any(), lambda: _draw(shifted, sampler, positions, row_sum), lambda: greedy)
         tokens = jnp.where(is_random, drawn, greedy)
     if sampler is not None:
         tokens = jnp.where(sampler.forced >= 0, sampler.forced, tokens)
-    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=1, mode="clip")
-    return tokens, (chosen - jnp.log(row_sum(jnp.exp(shifted))))[:, 0]
+    return tokens
 
 
 def _draw(shifted: Array, sampler: Sampler, positions: Array, row_sum: Callable[[Array], Array]) -> Array:

@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, logits_word, seal
+from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, logits_word, seal, steering_word
 from mkd.cache.table import Stamps
 from mkd.formats import Rows
 from mkd.model.sampler import Sampler
+from mkd.model.steering import BatchSteering
 
 
 def sealed_receipts(
@@ -36,6 +37,7 @@ def choices_word(
     is_kept: Array,
     sampler: Sampler | None,
     wants_logits: Array | None,
+    steering: BatchSteering | None,
 ) -> Array:
     """uint32 [rows], from logits [rows * choices, vocab], which are read only if some row wants them."""
     choices = tokens.shape[1]
@@ -45,16 +47,26 @@ def choices_word(
     if wants_logits is not None:
         of_logits = _logits_words(logits, jnp.repeat(wants_logits, choices)).reshape(tokens.shape)
     indices = jnp.arange(choices, dtype=jnp.uint32)[None]
-    words = choice_word(indices, forced, _bits(tokens), _bits(logprobs), of_logits)
+    of_steering = 0 if steering is None else _steering_words(steering)
+    words = choice_word(indices, forced, _bits(tokens), _bits(logprobs), of_logits, of_steering)
     return jnp.where(is_kept, words, 0).sum(1, dtype=jnp.uint32)
+
+
+def _steering_words(steering: BatchSteering) -> Array:
+    by_row = (_word(array)[:, None] for array in (steering.biases, steering.uses, steering.penalties))
+    return jnp.where(steering.choices[:, None] > 0, steering_word(_word(steering.banned), *by_row), 0)
 
 
 def _logits_words(logits: Array, are_wanted: Array) -> Array:
     def words() -> Array:
-        ids = jnp.arange(logits.shape[1], dtype=jnp.uint32)
-        return jnp.where(are_wanted, logits_word(_bits(logits), ids[None]), 0)
+        return jnp.where(are_wanted, _word(logits), 0)
 
     return lax.cond(are_wanted.any(), words, lambda: jnp.zeros(len(logits), jnp.uint32))
+
+
+def _word(array: Array) -> Array:
+    """Over the last axis."""
+    return logits_word(_bits(array), lax.broadcasted_iota(jnp.uint32, array.shape, array.ndim - 1))
 
 
 def _bits(array: Array) -> Array:

@@ -22,7 +22,7 @@ Message = dict[str, Any]
 
 def write_request(request: PrefillRequest, client: str, seconds: float) -> Message:
     """The offer is to last so many seconds."""
-    sampling: Message = {"cache_salt": request.cache_salt}
+    sampling: Message = {"cache_salt": request.cache_salt, **request.steering}
     if draw := request.draw:
         sampling |= draw._asdict() | {"seed": draw.seed[0] << 32 | draw.seed[1]}
     return {
@@ -31,6 +31,7 @@ def write_request(request: PrefillRequest, client: str, seconds: float) -> Messa
         "prompt": request.prompt,
         "first_entries": [entries.start for entries in request.entries],
         "forced": request.forced,
+        "banned": write_array(request.banned, "<u4"),
         "wants_logits": request.wants_logits,
         "sampling": sampling,
     }
@@ -38,19 +39,27 @@ def write_request(request: PrefillRequest, client: str, seconds: float) -> Messa
 
 def write_result(result: PrefillResult) -> Message:
     """All but its payloads."""
-    (token,), (logprob,), receipt, logits = result.prediction
+    (token,), (logprob,), receipt, logits, _ = result.prediction
     return {
         "token": token,
         "logprob": logprob,
         "receipt": receipt,
-        "logits": None if logits is None else base64.b64encode(logits.astype("<f4").tobytes()).decode(),
+        "logits": write_array(logits, "<f4"),
         "cached_tokens": result.cached_tokens,
     }
 
 
 def read_result(offer: Message, payloads: Sequence[object]) -> PrefillResult:
-    logits = np.frombuffer(base64.b64decode(offer["logits"]), "<f4")[None] if offer["logits"] else None
+    logits = read_array(offer["logits"], "<f4")[None] if offer["logits"] else None
     prediction = Prediction(
         [int(offer["token"])], [float(offer["logprob"])], Receipt(*offer["receipt"]), logits
     )
     return PrefillResult(prediction, int(offer["cached_tokens"]), payloads)
+
+
+def write_array(array: np.ndarray | None, dtype: str) -> str | None:
+    return None if array is None else base64.b64encode(array.astype(dtype).tobytes()).decode()
+
+
+def read_array(text: str, dtype: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype)

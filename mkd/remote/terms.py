@@ -6,12 +6,12 @@ from mkd.cache.kv_cache import abstract_cache
 from mkd.model.identity import Identity
 from mkd.phase.phase_setup import Setup
 
-_PROTOCOL = "4"
+_PROTOCOL = "5"
 
 Terms = dict[str, str]
 
 
-def terms_of(identity: Identity, decode: Setup, page_size: int, integrity: str) -> Terms:
+def terms_of(identity: Identity, decode: Setup, page_size: int, integrity: str, drafter: str) -> Terms:
     """Prompts travel as token ids, so no tokenizer is involved. Nor are decode's weights."""
     layout = dict.fromkeys(
         f"{name} as {array.dtype}{' transposed' * pages.transposed}"
@@ -28,6 +28,7 @@ def terms_of(identity: Identity, decode: Setup, page_size: int, integrity: str) 
         "set of edits to prefill's weights": identity.prefill_edits,
         "definition of the KV formats": identity.kv_formats,
         "set of KV scales": identity.kv_scales,
+        "drafter": drafter,  # its pages travel too
         "page size": str(page_size),
         "integrity level": integrity,  # stamps travel with the pages, and hold only what that level keeps
         "page layout": ", ".join(layout),

@@ -59,15 +59,27 @@ class Ledger:
 
     def receipt(self, length: int, lease: Lease, prediction: Prediction) -> Receipt:
         """The one that must come with this prediction, from a step that left `length` tokens cached."""
+        request, count = self._request, len(prediction.tokens)
         digests = self._digests_up_to(length).by_length
-        digest = digests[min(length, len(digests) - 1)]
-        count = len(prediction.tokens)
-        first = max(length - len(self._request.prompt_token_ids) - (count - 1), 0)
-        known, choices = self._new_tokens(first, first + count), 0
+        known = min(length, len(digests) - 1)
+        digest = digests[known]
+        # A draft that stood is the token that was chosen before it.
+        for position, token in zip(range(length - 1, known - 1, -1), prediction.tokens[-2::-1], strict=False):
+            digest = (digest + token_hash(token, position, "decode")) & WORD
+        first = length - len(request.prompt_token_ids) - (count - 1)  # negative within the prompt
+        forced = (
+            self._new_tokens(first, first + count)
+            if first >= 0
+            else request.prompt_token_ids[length : length + 1]
+        )
+        choices = 0
         for index, (token, logprob) in enumerate(zip(prediction.tokens, prediction.logprobs, strict=True)):
-            forced = known[index] if index < len(known) else NOT_FORCED
             logits = 0 if prediction.logits is None else host_logits_word(prediction.logits[index])
-            choices += choice_word(index, forced, token, _bits(logprob), logits)
+            if index < len(forced):
+                choices += choice_word(index, forced[index], token, _bits(logprob), logits)
+            else:
+                steering = request.steering.word(first + index) if request.steering else 0
+                choices += choice_word(index, NOT_FORCED, token, _bits(logprob), logits, steering)
         return Receipt(
             lease.page, lease.generation, digest, length, seal(lease.page, digest, self._draw, choices)
         )

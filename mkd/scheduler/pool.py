@@ -116,6 +116,11 @@ class Holding:
             for allocator, found in zip(pool.allocators, hits, strict=True)
         ]
 
+    def table_lines(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+        """A `Row`'s pages and generations."""
+        pages = tuple(held.pages.tobytes() for held in self.groups)
+        return pages, tuple(held.generations.tobytes() for held in self.groups)
+
     def missing(self, tokens: int) -> list[int]:
         """The pages that it lacks for so many tokens. A window takes the later ones only as it slides."""
         end = ceil_div(tokens, self.pool.page_size)

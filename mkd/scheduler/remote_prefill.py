@@ -2,14 +2,14 @@
 
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 
 from mkd.errors import Fault
 from mkd.scheduler.pool import Hits
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
-from mkd.scheduler.work import Fetch, PrefillRequest, PrefillResult
+from mkd.scheduler.work import Fetch, PrefillRequest, PrefillResult, RowSteering
 
 # With nothing to decode a step waits for a result, but not for long: its caller may have more to submit.
 _IDLE_WAIT_SECONDS = 0.005
@@ -18,8 +18,11 @@ _IDLE_WAIT_SECONDS = 0.005
 class RemotePrefill:
     """The prompts that other processes have been asked for."""
 
-    def __init__(self, stages: Stages, fetch: Fetch) -> None:
-        self._stages, self._fetch = stages, fetch
+    def __init__(
+        self, stages: Stages, fetch: Fetch, steering: Callable[[RequestState], RowSteering | None]
+    ) -> None:
+        """`steering` is for a request's first token, and aborts it if there can be none."""
+        self._stages, self._fetch, self._steering = stages, fetch, steering
         self._sent: dict[futures.Future[PrefillResult | Fault], PrefillRequest] = {}
 
     def send(self) -> None:
@@ -31,8 +34,11 @@ class RemotePrefill:
                 continue
             if not stages.admit(state, stages.decode_pool, hits, max(state.known, state.prompt_length + 1)):
                 break
-            sent = self._request_for(state, hits)
-            self._sent[self._fetch(sent)] = sent
+            is_steered = state.request.steering and not state.tokens_at(state.prompt_length, 1)
+            steering = self._steering(state) if is_steered else None
+            if not state.request.finish_reason:
+                sent = self._request_for(state, hits, steering)
+                self._sent[self._fetch(sent)] = sent
 
     def arrivals(self) -> Iterator[tuple[PrefillRequest, PrefillResult | Fault]]:
         if self._sent and not self._stages.decoding:
@@ -46,7 +52,7 @@ class RemotePrefill:
                 sent.is_abandoned.set()
                 del self._sent[outcome]
 
-    def _request_for(self, state: RequestState, hits: Hits) -> PrefillRequest:
+    def _request_for(self, state: RequestState, hits: Hits, steering: RowSteering | None) -> PrefillRequest:
         request, end = state.request, self._stages.sizes.pages_for(state.prompt_length)
         # A salt of its own hides a prompt from that process's prefix cache.
         may_hit = self._stages.prefix_cache and not request.faults
@@ -59,6 +65,8 @@ class RemotePrefill:
             entries=[range(end if request.settings.max_tokens == 1 else found.stop, end) for found in hits],
             draw=request.draw,
             forced=state.tokens_at(state.prompt_length, 1),
+            steering=request.steering.settings if request.steering and steering else {},
+            banned=steering.banned[0] if steering else None,
             wants_logits=request.wants_logits,
             is_abandoned=threading.Event(),
         )

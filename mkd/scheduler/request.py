@@ -10,6 +10,7 @@ import numpy as np
 from mkd.base.display import html_fields
 from mkd.errors import Fault
 from mkd.scheduler.settings import Draw, Settings
+from mkd.scheduler.steering import Steering
 from mkd.scheduler.work import PrefillResult
 from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall
@@ -17,8 +18,6 @@ from mkd.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "tool_calls", "aborted", "cancelled"]
 Observer = Callable[[int, np.ndarray], Any]  # takes a token's index, and the logits from which it was chosen
-# Takes logits, the new tokens and how many of them are unspoken.
-Chooser = Callable[[np.ndarray, Sequence[int], int], int]
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Request:
         unspoken: int = 0,
         observe: Observer | None = None,
         reply_form: ReplyForm | None = None,
-        choose: Chooser | None = None,
+        steering: Steering | None = None,
     ) -> None:
         self.id = id
         self.prompt_token_ids = prompt
@@ -128,17 +127,17 @@ class Request:
         self.finish_reason: FinishReason | None = None
 
         self.settings = settings
-        self.choose = choose  # on the host, and then the step's own choice is dropped
-        self.draw = None if choose else Draw.of(settings, seed)
+        self.steering = steering
+        self.draw = Draw.of(settings, seed)
         self.forced = forced  # the first tokens, taken instead of sampling
         self.observe = observe
         self._reply_form = reply_form
-        self._unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
+        self.unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
         self._start_text()
         self.group: Hashable = None  # the engine is shared evenly among groups
         self.export: Export | None = None
         self.submitted_at = 0.0
-        self._end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
+        self.end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}
         self._spelling = spelling
         self._reported = Place()
 
@@ -164,12 +163,9 @@ class Request:
 
     @property
     def wants_logits(self) -> bool:
-        return self.observe is not None or self.choose is not None
+        return self.observe is not None
 
     def record(self, token: int, logprob: float, logits: np.ndarray | None) -> None:
-        if self.choose and logits is not None and len(self.token_ids) >= len(self.forced):
-            chosen = self.choose(logits, self.token_ids, self._unspoken)
-            token, logprob = chosen, logprob + float(logits[chosen] - logits[token])
         if self.observe and logits is not None:
             try:
                 self.observations.append(self.observe(len(self.token_ids), logits))
@@ -182,9 +178,9 @@ class Request:
         self._spell(token, len(self.token_ids))
 
     def _spell(self, token: int, count: int) -> None:
-        if count <= self._unspoken:
+        if count <= self.unspoken:
             return
-        is_end = token in self._end_tokens
+        is_end = token in self.end_tokens
         is_last = count == self.settings.max_tokens
         if is_end:
             self.stream.close(self._spelling(token))
@@ -199,11 +195,11 @@ class Request:
 
     def _start_text(self) -> None:
         reply = Reply(self._reply_form, self.prompt_token_ids) if self._reply_form else None
-        self.stream = TextStream(self.settings.stop, reply, self._unspoken)
+        self.stream = TextStream(self.settings.stop, reply, self.unspoken)
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self.choose = None  # a grammar's state is large, and the request may be kept
+        self.steering = None  # a grammar's state is large, and the request may be kept
 
     def end_early(self, reason: FinishReason) -> None:
         self.stream.close()

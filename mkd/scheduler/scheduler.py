@@ -8,13 +8,16 @@ tokens on the device. A request that turns out to have ended has had one spare r
 
 A request whose next tokens are known, because they are forced or replayed, gets a decode step of its own
 that takes many of them. One request does so in each `step`, and the others go on a token at a time.
+
+A row may also carry drafts. The step chooses after each, and a draft stands while it is what was chosen.
 """
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
+from mkd.scheduler.drafting import Drafting
 from mkd.scheduler.pool import first_miss
 from mkd.scheduler.remote_prefill import RemotePrefill
 from mkd.scheduler.request import Request
@@ -29,6 +32,7 @@ from mkd.scheduler.work import (
     Prediction,
     PrefillResult,
     Row,
+    RowSteering,
     Step,
     result_of_row,
 )
@@ -49,11 +53,13 @@ class Scheduler:
         overlap: bool,
         prefill_is_apart: bool = False,
         fetch: Fetch | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
         """Prefill is apart if it has devices of its own. With `fetch`, other processes do it."""
         self.device, self.sizes = device, sizes
         self.stages = Stages(sizes, prefix_cache)
-        self._remote = RemotePrefill(self.stages, fetch) if fetch else None
+        self._drafting = drafting or Drafting(sizes)
+        self._remote = RemotePrefill(self.stages, fetch, self._steering) if fetch else None
         self._replay_faults, self._check_receipts = replay_faults, check_receipts
         self._overlap, self._prefill_runs_beside = overlap, overlap and prefill_is_apart
         self._changed: dict[int, Request] = {}  # gained a token or ended, and not yet returned by a step
@@ -74,13 +80,15 @@ class Scheduler:
     def cancel(self, state: RequestState) -> None:
         state.request.end_early("cancelled")
         self._changed.pop(state.id, None)
-        self.stages.evict(state)
+        self._evict(state)
         if self._remote:
             self._remote.abandon_unwanted()
 
     def restart(self) -> None:
         """Forget both pools and queue every unfinished request for replay. Any state may precede this."""
         self.device.reset()
+        if self._drafting.drafter:
+            self._drafting.drafter.reset()
         self.stages.queue_everything()
         self._forget_work_in_flight()
 
@@ -109,7 +117,7 @@ class Scheduler:
                 return
             if not (rows := self._schedule_prefill(min(chunk, budget - spent) if budget else chunk)):
                 return
-            self._prefill_in_flight = self.device.launch(Step("prefill", rows))
+            self._prefill_in_flight = self._steer(self.device.launch(Step("prefill", rows)))
             spent += sum(len(row.tokens) for row in rows)
 
     def _hand_off(self) -> None:
@@ -160,16 +168,36 @@ class Scheduler:
             self._record(current)
             current = None
         known = self._schedule_known_tokens(self._rows_in(current) if current else ())
-        if not current and (rows := self._schedule_decode(known)):
-            current = self.device.launch(Step("decode", rows))
+        if not current and (step := self._schedule_decode(known)):
+            current = self._steer(self.device.launch(step))
         launched = [current] if current else []
         if known and self.stages.owner(known):  # or making room for the others has preempted it
             launched.append(self.device.launch(Step("decode", (known,))))
-        if current and self._overlap and (rows := self._schedule_decode_after(current, known)):
-            self.ahead = self.device.launch(Step("decode", rows))
+        if current and self._overlap and (step := self._schedule_decode_after(current, known)):
+            self.ahead = self.device.launch(step)
         self._record_imports()
-        for step in launched:
-            self._record(step)
+        for one in launched:
+            self._record(one)
+        if self.ahead:  # its layers have been running, and only its choices needed these tokens
+            self._steer(self.ahead)
+
+    def _steer(self, launched: InFlight[Step]) -> InFlight[Step]:
+        def of_row(row: Row) -> RowSteering | None:
+            state = self.stages.owner(row) if row.is_steered else None
+            return self._steering(state, row.drafts) if state else None
+
+        if launched.work.is_steered:
+            assert launched.steer
+            launched.steer(list(map(of_row, launched.work.rows)))
+        return launched
+
+    def _steering(self, state: RequestState, drafts: int = 0) -> RowSteering | None:
+        """For a row with so many drafts. A request whose grammar cannot go on is aborted."""
+        try:
+            return state.steering(drafts)
+        except DeadEnd as reason:  # a replay would end there too
+            self._abort(state, Fault(state.id, "grammar", "sampling", detail=str(reason)))
+            return None
 
     # Scheduling, which grants pages and launches nothing.
 
@@ -249,39 +277,50 @@ class Scheduler:
             return None
         return state.decode_row(state.computed, state.tokens_at(state.computed, count))
 
-    def _schedule_decode(self, known: Row | None) -> tuple[Row, ...]:
+    def _schedule_decode(self, known: Row | None) -> Step | None:
         """A row for each other decoding request, when no step is in flight."""
         for state in list(self.stages.decoding.values()):
             self.stages.make_room(state, state.computed + 1)
-        return tuple(
-            state.decode_row(state.computed, state.tokens_at(state.computed, 1))
-            for state in self.stages.decoding.values()
-            if not (known and known.request_id == state.id)
-        )
+        states = [
+            state for state in self.stages.decoding.values() if not (known and known.request_id == state.id)
+        ]
+        drafts = self._drafting.for_step(states)
+        to_make = self._drafting.to_make({state: state.computed for state in states})
+        rows = []
+        for state in states:
+            draft = drafts.get(state, ())
+            if not state.make_room_for_drafts(state.computed + 1, len(draft), to_make):
+                draft = ()  # no request is preempted for a guess
+            rows.append(state.decode_row(state.computed, state.tokens_at(state.computed, 1), draft))
+        return Step("decode", tuple(rows), to_make) if rows else None
 
-    def _schedule_decode_after(self, current: InFlight[Step], known: Row | None) -> tuple[Row, ...]:
-        """No rows if pages are short: the step in flight may yet free some, so nobody need be preempted."""
+    def _schedule_decode_after(self, current: InFlight[Step], known: Row | None) -> Step | None:
+        """None if pages are short: the step in flight may yet free some, so nobody need be preempted."""
         in_flight, catching_up = self._rows_in(current), self._next_to_catch_up()
+        if self._awaits_drafts(current.work, in_flight):
+            return None
         starts = {state: state.computed + (state in in_flight) for state in self.stages.decoding.values()}
         starts = {state: start for state, start in starts.items() if start < state.most_cached}
         if catching_up and (known or catching_up in in_flight):  # it needs its last result to go on
             del starts[catching_up]
-        # A token that the host chooses is not on the device. Its request sits this step out, if few do.
-        undecided = [
-            state for state, start in starts.items() if state.request.choose and start >= state.known
-        ]
-        if 2 * len(undecided) >= len(starts):
-            return ()
-        for state in undecided:
-            del starts[state]
-        rows = []
+        counts = self._drafting.unseen_counts(starts) if current.work.drafts else {}
+        to_make, rows = self._drafting.to_make(starts), []
         for state, start in starts.items():
-            assert state.holding
-            if not state.holding.grow(start + 1):
-                return ()
-            token = state.tokens_at(start, 1) if start < state.known else [result_of_row(in_flight[state])]
-            rows.append(state.decode_row(start, token))
-        return tuple(rows)
+            tokens, draft, most_before = state.tokens_at(start, 1), list[int](), start
+            if start >= state.known:
+                tokens = (result_of_row(in_flight[state]),)
+                draft = [*tokens] * counts.get(state, 0)
+                most_before += current.work.rows[in_flight[state]].drafts
+            if not state.make_room_for_drafts(most_before + 1, len(draft), to_make):
+                return None
+            rows.append(state.decode_row(start, tokens, draft))
+        return Step("decode", tuple(rows), to_make) if rows else None
+
+    def _awaits_drafts(self, step: Step, in_flight: Mapping[RequestState, int]) -> bool:
+        """Drafts from the host need the tokens before them, and only the host learns how many stood."""
+        if not self._drafting.drafter:
+            return False
+        return any(row.drafts for row in step.rows) or self._drafting.is_worth_waiting_for(list(in_flight))
 
     def _rows_in(self, step: InFlight[Step]) -> dict[RequestState, int]:
         """Of the requests that still want their results."""
@@ -292,11 +331,11 @@ class Scheduler:
 
     def _record(self, launched: InFlight[Step]) -> None:
         step, counts = launched.work, self.stages.counts
+        if step.phase == "decode" and any(map(self.stages.owner, step.rows)):
+            counts.decode_steps += 1
         for row, outcome in zip(step.rows, launched.wait(), strict=True):
             if not (state := self.stages.owner(row)):
                 continue
-            if step.phase == "decode":
-                counts.decode_tokens += len(row.tokens)
             if isinstance(outcome, Fault):
                 self._fail(state, outcome)
                 continue
@@ -306,7 +345,12 @@ class Scheduler:
             if step.phase == "prefill":
                 counts.prompt_tokens += len(row.tokens)
                 state.publish(state.computed, length)
-            self._advance(state, length, outcome)
+            else:
+                counts.decode_tokens += len(outcome.tokens)
+            recorded = self._advance(state, length, outcome)
+            if row.drafts:
+                counts.drafted_tokens += row.drafts
+                counts.accepted_tokens += recorded - 1
             if state.holding:
                 state.holding.slide(length)
             if step.phase == "prefill":  # a window takes its next pages before a new request can
@@ -345,36 +389,46 @@ class Scheduler:
             return False
         return True
 
-    def _advance(self, state: RequestState, length: int, prediction: Prediction) -> None:
+    def _advance(self, state: RequestState, length: int, prediction: Prediction) -> int:
+        """Returns how many tokens the request gained."""
         request, state.computed = state.request, length
         new = length + 1 - state.known  # the others were known: the prompt's, or replayed
-        if new <= 0:
-            return
-        if export := request.export:
-            payloads = self.device.export(state.row(length), export.first_entries)
-            export.result = PrefillResult(prediction, request.cached_tokens, payloads)
-        self._changed[request.id] = request
-        tokens, logprobs, _, logits = prediction
-        try:
-            for index in range(-new, 0):
-                request.record(tokens[index], logprobs[index], None if logits is None else logits[index])
-                self.stages.counts.generated_tokens += 1
-                if request.finish_reason:
-                    break
-        except DeadEnd as reason:  # a replay would end there too
-            request.faults.append(Fault(request.id, "grammar", "sampling", detail=str(reason)))
-            request.end_early("aborted")
-        if request.finish_reason:
-            self.stages.evict(state)
+        before = len(request.token_ids)
+        if new > 0:
+            if export := request.export:
+                payloads = self.device.export(state.row(length), export.first_entries)
+                export.result = PrefillResult(prediction, request.cached_tokens, payloads)
+            self._changed[request.id] = request
+        for index in range(-new, 0):
+            logits = None if prediction.logits is None else prediction.logits[index]
+            request.record(prediction.tokens[index], prediction.logprobs[index], logits)
+            self.stages.counts.generated_tokens += 1
+            if request.finish_reason:
+                self._evict(state)
+                break
+        if new >= 0:
+            self._drafting.learn(state, request.token_ids[before:], prediction.drafts)
+        return len(request.token_ids) - before
 
     def _fail(self, state: RequestState, fault: Fault) -> None:
-        request = state.request
-        request.faults.append(fault)
         self.stages.counts.faults += 1
         # The damage may have come from either pool, and a replay must not find it again.
         self.stages.prefill_pool.forget(state.prefix_keys)
         self.stages.decode_pool.forget(state.prefix_keys)
-        if not self._replay_faults or len(request.faults) > 1:
-            self._changed[request.id] = request
-            request.end_early("aborted")
+        if self._replay_faults and not state.request.faults:
+            state.request.faults.append(fault)
+            self.stages.evict(state)
+        else:
+            self._abort(state, fault)
+
+    def _abort(self, state: RequestState, fault: Fault) -> None:
+        state.request.faults.append(fault)
+        self._changed[state.id] = state.request
+        state.request.end_early("aborted")
+        self._evict(state)
+
+    def _evict(self, state: RequestState) -> None:
+        """It has ended."""
         self.stages.evict(state)
+        if self._drafting.drafter:
+            self._drafting.drafter.note_ended(state.request)

@@ -67,9 +67,12 @@ class Settings:
         return self.temperature < _COLDEST or self.top_k == 1 or not self.top_p
 
     @property
+    def is_penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
     def changes_logits(self) -> bool:
-        is_penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(is_penalised or self.logit_bias or (self.min_p and not self.is_greedy))
+        return bool(self.is_penalised or self.logit_bias or (self.min_p and not self.is_greedy))
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":

@@ -26,7 +26,10 @@ class Sizes:
     prefill_budget: int | None = None
     has_few_shapes: bool = False  # steps are padded further, so that there are fewer to compile
     token_ways: int = 1  # devices among which the decode pool's pages are divided
-    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(layers=()),)
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(layers=()),)  # a drafter's is the last
+    draft_tokens: int = 0  # the most that a step checks for one request
+    draft_batch: int = 0  # a step with more rows has no drafts
+    drafts_on_device: bool = False  # by MTP or EAGLE-3
 
     @property
     def table_width(self) -> int:
@@ -44,7 +47,10 @@ class Sizes:
 
     def most_added(self, phase: Phase) -> int:
         """To one request, beyond what has been recorded. With overlap, two decode steps are in flight."""
-        return self.prefill_chunk if phase == "prefill" else max(self.decode_chunk, 2)
+        if phase == "prefill":
+            return self.prefill_chunk
+        drafts_written = 3 * self.draft_tokens if self.drafts_on_device else self.draft_tokens
+        return max(self.decode_chunk, 2 + drafts_written)
 
     def group_pages(self, phase: Phase) -> list[int]:
         """Of each cache group. A window gets no more decode pages than a full batch can hold.
@@ -89,10 +95,27 @@ class Sizes:
         """The rows, and tokens a row, of every step that the phase can run."""
         if phase == "decode":
             shapes = [(height, 1) for height in self.decode_heights]
-            return [*shapes, (1, self.decode_chunk)] if self.decode_chunk > 1 else shapes
+            shapes += [(height, self.draft_tokens + 1) for height in self._draft_heights]
+            return list(dict.fromkeys([*shapes, (1, self.decode_chunk)])) if self.decode_chunk > 1 else shapes
         return sorted(
             {(rows, width) for width in self.prefill_widths for rows in (1, self.prefill_rows(width))}
         )
+
+    def drafts_made(self, phase: Phase, height: int, width: int) -> list[int]:
+        """How many a drafter on the device may be asked for, after a step of this shape."""
+        is_drafted = height in self._draft_heights and width in (1, self.draft_tokens + 1)
+        return [0, self.draft_tokens] if self.drafts_on_device and phase == "decode" and is_drafted else [0]
+
+    @property
+    def carried_shape(self) -> tuple[int, ...]:
+        """Of what one decode step leaves for the next. Engines that differ in `max_batch` share it."""
+        return (LARGEST_BATCH, 2 * self.draft_tokens + 1) if self.drafts_on_device else (LARGEST_BATCH,)
+
+    @property
+    def _draft_heights(self) -> list[int]:
+        most = min(self.draft_batch, self.max_batch)
+        tallest = bucket_for(most, self.decode_heights) if most else 0
+        return [height for height in self.decode_heights if height <= tallest]
 
     def prefill_rows(self, longest: int) -> int:
         """How many prompts a prefill step holds, if the longest adds so many tokens."""

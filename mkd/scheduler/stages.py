@@ -27,6 +27,9 @@ class Counts:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     decode_tokens: int = 0
+    decode_steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0
     faults: int = 0
@@ -97,7 +100,10 @@ class Stages:
 
     def add(self, request: Request) -> None:
         request.submitted_at = time.perf_counter()
-        self.live[request.id] = state = RequestState(request, self.sizes.page_size, self.prefix_cache)
+        lookahead = int(self.sizes.drafts_on_device)
+        self.live[request.id] = state = RequestState(
+            request, self.sizes.page_size, self.prefix_cache, lookahead
+        )
         self.waiting.add(state)
 
     def state_of(self, request: Request) -> RequestState | None:

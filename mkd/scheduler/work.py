@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -30,10 +30,25 @@ class Row(NamedTuple):
     draw: Draw | None = None
     forced: tuple[int, ...] = ()  # the tokens to take after the first few that choose one
     wants_logits: bool = False
+    is_steered: bool = False  # its choices wait for a `RowSteering`
+    drafts: int = 0  # how many of its last tokens may not stand
+
+
+class RowSteering(NamedTuple):
+    """One row of a `BatchSteering`. None stands for zeros."""
+
+    banned: Sequence[np.ndarray | None]  # for each choice that may stand
+    biases: np.ndarray | None
+    uses: np.ndarray | None
+    penalties: np.ndarray
 
 
 def result_of_row(row: int) -> int:
-    """Stands for the token that the previous decode step chooses in that row. It is negative, as no id is."""
+    """Stands for the last token that the previous decode step chooses in that row, or for a draft after it.
+
+    It is negative, as no id is. The row's start counts only the first token that stands in that step, and the
+    device adds the others.
+    """
     return ~row
 
 
@@ -63,6 +78,15 @@ class Step(NamedTuple):
 
     phase: Phase
     rows: tuple[Row, ...]
+    drafts: int = 0  # that a drafter on the device is to make for each row
+
+    @property
+    def is_of_known_tokens(self) -> bool:
+        return self.phase == "decode" and any(len(row.tokens) > 1 and row.forced for row in self.rows[:1])
+
+    @property
+    def is_steered(self) -> bool:
+        return any(row.is_steered for row in self.rows)
 
 
 class Import(NamedTuple):
@@ -82,6 +106,7 @@ class Prediction(NamedTuple):
     logprobs: Sequence[float]
     receipt: Receipt
     logits: np.ndarray | None = None  # [tokens, vocab]
+    drafts: Sequence[int] = ()  # of the tokens after these
 
 
 Outcomes = Sequence[Prediction | Fault]  # of a step, one for each row; of an import, its faults
@@ -96,6 +121,8 @@ class InFlight(NamedTuple, Generic[Work]):
     work: Work
     wait: Callable[[], Outcomes]
     is_ready: Callable[[], bool]
+    # A step that is steered must be given an item for each row, before anything else is launched.
+    steer: Callable[[Sequence[RowSteering | None]], None] | None = None
 
 
 class Device(Protocol):
@@ -125,6 +152,8 @@ class PrefillRequest(NamedTuple):
     entries: Sequence[range]  # of the pages to send, for each cache group
     draw: Draw | None
     forced: Sequence[int]  # its first token, if that is known
+    steering: Mapping[str, Any]  # the settings that steer that token
+    banned: np.ndarray | None  # by its grammar, as in `RowSteering`
     wants_logits: bool
     is_abandoned: threading.Event
 

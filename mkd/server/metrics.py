@@ -18,6 +18,9 @@ _GAUGES = {
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens prefilled.",
     "generated_tokens": "Tokens generated.",
+    "decode_steps": "Decode steps, each for all the requests in it.",
+    "drafted_tokens": "Drafts that decode steps checked.",
+    "accepted_tokens": "Drafts that became output.",
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
     "preemptions": "Requests that gave up their pages, to be replayed.",
     "pages_checked": "Pages checked against their stamps.",

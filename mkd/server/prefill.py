@@ -2,25 +2,29 @@
 
 import asyncio
 import collections
+import contextlib
 import json
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import prometheus_client
 
 from mkd.base import jax_settings, validate
+from mkd.base.arithmetic import ceil_div
 from mkd.engine import Engine
 from mkd.errors import RequestError
 from mkd.remote import messages
 from mkd.remote.messages import Message
 from mkd.remote.transfer import Transfer
+from mkd.scheduler import steering
 from mkd.scheduler.request import Export, Request
 from mkd.server.bodies import json_object
 from mkd.server.engine_thread import Job
 from mkd.server.errors import ApiError
 
-_FIELDS = {"client", "seconds", "prompt", "first_entries", "forced", "wants_logits", "sampling"}
-_SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt")
+_FIELDS = {"client", "seconds", "prompt", "first_entries", "forced", "banned", "wants_logits", "sampling"}
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt", *steering.SETTINGS)
 _SWEEP_EVERY_SECONDS, _LONGEST_OFFER_SECONDS = 1, 3600
 
 
@@ -46,7 +50,7 @@ class Offers:
         )
         self.greeting = {
             "model": llm.name,
-            "terms": llm.model.terms(llm.sizes.page_size, llm.options["integrity"]),
+            "terms": llm.terms,
             "address": self._transfer.address,
             "pool_pages": llm.sizes.prefill_pages,
             # The first token counts towards max_context, and needs no page.
@@ -64,6 +68,10 @@ class Offers:
         request = self._llm.prepare(
             given["prompt"], forced=given["forced"], observe=observe, max_tokens=1, **sampling
         )
+        if given["banned"] is not None:
+            vocab = self._llm.model.config.vocab
+            request.steering = steering.Steering(request.settings, request.prompt_token_ids, vocab)
+            request.steering.first_banned = _mask(given["banned"], ceil_div(vocab, 32))
         request.export = Export(self._first_entries(given["first_entries"], len(request.prompt_token_ids)))
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
         return PrefillCall(request, str(given["client"]), seconds)
@@ -118,6 +126,13 @@ class Offers:
         checksums = [int(checksum) for _, checksum in parts]
         id = self._transfer.offer([wrapped for wrapped, _ in parts], call.seconds) if parts else 0
         return self.greeting | {"id": id, "checksums": checksums} | messages.write_result(export.result)
+
+
+def _mask(given: Any, words: int) -> np.ndarray:
+    with contextlib.suppress(TypeError, ValueError):
+        if len(mask := messages.read_array(given, "<u4")) == words:
+            return mask
+    raise RequestError(f"banned must be {words} words of 32 bits, in base64")
 
 
 def _line(message: Message) -> str:

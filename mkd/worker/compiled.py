@@ -14,8 +14,11 @@ from mkd import steps
 from mkd.cache import payload
 from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import Cache, abstract_cache
-from mkd.cache.table import RowFaults
+from mkd.cache.table import NONE, PageTable, RowFaults
 from mkd.config import Phase
+from mkd.draft_step import draft_step
+from mkd.model.sampler import Sampler
+from mkd.model.steering import BatchSteering
 from mkd.phase.phase_setup import Setup
 from mkd.worker import layout
 
@@ -75,38 +78,117 @@ def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.sta
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
     whole = NamedSharding(mesh, PartitionSpec())
     shardings: Any = tuple(NamedSharding(mesh, spec) for spec in specs), whole
-    is_gpu = mesh.devices.flat[0].platform == "gpu"
     return jax.jit(
         on_flat_cache,
         donate_argnames="pages",
         static_argnames=("structure", "integrity"),
         out_shardings=(FlatCache(*shardings), whole),
-        compiler_options=gpu_compiler_options() if is_gpu else None,
+        compiler_options=_compiler_options(mesh),
     )
 
 
-@functools.cache
-def step(phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool) -> jax.stages.Wrapped:
-    """Unless it `draws`, every row is greedy or forced.
+def _compiler_options(mesh: Mesh) -> dict[str, Any] | None:
+    return gpu_compiler_options() if mesh.devices.flat[0].platform == "gpu" else None
 
-    It gives the results for the host, the logits, and the tokens for the next step. Those are as long as
-    `previous`, so that a step of any height can follow any other.
-    """
+
+class Output(NamedTuple):
+    """What a step leaves on the device."""
+
+    results: jax.Array  # for the host
+    logits: jax.Array
+    carried: jax.Array  # the next step's `previous`. It is as long, so that any height can follow any other.
+    states: jax.Array | None  # for a drafter
+
+
+def _read(
+    words: jax.Array, inputs: np.dtype, previous: jax.Array, phase: Phase, page_size: int, draws: bool
+) -> tuple[PageTable, Sampler, jax.Array, jax.Array]:
+    table, sampler, tokens, wants_logits = layout.read_inputs(words, inputs)
+    if phase == "decode":
+        table, tokens = layout.after_previous(table, tokens, previous, page_size)
+    return table, sampler.replace(draws=draws), tokens, wants_logits
+
+
+def _as_long_as(previous: jax.Array, carried: jax.Array) -> jax.Array:
+    return jnp.pad(carried, [(0, len(previous) - len(carried))] + [(0, 0)] * (carried.ndim - 1))
+
+
+@functools.cache
+def step(
+    phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool, taps: tuple[int, ...]
+) -> jax.stages.Wrapped:
+    """It gives an `Output`. Unless it `draws`, every row is greedy or forced."""
 
     def run(weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str) -> Any:
-        table, sampler, tokens, wants_logits = layout.read_inputs(words, inputs)
-        sampler = sampler.replace(draws=draws)
+        table, sampler, tokens, wants_logits = _read(words, inputs, previous, phase, cache.page_size, draws)
+        table = table.of_groups(slice(len(cache.groups)))
         if phase == "decode":
             weights = weights.unpack()
-            tokens = jnp.where(tokens < 0, previous[~tokens], tokens)  # see `result_of_row`
         cache, output = steps.step(
-            weights, cache, table, tokens, sampler, phase, integrity, wants_logits=wants_logits
+            weights, cache, table, tokens, sampler, phase, integrity, wants_logits=wants_logits, taps=taps
         )
-        chosen = jnp.pad(output.tokens[:, 0], (0, len(previous) - len(words)))
-        return cache, (layout.write_results(output), output.logits, chosen)
+        carried = _as_long_as(previous, output.tokens[:, 0])
+        return cache, Output(layout.write_results(output), output.logits, carried, output.states)
 
     run.__name__ = f"{phase}_step"
     return _donating(run, mesh, specs)
+
+
+@functools.cache
+def steering(
+    setup: Setup, page_size: int, inputs: np.dtype, draws: bool, integrity: str
+) -> jax.stages.Wrapped:
+    """From the stamps before a step, it gives those after it, with its results and its carried tokens."""
+
+    def steer(
+        stamps: tuple[jax.Array, ...],
+        words: jax.Array,
+        previous: jax.Array,
+        results: jax.Array,
+        logits: jax.Array,
+        steering: BatchSteering,
+    ) -> Any:
+        table, sampler, tokens, wants_logits = _read(words, inputs, previous, setup.phase, page_size, draws)
+        table = table.of_groups(slice(len(stamps)))
+        first = layout.output_of(results, sampler.forced.shape[1], logits)
+        stamps, output = steps.choose_again(
+            setup, stamps, page_size, table, tokens, sampler, steering, first, integrity, wants_logits
+        )
+        return stamps, layout.write_results(output), _as_long_as(previous, output.tokens[:, 0])
+
+    whole = NamedSharding(setup.mesh, PartitionSpec())
+    return jax.jit(steer, out_shardings=whole, compiler_options=_compiler_options(setup.mesh))
+
+
+@functools.cache
+def drafting(
+    phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool, drafts: int
+) -> jax.stages.Wrapped:
+    """After a step, it gives that step's results with the drafts added, what to carry, and their logits."""
+
+    def draft(
+        weights: Any,
+        borrowed: Any,
+        cache: Cache,
+        words: jax.Array,
+        previous: jax.Array,
+        results: jax.Array,
+        states: jax.Array,
+        integrity: str,
+    ) -> Any:
+        table, sampler, tokens, _ = _read(words, inputs, previous, phase, cache.page_size, draws)
+        table, output = table.of_groups(slice(-1, None)), layout.output_of(results, *inputs["forced"].shape)
+        cache, drafted = draft_step(
+            weights, borrowed, cache, table, tokens, output.tokens, states, sampler, drafts, integrity
+        )
+        faults = output.faults.then(drafted.faults)
+        chosen = jnp.where((faults.codes == NONE)[:, None], output.tokens, -1)
+        output = output.replace(tokens=chosen, faults=faults, saturated=output.saturated + drafted.saturated)
+        results = jnp.concatenate([layout.write_results(output), drafted.tokens.astype(jnp.uint32)], axis=1)
+        carried = layout.carry_over(chosen, drafted.tokens, previous.shape[1] // 2)
+        return cache, (results, _as_long_as(previous, carried), drafted.logits)
+
+    return _donating(draft, mesh, specs)
 
 
 @functools.cache

@@ -1,166 +1,194 @@
-"""One phase on its devices: its weights, its cache, and the calls that change that cache."""
+"""One phase on its devices: its weights, its cache, and the steps that change that cache.
+
+A step has up to three parts, which follow each other on the device: the model, steering, and a drafter.
+"""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from mkd.backends.deferred import Packed
 from mkd.base import cache_folder
 from mkd.base.arithmetic import bucket_for
-from mkd.base.interning import interned
-from mkd.cache.groups import CacheGroup
-from mkd.cache.handoff import Handoff
-from mkd.cache.kv_cache import PAGES_SPEC, Cache
-from mkd.cache.payload import Exported, Part
-from mkd.cache.table import RowFaults
+from mkd.cache.kv_cache import Cache
 from mkd.model.weights import Weights
 from mkd.phase.sharding import place
-from mkd.scheduler.allocator import Lease
-from mkd.scheduler.sizes import LARGEST_BATCH, Sizes
-from mkd.scheduler.work import Outcomes, Prediction, Row, padded, page_table
-from mkd.steps import new_cache
+from mkd.scheduler.sizes import Sizes
+from mkd.scheduler.work import Outcomes, Prediction, Row, RowSteering, Step
 from mkd.worker import compiled, layout
-from mkd.worker.compiled import FlatCache
+from mkd.worker.device_cache import DeviceCache
 from mkd.worker.meter import Meter
+
+
+@dataclass
+class Launched:
+    """A step on the device. Its output is final once it has been finished."""
+
+    step: Step
+    inputs: np.dtype  # the layout of the words
+    words: np.ndarray
+    previous: jax.Array
+    output: compiled.Output
 
 
 class Worker:
     """It pads each step to one of a few shapes, so that compilation is bounded."""
 
     def __init__(
-        self, weights: Weights, packed: Weights | Packed, sizes: Sizes, integrity: str, meter: Meter
+        self,
+        weights: Weights,
+        packed: Weights | Packed,
+        sizes: Sizes,
+        integrity: str,
+        meter: Meter,
+        drafter: Weights | None = None,
     ) -> None:
-        """`packed` is `weights` as the step takes them. With no pages, nothing is allocated."""
+        """`packed` is `weights` as the step takes them."""
         self.weights, self.packed = weights, packed
         self._setup, self._sizes, self._integrity, self._meter = weights.setup, sizes, integrity, meter
-        self._pages = sizes.group_pages(self._setup.phase)
+        self._own = DeviceCache(weights, 0, sizes, integrity)
+        self._drafter = DeviceCache(drafter, self._own.groups.stop, sizes, integrity) if drafter else None
+        self.caches = [self._own, *filter(None, [self._drafter])]
+        shape = drafter and drafter.setup.config.drafter
+        self._taps = shape.taps if shape else ()
+        self._borrowed = {name: weights.outer[name] for name in (shape.borrowed if shape else ())}
         self._heights = sizes.decode_heights
         # Random draws nearly double a tiny step's compilation, so they are left out until first needed.
         self._draws = False
-        self._kinds_launched: set[tuple[int, int, bool]] = set()
-        # Of one length in every engine, so that those that differ in `max_batch` share their compilations.
-        self._last_tokens = place(np.zeros(LARGEST_BATCH, np.int32), self._setup.mesh, PartitionSpec())
-        self._cache: FlatCache | None = None
-        self._structure: Any = None  # of the cache
-        self._specs: compiled.Specs = ()
-        if any(self._pages):
-            self._flat_cache()
+        self._kinds_launched: set[Hashable] = set()
+        self._zeros: dict[Hashable, jax.Array] = {}
+        nothing = np.zeros(sizes.carried_shape, np.int32)
+        self._carried = place(nothing, (drafter or weights).setup.mesh, PartitionSpec())
 
     @property
     def cache(self) -> Cache:
-        return self._flat_cache().unflatten(self._structure)
+        """The model's own."""
+        return self._own.cache
 
-    @cache.setter
-    def cache(self, cache: Cache) -> None:
-        self._cache = FlatCache.of(cache)
-
-    @property
-    def stamps(self) -> tuple[jax.Array, ...]:
-        return self._flat_cache().stamps
+    def cache_of(self, group: int) -> DeviceCache:
+        return next(cache for cache in self.caches if group in cache.groups)
 
     def reset(self) -> None:
-        """Drop the cache, which may have been donated and lost. The next use makes another."""
-        self._cache = None
+        for cache in self.caches:
+            cache.reset()
 
     def undo_last_step(self) -> None:
         """With the old stamps, the slots that it wrote count as unwritten, and it can be run again."""
-        self._cache = self._flat_cache()._replace(stamps=self.stamps_before_last_step)
+        for cache, stamps in zip(self.caches, self.stamps_before_last_step, strict=True):
+            cache.stamps = stamps
 
-    def warm_up(self) -> None:
+    def warm_up(self, *, with_steering: bool = True) -> None:
         """Run each shape once on nothing but padding, which changes no page."""
-        self._draws = True
-        for shape in self._sizes.step_shapes(self._setup.phase):
-            self._run([], *shape)
+        self._draws, phase, sizes = True, self._setup.phase, self._sizes
+        for shape in sizes.step_shapes(phase):
+            for drafts in sizes.drafts_made(phase, *shape):
+                launched = self._run(Step(phase, (), drafts), *shape)
+                if with_steering and (phase == "prefill" or shape[1] in (1, sizes.draft_tokens + 1)):
+                    self._steer(launched, [])
+                self._draft(launched)
 
-    def launch(self, rows: Sequence[Row]) -> tuple[jax.Array, Callable[[], Outcomes]]:
-        """An array that is ready when the step is done, and a function that then reads its outcomes."""
+    def launch(self, step: Step) -> Launched:
+        """A step that is steered must then be finished."""
+        rows, sizes = step.rows, self._sizes
         longest = max(len(row.tokens) for row in rows)
-        if self._setup.phase == "prefill":
-            width = bucket_for(longest, self._sizes.prefill_widths)
-            height = 1 if len(rows) == 1 else self._sizes.prefill_rows(width)
-        elif longest > 1:
-            height, width = 1, self._sizes.decode_chunk
+        if step.phase == "prefill":
+            width = bucket_for(longest, sizes.prefill_widths)
+            height = 1 if len(rows) == 1 else sizes.prefill_rows(width)
+        elif step.is_of_known_tokens:
+            height, width = 1, sizes.decode_chunk
         else:
-            height, width = bucket_for(len(rows), self._heights), 1
+            height, width = (
+                bucket_for(len(rows), self._heights),
+                1 if longest == 1 else sizes.draft_tokens + 1,
+            )
         self._draws = self._draws or any(row.draw for row in rows)
-        # Opening the compilation cache is too slow for every step, and only a new kind of call needs it.
-        kind, before = (height, width, self._draws), self.stamps
-        with contextlib.nullcontext() if kind in self._kinds_launched else cache_folder.on_disk():
-            results, logits, chosen = self._run(rows, height, width)
-        if width == 1:  # a step of known tokens may come between one that chooses and the next
-            self._last_tokens = chosen
-        self._kinds_launched.add(kind)
-        self.stamps_before_last_step = before
-        results.copy_to_host_async()
-        return results, functools.partial(self._outcomes, rows, results, logits)
+        self.count_checks(rows, range(len(sizes.cache_groups)))
+        launched = self._run(step, height, width)
+        if not step.is_steered:
+            self.finish(launched, [])
+        return launched
 
-    def export_pages(self, source: Row | None, part: Part, destination: Weights) -> Exported:
-        """That part of the row, in the KV format of `destination`. With no row, padding."""
-        export = compiled.exporter(
-            destination.setup, self._sizes.page_size, destination.kv_scales, part.group
-        )
-        rows, cache = [source] if source else [], self.cache.only(part.group)
-        self._count_checks(rows, cache.groups)
-        table = page_table(rows, 1, len(self._pages), self._sizes.table_width).of_group(part.group)
-        return export(cache, table, np.array(part.entries, np.int32), integrity=self._integrity)
+    def finish(self, launched: Launched, steerings: Sequence[RowSteering | None]) -> None:
+        if any(steerings):
+            self._steer(launched, steerings)
+        self._draft(launched)
+        if not launched.step.is_of_known_tokens:  # which may come between a step that chooses and the next
+            self._carried = launched.output.carried
+        launched.output.results.copy_to_host_async()
 
-    def import_pages(self, handoff: Handoff, group: int, leases: Sequence[Lease]) -> RowFaults:
-        mesh, size = self._setup.mesh, len(handoff.lengths)
-        whole = NamedSharding(mesh, PartitionSpec())
-        arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), whole, whole))  # type: ignore[arg-type]
-        pages = padded([lease.page for lease in leases], size, np.int32)
-        generations = padded([lease.generation for lease in leases], size, np.uint32)
-        importer = compiled.importer(mesh, self._specs, group)
-        return self._change_cache(importer, handoff=arrived, pages=pages, generations=generations)
+    def outcomes(self, launched: Launched) -> Outcomes:
+        return self._outcomes(launched.step.rows, launched.output.results, launched.output.logits)
 
-    def deserialise(self, payload: jax.Array, part: Part) -> Exported:
-        """From one device."""
-        deserialise, _ = compiled.deserialiser(
-            self._setup, self._sizes.page_size, part.group, len(part.entries)
-        )
-        return deserialise(jax.device_put(payload, NamedSharding(self._setup.mesh, PartitionSpec())))
-
-    def payload_shape(self, part: Part) -> jax.ShapeDtypeStruct:
-        _, size = compiled.deserialiser(self._setup, self._sizes.page_size, part.group, len(part.entries))
-        mesh = self._setup.mesh
-        sharding = NamedSharding(Mesh(mesh.devices[:1, :1], mesh.axis_names), PartitionSpec())
-        return jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding)
-
-    def blank_payload(self, part: Part) -> jax.Array:
-        shape = self.payload_shape(part)
-        return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
-
-    def _run(self, rows: Sequence[Row], height: int, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        self._count_checks(rows, self._sizes.cache_groups)
-        inputs = layout.inputs_layout(self._setup.phase, len(self._pages), self._sizes.table_width, width)
-        step = compiled.step(self._setup.phase, self._setup.mesh, self._specs, inputs, self._draws)
-        words = layout.write_inputs(rows, height, inputs)
-        return self._change_cache(step, weights=self.packed, words=words, previous=self._last_tokens)
-
-    def _flat_cache(self) -> FlatCache:
-        if self._cache is None:
-            empty = new_cache(self.weights, self._pages, self._sizes.page_size)
-            self._structure = interned(jax.tree.structure(empty))
-            self._cache, self._specs = FlatCache.of(empty), compiled.specs_of(empty)
-        return self._cache
-
-    def _change_cache(self, function: Callable[..., Any], **others: Any) -> Any:
-        self._cache, result = function(*self._flat_cache(), self._structure, self._integrity, others)
-        return result
-
-    def _count_checks(self, rows: Sequence[Row], groups: Sequence[CacheGroup]) -> None:
+    def count_checks(self, rows: Sequence[Row], groups: Sequence[int]) -> None:
         if self._integrity != "off":
             sizes = self._sizes
             self._meter.pages_checked += sum(
-                sizes.pages_for(row.start + len(row.tokens)) - group.first_entry(row.start, sizes.page_size)
+                sizes.pages_for(row.start + len(row.tokens))
+                - sizes.cache_groups[group].first_entry(row.start, sizes.page_size)
                 for row in rows
                 for group in groups
             )
+
+    def _run(self, step: Step, height: int, width: int) -> Launched:
+        sizes, own = self._sizes, self._own
+        inputs = layout.inputs_layout(step.phase, len(sizes.cache_groups), sizes.table_width, width)
+        words, before = layout.write_inputs(step.rows, height, inputs), [one.stamps for one in self.caches]
+        run = compiled.step(step.phase, self._setup.mesh, own.specs, inputs, self._draws, self._taps)
+        with self._compiling(run, height):
+            output = own.change(run, weights=self.packed, words=words, previous=self._carried)
+        self.stamps_before_last_step = before
+        return Launched(step, inputs, words, self._carried, output)
+
+    def _steer(self, launched: Launched, steerings: Sequence[RowSteering | None]) -> None:
+        output, mesh, vocab = launched.output, self._setup.mesh, self._setup.config.vocab
+        height, (choices,) = len(launched.words), launched.inputs["forced"].shape
+
+        def placed(array: np.ndarray | jax.Array) -> jax.Array:
+            return array if isinstance(array, jax.Array) else place(array, mesh, PartitionSpec())
+
+        def zeros(dtype: type) -> jax.Array:
+            if (height, dtype) not in self._zeros:
+                self._zeros[height, dtype] = placed(np.zeros((height, vocab), dtype))
+            return self._zeros[height, dtype]
+
+        steering = jax.tree.map(placed, layout.write_steering(steerings, (height, choices, vocab), zeros))
+        steer = compiled.steering(
+            self._setup, self._sizes.page_size, launched.inputs, self._draws, self._integrity
+        )
+        with self._compiling(steer, height):
+            self._own.stamps, results, carried = steer(
+                self.stamps_before_last_step[0], launched.words, launched.previous, *output[:2], steering
+            )
+        launched.output = output._replace(results=results, carried=carried)
+
+    def _draft(self, launched: Launched) -> None:
+        if not (drafter := self._drafter):
+            return
+        step, output, mesh = launched.step, launched.output, drafter.weights.setup.mesh
+        draws = self._draws and step.drafts > 0
+        draft = compiled.drafting(step.phase, mesh, drafter.specs, launched.inputs, draws, step.drafts)
+        with self._compiling(draft, len(launched.words)):
+            results, carried, _ = drafter.change(
+                draft,
+                weights=drafter.weights,
+                borrowed=self._borrowed,
+                words=launched.words,
+                previous=launched.previous,
+                results=output.results,
+                states=output.states,
+            )
+        launched.output = output._replace(results=results, carried=carried, states=None)
+
+    @contextlib.contextmanager
+    def _compiling(self, *kind: object) -> Iterator[None]:
+        """Opening the compilation cache is too slow for every step, and only a new kind of call needs it."""
+        with contextlib.nullcontext() if kind in self._kinds_launched else cache_folder.on_disk():
+            yield
+        self._kinds_launched.add(kind)
 
     def _outcomes(self, rows: Sequence[Row], results: jax.Array, logits: jax.Array) -> Outcomes:
         choices = logits.shape[1] if logits.ndim == 3 else 1

@@ -10,13 +10,13 @@ import numpy as np
 from mkd.backends.deferred import Packed
 from mkd.base import jax_settings
 from mkd.cache import payload
-from mkd.cache.payload import Part
+from mkd.cache.payload import Exported, Part
 from mkd.cache.table import read_fault
 from mkd.model.weights import Weights
 from mkd.scheduler.sizes import Sizes
-from mkd.scheduler.work import Import, InFlight, Outcomes, Row, Work
+from mkd.scheduler.work import Import, InFlight, Outcomes, Row, RowSteering, Step, Work
 from mkd.worker import compiled
-from mkd.worker.meter import Meter
+from mkd.worker.meter import Meter, Timing
 from mkd.worker.worker import Worker
 
 
@@ -25,14 +25,20 @@ class Workers:
 
     @jax_settings.standalone
     def __init__(
-        self, prefill: Weights, decode: Weights, packed: Packed, sizes: Sizes, integrity: str
+        self,
+        prefill: Weights,
+        decode: Weights,
+        packed: Packed,
+        sizes: Sizes,
+        integrity: str,
+        drafter: Sequence[Weights] = (),
     ) -> None:
-        """A phase whose pool has no pages runs in another process."""
+        """A phase whose pool has no pages runs in another process. A `drafter` has weights for each phase."""
         self.are_apart = set(prefill.setup.mesh.devices.flat).isdisjoint(decode.setup.mesh.devices.flat)
         self.meter, self._sizes = Meter(self.are_apart), sizes
         # Prefill is too long a step for the cost of passing its arrays to matter.
-        self.prefill = Worker(prefill, prefill, sizes, integrity, self.meter)
-        self.decode = Worker(decode, packed, sizes, integrity, self.meter)
+        self.prefill = Worker(prefill, prefill, sizes, integrity, self.meter, *drafter[:1])
+        self.decode = Worker(decode, packed, sizes, integrity, self.meter, *drafter[1:])
 
     def reset(self) -> None:
         self.prefill.reset()
@@ -41,21 +47,11 @@ class Workers:
 
     @jax_settings.running
     def launch(self, work: Work) -> InFlight[Work]:
+        if isinstance(work, Step):
+            return self._launch_step(work)
         began = self.meter.now()
-        if isinstance(work, Import):
-            result, read = self.meter.noting_compilations(lambda: self._hand_off(work))
-            timing = self.meter.start_timing("prefill", "decode", began, result)
-        else:
-            worker = self.prefill if work.phase == "prefill" else self.decode
-            result, read = self.meter.noting_compilations(lambda: worker.launch(work.rows))
-            timing = self.meter.start_timing(work.phase, work.phase, began, result)
-
-        @jax_settings.reading
-        def wait() -> Outcomes:
-            self.meter.wait_for(timing)
-            return read()
-
-        return InFlight(work, wait, result.is_ready)  # type: ignore[attr-defined]
+        result, read = self.meter.noting_compilations(lambda: self._hand_off(work))
+        return self._in_flight(work, self.meter.start_timing("prefill", "decode", began, result), read)
 
     @jax_settings.standalone
     def export(self, source: Row, first_entries: Sequence[int]) -> list[tuple[jax.Array, jax.Array]]:
@@ -71,8 +67,35 @@ class Workers:
 
     @jax_settings.reading
     def decode_stamps(self, before_last_step: bool) -> list[np.ndarray]:
-        stamps = self.decode.stamps_before_last_step if before_last_step else self.decode.stamps
-        return list(map(np.asarray, stamps))
+        decode = self.decode
+        by_cache = (
+            decode.stamps_before_last_step if before_last_step else [one.stamps for one in decode.caches]
+        )
+        return list(map(np.asarray, itertools.chain(*by_cache)))
+
+    def payload_shape(self, part: Part) -> jax.ShapeDtypeStruct:
+        return self.decode.cache_of(part.group).payload_shape(part)
+
+    def _launch_step(self, step: Step) -> InFlight[Step]:
+        meter, worker = self.meter, self.prefill if step.phase == "prefill" else self.decode
+        began = meter.now()
+        launched = meter.noting_compilations(lambda: worker.launch(step))
+        timing = meter.start_timing(step.phase, step.phase, began, launched.output.results)
+
+        @jax_settings.running
+        def steer(steerings: Sequence[RowSteering | None]) -> None:
+            meter.noting_compilations(lambda: worker.finish(launched, steerings))
+            timing.result = launched.output.results
+
+        return self._in_flight(step, timing, lambda: worker.outcomes(launched))._replace(steer=steer)
+
+    def _in_flight(self, work: Work, timing: Timing, read: Callable[[], Outcomes]) -> InFlight[Work]:
+        @jax_settings.reading
+        def wait() -> Outcomes:
+            self.meter.wait_for(timing)
+            return read()
+
+        return InFlight(work, wait, lambda: timing.result.is_ready())  # type: ignore[attr-defined]
 
     def _run_every_shape(self) -> None:
         """Of the phases that run here."""
@@ -82,19 +105,24 @@ class Workers:
         for worker in workers:
             worker.warm_up()
         for group, pages in itertools.product(range(len(self._sizes.cache_groups)), payload.PART_PAGES):
-            part = Part(group, range(pages))
+            part, destination = Part(group, range(pages)), decode.cache_of(group)
             if decode not in workers:
                 self._payload(None, part)
             elif prefill in workers:
-                decode.import_pages(prefill.export_pages(None, part, decode.weights)[0], group, [])
+                destination.import_pages(self._export(None, part)[0], group, [])
             else:
-                payload.checksum(blank := decode.blank_payload(part))
-                decode.import_pages(decode.deserialise(blank, part)[0], group, [])
-        jax.block_until_ready([worker.cache for worker in workers])
+                payload.checksum(blank := destination.blank_payload(part))
+                destination.import_pages(destination.deserialise(blank, part)[0], group, [])
+        jax.block_until_ready([held.cache for worker in workers for held in worker.caches])
+
+    def _export(self, source: Row | None, part: Part) -> Exported:
+        self.prefill.count_checks([source] if source else [], [part.group])
+        destination = self.decode.cache_of(part.group).weights
+        return self.prefill.cache_of(part.group).export_pages(source, part, destination)
 
     def _payload(self, source: Row | None, part: Part) -> tuple[jax.Array, jax.Array]:
-        exported = self.prefill.export_pages(source, part, self.decode.weights)
-        serialised = compiled.serialiser(self.prefill.weights.setup.mesh)(exported).addressable_data(0)
+        serialise = compiled.serialiser(self.prefill.cache_of(part.group).weights.setup.mesh)
+        serialised = serialise(self._export(source, part)).addressable_data(0)
         return serialised, payload.checksum(serialised)
 
     @jax_settings.standalone
@@ -103,14 +131,15 @@ class Workers:
         checks, counts = [], []
         entries = [range(min(leases), max(leases) + 1) if leases else range(0) for leases in work.leases]
         for index, part in enumerate(payload.parts_of(entries)):
+            destination = self.decode.cache_of(part.group)
             if isinstance(work.source, Row):
-                handoff, faults, count = self.prefill.export_pages(work.source, part, self.decode.weights)
+                handoff, faults, count = self._export(work.source, part)
             else:
                 payloads: Sequence[Any] = work.source
-                handoff, faults, count = self.decode.deserialise(payloads[index], part)
+                handoff, faults, count = destination.deserialise(payloads[index], part)
             by_entry = work.leases[part.group]
             leases = [by_entry[entry] for entry in part.entries if entry in by_entry]
-            checks += [("export", faults), ("import", self.decode.import_pages(handoff, part.group, leases))]
+            checks += [("export", faults), ("import", destination.import_pages(handoff, part.group, leases))]
             counts.append(count)
 
         def outcomes() -> Outcomes:
@@ -121,4 +150,4 @@ class Workers:
             found = (read_fault(faults, 0, work.request_id, stage) for stage, faults in checks)
             return [fault for fault in found if fault]
 
-        return self.decode.stamps[0], outcomes
+        return self.decode.caches[-1].stamps[0], outcomes

@@ -83,6 +83,7 @@ class Reply:
 
     def __init__(self, form: ReplyForm, prompt: Sequence[int]) -> None:
         self.opening: Opening | None = None  # the latest
+        self.awaited: tuple[str, ...] | None = None  # if nothing but one of these tags can open a call
         self.is_complete = False  # it has made the only call that it may
         self._form, self._prompt = form, prompt
         self._text = Scanner()
@@ -219,7 +220,9 @@ class Reply:
             elif tag or self._text.is_over:
                 return tag
             else:
+                self.awaited = tags
                 yield
+                self.awaited = None
 
     def _release(self, field: Field, holds_spaces: bool = False) -> None:
         start, text = self._text.flush()

@@ -1,0 +1,105 @@
+"""One model's pages in one phase, on its devices, and the calls that move them in and out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mkd.base.interning import interned
+from mkd.cache.groups import cache_groups
+from mkd.cache.handoff import Handoff
+from mkd.cache.kv_cache import PAGES_SPEC, Cache
+from mkd.cache.payload import Exported, Part
+from mkd.cache.table import RowFaults
+from mkd.model.weights import Weights
+from mkd.scheduler.allocator import Lease
+from mkd.scheduler.sizes import Sizes
+from mkd.scheduler.work import Row, padded, page_table
+from mkd.steps import new_cache
+from mkd.worker import compiled
+from mkd.worker.compiled import FlatCache
+
+
+class DeviceCache:
+    """It has some of an engine's cache groups, from `first_group` on: the model's, or its drafter's."""
+
+    def __init__(self, weights: Weights, first_group: int, sizes: Sizes, integrity: str) -> None:
+        """With no pages, nothing is allocated."""
+        self.weights, self._sizes, self._integrity = weights, sizes, integrity
+        self.groups = range(first_group, first_group + len(cache_groups(weights.setup.config)))
+        self.whole = NamedSharding(weights.setup.mesh, PartitionSpec())
+        self.specs: compiled.Specs = ()
+        self._pages = sizes.group_pages(weights.setup.phase)[first_group : self.groups.stop]
+        self._cache: FlatCache | None = None
+        self._structure: Any = None  # of the cache
+        if any(self._pages):
+            self._flat_cache()
+
+    @property
+    def cache(self) -> Cache:
+        return self._flat_cache().unflatten(self._structure)
+
+    @cache.setter
+    def cache(self, cache: Cache) -> None:
+        self._cache = FlatCache.of(cache)
+
+    @property
+    def stamps(self) -> tuple[jax.Array, ...]:
+        return self._flat_cache().stamps
+
+    @stamps.setter
+    def stamps(self, stamps: tuple[jax.Array, ...]) -> None:
+        self._cache = self._flat_cache()._replace(stamps=stamps)
+
+    def reset(self) -> None:
+        """Drop the cache, which may have been donated and lost. The next use makes another."""
+        self._cache = None
+
+    def change(self, function: Callable[..., Any], **others: Any) -> Any:
+        """Call one of the functions in `compiled` that donate the cache."""
+        self._cache, result = function(*self._flat_cache(), self._structure, self._integrity, others)
+        return result
+
+    def export_pages(self, source: Row | None, part: Part, destination: Weights) -> Exported:
+        """That part of the row, in the KV format of `destination`. With no row, padding."""
+        sizes, group = self._sizes, self.groups.index(part.group)
+        export = compiled.exporter(destination.setup, sizes.page_size, destination.kv_scales, group)
+        table = page_table([source] if source else [], 1, len(sizes.cache_groups), sizes.table_width)
+        entries = np.array(part.entries, np.int32)
+        return export(self.cache.only(group), table.of_group(part.group), entries, integrity=self._integrity)
+
+    def import_pages(self, handoff: Handoff, group: int, leases: Sequence[Lease]) -> RowFaults:
+        mesh, size = self.weights.setup.mesh, len(handoff.lengths)
+        arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), self.whole, self.whole))  # type: ignore[arg-type]
+        pages = padded([lease.page for lease in leases], size, np.int32)
+        generations = padded([lease.generation for lease in leases], size, np.uint32)
+        importer = compiled.importer(mesh, self.specs, self.groups.index(group))
+        return self.change(importer, handoff=arrived, pages=pages, generations=generations)
+
+    def deserialise(self, payload: jax.Array, part: Part) -> Exported:
+        """From one device."""
+        deserialise, _ = self._deserialiser(part)
+        return deserialise(jax.device_put(payload, self.whole))
+
+    def payload_shape(self, part: Part) -> jax.ShapeDtypeStruct:
+        _, size = self._deserialiser(part)
+        mesh = self.weights.setup.mesh
+        sharding = NamedSharding(Mesh(mesh.devices[:1, :1], mesh.axis_names), PartitionSpec())
+        return jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding)
+
+    def blank_payload(self, part: Part) -> jax.Array:
+        shape = self.payload_shape(part)
+        return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
+
+    def _deserialiser(self, part: Part) -> tuple[Callable[..., Any], int]:
+        group = self.groups.index(part.group)
+        return compiled.deserialiser(self.weights.setup, self._sizes.page_size, group, len(part.entries))
+
+    def _flat_cache(self) -> FlatCache:
+        if self._cache is None:
+            empty = new_cache(self.weights, self._pages, self._sizes.page_size)
+            self._structure = interned(jax.tree.structure(empty))
+            self._cache, self.specs = FlatCache.of(empty), compiled.specs_of(empty)
+        return self._cache
