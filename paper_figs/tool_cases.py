@@ -1,6 +1,7 @@
 """Cases for `mkd eval --tools`, as JSONL on stdout. They are model-labelled."""
 
 import json
+from collections.abc import Iterator
 
 TEXT, WHOLE, NUMBER = ({"type": kind} for kind in ("string", "integer", "number"))
 
@@ -103,12 +104,15 @@ QUESTIONS = {
     ],
 }
 
-if __name__ == "__main__":
+
+def cases() -> Iterator[dict]:
     for tools in ([WEATHER, CONVERT, BOOK], [TIMER, SUMMARY, MOVE]):
         for function in (one["function"] for one in tools):
             for question, *values in QUESTIONS[function["name"]]:
                 arguments = dict(zip(function["parameters"]["properties"], values, strict=True))
                 expected = [{"name": function["name"], "arguments": arguments}]
-                print(
-                    json.dumps({"prompt": question, "tools": tools, "expected": expected, "max_tokens": 128})
-                )
+                yield {"prompt": question, "tools": tools, "expected": expected, "max_tokens": 128}
+
+
+if __name__ == "__main__":
+    print("\n".join(map(json.dumps, cases())))

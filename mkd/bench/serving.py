@@ -29,7 +29,7 @@ def serving(llm: Engine, load: Load, repeats: int, log: Log) -> dict[str, Any]:
                 "engine": functools.partial(_direct, llm),
                 "server": functools.partial(_served, llm, listener.getsockname()[1]),
             }
-            rows = interleave(runners, load, repeats, log)
+            rows = [vars(load) | row for row in interleave(runners, load, repeats, log)]
         finally:
             server.should_exit = True
             thread.join()

@@ -29,7 +29,7 @@ def speed(
     for peer, run, binary in peers:
         if binary:
             runners |= {f"{peer} {gguf.stem}": functools.partial(run, binary, gguf) for gguf in ggufs}
-    rows = [row for load in loads for row in interleave(runners, load, repeats, log)]
+    rows = [vars(load) | row for load in loads for row in interleave(runners, load, repeats, log)]
     return {
         "engines": {
             name: llm.describe() | {"weight_bytes": _weight_bytes(llm)} for name, llm in engines.items()
@@ -81,7 +81,7 @@ def kv(llm: Engine, bf16_requests: int, context: int, steps: int, repeats: int, 
     for load in (Load(requests, context, steps) for requests in sweep):
         fitting = {name: e for name, e in engines.items() if pages_needed(e, load) <= e.sizes.decode_pages}
         runners = {name: functools.partial(measure, e) for name, e in fitting.items()}
-        rows += interleave(runners, load, repeats, log)
+        rows += [vars(load) | row for row in interleave(runners, load, repeats, log)]
         rows += [{"name": name, **vars(load), "out_of_pages": True} for name in engines.keys() - fitting]
     ran = [row for row in rows if "decode_tok_s" in row]
     peaks = {name: max(r["decode_tok_s"]["median"] for r in ran if r["name"] == name) for name in engines}

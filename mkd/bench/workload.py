@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from mkd.memory.pools import pages_held
 from mkd.scheduler.request import Request
 
 Log = Callable[[str], None]
+_Work = TypeVar("_Work")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def random_prompts(llm: Engine, load: Load, seed: int) -> list[list[int]]:
 def fill(llm: Engine, load: Load, seed: int) -> tuple[list[Request], list[float]]:
     """Submit distinct prompts, and step until all are decoding. Also returns each one's wait for a token."""
     sizes = llm.sizes
+    if sizes.draft_tokens:
+        raise OptionError("random prompts fall into loops, which drafts predict; time them with draft=None")
     if load.requests > sizes.max_batch or pages_needed(llm, load) > sizes.decode_pages:
         raise OptionError(f"{load} tokens cannot all decode at once; raise max_batch or kv_memory")
     new_tokens = load.new_tokens(sizes.prefill_chunk)
@@ -108,7 +111,7 @@ def measure(llm: Engine, load: Load, seed: int) -> dict[str, float]:
 
 
 def interleave(
-    runners: Mapping[str, Callable[[Load, int], dict[str, float]]], load: Load, repeats: int, log: Log
+    runners: Mapping[str, Callable[[_Work, int], dict[str, float]]], load: _Work, repeats: int, log: Log
 ) -> list[dict[str, Any]]:
     """Take turns, so that a machine's changing speed falls on all alike. Each figure keeps its spread."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in runners}
@@ -116,7 +119,7 @@ def interleave(
         for name, run in runners.items():
             runs[name].append(run(load, repeat))
             log(f"{name}, {load}: {runs[name][-1]['decode_tok_s']:.1f} tok/s")
-    return [{"name": name, **vars(load), **medians_and_ranges(runs[name])} for name in runners]
+    return [{"name": name, **medians_and_ranges(runs[name])} for name in runners]
 
 
 def medians_and_ranges(runs: Sequence[dict[str, float]]) -> dict[str, dict[str, float]]:

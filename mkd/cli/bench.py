@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from mkd.bench import integrity as integrity_bench
-from mkd.bench import throughput
-from mkd.bench.workload import Load
+from mkd.bench import real_prompts, throughput
+from mkd.bench.workload import Load, variant
 from mkd.cli import bench_kernels, bench_launches, bench_load, common, tables
 from mkd.cli.common import bench_engine, engine_settings, say, show
 from mkd.errors import OptionError, needing_extra
@@ -51,6 +51,13 @@ def speed(
     backend: Annotated[list[str] | None, typer.Option(help="A backend to compare. May be repeated.")] = None,
     load: Loads = None,
     steps: Steps = 32,
+    prompts: Annotated[
+        list[Path] | None, typer.Option(help="A file of real prompts, in place of --load. May be repeated.")
+    ] = None,
+    requests: Annotated[int, typer.Option(min=1, help="Of those prompts, how many run at once.")] = 1,
+    draft: Annotated[
+        list[str] | None, typer.Option(help="A drafter, or none, to compare on --prompts. May be repeated.")
+    ] = None,
     repeats: Repeats = 3,
     llama_bench: Annotated[
         Path | None,
@@ -65,7 +72,12 @@ def speed(
     random: common.RandomWeights = False,
     as_json: common.AsJson = False,
 ) -> None:
-    """Prefill and decode speed by concurrency and context."""
+    """Prefill and decode speed by concurrency and context, or decode speed on real prompts."""
+    if draft and not prompts:
+        raise OptionError("--draft goes with --prompts, since random prompts fall into loops that drafts predict")
+    if prompts and (load or gguf):
+        raise OptionError("--prompts does not go with --load or --gguf, which are for random prompts")
+    jobs = [real_prompts.Job.read(path, requests) for path in prompts or ()]
     loads = _loads(load, ["1x128", "8x128", "32x128", "1x512", "1x4096"], steps)
     if bool(llama_bench or ik_bench) != bool(gguf):
         raise OptionError("--gguf goes together with --llama-bench or --ik-bench")
@@ -81,10 +93,17 @@ def speed(
         recipes = parse_recipes(engine_settings(config, model=model)[0], recipe, {})
         choices |= {label: vars(one) for label, one in recipes.items()}
     engines = {
-        " ".join(filter(None, ["mkd", label, name])): bench_engine(config, random, backend=name, **choice)
+        " ".join(filter(None, ["mkd", label, name])): bench_engine(
+            config, random, None if jobs and not draft else "none", backend=name, **choice
+        )
         for label, choice in choices.items()
         for name in backend or unset
     }
+    if draft:
+        engines = {f"{name}, draft {one}": variant(llm, draft=one) for name, llm in engines.items() for one in draft}
+    if jobs:
+        show(real_prompts.speed(engines, jobs, repeats, say), as_json, tables.real_prompts)
+        return
     result = throughput.speed(engines, loads, repeats, say, llama_bench, gguf or [], ik_bench)
     show(result, as_json, tables.throughput)
 

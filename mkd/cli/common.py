@@ -70,8 +70,9 @@ def engine_settings(config: Path | None, **flags: Any) -> tuple[str, dict[str, A
     return (model if revision is None else str(pinned(model, revision))), settings
 
 
-def bench_engine(config: Path | None, is_random: bool, **flags: Any) -> Engine:
-    name, options = engine_settings(config, **flags)
+def bench_engine(config: Path | None, is_random: bool, draft: str | None = "none", **flags: Any) -> Engine:
+    """It has no drafts, since random prompts fall into loops, unless `draft` names others or is None."""
+    name, options = engine_settings(config, draft=draft, **flags)
     return Engine.random(name, **options) if is_random else Engine.load(name, **options)
 
 

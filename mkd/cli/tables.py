@@ -51,6 +51,17 @@ def throughput(result: dict[str, Any]) -> str:
     return "\n".join([*lines, _machine(result["machine"])])
 
 
+def real_prompts(result: dict[str, Any]) -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        accepted, drafted = (row[f"{kind}_tokens"]["median"] for kind in ("accepted", "drafted"))
+        counts = f"{row['tokens_a_step']['median']:.2f}", f"{accepted:.0f} of {drafted:.0f}"
+        return [row["prompts"], str(row["requests"]), row["name"], _speed(row["decode_tok_s"]), *counts]
+
+    header = ["prompts", "at once", "engine", "decode tok/s", "tokens a step", "drafts accepted"]
+    lines = [table(header, [cells(row) for row in result["rows"]]), ""]
+    return "\n".join([*lines, f"Medians (ranges) of {result['repeats']} runs.", _machine(result["machine"])])
+
+
 def serving(result: dict[str, Any]) -> str:
     rows = [[row["name"], _speed(row["decode_tok_s"])] for row in result["rows"]]
     summary = f"The server gives {result['server_over_engine']:.1%} of the engine's throughput."
