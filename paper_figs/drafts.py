@@ -23,7 +23,7 @@ from paper_figs.texts import rows
 
 REPEATS = 3
 BEST = Path(__file__).parents[1] / "configs" / "granite-best.toml"
-PEER_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+PEER_LOOKUP = "--spec-type ngram-mod"  # on edits, the fastest of its kinds
 QUESTIONS = (
     "Why is the sky blue?",
     "What should I think about before getting a dog?",
@@ -40,10 +40,10 @@ def edit(problem: dict) -> dict:
 
 def jobs(data: Path, folder: Path) -> Iterator[Job]:
     files = {
-        "edits": (map(edit, rows(data / "humaneval_test.jsonl")[:6]), 1),
+        "edits": (map(edit, rows(data / "humaneval_test.jsonl")[:4]), 1),
         "tool calls": (list(tool_cases.cases())[:24:2], 1),
-        "chat": (({"prompt": question, "max_tokens": 128} for question in QUESTIONS), 1),
-        "batch": (({"prompt": row["question"], "max_tokens": 48} for row in short_problems(data)), 32),
+        "chat": (({"prompt": question, "max_tokens": 112} for question in QUESTIONS), 1),
+        "batch": (({"prompt": row["question"], "max_tokens": 32} for row in short_problems(data)), 32),
     }
     for name, (prompts, requests) in files.items():
         (path := folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, prompts)))
@@ -85,7 +85,11 @@ def peer(llm: mkd.Engine, folder: Path, format: str, flags: str, job: Job, repea
     tokens = seconds = 0
     with llama_server(folder, format, flags) as client:
         for request in job.prepared(llm, repeat):
-            asked = {"prompt": request.prompt_token_ids, "n_predict": request.settings.max_tokens, "temperature": 0}
+            asked = {
+                "prompt": request.prompt_token_ids,
+                "n_predict": request.settings.max_tokens,
+                "temperature": 0,
+            }
             timings = client.post("/completion", json=asked).raise_for_status().json()["timings"]
             tokens += timings["predicted_n"] - 1
             seconds += timings["predicted_ms"] / 1000
@@ -102,9 +106,12 @@ def main(data: Path, llama: Path) -> None:
     }
 
     def peers(job: Job) -> dict[str, Runner]:
-        run = functools.partial(peer, engines["mkd, defaults"], llama, "Q5_K_M")
-        both = {"llama.cpp, Q5_K_M": "", "llama.cpp, Q5_K_M, lookup": PEER_LOOKUP}
-        return {name: functools.partial(run, flags) for name, flags in both.items() if job.requests == 1}
+        run = functools.partial(peer, engines["mkd, defaults"], llama)
+        return {
+            f"llama.cpp, {format}{', lookup' if flags else ''}": functools.partial(run, format, flags)
+            for format, flags in (("Q5_K_M", ""), ("Q5_K_M", PEER_LOOKUP), ("Q4_0", PEER_LOOKUP))
+            if job.requests == 1
+        }
 
     with tempfile.TemporaryDirectory() as folder:
         result = real_prompts.speed(engines, list(jobs(data, Path(folder))), REPEATS, say, peers)

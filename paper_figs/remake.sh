@@ -19,6 +19,7 @@ speed() {
         --gguf "$LLAMA/Q8_0.gguf" --gguf "$LLAMA/Q4_K_M.gguf" --gguf "$LLAMA/Q4_0.gguf" \
         --load 1x32 --load 8x32 --load 32x32 --load 1x512
 }
+drafts() { PYTHONPATH="$here/.." python -m paper_figs.drafts data "$LLAMA"; }
 varied_tokens() {
     mkd bench speed --json --ik-bench "$IK_VARIED/llama-batched-bench" --gguf "$LLAMA/Q5_K_M.gguf" --recipe $best \
         --load 8x32 --load 32x32
@@ -56,6 +57,7 @@ launches_kimi() { mkd bench launches kimi-k2.6 --whole --json; }
 launches_glm() { mkd bench launches glm-5.2 --whole --json; }
 launches_kimi_split() { mkd bench launches kimi-k2.6 --kv-sharding tokens --whole --json; }
 launches_glm_split() { mkd bench launches glm-5.2 --kv-sharding tokens --whole --json; }
+launches_glm_mtp() { mkd bench launches glm-5.2 --mtp-drafts 3 --rows 32 --whole --json; }
 whole_steps() { (cd "$here/.." && python -m tests.kernels.whole_steps); }
 kernel_resources() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.resources); }
 emulated_model() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.emulated_model); }

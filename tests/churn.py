@@ -1,6 +1,6 @@
 """An engine with tiny pools under submissions, cancellations and faults, audited after every action.
 
-The state machine in CI drives this, and so does the long soak:
+The state machine in CI drives this, and so does the long soak, which has drafts on:
 
     python -m tests.churn --faults 10000 --reallocations 100000
 """
@@ -34,6 +34,20 @@ def solo(model, prompt, setting):
     return _idle_engine(model).generate(
         PROMPTS[prompt], max_tokens=MOST_TOKENS, ignore_eos=True, **SETTINGS[setting]
     )
+
+
+def fallible_drafter(model):
+    """It knows each reply, and gets about one token in six wrong."""
+
+    def draft(tokens, most):
+        replies = (
+            solo(model, prompt, setting) for prompt in range(len(PROMPTS)) for setting in range(len(SETTINGS))
+        )
+        wholes = (reply.prompt_token_ids + reply.token_ids for reply in replies)
+        known = next(whole for whole in wholes if whole[: len(tokens)] == tokens)[len(tokens) :]
+        return [token ^ ((token + len(tokens)) % 6 == 0) for token in known[:most]]
+
+    return draft
 
 
 def leases_of(holding):
@@ -139,8 +153,8 @@ class Churn:
         assert not self.live and self.llm.stats().pages_in_use == 0
 
 
-def soak(on_fault, faults, reallocations, seed, model="granitemoe"):
-    churn, dice = Churn(model, on_fault=on_fault, prefill_chunk=32), random.Random(seed)
+def soak(on_fault, faults, reallocations, seed, model="granitemoe", draft=None):
+    churn, dice = Churn(model, on_fault=on_fault, prefill_chunk=32, draft=draft), random.Random(seed)
     pool = churn.llm._stages.decode_pool.allocators[-1]
     while churn.tally["caught"] < faults or pool.grants - POOL < reallocations:
         while len(churn.live) < 6:
@@ -162,6 +176,8 @@ def soak(on_fault, faults, reallocations, seed, model="granitemoe"):
         reallocations=pool.grants - POOL,
         preemptions=stats.preemptions,
         prefix_hit_tokens=stats.prefix_hit_tokens,
+        drafted_tokens=stats.drafted_tokens,
+        accepted_tokens=stats.accepted_tokens,
     )
 
 
@@ -172,8 +188,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", default="granitemoe", help="a folder of tests/reference/tiny")
     asked = parser.parse_args()
+    draft = fallible_drafter(asked.model)
     tallies = {
-        policy: soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed, asked.model)
+        policy: soak(policy, asked.faults // 2, asked.reallocations // 2, asked.seed, asked.model, draft)
         for policy in ("abort", "replay")
     }
     print(json.dumps({"by_policy": tallies, "machine": machine.describe()}))

@@ -34,7 +34,8 @@ def tiny(model="granitemoe", *, pages=None, **options):
     options = SMALL | options
     if pages:
         kv = options["decode"].kv if "decode" in options else "fp8"
-        options["kv_memory"] = pages * options["page_size"] * mkd.plan(path, kv=kv).kv_bytes_per_token
+        token_bytes = mkd.plan(path, kv=kv, draft=options.get("draft")).kv_bytes_per_token
+        options["kv_memory"] = pages * options["page_size"] * token_bytes
     return mkd.Engine.load(path, **options)
 
 

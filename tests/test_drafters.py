@@ -15,7 +15,7 @@ import mkd
 from mkd.checkpoint.drafters import eagle3_config
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.files import Location
-from mkd.worker import compiled
+from tests.drafting import watch_drafts
 from tests.models import (
     DRAFTERS,
     EXACT,
@@ -32,6 +32,7 @@ from tests.serving import SETTINGS, serving
 pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
+MARKS = {"eagle3_llama": (), "mtp_glm_moe_dsa": slow, "mtp_deepseek_v3": slow, "eagle3_speculators": slow}
 SHAPES = SMALL | {"max_batch": 2, "step_shapes": "few", "prefill_chunk": 7}
 # At this heat the noise often decides, so random weights agree if they are given the same draws.
 HOT = {"max_tokens": 40, "ignore_eos": True, "temperature": 6.0}
@@ -39,7 +40,7 @@ JOBS = [
     (random_prompt(0, 17), HOT | {"seed": 0}),
     (random_prompt(0, 16), HOT | {"seed": 1, "frequency_penalty": 2, "logit_bias": {7: 20}}),
     (random_prompt(1, 3), {"max_tokens": 20, "ignore_eos": True}),
-    (random_prompt(0, 16) + [5], HOT | {"seed": 3, "stop_token_ids": list(range(12))}),
+    ([*random_prompt(0, 16), 5], HOT | {"seed": 3, "stop_token_ids": list(range(12))}),
 ]
 
 
@@ -50,23 +51,7 @@ def opened(tmp_path_factory):
 
 @pytest.fixture
 def draft_logits(monkeypatch):
-    """Those of the first row, [drafts, vocab], in each step that makes any."""
-    seen, drafting = [], compiled.drafting
-
-    def watched(*key):
-        def run(*arguments):
-            cache, (results, carried, logits) = drafting(*key)(*arguments)
-            if logits:
-                seen.append(np.stack(logits)[:, 0])
-            return cache, (results, carried, logits)
-
-        return run
-
-    monkeypatch.setattr(compiled, "drafting", watched)
-    monkeypatch.setattr(
-        "mkd.engine.drafts.step_cost", lambda setup, gpu: lambda tokens: float(not setup.config.drafter)
-    )
-    return seen
+    return watch_drafts(monkeypatch)
 
 
 def drafts_after(llm, tokens, prompt, draft_logits):
@@ -94,7 +79,7 @@ def assert_matches_its_oracle(llm, name, target, draft_logits):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("mtp_glm_moe_dsa", "eagle3_llama") else pytest.param(name, marks=slow)
+        pytest.param(name, marks=MARKS.get(name, slowest))
         for name in sorted(path.name for path in DRAFTERS.iterdir())
     ],
 )
@@ -109,7 +94,7 @@ def test_three_drafts_match_an_independent_implementation(name, opened, draft_lo
     ("name", "layout"),
     [
         pytest.param("mtp_glm_moe_dsa", {"mesh": 2, "prefill_mesh": 1, "kv_sharding": "tokens"}, marks=slow),
-        pytest.param("eagle3_llama", {"mesh": 8, "kv_sharding": "tokens"}, marks=slow),
+        pytest.param("eagle3_llama", {"mesh": 8, "kv_sharding": "tokens"}, marks=slowest),
         pytest.param("mtp_glm4_moe", {"mesh": 4}, marks=slowest),
         pytest.param("eagle3_speculators", {"mesh": 2}, marks=slowest),
         pytest.param("mtp_deepseek_v32", {"backend": "xla"}, marks=slowest),
@@ -127,11 +112,11 @@ def outputs(llm):
 
 @pytest.fixture(scope="module")
 def glm(opened):
-    return mkd.Model.load(opened("mtp_glm_moe_dsa")[0])
+    return mkd.Model.load(opened("mtp_glm4_moe")[0])
 
 
 def engine(model, draft="mtp", **options):
-    memory = 12 * PAGE * mkd.plan(model.name, draft=draft).kv_bytes_per_token
+    memory = 9 * PAGE * mkd.plan(model.name, draft=draft).kv_bytes_per_token
     return mkd.Engine.from_model(model, draft=draft, kv_memory=memory, **SHAPES | options)
 
 
@@ -142,7 +127,7 @@ def test_output_is_the_same_bit_for_bit(glm, overlap, draft_logits):
     assert outputs(llm) == outputs(engine(glm, None))
     stats = llm.stats()
     assert 20 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions and not stats.pages_in_use
-    assert stats.kv_tokens == 12 * PAGE and stats.kv_bytes == sum(
+    assert stats.kv_tokens == 9 * PAGE and stats.kv_bytes == sum(
         one.cache.nbytes for one in llm._workers.decode.caches
     )
 
@@ -196,7 +181,10 @@ def test_a_prefill_process_sends_the_drafters_pages_and_steers_the_first_token(g
 
 
 @slow
-@pytest.mark.parametrize("name", ["mtp_glm_moe_dsa", pytest.param("eagle3_llama", marks=slowest)])
+@pytest.mark.parametrize(
+    "name",
+    ["mtp_glm4_moe", *(pytest.param(name, marks=slowest) for name in ("mtp_glm_moe_dsa", "eagle3_llama"))],
+)
 def test_quantize_keeps_a_drafter_as_loading_would_round_it(name, opened, tmp_path, draft_logits):
     (target, draft), out = opened(name), tmp_path / "out"
     mkd.quantize(target, out, draft=None if draft == "mtp" else draft, progress=False)
@@ -269,6 +257,7 @@ def test_an_eagle_config_names_the_layers_that_it_reads_or_is_refused(changes, w
     edit_json(shutil.copytree(DRAFTERS / "eagle3_llama", tmp_path / "eagle") / "config.json", **changes)
     read = functools.partial(eagle3_config, Location(tmp_path / "eagle"), parse_config(deep))
     if isinstance(wanted, str):
-        pytest.raises(mkd.CheckpointError, read).match(wanted)
+        with pytest.raises(mkd.CheckpointError, match=wanted):
+            read()
     else:
         assert read().drafter.taps == wanted

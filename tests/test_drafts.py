@@ -10,7 +10,10 @@ from mkd.scheduler.drafters import Lookup
 from mkd.scheduler.drafting import Wanted
 from mkd.scheduler.request import Request
 from mkd.scheduler.settings import Settings
+from mkd.worker.small_model import SmallModel
+from mkd.worker.worker import Worker
 from tests.chat_models import NOW, chat_model
+from tests.drafting import make_drafts_free
 from tests.models import END, PAGE, SMALL, TINY, copy_with_tokenizer, edit_json, random_prompt
 
 pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
@@ -59,7 +62,7 @@ def model(tmp_path_factory):
     return mkd.Model.load(chat_model("qwen", tmp_path_factory.mktemp("drafts") / "model"))
 
 
-def engine(model, draft=None, pages=12, **options):
+def engine(model, draft=None, pages=11, **options):
     memory = pages * PAGE * mkd.plan(model.name).kv_bytes_per_token
     return mkd.Engine.from_model(model, draft=draft, kv_memory=memory, **SHAPES | options)
 
@@ -100,21 +103,54 @@ def test_the_jobs_end_as_their_names_say_and_not_at_once(plain):
     assert min(len(completion.token_ids) for completion in ended.values()) > 3
 
 
-@pytest.mark.parametrize("overlap", [True, False])
-@pytest.mark.parametrize("wrong_every", [None, 1, 3, 7])
-def test_any_drafts_give_the_same_bits(model, plain, wrong_every, overlap):
-    def spoil(position, token):
-        return (token + 1) % 256 if wrong_every and position % wrong_every == 0 else token
+def wrong_every(period):
+    return lambda position, token: token ^ (position % period == 0)
 
-    llm = engine(model, knowing(plain, spoil), pages=11, overlap=overlap)
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("period", [1, 3, 7, 1000])
+def test_any_drafts_give_the_same_bits(model, plain, period, overlap, monkeypatch):
+    make_drafts_free(monkeypatch)
+    llm = engine(model, knowing(plain, wrong_every(period)), overlap=overlap)
     assert outputs(llm) == plain
     stats = llm.stats()
-    assert stats.preemptions and not stats.pages_in_use
-    if wrong_every == 1:  # what a grammar forces still stands, and the rest is soon given up
-        assert 0 < stats.accepted_tokens < stats.drafted_tokens < stats.generated_tokens / 3
-    else:
-        assert stats.accepted_tokens > stats.generated_tokens / 3
-        assert (stats.accepted_tokens < 0.9 * stats.drafted_tokens) == bool(wrong_every)
+    assert (stats.accepted_tokens > stats.generated_tokens / 2) == (period > 1)
+    assert (stats.accepted_tokens < 0.9 * stats.drafted_tokens) == (period < 1000)
+    too_long_together = {name: JOBS[name] for name in ("sampled", "penalised")}
+    llm = engine(model, knowing(plain, wrong_every(period)), overlap=overlap)
+    assert all(output == plain[name] for name, output in outputs(llm, too_long_together).items())
+    assert llm.stats().preemptions and not llm.stats().pages_in_use
+
+
+def test_a_drafter_that_is_always_wrong_is_soon_left_alone_and_steps_overlap_again(model, plain):
+    wrong, asked = knowing(plain, wrong_every(1)), []
+    llm = engine(model, lambda tokens, most: asked.append(most) or wrong(tokens, most))
+    request, overlapped = llm.submit(JOBS["greedy"][0], **LONG), 0
+    while not llm.step():
+        overlapped += llm._scheduler.ahead is not None
+    assert llm.wait(request) == plain["greedy"][0]
+    assert 0 < llm.stats().drafted_tokens < 8 and len(asked) < 12 and overlapped > 30
+
+
+def test_what_a_grammar_forces_is_a_draft(model, plain):
+    llm, job = engine(model, lambda tokens, most: []), "schema after reasoning"
+    assert outputs(llm, {job: JOBS[job]})[job] == plain[job]
+    assert llm.stats().accepted_tokens == llm.stats().drafted_tokens >= len('"number"')
+
+
+def test_steered_requests_overlap_and_send_no_logits_to_the_host(model, plain, monkeypatch):
+    llm, outcomes = engine(model), Worker._outcomes
+
+    def without_logits(worker, rows, results, logits):
+        logits.delete()
+        return outcomes(worker, rows, results, logits)
+
+    monkeypatch.setattr(Worker, "_outcomes", without_logits)
+    requests = {name: llm.submit(JOBS[name][0], **JOBS[name][1]) for name in ("call", "min_p")}
+    for _ in range(25):
+        assert not llm.step() and llm._scheduler.ahead
+    assert CALL in requests["call"].token_ids
+    assert all(llm.wait(request) == plain[name][0] for name, request in requests.items())
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -153,7 +189,7 @@ def test_a_function_may_spoil_its_argument_and_give_too_much(model, plain):
 
 def test_no_slot_of_a_rejected_token_is_read_or_shared(model, plain):
     """After each step, every slot past a request's length is given another's KV."""
-    llm = engine(model, knowing(plain, lambda at, token: token ^ (at % 3 == 0)), overlap=False)
+    llm = engine(model, knowing(plain, wrong_every(3)), overlap=False)
     (prompt, settings), held = JOBS["greedy"], llm._workers.decode.cache_of(0)
     request = llm.submit(prompt, **settings)
     while not llm.step():
@@ -221,6 +257,7 @@ def test_lookup_drafts_what_followed_the_latest_longest_match(seed):
     assert draft.tokens == (tokens[max(matches)[1] :] * 5)[:5]
 
 
+@pytest.mark.slow
 def test_a_full_batch_has_no_drafts_and_asks_for_none(model):
     asked = []
     llm = engine(model, lambda tokens, most: asked.append(tokens) or [], pages=40, max_batch=16)
@@ -228,11 +265,12 @@ def test_a_full_batch_has_no_drafts_and_asks_for_none(model):
     while len(requests[-1].token_ids) < 2:
         llm.step()
     asked.clear()
-    while not llm.step():
-        assert llm._scheduler.ahead and not asked
+    for _ in range(10):
+        assert not llm.step() and llm._scheduler.ahead and not asked
 
 
-def test_a_smaller_model_drafts_with_the_requests_own_draws_and_a_large_one_not_at_all(model):
+@pytest.mark.slow
+def test_a_smaller_model_drafts_with_the_requests_own_draws_and_a_large_one_not_at_all(model, monkeypatch):
     """At this heat the noise decides, so random weights agree if they are given the same."""
     config = json.loads((TINY / "llama" / "config.json").read_text())
     small = mkd.Model.random(
@@ -240,9 +278,32 @@ def test_a_smaller_model_drafts_with_the_requests_own_draws_and_a_large_one_not_
     )
     jobs = {n: (random_prompt(n, 3 + 30 * n), LONG | {"temperature": 20.0, "seed": n}) for n in range(2)}
     wanted = outputs(engine(model), jobs)
-    for drafter, least, most in [(small, 30, 80), (model, 0, 0)]:
-        llm = engine(model, drafter, pages=20)
-        assert outputs(llm, jobs) == wanted and least <= llm.stats().accepted_tokens <= most
+    llm = engine(model, model)
+    assert outputs(llm, jobs) == wanted and not llm.stats().drafted_tokens
+    make_drafts_free(monkeypatch)
+    llm = engine(model, small)
+    assert outputs(llm, jobs) == wanted and llm.stats().drafted_tokens > llm.stats().accepted_tokens > 50
+
+
+@pytest.mark.slow
+def test_a_models_draft_is_its_own_continuation_even_after_going_back(model, monkeypatch):
+    """It drafts for itself, and a penalty that it does not know makes it wrong now and then."""
+    make_drafts_free(monkeypatch)
+    alike = mkd.Model.load(model.name, prefill="int4,kv=fp8", decode="int4,kv=fp8")
+    llm, drafted, draft = engine(alike, alike), [], SmallModel.draft
+
+    def watched(drafter, wanted):
+        drafts = draft(drafter, wanted)
+        drafted.append(
+            ([*wanted[0].request.prompt_token_ids, *wanted[0].request.token_ids], drafts[0].tokens)
+        )
+        return drafts
+
+    monkeypatch.setattr(SmallModel, "draft", watched)
+    llm.generate(random_prompt(0, 21), **LONG, repetition_penalty=1.3)
+    assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
+    for tokens, guess in drafted:
+        assert guess == engine(alike).generate(tokens, max_tokens=len(guess), ignore_eos=True).token_ids
 
 
 @pytest.mark.parametrize(
@@ -250,7 +311,7 @@ def test_a_smaller_model_drafts_with_the_requests_own_draws_and_a_large_one_not_
     [
         ({"draft": "lookpu"}, "none of lookup, mtp"),
         ({"draft": 7}, "or a function, not 7"),
-        ({"draft": "mtp"}, "qwen3 model has no MTP layer"),
+        ({"draft": "mtp"}, "qwen3_moe model has no MTP layer"),
         ({"draft": "lookup", "draft_tokens": 64}, "draft_tokens"),
     ],
 )

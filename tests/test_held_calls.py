@@ -11,11 +11,13 @@ import pytest
 
 import mkd
 from mkd.text.cursor import Cursor
-from tests.chat_models import FAMILIES, NOW, TOOLS
+from tests.chat_models import FAMILIES, NOW, REPLIES, TOOLS
 from tests.models import END
 from tests.replies import (
     ASK,
+    VOCAB,
     allowed_after,
+    as_allowed,
     calls_of,
     generated,
     is_allowed,
@@ -226,6 +228,29 @@ def test_text_that_only_mentions_a_call_is_free(family, text):
     tokenizer, reader = opened(family)
     read = reader.read(ASK, tools=TOOLS)
     assert is_allowed(tokenizer, read, text) and parsed(tokenizer, read, tokenizer.encode(text)).text == text
+
+
+@every_family
+@pytest.mark.parametrize("tags", ["visible", "text"])
+@pytest.mark.parametrize("asked", [{}, {"tool_choice": "required"}], ids=["free at first", "held throughout"])
+def test_looking_ahead_through_any_draft_gives_the_masks_of_one_token_at_a_time(family, tags, asked):
+    tokenizer, reader = opened(family, tags)
+    read, dice = reader.read(ASK, tools=TOOLS, **asked), random.Random(0)
+    text = (
+        start_of(family) + written(family, "get_weather", {"city": "é", "days": 3})
+        if asked
+        else REPLIES[family]
+    )
+    tokens, plain, drafting = tokenizer.encode(text), Cursor(read.constraint), Cursor(read.constraint)
+    wanted = [allowed_after(plain, tokens[:at]) for at in range(len(tokens) + 1)]
+    at = looked_ahead = 0
+    while at < len(tokens):
+        right = tokens[at : at + dice.randint(0, 7)]
+        drafting.amend(tokens[:at], [*right, dice.randrange(VOCAB), *dice.choices(tokens, k=3)], 15)
+        masks = drafting.banned_after(tokens[:at], right)
+        assert all((as_allowed(mask) == wanted[at + n]).all() for n, mask in enumerate(masks))
+        at, looked_ahead = at + len(masks), looked_ahead + len(masks) - 1
+    assert looked_ahead > len(tokens) / 2
 
 
 @every_family

@@ -19,7 +19,7 @@ PAIRS = {
     "twins": [
         (random_prompt(0, 12), {"temperature": 1.5, "seed": seed, "forced": [5, 6]}) for seed in (1, 2)
     ],
-    "steered": [(random_prompt(n, 12), {"repetition_penalty": 3.0}) for n in (0, 1)],
+    "steered": [(random_prompt(n, 12), {"repetition_penalty": 0.2, "frequency_penalty": 2}) for n in (0, 1)],
     "observed": [(random_prompt(n, 12), {"observe": lambda _, logits: logits.tobytes()}) for n in (0, 1)],
 }
 
@@ -75,6 +75,23 @@ def repeat_the_first_logits(patch, first, second):
     changing_logits(lambda logits: seen.setdefault(len(logits), logits))(patch, first, second)
 
 
+def changing_steering(change):
+    def plant(patch, first, second):
+        right = layout.write_steering
+        patch.setattr(
+            layout, "write_steering", lambda rows, *rest: right([row and change(row) for row in rows], *rest)
+        )
+
+    return plant
+
+
+def repeat_the_first_steering(patch, first, second):
+    right, seen = layout.write_steering, {}
+    patch.setattr(
+        layout, "write_steering", lambda rows, shape, zeros: seen.setdefault(shape, right(rows, shape, zeros))
+    )
+
+
 def swap_holdings(patch, first, second):
     first.holding, second.holding = second.holding, first.holding
 
@@ -82,7 +99,9 @@ def swap_holdings(patch, first, second):
 def feed_the_previous_token(patch, first, second):
     right = RequestState.decode_row
     patch.setattr(
-        RequestState, "decode_row", lambda state, start, _: right(state, start, state.tokens_at(start - 1, 1))
+        RequestState,
+        "decode_row",
+        lambda state, start, *_: right(state, start, state.tokens_at(start - 1, 1)),
     )
 
 
@@ -93,7 +112,7 @@ def feed_back_another_rows_token(patch, first, second):
 def swap_whole_rows(patch, first, second):
     right, other = RequestState.decode_row, {first: second, second: first}
 
-    def swapped(request, start, tokens):
+    def swapped(request, start, tokens, draft):
         source = other[request] if other[request].holding else request
         if tokens[0] >= 0:
             tokens = source.tokens_at(source.computed, 1)
@@ -126,6 +145,14 @@ BUGS = {
     "seeds of twins reversed": (reversing_rows("sampler"), "twins"),
     "sampling forgotten": (changing_rows(lambda row: row._replace(draw=None)), "twins"),
     "a token forced by mistake": (changing_rows(lambda row: row._replace(forced=(7,))), "strangers"),
+    "steering reversed": (reversing_rows("write_steering"), "steered"),
+    "steering forgotten": (changing_rows(lambda row: row._replace(is_steered=False)), "steered"),
+    "an earlier step's steering": (repeat_the_first_steering, "steered"),
+    "penalties dropped": (changing_steering(lambda row: row._replace(uses=None)), "steered"),
+    "a mask by mistake": (
+        changing_steering(lambda row: row._replace(banned=[np.uint32([2**32 - 1] * 8 + [0])])),
+        "steered",
+    ),
 }
 LOGIT_BUGS = {
     "a row does not ask for them": changing_rows(lambda row: row._replace(wants_logits=False)),
@@ -166,9 +193,9 @@ def test_a_planted_bug_corrupts_output_unless_the_check_is_on(bug):
     assert not is_wrong(checked, clean) and "aborted" in [out.finish_reason for out in checked]
 
 
-@pytest.mark.parametrize("pair", ["steered", "observed"])
 @pytest.mark.parametrize("bug", LOGIT_BUGS)
-def test_the_host_gets_a_rows_own_logits_or_a_fault(bug, pair):
+def test_the_host_gets_a_rows_own_logits_or_a_fault(bug):
+    pair = "observed"
     clean, checked = run(pair, "full"), run(pair, "full", LOGIT_BUGS[bug])
     assert not any(out.faults for out in clean)
     assert is_wrong(run(pair, "off", LOGIT_BUGS[bug]), clean)

@@ -4,6 +4,7 @@ It keeps real tokens in its pages and reads them through the work's table, so a 
 """
 
 import copy
+import dataclasses
 import itertools
 import random
 import struct
@@ -14,11 +15,14 @@ from mkd.cache.digest import token_hash
 from mkd.cache.groups import CacheGroup
 from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, seal
 from mkd.errors import Fault
+from mkd.scheduler.drafters import FunctionDrafter
+from mkd.scheduler.drafting import Costs, Drafting
 from mkd.scheduler.request import Request
 from mkd.scheduler.scheduler import Scheduler
 from mkd.scheduler.settings import Settings
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Import, InFlight, Prediction
+from tests.drafting import FREE
 
 PAGE = 2
 HALF = struct.unpack("I", struct.pack("f", -0.5))[0]
@@ -46,15 +50,22 @@ class Summing:
                     source = group, words(work.source.pages[group])[entry], slot
                     self.slots["decode"][group, lease.page, slot] = self.slots["prefill"].get(source)
             return InFlight(work, list, lambda: True)
-        rows = [
-            row._replace(tokens=[self.chosen[~t] if t < 0 else t for t in row.tokens]) for row in work.rows
-        ]
+        rows = list(map(self.resolved, work.rows))
         self.log.append((work.phase, {row.request_id: row.tokens for row in rows}))
-        outcomes = [self.run(work.phase, row) for row in rows]
-        if work.phase == "decode" and len(rows[0].tokens) == 1:
-            self.chosen = [getattr(outcome, "tokens", [0])[0] for outcome in outcomes]
+        outcomes = [self.run(work.phase, row, work.drafts) for row in rows]
+        if work.phase == "decode" and not work.is_of_known_tokens:
+            self.previous = outcomes
         self.unread += 1
         return InFlight(work, lambda: self.read(outcomes), lambda: self.is_prefill_ready)
+
+    def resolved(self, row):
+        if row.tokens[0] >= 0:
+            return row._replace(tokens=list(row.tokens))
+        before = self.previous[~row.tokens[0]]
+        *decoded, last = getattr(before, "tokens", [0])
+        start, room = row.start + len(decoded), PAGE * min(len(words(pages)) for pages in row.pages)
+        tokens = [last, *getattr(before, "drafts", ())][: min(len(row.tokens), max(room - start, 0))]
+        return row._replace(start=start, tokens=tokens)
 
     def read(self, outcomes):
         self.unread -= 1
@@ -64,7 +75,9 @@ class Summing:
     def export(self, source, first_entry):
         raise NotImplementedError
 
-    def run(self, phase, row):
+    def run(self, phase, row, drafts):
+        if not row.tokens:
+            return Fault(row.request_id, "receipt", phase)
         if row.request_id in self.failing:
             self.failing.remove(row.request_id)
             return Fault(row.request_id, "digest", phase)
@@ -82,18 +95,33 @@ class Summing:
                 total += sum(slots[place(group, at)][0] for at in range(position + 1)[-window:])
             chosen.append(total % 100)
         chosen = [*row.forced, *(chosen if phase == "decode" else chosen[-1:])[len(row.forced) :]]
-        assert phase == "prefill" or list(row.tokens[1:]) == chosen[:-1]
+        if phase == "decode":
+            chosen = chosen[
+                : next((at for at in range(1, len(chosen)) if row.tokens[at] != chosen[at - 1]), None)
+            ]
+            length = row.start + len(chosen)
+            digest = slots[place(0, length - 1)][1]
         forced = itertools.chain(row.forced, itertools.repeat(NOT_FORCED))
         choices = sum(choice_word(at, next(forced), token, HALF, 0) for at, token in enumerate(chosen))
         page, generation = place(0, length - 1)[1], words(row.generations[0])[(length - 1) // PAGE]
         receipt = Receipt(page, generation, digest, length, seal(page, digest, 0, choices))
-        return Prediction(chosen, [-0.5] * len(chosen), receipt)
+        return Prediction(chosen, [-0.5] * len(chosen), receipt, drafts=doubling(chosen, drafts))
+
+
+def doubling(tokens, most):
+    """Right where one group sees every token, but for some."""
+    return [tokens[-1] * 2**n % 100 + (tokens[-1] % 7 == n) for n in range(1, most + 1)]
 
 
 def scheduler_with(*prompts, new=3, pages=20, batch=4, chunk=4, replay=False, group=None, **modes):
     groups = tuple(CacheGroup((layer,), window) for layer, window in enumerate(modes.pop("windows", [None])))
     budget, prefill_pages = modes.pop("budget", None), modes.pop("prefill_pages", 20)
     sizes = Sizes(PAGE, prefill_pages, pages, 99, batch, chunk, 100, budget, cache_groups=groups)
+    if drafts := modes.pop("drafts", None):
+        sizes = dataclasses.replace(sizes, draft_tokens=3, draft_batch=4, drafts_on_device=drafts == "device")
+        modes["drafting"] = Drafting(
+            sizes, FREE, FunctionDrafter(doubling, 101) if drafts == "host" else None
+        )
     modes = {"overlap": False, "prefix_cache": True, "check_receipts": True} | modes
     scheduler = Scheduler(Summing(sizes), sizes, replay_faults=replay, **modes)
     return scheduler, [add(scheduler, prompt, new, group) for prompt in prompts]
@@ -316,8 +344,31 @@ def test_a_window_holds_only_its_own_pages_and_a_hit_needs_only_those():
     assert (longer.token_ids, shorter.token_ids) == (sums(longer, [5]), sums(shorter, [5]))
 
 
+@pytest.mark.parametrize("drafts", ["host", "device"])
+def test_drafts_stand_while_they_are_right_and_those_from_the_device_overlap(drafts):
+    scheduler, (request,) = scheduler_with([3], new=30, drafts=drafts, overlap=True)
+    steps(scheduler)
+    counts = scheduler.stages.counts
+    assert request.token_ids == sums(request) and counts.decode_steps + counts.accepted_tokens == 29
+    assert 15 < counts.accepted_tokens < counts.drafted_tokens
+    assert (scheduler.device.unread_at_each_wait.count(1) >= counts.decode_steps - 1) == (drafts == "device")
+
+
+@pytest.mark.parametrize(
+    ("each_token", "each_draft", "drafted"),
+    [(0.1, 0, 3), (0.5, 0, 1), (0.1, 0.4, 1), (0.8, 0, 0), (0.1, 1, 0)],
+)
+def test_fewer_drafts_are_checked_as_a_wider_step_or_the_drafter_costs_more(each_token, each_draft, drafted):
+    """Each is taken to be right three times in four."""
+    scheduler, _ = scheduler_with([3], new=30, drafts="host")
+    costs = Costs(lambda rows, drafts: 1 + each_token * drafts, lambda rows: each_draft)
+    scheduler._drafting = Drafting(scheduler.sizes, costs, FunctionDrafter(doubling, 101))
+    scheduler.step()
+    assert scheduler.stages.counts.drafted_tokens == drafted
+
+
 @pytest.mark.parametrize("seed", range(240))
-def test_any_mix_of_sizes_windows_groups_stops_cancels_and_restarts_gives_the_sums(seed):
+def test_any_mix_of_sizes_windows_groups_drafts_stops_cancels_and_restarts_gives_the_sums(seed):
     dice = random.Random(seed)
     windows = [[None], [dice.randint(1, 7)], [None, dice.randint(1, 7)], [6, 3]][seed // 4 % 4]
     scheduler, requests = scheduler_with(
@@ -329,6 +380,7 @@ def test_any_mix_of_sizes_windows_groups_stops_cancels_and_restarts_gives_the_su
         overlap=seed % 4 > 0,
         prefill_is_apart=seed % 2 > 0,
         windows=windows,
+        drafts=[None, "host", "device"][seed % 3],
     )
     sizes = scheduler.sizes
     for _ in range(40):

@@ -3,7 +3,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from tests.churn import ALL_KINDS, GROUPS, MOST_TOKENS, PROMPTS, Churn, soak
+from tests.churn import ALL_KINDS, GROUPS, MOST_TOKENS, PROMPTS, Churn, fallible_drafter, soak
+from tests.drafting import make_drafts_free
+from tests.models import with_drafter
 
 some_request = st.integers(0, 7)
 
@@ -60,3 +62,20 @@ def test_a_short_soak_meets_every_way_of_ending():
         tally[name] > 0
         for name in ("length", "aborted", "cancelled", "preemptions", "prefix_hit_tokens", "overlapped")
     )
+
+
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        pytest.param("a function", marks=pytest.mark.slow),
+        pytest.param("mtp_glm4_moe", marks=pytest.mark.slowest),
+    ],
+)
+def test_a_short_soak_with_drafts(drafter, tmp_path, monkeypatch):
+    make_drafts_free(monkeypatch)
+    is_mtp = drafter.startswith("mtp")
+    model, draft = (
+        with_drafter(drafter, tmp_path) if is_mtp else ("granitemoe", fallible_drafter("granitemoe"))
+    )
+    tally = soak("replay", faults=100, reallocations=600, seed=0, model=model, draft=draft)
+    assert 100 < tally["accepted_tokens"] < tally["drafted_tokens"] and tally["preemptions"]

@@ -58,7 +58,7 @@ def test_penalties_and_biases_follow_their_definitions(llm, asked):
     assert request.token_ids != llm.generate(PROMPT, **LONG).token_ids
 
 
-def test_min_p_cuts_the_tail_and_a_seed_means_the_same_on_the_host(llm):
+def test_min_p_cuts_the_tail_and_a_seed_means_the_same_when_steered(llm):
     hot = {"temperature": 1.5, "seed": 3, **LONG}
 
     def least_share(request):
@@ -66,10 +66,8 @@ def test_min_p_cuts_the_tail_and_a_seed_means_the_same_on_the_host(llm):
         return min(np.exp((logits[token] - logits.max()) / 1.5) for token, logits in pairs)
 
     assert least_share(run(llm, **hot)) < 0.6 <= least_share(run(llm, min_p=0.6, **hot))
-    on_the_host, in_the_step = (
-        llm.generate(PROMPT, logit_bias=bias, top_p=0.9, **hot) for bias in ({1: 0}, {})
-    )
-    assert on_the_host.token_ids == in_the_step.token_ids
+    steered, plain = (llm.generate(PROMPT, logit_bias=bias, top_p=0.9, **hot) for bias in ({1: 0}, {}))
+    assert steered == plain
 
 
 @pytest.mark.parametrize("cold", [{"temperature": 1e-30}, {"temperature": 5, "top_k": 1}])

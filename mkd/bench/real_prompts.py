@@ -41,7 +41,8 @@ class Job:
                     raise RequestError(row.error)
                 prompt, settings = interpret(row.fields, False, SETTING_NAMES)
                 settings["cache_salt"] = salt + str(settings.get("cache_salt", ""))
-                requests.append(llm.prepare(prompt, **{"seed": repeat + row.line} | settings))
+                settings.setdefault("seed", repeat + row.line)
+                requests.append(llm.prepare(prompt, **settings))
             except MkdError as error:
                 raise RequestError(f"{self.prompts}, line {row.line}: {error}") from None
         return requests
@@ -64,7 +65,9 @@ def measure(llm: Engine, job: Job, repeat: int) -> dict[str, float]:
     seconds = time.perf_counter() - began
     gained = {name: value - getattr(before, name) for name, value in vars(llm.stats()).items()}
     if not gained["decode_steps"]:
-        raise OptionError(f"every reply to {job.prompts} ends with its first token, so there is no decode to time")
+        raise OptionError(
+            f"every reply to {job.prompts} ends with its first token, so there is no decode to time"
+        )
     tokens = gained["generated_tokens"] - len(requests)
     return {
         "decode_tok_s": tokens / (seconds - gained["prefill_seconds"] - gained["compile_seconds"]),

@@ -66,6 +66,8 @@ KIMI_K2_6: Shape = _LATENT_MOE | {  # the language model, without the vision tow
 GLM_5_2: Shape = _LATENT_MOE | {
     "model_type": "glm_moe_dsa",
     "num_hidden_layers": 78,
+    "num_nextn_predict_layers": 1,
+    "index_share_for_mtp_iteration": True,
     "first_k_dense_replace": 3,
     "hidden_size": 6144,
     "vocab_size": 154880,

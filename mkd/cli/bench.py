@@ -74,7 +74,9 @@ def speed(
 ) -> None:
     """Prefill and decode speed by concurrency and context, or decode speed on real prompts."""
     if draft and not prompts:
-        raise OptionError("--draft goes with --prompts, since random prompts fall into loops that drafts predict")
+        raise OptionError(
+            "--draft goes with --prompts, since random prompts fall into loops that drafts predict"
+        )
     if prompts and (load or gguf):
         raise OptionError("--prompts does not go with --load or --gguf, which are for random prompts")
     jobs = [real_prompts.Job.read(path, requests) for path in prompts or ()]
@@ -100,7 +102,9 @@ def speed(
         for name in backend or unset
     }
     if draft:
-        engines = {f"{name}, draft {one}": variant(llm, draft=one) for name, llm in engines.items() for one in draft}
+        engines = {
+            f"{name}, draft {one}": variant(llm, draft=one) for name, llm in engines.items() for one in draft
+        }
     if jobs:
         show(real_prompts.speed(engines, jobs, repeats, say), as_json, tables.real_prompts)
         return

@@ -11,9 +11,10 @@ from mkd.bench import shapes
 from mkd.bench.launches import count, thunks
 from mkd.bench.launches.target import TARGETS
 from mkd.checkpoint import read_config
+from mkd.checkpoint.drafters import mtp_config
 from mkd.checkpoint.families import parse_config
 from mkd.cli.common import AsJson, Decode, KvSharding, say, show
-from mkd.config import DEFAULT_DECODE
+from mkd.config import DECODE_CHUNK, DEFAULT_DECODE
 from mkd.engine.options import Options
 from mkd.errors import OptionError
 from mkd.phase.sharding import KV_SHARDINGS
@@ -35,6 +36,12 @@ def launches(
     kv_sharding: KvSharding = None,
     backend: Annotated[str, typer.Option(help="pallas, or xla for plain JAX.")] = "pallas",
     context: Annotated[int | None, typer.Option(help="Tokens in each request. The default is 8192.")] = None,
+    mtp_drafts: Annotated[
+        int,
+        typer.Option(
+            min=0, max=DECODE_CHUNK - 1, help="Drafts that an MTP layer makes, and the step checks."
+        ),
+    ] = 0,
     whole: Annotated[
         bool, typer.Option("--whole", help="Also compile every layer, instead of extrapolating.")
     ] = False,
@@ -42,7 +49,8 @@ def launches(
     as_json: AsJson = False,
 ) -> None:
     """Count what a decode step launches on a GPU. It needs the hopper extra, but no GPU or weights."""
-    config = parse_config(shapes.MODELS.get(model) or read_config(model))
+    raw = shapes.MODELS.get(model) or read_config(model)
+    config = parse_config(raw)
     usual_gpus, usual_precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
     if context is None:
         context = min(8192, config.max_positions)
@@ -54,6 +62,8 @@ def launches(
         validate.integer("--context", context, 1, config.max_positions),
         validate.choice("--kv-sharding", kv_sharding or "heads", KV_SHARDINGS),
         validate.choice("--device", device.strip().lower(), TARGETS),
+        mtp_config(raw) if mtp_drafts else None,
+        mtp_drafts,
     )
     if backend == "pallas" and TARGETS[deployment.device].capability < (8, 0):
         raise OptionError(
@@ -77,6 +87,7 @@ def _as_text(result: dict[str, Any]) -> str:
     ]
     for height in result["rows"]:
         columns = {"a layer": height["layer"], "an indexer": height["indexer"], step: height["step"]}
+        columns[f"then {result['drafts']} drafts"] = height["drafter"]
         columns = {title: counts for title, counts in columns.items() if counts}
         kinds = sorted({name for counts in columns.values() for name in counts} - set(thunks.TOTALS))
         first, *others = thunks.TOTALS
@@ -87,7 +98,7 @@ def _as_text(result: dict[str, Any]) -> str:
         ]
         lines += ["", table([f"{height['rows']} x {result['context']:,} tokens", *columns], cells), ""]
         read = format_bytes(height["slowest_gpu_bytes"])
-        lines.append(f"The slowest GPU reads {read}, calculated for uniform routing.")
+        lines.append(f"The slowest GPU reads {read}, calculated for uniform routing and no drafts.")
         if "listing" in height:
             listed = [list(launch.values()) for launch in height["listing"]]
             lines += ["", table(["kind", "result", "source"], listed)]

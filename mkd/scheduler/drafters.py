@@ -16,7 +16,7 @@ from mkd.scheduler.request import Request
 DraftFunction = Callable[[list[int], int], Iterable[int]]
 
 # By how many tokens before it match: the chance that a token which lookup finds is right.
-_MATCHES, _PRIORS = (1, 2, 3, 4, 6, 10, 16), (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
+_MATCHES, _PRIORS = (1, 2, 3, 4, 6, 10, 16), (0.2, 0.3, 0.45, 0.55, 0.7, 0.85, 0.95)
 _LONGEST_MATCH = 32
 _REMEMBERED_TOKENS, _REMEMBERED_SALTS = 1 << 16, 256
 # Tokens are held as characters, which makes the search one call into C.

@@ -30,6 +30,7 @@ from mkd.formats import kv_format, quantize, weight_format
 from mkd.formats.weights import DividedNvfp4, Fp8, Nvfp4, OrderedUint4, Uint4
 from mkd.phase.phase_setup import Setup
 from pallas_kernels import cards
+from tests.drafting import watch_drafts
 
 slow, slowest, gpu = pytest.mark.slow, pytest.mark.slowest, pytest.mark.gpu
 
@@ -75,11 +76,12 @@ WINDOWED = TINY["grouped"] | {
 MODELS = TINY | {"windowed": WINDOWED}
 
 
-def engine(kind, backend):
-    checkpoint = random_checkpoint(MODELS[kind], 0)
+def engine(kind, backend, **options):
+    mtp = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
+    checkpoint = random_checkpoint(MODELS[kind] | mtp, 0)
     source = checkpoint.open_source()
     source.kv_scales = KV_SCALES
-    options = {
+    options |= {
         "prefill": mkd.Precision("fp8", kv="bf16", activations="bf16"),
         "decode": mkd.Precision("int4", kv="fp8", activations="bf16"),
         "backend": backend,
@@ -155,6 +157,34 @@ def test_scoring_several_tokens_in_a_step_agrees_with_plain_jax_or_with_one_at_a
             llm = engine(kind, "xla")
         expected = llm.score(prompt.tolist(), reply.tolist())
     np.testing.assert_allclose(scored.logprobs, expected.logprobs, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "run"),
+    [
+        pytest.param("sparse", run_emulated, id="sparse-emulated", marks=[pytest.mark.emulated, slowest]),
+        pytest.param("latent", run_emulated, id="latent-emulated", marks=[pytest.mark.emulated, slowest]),
+        *(pytest.param(kind, run_on_gpu, id=f"{kind}-gpu", marks=gpu) for kind in ("latent", "sparse")),
+    ],
+)
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_three_mtp_drafts_agree_with_plain_jax_and_are_checked_in_one_step(kind, run, monkeypatch):
+    # The drafts cross into a second page. At this heat they stand, since they use the target's draws.
+    prompt = np.random.default_rng(0).integers(100, size=60).tolist()
+    asked = {"max_tokens": 6, "ignore_eos": True, "temperature": 1e4, "seed": 0}
+    draft_logits = watch_drafts(monkeypatch)
+    with run.kernels():
+        llm = engine(kind, run.backend, draft="mtp", overlap=False)
+        generated = llm.generate(prompt, **asked)
+    ours = draft_logits[0]
+    draft_logits.clear()
+    expected = engine(kind, "xla", draft="mtp", overlap=False).generate(prompt, **asked)
+    assert generated.token_ids == expected.token_ids and (
+        llm.stats().decode_steps,
+        llm.stats().accepted_tokens,
+    ) == (2, 3)
+    np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
+    assert np.linalg.norm(ours - draft_logits[0]) < 0.02 * np.linalg.norm(ours)
 
 
 @runs(interpreted=[slow])

@@ -10,6 +10,7 @@ from mkd.bench import shapes
 from mkd.bench.launches import count
 from mkd.bench.launches.target import compiling_for
 from mkd.bench.launches.thunks import IN_LOOPS, LAUNCHES, MOSAIC, SORT, STEERED
+from mkd.checkpoint.drafters import mtp_config
 from mkd.checkpoint.families import parse_config
 from mkd.config import DEFAULT_DECODE
 from mkd.errors import OptionError
@@ -88,6 +89,15 @@ def test_a_row_of_several_tokens_stays_on_the_kernels(model, kv_sharding):
     rows, tokens = one_layer.steps().shapes[-1]
     counts = one_layer.program(rows, tokens).counts
     assert tokens > 1 and counts[MOSAIC] and not any(counts[kind] for kind in (STEERED, IN_LOOPS, SORT))
+
+
+@pytest.mark.parametrize(("rows", "kv_sharding"), [(2, "heads"), slowest(32, "heads"), slowest(32, "tokens")])
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_glms_step_with_three_mtp_drafts_has_nothing_that_the_host_steers(rows, kv_sharding):
+    drafter = mtp_config(shapes.MODELS["glm-5.2"])
+    one_layer = deployment("glm-5.2", kv_sharding=kv_sharding, drafter=drafter, drafts=3).cut(1)
+    for counts in (one_layer.program(rows).counts, one_layer.drafter_program(rows).counts):
+        assert counts[MOSAIC] and not any(counts[kind] for kind in (STEERED, IN_LOOPS, SORT)), counts
 
 
 def test_kimi_is_passed_in_few_arrays():

@@ -23,6 +23,7 @@ enum { kFormat, kActivations, kScaleFormat, kCount, kRows, kColumns, kBlockRows,
 constexpr int64_t kArenaLine = 256;  // LINE in arena.py
 constexpr int64_t kQueriesPerTask = 64;
 constexpr int64_t kRoundingWork = 16;  // rounding a value takes about as long as this many multiply-adds
+constexpr int64_t kStoringWork = 128;  // and storing one in a pool, where each may miss the cache
 
 // The stack of matrices at `index` among an operation's. Each has three buffers, for its codes, scales, and zero
 // points or gains, and `lines` says where in each buffer they start.
@@ -225,7 +226,7 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
 int32_t StoreVectors(ffi::ThreadPool& threads, const Pages& pool, int64_t pool_size, F32 x, S32 pages, S32 slots,
                      float scale) {
   std::atomic<int32_t> clipped{0};
-  ParallelFor(threads, pool.heads, x.element_count() * kRoundingWork, [&](int64_t head) {
+  ParallelFor(threads, pool.heads, x.element_count() * kStoringWork, [&](int64_t head) {
     for (int64_t token = 0; token < x.dimensions()[0]; ++token) {
       const int64_t page = pages.typed_data()[token];
       if (page < 0 || page >= pool_size) continue;

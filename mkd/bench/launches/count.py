@@ -14,6 +14,7 @@ from mkd import backends
 from mkd.bench import machine
 from mkd.bench.launches.target import absent_devices, compiling_for, reusing_kernels
 from mkd.bench.launches.thunks import Program, read_program
+from mkd.checkpoint.drafters import drafter_setup
 from mkd.config import LatentAttention, ModelConfig, Phase, Precision
 from mkd.engine.lowering import StepsWithoutData
 from mkd.memory import byte_counts
@@ -36,13 +37,16 @@ class Deployment:
     context: int = 8192
     kv_sharding: str = "heads"
     device: str = "h200"
+    drafter: ModelConfig | None = None
+    drafts: int = 0  # that it makes for each row, and that the step checks
 
     def steps(self, phase: Phase = "decode") -> StepsWithoutData:
         mesh = fold_mesh(absent_devices(self.device, self.gpus), self.config)
         setup = Setup(self.config, phase, self.precision, mesh, backends.get(self.backend))
-        return StepsWithoutData(
-            setup.with_kv_sharding(self.kv_sharding) if phase == "decode" else setup, self.context
-        )
+        if phase == "decode":
+            setup = setup.with_kv_sharding(self.kv_sharding)
+        drafter = drafter_setup(self.drafter, setup) if self.drafter else None
+        return StepsWithoutData(setup, self.context, drafter=drafter, drafts=self.drafts)
 
     def cut(self, layers: int, indexers: int = 1) -> "Deployment":
         """So many layers, all with experts if the model has any, of which the first few have an indexer."""
@@ -55,11 +59,17 @@ class Deployment:
         layer_configs = (first,) * indexers + (later,) * (layers - indexers)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, layer_configs=layer_configs))
 
-    def program(self, rows: int, tokens: int = 1) -> Program:
+    def program(self, rows: int, tokens: int | None = None) -> Program:
+        return self._compiled(lambda steps: steps.lower(rows, tokens or self.drafts + 1), "decode_step")
+
+    def drafter_program(self, rows: int) -> Program:
+        return self._compiled(lambda steps: steps.lower_drafter(rows, self.drafts + 1), "draft")
+
+    def _compiled(self, lower: Callable[[StepsWithoutData], Any], name: str) -> Program:
         with tempfile.TemporaryDirectory() as folder, compiling_for(self.device):
             # A new folder also keeps a cached compilation, which would dump nothing, from being used.
-            options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": "decode_step"} | reusing_kernels()
-            memory: Any = self.steps().lower(rows, tokens).compile(options).memory_analysis()
+            options = {"xla_dump_to": folder, "xla_dump_hlo_module_re": name} | reusing_kernels()
+            memory = lower(self.steps()).compile(options).memory_analysis()
             return read_program(Path(folder), memory.temp_size_in_bytes)
 
 
@@ -74,6 +84,7 @@ def launches(
         "backend": deployment.backend,
         "context": deployment.context,
         "kv_sharding": deployment.kv_sharding,
+        "drafts": deployment.drafts,
         "layers": deployment.config.layers,
         "is_step_extrapolated": not whole,
         "arrays_passed": deployment.steps().arrays_passed,
@@ -112,6 +123,7 @@ def _at_height(deployment: Deployment, rows: int, whole: bool, say: Callable[[st
         "layer": layer,
         "indexer": indexer,
         "step": dict(step),
+        "drafter": dict(deployment.drafter_program(rows).counts) if deployment.drafter else None,
         "slowest_gpu_bytes": slowest_gpu_bytes(deployment, rows),
         "temporary_bytes": shallow.temporary_bytes,
         "listing": [launch._asdict() for launch in shallow.launches],
