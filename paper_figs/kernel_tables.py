@@ -40,6 +40,14 @@ def launches() -> Table:
     yield "The slowest GPU reads (calculated)", *map(bytes_read, results)
 
 
+def mtp_launches() -> Table:
+    (height,) = measured("launches_glm_mtp")["rows"]
+    yield f"At {height['rows']} rows", "The step", "Three drafts"
+    for title, (scope, kind) in _COUNTS.items():
+        if scope == "step":
+            yield title, *(f"{height[part].get(kind, 0):,}" for part in ("step", "drafter"))
+
+
 def whole_steps() -> Table:
     memory = "Planned GiB", "Compiled GiB", "Difference", "Temporary MiB"
     yield "Recipe", "GPUs", "Phase", "KV tokens", *memory, "Kernels", "Spills"

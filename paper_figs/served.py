@@ -21,7 +21,7 @@ class Server(NamedTuple):
 
 @contextlib.contextmanager
 def served(model: str | Path, *flags: str, cores: Sequence[int] = ()) -> Iterator[Server]:
-    command = [sys.executable, "-m", "mkd", "serve", model, "--port=0", "--name=m", *flags]
+    command = [sys.executable, "-m", "mkd", "serve", model, "--port=0", "--name=m", "--draft=none", *flags]
     if cores:
         command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
     with tempfile.NamedTemporaryFile("w") as output:

@@ -124,10 +124,41 @@ def check_cost() -> Table:
         )
 
 
+_JOBS = {"edits": "Code edits", "tool calls": "Tool calls", "chat": "Open chat", "batch": "32 requests"}
+
+
+def _by_engine_and_job() -> dict[str, dict[str, dict]]:
+    engines: dict[str, dict[str, dict]] = {}
+    for row in measured("drafts")["rows"]:
+        engines.setdefault(row["name"], {})[row["prompts"].removesuffix(".jsonl")] = row
+    return engines
+
+
+def drafts() -> Table:
+    engines = _by_engine_and_job()
+    yield "Decode, tokens a second", *_JOBS.values()
+    for name, rows in engines.items():
+        yield name, *(spread(rows[job]["decode_tok_s"]) if job in rows else "" for job in _JOBS)
+
+
+def draft_gains() -> Table:
+    engines = _by_engine_and_job()
+    yield "Speed with lookup over none", *_JOBS.values()
+    for name, plain in engines.items():
+        if drafted := engines.get(f"{name}, lookup"):
+            speeds = (
+                [rows[job]["decode_tok_s"]["median"] for job in _JOBS if job in rows]
+                for rows in (drafted, plain)
+            )
+            yield name, *(f"{ours / base:.2f}" for ours, base in zip(*speeds, strict=True))
+
+
 def soak() -> Table:
     counts = {
         "Requests": "requests",
         "Tokens compared": "tokens",
+        "Drafts checked": "drafted_tokens",
+        "Drafts accepted": "accepted_tokens",
         "Pages reallocated": "reallocations",
         "Faults injected": "injected",
         "Faults reported": "caught",

@@ -44,6 +44,24 @@ def test_speed_runs_beside_a_peer(bench, tmp_path):
     ] == "native" and "llama.cpp peer" in tables.throughput(result)
 
 
+@pytest.mark.slow
+def test_real_prompts_compare_drafters_and_random_ones_have_none(bench, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text(
+        json.dumps({"prompt": [1, 2, 3], "max_tokens": 90, "repetition_penalty": 0.1, "ignore_eos": True})
+    )
+    result = bench("speed", "--prompts", prompts, "--draft", "none", "--draft", "lookup", "--repeats", 2)
+    plain, drafted = result["rows"]
+    assert plain["tokens"] == drafted["tokens"] and not plain["drafted_tokens"]["max"]
+    # No run has learnt from the one before.
+    assert 40 < drafted["accepted_tokens"]["min"] == drafted["accepted_tokens"]["max"]
+    assert "mkd, draft lookup" in tables.real_prompts(result)
+    with (tmp_path / "engine.toml").open("a") as config:
+        config.write("\ndraft = 'lookup'")
+    assert bench("speed", "--load", "1x9", "--repeats", 1)["engines"]["mkd"]["draft"] is None
+    assert bench("speed", "--prompts", prompts, "--repeats", 1)["engines"]["mkd"]["draft"] == "lookup"
+
+
 def test_the_forks_table_is_read_by_column(bench, tmp_path):
     peer = tmp_path / "peer"
     peer.write_text(

@@ -28,7 +28,7 @@ def cut_short(paths):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_folder_whose_every_file_is_cut_in_half_heals_without_a_word(tmp_path):
     def run():
         # The library is built twice, and -O0 is the quickest.

@@ -7,6 +7,7 @@ import pytest
 
 from mkd.base.validate import read_toml
 from mkd.cli import main
+from mkd.engine import Engine
 from mkd.engine.options import Options
 from mkd.errors import Fault
 from mkd.worker.worker import Worker
@@ -199,6 +200,27 @@ def test_results_that_name_their_model_by_a_sample_are_resumed(batch, tmp_path):
     for prompts in (["a", "b"], ["a", "b", "c"]):
         status, added, _ = batch(prompts)
         assert (status, [result["line"] for result in added]) == (0, [len(prompts)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "draft"),
+    [
+        ([], "lookup"),
+        (["--backend=xla"], None),
+        (["--draft=none"], None),
+        (["--draft=Lookup", "--backend=xla"], "lookup"),
+    ],
+)
+def test_chat_drafts_with_lookup_on_the_native_backend_unless_it_is_told_otherwise(
+    generate, tmp_path, monkeypatch, flags, draft
+):
+    engines, load = [], Engine.load
+    monkeypatch.setattr(
+        Engine, "load", lambda *name, **options: engines.append(load(*name, **options)) or engines[0]
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert main(["chat", "--config", str(tmp_path / "engine.toml"), *flags]) == 0
+    assert engines[0].describe()["draft"] == draft
 
 
 def test_chat_keeps_the_conversation_and_survives_bad_turns(generate, tmp_path, monkeypatch, capsys):

@@ -32,7 +32,7 @@ from tests.serving import SETTINGS, serving
 pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
-MARKS = {"eagle3_llama": (), "mtp_glm_moe_dsa": slow, "mtp_deepseek_v3": slow, "eagle3_speculators": slow}
+MARKS = {"eagle3_llama": slow, "mtp_glm_moe_dsa": slow, "mtp_deepseek_v3": slow, "eagle3_speculators": slow}
 SHAPES = SMALL | {"max_batch": 2, "step_shapes": "few", "prefill_chunk": 7}
 # At this heat the noise often decides, so random weights agree if they are given the same draws.
 HOT = {"max_tokens": 40, "ignore_eos": True, "temperature": 6.0}
@@ -235,6 +235,8 @@ def test_an_mtp_layer_that_is_not_whole_is_refused(edit, message, tmp_path):
     edit_tensors(target, edit)
     with pytest.raises(mkd.CheckpointError, match=message):
         mkd.Engine.load(target, draft="mtp", **SHAPES)
+    with pytest.raises(mkd.CheckpointError, match=message):
+        mkd.quantize(target, tmp_path / "out", draft="mtp")
 
 
 @pytest.mark.parametrize(

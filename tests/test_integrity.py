@@ -175,7 +175,7 @@ def grant_twice(monkeypatch, same_lease):
 
 
 def hash_only_the_position(monkeypatch):
-    def buggy(request, page_size):
+    def buggy(request, page_size, lookahead):
         return [bytes([n]) for n in range(len(request.prompt_token_ids) // page_size)]
 
     monkeypatch.setattr("mkd.scheduler.state.prefix_keys", buggy)

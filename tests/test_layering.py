@@ -19,6 +19,7 @@ LAYERS = (
         "checkpoint",
         "sequences",
         "differentiable",
+        "draft_step",
         "steps",
         "scheduler",
         "model",

@@ -104,7 +104,8 @@ def test_a_benchmarks_variant_takes_every_size(model):
     }
     other = variant(engine(model), pages=11, **sizes)
     chosen = {"decode_pages": 11, "prefill_pages": 11, "has_few_shapes": False, "token_ways": 1}
-    assert vars(other.sizes) == sizes | chosen | {"cache_groups": (((0, 1), None),)}
+    no_drafts = {"draft_tokens": 0, "draft_batch": 0, "drafts_on_device": False}
+    assert vars(other.sizes) == sizes | chosen | no_drafts | {"cache_groups": (((0, 1), None),)}
     assert variant(other).sizes == other.sizes
 
 

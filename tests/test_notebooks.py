@@ -8,8 +8,17 @@ from tests.models import tiny
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
+LONGEST = ("7_mixed_recipe", "8_tuning_scales")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=pytest.mark.slowest if path.stem in LONGEST else ())
+        for path in NOTEBOOKS
+    ],
+)
 def test_a_notebook_is_stored_with_outputs_and_runs_on_a_small_model(path, model_copy, monkeypatch):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     notebook = nbformat.read(path, as_version=4)

@@ -132,6 +132,7 @@ BACKEND_PARTS = """
 OPTIONS = {
     **dict.fromkeys(["prefill", "decode", "kv_memory", "prefill_kv_memory", "max_context", "prefill_chunk"]),
     **dict.fromkeys(["prefill_budget", "mesh", "prefill_mesh", "kv_sharding", "prefill_api_key", "revision"]),
+    **dict.fromkeys(["draft", "draft_tokens"]),
     "max_batch": 64,
     "max_queue": 4096,
     "page_size": 64,
@@ -166,13 +167,15 @@ SETTINGS = {
 
 FLAGS = {
     "generate": "--model -m --raw --input --output --resume --config --prefill --decode --backend --json",
-    "chat": "--config",
+    "chat": "--config --draft --draft-tokens",
     "plan": """
         --device --gpus --weights --rest --kv --override --memory-fraction --kv-sharding --prefill --config
         --requests-per-second --prompt-tokens --output-tokens --first-token-seconds --token-seconds
-        --prefill-tokens-per-second --json
+        --prefill-tokens-per-second --draft --json
     """,
-    "quantize": "--config --prefill --decode --calibrate --calibration-tokens --calibration-steps --json",
+    "quantize": """
+        --config --prefill --decode --calibrate --calibration-tokens --calibration-steps --draft --json
+    """,
     "export": "--decode --kv --config --json",
     "eval": """
         --text --tasks --tools --recipe --position --sensitivity --narrow --wide --budget --out --plot --data

@@ -260,6 +260,21 @@ def test_a_page_fault_is_never_a_normal_finish(server):
     assert server.metrics()[counter] == before + 2
 
 
+def test_lookup_is_on_and_learns_only_within_a_salt(server):
+    def accepted(salt):
+        before, extra = server.metrics(), {"cache_salt": salt, "ignore_eos": True}
+        server.client().completions.create(model="tiny", prompt="a", max_tokens=30, seed=0, extra_body=extra)
+        steps, accepted = (
+            server.metrics()[name] - before[name]
+            for name in ("mkd_decode_steps_total", "mkd_accepted_tokens_total")
+        )
+        assert steps + accepted == 29
+        return accepted
+
+    first, again, other = accepted("one"), accepted("one"), accepted("two")
+    assert first == other < 20 < again
+
+
 def test_a_disconnect_frees_pages(server):
     counter = 'mkd_requests_total{finish_reason="cancelled"}'
     before = server.metrics().get(counter, 0)

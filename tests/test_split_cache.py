@@ -49,9 +49,8 @@ def keep(request, logits):
     return np.array(logits)
 
 
-@pytest.mark.parametrize(
-    "family", ["kimi_k25", pytest.param("glm_moe_dsa", marks=slow), pytest.param("glm4_moe", marks=slow)]
-)
+@pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa", "glm4_moe"])
+@slow
 def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_shard(family):
     # From one token, when seven devices hold nothing, until the pages have gone round them all.
     llm, tokens, prompts = split(family), random_prompt(0, 9 * PAGE + 2), (1, 8 * PAGE)

@@ -56,6 +56,7 @@ TestSharedCache.settings = settings(
 )
 
 
+@pytest.mark.slow
 def test_a_short_soak_meets_every_way_of_ending():
     tally = soak("replay", faults=150, reallocations=1000, seed=0)
     assert all(

@@ -39,6 +39,7 @@ def test_two_matmuls_under_one_name_are_two_backends_and_reach_the_experts(model
     np.testing.assert_allclose(logits(backend=doubling_experts(2)), doubled, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_pallas_matmul_takes_int4_and_what_it_declines_goes_to_its_base(monkeypatch):
     monkeypatch.setattr(mkd.errors, "_warnings_given", set())
     decode = mkd.Precision("int4", kv="f32", activations="f32")

@@ -1,7 +1,6 @@
 """MTP layers and EAGLE-3 checkpoints, each as a model of one layer that follows its target's recipe."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -66,7 +65,8 @@ def has_mtp(location: Location) -> bool:
         return False
     if (location.folder / store.MANIFEST).exists():
         return (location.folder / MTP_FOLDER).exists()
-    location.weight_files()
+    if location.contents() is None:  # a repository of one file has no index
+        location.weight_files()
     return any(".eh_proj." in name for name in location.contents() or ())
 
 
@@ -206,6 +206,4 @@ def _published(config: ModelConfig, raw: Mapping[str, Any], location: Location) 
     quantization = read_quantization(raw, location)
     if quantization.packs_weights:
         config = with_variants(config, Published(config, quantization, location.contents()).formats())
-    return DrafterCheckpoint(
-        config, functools.partial(HuggingFaceSource, location.weight_files(), config, quantization)
-    )
+    return DrafterCheckpoint(config, lambda: HuggingFaceSource(location.weight_files(), config, quantization))

@@ -9,14 +9,13 @@ from typing import Any
 from mkd.base import jax_settings, validate
 from mkd.base.display import tracker
 from mkd.checkpoint import Checkpoint, ModelName, draft_location, drafters, open_checkpoint
-from mkd.checkpoint.drafters import DrafterCheckpoint
 from mkd.checkpoint.files import Location, pinned
 from mkd.checkpoint.source import Source
 from mkd.checkpoint.staging import folder_bytes, require_new, staged
 from mkd.checkpoint.store import write_store
 from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.convert import Written
-from mkd.errors import OptionError
+from mkd.errors import CheckpointError, OptionError, warn_once
 from mkd.formats.kv import RotatedKv
 from mkd.formats.weights import Integer
 from mkd.model.inventory import check_overrides, inventory
@@ -52,7 +51,7 @@ def quantize(
     """Write both phases' weights and the tokenizer to `out`, a new or empty folder.
 
     `calibrate` is prose, code, or JSONL with text or messages, to which rounding and the cache are fitted.
-    An MTP layer is always kept. An EAGLE-3 checkpoint that is given as `draft` goes to `out`/eagle3.
+    An MTP layer is kept. An EAGLE-3 checkpoint that is given as `draft` goes to `out`/eagle3.
     """
     out = Path(out).expanduser()
     require_new(out)
@@ -78,9 +77,8 @@ def quantize(
         if not tokenizer:
             raise OptionError(f"{model} has no tokenizer, so it cannot read calibration text")
         rows = sample_rows(read_documents(calibrate), tokenizer, tokens)
-    to_keep = _drafters(location, checkpoint, draft, progress)
+    drafter_sources = _drafters(location, checkpoint, draft, progress)
     source: Source = checkpoint.open_source()
-    drafter_sources = {name: (one.open_source(), metadata) for name, (one, metadata) in to_keep.items()}
     report = None
     if calibrate is not None:
         source = CalibratedSource(source, checkpoint.lossless_format, rows, (decode, prefill), steps)
@@ -101,13 +99,21 @@ def quantize(
 
 def _drafters(
     location: Location, checkpoint: Checkpoint, draft: ModelName | None, progress: bool
-) -> dict[str, tuple[DrafterCheckpoint, Path | None]]:
+) -> dict[str, tuple[Source, Path | None]]:
     """By the folder that each goes to, with the folder of its own config.json if it has one."""
-    found: dict[str, tuple[DrafterCheckpoint, Path | None]] = {}
-    if draft == "mtp" or drafters.has_mtp(location):
-        found[drafters.MTP_FOLDER] = checkpoint.open_mtp(), None
+    found: dict[str, tuple[Source, Path | None]] = {}
     if (other := draft_location(draft, progress)) and drafters.is_eagle3(other):
-        found[drafters.EAGLE3_FOLDER] = drafters.open_eagle3(other, checkpoint.config), other.folder
+        found[drafters.EAGLE3_FOLDER] = (
+            drafters.open_eagle3(other, checkpoint.config).open_source(),
+            other.folder,
+        )
+    if draft == "mtp" or drafters.has_mtp(location):
+        try:
+            found[drafters.MTP_FOLDER] = checkpoint.open_mtp().open_source(), None
+        except CheckpointError as error:
+            if draft == "mtp":
+                raise
+            warn_once(f"the MTP layer is left out, since it cannot be read: {error}")
     return found
 
 

@@ -80,7 +80,7 @@ class Drafts:
 
     @property
     def needs(self) -> sizing.DraftNeeds:
-        if not self._draft:
+        if self._draft is None:
             return sizing.DraftNeeds()
         usual = _TOKENS_FROM_THE_DEVICE if self._checkpoint else _TOKENS_FROM_THE_HOST
         reserved = 0
@@ -108,7 +108,7 @@ class Drafts:
         return weights
 
     def drafting(self, model: Model, sizes: Sizes, meter: Meter) -> Drafting:
-        if not self._draft:
+        if self._draft is None:
             return Drafting(sizes)
         gpu = planned_gpu(self._decode)
         cost, width = step_cost(self._decode, gpu), sizes.draft_tokens + 1

@@ -154,17 +154,14 @@ def with_drafter(replica: Replica, drafter: ModelConfig | None) -> Replica:
 
 def read_drafter(
     model: Mapping[str, Any] | ModelName, revision: str | None, target: ModelConfig, draft: ModelName | None
-) -> tuple[ModelConfig | None, str]:
-    """The drafter whose memory a plan counts, and what its assumptions say of that."""
-    draft = parse_draft("draft", draft) if draft is not None else None
-    if drafter := drafter_outline(
-        model if isinstance(model, Mapping) else pinned(model, revision), target, draft
-    ):
-        return (
-            drafter,
-            f"The weights and cache of {draft} are counted, and the speed that its drafts add is not.",
-        )
-    return None, "No drafter's memory or speed is counted."
+) -> tuple[ModelConfig | None, list[str]]:
+    """The drafter whose memory a plan counts, and what its assumptions say of drafts."""
+    if draft is None or (draft := parse_draft("draft", draft)) == "none":
+        return None, []
+    named = model if isinstance(model, Mapping) else pinned(model, revision)
+    if drafter := drafter_outline(named, target, draft):
+        return drafter, [f"The weights and cache of {draft} are counted, but not what its drafts gain."]
+    return None, ["Neither the drafter's memory nor what its drafts gain is counted."]
 
 
 def window_assumptions(replica: Replica, context: int) -> list[str]:
@@ -265,8 +262,9 @@ def plan(
             "Routers, norms, latent down-projections and "
             f"{'index keys' if ways > 1 else 'a latent cache'} are repeated on every GPU.",
             *window_assumptions(replica, context),
-            about_drafts,
-            "Vision towers are not loaded. FP8 KV has no scales per token.",
+            *about_drafts,
+            f"{'Vision' if drafter else 'MTP layers and vision'} towers are not loaded. "
+            "FP8 KV has no scales per token.",
             f"The ceiling is {gpu.bandwidth_tb_s:g} TB/s over the bytes that a step must read, with "
             "routing uniform and balanced. It leaves out all other work, so it does not rank recipes.",
             HOW_SPEED_IS_ESTIMATED,

@@ -123,7 +123,7 @@ def plan_deployment(
             *planner.window_assumptions(decoder, prompt + output),
             "A prefill replica takes one prompt at a time. The handoff's time is left out.",
             f"A decode replica meets its target with {_SPARE_DEVIATIONS} standard deviations more requests.",
-            about_drafts,
+            *about_drafts,
             planner.HOW_SPEED_IS_ESTIMATED,
             source,
         ],

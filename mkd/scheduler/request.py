@@ -165,6 +165,10 @@ class Request:
     def wants_logits(self) -> bool:
         return self.observe is not None
 
+    def ban(self, banned: np.ndarray, vocab: int) -> None:
+        """For a prefill process, which is sent a grammar's first mask and not the grammar."""
+        self.steering = Steering(self.settings, self.prompt_token_ids, vocab, banned=banned)
+
     def record(self, token: int, logprob: float, logits: np.ndarray | None) -> None:
         if self.observe and logits is not None:
             try:

@@ -80,6 +80,7 @@ class Settings:
 
 
 SETTING_NAMES = tuple(Settings.__annotations__)
+STEERING_SETTINGS = ("repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "logit_bias")
 
 
 class Draw(NamedTuple):

@@ -129,7 +129,7 @@ class RequestState:
         return Fault(self.id, kind, stage, lease.page, stamps[0], stamps[1])
 
 
-def prefix_keys(request: Request, page_size: int, lookahead: int) -> list[bytes]:
+def prefix_keys(request: Request, page_size: int, lookahead: int = 0) -> list[bytes]:
     """A chained 256-bit hash for each full page of the prompt, with so many tokens after it."""
     tokens, keys = np.array(request.prompt_token_ids, np.uint32), []
     key = hashlib.sha256(request.settings.cache_salt.encode(errors="surrogatepass")).digest()

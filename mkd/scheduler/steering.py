@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from mkd.cache.receipt import host_logits_word, steering_word
-from mkd.scheduler.settings import Settings
+from mkd.scheduler.settings import STEERING_SETTINGS, Settings
 from mkd.scheduler.work import RowSteering
 from mkd.text.cursor import Banned, Cursor
 
-SETTINGS = ("repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "logit_bias")
 _NEVER_STEERED = 1  # as a word, it matches no receipt
 
 
@@ -19,10 +18,15 @@ class Steering:
     """It also remembers what it last asked of a step, which that step's receipt must confirm."""
 
     def __init__(
-        self, settings: Settings, prompt: Sequence[int], vocab: int, cursor: Cursor | None = None
+        self,
+        settings: Settings,
+        prompt: Sequence[int],
+        vocab: int,
+        cursor: Cursor | None = None,
+        banned: Banned = None,
     ) -> None:
-        self.cursor = cursor
-        self.first_banned: Banned = None  # where the grammar is another process's
+        """With no `cursor`, the `banned` tokens are the same at every choice."""
+        self.cursor, self._banned = cursor, banned
         self._settings, self._prompt, self._vocab = settings, prompt, vocab
         min_p = 0 if settings.is_greedy else settings.min_p
         penalties = settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty
@@ -31,7 +35,7 @@ class Steering:
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        return {name: getattr(self._settings, name) for name in SETTINGS}
+        return {name: getattr(self._settings, name) for name in STEERING_SETTINGS}
 
     def for_row(
         self, generated: Sequence[int], unspoken: int, draft: Sequence[int], choices: int
@@ -41,9 +45,7 @@ class Steering:
         The first `unspoken` tokens count as the prompt's. None leaves the step's own choices as they are.
         """
         reply = generated[unspoken:]
-        banned = (
-            self.cursor.banned_after(reply, draft) if self.cursor else [self.first_banned] * (len(draft) + 1)
-        )
+        banned = self.cursor.banned_after(reply, draft) if self.cursor else [self._banned] * (len(draft) + 1)
         if (
             not self._settings.changes_logits
             and len(banned) == choices

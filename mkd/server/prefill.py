@@ -17,14 +17,14 @@ from mkd.errors import RequestError
 from mkd.remote import messages
 from mkd.remote.messages import Message
 from mkd.remote.transfer import Transfer
-from mkd.scheduler import steering
 from mkd.scheduler.request import Export, Request
+from mkd.scheduler.settings import STEERING_SETTINGS
 from mkd.server.bodies import json_object
 from mkd.server.engine_thread import Job
 from mkd.server.errors import ApiError
 
 _FIELDS = {"client", "seconds", "prompt", "first_entries", "forced", "banned", "wants_logits", "sampling"}
-_SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt", *steering.SETTINGS)
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt", *STEERING_SETTINGS)
 _SWEEP_EVERY_SECONDS, _LONGEST_OFFER_SECONDS = 1, 3600
 
 
@@ -70,8 +70,7 @@ class Offers:
         )
         if given["banned"] is not None:
             vocab = self._llm.model.config.vocab
-            request.steering = steering.Steering(request.settings, request.prompt_token_ids, vocab)
-            request.steering.first_banned = _mask(given["banned"], ceil_div(vocab, 32))
+            request.ban(_mask(given["banned"], ceil_div(vocab, 32)), vocab)
         request.export = Export(self._first_entries(given["first_entries"], len(request.prompt_token_ids)))
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
         return PrefillCall(request, str(given["client"]), seconds)

@@ -91,13 +91,23 @@ def test_a_row_of_several_tokens_stays_on_the_kernels(model, kv_sharding):
     assert tokens > 1 and counts[MOSAIC] and not any(counts[kind] for kind in (STEERED, IN_LOOPS, SORT))
 
 
-@pytest.mark.parametrize(("rows", "kv_sharding"), [(2, "heads"), slowest(32, "heads"), slowest(32, "tokens")])
+@pytest.mark.parametrize(("rows", "kv_sharding"), [slowest(2, "heads"), slowest(32, "tokens")])
 @pytest.mark.filterwarnings("error::mkd.MkdWarning")
 def test_glms_step_with_three_mtp_drafts_has_nothing_that_the_host_steers(rows, kv_sharding):
     drafter = mtp_config(shapes.MODELS["glm-5.2"])
     one_layer = deployment("glm-5.2", kv_sharding=kv_sharding, drafter=drafter, drafts=3).cut(1)
     for counts in (one_layer.program(rows).counts, one_layer.drafter_program(rows).counts):
         assert counts[MOSAIC] and not any(counts[kind] for kind in (STEERED, IN_LOOPS, SORT)), counts
+
+
+def test_a_tiny_mtp_layer_compiles_with_nothing_that_the_host_steers():
+    devices_of("h100")
+    raw = shapes.TINY["sparse"] | {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
+    tiny = count.Deployment(
+        parse_config(raw), DEFAULT_DECODE, 1, context=128, drafter=mtp_config(raw), drafts=3
+    )
+    counts = tiny.drafter_program(2).counts
+    assert counts[MOSAIC] and not any(counts[kind] for kind in (STEERED, IN_LOOPS, SORT)), counts
 
 
 def test_kimi_is_passed_in_few_arrays():
