@@ -218,8 +218,15 @@ def check_the_first_logits(cluster):
             )
 
         with mock.patch.object(messages, "read_result", changed):
-            out = cluster.llm.generate([1, 2, 3], repetition_penalty=2, **LONG)
+            out = cluster.llm.wait(cluster.llm.submit([1, 2, 3], observe=lambda *_: None, **LONG))
         assert (out.token_ids, [fault.kind for fault in out.faults]) == ([], ["receipt"])
+    steered, write = {"repetition_penalty": 2, "logit_bias": {5: 1.5}, **LONG}, messages.write_request
+    assert cluster.llm.generate([1, 2, 3], **steered) == cluster.alone.generate([1, 2, 3], **steered)
+    with mock.patch.object(
+        messages, "write_request", lambda asked, *rest: write(asked._replace(steering={}), *rest)
+    ):
+        out = cluster.llm.generate([1, 2, 3], **steered)
+    assert (out.token_ids, [fault.kind for fault in out.faults]) == ([], ["receipt"])
 
 
 def check_refusals(cluster, folder, tmp_path):
