@@ -151,6 +151,17 @@ def test_steps_overlap_and_the_drafts_after_several_accepted_are_those_of_one_at
         np.testing.assert_array_equal(draft_logits[0], logits)
 
 
+@slowest
+@pytest.mark.parametrize("draft", ["mtp", "lookup", "itself"])
+def test_after_warmup_no_step_with_drafts_compiles(glm, draft, draft_logits):
+    llm = engine(glm, glm if draft == "itself" else draft, step_shapes="many", prefill_chunk=16)
+    llm.warmup()
+    before = llm.stats().compilations
+    assert outputs(llm) == outputs(llm)
+    llm.generate([1, 2], max_tokens=20, ignore_eos=True, logit_bias={3: 1})
+    assert llm.stats().accepted_tokens and llm.stats().compilations == before
+
+
 @slow
 @pytest.mark.parametrize("kind", mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS)
 def test_a_fault_in_the_drafters_pages_is_caught_like_any_other(glm, kind):

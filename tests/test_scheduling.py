@@ -19,7 +19,9 @@ from tests.models import EXACT, PAGE, random_prompt, same_output, tiny
 POOL = 12
 SETTINGS = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.2, "top_p": 0.8, "top_k": 20, "seed": 1}]
 both_precisions = pytest.mark.parametrize(
-    "precision", [pytest.param(EXACT, marks=pytest.mark.slowest), {}], ids=["f32", "defaults"]
+    "precision",
+    [pytest.param(EXACT, marks=pytest.mark.slowest), pytest.param({}, marks=pytest.mark.slow)],
+    ids=["f32", "defaults"],
 )
 
 

@@ -99,6 +99,7 @@ def test_shared_prefixes_preemption_and_overlap_keep_every_token():
         np.testing.assert_allclose(output.logprobs, one_device.logprobs, rtol=0, atol=1e-4)
 
 
+@slow
 def test_every_fault_is_caught_in_a_page_that_one_device_holds():
     solo = split().generate([VICTIM, NEIGHBOUR], **LONG)
     llm = split()
