@@ -69,7 +69,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
         commit=location.commit,
         generation_config=read_json(folder / "generation_config.json", required=False),
     )
-    if (folder / store.MANIFEST).exists():
+    if store.is_store(folder):
         stored = store.StoredSource(folder, config)
         return described(
             config=stored.config,
@@ -111,7 +111,7 @@ def outline(model: Mapping[str, Any] | ModelName) -> Outline:
     raw = read_config(location.folder if location else model)
     config = parse_config(raw)
     name = config.family if isinstance(model, Mapping) else str(model)
-    if location and (location.folder / store.MANIFEST).exists():
+    if location and store.is_store(location.folder):
         stored = store.StoredSource(location.folder, config)
         return Outline(name, stored.config, stored.precisions)
     try:

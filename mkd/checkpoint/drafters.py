@@ -39,7 +39,7 @@ def mtp_layers(raw: Mapping[str, Any]) -> int:
 def mtp_config(raw: Mapping[str, Any]) -> ModelConfig:
     """From its target's config.json. Of several such layers, the first makes every draft."""
     target = parse_config(raw)
-    if not mtp_layers(raw) or FAMILIES[target.family].router != "deepseek":
+    if not _names_mtp(raw):
         raise CheckpointError(
             f"this {target.family} model has no MTP layer; try 'lookup', or an EAGLE-3 checkpoint"
         )
@@ -61,13 +61,15 @@ def random_mtp(raw: Mapping[str, Any], seed: int) -> DrafterCheckpoint:
 def has_mtp(location: Location) -> bool:
     """Many checkpoints keep the layer in config.json, and leave out its weights."""
     raw = read_json(location.folder / "config.json")
-    if not mtp_layers(raw) or FAMILIES[parse_config(raw).family].router != "deepseek":
+    if not _names_mtp(raw):
         return False
-    if (location.folder / store.MANIFEST).exists():
+    if store.is_store(location.folder):
         return (location.folder / MTP_FOLDER).exists()
-    if location.contents() is None:  # a repository of one file has no index
+    names = location.contents()
+    if names is None:  # a repository of one file has no index
         location.weight_files()
-    return any(".eh_proj." in name for name in location.contents() or ())
+        names = location.contents()
+    return any(".eh_proj." in name for name in names or ())
 
 
 def open_mtp(location: Location) -> DrafterCheckpoint:
@@ -75,7 +77,7 @@ def open_mtp(location: Location) -> DrafterCheckpoint:
     config = mtp_config(raw)
     if not has_mtp(location):
         raise CheckpointError(f"{location.name} was saved without the MTP layer that its config.json names")
-    if (location.folder / store.MANIFEST).exists():
+    if store.is_store(location.folder):
         return _stored(store.StoredSource(location.folder / MTP_FOLDER, config))
     return _published(config, raw, location)
 
@@ -135,7 +137,7 @@ def eagle3_config(location: Location, target: ModelConfig) -> ModelConfig:
 
 def open_eagle3(location: Location, target: ModelConfig) -> DrafterCheckpoint:
     config = eagle3_config(location, target)  # a drafter that does not fit is refused before it is fetched
-    if (location.folder / store.MANIFEST).exists():
+    if store.is_store(location.folder):
         return _stored(store.StoredSource(location.folder, config))
     location.weight_files()
     return _published(eagle3_config(location, target), read_json(location.folder / "config.json"), location)
@@ -180,6 +182,10 @@ def drafter_setup(config: ModelConfig, target: Setup) -> Setup:
     )
 
 
+def _names_mtp(raw: Mapping[str, Any]) -> bool:
+    return mtp_layers(raw) > 0 and FAMILIES[parse_config(raw).family].router == "deepseek"
+
+
 def _taps(raw: Mapping[str, Any], layers: int) -> tuple[int, ...]:
     name = "eagle_aux_hidden_state_layer_ids"
     ids = raw.get(name) or Fields(raw).section("eagle_config").get(name) or [2, layers // 2, layers - 3]
@@ -192,8 +198,8 @@ def _taps(raw: Mapping[str, Any], layers: int) -> tuple[int, ...]:
 
 
 def _tensor_names(location: Location) -> list[str]:
-    """None, if they are not known yet."""
-    if (location.folder / store.MANIFEST).exists():
+    """Empty, if they are not known yet."""
+    if store.is_store(location.folder):
         return list(Fields(read_json(location.folder / store.MANIFEST)).section("tensors"))
     return list(location.contents() or ())
 

@@ -47,8 +47,9 @@ class HuggingFaceSource:
         self.config = config
         self._files = TensorFiles(paths)
         if isinstance(config.drafter, Mtp):
+            bodies = naming_of(config).bodies
             for name in self._files.left():
-                if not name.startswith(naming_of(config).bodies) or _COPIES_IN_MTP.search(name):
+                if not name.startswith(bodies) or _COPIES_IN_MTP.search(name):
                     self._files.skip(name)
         self._published = Published(config, quantization, self._files.dtypes())
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}

@@ -33,6 +33,10 @@ Arrays = dict[str, np.ndarray]
 Part = dict[str, tuple[np.ndarray, dict[str, Any]]]  # each array with its description
 
 
+def is_store(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
 def write_store(
     source: Source,
     metadata: Path | None,
