@@ -6,19 +6,20 @@
 #   .ci/gpu.sh --gather PACKAGE ...           beforehand, with a network: fetch wheels that the runner lacks
 #
 # The parts are tests, older-tests, overview, decode-attention, decode-matmul, decode-fused, prefill, steps, large-steps,
-# or a case. --rehearse runs tiny cases in the interpreter instead. PYTHON names the Python to use.
+# or a case. --rehearse runs tiny cases in the interpreter instead. PYTHON names the Python to use, and PART_SECONDS
+# another limit for each part.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-part_seconds=520 first_tests_seconds=210 first_older_tests_seconds=80 one_test_seconds=120 seconds_to_stop=10
+part_seconds=${PART_SECONDS:-520} first_tests_seconds=210 first_older_tests_seconds=80 one_test_seconds=120 seconds_to_stop=10
 
 if [[ ${1:-} == --gather ]]; then
     exec "$python" -m pip download --no-deps --only-binary=:all: --python-version 3.12 --dest "$root/.wheels" \
-        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "${@:2}"
+        --platform=manylinux{2014,_2_{17..39}}_x86_64 "${@:2}"
 fi
 rehearse=
 if [[ ${1:-} == --rehearse ]]; then rehearse=$1; shift; fi
-if [[ $# == 0 || $1 == -* ]]; then sed -n '2,9s/^# \?//p' "$0" >&2; exit 2; fi
+if [[ $# == 0 || $1 == -* ]]; then sed -n '2,10s/^# \?//p' "$0" >&2; exit 2; fi
 mkdir -p "$1" && out=$(cd "$1" && pwd) && scratch=$(mktemp -d) && cd "$root" || exit 2
 trap 'rm -rf "$scratch"' EXIT
 shift
