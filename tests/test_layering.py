@@ -22,6 +22,7 @@ LAYERS = (
         "draft_step",
         "steps",
         "scheduler",
+        "tiers",
         "model",
         "cache",
     ),

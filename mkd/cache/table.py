@@ -12,7 +12,7 @@ from mkd.cache.digest import token_hash
 from mkd.errors import Fault, Stamp
 from mkd.formats import Rows
 
-# A row's fault code is an index into this. Only the host can find a wrong receipt.
+# A row's fault code is an index into this. Only the host can find a wrong receipt or checksum.
 FAULT_KINDS = (
     "none",
     "range",
@@ -24,8 +24,11 @@ FAULT_KINDS = (
     "non_finite",
     "receipt",
     "share",
+    "checksum",
 )
-NONE, RANGE, GENERATION, LENGTH, DIGEST, FENCE, CONFLICT, NON_FINITE, RECEIPT, SHARE = range(len(FAULT_KINDS))
+NONE, RANGE, GENERATION, LENGTH, DIGEST, FENCE, CONFLICT, NON_FINITE, RECEIPT, SHARE = range(
+    len(FAULT_KINDS) - 1
+)
 
 
 class PageTable(struct.PyTreeNode):

@@ -3,10 +3,12 @@
 import contextlib
 import io
 import sys
+import threading
 from typing import Annotated, Any
 
 import typer
 
+from mkd.base.threads import in_a_thread
 from mkd.cli import common
 from mkd.cli.common import say
 from mkd.engine import Engine
@@ -33,6 +35,10 @@ def chat(
     decode: common.Decode = None,
     backend: common.Backend = None,
     kv_memory: common.KvMemory = None,
+    host_kv_memory: common.HostKvMemory = None,
+    kv_store: common.KvStore = None,
+    kv_store_size: common.KvStoreSize = None,
+    prefill_replies: common.PrefillReplies = None,
     max_context: common.MaxContext = None,
     draft: common.Draft = None,
     draft_tokens: common.DraftTokens = None,
@@ -41,6 +47,7 @@ def chat(
     sampling = common.sampling_flags(context)
     name, options = common.engine_flags(context)
     options.setdefault("draft", "auto")
+    options.setdefault("prefill_replies", True)
     llm = Engine.load(name, **options)
     if not llm.tokenizer or not llm.tokenizer.has_chat_template:
         raise RequestError(f"{llm.name} has no chat template; use mkd generate --raw")
@@ -53,7 +60,7 @@ def chat(
     template = {} if thinking is None else {"enable_thinking": thinking}
     start = [{"role": "system", "content": system}] if system else []
     messages: list[dict[str, Any]] = list(start)
-    while (text := _typed()) not in (None, "/exit", "/quit"):
+    while (text := _typed_while_idle(llm)) not in (None, "/exit", "/quit"):
         if text == "/reset":
             messages = list(start)
         elif text == "/help":
@@ -66,6 +73,22 @@ def chat(
                 say("\nstopped; that turn is forgotten")
             except (RequestError, PageFault) as error:
                 say(f"mkd: {error}; that turn is forgotten, and /reset starts again")
+
+
+def _typed_while_idle(llm: Engine) -> str | None:
+    """The last reply is prefilled meanwhile."""
+    has_typed = threading.Event()
+
+    def prefill() -> None:
+        while llm.has_idle_work and not has_typed.is_set():
+            llm.step()
+
+    prefilling = in_a_thread(prefill, "mkd-idle")
+    try:
+        return _typed()
+    finally:
+        has_typed.set()
+        prefilling.result()
 
 
 def _typed() -> str | None:

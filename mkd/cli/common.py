@@ -30,6 +30,16 @@ KvSharding = Annotated[
     str | None,
     typer.Option(help="heads, or tokens to split a cache that devices would repeat. [default: heads]"),
 ]
+HostKvMemory = Annotated[
+    str | None, typer.Option(help="Host memory for prompt pages that leave the pool, such as 8GiB, or 0.")
+]
+KvStore = Annotated[
+    str | None, typer.Option(help="A folder, or a redis:// or valkey:// URL, that keeps prompts' KV.")
+]
+KvStoreSize = Annotated[str | None, typer.Option(help="The most that such a folder holds. [default: 16GiB]")]
+PrefillReplies = Annotated[
+    bool | None, typer.Option(help="When idle, prefill each reply for the next turn. [default: on]")
+]
 MaxContext = Annotated[int | None, typer.Option(help="The most tokens in one request.")]
 Draft = Annotated[
     str | None,

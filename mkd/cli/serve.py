@@ -41,6 +41,10 @@ def serve(
     decode: common.Decode = None,
     backend: common.Backend = None,
     kv_memory: common.KvMemory = None,
+    host_kv_memory: common.HostKvMemory = None,
+    kv_store: common.KvStore = None,
+    kv_store_size: common.KvStoreSize = None,
+    prefill_replies: common.PrefillReplies = None,
     max_context: common.MaxContext = None,
     draft: common.Draft = None,
     draft_tokens: common.DraftTokens = None,
@@ -72,6 +76,7 @@ def serve(
         raise OptionError("the API key is empty")
     model, options = common.engine_flags(context)
     options.setdefault("draft", "auto")
+    options.setdefault("prefill_replies", True)
     options.setdefault("prefill_api_key", keys[0] if keys else None)
     body_limit = validate.byte_size("--max-body", max_body)
     with running.bind(host, port) as listener:

@@ -167,6 +167,14 @@ def _memory(setup: Setup) -> _Memory | None:
     return memory
 
 
+def host_memory(setup: Setup) -> int:
+    """All of it, on the smallest host of this phase."""
+    mebibytes = np.int32(min(psutil.virtual_memory().total, _container_limit()) >> 20)
+    if setup.mesh.is_multi_process:
+        mebibytes = multihost_utils.process_allgather(mebibytes).min()
+    return int(mebibytes) << 20
+
+
 def _free_host_memory() -> int:
     return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
 

@@ -73,6 +73,11 @@ def summary(described: dict[str, Any], stats: Stats, max_context: int) -> dict[s
         f"{stats.kv_tokens} tokens in {format_bytes(stats.kv_bytes)}, "
         f"max_context {max_context}, integrity {described['integrity']}"
     )
+    tiers = [f"{described['host_kv_tokens']} tokens in host memory"] if described["host_kv_tokens"] else []
+    if described["kv_store"]:
+        tiers.append(f"a store at {described['kv_store']}")
+    if tiers:
+        lines["tiers"] = " and ".join(tiers)
     if described["draft"]:
         lines["draft"] = f"{described['draft']}, up to {described['draft_tokens']} tokens a step"
     return lines | ({"limit": described["pool_limit"]} if described["pool_limit"] else {})

@@ -12,7 +12,7 @@ from mkd.base.display import html_fields
 from mkd.base.http_call import key_from_environment
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.engine import sizing
+from mkd.engine import sizing, tiers
 from mkd.engine.describe import describe_phase, summary
 from mkd.engine.drafts import Drafts
 from mkd.engine.guard import Guard
@@ -20,6 +20,7 @@ from mkd.engine.intake import Intake
 from mkd.engine.model import Model, load_model, setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.page_map import PageMap, page_map
+from mkd.engine.replies import Replies
 from mkd.engine.reports import Score, Stats, range_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
@@ -32,6 +33,7 @@ from mkd.scheduler.settings import SETTING_NAMES, Settings
 from mkd.scheduler.sizes import Sizes
 from mkd.text.chat.messages import Messages
 from mkd.text.prompts import PROMPT_OPTIONS, Prompt, ReadPrompt, as_lists, is_many
+from mkd.tiers.store import Records
 from mkd.worker.workers import Workers
 
 _Result = TypeVar("_Result")
@@ -67,9 +69,10 @@ class Engine:
         """No weight is copied, though a drafter's are loaded.
 
         The options are `kv_memory`, `prefill_kv_memory`, `max_context`, `max_batch`, `max_queue`,
-        `page_size`, `kv_sharding`, `prefill_chunk`, `prefill_budget`, `prefix_cache`, `overlap`, `draft`,
-        `draft_tokens`, `integrity` and `on_fault`, and for prefill in other processes `prefill_urls`,
-        `prefill_timeout`, `prefill_api_key` and `transfer_host`.
+        `page_size`, `kv_sharding`, `prefill_chunk`, `prefill_budget`, `overlap`, `draft`, `draft_tokens`,
+        `integrity` and `on_fault`. For the prefix cache there are `prefix_cache`, `host_kv_memory`,
+        `kv_store`, `kv_store_size`, `kv_store_timeout` and `prefill_replies`, and for prefill in other
+        processes `prefill_urls`, `prefill_timeout`, `prefill_api_key` and `transfer_host`.
         """
         if not isinstance(model, Model):
             raise OptionError(f"from_model takes an mkd.Model, not {model!r}; Engine.load takes a name")
@@ -78,7 +81,8 @@ class Engine:
             model = model.with_kv_sharding(parsed.kv_sharding)
         setups = model.prefill_weights.setup, model.decode_weights.setup
         drafts = Drafts(parsed, setups, model.open_mtp)
-        return cls(model, parsed, sizing.fit(*setups, parsed, drafts.needs, weights_are_loaded=True), drafts)
+        fit = sizing.fit(*setups, parsed, drafts.needs, weights_are_loaded=True)
+        return cls(model, parsed, fit, drafts, tiers.open_records(parsed, setups[0]))
 
     @classmethod
     def _open(cls, checkpoint: Checkpoint, options: Options) -> "Engine":
@@ -86,12 +90,15 @@ class Engine:
         setups = setups_for(checkpoint, options)
         drafts = Drafts(options, setups, checkpoint.open_mtp)
         fit = sizing.fit(*setups, options, drafts.needs, weights_are_loaded=False)
-        return cls(load_model(checkpoint, setups, options), options, fit, drafts)
+        records = tiers.open_records(options, setups[0])
+        return cls(load_model(checkpoint, setups, options), options, fit, drafts, records)
 
-    def __init__(self, model: Model, options: Options, fit: sizing.Fit, drafts: Drafts) -> None:
+    def __init__(
+        self, model: Model, options: Options, fit: sizing.Fit, drafts: Drafts, records: Records | None
+    ) -> None:
         self.name, self.tokenizer, self.max_context = model.name, model.tokenizer, fit.sizes.max_context
         self._model, self._options, self._fit, self._drafts = model, options, fit, drafts
-        self._intake = Intake(model, fit.sizes)
+        self._intake = Intake(model, fit.sizes, options.prefill_replies and options.prefix_cache)
         if options.role != "both" and model.decode_weights.setup.mesh.is_multi_process:
             raise OptionError(
                 "a prefill or decode process must have its mesh to itself, and this one spans several"
@@ -99,6 +106,7 @@ class Engine:
         weights = model.prefill_weights, model.decode_weights, model.packed_decode_weights()
         self._workers = Workers(*weights, fit.sizes, options.integrity, drafts.load_weights())
         self._client = self._connect_to_prefill() if options.prefill_urls else None
+        self._tiers = tiers.Tiers(model, options, self._workers, fit.sizes, drafts.identity, records)
         self._scheduler = Scheduler(
             self._workers,
             fit.sizes,
@@ -109,9 +117,13 @@ class Engine:
             prefill_is_apart=self._workers.are_apart,
             fetch=self._client.fetch if self._client else None,
             drafting=drafts.drafting(model, fit.sizes, self._workers.meter),
+            pages=self._tiers.pages,
+            host=self._tiers.host,
+            store=self._tiers.store,
         )
         self._stages = self._scheduler.stages
         self._guard = Guard(self._scheduler)
+        self._replies = Replies(self._intake, self._stages, self._client and self._client.require_room)
         self._has_warned = False
 
     @property
@@ -145,7 +157,13 @@ class Engine:
     @property
     def queue_room(self) -> int:
         """How many more requests `submit` would take now."""
-        return max(self.sizes.max_queue - len(self._stages.waiting), 0)
+        for_other_processes = max(len(self._stages.waiting_idle) - 1, 0)
+        return max(self.sizes.max_queue - len(self._stages.waiting) - for_other_processes, 0)
+
+    @property
+    def has_idle_work(self) -> bool:
+        """With `prefill_replies`, whether a reply is yet to be prefilled, by steps that have no request."""
+        return self._replies.are_left
 
     # Whole answers.
 
@@ -228,6 +246,7 @@ class Engine:
         unspoken: int = 0,
         observe: Observer | None = None,
         group: Hashable = None,
+        affinity: str | None = None,
         **sampling: Any,
     ) -> Request:
         """A checked request that is not yet queued. This never waits for a step, on any thread.
@@ -237,8 +256,9 @@ class Engine:
             unspoken: so many of those are left out of its text, and cannot end it.
             observe: called with each new token's index and logits. Its results are the `observations`.
             group: requests with an equal group share one fair share of the engine.
+            affinity: requests with an equal one prefer the same prefill process.
         """
-        return self._request(prompt, sampling, forced, unspoken, observe, group)
+        return self._request(prompt, sampling, forced, unspoken, observe, group, affinity)
 
     def submit(self, prompt: Prompt | Request, **sampling: Any) -> Request:
         """Queue a prepared request, or a prompt with what `prepare` takes. Nothing runs until a step."""
@@ -289,6 +309,12 @@ class Engine:
         """Compile every shape that this engine can need, so that no later request waits for it."""
         self._guard.change(self._workers.warm_up)
         self._guard.change(self._drafts.warm_up)
+        self._guard.change(self._tiers.warm_up)
+
+    def flush(self) -> None:
+        """Wait until the pages made so far are in `kv_store`, or have failed to get there."""
+        if self._tiers.store:
+            self._tiers.store.flush()
 
     def with_internals(self, action: Callable[[Internals], _Result]) -> _Result:
         """The one way in for `mkd.faults`. The action runs between two steps, with no decode in flight."""
@@ -304,10 +330,12 @@ class Engine:
     # Looking, which changes nothing.
 
     def stats(self) -> Stats:
-        guard, failed = self._guard, self._client.failed_attempts if self._client else 0
-        return guard.look(
-            lambda: stats(self._stages, self._workers, self._fit.kv_bytes, failed, guard.was_interrupted)
-        )
+        def now() -> Stats:
+            failed = self._client.failed_attempts if self._client else 0
+            parts = self._stages, self._workers, self._tiers.host, self._tiers.store
+            return stats(*parts, self._fit.kv_bytes, failed, self._guard.was_interrupted)
+
+        return self._guard.look(now)
 
     def pages(self) -> PageMap:
         """Each decoding request's pages, with the stamps that it expects and those on the device."""
@@ -332,6 +360,7 @@ class Engine:
             "draft": self._drafts.name,
             "draft_tokens": self.sizes.draft_tokens,
             "pool_limit": self._fit.pool_limit,
+            **self._tiers.describe(),
             "role": self._options.role,
             "prefill_urls": list(self._options.prefill_urls),
         }
@@ -357,7 +386,11 @@ class Engine:
         )
 
     def _step(self) -> list[Request]:
-        changed = self._guard.change(lambda: self._workers.meter.within_a_step(self._scheduler.step))
+        def step() -> list[Request]:
+            self._replies.start_one_if_idle()
+            return self._replies.after_step(self._workers.meter.within_a_step(self._scheduler.step))
+
+        changed = self._guard.change(step)
         if not self._has_warned and (message := range_warning(self._stages.counts, self._workers)):
             self._has_warned = True
             warnings.warn(message, MkdWarning, stacklevel=3)

@@ -24,8 +24,10 @@ from mkd.text.prompts import PromptReader, ReadPrompt
 class Intake:
     """Checks what is asked of one engine, and gives each request its id and its seed."""
 
-    def __init__(self, model: Model, sizes: Sizes) -> None:
-        self.prompts = PromptReader(model.tokenizer, model.end_tokens, model.config.vocab, sizes.max_context)
+    def __init__(self, model: Model, sizes: Sizes, keeps_conversations: bool) -> None:
+        self.prompts = PromptReader(
+            model.tokenizer, model.end_tokens, model.config.vocab, sizes.max_context, keeps_conversations
+        )
         self.unqueued: weakref.WeakSet[Request] = weakref.WeakSet()
         self._model, self._sizes = model, sizes
         self._ids = itertools.count()
@@ -39,6 +41,7 @@ class Intake:
         unspoken: int = 0,
         observe: Observer | None = None,
         group: Hashable = None,
+        affinity: str | None = None,
     ) -> Request:
         is_unforced = forced is None or (isinstance(forced, list | tuple) and not forced)
         forced = [] if is_unforced else self.prompts.tokens(forced, "continuation")
@@ -66,6 +69,8 @@ class Intake:
             hash(group)
         except TypeError:
             raise RequestError(f"group must be hashable, such as a string, not {group!r}") from None
+        if not isinstance(affinity, str | None):
+            raise RequestError(f"affinity must be a string, not {affinity!r}")
         if settings.stop and not tokenizer:
             raise RequestError("stop strings need a tokenizer, and this model has none")
         seed = self._seeds.getrandbits(64) if settings.seed is None else settings.seed
@@ -84,7 +89,7 @@ class Intake:
             read.reply_form,
             Steering(settings, prompt, self._model.config.vocab, cursor) if is_steered else None,
         )
-        request.group = group
+        request.group, request.affinity, request.conversation = group, affinity, read.conversation
         self.unqueued.add(request)
         return request
 

@@ -1,6 +1,8 @@
 """The options of `Engine.load`, checked once, whether they come from Python or from a TOML file."""
 
 import dataclasses
+import os
+import re
 import urllib.parse
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from mkd.errors import OptionError
 from mkd.phase.devices import MeshLike
 from mkd.phase.sharding import KV_SHARDINGS
 from mkd.scheduler.sizes import LARGEST_BATCH
+from mkd.tiers.redis_server import CLIENTS
 
 MODEL_OPTIONS = ("prefill", "decode", "backend", "mesh", "prefill_mesh", "role", "revision", "progress")
 ROLES = ("both", "prefill", "decode")
@@ -48,6 +51,23 @@ def _one_line(name: str, given: Any) -> str:
     return given.strip()
 
 
+def _size_or_zero(name: str, given: Any) -> int:
+    return 0 if type(given) in (int, str) and given in (0, "0") else byte_size(name, given)
+
+
+def _store(name: str, given: Any) -> str:
+    """A URL, or a folder's absolute path. The error leaves the value out, since it may hold a password."""
+    wanted = f"{name} must be a folder, or a URL such as redis://127.0.0.1:6379"
+    if not isinstance(given, str | os.PathLike) or not (text := os.fsdecode(given).strip()):
+        raise OptionError(wanted)
+    scheme, is_url, rest = text.partition("://")
+    if is_url and scheme.lower() in CLIENTS:
+        return f"{scheme.lower()}://{rest}"
+    if is_url or re.match(r"(rediss?|valkeys?):|[^/]+:\d+$", text):
+        raise OptionError(f"{wanted}, whose scheme is one of {', '.join(CLIENTS)}")
+    return os.path.abspath(os.path.expanduser(text))
+
+
 def _backend(name: str, given: Any) -> str | Backend:
     return given if isinstance(given, Backend) else choice(name, given, ("auto", *backends.NAMES))
 
@@ -71,6 +91,11 @@ class Options:
     prefill_budget: Annotated[Integer | None, integers(1, 2**24)] = None
     step_shapes: Annotated[str, checked_by(choice, ("auto", "few", "many"))] = "auto"
     prefix_cache: Flag = True
+    host_kv_memory: Annotated[int | None, checked_by(_size_or_zero)] = None
+    kv_store: Annotated[str | None, checked_by(_store)] = dataclasses.field(default=None, repr=False)
+    kv_store_size: Annotated[int | None, checked_by(byte_size)] = None
+    kv_store_timeout: Annotated[float, reals(0.01, 3600)] = 2.0
+    prefill_replies: Flag = False
     overlap: Flag = True
     draft: Annotated[Any, checked_by(parse_draft)] = None
     draft_tokens: Annotated[Integer | None, integers(1, DECODE_CHUNK - 1)] = None
@@ -96,6 +121,12 @@ class Options:
         if only is not None and (misplaced := sorted(given.keys() - only)):
             owner = "Model.load" if misplaced[0] in MODEL_OPTIONS else "Engine.from_model"
             raise OptionError(f"{misplaced[0]} is an option of {owner}")
+        if not options.prefix_cache and (options.host_kv_memory or options.kv_store):
+            raise OptionError("host_kv_memory and kv_store are tiers of the prefix cache, which is off")
+        if options.kv_store_size and "://" in (options.kv_store or "://"):
+            raise OptionError(
+                "kv_store_size bounds a folder given as kv_store; a server has its own maxmemory"
+            )
         return options
 
     def for_an_engine(self, loaded_role: str) -> "Options":

@@ -6,6 +6,8 @@ import numpy as np
 
 from mkd.base.display import html_fields
 from mkd.scheduler.stages import Counts, Stages
+from mkd.tiers.host import HostTier
+from mkd.tiers.store import Store
 from mkd.worker.workers import Workers
 
 # One outlying channel in one layer of a large model is about three times this fraction of its KV.
@@ -25,7 +27,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Stats:
-    """The first five describe the engine now, and the rest count from its start."""
+    """The first five and `host_kv_bytes` describe the engine now, and the rest count from its start."""
 
     pages_in_use: int  # held by live requests, in both pools
     kv_tokens: int  # what the decode pool can hold, in the layers that keep the most
@@ -34,7 +36,7 @@ class Stats:
     kv_bytes: int  # of the decode pool, on each device
     prompt_tokens: int  # really prefilled: prefix hits are left out, and replays are counted
     generated_tokens: int
-    prefix_hit_tokens: int
+    prefix_hit_tokens: int  # in any tier
     preemptions: int
     faults: int
     pages_checked: int
@@ -49,20 +51,35 @@ class Stats:
     compile_seconds: float
     failed_prefills: int  # attempts on a prefill process, whether or not another then succeeded
     underflowed_values: int  # of prompts' KV, which an FP8 decode cache holds as zero
+    host_hit_tokens: int
+    store_hit_tokens: int
+    host_kv_bytes: int
+    damaged_pages: int  # of the prefix cache, which failed their checksum and were dropped
+    store_failures: int  # reads and writes that failed or were late
+    unstored_pages: int  # that were made, and could not be written to the store
+    idle_prefill_tokens: int  # of replies, which `prompt_tokens` leaves out
 
     def _repr_html_(self) -> str:
         return html_fields("Stats", {name: f"{round(value, 3):,}" for name, value in vars(self).items()})
 
 
-def stats(stages: Stages, workers: Workers, kv_bytes: int, failed_prefills: int, will_restart: bool) -> Stats:
+def stats(
+    stages: Stages,
+    workers: Workers,
+    host: HostTier | None,
+    store: Store | None,
+    kv_bytes: int,
+    failed_prefills: int,
+    will_restart: bool,
+) -> Stats:
     """After an interrupt, the state is given as the restart will leave it."""
     sizes, meter = stages.sizes, workers.meter
     if will_restart:
         pages_in_use, running = 0, 0
-        waiting = sum(not state.request.finish_reason for state in stages.live.values())
+        waiting = sum(not (one.request.finish_reason or one.request.is_idle) for one in stages.live.values())
     else:
         pages_in_use = stages.prefill_pool.in_use + stages.decode_pool.in_use
-        waiting, running = len(stages.waiting), len(stages.live) - len(stages.waiting)
+        waiting, running = len(stages.waiting), len(stages.running) - bool(stages.running_idle)
     return Stats(
         pages_in_use=pages_in_use,
         kv_tokens=sizes.decode_pages * sizes.page_size,
@@ -78,6 +95,9 @@ def stats(stages: Stages, workers: Workers, kv_bytes: int, failed_prefills: int,
         compile_seconds=meter.compile_seconds,
         failed_prefills=failed_prefills,
         underflowed_values=meter.underflowed_values,
+        host_kv_bytes=host.nbytes if host else 0,
+        store_failures=store.failures if store else 0,
+        unstored_pages=store.unwritten_pages if store else 0,
     )
 
 

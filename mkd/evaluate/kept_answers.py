@@ -3,25 +3,20 @@
 import contextlib
 import hashlib
 import json
-import os
 import sqlite3
 import warnings
-from importlib import metadata
 from pathlib import Path
 
-import mkd
-from mkd import backends
 from mkd.base import jax_settings
 from mkd.base.cache_folder import cache_dir
+from mkd.base.installation import installation_hash
 from mkd.engine import Engine
 from mkd.errors import MkdWarning
 from mkd.memory import byte_counts
-from mkd.model.identity import is_built_in
+from mkd.model.identity import has_built_in_backends, is_built_in
 from mkd.model.weights import Weights
 
-_LIBRARIES = ("jax", "jaxlib", "numpy", "tokenizers")
-_ENVIRONMENT = ("XLA_FLAGS", "MKD_NATIVE_FLAGS", "CXX")
-_DECIDE_NOTHING = ("model", "revision", "pool_limit")  # of `Engine.describe`
+_DECIDE_NOTHING = ("model", "revision", "pool_limit", "host_kv_tokens", "kv_store")  # of `Engine.describe`
 
 
 def answers_file(llm: Engine) -> Path | None:
@@ -52,8 +47,7 @@ def _is_built_in(weights: Weights) -> bool:
         *setup.config.cached_formats(setup.precision),
         *(matrix.weight_format for _, matrix in weights.matrices()),
     ]
-    used = [setup.backend, *(matrix.backend for _, matrix in weights.matrices())]
-    return all(map(is_built_in, formats)) and all(map(backends.is_built_in, used))
+    return all(map(is_built_in, formats)) and has_built_in_backends(weights)
 
 
 @jax_settings.reading
@@ -63,14 +57,7 @@ def _fingerprint(llm: Engine) -> str:
         llm.model.identity,
         {name: value for name, value in llm.describe().items() if name not in _DECIDE_NOTHING},
         [sizes.page_size, sizes.prefill_chunk, sizes.max_batch, sizes.has_few_shapes],
-        [metadata.version(name) for name in _LIBRARIES],
-        [os.environ.get(name) for name in _ENVIRONMENT],
+        installation_hash(),
         llm.score(list(range(1, 9)), list(range(9, 17))).logprobs,  # for whatever else this machine changes
     ]
-    digest = hashlib.sha256(json.dumps(facts).encode())
-    installed = Path(mkd.__file__).parents[1]
-    for package in ("mkd", "pallas_kernels"):
-        for path in sorted((installed / package).rglob("*")):
-            if path.suffix in (".py", ".cc", ".h"):
-                digest.update(path.read_bytes())
-    return digest.hexdigest()[:24]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]

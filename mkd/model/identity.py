@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from mkd import backends
 from mkd.base.hashing import content_hash
 from mkd.formats import KvFormat, Matrix
 from mkd.formats.interface import Format
@@ -113,6 +114,12 @@ def matrix_hash(matrix: Matrix) -> str:
 def is_built_in(format: Format) -> bool:
     """Whether all of its code is mkd's own."""
     return type(format).__module__.startswith("mkd.") and not format.is_nominal
+
+
+def has_built_in_backends(weights: Weights) -> bool:
+    """A user's own is known only by its name."""
+    used = [weights.setup.backend, *(matrix.backend for _, matrix in weights.matrices())]
+    return all(map(backends.is_built_in, used))
 
 
 def _by_path(weights: Weights) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mkd.cache.receipt import Receipt
-from mkd.scheduler.work import Prediction, PrefillRequest, PrefillResult
+from mkd.scheduler.work import Hit, Prediction, PrefillRequest, PrefillResult
 
 ROUTE = "/prefill"
 HEARTBEAT_SECONDS = 0.2
@@ -33,6 +33,7 @@ def write_request(request: PrefillRequest, client: str, seconds: float) -> Messa
         "forced": request.forced,
         "banned": write_array(request.banned, "<u4"),
         "wants_logits": request.wants_logits,
+        "is_idle": request.is_idle,
         "sampling": sampling,
     }
 
@@ -45,7 +46,7 @@ def write_result(result: PrefillResult) -> Message:
         "logprob": logprob,
         "receipt": receipt,
         "logits": write_array(logits, "<f4"),
-        "cached_tokens": result.cached_tokens,
+        "hit": result.hit,
     }
 
 
@@ -54,7 +55,7 @@ def read_result(offer: Message, payloads: Sequence[object]) -> PrefillResult:
     prediction = Prediction(
         [int(offer["token"])], [float(offer["logprob"])], Receipt(*offer["receipt"]), logits
     )
-    return PrefillResult(prediction, int(offer["cached_tokens"]), payloads)
+    return PrefillResult(prediction, Hit(*map(int, offer["hit"])), payloads)
 
 
 def write_array(array: np.ndarray | None, dtype: str) -> str | None:

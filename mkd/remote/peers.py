@@ -1,5 +1,10 @@
-"""Which prefill process gets a prompt: the one with the fewest tokens to compute before it could answer."""
+"""Which prefill process gets a prompt: the one with the fewest tokens to compute before it could answer.
 
+A request's affinity names a process, which is taken to have the whole prompt. Every decode process that lists
+the same URLs finds the same one, and a process that fails moves only its own conversations.
+"""
+
+import hashlib
 import itertools
 import sys
 import threading
@@ -48,14 +53,18 @@ class Peers:
 
         def cost(peer: Peer) -> tuple[bool, bool, float, int, int]:
             is_recent = time.monotonic() - peer.reported_at < _REPORTS_LAST_SECONDS
-            load = peer.own_load + peer.others_load * is_recent + tokens_to_compute(peer)
+            load = peer.own_load + peer.others_load * is_recent
+            if peer is not preferred:
+                load += tokens_to_compute(peer)
             is_too_short = peer.longest_prompt < len(request.prompt)
             # Among equals, the one that caches least, so that conversations spread over all the pools.
             return is_too_short, peer in tried, peer.failed_at or 0, load, len(peer.prefixes)
 
         with self._lock:
+            usable = [peer for peer in self.all if not peer.failed_at and peer not in tried]
+            preferred = _preferred(usable, request.affinity)
             peer = min(self.all, key=cost)
-            tokens = tokens_to_compute(peer)
+            tokens = 0 if request.is_idle else tokens_to_compute(peer)  # which would keep no one waiting
             peer.own_load += tokens
             for key in reversed(request.prefix_keys):  # a prefix's tail is evicted before its head
                 peer.prefixes[key] = None
@@ -94,3 +103,12 @@ class Peers:
             for peer in due:
                 peer.is_being_probed = True
             return due
+
+
+def _preferred(peers: Sequence[Peer], affinity: str | None) -> Peer | None:
+    """By rendezvous hashing."""
+
+    def rank(peer: Peer) -> bytes:
+        return hashlib.sha256(f"{peer.url} {affinity}".encode(errors="surrogatepass")).digest()
+
+    return max(peers, key=rank, default=None) if affinity else None

@@ -6,7 +6,7 @@ from mkd.cache.kv_cache import abstract_cache
 from mkd.model.identity import Identity
 from mkd.phase.phase_setup import Setup
 
-_PROTOCOL = "5"
+_PROTOCOL = "6"
 
 Terms = dict[str, str]
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 LAST_GENERATION = 2**32 - 1
@@ -74,24 +74,22 @@ class Allocator:
         self.free[page] = None
         self.free.move_to_end(page, last=page in self._keys_by_page)  # reuse what nobody can hit first
 
-    def lookup(self, keys: Sequence[bytes]) -> list[int]:
-        """The pages of the longest published prefix."""
-        pages = []
-        for key in keys:
-            if key not in self._pages_by_key:
-                break
-            pages.append(self._pages_by_key[key])
-        return pages
+    def find(self, key: bytes) -> int | None:
+        """The page that is published under this key."""
+        return self._pages_by_key.get(key)
 
     def share(self, page: int) -> Lease:
         self.free.pop(page, None)
         self.holders[page] += 1
         return Lease(page, self.generations[page])
 
-    def publish(self, key: bytes, lease: Lease) -> None:
+    def publish(self, key: bytes, lease: Lease) -> bool:
+        """False if the key or the page is taken already, or the lease has lapsed."""
         is_current = lease.generation == self.generations[lease.page]
-        if is_current and key not in self._pages_by_key and lease.page not in self._keys_by_page:
-            self._pages_by_key[key], self._keys_by_page[lease.page] = lease.page, key
+        if not is_current or key in self._pages_by_key or lease.page in self._keys_by_page:
+            return False
+        self._pages_by_key[key], self._keys_by_page[lease.page] = lease.page, key
+        return True
 
     def forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:

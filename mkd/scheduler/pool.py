@@ -1,13 +1,18 @@
 """One phase's pages on the host: an allocator for each cache group, and what each sequence holds of them."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.groups import CacheGroup
 from mkd.scheduler.allocator import Allocator, Lease
 
-Hits = list[range]  # for each cache group, the entries of a prompt whose pages the pool already has
+Hits = list[range]  # for each cache group, the entries of a prompt whose pages need not be computed
+Elsewhere = Callable[[int, bytes], bool]  # whether a cache group's page of this key is kept outside the pool
+
+
+def _nowhere(group: int, key: bytes) -> bool:
+    return False
 
 
 def first_miss(hits: Hits) -> int:
@@ -21,14 +26,16 @@ class GroupHolding:
     allocator or the device, which is what makes the check more than a tautology.
     """
 
-    def __init__(self, allocator: Allocator, shared: Iterable[int] = (), first: int = 0) -> None:
-        """It starts with the `shared` pages, from entry `first` on."""
+    def __init__(self, allocator: Allocator, shared: Sequence[int | None] = (), first: int = 0) -> None:
+        """It starts with the `shared` pages, from entry `first` on. For None it gets a page to fill."""
         self.allocator, self.first = allocator, first
         self.leases: dict[int, Lease] = {}  # by entry
         # The same again, in the form that a table takes. Entries before the first are 0.
         self.pages, self.generations = array("I", [0] * first), array("I", [0] * first)
-        for page in shared:
-            self._add(allocator.share(page))
+        # All are shared first, or a grant could take one of them.
+        for lease in [None if page is None else allocator.share(page) for page in shared]:
+            self._add(lease or allocator.grant())
+        self.unfilled = {entry for entry, page in enumerate(shared, first) if page is None}
 
     @property
     def end(self) -> int:
@@ -74,30 +81,31 @@ class Pool:
     def has_free(self, pages: Iterable[int]) -> bool:
         return all(count <= len(one.free) for count, one in zip(pages, self.allocators, strict=True))
 
-    def longest_prefix(self, keys: Sequence[bytes]) -> Hits:
+    def longest_prefix(self, keys: Sequence[bytes], elsewhere: Elsewhere = _nowhere) -> Hits:
         """The longest from which every group can go on. A window needs only that prefix's last pages."""
         end = len(keys)
         while True:
-            hits = self.pages_of(keys[:end], end * self.page_size)
+            hits = self.pages_of(keys[:end], end * self.page_size, elsewhere)
             if first_miss(hits) == end:
                 return hits
             end = first_miss(hits)
 
-    def pages_of(self, keys: Sequence[bytes], cached: int) -> Hits:
-        """Of the pages that a sequence of so many tokens needs, those that are here, up to the first gap."""
+    def pages_of(self, keys: Sequence[bytes], cached: int, elsewhere: Elsewhere = _nowhere) -> Hits:
+        """Of the pages that a sequence of so many tokens needs, those that are kept, up to the first gap."""
         hits = []
-        for group, allocator in zip(self.groups, self.allocators, strict=True):
-            first = group.first_entry(cached, self.page_size)
-            hits.append(range(first, first + len(allocator.lookup(keys[first:]))))
+        for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
+            first = end = group.first_entry(cached, self.page_size)
+            while end < len(keys) and (allocator.find(keys[end]) is not None or elsewhere(index, keys[end])):
+                end += 1
+            hits.append(range(first, end))
         return hits
 
     def pages_to_start(self, keys: Sequence[bytes], hits: Hits, tokens: int) -> list[int]:
         """The free pages that a new `Holding` takes. A hit that nobody holds is one of them."""
         needed = []
         for allocator, found, most in zip(self.allocators, hits, self.most_pages, strict=True):
-            held = sum(
-                allocator.holders[page] > 0 for page in allocator.lookup(keys[found.start : found.stop])
-            )
+            pages = map(allocator.find, keys[found.start : found.stop])
+            held = sum(page is not None and allocator.holders[page] > 0 for page in pages)
             needed.append(min(ceil_div(tokens, self.page_size) - found.start, most) - held)
         return needed
 
@@ -112,9 +120,14 @@ class Holding:
     def __init__(self, pool: Pool, keys: Sequence[bytes], hits: Hits) -> None:
         self.pool = pool
         self.groups = [
-            GroupHolding(allocator, allocator.lookup(keys[found.start : found.stop]), found.start)
+            GroupHolding(allocator, list(map(allocator.find, keys[found.start : found.stop])), found.start)
             for allocator, found in zip(pool.allocators, hits, strict=True)
         ]
+
+    @property
+    def is_being_filled(self) -> bool:
+        """Some of its hits have yet to come back into the pool."""
+        return any(held.unfilled for held in self.groups)
 
     def table_lines(self) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
         """A `Row`'s pages and generations."""
@@ -144,11 +157,6 @@ class Holding:
         """Free the pages that no token after so many will read."""
         for held, group in zip(self.groups, self.pool.groups, strict=True):
             held.release_before(group.first_entry(cached, self.pool.page_size))
-
-    def publish(self, keys: Sequence[bytes], entries: range) -> None:
-        for held in self.groups:
-            for entry in range(max(entries.start, held.first), min(entries.stop, len(keys))):
-                held.allocator.publish(keys[entry], held.leases[entry])
 
     def release(self) -> None:
         for held in self.groups:

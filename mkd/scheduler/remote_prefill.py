@@ -7,6 +7,7 @@ from concurrent import futures
 
 from mkd.errors import Fault
 from mkd.scheduler.pool import Hits
+from mkd.scheduler.prefixes import Prefixes
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Fetch, PrefillRequest, PrefillResult, RowSteering
@@ -19,10 +20,14 @@ class RemotePrefill:
     """The prompts that other processes have been asked for."""
 
     def __init__(
-        self, stages: Stages, fetch: Fetch, steering: Callable[[RequestState], RowSteering | None]
+        self,
+        stages: Stages,
+        prefixes: Prefixes,
+        fetch: Fetch,
+        steering: Callable[[RequestState], RowSteering | None],
     ) -> None:
         """`steering` is for a request's first token, and aborts it if there can be none."""
-        self._stages, self._fetch, self._steering = stages, fetch, steering
+        self._stages, self._prefixes, self._fetch, self._steering = stages, prefixes, fetch, steering
         self._sent: dict[futures.Future[PrefillResult | Fault], PrefillRequest] = {}
 
     def send(self) -> None:
@@ -33,6 +38,10 @@ class RemotePrefill:
             if state.may_share_decode_pages and stages.awaits_prefix(state, hits):
                 continue
             if not stages.admit(state, stages.decode_pool, hits, max(state.known, state.prompt_length + 1)):
+                break
+            assert state.holding
+            if self._prefixes.find_damage(state, state.holding, hits):
+                stages.evict(state)
                 break
             is_steered = state.request.steering and not state.tokens_at(state.prompt_length, 1)
             steering = self._steering(state) if is_steered else None
@@ -68,5 +77,7 @@ class RemotePrefill:
             steering=request.steering.settings if request.steering and steering else {},
             banned=steering.banned[0] if steering else None,
             wants_logits=request.wants_logits,
+            affinity=request.affinity,
+            is_idle=request.is_idle,
             is_abandoned=threading.Event(),
         )

@@ -12,6 +12,7 @@ from mkd.errors import Fault
 from mkd.scheduler.settings import Draw, Settings
 from mkd.scheduler.steering import Steering
 from mkd.scheduler.work import PrefillResult
+from mkd.text.chat.messages import Conversation
 from mkd.text.chat.reply import Field, Reply, ReplyForm
 from mkd.text.chat.tools import ToolCall
 from mkd.text.stream import TextStream
@@ -135,6 +136,9 @@ class Request:
         self.unspoken = unspoken  # forced tokens that are really the prompt's, and so no part of the text
         self._start_text()
         self.group: Hashable = None  # the engine is shared evenly among groups
+        self.affinity: str | None = None  # requests with the same one prefer the same prefill process
+        self.is_idle = False  # it only fills the prefix cache, and runs only while nothing else would
+        self.conversation: Conversation | None = None  # that it replies to, if its reply is to be prefilled
         self.export: Export | None = None
         self.submitted_at = 0.0
         self.end_tokens = {*settings.stop_token_ids, *(() if settings.ignore_eos else end_tokens)}

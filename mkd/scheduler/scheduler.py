@@ -18,17 +18,21 @@ from collections.abc import Container, Mapping, Sequence
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.drafting import Drafting
-from mkd.scheduler.pool import first_miss
+from mkd.scheduler.pool import Hits, first_miss
+from mkd.scheduler.prefixes import Prefixes
 from mkd.scheduler.remote_prefill import RemotePrefill
 from mkd.scheduler.request import Request
 from mkd.scheduler.sizes import FEWEST_KNOWN_TOKENS, Sizes
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
+from mkd.scheduler.tiers import Tiers
 from mkd.scheduler.work import (
     Device,
     Fetch,
+    Hit,
     Import,
     InFlight,
+    PageAccess,
     Prediction,
     PrefillResult,
     Row,
@@ -37,6 +41,8 @@ from mkd.scheduler.work import (
     result_of_row,
 )
 from mkd.text.cursor import DeadEnd
+from mkd.tiers.host import HostTier
+from mkd.tiers.store import Store
 
 
 class Scheduler:
@@ -54,12 +60,22 @@ class Scheduler:
         prefill_is_apart: bool = False,
         fetch: Fetch | None = None,
         drafting: Drafting | None = None,
+        pages: PageAccess | None = None,
+        host: HostTier | None = None,
+        store: Store | None = None,
     ) -> None:
-        """Prefill is apart if it has devices of its own. With `fetch`, other processes do it."""
+        """Prefill is apart if it has devices of its own. With `fetch`, other processes do it.
+
+        With `pages`, the prefix cache's contents are checked, and it may have the tiers `host` and `store`.
+        """
         self.device, self.sizes = device, sizes
         self.stages = Stages(sizes, prefix_cache)
         self._drafting = drafting or Drafting(sizes)
-        self._remote = RemotePrefill(self.stages, fetch, self._steering) if fetch else None
+        self._prefixes = Prefixes(self.stages, pages, self._fail)
+        self._tiers = (
+            Tiers(self.stages, self._prefixes, pages, host, store) if pages and (host or store) else None
+        )
+        self._remote = RemotePrefill(self.stages, self._prefixes, fetch, self._steering) if fetch else None
         self._replay_faults, self._check_receipts = replay_faults, check_receipts
         self._overlap, self._prefill_runs_beside = overlap, overlap and prefill_is_apart
         self._changed: dict[int, Request] = {}  # gained a token or ended, and not yet returned by a step
@@ -90,6 +106,8 @@ class Scheduler:
         if self._drafting.drafter:
             self._drafting.drafter.reset()
         self.stages.queue_everything()
+        if self._tiers:
+            self._tiers.reset()
         self._forget_work_in_flight()
 
     def _forget_work_in_flight(self) -> None:
@@ -103,7 +121,11 @@ class Scheduler:
     # The loop.
 
     def _prefill(self) -> None:
-        chunk, spent = self.sizes.prefill_chunk, 0
+        # Idle work takes the shortest steps, since a request that arrives must wait for the one under way.
+        chunk = self.sizes.prefill_widths[0] if self.stages.has_only_idle_work else self.sizes.prefill_chunk
+        spent = 0
+        if self._tiers:
+            self._tiers.begin_step()
         while True:
             if launched := self._prefill_in_flight:
                 if self._prefill_runs_beside and self.stages.decoding and not launched.is_ready():
@@ -116,7 +138,11 @@ class Scheduler:
             if spent >= (budget or chunk):
                 return
             if not (rows := self._schedule_prefill(min(chunk, budget - spent) if budget else chunk)):
+                if self._tiers and not (spent or self.stages.decoding):
+                    self._tiers.wait_briefly()
                 return
+            if self._tiers:
+                self._tiers.before_prefill(rows)
             self._prefill_in_flight = self._steer(self.device.launch(Step("prefill", rows)))
             spent += sum(len(row.tokens) for row in rows)
 
@@ -131,6 +157,9 @@ class Scheduler:
             hits = stages.decode_hits(state)
             if not (destination := stages.reserve(state, stages.decode_pool, hits, state.known)):
                 return
+            if self._prefixes.find_damage(state, destination, hits):
+                destination.release()
+                continue
             source = state.row(state.computed)
             assert state.holding
             state.holding.release()  # the export is launched before anything else can write these pages
@@ -219,28 +248,26 @@ class Scheduler:
         """
         stages, sizes = self.stages, self.sizes
 
-        def tokens_left(state: RequestState) -> int:
-            cached = (
-                state.computed if state.holding else first_miss(stages.prefill_hits(state)) * sizes.page_size
-            )
-            return state.prompt_length - cached
+        def tokens_left(state: RequestState, hits: Hits | None = None) -> int:
+            if state.holding:
+                return state.prompt_length - state.computed
+            return state.prompt_length - first_miss(hits or stages.prefill_hits(state)) * sizes.page_size
 
         candidates = [*filter(tokens_left, stages.prefilling.values()), *stages.next_waiting()]
         if shortest_first:
             candidates.sort(key=tokens_left)
         chunks: dict[RequestState, int] = {}
         for state in candidates:
-            lengths = [*chunks.values(), min(tokens_left(state), room)]
+            hits = None
+            if not state.holding and not (hits := self._hits_to_start_from(state)):
+                continue
+            lengths = [*chunks.values(), min(tokens_left(state, hits), room)]
             if sum(lengths) > room or len(lengths) > sizes.prefill_rows(max(lengths)):
                 break
-            if not state.holding:
-                hits = stages.prefill_hits(state)
-                if stages.awaits_prefix(state, hits):
-                    continue
-                if not stages.admit(state, stages.prefill_pool, hits, state.prompt_length):
-                    break
-                self._count_hit(state, state.computed)
-            chunks[state] = lengths[-1]
+            if hits and not stages.admit(state, stages.prefill_pool, hits, state.prompt_length):
+                break
+            if self._has_its_prefix(state, hits):
+                chunks[state] = lengths[-1]
         rows = tuple(
             state.prefill_row(length)
             for state, length in chunks.items()
@@ -249,6 +276,29 @@ class Scheduler:
         while len(rows) > 1 and not sizes.is_worth_batching([len(row.tokens) for row in rows]):
             rows = rows[:-1]
         return rows
+
+    def _hits_to_start_from(self, state: RequestState) -> Hits | None:
+        """None while it is worth waiting for another request's pages, or for the store's answer."""
+        in_pool = self.stages.prefill_hits(state)
+        if state.request.finish_reason or self.stages.awaits_prefix(state, in_pool):
+            return None
+        return self._tiers.hits(state) if self._tiers else in_pool
+
+    def _has_its_prefix(self, state: RequestState, new_hits: Hits | None) -> bool:
+        """Whether its cached pages are in the pool, and sound. With `new_hits` it has just been admitted."""
+        assert state.holding
+        if not (new_hits or state.holding.is_being_filled):
+            return True
+        if new_hits and (damaged := self._prefixes.find_damage(state, state.holding, new_hits)):
+            if self._tiers:
+                self._tiers.forget_damaged(damaged)
+            self.stages.evict(state)
+            return False
+        if self._tiers and new_hits:
+            self._tiers.begin(state)
+        if hit := self._tiers.restore(state) if self._tiers else Hit(state.computed):
+            self.stages.count_hit(state, hit)
+        return hit is not None
 
     def _next_to_hand_off(self) -> RequestState | None:
         """Of the whole prompts in the prefill pool, the oldest of the group with the fewest decoding."""
@@ -343,8 +393,10 @@ class Scheduler:
             if not self._accepts(state, outcome, length, state.lease_of(length - 1), step.phase):
                 continue
             if step.phase == "prefill":
-                counts.prompt_tokens += len(row.tokens)
-                state.publish(state.computed, length)
+                self.stages.count_prefilled(state, len(row.tokens))
+                made = self._prefixes.publish(state, state.computed, length)
+                if self._tiers:
+                    self._tiers.after_prefill(state, made, is_whole=length == state.prompt_length)
             else:
                 counts.decode_tokens += len(outcome.tokens)
             recorded = self._advance(state, length, outcome)
@@ -365,21 +417,16 @@ class Scheduler:
             if faults and isinstance(faults[0], Fault):
                 self._fail(state, faults[0])
             else:
-                state.publish(0, state.prompt_length)
+                self._prefixes.publish(state, 0, state.prompt_length)
 
     def _record_remote(self, state: RequestState, result: PrefillResult) -> None:
         """A prefill process's pages are its own affair, but the rest of its receipt must agree."""
         prediction = result.prediction
         lease = Lease(prediction.receipt.page, prediction.receipt.generation)
         if self._accepts(state, prediction, state.prompt_length, lease, "prefill"):
-            self._count_hit(state, result.cached_tokens)
-            self.stages.counts.prompt_tokens += state.prompt_length - result.cached_tokens
+            self.stages.count_hit(state, result.hit)
+            self.stages.count_prefilled(state, state.prompt_length - result.hit.tokens)
             self._advance(state, state.prompt_length, prediction)
-
-    def _count_hit(self, state: RequestState, tokens: int) -> None:
-        self.stages.counts.prefix_hit_tokens += tokens
-        if not state.request.token_ids:  # a replay finds its own pages
-            state.request.cached_tokens = tokens
 
     def _accepts(
         self, state: RequestState, prediction: Prediction, length: int, lease: Lease, stage: str
@@ -397,12 +444,12 @@ class Scheduler:
         if new > 0:
             if export := request.export:
                 payloads = self.device.export(state.row(length), export.first_entries)
-                export.result = PrefillResult(prediction, request.cached_tokens, payloads)
+                export.result = PrefillResult(prediction, state.hit, payloads)
             self._changed[request.id] = request
         for index in range(-new, 0):
             logits = None if prediction.logits is None else prediction.logits[index]
             request.record(prediction.tokens[index], prediction.logprobs[index], logits)
-            self.stages.counts.generated_tokens += 1
+            self.stages.counts.generated_tokens += not request.is_idle
             if request.finish_reason:
                 self._evict(state)
                 break
@@ -413,8 +460,9 @@ class Scheduler:
     def _fail(self, state: RequestState, fault: Fault) -> None:
         self.stages.counts.faults += 1
         # The damage may have come from either pool, and a replay must not find it again.
-        self.stages.prefill_pool.forget(state.prefix_keys)
-        self.stages.decode_pool.forget(state.prefix_keys)
+        self._prefixes.forget(state.prefix_keys)
+        if self._tiers:
+            self._tiers.forget(state.prefix_keys)
         if self._replay_faults and not state.request.faults:
             state.request.faults.append(fault)
             self.stages.evict(state)
@@ -430,5 +478,5 @@ class Scheduler:
     def _evict(self, state: RequestState) -> None:
         """It has ended."""
         self.stages.evict(state)
-        if self._drafting.drafter:
+        if self._drafting.drafter and not state.request.is_idle:
             self._drafting.drafter.note_ended(state.request)

@@ -17,7 +17,7 @@ from mkd.scheduler.pool import Hits, Holding, Pool, first_miss
 from mkd.scheduler.request import Request
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.state import RequestState
-from mkd.scheduler.work import Import, PrefillRequest, Row
+from mkd.scheduler.work import Hit, Import, PrefillRequest, Row
 
 
 @dataclass
@@ -31,6 +31,10 @@ class Counts:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     prefix_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    store_hit_tokens: int = 0
+    damaged_pages: int = 0
+    idle_prefill_tokens: int = 0
     preemptions: int = 0
     faults: int = 0
 
@@ -86,7 +90,7 @@ class Stages:
         """Start both pools empty. Only `live` is trusted, and only the tokens of its requests."""
         self.prefill_pool = self._empty_pool("prefill", devices=1)
         self.decode_pool = self._empty_pool("decode", self.sizes.token_ways)
-        self.waiting = Queue()
+        self.waiting, self.waiting_idle = Queue(), Queue()
         self.prefilling: dict[int, RequestState] = {}  # oldest first, as is the next
         self.decoding: dict[int, RequestState] = {}
         for state in self.live.values():
@@ -95,7 +99,7 @@ class Stages:
             if not state.request.finish_reason:
                 state.request.repair()
             if not state.request.finish_reason:
-                self.waiting.add(state)
+                self._queue_of(state).add(state)
         self.live = {id: state for id, state in self.live.items() if not state.request.finish_reason}
 
     def add(self, request: Request) -> None:
@@ -104,7 +108,9 @@ class Stages:
         self.live[request.id] = state = RequestState(
             request, self.sizes.page_size, self.prefix_cache, lookahead
         )
-        self.waiting.add(state)
+        self._queue_of(state).add(state)
+        if not request.is_idle and (idle := self.running_idle):
+            self.evict(idle)
 
     def state_of(self, request: Request) -> RequestState | None:
         """None if it has ended, or is another engine's."""
@@ -121,22 +127,44 @@ class Stages:
         """Oldest first."""
         return [*self.decoding.values(), *self.prefilling.values()]
 
+    @property
+    def running_idle(self) -> RequestState | None:
+        """Such a request runs alone."""
+        oldest = next(iter(self.prefilling.values()), None)
+        return oldest if oldest and oldest.request.is_idle else None
+
+    @property
+    def has_only_idle_work(self) -> bool:
+        return len(self.live) == len(self.waiting_idle) + bool(self.running_idle) > 0
+
     def holders_in(self, pool: Pool) -> list[RequestState]:
         return [one for one in self.running if one.holding and one.holding.pool is pool]
 
     def next_waiting(self) -> list[RequestState]:
         """In turn, those that could start now."""
         if not self.waiting:
-            return []
+            return self.waiting_idle.next_in_turn(1, {}) if self.waiting_idle and not self.running else []
         running = Counter(state.group for state in self.running)
         free_places = self.sizes.max_batch - running.total()
         return self.waiting.next_in_turn(free_places or int(max(running.values()) > 1), running)
 
     def prefill_hits(self, state: RequestState) -> Hits:
-        """The last token is always computed, since its logits are needed."""
-        return self.prefill_pool.longest_prefix(
-            state.prefix_keys[: (state.prompt_length - 1) // self.sizes.page_size]
-        )
+        return self.prefill_pool.longest_prefix(state.reusable_keys)
+
+    def count_hit(self, state: RequestState, hit: Hit) -> None:
+        state.hit = hit
+        if not state.request.token_ids:  # a replay finds its own pages
+            state.request.cached_tokens = hit.tokens
+        if not state.request.is_idle:
+            self.counts.prefix_hit_tokens += hit.tokens
+            self.counts.host_hit_tokens += hit.from_host
+            self.counts.store_hit_tokens += hit.from_store
+
+    def count_prefilled(self, state: RequestState, tokens: int) -> None:
+        if state.request.is_idle:
+            self.counts.idle_prefill_tokens += tokens
+        else:
+            self.counts.prompt_tokens += tokens
 
     def decode_hits(self, state: RequestState) -> Hits:
         keys = state.prefix_keys if state.may_share_decode_pages else []
@@ -149,7 +177,7 @@ class Stages:
         if not (holding := self.reserve(state, pool, hits, tokens)):
             return False
         state.holding, state.computed = holding, first_miss(hits) * self.sizes.page_size
-        self.waiting.discard(state)
+        self._queue_of(state).discard(state)
         self.prefilling[state.id] = state
         return True
 
@@ -185,7 +213,8 @@ class Stages:
         key = state.prefix_keys[entry : entry + 1]
         return bool(key) and any(
             other.prefix_keys[entry : entry + 1] == key
-            and other.computed < (entry + 1) * self.sizes.page_size
+            and other.holding
+            and (other.computed < (entry + 1) * self.sizes.page_size or other.holding.is_being_filled)
             for other in self.prefilling.values()
         )
 
@@ -207,11 +236,14 @@ class Stages:
         state.attempt += 1
         self.prefilling.pop(state.id, None)
         self.decoding.pop(state.id, None)
-        self.waiting.discard(state)
+        self._queue_of(state).discard(state)
         if state.request.finish_reason:
             del self.live[state.id]
         else:
-            self.waiting.add(state, first=True)
+            self._queue_of(state).add(state, first=True)
+
+    def _queue_of(self, state: RequestState) -> Queue:
+        return self.waiting_idle if state.request.is_idle else self.waiting
 
     def _empty_pool(self, phase: Phase, devices: int) -> Pool:
         sizes = self.sizes

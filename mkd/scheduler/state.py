@@ -13,7 +13,7 @@ from mkd.scheduler.allocator import Lease
 from mkd.scheduler.ledger import Ledger
 from mkd.scheduler.pool import Holding
 from mkd.scheduler.request import Request
-from mkd.scheduler.work import Prediction, Row, RowSteering
+from mkd.scheduler.work import Hit, Prediction, Row, RowSteering
 
 
 class RequestState:
@@ -29,6 +29,7 @@ class RequestState:
         self.acceptance = Acceptance()
         self.holding: Holding | None = None
         self.computed = 0  # tokens, prompt first, whose KV is in the holding
+        self.hit = Hit()  # with which its latest prefill began
         self.attempt = 0  # goes up whenever it loses its pages
         self.may_share_decode_pages = True
         self._page_size = page_size
@@ -36,6 +37,11 @@ class RequestState:
     @property
     def known(self) -> int:
         return self.prompt_length + len(self.request.token_ids)
+
+    @property
+    def reusable_keys(self) -> list[bytes]:
+        """The last token is always computed, since its logits are needed."""
+        return self.prefix_keys[: (self.prompt_length - 1) // self._page_size]
 
     @property
     def most_cached(self) -> int:
@@ -103,11 +109,6 @@ class RequestState:
             self.request.wants_logits,
             self.request.steering is not None and not forced,
         )
-
-    def publish(self, start: int, end: int) -> None:
-        """Offer the prompt's pages filled between these tokens. Pages that decode wrote have no key."""
-        assert self.holding
-        self.holding.publish(self.prefix_keys, range(start // self._page_size, end // self._page_size))
 
     def lease_of(self, position: int) -> Lease:
         """In the first cache group. The last, if it has no page for that position."""

@@ -14,6 +14,7 @@ from mkd.config import Phase
 from mkd.errors import Fault
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.settings import Draw
+from mkd.tiers.page import SavedPage
 
 
 class Row(NamedTuple):
@@ -141,6 +142,29 @@ class Device(Protocol):
         ...
 
 
+class PageAccess(Protocol):
+    """What the prefix cache needs of the workers. Each call starts its work, and what it returns waits."""
+
+    @property
+    def page_bytes(self) -> Sequence[int]: ...
+
+    def checksums(self, phase: Phase, group: int, pages: Sequence[int]) -> Sequence[Callable[[], int]]: ...
+
+    def copy_out(self, group: int, pages: Sequence[int]) -> Callable[[], Sequence[SavedPage]]:
+        """From the prefill pool. Any thread may wait for the result."""
+        ...
+
+    def copy_in(self, group: int, pages: Sequence[SavedPage], leases: Sequence[Lease]) -> None: ...
+
+
+class Hit(NamedTuple):
+    """How many of a prompt's tokens were cached, and how many of those lay outside the pool."""
+
+    tokens: int = 0
+    from_host: int = 0
+    from_store: int = 0
+
+
 class PrefillRequest(NamedTuple):
     """What a request needs of a prefill process."""
 
@@ -155,6 +179,8 @@ class PrefillRequest(NamedTuple):
     steering: Mapping[str, Any]  # the settings that steer that token
     banned: np.ndarray | None  # by its grammar, as in `RowSteering`
     wants_logits: bool
+    affinity: str | None
+    is_idle: bool
     is_abandoned: threading.Event
 
 
@@ -162,7 +188,7 @@ class PrefillResult(NamedTuple):
     """What a prefill process sends back."""
 
     prediction: Prediction  # of the first token
-    cached_tokens: int
+    hit: Hit
     payloads: Sequence[object]  # the pages, on a device
 
 

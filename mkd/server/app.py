@@ -73,16 +73,17 @@ def create_app(llm: Engine, engine: EngineThread, model: str, options: ServerOpt
         await job.admitted()
         return job
 
-    async def read_call(exchange: Exchange, kind: Any, tenant: str) -> Call:
+    async def read_call(exchange: Exchange, kind: Any, http: Http) -> Call:
+        caller = http.state.tenant, http.headers.get("x-session-affinity")
         async with exchange.body() as data:
             body = await exchange.work(parse_body, kind, data, llm.max_context)
-            return await exchange.work(reader.read, body, tenant, is_slow=is_slow_to_read(body))
+            return await exchange.work(reader.read, body, *caller, is_slow=is_slow_to_read(body))
 
     async def answer(http: Http, kind: type[ChatBody | CompletionBody]) -> Response:
         if offers:
             raise ApiError(404, "this is a prefill process; send completions to its decode process")
         exchange, echoes = Exchange(http, traffic), list[Update]()
-        call = await read_call(exchange, kind, http.state.tenant)
+        call = await read_call(exchange, kind, http)
         if call.choices[0].echo is not None:
             scoring = {n: choice.scoring for n, choice in enumerate(call.choices) if choice.scoring}
             echoes = await _echoes(call, await start(exchange, scoring, is_streamed=False))

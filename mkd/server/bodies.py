@@ -86,6 +86,7 @@ class Body(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] | None = None
+    prompt_cache_key: Any = None  # only a hint, so no value is refused
 
 
 class CompletionBody(Body):

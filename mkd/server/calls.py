@@ -78,8 +78,13 @@ class CallReader:
     defaults: Mapping[str, Any]
     max_reply: int  # tokens and listed alternatives, over all of a call's choices
 
-    def read(self, body: ChatBody | CompletionBody, tenant: str) -> Call:
-        """Tokenises, so it may be slow. It changes nothing in the engine, and may run on any thread."""
+    def read(self, body: ChatBody | CompletionBody, tenant: str, session: str | None = None) -> Call:
+        """Tokenises, so it may be slow. It changes nothing in the engine, and may run on any thread.
+
+        `session` is from a header, and wins over the body's `prompt_cache_key`.
+        """
+        hint = session or body.prompt_cache_key
+        affinity = f"{tenant}{hint}" if hint else None
         require_model(body.model, self.model)
         is_echoed = isinstance(body, CompletionBody) and body.echo
         top, limit = _top_logprobs(body), _token_limit(body, is_echoed)
@@ -107,6 +112,7 @@ class CallReader:
             for copy in range(body.n):
                 seed = None if sampling.seed is None else (sampling.seed + copy) % 2**64
                 settings: dict[str, Any] = vars(sampling) | {"max_tokens": count, "seed": seed}
+                settings["affinity"] = affinity
                 request = self.llm.prepare(read, observe=observe, group=group, **settings) if count else None
                 is_scored = is_echoed and top is not None and len(tokens) > 1
                 scoring = self._scoring(read, sampling, observe, group) if is_scored else None

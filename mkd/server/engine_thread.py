@@ -144,11 +144,15 @@ class EngineThread:
 
     # Everything below runs on the engine's thread.
 
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._watches) or self._llm.has_idle_work
+
     def _run(self) -> None:
         try:
             while self._obey():
                 self._post()
-                if self._watches:
+                if self._has_work:
                     for event in self._llm.step_events():
                         self._report(event)
                     self._post()
@@ -158,7 +162,7 @@ class EngineThread:
 
     def _obey(self) -> bool:
         """Carry out the commands that are waiting, or wait for one if idle. False means stop."""
-        commands = self._inbox.qsize() if self._watches else max(self._inbox.qsize(), 1)
+        commands = self._inbox.qsize() if self._has_work else max(self._inbox.qsize(), 1)
         for _ in range(commands):
             if (command := self._inbox.get()) is None:
                 return False

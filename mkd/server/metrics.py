@@ -14,6 +14,7 @@ _GAUGES = {
     "kv_tokens": "Tokens that the decode pool can hold.",
     "waiting": "Requests in the queue.",
     "running": "Requests in prefill or decode.",
+    "host_kv_bytes": "Bytes of prompts' KV in host memory.",
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens prefilled.",
@@ -21,7 +22,13 @@ _COUNTERS = {
     "decode_steps": "Decode steps, each for all the requests in it.",
     "drafted_tokens": "Drafts that decode steps checked.",
     "accepted_tokens": "Drafts that became output.",
-    "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
+    "prefix_hit_tokens": "Prompt tokens found in the prefix cache, in any tier.",
+    "host_hit_tokens": "Of those, the ones from host memory.",
+    "store_hit_tokens": "Of those, the ones from the store.",
+    "damaged_pages": "Cached pages that failed their checksum, and were dropped.",
+    "store_failures": "Reads and writes of the store that failed or were late.",
+    "unstored_pages": "Pages that were made, and could not be written to the store.",
+    "idle_prefill_tokens": "Tokens of replies prefilled while idle.",
     "preemptions": "Requests that gave up their pages, to be replayed.",
     "pages_checked": "Pages checked against their stamps.",
     "saturated_values": "KV values clipped to their format's range.",

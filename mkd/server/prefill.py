@@ -23,7 +23,8 @@ from mkd.server.bodies import json_object
 from mkd.server.engine_thread import Job
 from mkd.server.errors import ApiError
 
-_FIELDS = {"client", "seconds", "prompt", "first_entries", "forced", "banned", "wants_logits", "sampling"}
+_FIELDS = {"client", "seconds", "prompt", "first_entries", "forced", "banned", "sampling"}
+_FIELDS |= {"wants_logits", "is_idle"}
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "cache_salt", *STEERING_SETTINGS)
 _SWEEP_EVERY_SECONDS, _LONGEST_OFFER_SECONDS = 1, 3600
 
@@ -52,7 +53,7 @@ class Offers:
             "model": llm.name,
             "terms": llm.terms,
             "address": self._transfer.address,
-            "pool_pages": llm.sizes.prefill_pages,
+            "pool_pages": llm.sizes.prefill_pages + llm.describe()["host_kv_tokens"] // llm.sizes.page_size,
             # The first token counts towards max_context, and needs no page.
             "longest_prompt": min(llm.max_context - 1, llm.sizes.longest_in("prefill")),
         }
@@ -72,12 +73,14 @@ class Offers:
             vocab = self._llm.model.config.vocab
             request.ban(_mask(given["banned"], ceil_div(vocab, 32)), vocab)
         request.export = Export(self._first_entries(given["first_entries"], len(request.prompt_token_ids)))
+        request.is_idle = validate.flag("is_idle", given["is_idle"], RequestError)
         seconds = validate.number("seconds", given["seconds"], 0, _LONGEST_OFFER_SECONDS, RequestError)
         return PrefillCall(request, str(given["client"]), seconds)
 
     async def lines(self, call: PrefillCall, job: Job) -> AsyncGenerator[str, None]:
         """The reply. It stays open until the client hangs up, so that a drain waits for the transfer."""
-        load = collections.Counter({call.client: len(call.request.prompt_token_ids)})
+        tokens = 0 if call.request.is_idle else len(call.request.prompt_token_ids)
+        load = collections.Counter({call.client: tokens})
         offering = asyncio.create_task(self._when_done(call, job))
         self._loads += load
         self._open.inc()

@@ -1,14 +1,16 @@
 """What users pass as a prompt, as checked token ids, with what it asks of the reply."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mkd.base import validate
 from mkd.errors import ContextError, RequestError
-from mkd.text.chat.messages import Messages, is_message
+from mkd.text.chat.messages import Conversation, Messages, is_message
+from mkd.text.chat.plain_data import bounded_copy
 from mkd.text.chat.reply import ReplyForm
 from mkd.text.chat.tools import Wishes
 from mkd.text.constraint import Constraint, Constraints, parameters_of
@@ -33,6 +35,7 @@ class ReadPrompt:
     token_ids: list[int]
     reply_form: ReplyForm | None = None  # None where the reply is plain text
     constraint: Constraint | None = None
+    conversation: Conversation | None = field(default=None, compare=False, repr=False)
 
 
 Prompt = str | Sequence[int] | np.ndarray | Messages | ReadPrompt
@@ -42,8 +45,14 @@ class PromptReader:
     """Tokenises and checks prompts for one engine, and compiles their tools and schemas."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab: int, max_context: int
+        self,
+        tokenizer: Tokenizer | None,
+        end_tokens: frozenset[int],
+        vocab: int,
+        max_context: int,
+        keeps_conversations: bool = False,
     ) -> None:
+        self._keeps_conversations = keeps_conversations
         self._tokenizer, self._vocab, self._max_context = tokenizer, vocab, max_context
         self._room = max_context * _CHARACTERS_PER_TOKEN
         self._constraints = Constraints(tokenizer, end_tokens, vocab) if tokenizer else None
@@ -82,6 +91,21 @@ class PromptReader:
             return list(prompt)
         return [validate.integer("a token id", token, 0, self._vocab - 1, RequestError) for token in prompt]
 
+    def next_turn(self, conversation: Conversation, reply: dict[str, Any]) -> list[int]:
+        """The tokens with which any next prompt will start. A template may show a past reply differently."""
+        tokenizer, prompts = self._required_tokenizer(), []
+        for text in ("a", "1"):
+            results = [
+                {"role": "tool", "tool_call_id": call["id"], "content": text}
+                for call in reply.get("tool_calls", ())
+            ]
+            messages = [*conversation.messages, reply, *(results or as_chat(text))]
+            prompts.append(
+                tokenizer.encode_rendered(tokenizer.render(messages, conversation.variables, self._room))
+            )
+        pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
+        return [token for token, _ in pairs]
+
     def _read_chat(self, messages: Any, template: Any, wishes: Wishes) -> ReadPrompt:
         if not isinstance(template, Mapping | None):
             raise RequestError(f"template must be a dictionary of the template's variables, not {template!r}")
@@ -94,7 +118,10 @@ class PromptReader:
         ids = self.tokens(tokenizer.encode_rendered(rendered))
         tools = parameters_of(wishes, rendered.dialect)
         form = ReplyForm.of(rendered, wishes, tools, tokenizer.added, tokenizer.prefixes_a_space)
-        return ReadPrompt(ids, None if form.is_plain else form, self._constraint(wishes, form))
+        conversation = None
+        if self._keeps_conversations and not rendered.is_continued:
+            conversation = Conversation(*bounded_copy([messages, variables], self._room, "the messages"))
+        return ReadPrompt(ids, None if form.is_plain else form, self._constraint(wishes, form), conversation)
 
     def _constraint(self, wishes: Wishes, form: ReplyForm | None) -> Constraint | None:
         self._required_tokenizer()

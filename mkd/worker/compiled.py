@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd import steps
 from mkd.cache import payload
+from mkd.cache.checksum import carried_stamps, page_checksums
 from mkd.cache.handoff import export_with_counts, import_pages
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.cache.table import NONE, PageTable, RowFaults
@@ -20,6 +21,7 @@ from mkd.draft_step import draft_step
 from mkd.model.sampler import Sampler
 from mkd.model.steering import BatchSteering
 from mkd.phase.phase_setup import Setup
+from mkd.phase.sharding import per_device
 from mkd.worker import layout
 
 # What XLA puts in CUDA graphs by default, and loops: outside a graph, one waits for the host on every turn.
@@ -208,6 +210,26 @@ def exporter(
     return jax.jit(
         functools.partial(export_with_counts, destination=destination), static_argnames="integrity"
     )
+
+
+@functools.cache
+def checksummer(mesh: Mesh, specs: Specs) -> Callable[..., Any]:
+    """It takes one cache group's arrays, which have these `specs`, its stamps and some pages."""
+    whole = PartitionSpec()
+    checksums = functools.partial(page_checksums, mesh=mesh)
+    return jax.jit(per_device(checksums, mesh, (specs, whole, whole), whole))
+
+
+@functools.cache
+def copier(mesh: Mesh) -> Callable[..., Any]:
+    """It takes the same, and gives those pages as they are, with their stamps."""
+
+    def copy_pages(arrays: tuple[jax.Array, ...], stamps: jax.Array, pages: jax.Array) -> Any:
+        return [array.at[pages].get(mode="clip") for array in arrays], carried_stamps(stamps, pages)
+
+    # Each process keeps whole pages, so that all have the same ones.
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.jit(copy_pages, out_shardings=whole) if mesh.is_multi_process else jax.jit(copy_pages)
 
 
 @functools.cache

@@ -11,9 +11,10 @@ from mkd.base.interning import interned
 from mkd.cache.groups import cache_groups
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
-from mkd.cache.payload import Exported, Part
+from mkd.cache.payload import Exported, Part, abstract_export
 from mkd.cache.table import RowFaults
 from mkd.model.weights import Weights
+from mkd.phase.sharding import place
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Row, padded, page_table
@@ -34,6 +35,8 @@ class DeviceCache:
         self._pages = sizes.group_pages(weights.setup.phase)[first_group : self.groups.stop]
         self._cache: FlatCache | None = None
         self._structure: Any = None  # of the cache
+        self._places: list[list[int]] = []  # of each group's arrays among the flat cache's
+        self._handoffs: list[Any] = []  # the structure of each group's `Handoff`
         if any(self._pages):
             self._flat_cache()
 
@@ -93,6 +96,37 @@ class DeviceCache:
         shape = self.payload_shape(part)
         return jax.device_put(np.zeros(shape.shape, shape.dtype), shape.sharding)
 
+    def checksums(self, group: int, pages: np.ndarray) -> jax.Array:
+        arrays, stamps, specs = self._of_group(group)
+        return compiled.checksummer(self.weights.setup.mesh, specs)(arrays, stamps, pages)
+
+    def copy_out(self, group: int, pages: np.ndarray) -> tuple[list[jax.Array], jax.Array]:
+        """Each of the group's arrays at those pages, and their digests and lengths."""
+        arrays, stamps, _ = self._of_group(group)
+        return compiled.copier(self.weights.setup.mesh)(arrays, stamps, pages)
+
+    def copy_in(
+        self, group: int, arrays: Sequence[np.ndarray], stamps: np.ndarray, leases: Sequence[Lease]
+    ) -> None:
+        """The reverse. Whatever goes wrong will show in the pages' checksums."""
+        mesh = self.weights.setup.mesh
+        placed = [place(array, mesh, PAGES_SPEC) for array in arrays]
+        placed += [place(column, mesh, PartitionSpec()) for column in stamps.T]
+        self.import_pages(self._handoffs[self.groups.index(group)].unflatten(placed), group, leases)
+
+    def page_shapes(self, group: int) -> list[jax.ShapeDtypeStruct]:
+        """Of one page of each of the group's arrays."""
+        return [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in self._of_group(group)[0]]
+
+    def _of_group(self, group: int) -> tuple[tuple[jax.Array, ...], jax.Array, compiled.Specs]:
+        flat, index = self._flat_cache(), self.groups.index(group)
+        places = self._places[index]
+        return (
+            tuple(flat.pages[at] for at in places),
+            flat.stamps[index],
+            tuple(self.specs[at] for at in places),
+        )
+
     def _deserialiser(self, part: Part) -> tuple[Callable[..., Any], int]:
         group = self.groups.index(part.group)
         return compiled.deserialiser(self.weights.setup, self._sizes.page_size, group, len(part.entries))
@@ -101,5 +135,11 @@ class DeviceCache:
         if self._cache is None:
             empty = new_cache(self.weights, self._pages, self._sizes.page_size)
             self._structure = interned(jax.tree.structure(empty))
+            numbered = self._structure.unflatten(range(self._structure.num_leaves))
+            groups = range(len(self.groups))
+            self._places = [jax.tree.leaves(numbered.only(index).layers) for index in groups]
+            self._handoffs = [
+                jax.tree.structure(abstract_export(empty.only(index), 1)[0]) for index in groups
+            ]
             self._cache, self.specs = FlatCache.of(empty), compiled.specs_of(empty)
         return self._cache

@@ -1,7 +1,7 @@
 """Messages in every form that OpenAI's API accepts, brought to one form, and the fields sent beside them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mkd.base import validate
 from mkd.errors import RequestError
@@ -17,6 +17,13 @@ FOR_THE_TEMPLATE = ("reasoning_effort", "verbosity", "enable_thinking", "thinkin
 WITHOUT_EFFECT = {"user", "user_id", "request_id", "metadata", "store", "service_tier", "safety_identifier"}
 WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 WITHOUT_EFFECT |= {"prediction", "tool_stream"}
+
+
+class Conversation(NamedTuple):
+    """A private copy of what a chat template was given."""
+
+    messages: list[Message]
+    variables: dict[str, Any]
 
 
 def is_message(value: Any) -> bool:

@@ -1,0 +1,42 @@
+"""A checksum of what a page holds, which its stamp does not cover."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from mkd.cache.digest import mix
+from mkd.cache.table import Stamps
+from mkd.phase.sharding import REPEAT_AXIS, device_index, total
+
+_ODD = 0x9E3779B1
+
+
+def page_checksums(arrays: Sequence[Array], stamps: Array, pages: Array, mesh: Mesh) -> Array:
+    """uint32 for each page, from one device's shards of a cache group's arrays.
+
+    It is a sum over every device's copy, of a hash of each value and its place. So a change to any one value
+    is sure to change it. The stamp counts too, but for its generation, which a page gets anew when it moves.
+    """
+    device = jnp.uint32(device_index(mesh))
+    sums = _hashed(carried_stamps(stamps, pages), mix(device))
+    for number, array in enumerate(arrays, start=1):
+        is_split = len(array) < len(stamps)
+        local = pages - lax.axis_index(REPEAT_AXIS) * len(array) if is_split else pages
+        hashed = _hashed(array.at[local].get(mode="clip"), mix(mix(device) + jnp.uint32(number)))
+        sums += jnp.where((local >= 0) & (local < len(array)), hashed, 0)
+    return total(sums, mesh)
+
+
+def carried_stamps(stamps: Array, pages: Array) -> Array:
+    """[pages, 2]: digests and lengths. With the check off none is kept, yet 0 would mark padding."""
+    found = Stamps.of(stamps[pages])
+    return jnp.stack([found.digest, jnp.maximum(found.length, 1)], axis=1)
+
+
+def _hashed(by_page: Array, salt: Array) -> Array:
+    bits = jnp.dtype(f"uint{8 * min(by_page.dtype.itemsize, 4)}")
+    words = lax.bitcast_convert_type(by_page, bits).reshape(len(by_page), -1).astype(jnp.uint32)
+    places = jnp.arange(words.shape[1], dtype=jnp.uint32) * jnp.uint32(_ODD) + salt
+    return mix(words + places).sum(axis=1, dtype=jnp.uint32)
