@@ -24,6 +24,7 @@ from mkd.errors import (
     PageFault,
     RequestError,
 )
+from mkd.memory.cache_plan import CachePlan, plan_cache
 from mkd.memory.gpus import Gpu
 from mkd.memory.planner import Plan, plan
 from mkd.memory.traffic import DeploymentPlan, plan_deployment
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FAULT_KINDS",
+    "CachePlan",
     "CapacityError",
     "CheckpointError",
     "Completion",
@@ -73,6 +75,7 @@ __all__ = [
     "inspect",
     "new_cache",
     "plan",
+    "plan_cache",
     "plan_deployment",
     "prefill_step",
     "quantize",

@@ -35,9 +35,11 @@ pytest.importorskip("jax", minversion="0.11.2")
 LONG = {"max_tokens": 6, "ignore_eos": True}
 
 
-def request_for(prompt):
+def request_for(prompt, affinity=None):
     keys = [bytes(prompt[:end]) for end in range(2, len(prompt) + 1, 2)]
-    return PrefillRequest(0, 0, prompt, keys, "", [range(0)], None, [], {}, None, False, threading.Event())
+    return PrefillRequest(
+        0, 0, prompt, keys, "", [range(0)], None, [], {}, None, False, affinity, False, threading.Event()
+    )
 
 
 def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down():
@@ -58,6 +60,28 @@ def test_a_prompt_goes_where_its_prefix_is_unless_that_process_is_busier_or_down
     assert chosen([1] * 9) is b and len(b.prefixes) == 6
     peers.mark_down(b)
     assert (chosen([2] * 9), chosen([2] * 9, tried=[a])) == (a, b)
+
+
+def test_every_decode_process_sends_a_session_to_the_same_place_unless_that_is_far_busier_or_down():
+    urls, sessions, prompt = ["a", "b", "c"], [f"session {n}" for n in range(60)], [1] * 9
+
+    def chosen(listed, prepare=lambda peers, by_url: None):
+        def for_one(session):
+            peers = Peers(listed, page_size=2)
+            prepare(peers, {peer.url: peer for peer in peers.all})
+            return peers.take(request_for(prompt, session), ())[0].url
+
+        return list(map(for_one, sessions))
+
+    usual = chosen(urls)
+    assert chosen(urls[::-1]) == usual and min(map(usual.count, urls)) >= 10
+    assert chosen(urls, lambda peers, by_url: peers.note_others_load(by_url["a"], 8)) == usual
+    for prepare in (
+        lambda peers, by_url: peers.note_others_load(by_url["a"], 10),
+        lambda peers, by_url: peers.mark_down(by_url["a"]),
+    ):
+        moved = chosen(urls, prepare)
+        assert "a" not in moved and all(was in ("a", now) for was, now in zip(usual, moved, strict=True))
 
 
 def test_a_prompt_goes_to_a_process_with_room_for_it_even_if_that_is_busy_or_has_failed():

@@ -123,6 +123,7 @@ def scheduler_with(*prompts, new=3, pages=20, batch=4, chunk=4, replay=False, gr
             sizes, FREE, FunctionDrafter(doubling, 101) if drafts == "host" else None
         )
     modes = {"overlap": False, "prefix_cache": True, "check_receipts": True} | modes
+    modes["pages"] = modes.pop("access", None)
     scheduler = Scheduler(Summing(sizes), sizes, replay_faults=replay, **modes)
     return scheduler, [add(scheduler, prompt, new, group) for prompt in prompts]
 

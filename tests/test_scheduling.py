@@ -101,7 +101,7 @@ def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_tail():
             pool.publish(name * (index + 1), lease)
             pool.release(lease)
     pool.grant()
-    assert (len(pool.lookup([b"a", b"aa"])), len(pool.lookup([b"b", b"bb"]))) == (1, 2)
+    assert [pool.find(key) is not None for key in (b"a", b"aa", b"b", b"bb")] == [True, False, True, True]
 
 
 def test_a_page_retires_before_its_generation_wraps():

@@ -70,6 +70,11 @@ def byte_size(name: str, value: object) -> int:
     return integer(name, int(float(match[1]) * _UNITS[match[2]]), 1)
 
 
+def byte_size_or_zero(name: str, value: object) -> int:
+    is_zero = type(value) in (int, str) and re.fullmatch(r"0+\s*([kmgt]i?)?b?", str(value).strip().lower())
+    return 0 if is_zero else byte_size(name, value)
+
+
 def known_names(
     what: str, given: Iterable[str], known: Collection[str], error: type[MkdError] = OptionError
 ) -> None:

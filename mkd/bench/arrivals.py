@@ -1,16 +1,21 @@
 """When requests arrive, and how long they are: drawn at random, or read from a trace."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from mkd.base import validate
-from mkd.errors import RequestError
+from mkd.base.arithmetic import ceil_div
+from mkd.errors import OptionError, RequestError
+from mkd.memory.trace import BLOCK_TOKENS, LONGEST, Traced, is_mooncake, traced
 from mkd.text.rows import read_all
 
 _FIELDS = ("time", "prompt", "prompt_tokens", "output_tokens")
-_LONGEST = 2**24
+# A block of fewer random tokens would too often equal another by chance.
+SCALES = (1, 2, 4, 8, 16, 32, 64, 128)
 _LATEST_SECONDS = 1e10
 
 
@@ -18,7 +23,7 @@ class Arrival(NamedTuple):
     """One request of a load test, and when it is due."""
 
     time: float  # seconds after the first
-    prompt: str | list[int]
+    prompt: str | list[int] | np.ndarray
     output_tokens: int
 
 
@@ -43,18 +48,38 @@ class TraceRow(NamedTuple):
     output_tokens: int
 
 
-def read_trace(path: Path) -> list[TraceRow]:
-    """JSONL. A row has `time`, `output_tokens`, and `prompt` or `prompt_tokens`."""
-    return sorted(read_all(path, _trace_row), key=lambda row: row.time)
+def read_trace(path: Path) -> list[TraceRow | Traced]:
+    """JSONL in Mooncake's format, or with `time`, `output_tokens`, and `prompt` or `prompt_tokens`."""
+    rows = read_all(path, lambda given: traced(given) if is_mooncake(given) else _trace_row(given))
+    return sorted(rows, key=lambda row: row.time)
 
 
-def from_trace(rows: list[TraceRow], vocab: int, seed: int) -> list[Arrival]:
-    rng = np.random.default_rng(seed)
-    arrivals = []
-    for time, prompt, output_tokens in rows:
-        if isinstance(prompt, int):
-            prompt = rng.integers(vocab, size=prompt).tolist()
-        arrivals.append(Arrival(time - rows[0].time, prompt, output_tokens))
+def check_scale(rows: Sequence[TraceRow | Traced], scale: int) -> None:
+    if scale not in SCALES:
+        raise OptionError(f"--scale must be one of {', '.join(map(str, SCALES))}, not {scale}")
+    if scale > 1 and any(isinstance(row, TraceRow) and not isinstance(row.prompt, int) for row in rows):
+        raise OptionError("--scale cannot shorten prompts that the trace spells out")
+
+
+def from_trace(
+    rows: Sequence[TraceRow | Traced], vocab: int, seed: int, scale: int = 1, speed: float = 1
+) -> list[Arrival]:
+    """Lengths are divided by `scale`, blocks' too, and times by `speed`. Equal blocks get equal tokens."""
+    rng, arrivals = np.random.default_rng(seed), []
+    blocks = defaultdict[int, np.ndarray](
+        lambda: rng.integers(vocab, size=BLOCK_TOKENS // scale, dtype=np.uint32)
+    )
+    for row in rows:
+        prompt: str | list[int] | np.ndarray
+        if isinstance(row, Traced):
+            prompt = np.concatenate([blocks[id] for id in row.blocks])[: ceil_div(row.prompt_tokens, scale)]
+        elif isinstance(row.prompt, int):
+            prompt = rng.integers(vocab, size=ceil_div(row.prompt, scale)).tolist()
+        else:
+            prompt = row.prompt
+        arrivals.append(
+            Arrival((row.time - rows[0].time) / speed, prompt, ceil_div(row.output_tokens, scale))
+        )
     return arrivals
 
 
@@ -64,11 +89,11 @@ def _trace_row(given: dict) -> TraceRow:
         raise RequestError("a row needs exactly one of prompt and prompt_tokens")
     prompt = given.get("prompt")
     if "prompt_tokens" in given:
-        prompt = validate.integer("prompt_tokens", given["prompt_tokens"], 1, _LONGEST, RequestError)
+        prompt = validate.integer("prompt_tokens", given["prompt_tokens"], 1, LONGEST, RequestError)
     elif not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) == {int})):
         raise RequestError("prompt must be text or token ids")
     return TraceRow(
         validate.number("time", given.get("time"), 0, _LATEST_SECONDS, RequestError),
         prompt,
-        validate.integer("output_tokens", given.get("output_tokens"), 1, _LONGEST, RequestError),
+        validate.integer("output_tokens", given.get("output_tokens"), 1, LONGEST, RequestError),
     )

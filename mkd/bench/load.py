@@ -15,8 +15,9 @@ import numpy as np
 from mkd.base.http_call import http_call, reason
 from mkd.bench.arrivals import Arrival
 from mkd.engine import Engine
-from mkd.errors import CapacityError, MkdError, PageFault
+from mkd.errors import MkdError, PageFault
 from mkd.scheduler.request import Request
+from mkd.text.prompts import as_lists
 
 _SILENCE_SECONDS = 600
 
@@ -26,31 +27,40 @@ class Served(NamedTuple):
 
     token_times: list[float]  # seconds since it was due to arrive
     error: str | None = None
+    prompt_tokens: int = 0  # these two are 0 if a server does not say
+    cached_tokens: int = 0
 
 
 def against_engine(llm: Engine, arrivals: Sequence[Arrival]) -> list[Served]:
     # The salt keeps it from hitting other runs' prefixes.
     settings: dict[str, Any] = {"ignore_eos": True, "cache_salt": secrets.token_hex()}
-    requests = [llm.prepare(one.prompt, max_tokens=one.output_tokens, **settings) for one in arrivals]
-    due, running = deque(zip(arrivals, requests, strict=True)), set[Request]()
-    lateness: dict[Request, float] = {}  # a request that is due in the middle of a step waits for its end
+
+    def prepared(arrival: Arrival) -> Request:
+        return llm.prepare(arrival.prompt, max_tokens=arrival.output_tokens, **settings)
+
+    for arrival in arrivals:  # refused now, and not an hour in. Kept, a long trace's would take gigabytes.
+        prepared(arrival)
+    served = [Served([], "the queue was full")] * len(arrivals)
+    due = deque(enumerate(arrivals))
+    running: dict[Request, tuple[int, float]] = {}  # with its index, and how long it waited for a step to end
     began = time.perf_counter()
     while due or running:
         if not running:
-            time.sleep(max(began + due[0][0].time - time.perf_counter(), 0))
-        while due and (late := time.perf_counter() - began - due[0][0].time) >= 0:
-            with contextlib.suppress(CapacityError):
-                running.add(request := llm.submit(due.popleft()[1]))
-                lateness[request] = late
-        running.difference_update(llm.step())
-
-    def served(request: Request) -> Served:
-        if request not in lateness:
-            return Served([], "the queue was full")
-        error = str(PageFault(request.faults)) if request.finish_reason == "aborted" else None
-        return Served([lateness[request] + seconds for seconds in request.token_times], error)
-
-    return list(map(served, requests))
+            time.sleep(max(began + due[0][1].time - time.perf_counter(), 0))
+        while due and began + due[0][1].time <= time.perf_counter():
+            index, arrival = due.popleft()
+            if llm.queue_room:
+                request = llm.submit(prepared(arrival))
+                running[request] = index, request.submitted_at - began - arrival.time
+        for request in llm.step():
+            index, late = running.pop(request)
+            served[index] = Served(
+                [late + seconds for seconds in request.token_times],
+                str(PageFault(request.faults)) if request.finish_reason == "aborted" else None,
+                len(request.prompt_token_ids),
+                request.cached_tokens,
+            )
+    return served
 
 
 class Endpoint:
@@ -70,18 +80,22 @@ class Endpoint:
         return [reply.result() for reply in replies]
 
     def _stream(self, arrival: Arrival, due: float, salt: str) -> Served:
-        body = {"model": self.model, "prompt": arrival.prompt, "max_tokens": arrival.output_tokens}
+        body = {"model": self.model, "prompt": as_lists(arrival.prompt), "max_tokens": arrival.output_tokens}
         # Log-probabilities list a chunk's tokens, which its text would not let us count.
         body |= {"temperature": 0, "ignore_eos": True, "cache_salt": salt, "stream": True, "logprobs": 0}
+        body["stream_options"] = {"include_usage": True}
         times: list[float] = []
+        usage: dict[str, Any] = {}
         try:
             with self._call("/v1/completions", body) as reply:
                 for data in (line[5:].strip() for line in _lines(reply) if line.startswith(b"data:")):
                     if data == b"[DONE]":
-                        return Served(times)
+                        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+                        return Served(times, None, usage.get("prompt_tokens", 0), cached)
                     now, event = time.perf_counter(), json.loads(data)
                     if "error" in event:
                         return Served(times, event["error"]["message"])
+                    usage = event.get("usage") or usage
                     for choice in event["choices"]:
                         times += [now - due] * len(choice["logprobs"]["tokens"])
         except MkdError as error:
@@ -121,12 +135,16 @@ def summary(
     if not whole:
         raise MkdError(f"every request failed: {errors.most_common(1)[0][0]}")
     seconds, span = max(arrival.time + times[-1] for arrival, times in whole), arrivals[-1].time
+    prompt_tokens = sum(one.prompt_tokens for one in served)
     return {
         "rate": rate or ((len(arrivals) - 1) / span if span else None),
         "requests": len(arrivals),
         "errors": dict(errors),
         "requests_s": len(whole) / seconds,
         "output_tok_s": sum(len(times) for _, times in whole) / seconds,
+        "prefix_hit_rate": sum(one.cached_tokens for one in served) / prompt_tokens
+        if prompt_tokens
+        else None,
         "first_token_s": _percentiles([times[0] for _, times in whole]),
         "between_tokens_s": _percentiles([gap for _, times in whole for gap in np.diff(times)]),
     }

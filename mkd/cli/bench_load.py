@@ -41,13 +41,21 @@ def load(
         list[float] | None, typer.Option(help="Requests a second. May be repeated. [default: 0.1, 0.2, 0.4]")
     ] = None,
     requests: Annotated[
-        int | None, typer.Option(min=1, max=10**5, help="At each rate. [default: 32]")
+        int | None,
+        typer.Option(
+            min=1, max=10**5, help="At each rate, or a trace's first. [default: 32; all of a trace]"
+        ),
     ] = None,
     prompt_tokens: Annotated[int | None, typer.Option(min=1, max=2**20, help="[default: 256]")] = None,
     output_tokens: Annotated[int | None, typer.Option(min=1, help="[default: 32]")] = None,
     trace: Annotated[
-        Path | None, typer.Option(help="JSONL of time, output_tokens, and prompt or prompt_tokens.")
+        Path | None,
+        typer.Option(
+            help="JSONL in Mooncake's format, or of time, output_tokens, and prompt or prompt_tokens."
+        ),
     ] = None,
+    scale: Annotated[int, typer.Option(help="Divide a trace's lengths by this power of two, up to 128.")] = 1,
+    speed: Annotated[float, typer.Option(help="Divide a trace's times by this.")] = 1.0,
     vocab: Annotated[
         int | None,
         typer.Option(min=1, max=2**31, help="Random ids are below this. [default: all; 256 for a URL]"),
@@ -62,10 +70,14 @@ def load(
         raise OptionError(
             "--url measures a running server, so it takes no --model, --config, --backend or --random"
         )
-    if trace and (rate or requests or prompt_tokens or output_tokens):
-        raise OptionError("--trace gives the times and lengths, so it takes no --rate, --requests or lengths")
+    if trace and (rate or prompt_tokens or output_tokens):
+        raise OptionError("--trace gives the times and lengths, so it takes no --rate or lengths")
+    if not trace and (scale, speed) != (1, 1):
+        raise OptionError("--scale and --speed go with --trace")
+    speed = validate.number("--speed", speed, 1e-6, 1e9)
     rates = [validate.number("--rate", one, 1e-3, 1e6) for one in rate or (0.1, 0.2, 0.4)]
-    traced = arrivals.read_trace(trace) if trace else None
+    traced = arrivals.read_trace(trace)[:requests] if trace else []
+    arrivals.check_scale(traced, scale)
     if plot:
         check_plot(plot)
         with needing_extra("plots"):
@@ -85,9 +97,16 @@ def load(
 
     rows = []
     if traced:
-        due = arrivals.from_trace(traced, vocab, seed)
+        due = arrivals.from_trace(traced, vocab, seed, scale, speed)
         rows.append(summary(due, run(due)))
-        result["trace"] = str(trace)
+        result |= {"trace": str(trace), "scale": scale, "speed": speed}
+        if not url:
+            stats = llm.stats()
+            result["hit_tokens"] = {
+                "pool": stats.prefix_hit_tokens - stats.host_hit_tokens - stats.store_hit_tokens,
+                "host": stats.host_hit_tokens,
+                "store": stats.store_hit_tokens,
+            }
     else:
         lengths = {"prompt_tokens": prompt_tokens or 256, "output_tokens": output_tokens or 32}
         for one in rates:

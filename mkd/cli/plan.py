@@ -1,14 +1,25 @@
 """`mkd plan`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from mkd.cli.common import AsJson, Config, KvSharding, Prefill, Revision, engine_settings, given, print_json
+from mkd.cli.common import (
+    AsJson,
+    Config,
+    KvSharding,
+    Prefill,
+    Revision,
+    check_plot,
+    engine_settings,
+    given,
+    print_json,
+)
 from mkd.engine.options import Options
-from mkd.errors import OptionError
-from mkd.memory import planner, traffic
+from mkd.errors import OptionError, needing_extra
+from mkd.memory import cache_plan, planner, traffic
 from mkd.memory.gpus import GPUS
 
 
@@ -46,6 +57,14 @@ def plan(
     ] = None,
     prompt_tokens: Annotated[int | None, typer.Option(help="In each request of that traffic.")] = None,
     output_tokens: Annotated[int | None, typer.Option(help="In each reply.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="In Mooncake's format. Gives hits by cache size, and the traffic.")
+    ] = None,
+    host_kv_memory: Annotated[
+        str | None, typer.Option(help="Of each prefill replica, for that trace. [default: none]")
+    ] = None,
+    kv_store_size: Annotated[str | None, typer.Option(help="Of a store that they share.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw those hits to a PNG, PDF or SVG file.")] = None,
     first_token_seconds: Annotated[
         float | None, typer.Option(help="Its mean target. The default is 2.")
     ] = None,
@@ -65,8 +84,14 @@ def plan(
 ) -> None:
     """Work out bytes, resident tokens and speed from config.json alone, or size a deployment.
 
-    With --config, the file's model, precisions, mesh, kv_sharding and draft are the defaults.
+    With --config, the file's model, precisions, mesh, kv_sharding, draft and tiers are the defaults.
     """
+    if not trace and (host_kv_memory or kv_store_size or plot):
+        raise OptionError("--host-kv-memory, --kv-store-size and --plot go with --trace")
+    if plot:
+        check_plot(plot)
+        with needing_extra("plots"):
+            from mkd.memory.cache_figure import draw_hits
     name, settings = engine_settings(
         config, model=model, revision=revision, kv_sharding=kv_sharding, prefill=prefill, draft=draft
     )
@@ -96,15 +121,32 @@ def plan(
         prefill_tokens_per_second=prefill_tokens_per_second,
     )
     lacking = [name for name in ("requests_per_second", "prompt_tokens", "output_tokens") if name not in load]
-    if load and lacking:
+    if load and lacking and not trace:
         raise OptionError(f"sizing a deployment also needs --{' and --'.join(lacking).replace('_', '-')}")
-    if load and context is not None:
+    if (load or trace) and context is not None:
         raise OptionError("--context does not go with traffic, whose lengths are its own")
-    if prefill and not load:
+    if prefill and not (load or trace):
         raise OptionError("--prefill goes with --requests-per-second; to plan one phase, use --weights")
     precisions: dict[str, Any] = {"prefill": options.prefill, "decode": one_phase.precision}
-    result = traffic.plan_deployment(name, **precisions, **replica, **load) if load else one_phase
+    if not trace:
+        result = traffic.plan_deployment(name, **precisions, **replica, **load) if load else one_phase
+        if as_json:
+            print_json(result.to_dict())
+        else:
+            print(result)
+        return
+
+    load["trace"] = trace
+    tiers: dict[str, Any] = {"host_kv_memory": host_kv_memory or options.host_kv_memory}
+    tiers["kv_store_size"] = kv_store_size or options.kv_store_size
+    prefiller = {option: value for option, value in replica.items() if option != "kv_sharding"}
+    cache = cache_plan.plan_cache(name, trace, prefill=options.prefill, **prefiller, **tiers)
+    if plot:
+        draw_hits(cache).savefig(plot)
+    if not as_json:
+        print(cache, end="\n\n")  # first, since it stands even if no deployment meets the targets
+    deployment = traffic.plan_deployment(name, **precisions, **replica, **load, **tiers)
     if as_json:
-        print_json(result.to_dict())
+        print_json({"cache": cache.to_dict(), "deployment": deployment.to_dict()})
     else:
-        print(result)
+        print(deployment)

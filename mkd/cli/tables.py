@@ -87,10 +87,12 @@ def load(result: dict[str, Any]) -> str:
     ]
     header = ["arrivals/s", "served", "requests/s", "output tok/s", "first token s", "between tokens ms"]
     errors = [f"{count} failed: {error}" for row in result["rows"] for error, count in row["errors"].items()]
+    notes = ["Times are p50 / p95."]
+    if "trace" in result and (rate := result["rows"][0]["prefix_hit_rate"]) is not None:
+        by_tier = [f"{tokens:,} from the {tier}" for tier, tokens in result.get("hit_tokens", {}).items()]
+        notes.append(f"{rate:.1%} of prompt tokens hit" + (f": {', '.join(by_tier)}." if by_tier else "."))
     where = result.get("url") or _machine(result["machine"])
-    return "\n".join(
-        [table(header, rows), "", *errors, "Times are p50 / p95.", f"{result['model']}; {where}"]
-    )
+    return "\n".join([table(header, rows), "", *errors, *notes, f"{result['model']}; {where}"])
 
 
 def integrity(result: dict[str, Any]) -> str:

@@ -123,7 +123,7 @@ class Engine:
         )
         self._stages = self._scheduler.stages
         self._guard = Guard(self._scheduler)
-        self._replies = Replies(self._intake, self._stages, self._client and self._client.require_room)
+        self._replies = Replies(self._intake, self._stages, self._client)
         self._has_warned = False
 
     @property

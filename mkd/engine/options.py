@@ -51,10 +51,6 @@ def _one_line(name: str, given: Any) -> str:
     return given.strip()
 
 
-def _size_or_zero(name: str, given: Any) -> int:
-    return 0 if type(given) in (int, str) and given in (0, "0") else byte_size(name, given)
-
-
 def _store(name: str, given: Any) -> str:
     """A URL, or a folder's absolute path. The error leaves the value out, since it may hold a password."""
     wanted = f"{name} must be a folder, or a URL such as redis://127.0.0.1:6379"
@@ -91,7 +87,7 @@ class Options:
     prefill_budget: Annotated[Integer | None, integers(1, 2**24)] = None
     step_shapes: Annotated[str, checked_by(choice, ("auto", "few", "many"))] = "auto"
     prefix_cache: Flag = True
-    host_kv_memory: Annotated[int | None, checked_by(_size_or_zero)] = None
+    host_kv_memory: Annotated[int | None, checked_by(validate.byte_size_or_zero)] = None
     kv_store: Annotated[str | None, checked_by(_store)] = dataclasses.field(default=None, repr=False)
     kv_store_size: Annotated[int | None, checked_by(byte_size)] = None
     kv_store_timeout: Annotated[float, reals(0.01, 3600)] = 2.0

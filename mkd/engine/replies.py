@@ -6,10 +6,11 @@ That can be done before the next turn is asked for.
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from mkd.engine.intake import Intake
 from mkd.errors import RequestError
+from mkd.remote.client import PrefillClient
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
 from mkd.text.prompts import ReadPrompt
@@ -18,8 +19,8 @@ from mkd.text.prompts import ReadPrompt
 class Replies:
     """The latest replies to conversations, and the idle request that is prefilling one of them."""
 
-    def __init__(self, intake: Intake, stages: Stages, require_room: Callable[[int], None] | None) -> None:
-        self._intake, self._stages, self._require_room = intake, stages, require_room
+    def __init__(self, intake: Intake, stages: Stages, client: PrefillClient | None) -> None:
+        self._intake, self._stages, self._client = intake, stages, client
         self._ended: deque[Request] = deque(maxlen=stages.sizes.max_batch)
         self._current: Request | None = None
 
@@ -51,8 +52,8 @@ class Replies:
         end = (len(tokens) - sizes.drafts_on_device) // sizes.page_size * sizes.page_size
         if tokens[:end] == ended.prompt_token_ids[:end]:
             return None
-        if self._require_room:
-            self._require_room(end + 1)
+        if self._client:
+            self._client.require_room(end + 1)
         settings = {"max_tokens": 1, "seed": 0, "cache_salt": ended.settings.cache_salt}
         request = self._intake.request(ReadPrompt([*tokens, 0][: end + 1]), settings, affinity=ended.affinity)
         request.is_idle = True

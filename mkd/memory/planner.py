@@ -245,7 +245,7 @@ def plan(
         context=context,
         weight_bytes=_weight_bytes(alone),
         weight_bytes_per_gpu=_weight_bytes(replica),
-        kv_bytes_per_token=_token_bytes(alone),
+        kv_bytes_per_token=whole_token_bytes(replica),
         kv_bytes_per_token_per_gpu=_token_bytes(replica),
         kv_tokens=pages * PAGE_SIZE,
         concurrent_requests=requests,
@@ -276,6 +276,14 @@ def plan(
 def _weight_bytes(replica: Replica) -> int:
     return sum(
         byte_counts.weight_bytes(one.config, [one.precision], one.gpus, nominal=True)
+        for one in replica.models
+    )
+
+
+def whole_token_bytes(replica: Replica) -> int:
+    """Of one copy of a token's KV."""
+    return sum(
+        byte_counts.kv_bytes_per_token(one.config, one.precision, 1, 1, nominal=True)
         for one in replica.models
     )
 

@@ -121,9 +121,9 @@ class Scheduler:
     # The loop.
 
     def _prefill(self) -> None:
-        # Idle work takes the shortest steps, since a request that arrives must wait for the one under way.
-        chunk = self.sizes.prefill_widths[0] if self.stages.has_only_idle_work else self.sizes.prefill_chunk
-        spent = 0
+        chunk, spent = self.sizes.prefill_chunk, 0
+        if self.stages.has_only_idle_work:  # a request that arrives must wait for the step under way
+            chunk = min(chunk, self.sizes.prefill_widths[0])
         if self._tiers:
             self._tiers.begin_step()
         while True:

@@ -196,9 +196,9 @@ class Tiers:
                 landed.append((gap, Published(gap.id, page, checksum)))
         sound = [(gap, one) for gap, one in landed if bound_to(gap.id, one.checksum()) == pages[gap].checksum]
         self._stages.counts.damaged_pages += len(landed) - len(sound)
-        for gap, page in sound:
-            if self._prefixes.publish_restored(state, gap.entry, page):
-                self._saving.note_in_pool(page)
+        for gap, restored in sound:
+            if self._prefixes.publish_restored(state, gap.entry, restored):
+                self._saving.note_in_pool(restored)
         self._saving.settle()
         return len(sound) == len(landed)
 

@@ -78,8 +78,8 @@ class PageCopies:
             arrays.append(by_page.view(shape.dtype).reshape(self._batch, *shape.shape))
             start += _bytes_of(shape)
         stamps = np.zeros((self._batch, 2), np.uint32)
-        for row, page in zip(stamps, pages, strict=False):
-            row[:] = page.digest, page.length
+        for stamp, page in zip(stamps, pages, strict=False):
+            stamp[:] = page.digest, page.length
         self._meter.noting_compilations(lambda: cache.copy_in(group, arrays, stamps, leases))
 
     def _batches(self, pages: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
