@@ -34,8 +34,8 @@ SETTINGS = [{}, {"temperature": 1.0, "top_p": 0.9, "top_k": 40, "seed": -7}, {"f
 class Cluster:
     """`settings` is TOML for all three processes. Every output is compared with a single process's."""
 
-    def __init__(self, stack, model, settings):
-        self._stack, self._model, self._settings = stack, model, settings
+    def __init__(self, stack, model, settings, *prefill_flags):
+        self._stack, self._model, self._settings, self._flags = stack, model, settings, prefill_flags
         self.options = tomllib.loads(settings) | {"progress": False}
         self.servers = [self._start(0), self._start(0)]
         self.urls = [server.url for server in self.servers]
@@ -58,7 +58,7 @@ class Cluster:
 
     def _start(self, port):
         folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-        flags = "--role=prefill", f"--port={port}", f"--api-key={KEY}", "--warmup"
+        flags = "--role=prefill", f"--port={port}", f"--api-key={KEY}", "--warmup", *self._flags
         return self._stack.enter_context(serving(self._model, *flags, folder=folder, settings=self._settings))
 
     def restart(self, index):

@@ -188,10 +188,11 @@ def test_in_three_processes_every_request_is_right_or_clearly_refused_whatever_h
     """It is one test because starting the processes takes most of its time."""
     folder = model_copy("qwen2_mixed")  # which has two cache groups
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(stack, folder, SETTINGS)
+        cluster = Cluster(stack, folder, SETTINGS, f"--kv-store={tmp_path / 'store'}")
         check_features(cluster)
         check_refusals(cluster, folder, tmp_path)
         check_the_first_logits(cluster)
+        check_a_shared_store_and_idle_work(cluster)
         check_a_decode_server(cluster, folder, capsys)
         for trouble in TROUBLES:
             cluster.run_until_both_serve()
@@ -229,6 +230,22 @@ def check_features(cluster):
     sharded = cluster.decode_engine(mesh=2)
     local = mkd.Engine.load(llm.name, **cluster.options, mesh=2, prefill_mesh=1)
     assert sharded.generate(prompt, **LONG) == local.generate(prompt, **LONG)
+
+
+def check_a_shared_store_and_idle_work(cluster):
+    first, second = (cluster.decode_engine(prefill_urls=[url], prefill_replies=True) for url in cluster.urls)
+    prompt = random_prompt(77, 35)
+    wanted = first.generate(prompt, **LONG)
+    time.sleep(1)  # for the other process's writer
+    assert second.generate(prompt, **LONG) == wanted and second.stats().store_hit_tokens == 32
+
+    messages = [{"role": "user", "content": "Why?"}]
+    reply = first.wait(first.submit(messages, forced="x" * 30, max_tokens=30))
+    while first.has_idle_work:
+        first.step()
+    request = first.submit([*messages, reply.message, *messages], **LONG)
+    assert first.wait(request) == cluster.alone.generate(request.prompt_token_ids, **LONG)
+    assert request.cached_tokens == 32 and first.stats().idle_prefill_tokens == 33
 
 
 def check_the_first_logits(cluster):
@@ -307,6 +324,15 @@ def check_a_decode_server(cluster, folder, capsys):
         assert (
             reply.choices[0].logprobs.token_logprobs == cluster.alone.generate(prompt, max_tokens=6).logprobs
         )
+        for hint in (
+            {"extra_headers": {"x-session-affinity": "a"}},
+            {"extra_body": {"prompt_cache_key": "b"}},
+        ):
+            before = [cluster.prefilled_by(index) for index in range(2)]
+            for seed in range(6):  # with no hint, new prompts would take turns
+                prompt = random_prompt(seed + sum(map(int, before)), 90)
+                client.completions.create(model="tiny", prompt=prompt, max_tokens=1, **hint)
+            assert sorted(cluster.prefilled_by(index) - before[index] for index in range(2)) == [0, 6]
         body = json.dumps({"prompt": random_prompt(4, 20), "cache_salt": "damage everywhere"}).encode()
         status, text = server.call("/v1/completions", body, KEY)
         assert status == 503 and "no prefill process could serve this request (checksum)" in text

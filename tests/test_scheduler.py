@@ -169,6 +169,15 @@ def test_a_prompt_is_chunked_handed_off_and_decoded():
     assert (request.token_ids, request.finish_reason) == ([15, 30, 60], "length")
 
 
+def test_a_first_token_does_not_wait_for_a_long_handoff_and_decode_loses_no_turn():
+    scheduler, (first, long, third) = scheduler_with(
+        [1], [0] * 34, [2] * 34, chunk=34, pages=40, prefill_pages=40
+    )
+    scheduler.step()
+    assert scheduler.step() == [long] and (len(first.token_ids), len(long.token_ids)) == (2, 1)
+    assert scheduler.step() == [first, long] and not third.token_ids
+
+
 def test_short_prompts_share_a_step_and_the_second_reuses_the_firsts_page():
     scheduler, requests = scheduler_with([1, 2, 3], [1, 2, 4], new=2)
     assert steps(scheduler) == [

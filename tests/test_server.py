@@ -375,3 +375,29 @@ def test_the_harness_client_runs_against_it(server, llm):
     harness.tokenizer, harness.tokenized_requests = llm.tokenizer, True  # to score without transformers
     ((total, _),) = harness._loglikelihood_tokens([(None, [97], [98, 99])])
     assert total == pytest.approx(sum(llm.score([97], [98, 99]).logprobs))
+
+
+def test_an_idle_server_prefills_a_reply_and_takes_hints_that_change_nothing(server):
+    client, asked = server.client(), GREEDY | {"max_tokens": 24, "logit_bias": {"120": 100}}
+    before = server.metrics()
+    first = client.chat.completions.create(messages=HELLO, **asked, extra_body={"cache_salt": "idle"})
+    reply = first.choices[0].message
+    wait_until(
+        lambda: (
+            server.metrics()["mkd_idle_prefill_tokens_total"] >= before["mkd_idle_prefill_tokens_total"] + 24
+        )
+    )
+    wait_until(lambda: not server.metrics()["mkd_pages_in_use"])
+    second = client.chat.completions.create(
+        messages=[*HELLO, reply, *HELLO],
+        **asked | {"max_tokens": 2},
+        prompt_cache_key="a session",
+        extra_headers={"x-session-affinity": "a session"},
+        extra_body={"cache_salt": "idle"},
+    )
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens // 8 * 8 > 0
+    assert {
+        "mkd_host_hit_tokens_total",
+        "mkd_store_hit_tokens_total",
+        "mkd_damaged_pages_total",
+    } <= before.keys()

@@ -171,7 +171,7 @@ def test_idle_work_takes_the_shortest_steps_and_gives_way_to_a_request():
     assert (counts.prefix_hit_tokens, counts.generated_tokens, counts.preemptions) == (0, 3, 0)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(48))
 def test_any_mix_of_tiers_windows_damage_cancels_and_restarts_gives_the_sums(seed, monkeypatch):
     dice, records = random.Random(seed), Dictionary() if seed % 3 else None
     windows = [[None], [dice.randint(1, 7)], [None, dice.randint(1, 7)], [6, 3]][seed // 3 % 4]

@@ -17,12 +17,12 @@ from mkd.memory import planner
 from mkd.memory.cache_plan import HOW_HITS_ARE_COUNTED, CacheSizes
 from mkd.memory.gpus import GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
-from mkd.memory.trace import Hits, Traced, read_trace
+from mkd.memory.trace import BLOCK_TOKENS, Hits, Traced, read_trace
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
 from mkd.scheduler.sizes import LARGEST_BATCH
 
 _SPARE_DEVIATIONS = 2  # of a Poisson count of requests, which a decode replica has room for beyond its mean
-_LENGTHS_ESTIMATED = 64  # between which the time of a prompt is interpolated
+_LENGTHS_ESTIMATED = 24  # between which the time of a prompt is interpolated
 _MOST_REPLICAS = 2**40
 _ABOUT_EQUAL_REQUESTS = (
     "Requests arrive at random, have these lengths, share no prefix, and go to any replica alike."
@@ -134,7 +134,8 @@ def plan_deployment(
     prefiller, decoder = (planner.with_drafter(one, drafter) for one in (prefiller, decoder))
 
     _requests_that_fit("prefill", prefiller, memory_fraction, int(hits.prompt_tokens.max()))
-    lengths = np.unique([0, *np.linspace(1, hits.prompt_tokens.max(), _LENGTHS_ESTIMATED).round()])
+    ends = BLOCK_TOKENS if trace else prompt, hits.prompt_tokens.max()
+    lengths = np.unique([0, *np.geomspace(*ends, _LENGTHS_ESTIMATED).round()])
     if prefill_tokens_per_second is None:
         seconds = np.array([0, *(prefiller.prefill_seconds(int(length)) for length in lengths[1:])])
         source = "For GLM 5.2, prefill's estimate is three times the published speed."

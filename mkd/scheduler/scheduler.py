@@ -9,6 +9,9 @@ tokens on the device. A request that turns out to have ended has had one spare r
 A request whose next tokens are known, because they are forced or replayed, gets a decode step of its own
 that takes many of them. One request does so in each `step`, and the others go on a token at a time.
 
+A step that launches a long handoff returns before it decodes, so that the first token need not wait for that.
+The next step then only decodes.
+
 A row may also carry drafts. The step chooses after each, and a draft stands while it is what was chosen.
 """
 
@@ -43,6 +46,8 @@ from mkd.scheduler.work import (
 from mkd.text.cursor import DeadEnd
 from mkd.tiers.host import HostTier
 from mkd.tiers.store import Store
+
+_LONG_HANDOFF_PAGES = 16
 
 
 class Scheduler:
@@ -83,11 +88,15 @@ class Scheduler:
 
     def step(self) -> list[Request]:
         """Returns the requests that gained a token or ended in it."""
-        if self._remote:
-            self._prefill_elsewhere(self._remote)
-        else:
-            self._prefill()
-        self._decode()
+        is_second_half, self._is_decode_due = self._is_decode_due, False
+        if not is_second_half:
+            if self._remote:
+                self._prefill_elsewhere(self._remote)
+            else:
+                self._prefill()
+            self._is_decode_due = bool(self._changed) and any(map(_is_long, self._imports))
+        if not self._is_decode_due:
+            self._decode()
         if self._remote:
             self._remote.abandon_unwanted()
         changed, self._changed = list(self._changed.values()), {}
@@ -115,6 +124,7 @@ class Scheduler:
         self._prefill_in_flight: InFlight[Step] | None = None
         self._imports: list[InFlight[Import]] = []
         self._is_turn_of_the_shortest = False
+        self._is_decode_due = False  # the last `step` stopped short of it
         if self._remote:
             self._remote.abandon_unwanted()
 
@@ -480,3 +490,7 @@ class Scheduler:
         self.stages.evict(state)
         if self._drafting.drafter and not state.request.is_idle:
             self._drafting.drafter.note_ended(state.request)
+
+
+def _is_long(launched: InFlight[Import]) -> bool:
+    return max(map(len, launched.work.leases)) > _LONG_HANDOFF_PAGES

@@ -109,10 +109,11 @@ class DeviceCache:
         self, group: int, arrays: Sequence[np.ndarray], stamps: np.ndarray, leases: Sequence[Lease]
     ) -> None:
         """The reverse. Whatever goes wrong will show in the pages' checksums."""
-        mesh = self.weights.setup.mesh
-        placed = [place(array, mesh, PAGES_SPEC) for array in arrays]
-        placed += [place(column, mesh, PartitionSpec()) for column in stamps.T]
-        self.import_pages(self._handoffs[self.groups.index(group)].unflatten(placed), group, leases)
+        mesh, leaves = self.weights.setup.mesh, [*arrays, *stamps.T]
+        if mesh.is_multi_process:  # JAX would compare every process's copy, and raise if one were damaged
+            specs = [PAGES_SPEC] * len(arrays) + [PartitionSpec()] * 2
+            leaves = [place(leaf, mesh, spec) for leaf, spec in zip(leaves, specs, strict=True)]
+        self.import_pages(self._handoffs[self.groups.index(group)].unflatten(leaves), group, leases)
 
     def page_shapes(self, group: int) -> list[jax.ShapeDtypeStruct]:
         """Of one page of each of the group's arrays."""
