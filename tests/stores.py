@@ -18,7 +18,7 @@ class FolderStore:
         self.location = str(self.path)
 
     def names(self):
-        return sorted(path.name for path in self.path.glob("?" * 64))
+        return sorted(path.name for path in self.path.glob("*.mkd-page"))
 
     def get(self, name):
         return (self.path / name).read_bytes()

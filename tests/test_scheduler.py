@@ -170,10 +170,9 @@ def test_a_prompt_is_chunked_handed_off_and_decoded():
 
 
 def test_a_first_token_does_not_wait_for_a_long_handoff_and_decode_loses_no_turn():
-    scheduler, (first, long, third) = scheduler_with(
-        [1], [0] * 34, [2] * 34, chunk=34, pages=40, prefill_pages=40
-    )
+    scheduler, (first,) = scheduler_with([1], chunk=34, pages=40, prefill_pages=40)
     scheduler.step()
+    long, third = add(scheduler, [0] * 34), add(scheduler, [2] * 34)
     assert scheduler.step() == [long] and (len(first.token_ids), len(long.token_ids)) == (2, 1)
     assert scheduler.step() == [first, long] and not third.token_ids
 

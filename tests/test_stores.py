@@ -68,7 +68,7 @@ def test_another_users_folder_is_refused(tmp_path, monkeypatch):
 def test_writers_that_share_a_folder_keep_it_within_its_size_even_if_its_total_is_damaged(tmp_path):
     store, limit, seen = FolderStore(tmp_path), 200_000, []
     folders = [Folder(store.path, limit, 30) for _ in range(3)]
-    (store.path / "notes.txt").touch()
+    (store.path / name(7)).touch()  # someone else's, though it looks like a hash
 
     def write(number, folder):
         dice = random.Random(number)
@@ -84,7 +84,7 @@ def test_writers_that_share_a_folder_keep_it_within_its_size_even_if_its_total_i
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(seen) == 180 and 0.8 * limit < max(seen) <= limit and (store.path / "notes.txt").exists()
+    assert len(seen) == 180 and 0.8 * limit < max(seen) <= limit and (store.path / name(7)).exists()
 
 
 def test_a_folder_drops_the_least_recently_used_and_a_prefixs_tail_before_its_head(tmp_path):
@@ -95,7 +95,22 @@ def test_a_folder_drops_the_least_recently_used_and_a_prefixs_tail_before_its_he
     assert folder.touch([name(0), name(1), name(2), name(3), name(9)]) == [True] * 4 + [False]
     folder.write(name(5), b"kv")
     folder.write(name(6), b"kv")
-    assert store.names() == [name(number) for number in (0, 1, 2, 5, 6)]
+    assert store.names() == [f"{name(number)}.mkd-page" for number in (0, 1, 2, 5, 6)]
+
+
+def test_a_folder_keeps_its_size_until_it_is_given_another(tmp_path):
+    store, page = FolderStore(tmp_path), 4352
+    for limit, written, kept in (
+        (8192 + 9 * page, 8, 8),
+        (None, 1, 9),
+        (None, 1, 9),
+        (8192 + 2 * page, 0, 2),
+    ):
+        folder = Folder(store.path, limit, 1)
+        folder.make_room_for(2)
+        for _ in range(written):
+            folder.write(name(random.getrandbits(99)), b"kv")
+        assert len(store.names()) == kept
 
 
 def test_pages_are_left_out_of_a_store_that_has_fallen_behind(tmp_path, monkeypatch):

@@ -88,6 +88,16 @@ def test_a_drafters_pages_go_through_the_tiers_too(tmp_path):
     check_every_tier(tiny(folder, draft=draft, kv_store=tmp_path / "store", **HOST))
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int4", "int8", "float4_e2m1fn", "float8_e4m3fn", "complex64"])
+def test_a_checksum_takes_any_dtype_that_a_format_may_have(dtype):
+    pages = jax.numpy.asarray(np.array([[1, 0], [0, 1], [1, 1], [1, 0]]).astype(dtype))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("x",))
+    sums = jax.jit(page_checksums, static_argnums=3)(
+        [pages], np.ones((4, 3), np.uint32), np.arange(4), mesh
+    ).tolist()
+    assert sums[0] == sums[3] and len(set(sums)) == 3
+
+
 def test_a_checksum_sees_any_changed_value_any_swap_and_the_stamp_but_not_the_generation():
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("x",))
     values = np.random.default_rng(0).permutation(64).astype(np.uint8)
@@ -97,7 +107,7 @@ def test_a_checksum_sees_any_changed_value_any_swap_and_the_stamp_but_not_the_ge
     stamps = np.full((len(pages), 3), 5, np.uint32)
     stamps[1:4] += np.eye(3, dtype=np.uint32)
     arrays = [jax.numpy.asarray(half) for half in (pages[:, :32], pages[:, 32:].copy().view(np.float16))]
-    sums = page_checksums(arrays, stamps, np.arange(len(pages)), mesh).tolist()
+    sums = jax.jit(page_checksums, static_argnums=3)(arrays, stamps, np.arange(len(pages)), mesh).tolist()
     assert sums[0] == sums[1] and len(set(sums)) == len(pages) - 1
 
 
@@ -255,6 +265,7 @@ def test_host_memory_stays_within_its_size_and_outlasts_an_interrupt():
     ("options", "message"),
     [
         ({"host_kv_memory": "1KiB"}, "less than one page"),
+        ({"host_kv_memory": "999TiB"}, "this host has"),
         ({"host_kv_memory": "plenty"}, "host_kv_memory must be"),
         ({"host_kv_memory": "1GiB", "prefix_cache": False}, "prefix cache, which is off"),
         ({"kv_store": "store", "kv_store_size": "9KiB"}, "that one page takes"),
@@ -268,5 +279,5 @@ def test_host_memory_stays_within_its_size_and_outlasts_an_interrupt():
 )
 def test_tiers_that_could_not_work_are_refused(options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(mkd.OptionError, match=message):
+    with pytest.raises(mkd.MkdError, match=message):
         tiny(**options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
@@ -36,7 +37,15 @@ def carried_stamps(stamps: Array, pages: Array) -> Array:
 
 
 def _hashed(by_page: Array, salt: Array) -> Array:
-    bits = jnp.dtype(f"uint{8 * min(by_page.dtype.itemsize, 4)}")
-    words = lax.bitcast_convert_type(by_page, bits).reshape(len(by_page), -1).astype(jnp.uint32)
+    words = _as_words(by_page).reshape(len(by_page), -1)
     places = jnp.arange(words.shape[1], dtype=jnp.uint32) * jnp.uint32(_ODD) + salt
     return mix(words + places).sum(axis=1, dtype=jnp.uint32)
+
+
+def _as_words(values: Array) -> Array:
+    """Their bits, in any dtype that a user's format may have."""
+    if jnp.iscomplexobj(values):
+        values = jnp.stack([values.real, values.imag], axis=-1)
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        values = lax.bitcast_convert_type(values, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(values.dtype)}"))
+    return values.astype(jnp.uint32)

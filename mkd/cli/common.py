@@ -36,7 +36,9 @@ HostKvMemory = Annotated[
 KvStore = Annotated[
     str | None, typer.Option(help="A folder, or a redis:// or valkey:// URL, that keeps prompts' KV.")
 ]
-KvStoreSize = Annotated[str | None, typer.Option(help="The most that such a folder holds. [default: 16GiB]")]
+KvStoreSize = Annotated[
+    str | None, typer.Option(help="The most that such a folder holds. [default: as before, or 16GiB]")
+]
 PrefillReplies = Annotated[
     bool | None, typer.Option(help="When idle, prefill each reply for the next turn. [default: on]")
 ]

@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Sequence
 
 from mkd.engine.intake import Intake
-from mkd.errors import RequestError
+from mkd.errors import MkdError
 from mkd.remote.client import PrefillClient
 from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
-from mkd.text.prompts import ReadPrompt
 
 
 class Replies:
@@ -26,12 +25,12 @@ class Replies:
 
     @property
     def are_left(self) -> bool:
-        return bool(self._ended or (self._current and not self._current.finish_reason))
+        return bool(self._ended or (self._current and self._stages.state_of(self._current)))
 
     def start_one_if_idle(self) -> None:
         """The latest first. Rendering waits until now, since it takes time too."""
         while self._ended and not self._stages.live:
-            with contextlib.suppress(RequestError):  # the next turn would be refused as well
+            with contextlib.suppress(MkdError):  # the next turn would be refused as well
                 if request := self._request_after(self._ended.pop()):
                     self._current = request
                     self._stages.add(request)
@@ -55,6 +54,7 @@ class Replies:
         if self._client:
             self._client.require_room(end + 1)
         settings = {"max_tokens": 1, "seed": 0, "cache_salt": ended.settings.cache_salt}
-        request = self._intake.request(ReadPrompt([*tokens, 0][: end + 1]), settings, affinity=ended.affinity)
+        prompt = self._intake.prompts.read([*tokens, 0][: end + 1])
+        request = self._intake.request(prompt, settings, affinity=ended.affinity)
         request.is_idle = True
         return request

@@ -13,7 +13,7 @@ from mkd.engine.budget import host_memory
 from mkd.engine.describe import describe_phase
 from mkd.engine.model import Model
 from mkd.engine.options import Options
-from mkd.errors import MkdWarning, OptionError
+from mkd.errors import CapacityError, MkdWarning, OptionError
 from mkd.model.identity import has_built_in_backends
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.sizes import Sizes
@@ -25,18 +25,21 @@ from mkd.tiers.store import Records, Store
 from mkd.worker.page_copies import PageCopies
 from mkd.worker.workers import Workers
 
-_DEFAULT_STORE_SIZE = 16 << 30
 # By default: so much for each accelerator, but no more of the host's than leaves room for other processes.
 _HOST_BYTES_EACH, _HOST_FRACTION = 8 << 30, 1 / 8
 
 
+@jax_settings.standalone
 def open_records(options: Options, prefill: Setup) -> Records | None:
-    """Before any weight is loaded, so that a store which cannot be used is refused at once."""
+    """Before any weight is loaded, so that tiers which cannot be had are refused at once."""
     if options.role == "decode":
         if options.host_kv_memory or options.kv_store:
             message = "host_kv_memory and kv_store do nothing here; give them to the prefill processes"
-            warnings.warn(message, MkdWarning, stacklevel=4)
+            warnings.warn(message, MkdWarning, stacklevel=6)
         return None
+    if options.host_kv_memory and options.host_kv_memory > (whole := host_memory(prefill)):
+        asked = format_bytes(options.host_kv_memory)
+        raise CapacityError(f"host_kv_memory is {asked}, and this host has {format_bytes(whole)}")
     if not options.kv_store:
         return None
     if prefill.mesh.is_multi_process:
@@ -45,9 +48,7 @@ def open_records(options: Options, prefill: Setup) -> Records | None:
         )
     if "://" in options.kv_store:
         return RedisServer(options.kv_store, options.kv_store_timeout)
-    return Folder(
-        Path(options.kv_store), options.kv_store_size or _DEFAULT_STORE_SIZE, options.kv_store_timeout
-    )
+    return Folder(Path(options.kv_store), options.kv_store_size, options.kv_store_timeout)
 
 
 class Tiers:
@@ -75,7 +76,7 @@ class Tiers:
                 raise OptionError(f"host_kv_memory is {limit}, less than one page of {least}")
         if records:
             if isinstance(records, Folder):
-                records.require_room_for(record_size(max(pages.page_bytes)))
+                records.make_room_for(record_size(max(pages.page_bytes)))
             namespace = _namespace(model, options, drafter)
             self.store = Store(records, namespace, pages.page_bytes, options.kv_store_timeout)
         is_checked = options.prefix_cache and options.integrity == "full"

@@ -124,7 +124,7 @@ class Scheduler:
         self._prefill_in_flight: InFlight[Step] | None = None
         self._imports: list[InFlight[Import]] = []
         self._is_turn_of_the_shortest = False
-        self._is_decode_due = False  # the last `step` stopped short of it
+        self._is_decode_due: bool = False  # the last `step` stopped short of it
         if self._remote:
             self._remote.abandon_unwanted()
 

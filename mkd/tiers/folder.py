@@ -8,10 +8,10 @@ too low. When it reaches the limit the files are counted again, and the least re
 import contextlib
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
@@ -19,8 +19,9 @@ from mkd.base.arithmetic import round_up
 from mkd.base.validate import format_bytes
 from mkd.errors import OptionError
 
-_TOTAL, _LOCK, _PARTIAL = "mkd-kv-store", ".lock", ".partial"
-_RECORD = re.compile(r"[0-9a-f]{64}")
+DEFAULT_LIMIT = 16 << 30
+_TOTALS, _LOCK, _PARTIAL, _SUFFIX = "mkd-kv-store", ".mkd-lock", ".mkd-partial", ".mkd-page"
+_RECORD = re.compile(r"[0-9a-f]{64}" + re.escape(_SUFFIX))
 _BLOCK_BYTES, _DIRECTORY_ENTRY_BYTES = 4096, 256
 _OWN_BYTES = 2 * _BLOCK_BYTES  # the total, and an empty directory
 _KEPT_FRACTION = 0.9  # of the limit, so that the files are seldom counted
@@ -30,26 +31,35 @@ def bytes_on_disk(size: int) -> int:
     return round_up(size, _BLOCK_BYTES) + _DIRECTORY_ENTRY_BYTES
 
 
+class _Totals(NamedTuple):
+    used: int
+    limit: int  # as it was last given
+
+
 class Folder:
     """It removes no file but its own."""
 
-    def __init__(self, path: Path, limit: int, timeout: float) -> None:
-        self.place, self._path, self._room = str(path), path, limit - _OWN_BYTES
+    def __init__(self, path: Path, limit: int | None, timeout: float) -> None:
+        """With no `limit` it keeps the folder's last, so that a casual user does not empty a large one."""
+        self.place, self._path = str(path), path
         self._lock = filelock.FileLock(path / _LOCK, timeout, mode=0o600)
         try:
             self._refuse_other_uses()
-            with contextlib.suppress(filelock.Timeout), self._turn():
-                self._write_total(self._trim(to=sys.maxsize))  # the first write makes room, if it must
+            self._make_private()
+            (path / _TOTALS).touch(0o600)
+            totals = self._read_totals()
         except OSError as error:
-            if not (path / _TOTAL).exists():  # otherwise the disk may only be full, and can still be read
-                raise OptionError(f"cannot use {path} as kv_store: {error.strerror or error}") from None
+            raise OptionError(f"cannot use {path} as kv_store: {error.strerror or error}") from None
+        self._limit = limit or (totals.limit if totals else DEFAULT_LIMIT)
+        self._room = self._limit - _OWN_BYTES
 
-    def require_room_for(self, record_size: int) -> None:
-        if bytes_on_disk(record_size) > self._room:
-            limit, least = (
-                format_bytes(size + _OWN_BYTES) for size in (self._room, bytes_on_disk(record_size))
-            )
+    def make_room_for(self, record_size: int) -> None:
+        """Call it once, before any write."""
+        if (size := bytes_on_disk(record_size)) > self._room:
+            limit, least = format_bytes(self._limit), format_bytes(size + _OWN_BYTES)
             raise OptionError(f"kv_store_size is {limit}, less than the {least} that one page takes")
+        with contextlib.suppress(OSError), self._turn():  # a disk that is full or busy can still be read
+            self._write_total(self._trim(to=self._room))
 
     def touch(self, names: Sequence[str]) -> list[bool]:
         """Which of them are here. The first becomes the most recently used."""
@@ -57,7 +67,7 @@ class Folder:
         now, found = time.time_ns(), []
         for age, name in enumerate(names):
             try:
-                os.utime(self._path / name, ns=(now - age, now - age))
+                os.utime(self._file(name), ns=(now - age, now - age))
                 found.append(True)
             except FileNotFoundError:
                 found.append(False)
@@ -65,7 +75,7 @@ class Folder:
 
     def read(self, name: str, most: int) -> bytes | None:
         try:
-            with open(self._path / name, "rb") as file:
+            with open(self._file(name), "rb") as file:
                 return file.read(most)
         except FileNotFoundError:
             return None
@@ -73,22 +83,25 @@ class Folder:
     def write(self, name: str, record: bytes) -> None:
         size, partial = bytes_on_disk(len(record)), self._path / _PARTIAL
         with self._turn():
-            total = self._read_total()
+            total = totals.used if (totals := self._read_totals()) else None
             if total is None or total + size > self._room:
                 total = self._trim(to=min(int(self._room * _KEPT_FRACTION), self._room - size))
             self._write_total(total + size)
             try:
                 with open(partial, "wb", opener=_privately) as file:
                     file.write(record)
-                partial.replace(self._path / name)
+                partial.replace(self._file(name))
             finally:
                 partial.unlink(missing_ok=True)
+
+    def _file(self, name: str) -> Path:
+        return self._path / (name + _SUFFIX)
 
     def _refuse_other_uses(self) -> None:
         """It will be made private, which must not happen to someone's working folder."""
         names = os.listdir(self._path) if self._path.exists() else []
         others = [name for name in names if not (name.startswith(".") or _RECORD.fullmatch(name))]
-        if others and _TOTAL not in others:
+        if others and _TOTALS not in others:
             raise OptionError(f"kv_store needs a folder of its own, and {self._path} holds {min(others)!r}")
         if names and self._path.stat().st_uid != os.getuid():
             raise OptionError(f"cannot use {self._path} as kv_store: it belongs to another user")
@@ -108,14 +121,15 @@ class Folder:
         with self._lock:
             yield
 
-    def _read_total(self) -> int | None:
-        """It is written twice, so that damage shows."""
-        words = (self.read(_TOTAL, 100) or b"").split()
-        return int(words[0]) if len(words) == 2 and words[0] == words[1] and words[0].isdigit() else None
+    def _read_totals(self) -> _Totals | None:
+        """They are written twice, so that damage shows."""
+        with open(_privately(self._path / _TOTALS, os.O_RDONLY | os.O_CREAT), "rb") as file:
+            found = re.fullmatch(rb"(\d+) (\d+)\n\1 \2\n", file.read(100))
+        return _Totals(int(found[1]), int(found[2])) if found else None
 
-    def _write_total(self, total: int) -> None:
-        with open(_privately(self._path / _TOTAL, os.O_WRONLY | os.O_CREAT), "wb") as file:
-            file.write(b"%020d %020d\n" % (total, total))  # in place, which needs no free block
+    def _write_total(self, used: int) -> None:
+        with open(_privately(self._path / _TOTALS, os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.write(b"%020d %020d\n" % (used, self._limit) * 2)  # in place, which needs no free block
             file.truncate()
 
     def _trim(self, to: int) -> int:
