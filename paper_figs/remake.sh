@@ -20,6 +20,8 @@ speed() {
         --load 1x32 --load 8x32 --load 32x32 --load 1x512
 }
 drafts() { PYTHONPATH="$here/.." python -m paper_figs.drafts data "$LLAMA"; }
+tiers() { PYTHONPATH="$here/.." python -m paper_figs.tiers data "$LLAMA"; }
+trace_hits() { python "$here/trace_hits.py" data/mooncake_conversation_trace.jsonl; }
 varied_tokens() {
     mkd bench speed --json --ik-bench "$IK_VARIED/llama-batched-bench" --gguf "$LLAMA/Q5_K_M.gguf" --recipe $best \
         --load 8x32 --load 32x32
@@ -48,6 +50,7 @@ idle() { python "$here/idle.py"; }
 scoring() { python "$here/scoring.py" $small $model; }
 load() { python "$here/load.py" $small; }
 cluster() { (cd "$here/.." && python -m tests.cluster $small); }
+store_soak() { (cd "$here/.." && python -m tests.store_soak); }
 soak() { (cd "$here/.." && python -m tests.churn); }
 
 launches_granite() { mkd bench launches granite --whole --json; }

@@ -174,8 +174,12 @@ import json, pathlib, sys, jax
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from tests.models import tiny
-llm = tiny(pathlib.Path(sys.argv[3]), mesh=4)
+llm = tiny(pathlib.Path(sys.argv[3]), mesh=4, host_kv_memory="1MiB", prefill_kv_memory="24KiB")
 outputs = [llm.generate(list(range(12)), max_tokens=8, ignore_eos=True, temperature=t) for t in (0, 1)]
+for start in (1, 2):  # which push its page out of the pool
+    llm.generate(list(range(start, start + 95)), max_tokens=1)
+assert llm.generate(list(range(12)), max_tokens=8, ignore_eos=True) == outputs[0]
+assert llm.stats().host_hit_tokens == 8
 print(json.dumps([output.token_ids for output in outputs]))
 """
 
