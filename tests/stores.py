@@ -32,6 +32,8 @@ class FolderStore:
 
     def bytes_used(self):
         """As `du` counts, with any file that is half written."""
+        if not self.path.exists():
+            return 0
         sizes = [self.path.stat().st_size]
         for entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
