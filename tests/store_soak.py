@@ -173,7 +173,7 @@ def stall_writing_to(location):
         )
     else:
         records = Folder(Path(location), FOLDER_BYTES, TIMEOUT)
-        sender = mock.patch.object(Path, "replace", cut_and_stall)
+        sender = mock.patch("os.replace", cut_and_stall)
     with sender:
         records.write("0" * 64, bytes(3000))
 

@@ -90,12 +90,13 @@ class Folder:
             try:
                 with open(partial, "wb", opener=_privately) as file:
                     file.write(record)
-                partial.replace(self._file(name))
+                os.replace(partial, self._file(name))
             finally:
                 partial.unlink(missing_ok=True)
 
-    def _file(self, name: str) -> Path:
-        return self._path / (name + _SUFFIX)
+    def _file(self, name: str) -> str:
+        """Not a `Path`, which interns its name, and so in Python 3.12 never frees it."""
+        return os.path.join(self._path, name + _SUFFIX)
 
     def _refuse_other_uses(self) -> None:
         """It will be made private, which must not happen to someone's working folder."""
@@ -140,12 +141,13 @@ class Folder:
             if _RECORD.fullmatch(entry.name):
                 with contextlib.suppress(FileNotFoundError):
                     status = entry.stat(follow_symlinks=False)
-                    records.append((status.st_mtime_ns, bytes_on_disk(status.st_size), entry.name))
+                    records.append((status.st_mtime_ns, bytes_on_disk(status.st_size), entry.path))
         total = sum(size for _, size, _ in records)
-        for _, size, name in sorted(records):
+        for _, size, file in sorted(records):
             if total <= to:
                 break
-            (self._path / name).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(file)
             total -= size
         return total
 

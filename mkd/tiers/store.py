@@ -17,6 +17,7 @@ _log = logging.getLogger("mkd.store")
 REST_SECONDS = 5.0  # after a failure, before reads or writes are tried again
 MOST_UNWRITTEN_BYTES = 512 << 20  # later pages are left out of a store that has fallen so far behind
 _MOST_TOUCHES_WAITING = 1024
+_SECONDS_BETWEEN_WARNINGS = 60
 
 
 class Records(Protocol):
@@ -60,7 +61,7 @@ class Store:
         self._lock = threading.Lock()  # for the counts
         self._waiting_bytes = 0
         self._again_at = {"read": 0.0, "write": 0.0}
-        self._last_reported = ""
+        self._quiet_until = 0.0
         self._late: Call | None = None
 
     @property
@@ -140,13 +141,16 @@ class Store:
                 self._rest("write", str(error))
 
     def _rest(self, action: str, reason: str) -> None:
-        self._again_at[action] = time.monotonic() + REST_SECONDS
-        message = f"cannot {action} kv_store at {self.records.place}: {reason}"
+        now = time.monotonic()
+        self._again_at[action] = now + REST_SECONDS
         with self._lock:
             self.failures += 1
-            is_new, self._last_reported = message != self._last_reported, message
-        if is_new:
-            _log.warning("%s; prompts are computed instead", message)
+            if now < self._quiet_until:
+                return
+            self._quiet_until = now + _SECONDS_BETWEEN_WARNINGS
+        _log.warning(
+            "cannot %s kv_store at %s, so prompts will miss it: %s", action, self.records.place, reason
+        )
 
     def _name(self, page_id: PageId) -> str:
         return hashlib.sha256(self._namespace + page_id.key + str(page_id.group).encode()).hexdigest()
