@@ -19,13 +19,23 @@ from paper_figs import (
     pool_tables,
     quality_tables,
     speed_tables,
+    tier_tables,
 )
 
 ROOT = Path(__file__).parents[1]
 _TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MAKERS = {
     name: maker
-    for module in (speed_tables, quality_tables, pool_tables, kernel_tables, frontier, claims, estimates)
+    for module in (
+        speed_tables,
+        quality_tables,
+        pool_tables,
+        tier_tables,
+        kernel_tables,
+        frontier,
+        claims,
+        estimates,
+    )
     for name, maker in inspect.getmembers(module, inspect.isfunction)
     if maker.__module__ == module.__name__
 }

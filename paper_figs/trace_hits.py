@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mkd
 from mkd.bench import arrivals, machine, shapes
-from mkd.memory.trace import BLOCK_TOKENS, Hits, read_trace
+from mkd.memory.trace import BLOCK_TOKENS, TraceHits, read_trace
 
 SCALE, POOL_TOKENS = 64, 686_000
 CACHE_TOKENS = (POOL_TOKENS, 1_370_000, 11_000_000, 50_000_000, 200_000_000)  # the last drops nothing
@@ -17,7 +17,7 @@ def main(path: Path) -> None:
     """One request at a time. A page is one of the trace's blocks, and host memory has what the pool lacks."""
     trace, model = read_trace(path), mkd.Model.random(SHAPE)
     prompts = [one.prompt for one in arrivals.from_trace(trace, model.config.vocab, 0, SCALE)]
-    token_bytes, hits, rows = mkd.plan(SHAPE, kv="bf16").kv_bytes_per_token, Hits(trace), []
+    token_bytes, hits, rows = mkd.plan(SHAPE, kv="bf16").kv_bytes_per_token, TraceHits(trace), []
     for tokens in CACHE_TOKENS:
         llm = mkd.Engine.from_model(
             model,

@@ -17,7 +17,7 @@ _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 35_000
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--first-cases", action="store_true", help="one case of each test, and all emulated ones"
+        "--first-cases", action="store_true", help="one case of each test, and one emulated for each card"
     )
     parser.addoption(
         "--cards",
@@ -48,13 +48,20 @@ def _mark_later_cases_of_other_cards(items, cards):
             seen.add((item.function, card.args))
 
 
+def _emulated_card(item):
+    if not item.get_closest_marker("emulated"):
+        return None
+    card = item.get_closest_marker("other_card")
+    return card.args[0] if card else "h100"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     _mark_later_cases_of_other_cards(items, config.getoption("--cards").split(","))
     yield  # in which `-m` selects
     if config.getoption("--first-cases"):
-        firsts = {item.function: item for item in reversed(items) if not item.get_closest_marker("emulated")}
-        items[:] = [item for item in items if item.get_closest_marker("emulated") or item in firsts.values()]
+        firsts = {(item.function, _emulated_card(item)): item for item in reversed(items)}
+        items[:] = [item for item in items if item in firsts.values()]
     items.sort(key=_skips_optimisations)  # each change of mode drops JAX's caches
 
 

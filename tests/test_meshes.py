@@ -174,7 +174,7 @@ import json, pathlib, sys, jax
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from tests.models import tiny
-llm = tiny(pathlib.Path(sys.argv[3]), mesh=4, host_kv_memory="1MiB", prefill_kv_memory="24KiB")
+llm = tiny(pathlib.Path(sys.argv[3]), mesh=4, host_kv_memory="1MiB", prefill_kv_memory="6KiB")
 outputs = [llm.generate(list(range(12)), max_tokens=8, ignore_eos=True, temperature=t) for t in (0, 1)]
 for start in (1, 2):  # which push its page out of the pool
     llm.generate(list(range(start, start + 95)), max_tokens=1)

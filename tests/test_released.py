@@ -31,7 +31,7 @@ mkd.Engine.score(self, prompt, _, logits=False)
 mkd.Engine.tokenize(self, prompt)
 mkd.Engine.read(self, prompt, template=None, tools=None, tool_choice=None, response_format=None)
 mkd.Engine.read(self, prompt, parallel_tool_calls=None, hold_tool_calls=None)
-mkd.Engine.prepare(self, prompt, forced=..., unspoken=..., observe=..., group=...)
+mkd.Engine.prepare(self, prompt, forced=..., unspoken=..., observe=..., group=..., affinity=...)
 mkd.Engine.submit(self, prompt)
 mkd.Engine.as_finished(self, requests)
 mkd.Engine.wait(self, request)
@@ -65,6 +65,8 @@ mkd.quantize(model, out, prefill=..., decode=..., calibrate=...)
 mkd.export(model, out)
 mkd.plan(_, device=..., gpus=..., weights=..., rest=..., kv=..., overrides=..., kv_sharding=...)
 mkd.plan_deployment(_, requests_per_second=..., prompt_tokens=..., output_tokens=..., gpus=...)
+mkd.plan_deployment(_, trace=..., host_kv_memory=..., kv_store_size=...)
+mkd.plan_cache(model, trace)
 mkd.Gpu(name=..., memory=..., bandwidth_tb_s=..., bf16_tflops=..., fp8_tflops=..., link_gb_s=...)
 mkd.faults.inject(_, _, _)
 mkd.evaluate.text(model, file, recipes)
@@ -96,11 +98,11 @@ pallas_kernels.selected_attention(_, pages, slots, counts, scale=..., value_widt
 NAMES = {
     "mkd": """
         CapacityError CheckpointError Completion DeploymentPlan Event FAULT_KINDS Fault Inspection MkdError
-        MkdWarning OptionError PageFault Plan Request RequestError Sampler Score Stats ToolCall
+        MkdWarning OptionError PageFault Plan Request RequestError Sampler Score Stats ToolCall CachePlan
     """,
     "mkd.Engine": """
         model options sizes prefill_weights decode_weights queue_room step step_events warmup stats pages
-        describe
+        describe flush has_idle_work
     """,
     "mkd.Model": "config recipe tokenizer identity prefill_weights decode_weights",
     "mkd.Completion": """
@@ -109,7 +111,11 @@ NAMES = {
     """,
     "mkd.Event": "request token_ids logprobs text reasoning_content tool_calls observations finish_reason",
     "mkd.Score": "token_ids logprobs logits",
-    "mkd.Stats": "prefix_hit_tokens preemptions faults failed_prefills saturated_values underflowed_values",
+    "mkd.Stats": """
+        prefix_hit_tokens preemptions faults failed_prefills saturated_values underflowed_values
+        host_hit_tokens store_hit_tokens host_kv_bytes damaged_pages store_failures unstored_pages
+        idle_prefill_tokens
+    """,
     "mkd.Fault": "kind stage page expected found",
     "mkd.ToolCall": "id name arguments",
     "mkd.Inspection": "tokens phases logits hidden experts shares kv",
@@ -132,7 +138,9 @@ BACKEND_PARTS = """
 OPTIONS = {
     **dict.fromkeys(["prefill", "decode", "kv_memory", "prefill_kv_memory", "max_context", "prefill_chunk"]),
     **dict.fromkeys(["prefill_budget", "mesh", "prefill_mesh", "kv_sharding", "prefill_api_key", "revision"]),
-    **dict.fromkeys(["draft", "draft_tokens"]),
+    **dict.fromkeys(["draft", "draft_tokens", "host_kv_memory", "kv_store", "kv_store_size"]),
+    "kv_store_timeout": 2,
+    "prefill_replies": False,
     "max_batch": 64,
     "max_queue": 4096,
     "page_size": 64,
@@ -167,11 +175,11 @@ SETTINGS = {
 
 FLAGS = {
     "generate": "--model -m --raw --input --output --resume --config --prefill --decode --backend --json",
-    "chat": "--config --draft --draft-tokens",
+    "chat": "--config --draft --draft-tokens --no-prefill-replies",
     "plan": """
         --device --gpus --weights --rest --kv --override --memory-fraction --kv-sharding --prefill --config
         --requests-per-second --prompt-tokens --output-tokens --first-token-seconds --token-seconds
-        --prefill-tokens-per-second --draft --json
+        --prefill-tokens-per-second --draft --json --trace --host-kv-memory --kv-store-size --plot
     """,
     "quantize": """
         --config --prefill --decode --calibrate --calibration-tokens --calibration-steps --draft --json
@@ -183,7 +191,8 @@ FLAGS = {
     """,
     "serve": """
         --host --port --api-key --name --max-body --max-reply --client-timeout --no-model-defaults
-        --drain-seconds --no-warmup --config --max-queue --role --prefill-url
+        --drain-seconds --no-warmup --config --max-queue --role --prefill-url --host-kv-memory --kv-store
+        --kv-store-size --no-prefill-replies
     """,
     "bench speed": """
         --model -m --config --decode --prefill --recipe --backend --load --llama-bench --ik-bench --gguf
@@ -193,7 +202,10 @@ FLAGS = {
     "bench weights": "--config --json",
     "bench integrity": "--config --json",
     "bench serve": "--config --json",
-    "bench load": "--config --url --api-key --rate --prompt-tokens --output-tokens --trace --plot --json",
+    "bench load": """
+        --config --url --api-key --rate --prompt-tokens --output-tokens --trace --plot --json --scale --speed
+        --requests
+    """,
     "bench kernels": "--rehearse --output --json",
     "bench launches": "--rows --gpus --decode --kv-sharding --backend --whole --list --json",
 }

@@ -117,11 +117,30 @@ def test_decoding_goes_on_while_another_request_waits_for_the_store_and_then_giv
     while not (decoding.finish_reason and scheduler.stages.prefilling):
         scheduler.step()
     assert not waiting.token_ids
-    scheduler._tiers._searches[scheduler.stages.state_of(waiting)].seconds_left = 0
+    scheduler._tiers._searches[scheduler.stages.state_of(waiting)].reader.seconds_left = 0
     steps(scheduler)
     assert (waiting.token_ids, waiting.cached_tokens, store.failures) == (sums(waiting), 0, 1)
     assert not store.may_read
     records.may_answer.set()
+
+
+def test_waiting_for_a_turn_to_read_counts_as_waiting_for_the_store(monkeypatch):
+    records = Dictionary()
+    first, _, store = tiered(records=records)
+    for token in (1, 2):
+        run(first, [token] * 9)
+    store.flush()
+    monkeypatch.setattr(tiers_module, "_MOST_READS", 1)
+    scheduler, _, store = tiered(records=records)
+    records.may_answer.clear()
+    requests = [add(scheduler, [token] * 9) for token in (1, 2)]
+    while len(scheduler.stages.prefilling) < 2:
+        scheduler.step()
+    (waiting,) = (reader for reader in scheduler._tiers._readers() if not reader.is_reading)
+    waiting.seconds_left = 1e-9
+    records.may_answer.set()
+    steps(scheduler)
+    assert sorted(request.cached_tokens for request in requests) == [0, 8] and not store.failures
 
 
 def test_a_long_prefix_comes_back_over_several_steps_and_a_twin_waits_to_share_it(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import mkd
 from mkd.bench import arrivals, shapes
 from mkd.cli import main
-from mkd.memory.trace import Hits, read_trace
+from mkd.memory.trace import TraceHits, read_trace
 from tests.models import TINY
 from tests.serving import SETTINGS
 
@@ -51,7 +51,7 @@ def by_a_plain_lru(rows, blocks):
 @pytest.mark.parametrize("seed", range(5))
 def test_one_pass_gives_what_a_cache_of_each_size_would_hit(seed, tmp_path):
     rows = conversations(200, seed)
-    hits = Hits(read_trace(saved(rows[::-1], tmp_path)))
+    hits = TraceHits(read_trace(saved(rows[::-1], tmp_path)))
     rates = [hits.rate(512 * blocks) for blocks in (0, 1, 7, 30, 9999)]
     assert rates == pytest.approx([by_a_plain_lru(rows, blocks) for blocks in (0, 1, 7, 30, 9999)])
     assert rates[1] < rates[2] < rates[3] < rates[4] == hits.rate(hits.distinct_tokens)

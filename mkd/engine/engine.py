@@ -20,7 +20,7 @@ from mkd.engine.intake import Intake
 from mkd.engine.model import Model, load_model, setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.page_map import PageMap, page_map
-from mkd.engine.replies import Replies
+from mkd.engine.replies import ReplyPrefill
 from mkd.engine.reports import Score, Stats, range_warning, stats
 from mkd.errors import CapacityError, MkdWarning, OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
@@ -123,7 +123,7 @@ class Engine:
         )
         self._stages = self._scheduler.stages
         self._guard = Guard(self._scheduler)
-        self._replies = Replies(self._intake, self._stages, self._client)
+        self._replies = ReplyPrefill(self._intake, self._stages, self._client)
         self._has_warned = False
 
     @property

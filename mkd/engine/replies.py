@@ -15,7 +15,7 @@ from mkd.scheduler.request import Request
 from mkd.scheduler.stages import Stages
 
 
-class Replies:
+class ReplyPrefill:
     """The latest replies to conversations, and the idle request that is prefilling one of them."""
 
     def __init__(self, intake: Intake, stages: Stages, client: PrefillClient | None) -> None:

@@ -14,7 +14,7 @@ from mkd.config import Precision, parse_precision
 from mkd.memory import planner
 from mkd.memory.gpus import GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
-from mkd.memory.trace import BLOCK_TOKENS, Hits, read_trace
+from mkd.memory.trace import BLOCK_TOKENS, TraceHits, read_trace
 
 HOW_HITS_ARE_COUNTED = (
     f"Requests come one at a time to a cache of whole blocks of {BLOCK_TOKENS} tokens, which starts empty "
@@ -104,7 +104,7 @@ def plan_cache(
     precision = parse_precision("prefill", prefill or subject.precisions[0])
     replica = planner.with_drafter(Replica(subject.config, precision, gpu, gpus), drafter)
     sizes = CacheSizes.of(replica, memory_fraction, host_kv_memory, kv_store_size)
-    hits = Hits(read_trace(trace))
+    hits = TraceHits(read_trace(trace))
 
     tiers = {"the prefill pool": sizes.pool}
     if sizes.host:

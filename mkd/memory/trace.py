@@ -60,7 +60,7 @@ def read_trace(path: str | os.PathLike[str]) -> list[Traced]:
     return sorted(read_all(Path(path), traced), key=lambda request: request.time)
 
 
-class Hits:
+class TraceHits:
     """What every size of cache would find, if requests came one at a time and it kept whole blocks.
 
     It drops the least recently used, and of one prompt the last block first. Such a cache holds whatever a

@@ -17,7 +17,7 @@ from mkd.memory import planner
 from mkd.memory.cache_plan import HOW_HITS_ARE_COUNTED, CacheSizes
 from mkd.memory.gpus import GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
-from mkd.memory.trace import BLOCK_TOKENS, Hits, Traced, read_trace
+from mkd.memory.trace import BLOCK_TOKENS, Traced, TraceHits, read_trace
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
 from mkd.scheduler.sizes import LARGEST_BATCH
 
@@ -124,7 +124,7 @@ def plan_deployment(
         raise OptionError(
             f"the trace has a request of {longest:,} tokens, and the model {config.max_positions:,} positions"
         )
-    outputs, hits = [one.output_tokens for one in requests], Hits(requests)
+    outputs, hits = [one.output_tokens for one in requests], TraceHits(requests)
     # A request is in a decode step once for each token that it makes.
     prompt, output = round(np.average(hits.prompt_tokens, weights=outputs)), round(np.mean(outputs))
     ways = token_ways(config, gpus, validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS))

@@ -16,7 +16,7 @@ from mkd.scheduler.work import PageAccess
 from mkd.tiers.page import PageId
 
 
-class Published(NamedTuple):
+class CachedPage(NamedTuple):
     """A page of a pool, as it was when it became fit to share."""
 
     id: PageId
@@ -34,10 +34,10 @@ class Prefixes:
         self._stages, self._access, self._fail = stages, access, fail
         self._checksums: dict[tuple[Phase, int, int], Callable[[], int]] = {}  # by cache group and page
 
-    def publish(self, state: RequestState, start: int, end: int) -> list[Published]:
+    def publish(self, state: RequestState, start: int, end: int) -> list[CachedPage]:
         """Offer the prompt's pages filled between these tokens. Pages that decode wrote have no key."""
         assert state.holding
-        keys, size, published = state.prefix_keys, self._stages.sizes.page_size, list[Published]()
+        keys, size, published = state.prefix_keys, self._stages.sizes.page_size, list[CachedPage]()
         phase = self._phase_of(state.holding.pool)
         for group, held in enumerate(state.holding.groups):
             entries = range(max(start // size, held.first), min(end // size, len(keys)))
@@ -47,10 +47,10 @@ class Prefixes:
                 checksums = self._access.checksums(phase, group, pages)
                 for entry, page, checksum in zip(new, pages, checksums, strict=True):
                     self._checksums[phase, group, page] = checksum
-                    published.append(Published(PageId(group, keys[entry]), page, checksum))
+                    published.append(CachedPage(PageId(group, keys[entry]), page, checksum))
         return published
 
-    def publish_restored(self, state: RequestState, entry: int, restored: Published) -> bool:
+    def publish_restored(self, state: RequestState, entry: int, restored: CachedPage) -> bool:
         """A page that has come back to the prefill pool, with the checksum that it has passed."""
         assert state.holding
         held = state.holding.groups[restored.id.group]

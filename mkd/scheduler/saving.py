@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 from mkd.base.threads import Lane
-from mkd.scheduler.prefixes import Published
+from mkd.scheduler.prefixes import CachedPage
 from mkd.scheduler.stages import Counts
 from mkd.scheduler.work import PageAccess
 from mkd.tiers.host import HostTier
@@ -32,14 +32,14 @@ class Saving:
 
     def reset(self) -> None:
         """The pool has been lost."""
-        self._by_id: dict[PageId, Published] = {}
-        self._by_page: dict[tuple[int, int], Published] = {}  # by cache group and page
-        self._to_host: list[tuple[list[Published], _Copy]] = []
+        self._by_id: dict[PageId, CachedPage] = {}
+        self._by_page: dict[tuple[int, int], CachedPage] = {}  # by cache group and page
+        self._to_host: list[tuple[list[CachedPage], _Copy]] = []
         self._to_store: list[_Copy] = []
         if self._host:
             self._host.recount()
 
-    def note_made(self, pages: Sequence[Published]) -> None:
+    def note_made(self, pages: Sequence[CachedPage]) -> None:
         self.settle()  # so that no more than a step's copies lie on the device
         for page in pages:
             self.note_in_pool(page)
@@ -48,7 +48,7 @@ class Saving:
                 self._to_store.append(self._copy(same_group, [page.checksum for page in same_group]))
                 self._store.write([page.id for page in same_group], self._to_store[-1])
 
-    def note_in_pool(self, page: Published) -> None:
+    def note_in_pool(self, page: CachedPage) -> None:
         if self._host:
             self.forget([page.id])
             self._by_id[page.id] = self._by_page[page.id.group, page.page] = page
@@ -84,7 +84,7 @@ class Saving:
             self._host.take(page_id)
             self._drop(page_id)
 
-    def _start_leaving(self, pages: list[Published]) -> None:
+    def _start_leaving(self, pages: list[CachedPage]) -> None:
         if pages:
             for page in pages:
                 self._drop(page.id)
@@ -95,7 +95,7 @@ class Saving:
         if page := self._by_id.pop(page_id, None):
             del self._by_page[page_id.group, page.page]
 
-    def _copy(self, pages: Sequence[Published], checksums: Sequence[Callable[[], int]]) -> _Copy:
+    def _copy(self, pages: Sequence[CachedPage], checksums: Sequence[Callable[[], int]]) -> _Copy:
         copied = self._access.copy_out(pages[0].id.group, [page.page for page in pages])
 
         def with_checksums() -> list[SavedPage | None]:
@@ -107,6 +107,6 @@ class Saving:
         return self._copier.run(with_checksums)
 
 
-def _by_group(pages: Iterable[Published]) -> list[list[Published]]:
+def _by_group(pages: Iterable[CachedPage]) -> list[list[CachedPage]]:
     in_order = sorted(pages, key=lambda page: page.id.group)
     return [list(same) for _, same in itertools.groupby(in_order, key=lambda page: page.id.group)]

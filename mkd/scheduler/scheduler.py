@@ -28,7 +28,7 @@ from mkd.scheduler.request import Request
 from mkd.scheduler.sizes import FEWEST_KNOWN_TOKENS, Sizes
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
-from mkd.scheduler.tiers import Tiers
+from mkd.scheduler.tiers import Tiering
 from mkd.scheduler.work import (
     Device,
     Fetch,
@@ -78,12 +78,13 @@ class Scheduler:
         self._drafting = drafting or Drafting(sizes)
         self._prefixes = Prefixes(self.stages, pages, self._fail)
         self._tiers = (
-            Tiers(self.stages, self._prefixes, pages, host, store) if pages and (host or store) else None
+            Tiering(self.stages, self._prefixes, pages, host, store) if pages and (host or store) else None
         )
         self._remote = RemotePrefill(self.stages, self._prefixes, fetch, self._steering) if fetch else None
         self._replay_faults, self._check_receipts = replay_faults, check_receipts
         self._overlap, self._prefill_runs_beside = overlap, overlap and prefill_is_apart
         self._changed: dict[int, Request] = {}  # gained a token or ended, and not yet returned by a step
+        self._is_decode_due = False  # the last `step` stopped short of it
         self._forget_work_in_flight()
 
     def step(self) -> list[Request]:
@@ -124,7 +125,7 @@ class Scheduler:
         self._prefill_in_flight: InFlight[Step] | None = None
         self._imports: list[InFlight[Import]] = []
         self._is_turn_of_the_shortest = False
-        self._is_decode_due: bool = False  # the last `step` stopped short of it
+        self._is_decode_due = False
         if self._remote:
             self._remote.abandon_unwanted()
 

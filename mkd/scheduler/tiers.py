@@ -8,17 +8,18 @@ of the queue. The pages before that one have been published by then, so it start
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from mkd.scheduler.pool import Hits
-from mkd.scheduler.prefixes import Prefixes, Published
+from mkd.scheduler.pool import Hits, first_miss
+from mkd.scheduler.prefixes import CachedPage, Prefixes
 from mkd.scheduler.saving import Saving
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Hit, PageAccess, Row
 from mkd.tiers.host import HostTier
 from mkd.tiers.page import PageId, SavedPage, bound_to
-from mkd.tiers.store import Call, Store
+from mkd.tiers.reader import Reader
+from mkd.tiers.store import Store
 
 _BYTES_A_STEP = 256 << 20  # which take about as long as a chunk of prefill
 _BYTES_A_READ, _MOST_READS = 64 << 20, 4
@@ -40,16 +41,12 @@ class _Gap(NamedTuple):
 class _Search:
     """One request's dealings with the tiers, until its prefill begins."""
 
-    seconds_left: float  # that it may yet wait for the store
-    stored: set[PageId] | None = None  # once the store has said
-    call: Call[Any] | None = None
+    reader: Reader | None
     gaps: list[_Gap] = field(default_factory=list)  # in order
-    wanted: list[PageId] = field(default_factory=list)  # by that call, if it reads
-    arrived: dict[PageId, SavedPage] = field(default_factory=dict)
     restored: dict[int, set[Tier]] = field(default_factory=dict)  # by entry
 
 
-class Tiers:
+class Tiering:
     """The scheduler's side of host memory and the store. It has at least one of them."""
 
     def __init__(
@@ -77,12 +74,12 @@ class Tiers:
         for state, search in list(self._searches.items()):
             if state.request.finish_reason:
                 del self._searches[state]
-            elif search.gaps and not state.holding:  # it was preempted, and must not keep others from reading
-                search.gaps, search.call, search.arrived = [], None, {}
+            elif search.reader and not state.holding:  # preempted, it must not keep others from reading
+                search.reader.drop_pages()
 
     def wait_briefly(self) -> None:
-        calls = [search.call.answer for search in self._searches.values() if search.call]
-        futures.wait(calls, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        answers = filter(None, (reader.awaited for reader in self._readers()))
+        futures.wait(list(answers), _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     # On the way out.
 
@@ -95,7 +92,7 @@ class Tiers:
                 pages += memoryview(row.pages[group]).cast("I")[entries]
             self._saving.before_writing(group, pages)
 
-    def after_prefill(self, state: RequestState, made: Sequence[Published], is_whole: bool) -> None:
+    def after_prefill(self, state: RequestState, made: Sequence[CachedPage], is_whole: bool) -> None:
         self._saving.note_made(made)
         if self._store and is_whole and state.prefix_keys:
             self._store.touch(self._ids(state.prefix_keys))
@@ -110,34 +107,33 @@ class Tiers:
 
     def hits(self, state: RequestState) -> Hits | None:
         """None until the store has said what it has."""
-        pool, keys, host = self._stages.prefill_pool, state.reusable_keys, self._host
-        search = self._searches.setdefault(state, _Search(self._store.timeout if self._store else 0))
-        self._saving.hurry(one for one in self._ids(keys) if pool.allocators[one.group].find(one.key) is None)
+        if state not in self._searches:
+            # After a fault no tier is trusted. The store's pages are written over.
+            reader = Reader(self._store) if self._store and not state.request.faults else None
+            self._searches[state] = _Search(reader)
+        pool, keys, reader = self._stages.prefill_pool, state.reusable_keys, self._searches[state].reader
+        page_ids = self._ids(keys)
+        self._saving.hurry(one for one in page_ids if pool.allocators[one.group].find(one.key) is None)
 
         def is_kept(group: int, key: bytes) -> bool:
-            return (group, key) in (search.stored or ()) or bool(host and PageId(group, key) in host)
+            return self._is_in_host(PageId(group, key)) or bool(reader and (group, key) in reader.offered)
 
         hits = pool.longest_prefix(keys, is_kept)
-        # After a fault nothing is trusted, and the store is written over.
-        if search.stored is not None or hits[0].stop == len(keys) or state.request.faults:
+        if not reader or first_miss(hits) == len(keys):
             return hits
-        if not search.call and self._store and self._store.may_read:
-            search.call = self._store.look_up(self._ids(keys))
-        if search.call and self._is_pending(search):
-            return None
-        search.stored = self._answer(search) or set()
-        return pool.longest_prefix(keys, is_kept)
+        return pool.longest_prefix(keys, is_kept) if reader.look_up(page_ids) else None
 
     def begin(self, state: RequestState) -> None:
         """It has just been admitted."""
         assert state.holding
         search, keys = self._searches[state], state.prefix_keys
-        search.call, search.arrived = None, {}
         search.gaps = sorted(
             _Gap(entry, PageId(group, keys[entry]))
             for group, held in enumerate(state.holding.groups)
             for entry in held.unfilled
         )
+        if search.reader:
+            search.reader.drop_pages()
         if self._host:
             for gap in reversed(search.gaps):  # or the pages that it displaces could push them out
                 self._host.touch(gap.id)
@@ -146,54 +142,74 @@ class Tiers:
         """Go on filling its pages. None until they are all there, and if it has gone back to the queue."""
         search = self._searches[state]
         while search.gaps:
-            if not self._take_arrivals(search) or self._bytes_left <= 0:
+            if self._bytes_left <= 0 or not self._collect(search):
                 return None
             pages = self._next_pages(search)
-            if pages and self._fill(state, search, pages):
-                continue
-            if not pages and search.stored and search.gaps[0].id in search.stored:
-                if self._start_reading(search):
-                    continue
-                if search.stored:  # it waits for its turn
-                    return None
-            self._stages.evict(state)
-            return None
+            self._read_ahead(search)
+            if not pages and search.reader and search.gaps[0].id in search.reader.offered:
+                return None  # it is being read, or waits for its turn
+            if not (pages and self._fill(state, pages)):
+                self._stages.evict(state)
+                return None
         del self._searches[state]
         return self._hit(state, search)
+
+    def _collect(self, search: _Search) -> bool:
+        """False while a read is under way."""
+        if not (reader := search.reader) or not reader.is_reading:
+            return True
+        if reader.is_pending():
+            return False
+        before = reader.seconds_left
+        self._stages.counts.damaged_pages += reader.collect()
+        for other in self._searches.values():  # those that wait for a turn are waiting for the store too
+            if other is not search and other.gaps and other.reader and not other.reader.is_reading:
+                other.reader.seconds_left -= (before - reader.seconds_left) / _MOST_READS
+        return True
 
     def _next_pages(self, search: _Search) -> dict[_Gap, SavedPage]:
         """Those at the head of its gaps that are at hand."""
         pages, size = {}, 0
         for gap in search.gaps:
-            from_host = self._host.take(gap.id) if self._host else None
-            if not (page := from_host or search.arrived.pop(gap.id, None)):
+            from_store = search.reader.take(gap.id) if search.reader else None
+            if not (page := from_store or (self._host.take(gap.id) if self._host else None)):
                 break
             pages[gap] = page
-            if not from_host and search.stored:
-                search.stored.discard(gap.id)  # so that it is not asked for again if it proves damaged
-            search.restored.setdefault(gap.entry, set()).add("host" if from_host else "store")
+            search.restored.setdefault(gap.entry, set()).add("store" if from_store else "host")
             if (size := size + page.data.nbytes) >= min(_BYTES_A_COPY, self._bytes_left):
                 break
         self._bytes_left -= size
         del search.gaps[: len(pages)]
         return pages
 
-    def _fill(self, state: RequestState, search: _Search, pages: dict[_Gap, SavedPage]) -> bool:
+    def _read_ahead(self, search: _Search) -> None:
+        reader = search.reader
+        if not reader or reader.is_reading:
+            return
+        if reader.seconds_left > 0 and sum(other.is_reading for other in self._readers()) >= _MOST_READS:
+            return
+        wanted, size = [], 0
+        for gap in search.gaps:
+            if gap.id in reader.offered and not self._is_in_host(gap.id):
+                wanted.append(gap.id)
+                if (size := size + self._access.page_bytes[gap.id.group]) >= _BYTES_A_READ:
+                    break
+        if wanted:
+            reader.start_reading(wanted)
+
+    def _fill(self, state: RequestState, pages: dict[_Gap, SavedPage]) -> bool:
         """False if any arrives damaged."""
         assert state.holding
-        if not search.arrived:
-            self._start_reading(search)  # the next ones, while these are copied
-        landed: list[tuple[_Gap, Published]] = []
+        landed: list[tuple[_Gap, CachedPage]] = []
         for group, held in enumerate(state.holding.groups):
             gaps = [gap for gap in pages if gap.id.group == group]
             leases = [held.leases[gap.entry] for gap in gaps]
             targets = [lease.page for lease in leases]
             self._saving.before_writing(group, targets)
             self._access.copy_in(group, [pages[gap] for gap in gaps], leases)
-            for gap, page, checksum in zip(
-                gaps, targets, self._access.checksums("prefill", group, targets), strict=True
-            ):
-                landed.append((gap, Published(gap.id, page, checksum)))
+            checksums = self._access.checksums("prefill", group, targets)
+            for gap, page, checksum in zip(gaps, targets, checksums, strict=True):
+                landed.append((gap, CachedPage(gap.id, page, checksum)))
         sound = [(gap, one) for gap, one in landed if bound_to(gap.id, one.checksum()) == pages[gap].checksum]
         self._stages.counts.damaged_pages += len(landed) - len(sound)
         for gap, restored in sound:
@@ -202,50 +218,6 @@ class Tiers:
         self._saving.settle()
         return len(sound) == len(landed)
 
-    def _start_reading(self, search: _Search) -> bool:
-        if search.call or not (self._store and search.stored):
-            return bool(search.call)
-        if not self._store.may_read:
-            search.stored = set()
-            return False
-        readers = [one for one in self._searches.values() if one.gaps and (one.call or one.arrived)]
-        wanted, size = [], 0
-        for gap in search.gaps if len(readers) < _MOST_READS else ():
-            if gap.id in search.stored and not (self._host and gap.id in self._host) and size < _BYTES_A_READ:
-                wanted.append(gap.id)
-                size += self._access.page_bytes[gap.id.group]
-        if wanted:
-            search.call, search.wanted = self._store.read(wanted), wanted
-        return bool(wanted)
-
-    def _take_arrivals(self, search: _Search) -> bool:
-        """False while a read is under way."""
-        if not search.call:
-            return True
-        if self._is_pending(search):
-            return False
-        found = self._answer(search) or {}
-        search.arrived = {page_id: page for page_id, page in found.items() if page}
-        self._stages.counts.damaged_pages += len(found) - len(search.arrived)
-        if len(search.arrived) < len(search.wanted):
-            search.stored = set()
-        return True
-
-    def _is_pending(self, search: _Search) -> bool:
-        assert search.call
-        return not search.call.answer.done() and search.call.seconds < search.seconds_left
-
-    def _answer(self, search: _Search) -> Any:
-        """Of a call that is no longer pending. None if it failed or is late."""
-        call, search.call = search.call, None
-        if not (call and self._store):
-            return None
-        search.seconds_left -= call.seconds
-        if call.answer.done() and not call.answer.exception():
-            return call.answer.result()
-        self._store.note_failure_of(call)
-        return None
-
     def _hit(self, state: RequestState, search: _Search) -> Hit:
         """An entry counts for the lowest tier that it needed. Those before a window count as its first."""
         assert state.holding
@@ -253,6 +225,12 @@ class Tiers:
         tiers = [search.restored.get(max(entry, first), ()) for entry in range(state.computed // size)]
         from_store = sum("store" in its for its in tiers)
         return Hit(state.computed, (sum(map(bool, tiers)) - from_store) * size, from_store * size)
+
+    def _is_in_host(self, page_id: PageId) -> bool:
+        return bool(self._host and page_id in self._host)
+
+    def _readers(self) -> list[Reader]:
+        return [search.reader for search in self._searches.values() if search.reader]
 
     def _ids(self, keys: Sequence[bytes]) -> list[PageId]:
         return [PageId(group, key) for key in keys for group in range(len(self._stages.sizes.cache_groups))]

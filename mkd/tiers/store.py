@@ -1,17 +1,17 @@
 """Pages that outlive a process. Other threads do all its waiting, and whatever goes wrong is a miss."""
 
 import hashlib
+import itertools
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
-from mkd.base.threads import Lane, in_a_thread
+from mkd.base.threads import Lane
 from mkd.tiers.page import PageId, SavedPage, from_record, record_size, to_record
 
-_Result = TypeVar("_Result")
 _log = logging.getLogger("mkd.store")
 
 REST_SECONDS = 5.0  # after a failure, before reads or writes are tried again
@@ -30,27 +30,8 @@ class Records(Protocol):
     def write(self, name: str, record: bytes) -> None: ...
 
 
-class Call(Generic[_Result]):
-    """A question to the store. Its time stops at the answer, however late the scheduler looks."""
-
-    def __init__(self, ask: Callable[[], _Result]) -> None:
-        self._began = time.monotonic()
-        self._ended: float | None = None
-        self.answer = in_a_thread(lambda: self._timed(ask), "mkd-store-read", daemon=True)
-
-    @property
-    def seconds(self) -> float:
-        return (self._ended or time.monotonic()) - self._began
-
-    def _timed(self, ask: Callable[[], _Result]) -> _Result:
-        try:
-            return ask()
-        finally:
-            self._ended = time.monotonic()
-
-
 class Store:
-    """The scheduler's thread calls it. Only `flush` waits."""
+    """`look_up`, `read` and `flush` wait. The scheduler leaves the first two to a `Reader`."""
 
     def __init__(self, records: Records, namespace: bytes, page_bytes: Sequence[int], timeout: float) -> None:
         """`namespace` stands for all that decides a page's contents, but for its salt and tokens."""
@@ -62,41 +43,34 @@ class Store:
         self._waiting_bytes = 0
         self._again_at = {"read": 0.0, "write": 0.0}
         self._quiet_until = 0.0
-        self._late: Call | None = None
+        self._late: Future | None = None
 
     @property
     def may_read(self) -> bool:
-        """Not while a call is stuck, or threads would pile up behind it."""
-        is_stuck = self._late and not self._late.answer.done()
+        """Not while a read is stuck, or threads would pile up behind it."""
+        is_stuck = self._late and not self._late.done()
         return not is_stuck and time.monotonic() >= self._again_at["read"]
 
-    def look_up(self, page_ids: Sequence[PageId]) -> Call[set[PageId]]:
-        def found() -> set[PageId]:
-            are_there = self.records.touch(list(map(self._name, page_ids)))
-            return {page_id for page_id, is_there in zip(page_ids, are_there, strict=True) if is_there}
+    def look_up(self, page_ids: Sequence[PageId]) -> set[PageId]:
+        are_there = self.records.touch(list(map(self._name, page_ids)))
+        return set(itertools.compress(page_ids, are_there))
 
-        return Call(found)
-
-    def read(self, page_ids: Sequence[PageId]) -> Call[dict[PageId, SavedPage | None]]:
+    def read(self, page_ids: Sequence[PageId]) -> dict[PageId, SavedPage | None]:
         """None stands for a damaged page. It stops at that, or at a missing one, since the rest need it."""
+        found: dict[PageId, SavedPage | None] = {}
+        for page_id in page_ids:
+            name, size = self._name(page_id), self._page_bytes[page_id.group]
+            if (record := self.records.read(name, record_size(size) + 1)) is None:
+                break
+            found[page_id] = from_record(name, record, size)
+            if not found[page_id]:
+                break
+        return found
 
-        def pages() -> dict[PageId, SavedPage | None]:
-            found: dict[PageId, SavedPage | None] = {}
-            for page_id in page_ids:
-                name, size = self._name(page_id), self._page_bytes[page_id.group]
-                if (record := self.records.read(name, record_size(size) + 1)) is None:
-                    break
-                found[page_id] = from_record(name, record, size)
-                if not found[page_id]:
-                    break
-            return found
-
-        return Call(pages)
-
-    def note_failure_of(self, call: Call) -> None:
+    def note_failed_read(self, answer: Future) -> None:
         """It raised, or has taken longer than its request may wait."""
-        error = call.answer.exception() if call.answer.done() else None
-        self._late = call
+        error = answer.exception() if answer.done() else None
+        self._late = answer
         self._rest("read", str(error or f"it took over {self.timeout:g} s (kv_store_timeout)"))
 
     def write(self, page_ids: Sequence[PageId], pages: Future[list[SavedPage | None]]) -> None:

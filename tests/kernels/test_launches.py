@@ -39,8 +39,8 @@ def launches(model, rows, context, **changes):
 @pytest.mark.parametrize(
     ("model", "rows", "context"),
     [
-        ("granite", 32, 8192),
-        ("glm-5.2", 1, 2**17),
+        slowest("granite", 32, 8192),
+        slowest("glm-5.2", 1, 2**17),
         slowest("granite", 1, 8192),
         slowest("kimi-k2.6", 1, 8192),
         ("kimi-k2.6", 32, 8192),

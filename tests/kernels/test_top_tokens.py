@@ -130,6 +130,7 @@ def test_one_request_at_128k(run):
     assert_selects_as_numpy(run, {"one bin of the first digit": 100 + normal(2**17)}, 2**14, top_k=2048)
 
 
+@pytest.mark.slowest
 @pytest.mark.emulated
 def test_one_request_at_128k_keeps_32_blocks_busy_and_reads_its_scores_three_times(monkeypatch):
     """As in a decode step, the row has an empty one beside it. Their table is for a million tokens.

@@ -39,8 +39,6 @@ def sides_of(matrix):
 IN_CI = [
     ("granite", "decode", "h200"),
     ("kimi-k2.6", "prefill", "h200"),
-    ("kimi-k2.6-split", "decode", "h200"),
-    ("qwen3-30b", "prefill", "a100"),
 ]
 
 
