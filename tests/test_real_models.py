@@ -39,7 +39,6 @@ def test_granite_matches_transformers():
     assert_f32_gives_transformers_prompt_ids_and_greedy_tokens(GRANITE)
 
 
-@pytest.mark.slow
 @pytest.mark.slowest
 def test_granite_at_the_default_precisions_answers_alike_alone_and_in_a_batch():
     llm = mkd.Engine.load(max_context=512, max_batch=4, prefix_cache=False)
