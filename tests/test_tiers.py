@@ -281,3 +281,11 @@ def test_tiers_that_could_not_work_are_refused(options, message, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     with pytest.raises(mkd.MkdError, match=message):
         tiny(**options)
+
+
+def test_a_decode_process_says_that_tiers_belong_to_the_prefill_processes(tmp_path):
+    model = mkd.Model.load(TINY / "granitemoe", role="decode")
+    options = mkd.engine.options.Options.parse({"kv_store": tmp_path / "store", "role": "decode"})
+    with pytest.warns(mkd.MkdWarning, match="give them to the prefill processes"):
+        assert tiers.open_records(options, model.prefill_weights.setup) is None
+    assert not (tmp_path / "store").exists()
