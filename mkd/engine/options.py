@@ -119,7 +119,8 @@ class Options:
             raise OptionError(f"{misplaced[0]} is an option of {owner}")
         if not options.prefix_cache and (options.host_kv_memory or options.kv_store):
             raise OptionError("host_kv_memory and kv_store are tiers of the prefix cache, which is off")
-        if options.kv_store_size and "://" in (options.kv_store or "://"):
+        is_folder = options.kv_store and "://" not in options.kv_store
+        if options.kv_store_size and not is_folder:
             raise OptionError(
                 "kv_store_size bounds a folder given as kv_store; a server has its own maxmemory"
             )

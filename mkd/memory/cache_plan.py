@@ -58,9 +58,8 @@ class CachePlan(planner.PrintedPlan):
     gpus: int
     requests: int
     kv_bytes_per_token: int  # one copy, in prefill's format
-    tiers: dict[
-        str, tuple[int, float]
-    ]  # tokens and hit rate, of the pool and then with each tier that is given
+    # Tokens and hit rate, of the pool and then with each tier that is given.
+    tiers: dict[str, tuple[int, float]]
     hit_rates: dict[int, float]  # by tokens. The largest cache drops nothing.
     assumptions: list[str]
 

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 
 from mkd.errors import Fault
+from mkd.scheduler.idling import wait_while_idle
 from mkd.scheduler.pool import Hits
 from mkd.scheduler.prefixes import Prefixes
 from mkd.scheduler.stages import Stages
 from mkd.scheduler.state import RequestState
 from mkd.scheduler.work import Fetch, PrefillRequest, PrefillResult, RowSteering
-
-# With nothing to decode a step waits for a result, but not for long: its caller may have more to submit.
-_IDLE_WAIT_SECONDS = 0.005
 
 
 class RemotePrefill:
@@ -51,7 +49,7 @@ class RemotePrefill:
 
     def arrivals(self) -> Iterator[tuple[PrefillRequest, PrefillResult | Fault]]:
         if self._sent and not self._stages.decoding:
-            futures.wait(self._sent, _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+            wait_while_idle(self._sent)
         for outcome in [outcome for outcome in self._sent if outcome.done()]:
             yield self._sent.pop(outcome), outcome.result()
 

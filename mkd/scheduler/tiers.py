@@ -6,10 +6,10 @@ of the queue. The pages before that one have been published by then, so it start
 """
 
 from collections.abc import Sequence
-from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from mkd.scheduler.idling import wait_while_idle
 from mkd.scheduler.pool import Hits, first_miss
 from mkd.scheduler.prefixes import CachedPage, Prefixes
 from mkd.scheduler.saving import Saving
@@ -24,8 +24,6 @@ from mkd.tiers.store import Store
 _BYTES_A_STEP = 256 << 20  # which take about as long as a chunk of prefill
 _BYTES_A_READ, _MOST_READS = 64 << 20, 4
 _BYTES_A_COPY = 64 << 20  # on the device at once, on their way in
-# With nothing else to do a step waits for the store, but not for long: its caller may have more to submit.
-_IDLE_WAIT_SECONDS = 0.005
 
 Tier = Literal["host", "store"]
 
@@ -79,7 +77,7 @@ class Tiering:
 
     def wait_briefly(self) -> None:
         answers = filter(None, (reader.awaited for reader in self._readers()))
-        futures.wait(list(answers), _IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        wait_while_idle(answers)
 
     # On the way out.
 
