@@ -11,7 +11,7 @@ from mkd.formats.gradients import refusing_gradients
 from mkd.formats.interface import Arrays, KvFormat
 from mkd.formats.kv_transform import KvTransform, RotatingCentre
 
-ATTENTION_OPTIONS = frozenset({"key_centre", "selected", "windows", "logsumexp"})  # fields of `Rows`
+ATTENTION_OPTIONS = frozenset({"key_centre", "selected", "windows", "spans", "logsumexp"})  # fields of `Rows`
 
 
 class Pages(struct.PyTreeNode):
@@ -120,6 +120,9 @@ class Rows(struct.PyTreeNode):
     entries: Array | None = None  # as `pages`, with a centre: each page's place in its sequence
     # int32 [rows]: a query sees only so many positions, up to its own. Earlier slots may hold anything.
     windows: Array | None = None
+    # int32 [rows, queries, 2]: a query sees only its row's pages from the first of these entries up to the
+    # second. Neither falls along a row. Pages that no query of the row sees may hold anything.
+    spans: Array | None = None
     selected: Selected | None = None  # for latents, in place of `pages`, `starts` and `counts`
     # A hint for a built-in `attend`. Bool [rows, queries]: which selected every token up to their own.
     has_selected_all: Array | None = None

@@ -82,7 +82,7 @@ def _backend(name: str, interpret: bool) -> Backend:
         select=bound(attention.select),
         attend=bound(attention.attend),
         attend_expanded=bound(expanded.attend_expanded),
-        attention_options=ATTENTION_OPTIONS,
+        attention_options=ATTENTION_OPTIONS - {"spans"},
         fastest_activations=matrices.fastest_activations,
         page_layout=attention.page_layout,
         arrange=matrices.arrange,
