@@ -176,10 +176,13 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     cached = [one.arrays.get(name, one.data) for one in (keys, value_pages) for name in ("codes", "scales")]
     operands = q, *cached, rows.pages
     _require_shapes(heads_fit and pages_fit and len(q) == len(rows.pages), "attend", *operands)
-    windows = jnp.zeros(0, jnp.int32)
+    windows = spans = jnp.zeros(0, jnp.int32)
     if rows.windows is not None:
         _require_shapes(rows.windows.shape == rows.starts.shape, "attend", rows.windows, rows.starts)
         windows = rows.windows
+    if rows.spans is not None:
+        _require_shapes(rows.spans.shape == (*q.shape[:2], 2), "attend", rows.spans, q)
+        spans = rows.spans
     centre = []
     if rows.key_centre is not None and rows.entries is not None:
         centre = [rows.entries, *jax.tree.leaves(rows.key_centre)]
@@ -189,7 +192,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     build.load()
     results = tuple(jax.ShapeDtypeStruct(q.shape[:3] + last, jnp.float32) for last in ((width,), ()))
     mixed, logsumexp = jax.ffi.ffi_call("mkd_attend", results, vmap_method="sequential")(
-        *(*operands, rows.starts, rows.counts, windows, *centre),
+        *(*operands, rows.starts, rows.counts, windows, spans, *centre),
         layout=np.array([*_layout(keys), *_layout(value_pages)], np.int64),
         score_scale=np.float32(scale * keys.scale),
         value_scale=np.float32(value_pages.scale),
@@ -208,7 +211,7 @@ BACKEND = Backend(
     experts=experts,
     write=write,
     attend=attend,
-    attention_options=ATTENTION_OPTIONS - {"spans"},
+    attention_options=ATTENTION_OPTIONS,
     route=functools.partial(composed.route_by_sorting, exp, row_sum),
     select=functools.partial(composed.select_by_blocks, matmul, row_sum),
     rms_norm=rms_norm,

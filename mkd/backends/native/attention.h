@@ -42,7 +42,7 @@ MKD_INLINE Floats Cosines(uint32_t first, uint32_t rate) {
 
 class Attention {
  public:
-  // Queries are of one row and one KV head, by rising `begin` and `length`.
+  // Queries are of one row and one KV head, by rising `begin` and `length`. Each sees a position at least.
   Attention(const Pages& keys, const Pages& values, int64_t value_width, std::vector<Query> queries, KeyCentre centre)
       : keys_(keys),
         values_(values),
@@ -72,14 +72,13 @@ class Attention {
   void Run(const int32_t* pages, int64_t head, float score_scale, float value_scale) {
     const int64_t count = queries_.size();
     thread_local Pages::Scratch key_scratch, value_scratch;
-    const int64_t skipped = queries_.front().begin / keys_.page_size;
-    pages += skipped;
-    for (int64_t start = skipped * keys_.page_size; start < queries_.back().length; start += keys_.page_size, ++pages) {
-      const int64_t next_page = pages[start + keys_.page_size < queries_.back().length];
+    for (int64_t entry = FirstSeen(0), next; entry >= 0; entry = next) {
+      next = FirstSeen(entry + 1);
+      const int64_t start = entry * keys_.page_size, next_page = pages[std::max(entry, next)];
       const int64_t used = std::min(keys_.page_size, queries_.back().length - start);
-      const Lines keys = keys_.View(*pages, next_page, head, used, true, key_scratch);
-      const Lines values = values_.View(*pages, next_page, head, used, false, value_scratch);
-      if (centre_.entries) FindCentres(centre_.entries[start / keys_.page_size] * keys_.page_size, used);
+      const Lines keys = keys_.View(pages[entry], next_page, head, used, true, key_scratch);
+      const Lines values = values_.View(pages[entry], next_page, head, used, false, value_scratch);
+      if (centre_.entries) FindCentres(centre_.entries[entry] * keys_.page_size, used);
       for (int64_t first = 0; first < count; first += kTileRows) {
         WithRows(std::min<int64_t>(kTileRows, count - first), [&](auto rows) {
           AddPage<decltype(rows)::value>(keys, values, start, first, score_scale);
@@ -96,6 +95,14 @@ class Attention {
   }
 
  private:
+  // The first entry of the table, from this one on, that a query sees, or -1. The others may hold NaN.
+  int64_t FirstSeen(int64_t entry) const {
+    for (const Query& query : queries_) {
+      if (query.length > entry * keys_.page_size) return std::max(entry, query.begin / keys_.page_size);
+    }
+    return -1;
+  }
+
   // For the page that starts at `position`, in the units in which its codes are read.
   void FindCentres(uint32_t position, int64_t used) {
     for (size_t i = 0; i < centred_columns_.size(); ++i) {

@@ -178,22 +178,32 @@ Pages PagesOf(const Any& codes, const Any& scales, int64_t format, bool is_trans
 
 // `layout` is the keys' format and whether they are transposed, and then the same for the values. Keys that
 // lack a centre come with each page's place in its sequence, and the centre's amplitudes, phases and rates.
-// `windows` is empty if every query sees its whole past.
+// `windows` and `spans` are as in `Rows`, or empty.
 ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales, Any value_codes, Any value_scales,
-                  S32 table, S32 starts, S32 counts, S32 windows, ffi::RemainingArgs centre, Output out,
-                  Output logsumexp, Spec layout, float score_scale, float value_scale) {
+                  S32 table, S32 starts, S32 counts, S32 windows, S32 spans, ffi::RemainingArgs centre,
+                  Output out, Output logsumexp, Spec layout, float score_scale, float value_scale) {
   const Pages keys = PagesOf(key_codes, key_scales, layout[0], layout[1]);
   const Pages values = PagesOf(value_codes, value_scales, layout[2], layout[3]);
   const int64_t rows = q.dimensions()[0], tokens = q.dimensions()[1], heads = q.dimensions()[2];
   const int64_t group = heads / keys.heads, value_width = out->dimensions()[3];
   const int64_t blocks = CeilDiv(tokens * group, kQueriesPerTask);
-  const auto seen = [&](int64_t row, int64_t length) {
-    return windows.element_count() ? std::min<int64_t>(windows.typed_data()[row], length) : length;
+  // The first position that a query sees, and the one after its last.
+  const auto seen = [&](int64_t row, int64_t token) {
+    int64_t begin = 0, end = starts.typed_data()[row] + token + 1;
+    if (windows.element_count()) begin = std::max(begin, end - windows.typed_data()[row]);
+    if (spans.element_count()) {
+      const int32_t* span = spans.typed_data() + 2 * (row * tokens + token);
+      begin = std::max(begin, span[0] * keys.page_size);
+      end = std::min(end, span[1] * keys.page_size);
+    }
+    return std::pair(begin, end);
   };
   int64_t work = 0;
   for (int64_t row = 0; row < rows; ++row) {
-    const int64_t count = counts.typed_data()[row];
-    work += count * seen(row, starts.typed_data()[row] + count) * heads * (keys.width + value_width);
+    for (int64_t token = 0; token < counts.typed_data()[row]; ++token) {
+      const auto [begin, end] = seen(row, token);
+      work += std::max<int64_t>(end - begin, 0) * heads * (keys.width + value_width);
+    }
   }
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
   std::fill_n(logsumexp->typed_data(), logsumexp->element_count(), -1e30f);
@@ -203,10 +213,10 @@ ffi::Error Attend(ffi::ThreadPool threads, F32 q, Any key_codes, Any key_scales,
     std::vector<Query> queries;
     for (int64_t i = first; i < std::min(first + kQueriesPerTask, counts.typed_data()[row] * group); ++i) {
       const int64_t token = i / group, at = (row * tokens + token) * heads + head * group + i % group;
-      const int64_t length = starts.typed_data()[row] + token + 1;
-      if (seen(row, length) <= 0) continue;
+      const auto [begin, end] = seen(row, token);
+      if (begin >= end) continue;
       queries.push_back({q.typed_data() + at * keys.width, out->typed_data() + at * value_width,
-                         logsumexp->typed_data() + at, length - seen(row, length), length});
+                         logsumexp->typed_data() + at, begin, end});
     }
     if (queries.empty()) return;
     KeyCentre own_centre;
@@ -325,7 +335,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
                                   .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("up_spec").Attr<Spec>("down_spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
                               Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-                                  .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().RemainingArgs().Ret<F32>().Ret<F32>()
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+                                  .RemainingArgs().Ret<F32>().Ret<F32>()
                                   .Attr<Spec>("layout").Attr<float>("score_scale").Attr<float>("value_scale"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
                               Threaded().Arg<F32>().Arg<S32>().Arg<S32>().RemainingArgs()
