@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from mkd.base import validate
 from mkd.errors import OptionError
-from mkd.formats import KvFormat, Simulated, WeightFormat, kv_format, weight_format
+from mkd.formats import CachePolicy, KvFormat, Simulated, WeightFormat, kv_format, weight_format
 from mkd.formats.activations import ROUNDINGS
 from mkd.formats.conformance import check_declaration
 from mkd.formats.kv import F32_KV, KV_FORMATS
@@ -31,20 +31,24 @@ class Precision:
 
     Args:
         weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int8, int4, uint4 or nvfp4.
-        kv: the cache: f32, bf16, fp8, int8 or int4.
+        kv: the cache: f32, bf16, fp8, int8 or int4, or a `CachePolicy`.
         rest: the other matrices and the head. By default as `weights` if that is f32, bf16 or int8, else fp8.
         group: columns that share a 4-bit scale.
-        activations: what matmuls take in: f32, bf16, fp8, int8, int8_bounded, or auto for the fastest.
+        activations: what matmuls take in: f32, bf16, fp8, int8, int8_bounded, a `Simulated`, or auto for the
+            fastest.
         overrides: a format for each pattern of paths, such as "layers.2[0-3].expert_*" or "layers.*.keys".
             The first that matches wins. A router is reached only by a pattern that ends in its name.
+        kv_recent: so many of the latest tokens, rounded up to whole pages, are also kept in BF16 and read
+            from there.
     """
 
     weights: WeightChoice
     kv: KvChoice = "bf16"
     rest: WeightChoice | None = None
     group: int = 32
-    activations: str = "auto"
+    activations: str | Simulated = "auto"
     overrides: Mapping[str, Choice] = _NO_OVERRIDES
+    kv_recent: int = 0
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -59,8 +63,13 @@ class Precision:
             settle("rest", self.weights if isinstance(self.weight_format, Float | Int8) else Fp8.name)
         settle("rest", _chosen("rest", self.rest, WeightFormat, weight_formats))
         settle("kv", _chosen("kv", self.kv, KvFormat, KV_FORMATS))
-        settle("activations", validate.choice("activations", self.activations, ("auto", *ROUNDINGS)))
+        if not isinstance(self.activations, Simulated):
+            settle("activations", validate.choice("activations", self.activations, ("auto", *ROUNDINGS)))
         settle("overrides", Overrides.parse(self.overrides))
+        settle("kv_recent", validate.integer("kv_recent", self.kv_recent, 0, 2**24))
+        for name in ("weights", "rest", "activations"):
+            if isinstance(policy := getattr(self, name), CachePolicy):
+                raise OptionError(f"{name} cannot be {policy}, which is a cache policy; give it as kv")
 
     @property
     def rules(self) -> Overrides:
@@ -84,7 +93,9 @@ class Precision:
 
     def cached_format(self, layer: int, name: str) -> KvFormat:
         """Of one layer's keys, values, latents or index_keys."""
-        return self.rules.for_cache(f"layers.{layer}.{name}") or self.kv_format
+        path = f"layers.{layer}.{name}"
+        format = (self.rules.for_cache(path) or self.kv_format).at(path)
+        return format.stored_as if format.cache_policy and name == "index_keys" else format
 
     def simulated_in(self, wide: str) -> "Precision":
         """With simulated formats stored in the float format `wide`, which is otherwise f32."""
@@ -103,13 +114,15 @@ class Precision:
         """As it is typed, such as "int4,kv=fp8". Defaults are left out."""
         fields, defaults = self.to_dict(), Precision(self.weights).to_dict()
         overrides = fields.pop("overrides", {})
-        settings = {name: value for name, value in fields.items() if value != defaults[name]} | overrides
+        settings = {name: value for name, value in fields.items() if value != defaults.get(name)} | overrides
         return ",".join([fields["weights"], *(f"{name}={value}" for name, value in settings.items())])
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON: every format goes by its name."""
         names = {"weights": str(self.weights), "kv": str(self.kv), "rest": str(self.rest)}
-        fields = names | {"group": self.group, "activations": self.activations}
+        fields: dict[str, Any] = names | {"group": self.group, "activations": str(self.activations)}
+        if self.kv_recent:
+            fields["kv_recent"] = self.kv_recent
         overrides = {pattern: str(choice) for pattern, choice in self.overrides.items()}
         return fields | ({"overrides": overrides} if overrides else {})
 
@@ -165,6 +178,7 @@ def _precision_fields(text: str) -> dict[str, Any]:
 
 DEFAULT_PREFILL = Precision("fp8", kv="bf16")
 DEFAULT_DECODE = Precision("int4", kv="fp8")
+PAGE_SIZE = 64  # tokens, by default
 DECODE_CHUNK = 64  # the most tokens that an engine puts in a decode row
 
 

@@ -2,7 +2,8 @@
 
 Each injection does what a real bookkeeping bug would do. Where that takes a second party, a ghost stands
 in for a request that came and went: it takes real leases and writes real KV and stamps. Where a
-model has several cache groups, pages are damaged in the last: the narrowest window's, or a drafter's.
+model has several cache groups, pages are damaged in the last: the narrowest window's, the recent
+tokens' or a drafter's.
 """
 
 import functools
@@ -108,7 +109,7 @@ def _stamp_as_ghost(
     ghost = Digests()
     ghost.extend(tokens, "prefill")
     digests = ghost.by_page(length, page_size)
-    part = Part(len(engine.scheduler.sizes.cache_groups) - 1, range(1))
+    part = Part(len(engine.scheduler.sizes.decode_groups) - 1, range(1))
     held = workers.decode.cache_of(part.group)
     blank, _, _ = held.deserialise(held.blank_payload(part), part)
     for entry, lease in enumerate(leases, start=first_entry):
@@ -193,14 +194,15 @@ def _edit_contents(edit: Callable[[jax.Array], jax.Array], engine: Internals, vi
     assert victim.holding
     held = engine.workers.decode.caches[0]
     cache, page = held.cache, victim.holding.groups[held.groups[-1]].leases[_tail(engine, victim)].page
-    for layer in (cache.layers[index] for index in cache.groups[-1].layers):
+    group = cache.only(len(cache.groups) - 1)
+    for layer in group.layers:
         for name, pages in layer.items():
             edited = pages.orient(pages.encode(edit(pages.decode(pages.gather(jnp.int32(page))))))
             arrays = jax.tree.map(
                 lambda old, new: jax.device_put(old.at[page].set(new), old.sharding), pages.arrays, edited
             )
             layer[name] = pages.replace(arrays=arrays)
-    held.cache = cache
+    held.cache = cache.with_group(len(cache.groups) - 1, group)
 
 
 _AT_REST: dict[str, Callable[[Internals, RequestState], None]] = {

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from mkd.errors import OptionError
-from mkd.formats import KvFormat, Simulated, WeightFormat, kv_format, weight_format
+from mkd.formats import CachePolicy, KvFormat, Simulated, WeightFormat, kv_format, weight_format
 from mkd.formats.conformance import check_declaration
 from mkd.formats.kv import KV_FORMATS
 from mkd.formats.simulated import SimulatedKv, SimulatedWeights
@@ -55,6 +55,8 @@ class Overrides(dict[str, Choice]):
         return None
 
     def as_weight_format(self, choice: Choice, group: int) -> WeightFormat | None:
+        if isinstance(choice, CachePolicy):
+            return None
         if isinstance(choice, Simulated):
             return SimulatedWeights(choice, weight_format(self.wide))
         if isinstance(choice, str):

@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec
 
 from mkd.base import jax_settings
 from mkd.cache.check import Verdict, check, commit
-from mkd.cache.groups import cache_groups
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
 from mkd.cache.split_check import PAGE_IDS_SPEC, axes_checked, page_ids_of, with_shards
 from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults
@@ -50,9 +49,9 @@ class StepOutput(struct.PyTreeNode):
 def new_cache(weights: Weights, pages: int | Sequence[int], page_size: int = 64) -> Cache:
     """An empty pool in the KV format, and on the devices, of `weights`.
 
-    `pages` is for every cache group, or a list with a number for each, from the widest to the narrowest.
+    `pages` is for every cache group, or a list with a number for each, as in `weights.setup.cache_groups`.
     """
-    groups, ways = len(cache_groups(weights.setup.config)), weights.setup.token_ways
+    groups, ways = len(weights.setup.cache_groups), weights.setup.token_ways
     counts = pages if isinstance(pages, Sequence) else [pages] * groups
     if len(counts) != groups:
         raise OptionError(f"pages has {len(counts)} numbers, but the model's cache groups are {groups}")
@@ -208,7 +207,7 @@ def choose_again(
         first: StepOutput,
         wants_logits: Array,
     ) -> tuple[tuple[Array, ...], StepOutput]:
-        verdict = check(table, stamps, cache_groups(setup.config), tokens.shape[1], page_size, integrity)
+        verdict = check(table, stamps, setup.cache_groups, tokens.shape[1], page_size, integrity)
         is_sound = verdict.is_sound & (first.faults.codes == NONE)[:, None]
         verdict = verdict._replace(faults=first.faults.then(verdict.faults), is_sound=is_sound)
         deciding = first.logits.reshape(-1, first.logits.shape[-1])
@@ -262,8 +261,8 @@ def _require_fitting(
         raise OptionError(f"no gradient passes through quantised weights in {phase}_step; use mkd.forward")
     if tokens.ndim != 2 or len(tokens) != len(table.pages):
         raise ValueError(f"{phase}_step got tokens that do not match a table of {len(table.pages)} rows")
-    if cache.groups != cache_groups(weights.setup.config):
-        raise ValueError(f"{phase}_step got a cache that was made for a model with other layers or windows")
+    if cache.groups != weights.setup.cache_groups:
+        raise ValueError(f"{phase}_step got a cache that was made for other layers, windows or kv_recent")
     choices = tokens.shape[1] if phase == "decode" else 1
     if sampler is not None and (shape := jnp.shape(sampler.forced))[1:] not in ((), (choices,)):
         raise ValueError(

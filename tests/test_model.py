@@ -9,6 +9,7 @@ import pytest
 
 import mkd
 from mkd.bench.workload import variant
+from mkd.phase.groups import CacheGroup
 from tests.models import END, PAGE, SMALL, copy_with_tokenizer, random_prompt, tiny
 
 LONG, PROMPT = {"max_tokens": 6, "ignore_eos": True}, random_prompt(0, 10)
@@ -105,7 +106,8 @@ def test_a_benchmarks_variant_takes_every_size(model):
     other = variant(engine(model), pages=11, **sizes)
     chosen = {"decode_pages": 11, "prefill_pages": 11, "has_few_shapes": False, "token_ways": 1}
     no_drafts = {"draft_tokens": 0, "draft_batch": 0, "drafts_on_device": False}
-    assert vars(other.sizes) == sizes | chosen | no_drafts | {"cache_groups": (((0, 1), None),)}
+    groups = dict.fromkeys(("prefill_groups", "decode_groups"), (CacheGroup(layers=(0, 1)),))
+    assert vars(other.sizes) == sizes | chosen | no_drafts | groups
     assert variant(other).sizes == other.sizes
 
 

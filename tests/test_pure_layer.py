@@ -8,9 +8,9 @@ import scipy.stats
 import mkd
 from mkd import backends
 from mkd.cache.check import check, commit
-from mkd.cache.groups import CacheGroup
 from mkd.cache.kv_cache import abstract_cache
 from mkd.model.sampler import least_limit_by_digits, sample
+from mkd.phase.groups import CacheGroup
 from mkd.scheduler.work import page_table
 from tests.models import EXACT, PAGE, expected, tiny
 

@@ -12,9 +12,9 @@ import struct
 import pytest
 
 from mkd.cache.digest import token_hash
-from mkd.cache.groups import CacheGroup
 from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, seal
 from mkd.errors import Fault
+from mkd.phase.groups import CacheGroup
 from mkd.scheduler.drafters import FunctionDrafter
 from mkd.scheduler.drafting import Costs, Drafting
 from mkd.scheduler.request import Request
@@ -34,7 +34,7 @@ def words(data):
 
 class Summing:
     def __init__(self, sizes):
-        self.sizes, self.windows = sizes, [group.window or 999 for group in sizes.cache_groups]
+        self.sizes, self.windows = sizes, [group.window or 999 for group in sizes.decode_groups]
         self.log, self.failing, self.ids = [], set(), itertools.count()
         self.unread, self.unread_at_each_wait, self.is_prefill_ready = 0, [], True
         self.reset()
@@ -116,7 +116,9 @@ def doubling(tokens, most):
 def scheduler_with(*prompts, new=3, pages=20, batch=4, chunk=4, replay=False, group=None, **modes):
     groups = tuple(CacheGroup((layer,), window) for layer, window in enumerate(modes.pop("windows", [None])))
     budget, prefill_pages = modes.pop("budget", None), modes.pop("prefill_pages", 20)
-    sizes = Sizes(PAGE, prefill_pages, pages, 99, batch, chunk, 100, budget, cache_groups=groups)
+    sizes = Sizes(
+        PAGE, prefill_pages, pages, 99, batch, chunk, 100, budget, prefill_groups=groups, decode_groups=groups
+    )
     if drafts := modes.pop("drafts", None):
         sizes = dataclasses.replace(sizes, draft_tokens=3, draft_batch=4, drafts_on_device=drafts == "device")
         modes["drafting"] = Drafting(

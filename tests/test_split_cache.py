@@ -12,11 +12,11 @@ import pytest
 import mkd
 from mkd.cache import shards
 from mkd.cache.check import check
-from mkd.cache.groups import CacheGroup
 from mkd.cache.kv_cache import abstract_cache
 from mkd.cache.payload import abstract_export
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.model import context
+from mkd.phase.groups import CacheGroup
 from mkd.scheduler.allocator import Allocator
 from mkd.scheduler.pool import GroupHolding
 from mkd.worker import compiled

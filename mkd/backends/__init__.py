@@ -11,7 +11,8 @@ from mkd.backends import native, xla
 from mkd.backends.backend import Backend, Declined
 from mkd.base import validate
 from mkd.errors import OptionError, warn_once
-from mkd.formats import Matrix
+from mkd.formats import Matrix, Simulated
+from mkd.formats.activations import round_activations
 
 __all__ = ["Backend", "Declined", "get"]
 
@@ -62,12 +63,17 @@ def resolve(choice: str | Backend, devices: Sequence[Any]) -> Backend:
 
 def matmul(x: Array, matrix: Matrix) -> Array:
     """On the matrix's backend."""
-    if matrix.order is not None and needs_ordering(matrix):
-        x = jnp.take_along_axis(x, matrix.order, axis=-1)
-        matrix = matrix.replace(order=None)
+    if needs_prepared_input(matrix):
+        if isinstance(matrix.activations, Simulated):
+            x = round_activations(x, matrix.activations)
+            matrix = matrix.replace(activations=matrix.backend.traits.wide_format)
+        if matrix.order is not None:
+            x = jnp.take_along_axis(x, matrix.order, axis=-1)
+            matrix = matrix.replace(order=None)
     return matrix.backend.matmul(x, matrix)
 
 
-def needs_ordering(matrix: Matrix) -> bool:
-    """Whether its input must be put in the order of its columns before its backend sees them."""
-    return matrix.order is not None and not matrix.backend.traits.reads_column_order
+def needs_prepared_input(matrix: Matrix) -> bool:
+    """Whether its input must be simulated, or put in the order of its columns, before its backend sees it."""
+    is_special = matrix.order is not None or isinstance(matrix.activations, Simulated)
+    return is_special and not matrix.backend.traits.prepares_inputs

@@ -6,7 +6,8 @@ that is possible, and otherwise the backend counts as declining.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from mkd.errors import OptionError
 from mkd.formats import Pages, Rows, Selected, kv_format
 from mkd.formats.pages import slot_positions
 
-_COMPOSED = frozenset({"key_centre", "selected"})
+_COMPOSED = frozenset({"key_centre", "selected", "spans"})
 _QUERY_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each query
 ROW_TILE = 256  # bounds the copies of the table, where each query has a row of its own
 
@@ -36,6 +37,10 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
         keys, values, rows = _with_key_centre_added(keys, values, rows)
     if "selected" in lacking:
         result = attend_gathered(backend.attend, q, keys, values, rows, scale)
+    elif "spans" in lacking:
+        result = attend_by_token(
+            functools.partial(_attend_in_span, backend.attend), q, keys, values, rows, scale
+        )
     else:
         result = backend.attend(q, keys, values, rows, scale)
     if rows.logsumexp and not isinstance(result, tuple):
@@ -73,20 +78,50 @@ def attend_by_token(
     if chunk == 1:
         return attend(q, keys, values, rows, scale)
 
-    def attend_tile(queries: Array, where: tuple[Array, Array, Array, Selected | None]) -> Any:
-        row, starts, counts, selected = where
+    def attend_tile(queries: Array, where: tuple[Array, Array, Array, Selected | None, Array | None]) -> Any:
+        row, starts, counts, selected, spans = where
         pages, entries, windows = jax.tree.map(lambda x: x[row], (rows.pages, rows.entries, rows.windows))
         own_rows = rows.replace(
             pages=pages, starts=starts, counts=counts, entries=entries, windows=windows, selected=selected
         )
-        return attend(queries, keys, values, own_rows, scale)
+        return attend(queries, keys, values, own_rows.replace(spans=spans), scale)
 
     rows = rows.replace(has_selected_all=None)
     row, offset = jnp.divmod(jnp.arange(row_count * chunk, dtype=jnp.int32), chunk)
     is_used = offset < rows.counts[row]
     starts = jnp.where(is_used, rows.starts[row] + offset, 0)
-    where = row, starts, is_used.astype(jnp.int32), rows.selected
+    spans = None if rows.spans is None else rows.spans.reshape(-1, 1, 2)
+    where = row, starts, is_used.astype(jnp.int32), rows.selected, spans
     return _in_tiles(attend_tile, q, where, min(ROW_TILE, len(row)))
+
+
+def _attend_in_span(
+    attend: Callable[..., Any], q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float
+) -> Any:
+    """For one query in a row. Its span becomes a sequence of its own, at whose end it stands."""
+    assert rows.spans is not None
+    rows = without_first_pages(rows, rows.spans[:, 0, 0], keys.page_size)
+    assert rows.spans is not None
+    last = jnp.minimum(rows.starts, rows.spans[:, 0, 1] * keys.page_size - 1)
+    sees_any, windows = (rows.counts > 0) & (last >= 0), rows.windows
+    if windows is not None:
+        windows -= rows.starts - last
+        sees_any &= windows > 0
+        windows = jnp.maximum(windows, 1)
+    starts, counts = jnp.where(sees_any, last, 0), sees_any.astype(jnp.int32)
+    return attend(
+        q, keys, values, rows.replace(starts=starts, counts=counts, windows=windows, spans=None), scale
+    )
+
+
+def without_first_pages(rows: Rows, skipped: Array, page_size: int) -> Rows:
+    """The same rows, less so many pages of each that no query sees, so that work follows what is seen."""
+    kept = skipped[:, None] + jnp.arange(rows.pages.shape[1])
+    pages, entries = jax.tree.map(
+        lambda by_entry: jnp.take_along_axis(by_entry, kept, axis=1, mode="clip"), (rows.pages, rows.entries)
+    )
+    spans = None if rows.spans is None else jnp.maximum(rows.spans - skipped[:, None, None], 0)
+    return rows.replace(pages=pages, entries=entries, starts=rows.starts - skipped * page_size, spans=spans)
 
 
 @functools.cache
@@ -139,6 +174,22 @@ def by_device(x: Array, devices: int) -> Array:
 def with_heads_joined(x: Array) -> Array:
     """The reverse of `by_device`. XLA cancels one against the other."""
     return x.swapaxes(0, 1).reshape(x.shape[1], 1, -1, *x.shape[3:])
+
+
+def merge_in_order(
+    parts: Sequence[tuple[Array, Array]], exp: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    """As `merge` for a few outputs, each with its logsumexp. Its rounding does not depend on their shape."""
+    logsumexps = jnp.stack([logsumexp for _, logsumexp in parts])
+    peak = lax.stop_gradient(logsumexps.max(0))
+    weights = exp(logsumexps - peak)
+    # Rounded, or XLA would fuse these products with their sum for some shapes and not for others.
+    weighted = [
+        lax.reduce_precision(output * weight[..., None], exponent_bits=8, mantissa_bits=22)
+        for (output, _), weight in zip(parts, weights, strict=True)
+    ]
+    mass = functools.reduce(operator.add, weights)
+    return functools.reduce(operator.add, weighted) / mass[..., None], peak + jnp.log(mass)
 
 
 def merge(outputs: Array, logsumexps: Array) -> Array:

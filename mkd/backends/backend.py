@@ -46,7 +46,8 @@ class Traits(NamedTuple):
     fewest_rows: int = 1  # to which a decode step is padded
     rounds_all_reduces: bool = True  # to bfloat16, where it rounds activations as far
     reads_stacked_vectors: bool = False  # so a decode step is given them as a few arrays
-    reads_column_order: bool = False  # of a `Matrix`; otherwise it is given its input in that order
+    # It follows a `Matrix`'s column order and simulated activations. Otherwise its input comes that way.
+    prepares_inputs: bool = False
     needs_self_check: bool = False
 
 

@@ -18,6 +18,7 @@ from mkd.config import Experts, Indexer, LatentAttention
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Selected, WeightFormat, quantize
 from mkd.formats.kv_transform import RotatingCentre
+from mkd.formats.pages import NO_TOKENS
 
 Random = Callable[..., Array]  # from a shape
 
@@ -103,6 +104,7 @@ class AttentionCase:
     may_be_centred: bool = False  # the keys have a bias, which the loaded weights may show to be large
     is_centred: bool = False
     has_window: bool = False
+    is_one_of_several: bool = False  # copies, of which each query reads some pages, and which are then merged
 
     def __str__(self) -> str:
         formats = f"{self.format} and {self.second_format}" if self.second_format else self.format
@@ -110,14 +112,15 @@ class AttentionCase:
         phase = "decode" if self.queries == 1 else "prefill"
         split = " over a split cache" if self.token_ways > 1 else ""
         window = " in a sliding window" if self.has_window else ""
-        return f"{formats} {kind} {phase} attention{window}{split}"
+        recent = " with kv_recent" if self.is_one_of_several else ""
+        return f"{formats} {kind} {phase} attention{window}{split}{recent}"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
         width = self.latent_value_width or self.width
         if self.token_ways > 1:
             return 2, 1, self.token_ways * self.heads, width + 1
-        return 2, self.queries, self.heads, width
+        return 2, self.queries, self.heads, width + self.is_one_of_several
 
     def samples(self) -> tuple["Case", ...]:
         """In prefill also a long chunk, which has several tiles of queries and unmasked pages."""
@@ -126,7 +129,8 @@ class AttentionCase:
             selection = SelectionCase(self.second_format or self.format, *shape, self.page_size)
             sparse = dataclasses.replace(self, indexer=None, second_format=None)
             dense = dataclasses.replace(sparse, is_selected=False, queries=_LONG_PREFILL)
-            return (sparse, selection) if self.queries == 1 else (sparse, selection, dense)
+            is_ever_dense = self.queries > 1 and not self.is_one_of_several
+            return (sparse, selection, dense) if is_ever_dense else (sparse, selection)
         samples = [self]
         if self.may_be_centred:
             samples.append(dataclasses.replace(self, is_centred=True))
@@ -137,7 +141,7 @@ class AttentionCase:
     @property
     def _pages_before(self) -> int:
         """The first row's queries. A window skips one page and starts inside the next."""
-        return 2 if self.has_window else 1
+        return 2 if self.has_window or self.is_one_of_several else 1
 
     def run(self, backend: Backend, random: Random | None) -> Array:
         """Two rows: one with whole pages before its queries, and one of three tokens."""
@@ -160,11 +164,13 @@ class AttentionCase:
             return result
         # As a last column, scaled down so that it does not hide the output's errors.
         mixed, logsumexp = result
+        logsumexp = jnp.where(logsumexp < NO_TOKENS / 10, 0, logsumexp)
         return jnp.concatenate([mixed, logsumexp[..., None] / 4], axis=-1)
 
     def _rows(self, draw: Random, table: Array) -> Rows:
         starts, counts = jnp.int32([self._pages_before * self.page_size, 2]), jnp.int32([self.queries, 1])
-        rows = Rows(table, starts, counts, logsumexp=self.token_ways > 1, devices=self.token_ways)
+        is_merged = self.token_ways > 1 or self.is_one_of_several
+        rows = Rows(table, starts, counts, logsumexp=is_merged, devices=self.token_ways)
         if self.has_window:
             rows = rows.replace(windows=jnp.int32([self.page_size // 2 + 1, 2]))
         if self.is_selected:
@@ -175,6 +181,9 @@ class AttentionCase:
             has_all = jnp.zeros((2, self.queries), bool).at[1, 0].set(True)
             selected = Selected(slots % (table.size * self.page_size), used)
             return rows.replace(selected=selected, has_selected_all=has_all)
+        if self.is_one_of_several and self.token_ways == 1:  # the first row reads its second page alone
+            spans = jnp.broadcast_to(jnp.int32([[[1, 2]], [[0, 1]]]), (2, self.queries, 2))
+            rows = rows.replace(spans=spans.at[0, :, 1].add(self.has_window * self.queries))
         if self.is_centred:
             shape = self.kv_heads, self.width
             phases, rates = (lax.bitcast_convert_type(draw(*shape), jnp.uint32) * 2**9 for _ in range(2))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import composed
-from mkd.backends.attention import attend_gathered
+from mkd.backends.attention import attend_gathered, without_first_pages
 from mkd.backends.backend import Backend
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.xla_products import Parts, by_summing, fuses, processor_of, product
@@ -20,7 +20,7 @@ from mkd.config import Experts
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.activations import round_activations
 from mkd.formats.kv import BF16_KV, FP8_KV
-from mkd.formats.pages import ATTENTION_OPTIONS, slot_positions
+from mkd.formats.pages import ATTENTION_OPTIONS, NO_TOKENS, is_in_span, slot_positions
 from mkd.formats.weights import F32
 
 _ATTENTION_BLOCK = 256  # cached tokens scored at a time on a CPU, and the fewest anywhere
@@ -31,7 +31,6 @@ _SMALL_BLOCKS_IN_A_LARGE = 8
 _PAIRS_FOR_EACH_EXPERT = 4  # up to which reading an expert again for each costs less than one 16-bit copy
 _PAIRS_WEIGHTS = 2**29  # in one matrix for each pair; this bounds the scales that XLA may copy
 _FEW_TOKENS = 64
-_NO_TOKENS = -1e30  # as a logsumexp. It is finite, so that shards that are all empty merge to zeros.
 
 
 def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
@@ -124,13 +123,18 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     - `key_centre`: each key is what the pages hold plus the centre at its position.
     - `selected`: each query sees those tokens and no others.
     - `windows`: a query sees only so many positions, up to its own. What precedes them all may be NaN.
+    - `spans`: a query sees only some of its row's pages. Those that no query of the row sees may hold NaN.
     - `logsumexp`: the result is a pair. The second, [rows, queries, heads], is the log of each query's sum of
       exponentials. For a query that sees no tokens that is finite, and below -1e29.
     """
     if rows.selected:
         return attend_gathered(attend, q, keys, values, rows, scale)
     if rows.windows is not None:
-        rows = _from_first_window(rows, keys.page_size)
+        rows = without_first_pages(
+            rows, jnp.maximum(rows.starts + 1 - rows.windows, 0) // keys.page_size, keys.page_size
+        )
+    if rows.spans is not None:
+        rows = without_first_pages(rows, rows.spans[:, 0, 0], keys.page_size)
     row_count, queries, heads, width = q.shape
     kv_heads, page_size = keys.data.shape[1], keys.page_size
     value_pages, value_width = (keys, values) if isinstance(values, int) else (values, values.width)
@@ -143,6 +147,8 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
         lambda a: jnp.pad(a, ((0, 0), (0, -a.shape[1] % large))), (rows.pages, rows.entries)
     )
     lengths = rows.starts + rows.counts
+    if rows.spans is not None:
+        lengths = jnp.minimum(lengths, rows.spans[..., 1].max(1) * page_size)
     offsets = jnp.arange(queries)
     last_visible = jnp.where(offsets < rows.counts[:, None], rows.starts[:, None] + offsets, -1)
     q = q.reshape(row_count, queries, kv_heads, heads // kv_heads, width) * scale
@@ -181,6 +187,8 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
         if rows.windows is not None:
             is_held &= positions > (rows.starts - rows.windows)[:, None]
             is_visible &= positions > (last_visible - rows.windows[:, None])[..., None]
+        if rows.spans is not None:
+            is_visible &= is_in_span(rows.spans, positions // page_size)
         v = jnp.where(is_held[:, None, :, None], v, 0)
         scores = jnp.where(is_visible[:, :, None, None], score(k), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -201,7 +209,7 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     mixed = jnp.where(mass == 0, 0, output / mass).reshape(row_count, queries, heads, value_width)
     if not rows.logsumexp:
         return mixed
-    return mixed, jnp.where(mass == 0, _NO_TOKENS, peak + jnp.log(mass)).reshape(mixed.shape[:-1])
+    return mixed, jnp.where(mass == 0, NO_TOKENS, peak + jnp.log(mass)).reshape(mixed.shape[:-1])
 
 
 def _exact_narrow_dtype(keys: Pages, values: Pages, rows: Rows) -> Any:
@@ -221,17 +229,6 @@ def _block_pages(keys: Pages, rows: Rows, token_bytes: int) -> tuple[int, int]:
     most = min(min(_BLOCK_BYTES // token_bytes, _LARGEST_BLOCK) // keys.page_size, width)
     large = fewest << (max(most // fewest, 1).bit_length() - 1)
     return large, max(large // _SMALL_BLOCKS_IN_A_LARGE, fewest)
-
-
-def _from_first_window(rows: Rows, page_size: int) -> Rows:
-    """The same rows without the pages that precede their windows, so that work follows the window."""
-    assert rows.windows is not None
-    skipped = jnp.maximum(rows.starts + 1 - rows.windows, 0) // page_size
-    kept = skipped[:, None] + jnp.arange(rows.pages.shape[1])
-    pages, entries = jax.tree.map(
-        lambda by_entry: jnp.take_along_axis(by_entry, kept, axis=1, mode="clip"), (rows.pages, rows.entries)
-    )
-    return rows.replace(pages=pages, entries=entries, starts=rows.starts - skipped * page_size)
 
 
 def route(
@@ -262,7 +259,7 @@ BACKEND = Backend(
     experts=experts,
     write=write,
     attend=attend,
-    attention_options=ATTENTION_OPTIONS - {"spans"},
+    attention_options=ATTENTION_OPTIONS,
     route=route,
     select=select,
     rms_norm=rms_norm,

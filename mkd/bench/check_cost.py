@@ -30,7 +30,7 @@ def check_seconds(sizes: Sizes, requests: int, context: int) -> tuple[float, flo
     never off. It is repeated inside one call, as it has no dispatch of its own in a step. The host figure is
     advancing each request's digests, building the whole table, and reading and comparing the receipts.
     """
-    groups, pages, height = sizes.cache_groups, sizes.group_pages("decode"), buckets(1, requests)[-1]
+    groups, pages, height = sizes.decode_groups, sizes.group_pages("decode"), buckets(1, requests)[-1]
     pool = Pool(groups, pages, sizes.page_size, sizes.most_added("decode"))
     running = [
         RequestState(Request(id, [1] * context, Settings(), 0), sizes.page_size, prefix_cache=False)

@@ -16,7 +16,6 @@ from jax import Array, lax
 from mkd.base import validate
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.digest import token_hash
-from mkd.cache.groups import CacheGroup
 from mkd.cache.table import (
     CONFLICT,
     DIGEST,
@@ -32,6 +31,7 @@ from mkd.cache.table import (
 )
 from mkd.config import Phase
 from mkd.formats import Rows
+from mkd.phase.groups import CacheGroup
 
 
 class _Entries(NamedTuple):
@@ -39,7 +39,7 @@ class _Entries(NamedTuple):
 
     pool_size: int
     page_size: int
-    window: int | None
+    group: CacheGroup
     chunk: int  # the most tokens that a row can add
     starts: Array  # [rows, 1]
     counts: Array  # [rows, 1]
@@ -54,9 +54,13 @@ class _Entries(NamedTuple):
     def at_touched(self, values: Array) -> Array:
         return jnp.take_along_axis(values, self.touched, axis=1, mode="clip")
 
+    def is_kept(self, indices: Array) -> Array | bool:
+        return _is_kept(self.group, indices, self.pages.shape[1])
+
     def written_pages(self, is_sound: Array) -> Array:
         """[rows, few]: the page of each touched entry, or one past the pool where nothing is written."""
         is_written = (self.touched * self.page_size < self.starts + self.counts) & (self.counts > 0)
+        is_written &= self.is_kept(self.touched)
         return jnp.where(is_written & is_sound, self.at_touched(self.pages), self.pool_size)
 
 
@@ -203,6 +207,11 @@ def _is_sound(codes: Array) -> Array:
     return (codes == NONE).all(1, keepdims=True)
 
 
+def _is_kept(group: CacheGroup, indices: Array, width: int) -> Array | bool:
+    """Whether the group holds these entries at all, in a table of this width."""
+    return group.end_entry >= width or indices < group.end_entry
+
+
 def _entries(
     table: PageTable, stamps: Array, group: CacheGroup, chunk: int, page_size: int, first_read: Array | None
 ) -> _Entries:
@@ -211,18 +220,19 @@ def _entries(
     if first_read is not None:
         first_needed = jnp.minimum(first_needed, first_read)
     firsts = indices * page_size
-    is_used = (indices >= first_needed) & (firsts < starts + counts)
+    is_needed = (indices >= first_needed) & _is_kept(group, indices, len(indices))
+    is_used = is_needed & (firsts < starts + counts)
     is_in_range = (table.pages >= 0) & (table.pages < len(stamps))
     pages = jnp.where(is_used & is_in_range, table.pages, 0)
     lengths = jnp.minimum(starts, firsts + page_size).astype(jnp.uint32)
     return _Entries(
         pool_size=len(stamps),
         page_size=page_size,
-        window=group.window,
+        group=group,
         chunk=chunk,
         starts=starts,
         counts=counts,
-        is_held=(indices >= first_needed) & (firsts < starts),
+        is_held=is_needed & (firsts < starts),
         is_used=is_used,
         is_in_range=is_in_range,
         pages=pages,
@@ -247,12 +257,13 @@ def _without_faulted_rows(entries: _Entries, is_sound: Array) -> CheckedTable:
     positions = jnp.where(is_live, entries.starts + offsets, 0)
     write_pages = jnp.take_along_axis(entries.pages, positions // entries.page_size, axis=1)
     starts, counts = (jnp.where(is_sound, column, 0)[:, 0] for column in (entries.starts, entries.counts))
-    windows = jnp.full_like(starts, entries.window) if entries.window else None
+    group, is_written = entries.group, is_live & entries.is_kept(positions // entries.page_size)
+    windows = jnp.full_like(starts, group.window) if group.window else None
     return CheckedTable(
-        Rows(entries.pages, starts, counts, windows=windows),
+        Rows(entries.pages, starts, counts, windows=windows, spans=group.spans(positions, entries.page_size)),
         positions.ravel(),
         is_live.ravel(),
-        jnp.where(is_live, write_pages, entries.pool_size).ravel(),
+        jnp.where(is_written, write_pages, entries.pool_size).ravel(),
         (positions % entries.page_size).ravel(),
     )
 

@@ -16,6 +16,7 @@ from mkd.formats import Pages
 from mkd.formats.interface import Arrays
 from mkd.formats.kv_transform import KvTransform
 from mkd.formats.pages import slot_positions
+from mkd.phase.groups import copy_name, source_of, split_name
 
 
 class Handoff(struct.PyTreeNode):
@@ -49,14 +50,16 @@ def export_with_counts(
     is_filled = positions < verdict.tables[0].rows.starts[0]
     layers, counts = [], jnp.zeros(3, jnp.int32)
     for index, (cached, targets) in enumerate(zip(source.layers, destination.layers, strict=True)):
-        layer, page_ids = {}, pages_by_group[source.group_of(index)]
-        for name, target in targets.items():
+        layer = {}
+        for key, target in targets.items():
+            group = source_of(destination.groups[destination.group_of(index, key)], source.groups)
+            origin = cached[copy_name(source.groups[group].copy, split_name(key)[1])]
             blank = jax.tree.map(lambda a: np.empty(0, a.dtype), target)  # the destination may be abstract
-            both = cached[name], blank
+            both = origin, blank
             is_alike = len({(pages.format, pages.scale, pages.transform) for pages in both}) == 1
             plain = [pages.replace(transform=None) for pages in both]
             transforms = [pages.transform for pages in both]
-            layer[name], more = _cast(plain, transforms, page_ids, positions, is_filled, is_alike)
+            layer[key], more = _cast(plain, transforms, pages_by_group[group], positions, is_filled, is_alike)
             counts += more
         layers.append(layer)
     stamps = Stamps.of(source.stamps[0][pages_by_group[0]])  # the check has held every group to the same

@@ -20,7 +20,7 @@ PART_PAGES = [1, 4, 16]
 
 
 class Part(NamedTuple):
-    """Pages of one cache group that move together."""
+    """Pages of one of decode's cache groups that move together."""
 
     group: int
     entries: range  # padding included

@@ -13,6 +13,7 @@ import numpy as np
 from mkd.config import LatentAttention, ModelConfig
 from mkd.formats.codes import FP8_MAX
 from mkd.formats.kv_transform import KvTransform, RotatingCentre, as_turns
+from mkd.phase.groups import split_name
 from mkd.phase.phase_setup import Setup
 
 KvScales = Mapping[str, Any]
@@ -30,8 +31,14 @@ def column_scales(config: ModelConfig, kv_scales: KvScales, layer: int, name: st
     return scales
 
 
-def scaling(setup: Setup, kv_scales: KvScales, layer: int, name: str) -> tuple[float, KvTransform | None]:
-    """The `scale` and the `transform` of one kind of pages."""
+def scaling(setup: Setup, kv_scales: KvScales, layer: int, key: str) -> tuple[float, KvTransform | None]:
+    """The `scale` and the `transform` of one kind of pages.
+
+    A wide copy has the same transform, so that one query scores both alike.
+    """
+    copy, name = split_name(key)
+    if copy:
+        return 1.0, scaling(setup, kv_scales, layer, name)[1]
     format = setup.precision.cached_format(layer, name)
     if not format.takes_stored_scales:
         return 1.0, None

@@ -15,6 +15,7 @@ from jax import Array, lax
 from mkd.cache.digest import mix
 from mkd.cache.table import CheckedTable
 from mkd.formats import Rows
+from mkd.formats.pages import is_in_span
 
 
 class Shard(NamedTuple):
@@ -34,16 +35,14 @@ def shard_of(table: CheckedTable, first_page: Array, page_count: int, page_size:
 
     all_pages, filled, hidden = _pages_by_token(table, page_size)
     pages, is_here = own(all_pages)
-    windows = None
-    if hidden is not None:
-        is_here &= filled > 0
-        windows = jnp.where(is_here, filled - hidden, 0).sum(1)
+    is_here &= filled > 0
+    windows = None if hidden is None else jnp.where(is_here, filled - hidden, 0).sum(1)
     # Pages keep their order, and only the first and last are partly seen. So two counts say what to read.
     lengths = jnp.where(is_here, filled, 0).sum(1)
     rows = Rows(
-        _kept_first(pages, is_here), jnp.maximum(lengths - 1, 0), jnp.minimum(lengths, 1), windows=windows
+        kept_first(pages, is_here), jnp.maximum(lengths - 1, 0), jnp.minimum(lengths, 1), windows=windows
     )
-    entries = _kept_first(jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape), is_here)
+    entries = kept_first(jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape), is_here)
     write_pages, is_written = own(table.write_pages)
     return Shard(
         first_page, first_page + page_count, rows, entries, jnp.where(is_written, write_pages, page_count)
@@ -55,7 +54,7 @@ def own_slots(shard: Shard, slots: Array, counts: Array, page_size: int) -> tupl
     local = slots - shard.first_page * page_size
     is_here = (local >= 0) & (slots < shard.end_page * page_size)
     is_here &= jnp.arange(slots.shape[1]) < counts[:, None]
-    return _kept_first(local, is_here), is_here.sum(1, dtype=jnp.int32)
+    return kept_first(local, is_here), is_here.sum(1, dtype=jnp.int32)
 
 
 def misplaced_rows(
@@ -67,7 +66,8 @@ def misplaced_rows(
     """
     rows, width = table.rows.pages.shape
     pages, filled, hidden = _pages_by_token(table, page_size)
-    wanted = _sum_of_uses(pages, filled, table.write_pages, table.is_live)
+    pool_size = len(page_ids) * lax.axis_size(axes) // copies
+    wanted = _sum_of_uses(pages, filled, table.write_pages, table.write_pages < pool_size)
     taken = _sum_of_uses(
         _in_the_pool(shard.rows.pages, page_ids),
         _slots_by_page((shard.rows.starts + 1) * shard.rows.counts, width, page_size),
@@ -110,13 +110,15 @@ def misplaced_slots(
 def _pages_by_token(table: CheckedTable, page_size: int) -> tuple[Array, Array, Array | None]:
     """Each [tokens, width]: its row's pages, their slots up to the token, and how many precede its window.
 
-    A page that lies wholly before the window counts as having no slots.
+    A page that lies wholly before the window, or outside the token's span, counts as having no slots.
     """
     rows, width = table.rows.pages.shape
     chunk = len(table.positions) // rows
     pages = jnp.repeat(table.rows.pages, chunk, axis=0)
     lengths = jnp.where(table.is_live, table.positions + 1, 0)
     filled = _slots_by_page(lengths, width, page_size)
+    if table.rows.spans is not None:
+        filled = jnp.where(is_in_span(table.rows.spans.reshape(-1, 2), jnp.arange(width)), filled, 0)
     if table.rows.windows is None:
         return pages, filled, None
     hidden = _slots_by_page(lengths - jnp.repeat(table.rows.windows, chunk), width, page_size)
@@ -144,7 +146,7 @@ def _sum_of_hashes(pages: Array, slots: Array, is_counted: Array) -> Array:
     return jnp.where(is_counted, hashes, 0).sum(1)
 
 
-def _kept_first(values: Array, is_kept: Array) -> Array:
+def kept_first(values: Array, is_kept: Array) -> Array:
     """Each row's kept values in their order, and then zeros. A sort would take more launches."""
     places = jnp.where(is_kept, jnp.cumsum(is_kept, axis=1) - 1, values.shape[1])
     return jnp.zeros_like(values).at[jnp.arange(len(values))[:, None], places].set(values, mode="drop")

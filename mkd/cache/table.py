@@ -58,9 +58,9 @@ class PageTable(struct.PyTreeNode):
         return self.replace(pages=self.pages[:, indices], generations=self.generations[:, indices])
 
     def room(self, page_size: int) -> Array:
-        """int32 [rows]: how many more tokens fit the pages that a row has been granted in every group."""
+        """int32 [rows]: how many more tokens fit a row's pages, in the cache group that has the latest."""
         ends = jnp.where(self.generations > 0, jnp.arange(self.digests.shape[1], dtype=jnp.int32) + 1, 0)
-        return ends.max(-1).reshape(len(ends), -1).min(1) * page_size - self.starts
+        return ends.reshape(len(ends), -1).max(1) * page_size - self.starts
 
     def after(self, decoded: Array, page_size: int) -> "PageTable":
         """As the host would have built it, had it known that `decoded` [rows, T] are cached too.
@@ -127,7 +127,7 @@ class CheckedTable(struct.PyTreeNode):
     rows: Rows
     positions: Array  # int32 [rows * tokens]
     is_live: Array  # bool [rows * tokens]: neither padding nor faulted
-    write_pages: Array  # int32 [rows * tokens]: past the pool unless live
+    write_pages: Array  # int32 [rows * tokens]: past the pool unless live, and kept in this group
     write_slots: Array  # int32 [rows * tokens]
 
 

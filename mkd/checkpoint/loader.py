@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 
 from mkd.backends.native.arena import Arena
@@ -16,8 +18,9 @@ from mkd.checkpoint.shards import with_own_shards
 from mkd.checkpoint.source import Source, convert
 from mkd.config import Precision
 from mkd.errors import OptionError
-from mkd.formats import Matrix
+from mkd.formats import Matrix, quantize
 from mkd.formats.conformance import check_round_trip
+from mkd.formats.simulated import SimulatedWeights
 from mkd.formats.weights import BuiltIn
 from mkd.model.inventory import Tensor, check_divisible, check_overrides, inventory
 from mkd.model.kv_ranges import decides_ranges, fitted, layer_ranges
@@ -90,11 +93,27 @@ def _held(
 
 def _converted(tensor: Tensor, stored: Matrix, setup: Setup) -> Matrix:
     format = tensor.format(setup.config, setup.precision)
-    matrix = convert(tensor, stored, format)
+    if isinstance(format, SimulatedWeights) and format.differs_by_place:
+        matrix = _simulated_in_place(tensor, stored, format)
+    else:
+        matrix = convert(tensor, stored, format)
     # The vocabulary's padding is never read, so a format may divide by its zeros.
     if not isinstance(format, BuiltIn) and not jnp.isfinite(matrix.dequantize()[: tensor.shape[0]]).all():
         raise OptionError(f"in the format {format}, {tensor.path} has values that are not finite")
     return matrix
+
+
+def _simulated_in_place(tensor: Tensor, stored: Matrix, format: SimulatedWeights) -> Matrix:
+    def simulated(one: Matrix, expert: int | None) -> Matrix:
+        return quantize(format.simulated.rounded(one.dequantize(), expert), format.wide)
+
+    if len(stored.shape) < 3:
+        return simulated(stored, None)
+    parts = [
+        simulated(jax.tree.map(operator.itemgetter(index), stored), index if tensor.is_expert else None)
+        for index in range(stored.shape[0])
+    ]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *parts)
 
 
 def matrix_uses(setup: Setup) -> list[MatrixUse]:
@@ -132,7 +151,7 @@ def _one_of_each_kind(setup: Setup) -> dict[Hashable, Tensor]:
 def _abstract(tensor: Tensor, setup: Setup) -> Any:
     format = tensor.held_format(*setup.placement)
     whole, shard = _whole_and_shard(tensor, setup)
-    if not isinstance(format, BuiltIn):
+    if not isinstance(format, BuiltIn) and not format.differs_by_place:
         check_round_trip(format, shard)
     preparation = Preparation(tensor, setup)
 

@@ -16,7 +16,8 @@ from mkd.backends import Backend, native
 from mkd.backends.backend import keep_plain
 from mkd.backends.joining import can_join, join
 from mkd.backends.native.arena import Arena
-from mkd.formats import Matrix
+from mkd.formats import Matrix, Simulated
+from mkd.formats.conformance import check_activations
 from mkd.model.inventory import Tensor
 from mkd.model.layer import Joined, JoinedPart
 from mkd.model.weights import Weights
@@ -68,7 +69,10 @@ class Preparation:
         if not self._backend:
             return arranged.codes
         use = dataclasses.replace(matrix_use(self._tensor, self._setup), format=arranged.weight_format)
-        activations = self._setup.matrix_case(use, self._backend).activations
+        activations: str | Simulated = self._setup.matrix_case(use, self._backend).activations
+        if isinstance(asked := self._setup.precision.activations, Simulated) and not use.is_router:
+            activations = asked.at(self._tensor.path)
+            check_activations(activations, self._tensor.shard(*self._setup.placement)[-1])
         matrix = undone_by_shard(arranged, self._setup.mesh, self.spec)
         return matrix.replace(backend=self._backend, activations=activations)
 
@@ -99,7 +103,7 @@ def arena_for(abstract: Weights) -> Arena:
 
 
 def _suits_an_arena(tensor: Tensor, matrix: Matrix, backend: Backend, setup: Setup) -> bool:
-    if tensor.has_column_order(setup.config, setup.precision):  # XLA slices it
+    if tensor.has_prepared_input(setup.config, setup.precision):  # XLA slices it
         return False
     return native.reads_arena(backend) and setup.mesh.size == 1 and matrix.layout != "plain"
 
@@ -110,7 +114,7 @@ def joined_layer(values: Mapping[Tensor, Any], setup: Setup, made: Made) -> dict
     layer = {tensor.name: value for tensor, value in values.items()}
     for group in _GROUPS:
         members = [tensors[name] for name in group if name in tensors]
-        if len(members) < 2 or any(t.has_column_order(setup.config, setup.precision) for t in members):
+        if len(members) < 2 or any(t.has_prepared_input(setup.config, setup.precision) for t in members):
             continue
         matrices = [values[tensor] for tensor in members]
         parts = tuple(

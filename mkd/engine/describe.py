@@ -8,6 +8,7 @@ from mkd.backends import native
 from mkd.base.validate import format_bytes
 from mkd.engine.options import phases_of
 from mkd.engine.reports import Stats
+from mkd.formats import Simulated
 from mkd.formats.interface import Format
 from mkd.formats.weights import Float, FourBit
 from mkd.model.weights import Weights
@@ -23,13 +24,20 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
         if tensor.is_quantised or not isinstance(asked, Float):
             operation = "rest" if tensor.role != "weights" else "experts" if setup.config.experts else "mlp"
             held = _in_words(asked, matrix.weight_format)
-            kinds[operation].add(f"{held} x {matrix.activations} activations ({matrix.backend})")
+            inputs = f"simulated {one}" if isinstance(one := matrix.activations, Simulated) else one
+            kinds[operation].add(f"{held} x {inputs} activations ({matrix.backend})")
     for layer in range(setup.config.layers):
         cached = {name: setup.precision.cached_format(layer, name) for name in setup.config.cached(layer)}
         for name, kv in cached.items():
             what = "KV" if len(set(cached.values())) == 1 else name
             backend = setup.attention_backend(page_size, layer)
             kinds["attention"].add(f"{_in_words(kv, kv.stored_as)} {what} ({backend})")
+    attention = " and ".join(sorted(kinds.pop("attention")))
+    if (group := setup.cache_groups[-1]).recent:
+        first = "the first page and " if group.has_wide_first_page else ""
+        tokens, backend = group.most_read(page_size) * page_size, setup.attention_backend(page_size, 0, True)
+        attention += f" with {first}the last {tokens} tokens wide ({backend})"
+    kinds["attention"] = {attention}
     device = setup.mesh.devices.flat[0].device_kind
     if setup.backend.root is native.BACKEND:
         device += f" with {native.build.load().instruction_set}"

@@ -9,7 +9,6 @@ from mkd.base import jax_settings
 from mkd.base.arithmetic import bucket_for, ceil_div
 from mkd.base.display import tracker
 from mkd.base.hashing import content_hash
-from mkd.cache.groups import cache_groups
 from mkd.checkpoint import draft_location, drafters
 from mkd.checkpoint.drafters import DrafterCheckpoint
 from mkd.engine import sizing
@@ -20,6 +19,7 @@ from mkd.errors import OptionError
 from mkd.memory import byte_counts
 from mkd.memory.step_cost import step_cost
 from mkd.model.weights import Weights
+from mkd.phase.groups import CacheGroup
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.drafters import LARGEST_VOCABULARY, FunctionDrafter, Lookup
 from mkd.scheduler.drafting import Costs, Drafter, Drafting
@@ -86,9 +86,8 @@ class Drafts:
         reserved = 0
         if self._small:
             sizes, setup = self._small_sizes(self._small), self._small.decode_weights.setup
-            reserved = (
-                sizes.decode_pages * sizes.page_size * byte_counts.kv_bytes_per_token(*setup.kv_placement)
-            )
+            token_bytes = sum(byte_counts.group_bytes_per_token(*setup.kv_placement))
+            reserved = sizes.decode_pages * sizes.page_size * token_bytes
         return sizing.DraftNeeds(
             self._options.draft_tokens or usual,
             self._most_rows,
@@ -153,7 +152,7 @@ class Drafts:
         pages = (
             _SMALL_MODEL_CONTEXTS * setup.token_ways * ceil_div(sizes.pages_for(context), setup.token_ways)
         )
-        groups = tuple(group._replace(window=None) for group in cache_groups(small.config))
+        groups = tuple(CacheGroup(group.layers) for group in setup.cache_groups)
         rows = min(sizes.max_batch, self._most_rows)
         return dataclasses.replace(
             sizes,
@@ -161,7 +160,7 @@ class Drafts:
             max_context=context,
             max_batch=rows,
             token_ways=setup.token_ways,
-            cache_groups=groups,
+            decode_groups=groups,
         )
 
 

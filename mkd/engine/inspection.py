@@ -18,6 +18,7 @@ from mkd.engine.model import Model
 from mkd.engine.options import Options
 from mkd.errors import OptionError, PageFault, RequestError
 from mkd.model.weights import Weights
+from mkd.phase.groups import split_name
 from mkd.sequences import Sequences
 from mkd.text.prompts import Prompt, PromptReader
 
@@ -122,6 +123,10 @@ def _step(weights: Weights, cache: Cache, table: Any, tokens: Any) -> tuple[Cach
 @jax.jit
 def _read(cache: Cache, pages: Any) -> list[dict[str, jax.Array]]:
     return [
-        {name: jax.lax.collapse(held.read(pages).swapaxes(1, 2), 0, 2) for name, held in layer.items()}
+        {
+            key: jax.lax.collapse(held.read(pages).swapaxes(1, 2), 0, 2)
+            for key, held in layer.items()
+            if not split_name(key)[0]  # a wide copy holds only some positions
+        }
         for layer in cache.layers
     ]

@@ -8,7 +8,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings
-from mkd.cache.groups import cache_groups
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
@@ -33,7 +32,8 @@ class StepsWithoutData:
         drafts: int = 0,
     ) -> None:
         self._setup, self._drafter, self._whole = setup, drafter, NamedSharding(setup.mesh, PartitionSpec())
-        chunk, groups = min(DEFAULT_CHUNK["accelerator"], max_context), cache_groups(setup.config)
+        chunk, groups = min(DEFAULT_CHUNK["accelerator"], max_context), setup.cache_groups
+        with_drafter = groups + (drafter.cache_groups if drafter else ())
         self._sizes = Sizes(
             Options.page_size,
             pages,
@@ -44,7 +44,8 @@ class StepsWithoutData:
             1,
             has_few_shapes=True,
             token_ways=setup.token_ways,
-            cache_groups=groups + (cache_groups(drafter.config) if drafter else ()),
+            prefill_groups=with_drafter,
+            decode_groups=with_drafter,
             draft_tokens=drafts,
             draft_batch=Options.max_batch if drafts else 0,
             drafts_on_device=drafter is not None,

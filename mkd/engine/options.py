@@ -14,7 +14,7 @@ from mkd.base import validate
 from mkd.base.validate import Flag, Integer, byte_size, checked_by, choice, integers, reals
 from mkd.cache.check import INTEGRITY_LEVELS
 from mkd.checkpoint import parse_draft
-from mkd.config import DECODE_CHUNK, Phase, Precision, parse_precision
+from mkd.config import DECODE_CHUNK, PAGE_SIZE, Phase, Precision, parse_precision
 from mkd.errors import OptionError
 from mkd.phase.devices import MeshLike
 from mkd.phase.sharding import KV_SHARDINGS
@@ -82,7 +82,7 @@ class Options:
     max_context: Annotated[Integer | None, integers(1, 2**24)] = None
     max_batch: Annotated[Integer, integers(1, LARGEST_BATCH)] = 64
     max_queue: Annotated[Integer, integers(1, 2**24)] = 4096
-    page_size: Annotated[Integer, integers(1, 1024)] = 64
+    page_size: Annotated[Integer, integers(1, 1024)] = PAGE_SIZE
     prefill_chunk: Annotated[Integer | None, integers(1, 16384)] = None
     prefill_budget: Annotated[Integer | None, integers(1, 2**24)] = None
     step_shapes: Annotated[str, checked_by(choice, ("auto", "few", "many"))] = "auto"

@@ -21,7 +21,7 @@ class MappedPage:
     page: int
     expected: Stamp  # from the request's lease and tokens
     found: Stamp | None  # on the device; None for a page outside the pool
-    group: int  # its cache group, of which a model whose layers differ in their windows has several
+    group: int  # its cache group, of which sliding windows and `kv_recent` make several
 
 
 class PageMap(tuple[MappedPage, ...]):
@@ -50,7 +50,7 @@ def page_map(states: Iterable[RequestState], stamps: Sequence[np.ndarray], page_
         assert state.holding
         digests = state.ledger.page_digests(state.computed, page_size)
         for group, held in enumerate(state.holding.groups):
-            for entry in range(held.first, len(digests)):
+            for entry in range(held.first, min(len(digests), held.end)):
                 page, length = held.pages[entry], min((entry + 1) * page_size, state.computed)
                 expected = Stamp(held.generations[entry], digests[entry], length)
                 found = Stamp(*stamps[group][page].tolist()) if page < len(stamps[group]) else None

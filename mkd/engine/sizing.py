@@ -9,13 +9,13 @@ from typing import NamedTuple
 from mkd.base import jax_settings
 from mkd.base.arithmetic import round_up
 from mkd.base.validate import format_bytes
-from mkd.cache.groups import cache_groups
 from mkd.config import Phase
 from mkd.engine.budget import Budget, planned_gpu
 from mkd.engine.options import Options
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts, planner
 from mkd.memory.pools import PoolBytes
+from mkd.phase.groups import source_of
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.sizes import Sizes
 
@@ -57,7 +57,10 @@ def require_room_for_weights(prefill: Setup, decode: Setup, role: str) -> None:
 
 
 def pool_bytes(setup: Setup, options: Options, drafts: DraftNeeds = _NO_DRAFTS) -> PoolBytes:
-    """Of this phase's pool, with the context and the chunk that it has if memory allows."""
+    """Of this phase's pool, with the context and the chunk that it has if memory allows.
+
+    Its sizes give the other phase the same cache groups.
+    """
     config, cached = setup.config, [setup, *filter(None, [drafts.setup(setup.phase)])]
     kind = "cpu" if setup.platform == "cpu" else "accelerator"
     if options.max_context and options.max_context > config.max_positions:
@@ -65,6 +68,7 @@ def pool_bytes(setup: Setup, options: Options, drafts: DraftNeeds = _NO_DRAFTS) 
             f"max_context is {options.max_context}, but the model has {config.max_positions} positions"
         )
     context = options.max_context or min(config.max_positions, _DEFAULT_CONTEXT[kind])
+    groups = tuple(group for one in cached for group in one.cache_groups)
     sizes = Sizes(
         options.page_size,
         prefill_pages=0,
@@ -76,7 +80,8 @@ def pool_bytes(setup: Setup, options: Options, drafts: DraftNeeds = _NO_DRAFTS) 
         prefill_budget=options.prefill_budget,
         has_few_shapes=options.step_shapes == "few" or (options.step_shapes == "auto" and kind != "cpu"),
         token_ways=setup.token_ways,
-        cache_groups=tuple(group for one in cached for group in cache_groups(one.config)),
+        prefill_groups=groups,
+        decode_groups=groups,
         draft_tokens=drafts.tokens,
         draft_batch=drafts.rows,
         drafts_on_device=bool(drafts.setups),
@@ -95,9 +100,12 @@ def fit(
     weights_are_loaded: bool,
 ) -> Fit:
     """A drafter's weights are never loaded yet."""
-    decode_pool = pool_bytes(decode, options, drafts)
+    for group in decode.cache_groups:
+        source_of(group, prefill.cache_groups)  # which raises if the handoff could not fill it
+    prefill_pool, decode_pool = pool_bytes(prefill, options, drafts), pool_bytes(decode, options, drafts)
     # Both phases take their context and chunk from the decode devices.
-    prefill_pool = dataclasses.replace(pool_bytes(prefill, options, drafts), sizes=decode_pool.sizes)
+    sizes = dataclasses.replace(decode_pool.sizes, prefill_groups=prefill_pool.sizes.prefill_groups)
+    prefill_pool, decode_pool = (dataclasses.replace(one, sizes=sizes) for one in (prefill_pool, decode_pool))
     budget = Budget(prefill, decode, options.role, weights_are_loaded, drafts.setups, drafts.reserved)
     planned = None if options.role == "prefill" else _planned_pages(decode, decode_pool, drafts)
     if options.role == "prefill":

@@ -8,10 +8,13 @@ from mkd.formats.interface import KvFormat, Stored, WeightFormat
 from mkd.formats.kv import kv_format
 from mkd.formats.matrix import Matrix, quantize
 from mkd.formats.pages import Pages, Rows, Selected
+from mkd.formats.policy import Cached, CachePolicy
 from mkd.formats.simulated import Simulated
 from mkd.formats.weights import weight_format
 
 __all__ = [
+    "CachePolicy",
+    "Cached",
     "KvFormat",
     "Matrix",
     "Pages",

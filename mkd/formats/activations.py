@@ -1,5 +1,6 @@
 """What a matmul's input is rounded to. Scales never span rows, so rows stay independent."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from mkd.base import validate
 from mkd.formats.blocks import from_blocks, nonzero, to_blocks
 from mkd.formats.codes import FP8_MAX, decode_fp8, encode_fp8
 from mkd.formats.gradients import straight_through
+from mkd.formats.simulated import Simulated
 from mkd.formats.weights import FP8_BLOCK
 
 INT8_GROUP = 32
@@ -48,6 +50,14 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def round_activations(x: Array, name: str) -> Array:
-    """Float32 [M, K], rounded."""
-    return straight_through(ROUNDINGS[validate.choice("activations", name, ROUNDINGS)], x)
+def round_activations(x: Array, format: str | Simulated) -> Array:
+    """Float32 [..., M, K], rounded."""
+    if isinstance(format, Simulated):
+        return straight_through(functools.partial(_simulated, format), x)
+    return straight_through(ROUNDINGS[validate.choice("activations", format, ROUNDINGS)], x)
+
+
+def _simulated(format: Simulated, x: Array) -> Array:
+    """Padding is zeros, and stays so even if the format divides by them."""
+    rounded = format.rounded(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    return jnp.where((x == 0).all(-1, keepdims=True), 0, rounded)

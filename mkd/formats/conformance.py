@@ -10,7 +10,8 @@ import numpy as np
 
 from mkd.errors import OptionError, first_line
 from mkd.formats.interface import Format, KvFormat, Stored
-from mkd.formats.kv import KV_FORMATS
+from mkd.formats.kv import F32_KV, KV_FORMATS
+from mkd.formats.simulated import Simulated, SimulatedKv
 
 _NOT_TRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 
@@ -59,13 +60,20 @@ def check_round_trip(format: Format, shape: tuple[int, ...]) -> None:
 @functools.cache
 def check_kv_format(format: KvFormat, name: str, heads: int, width: int) -> None:
     format.require_whole_blocks(f"a vector of {name}", (width,))
-    if format in KV_FORMATS.values():
+    if format in KV_FORMATS.values() or format.cache_policy:
         return
     check_round_trip(format, (1, heads, width))
     # As a step writes them, and as the handoff does.
     for shape in ((4, max(heads, 2), width), (2, max(heads, 2), 4, width)):
         check_round_trip(format, shape)
         _check_vectors_stand_alone(format, shape)
+
+
+@functools.cache
+def check_activations(simulated: Simulated, width: int) -> None:
+    format = SimulatedKv(simulated, F32_KV)  # which has the same contract
+    check_round_trip(format, (4, width))
+    _check_vectors_stand_alone(format, (4, width))
 
 
 def _check_vectors_stand_alone(format: KvFormat, shape: tuple[int, ...]) -> None:
@@ -85,8 +93,8 @@ def _check_vectors_stand_alone(format: KvFormat, shape: tuple[int, ...]) -> None
         changed[kept] = sample[kept]
         if not np.array_equal(run(changed)[kept], wanted[kept]):
             raise OptionError(
-                f"{format} rounds a vector differently beside other vectors; a KV format may mix only "
-                "the last axis, since the others hold other requests"
+                f"{format} rounds a vector differently beside other vectors; a format of KV or activations "
+                "may mix only the last axis, since the others hold other requests"
             )
 
 

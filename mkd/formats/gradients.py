@@ -10,17 +10,17 @@ from mkd.errors import OptionError
 
 def straight_through(rounding: Callable[[Array], Array], values: Array) -> Array:
     """Exactly `rounding(values)`, with the gradient of `values`."""
-    return _with_gradient_of(rounding(lax.stop_gradient(values)), values)
+    return with_gradient_of(rounding(lax.stop_gradient(values)), values)
 
 
 @jax.custom_jvp
-def _with_gradient_of(rounded: Array, values: Array) -> Array:
+def with_gradient_of(rounded: Array, values: Array) -> Array:
     return rounded
 
 
-@_with_gradient_of.defjvp
+@with_gradient_of.defjvp
 def _pass_through(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _with_gradient_of(*primals), tangents[1]
+    return with_gradient_of(*primals), tangents[1]
 
 
 def refusing_gradients(values: Array, reason: str) -> Array:

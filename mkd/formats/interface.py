@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +62,10 @@ class Format(abc.ABC):
     def __str__(self) -> str:
         return self.name
 
+    def at(self, path: str, experts: int = 0) -> Self:
+        """The format of one tensor, which may be a stack of so many experts. Only a simulated one differs."""
+        return self
+
     def stored_bytes(self, shape: tuple[int, ...]) -> int:
         """What values of this shape take in memory."""
         return sum(
@@ -103,6 +107,11 @@ class Format(abc.ABC):
 class WeightFormat(Format):
     """For matrices [..., N out, K in]. Each block must decode from its own elements alone."""
 
+    @property
+    def differs_by_place(self) -> bool:
+        """Whether it is a simulation that is told its path or its expert."""
+        return False
+
     def for_shard(self, subject: str, whole: tuple[int, ...], shard: tuple[int, ...]) -> "WeightFormat":
         """The format in which each device's shard of a matrix stands alone. Raises if there is none."""
         self.require_whole_blocks(subject, whole)
@@ -138,6 +147,11 @@ class KvFormat(Format):
     def stored_as(self) -> "KvFormat":
         """The format that kernels see."""
         return self
+
+    @property
+    def cache_policy(self) -> Any:
+        """The `CachePolicy` through which attention reads it, if any."""
+        return None
 
     def before_storing(self, values: Array) -> Array:
         """What `stored_as` is given to encode."""

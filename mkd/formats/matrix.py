@@ -49,7 +49,7 @@ class Matrix(struct.PyTreeNode):
     layout: str = struct.field(pytree_node=False, default="plain")
     # The `Backend` that multiplies by it. A name becomes that value when the matrix is put among weights.
     backend: Any = struct.field(pytree_node=False, default="xla")
-    activations: str = struct.field(pytree_node=False, default="f32")  # what its input is rounded to
+    activations: str | Simulated = struct.field(pytree_node=False, default="f32")  # its input is rounded to
     gain: Array | None = None  # float32 [..., 1, 1]: NVFP4's one scale for each whole matrix
     extras: Arrays | None = None  # a format's arrays of other names
     undo_layout: Callable[["Matrix"], "Matrix"] | None = struct.field(pytree_node=False, default=None)
@@ -84,6 +84,14 @@ class Matrix(struct.PyTreeNode):
         *leading, columns = self.codes.shape
         return (*leading, self.weight_format.columns_in(columns))
 
+    def __repr__(self) -> str:
+        if not hasattr(self.codes, "shape"):  # a tree of something else, such as shardings
+            return f"Matrix({self.format}, {self.arrays})"
+        shape = " x ".join(
+            map(str, self.shape if self.undo_layout is None else jax.eval_shape(Matrix.plain, self).shape)
+        )
+        return f"<Matrix {shape}, {self.format} x {self.activations} activations on {self.backend}>"
+
     def plain(self) -> "Matrix":
         """The same matrix in the layout that its format describes."""
         if self.undo_layout is None:
@@ -115,17 +123,28 @@ def quantize(values: Array, format: str | WeightFormat | Simulated, group: int =
             )
         wants_gradient = True
 
-    matrix = _encode(watching_for_gradients(values, notice), format)
+    constant = watching_for_gradients(values, notice)
+    if isinstance(format, SimulatedWeights) and format.differs_by_place:
+        matrix = _encode(_by_expert(jnp.asarray(constant, jnp.float32), format.simulated), format.wide)
+    else:
+        matrix = _encode(constant, format)
     has_returned = True
     if not wants_gradient:
         return matrix
     return matrix.replace(gradient_path=(values - lax.stop_gradient(values)).astype(jnp.float32))
 
 
+def _by_expert(values: Array, simulated: Simulated) -> Array:
+    if values.ndim == 2:
+        return simulated.rounded(values)
+    stack = enumerate(values.reshape(-1, *values.shape[-2:]))
+    return jnp.stack([simulated.rounded(one, expert) for expert, one in stack]).reshape(values.shape)
+
+
 def _checked(choice: Any, group: int, shape: tuple[int, ...]) -> WeightFormat:
     if isinstance(choice, str):
         format: WeightFormat = weight_format(choice, group)
-    elif isinstance(choice, Simulated):
+    elif isinstance(choice, Simulated) and not choice.is_applied_on_reading:
         format = SimulatedWeights(choice, F32)
     elif isinstance(choice, WeightFormat):
         format = choice
@@ -135,7 +154,7 @@ def _checked(choice: Any, group: int, shape: tuple[int, ...]) -> WeightFormat:
         return format
     if len(shape) < 2:
         raise OptionError(f"{format} holds matrices [..., N, K], and not values of shape {shape}")
-    if not isinstance(format, BuiltIn):
+    if not isinstance(format, BuiltIn) and not format.differs_by_place:
         check_declaration(format)
         format.require_whole_blocks(f"a matrix of shape {shape}", shape)
         check_round_trip(format, shape[-2:])

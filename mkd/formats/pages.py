@@ -12,6 +12,7 @@ from mkd.formats.interface import Arrays, KvFormat
 from mkd.formats.kv_transform import KvTransform, RotatingCentre
 
 ATTENTION_OPTIONS = frozenset({"key_centre", "selected", "windows", "spans", "logsumexp"})  # fields of `Rows`
+NO_TOKENS = -1e30  # as a logsumexp. It is finite, so that parts that are all empty merge to zeros.
 
 
 class Pages(struct.PyTreeNode):
@@ -28,6 +29,12 @@ class Pages(struct.PyTreeNode):
     backend: Any = struct.field(pytree_node=False, default=None)  # the `Backend` that attends over it
     # Applied before `encode`, and undone by `read`. No backend's operation sees one.
     transform: KvTransform | None = struct.field(pytree_node=False, default=None)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.data, "shape") or self.data.ndim != 4:  # a tree of something else
+            return f"Pages({self.format}, {self.arrays})"
+        shape = *self.data.shape[:2], self.page_size, self.width
+        return f"<Pages {' x '.join(map(str, shape))}, {self.format} on {self.backend}>"
 
     @property
     def data(self) -> Array:
@@ -95,6 +102,11 @@ def slot_positions(entries: Array, page_size: int) -> Array:
     return entries[..., None] * page_size + jnp.arange(page_size)
 
 
+def is_in_span(spans: Array, entries: Array) -> Array:
+    """bool [..., entries], for `Rows.spans` [..., 2]."""
+    return (entries >= spans[..., :1]) & (entries < spans[..., 1:])
+
+
 def _as_bits(array: Array, dtype: Any) -> Array:
     return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
 
@@ -121,7 +133,7 @@ class Rows(struct.PyTreeNode):
     # int32 [rows]: a query sees only so many positions, up to its own. Earlier slots may hold anything.
     windows: Array | None = None
     # int32 [rows, queries, 2]: a query sees only its row's pages from the first of these entries up to the
-    # second. Neither falls along a row. Pages that no query of the row sees may hold anything.
+    # second. Neither falls from one query to the next. Pages that none of them sees may hold anything.
     spans: Array | None = None
     selected: Selected | None = None  # for latents, in place of `pages`, `starts` and `counts`
     # A hint for a built-in `attend`. Bool [rows, queries]: which selected every token up to their own.

@@ -7,11 +7,11 @@ import functools
 import math
 from collections.abc import Sequence
 
-from mkd.base.arithmetic import ceil_div
-from mkd.cache.groups import cache_groups
-from mkd.config import ModelConfig, Precision
+from mkd.base.arithmetic import ceil_div, round_up
+from mkd.config import PAGE_SIZE, ModelConfig, Precision
 from mkd.formats.interface import Format, WeightFormat
 from mkd.model.inventory import check_divisible, check_overrides, inventory
+from mkd.phase.groups import CacheGroup, cache_groups, formats_held
 from mkd.phase.sharding import Split, follows_tokens
 
 
@@ -48,8 +48,11 @@ def weight_bytes(
 def kv_bytes_per_token(
     config: ModelConfig, precision: Precision, devices: int = 1, token_ways: int = 1, *, nominal: bool = False
 ) -> int:
-    """On each device, for a token that has not left any window."""
-    return sum(group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal))
+    """On each device, for a token that has not left any window and has no wide copy."""
+    sizes = group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
+    return sum(
+        size for size, group in zip(sizes, cache_groups(config, precision), strict=True) if not group.copy
+    )
 
 
 @functools.lru_cache(maxsize=64)  # the planner asks for it at every load that it tries
@@ -62,15 +65,24 @@ def group_bytes_per_token(
     """
     ways = Split(0, "kv").ways(config, devices)
 
-    def on_those_devices(layers: Sequence[int]) -> int:
-        return sum(
-            _bytes(precision.cached_format(layer, name), (heads // ways, width), nominal)
-            * (1 if follows_tokens(name) else token_ways)
-            for layer in layers
-            for name, (heads, width) in config.cached(layer).items()
-        )
+    def on_those_devices(group: CacheGroup) -> int:
+        total = 0
+        for layer in group.layers:
+            for name, format in formats_held(config, precision, layer, group.copy).items():
+                heads, width = config.cached(layer)[name]
+                copies = 1 if follows_tokens(name) else token_ways
+                total += _bytes(format, (heads // ways, width), nominal) * copies
+        return total
 
-    return tuple(ceil_div(on_those_devices(group.layers), token_ways) for group in cache_groups(config))
+    return tuple(ceil_div(on_those_devices(group), token_ways) for group in cache_groups(config, precision))
+
+
+def tokens_read(group: CacheGroup, context: int) -> int:
+    """From this group, by a query at the end of a default page."""
+    seen = min(context, group.window or context)
+    recent = min(seen, round_up(group.recent, PAGE_SIZE))
+    first = min(seen - recent, PAGE_SIZE) if group.has_wide_first_page and seen == context else 0
+    return {"first": first, "": seen - recent - first, "recent": recent}[group.copy]
 
 
 def decode_step_bytes(
@@ -95,6 +107,11 @@ def decode_step_bytes(
         if tensor.role != "embedding"
     )
     token_bytes = group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
+
+    def attended_bytes(sizes: Sequence[int], tokens: int) -> int:
+        groups = cache_groups(config, precision)
+        return sum(size * tokens_read(group, tokens) for size, group in zip(sizes, groups, strict=True))
+
     indexers = {n: layer.indexer for n, layer in enumerate(config.layer_configs) if layer.indexer}
     if indexers:  # all index keys are read, but only the selected latents
         index_keys = sum(
@@ -102,6 +119,6 @@ def decode_step_bytes(
             for layer, indexer in indexers.items()
         )
         selected = min(context, indexers[0].top_k)
-        return weights + rows * (index_keys * context + (sum(token_bytes) - index_keys) * selected)
-    attended = [min(context, group.window or context) for group in cache_groups(config)]
-    return weights + rows * sum(size * tokens for size, tokens in zip(token_bytes, attended, strict=True))
+        token_bytes = (token_bytes[0] - index_keys, *token_bytes[1:])
+        return weights + rows * (index_keys * context + attended_bytes(token_bytes, selected))
+    return weights + rows * attended_bytes(token_bytes, context)

@@ -11,11 +11,10 @@ from typing import Any
 from mkd.base import validate
 from mkd.base.display import html_fields
 from mkd.base.validate import format_bytes
-from mkd.cache.groups import cache_groups
 from mkd.checkpoint import ModelName, Outline, drafter_outline, outline, parse_draft
 from mkd.checkpoint.drafters import drafter_precision, drafter_ways
 from mkd.checkpoint.files import pinned
-from mkd.config import KvChoice, ModelConfig, Phase, Precision, WeightChoice
+from mkd.config import PAGE_SIZE, KvChoice, ModelConfig, Phase, Precision, WeightChoice
 from mkd.errors import MkdWarning, OptionError
 from mkd.memory import byte_counts
 from mkd.memory.gpus import Gpu, GpuChoice, display_name, gpu_of
@@ -25,7 +24,6 @@ from mkd.phase.sharding import KV_SHARDINGS, token_ways
 from mkd.scheduler.sizes import Sizes
 
 DEFAULT_MEMORY_FRACTION = 0.83
-PAGE_SIZE = 64
 HOW_SPEED_IS_ESTIMATED = (
     "Speed is estimated from launches, collectives, reads and arithmetic, with four constants fitted to "
     "published Kimi K2.6 figures on H200s. For GLM 5.2 it is up to 59% too high in decode."
@@ -80,6 +78,8 @@ class Plan(PrintedPlan):
 
     def _title(self) -> str:
         formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
+        if self.precision.kv_recent:
+            formats += f" with {self.precision.kv_recent:,} recent tokens wide"
         if count := len(self.precision.overrides):
             formats += f", {count} {'override' if count == 1 else 'overrides'}"
         split = ", split by tokens" if self.kv_sharding == "tokens" else ""
@@ -166,16 +166,21 @@ def read_drafter(
 
 def window_assumptions(replica: Replica, context: int) -> list[str]:
     sizes = _sizes(replica, context)
-    return [
+    held = list(zip(sizes.decode_groups, sizes.most_pages_held("decode"), strict=True))
+    assumptions = [
         f"{len(group.layers)} of {replica.config.layers} layers have a sliding window of {group.window:,} "
         f"tokens. In decode they read only that, and hold at most {most * PAGE_SIZE:,} tokens of a request."
-        for group, most in zip(sizes.cache_groups, sizes.most_pages_held("decode"), strict=True)
-        if group.window
+        for group, most in held
+        if group.window and not group.copy
     ]
+    if wide := sum(most for group, most in held if group.copy and group.window == held[0][0].window):
+        assumptions.append(f"Each request also holds {wide * PAGE_SIZE:,} tokens in BF16, for kv_recent.")
+    return assumptions
 
 
 def _sizes(replica: Replica, context: int) -> Sizes:
     """Of an engine with the default page and chunk, before it has any pages."""
+    groups = tuple(group for one in replica.models for group in one.cache_groups)
     return Sizes(
         PAGE_SIZE,
         prefill_pages=0,
@@ -185,7 +190,8 @@ def _sizes(replica: Replica, context: int) -> Sizes:
         prefill_chunk=PREFILL_CHUNK,
         max_queue=1,
         token_ways=replica.token_ways,
-        cache_groups=tuple(group for one in replica.models for group in cache_groups(one.config)),
+        prefill_groups=groups,
+        decode_groups=groups,
     )
 
 
@@ -204,6 +210,7 @@ def plan(
     revision: str | None = None,
     kv_sharding: str = "heads",
     draft: ModelName | None = None,
+    kv_recent: int | None = None,
 ) -> Plan:
     """Plan one phase. `model` is a hub name, a folder, a config.json or its contents.
 
@@ -217,7 +224,7 @@ def plan(
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
     subject, caveats = read_outline(model, revision)
     config = subject.config
-    formats: dict[str, Any] = {"kv": kv, "rest": rest, "group": group}
+    formats: dict[str, Any] = {"kv": kv, "rest": rest, "group": group, "kv_recent": kv_recent}
     given = {name: one for name, one in formats.items() if one is not None}
     if weights is None:
         precision = _amended(subject.precisions[1], overrides or {}, **given)

@@ -3,17 +3,18 @@
 Nothing here was timed on a GPU. docs/planning.md has the fit and its errors.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mkd.cache.groups import cache_groups
 from mkd.config import LatentAttention, ModelConfig, Precision
 from mkd.formats.weights import Fp8
 from mkd.memory import byte_counts
 from mkd.memory.gpus import Gpu
 from mkd.model.inventory import inventory
+from mkd.phase.groups import CacheGroup, cache_groups
 from mkd.phase.sharding import Split, follows_tokens
 
 
@@ -35,6 +36,7 @@ PREFILL_CHUNK = 2048
 # Rounded from `mkd bench launches`, without the collectives.
 _LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24}
 _LAUNCHES_TO_SPLIT = 3
+_LAUNCHES_A_WIDE_COPY = 4
 _LAUNCHES_A_STEP = 100
 _LAUNCHES_AN_INDEXER = {False: 8, True: 19}  # at long contexts, by whether the cache is split
 
@@ -82,6 +84,10 @@ class Replica:
     def models(self) -> list["Replica"]:
         return [self, self.drafter] if self.drafter else [self]
 
+    @functools.cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return cache_groups(self.config, self.precision)
+
     def decode_step(self, rows: int, context: int) -> Work:
         placement = self.config, self.precision, self.gpus
         read = byte_counts.decode_step_bytes(*placement, rows, context, self.token_ways, nominal=True)
@@ -96,8 +102,8 @@ class Replica:
         placement = self.config, self.precision, self.gpus
         read = byte_counts.decode_step_bytes(*placement, tokens, 0, nominal=True)
         token_bytes = byte_counts.group_bytes_per_token(*placement, nominal=True)
-        for group, size in zip(cache_groups(self.config), token_bytes, strict=True):
-            read += _mean_seen(prompt, group.window) * size
+        for group, size in zip(self.cache_groups, token_bytes, strict=True):
+            read += byte_counts.tokens_read(group, _mean_seen(prompt, group.window)) * size
         return chunks * self._work(1, tokens, seen, read, may_use_fp8=True).seconds()
 
     def _work(self, rows: int, tokens: int, seen: Sequence[int], read: float, may_use_fp8: bool) -> Work:
@@ -126,6 +132,7 @@ class Replica:
         a_layer = _LAUNCHES_A_LAYER["latent" if config.is_latent else "grouped"]
         if is_split:
             a_layer += _LAUNCHES_TO_SPLIT
+        a_layer += _LAUNCHES_A_WIDE_COPY * len({group.copy for group in self.cache_groups if group.copy})
         indexers = sum(layer.indexer is not None for layer in config.layer_configs)
         return _LAUNCHES_A_STEP + config.layers * a_layer + indexers * _LAUNCHES_AN_INDEXER[is_split]
 

@@ -4,22 +4,23 @@ Each returns this device's part of the output, the updated cache, and the count 
 Pages hold vectors as their `KvTransform` leaves them, and attention makes up for that.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import matmul
-from mkd.backends.attention import attend, by_device, merge, with_heads_joined
+from mkd.backends.attention import attend, by_device, merge, merge_in_order, with_heads_joined
 from mkd.config import GroupedAttention, LatentAttention
 from mkd.formats import Matrix, Pages, Rows
 from mkd.formats.kv_transform import KvTransform
-from mkd.model import indexer
-from mkd.model.context import Context, Saturated
+from mkd.model import indexer, policy
+from mkd.model.context import Context, Saturated, Transforms
 from mkd.model.indexer import Selection
 from mkd.model.layer import Layer
 from mkd.model.operations import Projections
 from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS
-
-Transforms = dict[str, KvTransform]  # of the pages that have one, for this device's heads
 
 
 def grouped(
@@ -45,16 +46,25 @@ def grouped(
         return heads.clip(-shape.qkv_limit, shape.qkv_limit) if shape.qkv_limit else heads
 
     q, keys = context.rotate(in_heads("q")), context.rotate(in_heads("k"))
+    true_q = q
+    centre: Any = 0.0
+    balance: Any = 1.0
     if "key_centre" in layer:  # a query's scores all move alike, so its weights stay as they were
         centre, balance = (layer[name].reshape(keys.shape[1:]) for name in ("key_centre", "key_balance"))
         q, keys = q * balance.repeat(q.shape[1] // len(balance), axis=0), (keys - centre) / balance
-    cached, saturated = _write(cached, {"keys": keys, "values": in_heads("v")}, transforms, context)
-    rows = _rows(context)
+    cached, saturated = context.write(cached, {"keys": keys, "values": in_heads("v")}, transforms)
+    rows = [copy.rows for copy in context.copies]
     if of_keys := transforms.get("keys"):
         q = of_keys.to_queries(q)
         if of_keys.rotating:
-            rows = rows.replace(key_centre=of_keys.rotating, entries=_entries(context))
-    mixed = _attend(q, cached["keys"], cached["values"], rows, context)
+            rows = [
+                one.rows.replace(key_centre=of_keys.rotating, entries=one.entries) for one in context.copies
+            ]
+    pages = [(cached[copy.key("keys")], cached[copy.key("values")]) for copy in context.copies]
+    if cached["keys"].format.cache_policy:
+        mixed = policy.attend(true_q, *pages[0], (centre, balance), None, context)
+    else:
+        mixed = _attend(q, pages, rows, context)
     if "values" in transforms:
         mixed = transforms["values"].undo_mixed(mixed)
     mixed = mixed.reshape(len(x), -1)
@@ -91,7 +101,7 @@ def latent(
         new["latents"] -= layer["key_centre"]
     if own_indexer:
         new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context, own_indexer)
-    cached, saturated = _write(cached, new, transforms, context)
+    cached, saturated = context.write(cached, new, transforms)
 
     if own_indexer:
         index_q = indexer.queries(from_q_latent["index_q"], context, own_indexer)
@@ -104,7 +114,7 @@ def latent(
     if context.setup.expands(chunk, shape, latents, (layer["k_up"], layer["v_up"])):
         values = _attend_expanded(q_plain, q_rotated, layer, latents, transform, context)
     else:
-        values = _attend_absorbed(q_plain, q_rotated, layer, latents, transform, selection, context)
+        values = _attend_absorbed(q_plain, q_rotated, layer, cached, transform, selection, context)
     values = values.reshape(len(x), -1)
     context.note(mixed_values=values)
     return matmul(values, layer["o"]), cached, saturated, selection
@@ -114,7 +124,7 @@ def _attend_absorbed(
     q_plain: Array,
     q_rotated: Array,
     layer: Layer,
-    latents: Pages,
+    cached: dict[str, Pages],
     transform: KvTransform | None,
     selection: Selection | None,
     context: Context,
@@ -124,11 +134,18 @@ def _attend_absorbed(
     q = jnp.concatenate([q_latent, q_rotated], -1)
     if transform:
         q = transform.to_queries(q)
-    rows = _rows(context)
+    rows = [copy.rows for copy in context.copies]
     if selection:
         q = jnp.where(selection.is_damaged[:, None, None], jnp.nan, q)
-        rows = rows.replace(selected=selection.tokens, has_selected_all=selection.has_all)
-    mixed = _attend(q, latents, q_latent.shape[-1], rows, context)
+        rows = [
+            one.replace(selected=tokens, has_selected_all=selection.has_all, spans=None)
+            for one, tokens in zip(rows, selection.tokens, strict=True)
+        ]
+    pages = [(cached[copy.key("latents")], q_latent.shape[-1]) for copy in context.copies]
+    if cached["latents"].format.cache_policy:
+        mixed = policy.attend(q, *pages[0], (layer.get("key_centre", 0.0), 1.0), rows[0].selected, context)
+        return _per_head(mixed, layer["v_up"])
+    mixed = _attend(q, pages, rows, context)
     return _values_of(mixed, layer, transform)
 
 
@@ -144,7 +161,7 @@ def _attend_expanded(
     q = context.by_row(jnp.concatenate([q_plain, q_rotated], -1))
     k_up, v_up, scale = layer["k_up"], layer["v_up"], context.setup.config.softmax_scale
     factors = transform.factors if transform else None
-    values = latents.backend.attend_expanded(q, latents, factors, k_up, v_up, _rows(context), scale)
+    values = latents.backend.attend_expanded(q, latents, factors, k_up, v_up, context.table.rows, scale)
     if transform or "key_centre" in layer:  # what every held latent lacks, every mean of them lacks too
         values += _values_of(jnp.zeros((1, *k_up.shape[:2]), jnp.float32), layer, transform)
     return values
@@ -164,38 +181,26 @@ def _per_head(heads: Array, stack: Matrix) -> Array:
     return matmul(heads.swapaxes(0, 1), stack).swapaxes(0, 1)
 
 
-def _write(
-    cached: dict[str, Pages], new: dict[str, Array], transforms: Transforms, context: Context
-) -> tuple[dict[str, Pages], Saturated]:
-    held = {name: one.apply(new[name], context.table.positions) for name, one in transforms.items()}
-    return context.write(cached, new | held)
-
-
-def _rows(context: Context) -> Rows:
-    return context.shard.rows if context.shard else context.table.rows
-
-
-def _entries(context: Context) -> Array:
-    """For each page of `_rows`, its place in its sequence."""
-    if context.shard:
-        return context.shard.entries
-    pages = context.table.rows.pages
-    return jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape)
-
-
-def _attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, context: Context) -> Array:
-    """Of [tokens, heads, width].
+def _attend(
+    q: Array, pages: Sequence[tuple[Pages, Pages | int]], rows: Sequence[Rows], context: Context
+) -> Array:
+    """Of [tokens, heads, width], over the keys and values of each copy.
 
     In a split cache, the devices that would repeat a KV head each hold a shard of its tokens instead. They
     gather each other's queries, attend over their own shards with all of them, and send each result back to
     the device of its head.
     """
-    scale = context.setup.config.softmax_scale
+    scale, devices = context.setup.config.softmax_scale, context.setup.token_ways
+    if not (context.shard or context.wide):
+        return attend(context.by_row(q), *pages[0], rows[0], scale)
+    q = with_heads_joined(lax.all_gather(q, REPEAT_AXIS)) if context.shard else context.by_row(q)
+    parts: list[Any] = [
+        attend(q, keys, values, its_rows.replace(logsumexp=True, devices=devices), scale)
+        for (keys, values), its_rows in zip(pages, rows, strict=True)
+    ]
+    mixed, logsumexp = merge_in_order(parts, context.setup.backend.exp) if context.wide else parts[0]
     if not context.shard:
-        return attend(context.by_row(q), keys, values, rows, scale)
-    devices = context.setup.token_ways
-    q = with_heads_joined(lax.all_gather(q, REPEAT_AXIS))
-    mixed, logsumexp = attend(q, keys, values, rows.replace(logsumexp=True, devices=devices), scale)
+        return mixed
     sent = jnp.concatenate([by_device(mixed, devices), by_device(logsumexp, devices)[..., None]], axis=-1)
     received = lax.all_to_all(sent, REPEAT_AXIS, split_axis=0, concat_axis=0)
     return merge(received[..., :-1], received[..., -1])

@@ -1,5 +1,6 @@
 """What a layer is given beside its weights and its cache: the checked table, rotary angles and the setup."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,17 +8,71 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from mkd.base.arithmetic import ceil_div
 from mkd.cache.check import check
-from mkd.cache.groups import cache_groups
 from mkd.cache.shards import Shard, misplaced_slots, own_slots
 from mkd.cache.table import CheckedTable, PageTable
-from mkd.config import LayerConfig
-from mkd.formats import Matrix, Pages
+from mkd.config import Experts, GroupedAttention, LayerConfig
+from mkd.formats import Matrix, Pages, Rows, Selected
+from mkd.formats.kv_transform import KvTransform
+from mkd.phase.groups import CacheGroup, copy_name
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import follows_tokens, total
+from mkd.phase.sharding import ALL_AXES, KV_AXIS, follows_tokens, total
 
 Saturated = dict[str, Array]  # by what is cached: counts of clipped values, yet to be added up
+Transforms = dict[str, KvTransform]  # of the pages that have one, for this device's heads
 Notes = dict[str, Array]  # what a layer saw on its way, each [tokens, ...]
+
+
+# The mesh axes over which a note's second axis is split. Any other is the same on every device.
+NOTED_BY_HEAD = {"queries": ALL_AXES, "mixed_values": ALL_AXES, "keys": KV_AXIS, "values": KV_AXIS}
+
+
+def noted_names(layer: LayerConfig) -> list[str]:
+    """Of what such a layer notes, in order."""
+    names = ["attention_input"]
+    if isinstance(layer.attention, GroupedAttention):
+        names.append("queries")
+    elif layer.attention.q_rank:
+        names.append("query_latent")
+    names += [*layer.cached, "mixed_values", "mlp_input"]
+    if isinstance(layer.feed_forward, Experts):
+        names += ["experts", "shares"]
+    return [*names, "hidden"]
+
+
+class Copy(struct.PyTreeNode):
+    """Where a layer finds one copy of its pages: those in its own format, or a wide one."""
+
+    group: CacheGroup = struct.field(pytree_node=False)
+    table: CheckedTable
+    shard: Shard | None = None  # of a cache that is split by tokens
+
+    def key(self, name: str) -> str:
+        """Of these keys, values or latents in the layer's cache."""
+        return copy_name(self.group.copy, name)
+
+    @property
+    def rows(self) -> Rows:
+        return self.shard.rows if self.shard else self.table.rows
+
+    @property
+    def entries(self) -> Array:
+        """For each page of `rows`, its place in its sequence."""
+        if self.shard:
+            return self.shard.entries
+        pages = self.table.rows.pages
+        return jnp.broadcast_to(jnp.arange(pages.shape[1], dtype=jnp.int32), pages.shape)
+
+    def own_slots(self, selected: Selected, page_size: int) -> tuple[Selected, Array]:
+        """This device's part of each token's slots, and whether that fails its check."""
+        is_misplaced = jnp.zeros(len(selected.slots), bool)
+        if not self.shard:
+            return selected, is_misplaced
+        own = Selected(*own_slots(self.shard, *selected, page_size))
+        if self.shard.page_ids is not None:
+            is_misplaced = misplaced_slots(*selected, *own, self.shard.page_ids, page_size)
+        return own, is_misplaced
 
 
 class Context(struct.PyTreeNode):
@@ -30,18 +85,12 @@ class Context(struct.PyTreeNode):
     sin: Array
     notes: Notes | None = None  # None unless someone is looking. Each trace of a layer has a copy to add to.
     shard: Shard | None = None  # of a cache that is split by tokens
+    wide: tuple[Copy, ...] = ()  # with `kv_recent`
 
-    def own_slots(self, slots: Array, counts: Array, page_size: int) -> tuple[Array, Array, Array]:
-        """This device's part of each token's slots, how many they are, and whether that fails its check."""
-        assert self.shard
-        own, own_counts = own_slots(self.shard, slots, counts, page_size)
-        if self.shard.page_ids is None:
-            return own, own_counts, jnp.zeros(len(slots), bool)
-        return (
-            own,
-            own_counts,
-            misplaced_slots(slots, counts, own, own_counts, self.shard.page_ids, page_size),
-        )
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        """A query reads each of its pages from just one of these."""
+        return Copy(CacheGroup(()), self.table, self.shard), *self.wide
 
     def note(self, **values: Array) -> None:
         if self.notes is not None:
@@ -82,15 +131,23 @@ class Context(struct.PyTreeNode):
         """[tokens, ...] as [rows, tokens of a row, ...]."""
         return x.reshape(len(self.table.rows.starts), -1, *x.shape[1:])
 
-    def write(self, cached: dict[str, Pages], new: dict[str, Array]) -> tuple[dict[str, Pages], Saturated]:
-        """Cache this step's [tokens, heads, width] arrays."""
+    def write(
+        self, cached: dict[str, Pages], new: dict[str, Array], transforms: Transforms
+    ) -> tuple[dict[str, Pages], Saturated]:
+        """Cache this step's [tokens, heads, width] arrays, in each copy that keeps them."""
         self.note(**new)
         written, saturated = {}, {}
-        for name, x in new.items():
-            pages = self.shard.write_pages if self.shard and follows_tokens(name) else self.table.write_pages
-            pool = cached[name]
-            stored = pool.format.before_storing(x)
-            written[name], saturated[name] = pool.backend.write(pool, pages, self.table.write_slots, stored)
+        for copy in self.copies:
+            for name, x in new.items():
+                if (key := copy.key(name)) not in cached:
+                    continue
+                if key in transforms:
+                    x = transforms[key].apply(x, self.table.positions)
+                pages = (copy.shard if copy.shard and follows_tokens(name) else copy.table).write_pages
+                pool = cached[key]
+                stored = pool.format.before_storing(x)
+                written[key], count = pool.backend.write(pool, pages, copy.table.write_slots, stored)
+                saturated.setdefault(name, count)  # a wide copy clips nothing
         return written, saturated
 
 
@@ -98,20 +155,21 @@ def layer_contexts(
     setup: Setup, tables: Sequence[CheckedTable], shards: Sequence[Shard] = (), *, takes_notes: bool = False
 ) -> tuple[Context, ...]:
     """One for each layer, from each cache group's table, and its shard if the cache is split."""
-    group_of = {group.window: index for index, group in enumerate(cache_groups(setup.config))}
+    copies = list(itertools.starmap(Copy, itertools.zip_longest(setup.cache_groups, tables, shards)))
     positions = tables[0].positions.astype(jnp.float32)[:, None, None]
     contexts = {}
     for config in dict.fromkeys(setup.config.layer_configs):
-        group, rope = group_of[config.window], config.rope
-        angles = positions * jnp.array(rope.frequencies, jnp.float32)
+        own, *wide = (copy for copy in copies if copy.group.window == config.window)
+        angles = positions * jnp.array(config.rope.frequencies, jnp.float32)
         contexts[config] = Context(
             config,
             setup,
-            tables[group],
-            cos=jnp.cos(angles) * rope.magnitude,
-            sin=jnp.sin(angles) * rope.magnitude,
+            own.table,
+            cos=jnp.cos(angles) * config.rope.magnitude,
+            sin=jnp.sin(angles) * config.rope.magnitude,
             notes={} if takes_notes else None,
-            shard=shards[group] if shards else None,
+            shard=own.shard,
+            wide=tuple(wide),
         )
     return tuple(contexts[config] for config in setup.config.layer_configs)
 
@@ -119,9 +177,10 @@ def layer_contexts(
 def unchecked_contexts(
     setup: Setup, starts: Array, counts: Array, chunk: int, page_size: int, *, takes_notes: bool = False
 ) -> tuple[Context, ...]:
-    """For a private cache in which row r has page r to itself, so that there is nothing to check."""
-    pages, blank = jnp.arange(len(starts))[:, None], jnp.zeros((len(starts), 1), jnp.uint32)
-    table, groups = PageTable(pages, blank, blank, starts, counts), cache_groups(setup.config)
-    stamps = [jnp.zeros((len(starts), 3), jnp.uint32)] * len(groups)
+    """For a private cache in which each row in turn has pages for one chunk, so there is nothing to check."""
+    pages = jnp.arange(len(starts) * ceil_div(chunk, page_size)).reshape(len(starts), -1)
+    blank = jnp.zeros(pages.shape, jnp.uint32)
+    table, groups = PageTable(pages, blank, blank, starts, counts), setup.cache_groups
+    stamps = [jnp.zeros((pages.size, 3), jnp.uint32)] * len(groups)
     verdict = check(table, stamps, groups, chunk, page_size, "off")
     return layer_contexts(setup, verdict.tables, takes_notes=takes_notes)

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd.backends import matmul
+from mkd.cache.shards import kept_first
 from mkd.config import Indexer
 from mkd.formats import Pages, Selected
-from mkd.model.context import Context
+from mkd.model.context import Context, Copy
 from mkd.model.layer import Layer
 
 _NORM_EPS = 1e-6
@@ -17,7 +18,7 @@ _NORM_EPS = 1e-6
 class Selection(NamedTuple):
     """An indexer's choice, which the layers after it use too."""
 
-    tokens: Selected  # of a split cache, this device's
+    tokens: tuple[Selected, ...]  # in each copy of the pages; of a split cache, this device's
     is_damaged: Array  # bool [tokens]: some score was not a number, or this device took the wrong slots
     has_all: Array | None = None  # as `Rows.has_selected_all`
 
@@ -43,10 +44,47 @@ def select(
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
     backend = index_keys.backend
     slots, is_damaged = backend.select(q, head_weights, index_keys, table.rows.pages, visible, shape.top_k)
-    slots, counts = slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel()
-    if not context.shard:
+    selected = Selected(slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel())
+    is_damaged, page_size = is_damaged.ravel(), index_keys.page_size
+    if not (context.shard or context.wide):
         # A user's own `select` may leave tokens out even where all would fit.
         has_all = (visible > 0) & (visible <= shape.top_k) if backend.select is backend.root.select else None
-        return Selection(Selected(slots, counts), is_damaged.ravel(), has_all)
-    slots, counts, is_misplaced = context.own_slots(slots, counts, index_keys.page_size)
-    return Selection(Selected(slots, counts), is_damaged.ravel() | is_misplaced)
+        return Selection((selected,), is_damaged, has_all)
+    tokens = []
+    for copy, its in zip(context.copies, _by_copy(selected, context, page_size), strict=True):
+        own, is_misplaced = copy.own_slots(its, page_size)
+        tokens.append(own)
+        is_damaged |= is_misplaced
+    return Selection(tuple(tokens), is_damaged)
+
+
+def _by_copy(selected: Selected, context: Context, page_size: int) -> list[Selected]:
+    """Each selected token as a slot of the copy from which its query reads it."""
+    if not context.wide:
+        return [selected]
+
+    def only(slots: Array, is_kept: Array, most: int) -> Selected:
+        return Selected(kept_first(slots, is_kept)[:, :most], is_kept.sum(1, dtype=jnp.int32))
+
+    top_k, wide = selected.slots.shape[1], []
+    is_narrow = jnp.arange(top_k) < selected.counts[:, None]
+    for copy in context.wide:
+        slots, is_there = _in_wide_copy(selected.slots, context.table.rows.pages, copy, page_size)
+        wide.append(only(slots, is_narrow & is_there, copy.group.most_read(page_size) * page_size))
+        is_narrow &= ~is_there
+    return [only(selected.slots, is_narrow, top_k), *wide]
+
+
+def _in_wide_copy(slots: Array, narrow_pages: Array, copy: Copy, page_size: int) -> tuple[Array, Array]:
+    """Where the copy holds each of `slots` [tokens, top_k], and whether their queries read them there."""
+    rows = copy.table.rows
+    assert rows.spans is not None
+    entries = rows.spans[..., :1] + jnp.arange(min(copy.group.most_read(page_size), rows.pages.shape[1]))
+
+    def at_entries(pages: Array) -> Array:
+        return jnp.take_along_axis(pages[:, None], entries, axis=2, mode="clip").reshape(len(slots), 1, -1)
+
+    is_read = (entries < rows.spans[..., 1:]).reshape(len(slots), 1, -1)
+    is_its_page = is_read & (slots[..., None] // page_size == at_entries(narrow_pages))
+    pages = jnp.where(is_its_page, at_entries(rows.pages), 0).sum(-1)
+    return pages * page_size + slots % page_size, is_its_page.any(-1)

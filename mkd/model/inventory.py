@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from mkd.base.arithmetic import round_up
 from mkd.config import Eagle3, GroupedAttention, Mlp, ModelConfig, Mtp, Precision
 from mkd.errors import OptionError
-from mkd.formats import WeightFormat, weight_format
+from mkd.formats import Simulated, WeightFormat, weight_format
 from mkd.formats.weights import F32, FP8_BLOCK, Float, OrderedUint4, as_variant
 from mkd.overrides import matches
 from mkd.phase.sharding import Split, partition
@@ -63,10 +63,13 @@ class Tensor:
         return self.role in ("router", "embedding") and isinstance(format, Float)
 
     def format(self, config: ModelConfig, precision: Precision) -> WeightFormat:
-        return as_variant(self._asked_format(config, precision), config.variant(self.path))
+        asked = self._asked_format(config, precision).at(self.path, self.shape[0] if self.is_expert else 0)
+        return as_variant(asked, config.variant(self.path))
 
-    def has_column_order(self, config: ModelConfig, precision: Precision) -> bool:
-        """Whether it or a sibling has. Their operation then reorders its input, and takes each alone."""
+    def has_prepared_input(self, config: ModelConfig, precision: Precision) -> bool:
+        """Whether its input or a sibling's is reordered or simulated first, so that each is taken alone."""
+        if isinstance(precision.activations, Simulated):
+            return self.role != "router"
         return any(isinstance(one.format(config, precision), OrderedUint4) for one in self.siblings)
 
     def _asked_format(self, config: ModelConfig, precision: Precision) -> WeightFormat:

@@ -79,7 +79,10 @@ class Layer(Mapping[str, Any]):
         return len(self._keys)
 
     def __repr__(self) -> str:
-        return f"Layer({self.held!r})"
+        width = max(map(len, self.held), default=0)
+        return "\n  ".join(
+            ["Layer", *(f"{key:{width}}  {in_words(held)}" for key, held in self.held.items())]
+        )
 
     def __or__(self, changes: Mapping[str, Any]) -> "Layer":
         """With some tensors replaced. Whatever was joined to one of those is separated again."""
@@ -113,6 +116,15 @@ class Layer(Mapping[str, Any]):
     @classmethod
     def tree_unflatten(cls, keys: tuple[str, ...], values: Iterable[Any]) -> "Layer":
         return cls(zip(keys, values, strict=True))
+
+
+def in_words(held: Any) -> str:
+    """What a layer holds under one key, without its values."""
+    if isinstance(held, Joined):
+        return repr(held.matrix)
+    if isinstance(held, Matrix) or not hasattr(held, "shape"):
+        return repr(held)
+    return f"{held.dtype}{list(held.shape)}"
 
 
 def _with_backend(held: Any) -> Any:

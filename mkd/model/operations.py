@@ -71,13 +71,13 @@ def experts(x: Array, layer: Layer, shape: Experts, chosen: Array, gate_weights:
     if backend.fused and isinstance(layer.holder("expert_gate"), Joined):
         return backend.fused.experts(x, gate, down, chosen, gate_weights, shape.count)
     stacks = layer["expert_gate"], layer["expert_up"], down
-    if any(map(backends.needs_ordering, stacks)):  # each expert has an order of its own
+    if any(map(backends.needs_prepared_input, stacks)):
         return experts_by_tiles(backends.matmul, x, *stacks, chosen, gate_weights)
     return backend.experts(x, *stacks, chosen, gate_weights)
 
 
 def _matmul_in_parts(x: Array, matrix: Matrix) -> Array:
     """[parts, M, N], which add up to the product."""
-    if matrix.backend.fused and not backends.needs_ordering(matrix):
+    if matrix.backend.fused and not backends.needs_prepared_input(matrix):
         return matrix.backend.fused.matmul_in_parts(x, matrix)
     return backends.matmul(x, matrix)[None]

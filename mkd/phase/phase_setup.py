@@ -1,6 +1,7 @@
 """The static half of a phase: which model, at which precision, on which devices and kernels."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,9 +14,10 @@ from mkd.backends.cases import AttentionCase, Case, ExpansionCase, MatrixCase, N
 from mkd.base.interning import interned
 from mkd.config import DECODE_CHUNK, Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
 from mkd.errors import OptionError, warn_once
-from mkd.formats import KvFormat, Matrix, Pages, WeightFormat
+from mkd.formats import KvFormat, Matrix, Pages, Simulated, WeightFormat
 from mkd.formats.weights import F32
 from mkd.phase.devices import MeshLike, devices_of
+from mkd.phase.groups import CacheGroup, cache_groups, formats_held
 from mkd.phase.sharding import KV_AXIS, fold_mesh, token_ways
 
 # The parts of a backend that each kind of operation uses.
@@ -90,24 +92,30 @@ class Setup:
         """What decides how a token's KV lies on the devices."""
         return *self.placement, self.token_ways
 
+    @functools.cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return cache_groups(self.config, self.precision)
+
     def matrix_case(self, use: MatrixUse, backend: Backend) -> MatrixCase:
         activations = self.precision.activations
         if use.is_router:  # a small error in its input changes which experts run
             activations = "f32"
+        elif isinstance(activations, Simulated):  # applied before the backend sees them
+            activations = backend.traits.wide_format
         elif activations == "auto":
             activations = backend.fastest_activations(use.format, self.phase, self.platform)
         return MatrixCase(use.format, activations, use.shape, use.is_experts)
 
-    def attention_case(self, page_size: int, layer: int = 0) -> AttentionCase:
+    def attention_case(self, page_size: int, layer: int = 0, is_wide: bool = False) -> AttentionCase:
+        """Over the layer's pages, or over their wide copies."""
         config, shape = self.config, self.config.layer_configs[layer].attention
         has_window = config.layer_configs[layer].window is not None
         if has_window and isinstance(shape, LatentAttention):
             raise OptionError(f"layer {layer} has a sliding window, which latent attention does not take")
         indexer = shape.indexer if isinstance(shape, LatentAttention) else None
         kv_heads, width = next(iter(config.cached(layer).values()))
-        first, *others = (
-            self.precision.cached_format(layer, name).stored_as for name in config.cached(layer)
-        )
+        formats = formats_held(config, self.precision, layer, "recent" if is_wide else "")
+        first, *others = (format.stored_as for format in formats.values())
         return AttentionCase(
             format=first,
             heads=config.heads // self.mesh.size,
@@ -117,20 +125,31 @@ class Setup:
             page_size=page_size,
             queries=1 if self.phase == "decode" else 16,
             is_selected=indexer is not None,
-            indexer=indexer,
+            indexer=None if is_wide else indexer,
             second_format=others[0] if others and others[0] != first else None,
             token_ways=self.token_ways,
             may_be_centred=isinstance(shape, GroupedAttention)
             and shape.qkv_bias
-            and first.takes_stored_scales,
+            and self.precision.cached_format(layer, "keys").stored_as.takes_stored_scales,
             has_window=has_window,
+            is_one_of_several=bool(self.cache_groups[0].recent),
         )
 
-    def chunk_case(self, page_size: int, layer: int = 0) -> AttentionCase | None:
+    def attention_cases(self, page_size: int) -> list[Case]:
+        """Every distinct one that a step runs."""
+        cases: list[Case | None] = []
+        for group in self.cache_groups:
+            for layer in group.layers:
+                cases.append(self.attention_case(page_size, layer, bool(group.copy)))
+                cases.append(self.chunk_case(page_size, layer, bool(group.copy)))
+                cases.append(self.expansion_case(page_size, layer))
+        return [case for case in dict.fromkeys(cases) if case]
+
+    def chunk_case(self, page_size: int, layer: int = 0, is_wide: bool = False) -> AttentionCase | None:
         """Decode's attention with several tokens in a row. In a split cache each has a row of its own."""
         if self.phase == "prefill" or self.token_ways > 1:
             return None
-        return dataclasses.replace(self.attention_case(page_size, layer), queries=DECODE_CHUNK)
+        return dataclasses.replace(self.attention_case(page_size, layer, is_wide), queries=DECODE_CHUNK)
 
     def expansion_case(self, page_size: int, layer: int = 0) -> ExpansionCase | None:
         shape = self.config.layer_configs[layer].attention
@@ -141,7 +160,7 @@ class Setup:
     def _expansion_case(
         self, format: KvFormat, shape: LatentAttention, page_size: int
     ) -> ExpansionCase | None:
-        if self.phase != "prefill" or shape.indexer:
+        if self.phase != "prefill" or shape.indexer or self.cache_groups[0].recent or format.cache_policy:
             return None
         return ExpansionCase(format.stored_as, self.config.heads // self.mesh.size, shape, page_size)
 
@@ -171,9 +190,10 @@ class Setup:
         parts = _EXPERT_PARTS if uses[0].is_experts else _MATMUL_PARTS
         return self._first_willing(parts, lambda backend: [self.matrix_case(u, backend) for u in uses], name)
 
-    def attention_backend(self, page_size: int, layer: int = 0) -> Backend:
+    def attention_backend(self, page_size: int, layer: int = 0, is_wide: bool = False) -> Backend:
         """A decode row's several tokens each get a row of their own, unless a built-in kernel takes them."""
-        case, chunk = self.attention_case(page_size, layer), self.chunk_case(page_size, layer)
+        case = self.attention_case(page_size, layer, is_wide)
+        chunk = self.chunk_case(page_size, layer, is_wide)
         backend = self._first_willing(_ATTENTION_PARTS, lambda _: [case], "this model")
         if chunk is None:
             return backend

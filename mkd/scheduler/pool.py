@@ -4,10 +4,11 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 
 from mkd.base.arithmetic import ceil_div
-from mkd.cache.groups import CacheGroup
+from mkd.phase.groups import CacheGroup
 from mkd.scheduler.allocator import Allocator, Lease
 
-Hits = list[range]  # for each cache group, the entries of a prompt whose pages need not be computed
+# For each cache group, the entries of a prompt whose pages need not be computed, or which it does not hold.
+Hits = list[range]
 Elsewhere = Callable[[int, bytes], bool]  # whether a cache group's page of this key is kept outside the pool
 
 
@@ -95,7 +96,9 @@ class Pool:
         hits = []
         for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
             first = end = group.first_entry(cached, self.page_size)
-            while end < len(keys) and (allocator.find(keys[end]) is not None or elsewhere(index, keys[end])):
+            while end < len(keys) and (
+                end >= group.end_entry or allocator.find(keys[end]) is not None or elsewhere(index, keys[end])
+            ):
                 end += 1
             hits.append(range(first, end))
         return hits
@@ -103,11 +106,16 @@ class Pool:
     def pages_to_start(self, keys: Sequence[bytes], hits: Hits, tokens: int) -> list[int]:
         """The free pages that a new `Holding` takes. A hit that nobody holds is one of them."""
         needed = []
-        for allocator, found, most in zip(self.allocators, hits, self.most_pages, strict=True):
-            pages = map(allocator.find, keys[found.start : found.stop])
+        for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
+            pages = self.shared_pages(keys, hits, index)
             held = sum(page is not None and allocator.holders[page] > 0 for page in pages)
-            needed.append(min(ceil_div(tokens, self.page_size) - found.start, most) - held)
+            wanted = group.held(range(hits[index].start, ceil_div(tokens, self.page_size)))
+            needed.append(min(len(wanted), self.most_pages[index]) - held)
         return needed
+
+    def shared_pages(self, keys: Sequence[bytes], hits: Hits, group: int) -> list[int | None]:
+        """One group's hits. None is for a page that is kept outside the pool."""
+        return [self.allocators[group].find(keys[entry]) for entry in self.groups[group].held(hits[group])]
 
     def forget(self, keys: Sequence[bytes]) -> None:
         for allocator in self.allocators:
@@ -120,8 +128,8 @@ class Holding:
     def __init__(self, pool: Pool, keys: Sequence[bytes], hits: Hits) -> None:
         self.pool = pool
         self.groups = [
-            GroupHolding(allocator, list(map(allocator.find, keys[found.start : found.stop])), found.start)
-            for allocator, found in zip(pool.allocators, hits, strict=True)
+            GroupHolding(allocator, pool.shared_pages(keys, hits, group), hits[group].start)
+            for group, allocator in enumerate(pool.allocators)
         ]
 
     @property
@@ -138,8 +146,8 @@ class Holding:
         """The pages that it lacks for so many tokens. A window takes the later ones only as it slides."""
         end = ceil_div(tokens, self.pool.page_size)
         return [
-            max(min(end, held.first + most) - held.end, 0)
-            for held, most in zip(self.groups, self.pool.most_pages, strict=True)
+            max(min(end, held.first + most, group.end_entry) - held.end, 0)
+            for held, group, most in zip(self.groups, self.pool.groups, self.pool.most_pages, strict=True)
         ]
 
     def grow(self, tokens: int) -> bool:

@@ -40,7 +40,7 @@ class Prefixes:
         keys, size, published = state.prefix_keys, self._stages.sizes.page_size, list[CachedPage]()
         phase = self._phase_of(state.holding.pool)
         for group, held in enumerate(state.holding.groups):
-            entries = range(max(start // size, held.first), min(end // size, len(keys)))
+            entries = range(max(start // size, held.first), min(end // size, len(keys), held.end))
             new = [entry for entry in entries if held.allocator.publish(keys[entry], held.leases[entry])]
             if new and self._access:
                 pages = [held.leases[entry].page for entry in new]
@@ -62,7 +62,7 @@ class Prefixes:
         """Of the pages that a new holding shares, those that have changed since they were published."""
         phase, damaged = self._phase_of(holding.pool), []
         for group, (held, found) in enumerate(zip(holding.groups, hits, strict=True)):
-            entries = [entry for entry in found if entry not in held.unfilled]
+            entries = [entry for entry in found if entry < held.end and entry not in held.unfilled]
             if not (entries and self._access):
                 continue
             pages = [held.leases[entry].page for entry in entries]

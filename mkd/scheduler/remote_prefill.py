@@ -69,7 +69,10 @@ class RemotePrefill:
             prompt=request.prompt_token_ids,
             prefix_keys=state.prefix_keys,
             cache_salt=request.settings.cache_salt if may_hit else secrets.token_hex(),
-            entries=[range(end if request.settings.max_tokens == 1 else found.stop, end) for found in hits],
+            entries=[
+                group.held(range(end if request.settings.max_tokens == 1 else found.stop, end))
+                for group, found in zip(self._stages.decode_pool.groups, hits, strict=True)
+            ],
             draw=request.draw,
             forced=state.tokens_at(state.prompt_length, 1),
             steering=request.steering.settings if request.steering and steering else {},

@@ -197,7 +197,7 @@ class Scheduler:
         self.stages.decoding[state.id] = self.stages.prefilling.pop(state.id)
         end = self.sizes.pages_for(state.prompt_length)
         leases = tuple(
-            {entry: held.leases[entry] for entry in range(first, end)}
+            {entry: held.leases[entry] for entry in range(first, min(end, held.end))}
             for held, first in zip(state.holding.groups, first_entries, strict=True)
         )
         self._imports.append(self.device.launch(Import(state.id, state.attempt, source, leases)))

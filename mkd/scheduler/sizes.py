@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mkd.base.arithmetic import bucket_for, buckets, ceil_div, round_up
-from mkd.cache.groups import CacheGroup
 from mkd.config import DECODE_CHUNK, Phase
+from mkd.phase.groups import CacheGroup
 
 LARGEST_BATCH = 4096
 _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
@@ -26,7 +26,8 @@ class Sizes:
     prefill_budget: int | None = None
     has_few_shapes: bool = False  # steps are padded further, so that there are fewer to compile
     token_ways: int = 1  # devices among which the decode pool's pages are divided
-    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(layers=()),)  # a drafter's is the last
+    prefill_groups: tuple[CacheGroup, ...] = (CacheGroup(layers=()),)  # a drafter's is the last
+    decode_groups: tuple[CacheGroup, ...] = (CacheGroup(layers=()),)
     draft_tokens: int = 0  # the most that a step checks for one request
     draft_batch: int = 0  # a step with more rows has no drafts
     drafts_on_device: bool = False  # by MTP or EAGLE-3
@@ -45,6 +46,9 @@ class Sizes:
         """The most known tokens that a decode step takes for one request."""
         return min(DECODE_CHUNK, self.prefill_chunk) if self.prefill_chunk >= FEWEST_KNOWN_TOKENS else 1
 
+    def groups(self, phase: Phase) -> tuple[CacheGroup, ...]:
+        return self.prefill_groups if phase == "prefill" else self.decode_groups
+
     def most_added(self, phase: Phase) -> int:
         """To one request, beyond what has been recorded. With overlap, two decode steps are in flight."""
         if phase == "prefill":
@@ -53,12 +57,12 @@ class Sizes:
         return max(self.decode_chunk, 2 + drafts_written)
 
     def group_pages(self, phase: Phase) -> list[int]:
-        """Of each cache group. A window gets no more decode pages than a full batch can hold.
+        """Of each cache group. A window or a wide copy gets no more decode pages than a full batch can hold.
 
         In the prefill pool, pages that have left a window are still of use to the prefix cache.
         """
         if phase == "prefill":
-            return [self.prefill_pages] * len(self.cache_groups)
+            return [self.prefill_pages] * len(self.prefill_groups)
         return [
             min(self.decode_pages, round_up(self.max_batch * most, self.token_ways))
             for most in self.most_pages_held(phase)
@@ -66,7 +70,7 @@ class Sizes:
 
     def most_pages_held(self, phase: Phase) -> list[int]:
         """By one request in each cache group, however long it is."""
-        return [group.most_pages(self.most_added(phase), self.page_size) for group in self.cache_groups]
+        return [group.most_pages(self.most_added(phase), self.page_size) for group in self.groups(phase)]
 
     def longest_in(self, phase: Phase) -> int:
         """The most tokens of one request that this pool has room for."""

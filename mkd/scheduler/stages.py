@@ -248,7 +248,7 @@ class Stages:
     def _empty_pool(self, phase: Phase, devices: int) -> Pool:
         sizes = self.sizes
         return Pool(
-            sizes.cache_groups, sizes.group_pages(phase), sizes.page_size, sizes.most_added(phase), devices
+            sizes.groups(phase), sizes.group_pages(phase), sizes.page_size, sizes.most_added(phase), devices
         )
 
     def _displace(self, state: RequestState, others: Sequence[RequestState]) -> bool:

@@ -83,7 +83,7 @@ class Tiering:
 
     def before_prefill(self, rows: Sequence[Row]) -> None:
         sizes = self._stages.sizes
-        for group in range(len(sizes.cache_groups)):
+        for group in range(len(sizes.prefill_groups)):
             pages: list[int] = []
             for row in rows:
                 entries = slice(row.start // sizes.page_size, sizes.pages_for(row.start + len(row.tokens)))
@@ -231,4 +231,10 @@ class Tiering:
         return [search.reader for search in self._searches.values() if search.reader]
 
     def _ids(self, keys: Sequence[bytes]) -> list[PageId]:
-        return [PageId(group, key) for key in keys for group in range(len(self._stages.sizes.cache_groups))]
+        groups = list(enumerate(self._stages.sizes.prefill_groups))
+        return [
+            PageId(index, key)
+            for entry, key in enumerate(keys)
+            for index, group in groups
+            if entry < group.end_entry
+        ]

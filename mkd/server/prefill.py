@@ -103,7 +103,7 @@ class Offers:
     def _first_entries(self, given: Any, prompt_length: int) -> list[int]:
         """Pages before a window have been freed by the time of the export, and may be someone else's."""
         sizes = self._llm.sizes
-        earliest = [group.first_entry(prompt_length, sizes.page_size) for group in sizes.cache_groups]
+        earliest = [group.first_entry(prompt_length, sizes.page_size) for group in sizes.decode_groups]
         if not isinstance(given, list) or len(given) != len(earliest):
             raise RequestError(f"first_entries must be a list of {len(earliest)}, one for each cache group")
         return [

@@ -8,12 +8,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.base.interning import interned
-from mkd.cache.groups import cache_groups
 from mkd.cache.handoff import Handoff
 from mkd.cache.kv_cache import PAGES_SPEC, Cache
 from mkd.cache.payload import Exported, Part, abstract_export
 from mkd.cache.table import RowFaults
 from mkd.model.weights import Weights
+from mkd.phase.groups import source_of
 from mkd.phase.sharding import place
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.sizes import Sizes
@@ -29,7 +29,7 @@ class DeviceCache:
     def __init__(self, weights: Weights, first_group: int, sizes: Sizes, integrity: str) -> None:
         """With no pages, nothing is allocated."""
         self.weights, self._sizes, self._integrity = weights, sizes, integrity
-        self.groups = range(first_group, first_group + len(cache_groups(weights.setup.config)))
+        self.groups = range(first_group, first_group + len(weights.setup.cache_groups))
         self.whole = NamedSharding(weights.setup.mesh, PartitionSpec())
         self.specs: compiled.Specs = ()
         self._pages = sizes.group_pages(weights.setup.phase)[first_group : self.groups.stop]
@@ -65,13 +65,19 @@ class DeviceCache:
         self._cache, result = function(*self._flat_cache(), self._structure, self._integrity, others)
         return result
 
-    def export_pages(self, source: Row | None, part: Part, destination: Weights) -> Exported:
-        """That part of the row, in the KV format of `destination`. With no row, padding."""
-        sizes, group = self._sizes, self.groups.index(part.group)
-        export = compiled.exporter(destination.setup, sizes.page_size, destination.kv_scales, group)
-        table = page_table([source] if source else [], 1, len(sizes.cache_groups), sizes.table_width)
-        entries = np.array(part.entries, np.int32)
-        return export(self.cache.only(group), table.of_group(part.group), entries, integrity=self._integrity)
+    def export_pages(self, source: Row | None, part: Part, destination: "DeviceCache") -> Exported:
+        """That part of the row, for one of the groups of `destination`. With no row, padding."""
+        sizes, weights, group = self._sizes, destination.weights, self.group_filling(part.group, destination)
+        export = compiled.exporter(
+            weights.setup, sizes.page_size, weights.kv_scales, destination.groups.index(part.group)
+        )
+        table = page_table([source] if source else [], 1, len(sizes.prefill_groups), sizes.table_width)
+        cache, entries = self.cache.only(self.groups.index(group)), np.array(part.entries, np.int32)
+        return export(cache, table.of_group(group), entries, integrity=self._integrity)
+
+    def group_filling(self, group: int, destination: "DeviceCache") -> int:
+        filled = destination.weights.setup.cache_groups[destination.groups.index(group)]
+        return self.groups[source_of(filled, self.weights.setup.cache_groups)]
 
     def import_pages(self, handoff: Handoff, group: int, leases: Sequence[Lease]) -> RowFaults:
         mesh, size = self.weights.setup.mesh, len(handoff.lengths)

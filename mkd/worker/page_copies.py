@@ -32,7 +32,7 @@ class PageCopies:
     @jax_settings.standalone
     def page_bytes(self) -> list[int]:
         """Of the prefill pool, for each cache group."""
-        groups = range(len(self._sizes.cache_groups))
+        groups = range(len(self._sizes.prefill_groups))
         return [sum(map(_bytes_of, self._cache("prefill", group).page_shapes(group))) for group in groups]
 
     @jax_settings.standalone
@@ -62,10 +62,11 @@ class PageCopies:
     @jax_settings.standalone
     def warm_up(self, with_copies: bool) -> None:
         pools: dict[Phase, int] = {"prefill": self._sizes.prefill_pages, "decode": self._sizes.decode_pages}
-        for group in range(len(self._sizes.cache_groups)):
-            for phase in filter(pools.get, pools):
+        for phase in filter(pools.get, pools):
+            for group in range(len(self._sizes.groups(phase))):
                 self.checksums(phase, group, [0])
-            if with_copies:
+        if with_copies:
+            for group in range(len(self._sizes.prefill_groups)):
                 self.copy_out(group, [0])()
                 self._copy_batch_in(group, [], [])
 

@@ -67,7 +67,7 @@ class SmallModel:
     def _forget_requests(self) -> None:
         sizes = self._sizes
         self._pool = Pool(
-            sizes.cache_groups, sizes.group_pages("decode"), sizes.page_size, sizes.decode_chunk
+            sizes.decode_groups, sizes.group_pages("decode"), sizes.page_size, sizes.decode_chunk
         )
         self._read: dict[Request, _Read] = {}
 

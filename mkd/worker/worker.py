@@ -56,6 +56,7 @@ class Worker:
         shape = drafter and drafter.setup.config.drafter
         self._taps = shape.taps if shape else ()
         self._borrowed = {name: weights.outer[name] for name in (shape.borrowed if shape else ())}
+        self._groups = sizes.groups(self._setup.phase)
         self._heights = sizes.decode_heights
         # Random draws nearly double a tiny step's compilation, so they are left out until first needed.
         self._draws = False
@@ -106,7 +107,7 @@ class Worker:
                 1 if longest == 1 else sizes.draft_tokens + 1,
             )
         self._draws = self._draws or any(row.draw for row in rows)
-        self.count_checks(rows, range(len(sizes.cache_groups)))
+        self.count_checks(rows, range(len(self._groups)))
         launched = self._run(step, height, width)
         if not step.is_steered:
             self.finish(launched, [])
@@ -125,17 +126,15 @@ class Worker:
 
     def count_checks(self, rows: Sequence[Row], groups: Sequence[int]) -> None:
         if self._integrity != "off":
-            sizes = self._sizes
             self._meter.pages_checked += sum(
-                sizes.pages_for(row.start + len(row.tokens))
-                - sizes.cache_groups[group].first_entry(row.start, sizes.page_size)
+                len(self._groups[group].needed(row.start, row.start + len(row.tokens), self._sizes.page_size))
                 for row in rows
                 for group in groups
             )
 
     def _run(self, step: Step, height: int, width: int) -> Launched:
         sizes, own = self._sizes, self._own
-        inputs = layout.inputs_layout(step.phase, len(sizes.cache_groups), sizes.table_width, width)
+        inputs = layout.inputs_layout(step.phase, len(self._groups), sizes.table_width, width)
         words, before = layout.write_inputs(step.rows, height, inputs), [one.stamps for one in self.caches]
         run = compiled.step(step.phase, self._setup.mesh, own.specs, inputs, self._draws, self._taps)
         with self._compiling(run, height):

@@ -16,6 +16,7 @@ from mkd.model.weights import Weights
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.work import Import, InFlight, Outcomes, Row, RowSteering, Step, Work
 from mkd.worker import compiled
+from mkd.worker.device_cache import DeviceCache
 from mkd.worker.meter import Meter, Timing
 from mkd.worker.worker import Worker
 
@@ -56,9 +57,9 @@ class Workers:
     @jax_settings.standalone
     def export(self, source: Row, first_entries: Sequence[int]) -> list[tuple[jax.Array, jax.Array]]:
         """Each part as a payload on one device, with its checksum."""
-        parts = payload.parts_of(
-            [range(first, self._sizes.pages_for(source.start)) for first in first_entries]
-        )
+        end, groups = self._sizes.pages_for(source.start), self._sizes.decode_groups
+        entries = [group.held(range(first, end)) for group, first in zip(groups, first_entries, strict=True)]
+        parts = payload.parts_of(entries)
         return self.meter.noting_compilations(lambda: [self._payload(source, part) for part in parts])
 
     @jax_settings.standalone
@@ -104,7 +105,7 @@ class Workers:
         workers = [worker for worker, pages in pools.items() if pages]
         for worker in workers:
             worker.warm_up()
-        for group, pages in itertools.product(range(len(self._sizes.cache_groups)), payload.PART_PAGES):
+        for group, pages in itertools.product(range(len(self._sizes.decode_groups)), payload.PART_PAGES):
             part, destination = Part(group, range(pages)), decode.cache_of(group)
             if decode not in workers:
                 self._payload(None, part)
@@ -115,13 +116,19 @@ class Workers:
                 destination.import_pages(destination.deserialise(blank, part)[0], group, [])
         jax.block_until_ready([held.cache for worker in workers for held in worker.caches])
 
+    def _ends_of(self, part: Part) -> tuple[DeviceCache, DeviceCache]:
+        """The caches between which it moves: the model's, or its drafter's."""
+        destination = self.decode.cache_of(part.group)
+        return self.prefill.caches[self.decode.caches.index(destination)], destination
+
     def _export(self, source: Row | None, part: Part) -> Exported:
-        self.prefill.count_checks([source] if source else [], [part.group])
-        destination = self.decode.cache_of(part.group).weights
-        return self.prefill.cache_of(part.group).export_pages(source, part, destination)
+        origin, destination = self._ends_of(part)
+        self.prefill.count_checks([source] if source else [], [origin.group_filling(part.group, destination)])
+        return origin.export_pages(source, part, destination)
 
     def _payload(self, source: Row | None, part: Part) -> tuple[jax.Array, jax.Array]:
-        serialise = compiled.serialiser(self.prefill.cache_of(part.group).weights.setup.mesh)
+        origin, _ = self._ends_of(part)
+        serialise = compiled.serialiser(origin.weights.setup.mesh)
         serialised = serialise(self._export(source, part)).addressable_data(0)
         return serialised, payload.checksum(serialised)
 
