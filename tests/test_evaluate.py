@@ -8,10 +8,13 @@ from scipy.special import log_softmax
 
 import mkd
 from mkd import cli
+from mkd.checkpoint import open_checkpoint
+from mkd.checkpoint.files import Location
 from mkd.evaluate.kept_answers import answers_file
+from mkd.evaluate.windows import read_windows
 from mkd.formats.matrix import dequantize, quantize
 from tests.chat_models import chat_model
-from tests.models import END, EXACT, SMALL, copy_with_tokenizer, edit_json, tiny
+from tests.models import END, EXACT, PAGE, SMALL, copy_with_tokenizer, edit_json, tiny
 
 TEXT = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 400)))
 DECODE_ONLY = "f32,kv=f32/int4,kv=fp8"
@@ -62,6 +65,32 @@ def test_only_assistant_turns_are_scored(folder, tmp_path, capsys):
     flags = ["--windows=2", "--no-floor", "--recipe=f32,kv=f32", f"--config={config}", "--json"]
     assert cli.main(["eval", str(folder), f"--text={file}", *flags]) == 0
     assert json.loads(capsys.readouterr().out)["tokens"] == 8
+
+
+def test_ratios_are_paired_by_position_and_a_shared_prefill_changes_nothing(folder):
+    recipes = {kv: f"f32,kv=f32/f32,kv={kv}" for kv in ("fp8", "bf16")}
+    asked = {"windows": 2, "positions": [17, 41], "length": 32, "noise_floor": False, **SMALL}
+    report = mkd.evaluate.text(folder, folder / "sample.txt", recipes, **asked)
+    alone = mkd.evaluate.text(folder, folder / "sample.txt", {"bf16": recipes["bf16"]}, **asked)
+    first, second = report.rows
+    np.testing.assert_array_equal(report.kl["bf16"], alone.kl["bf16"])
+    assert second["prefilled_tokens"] <= 4 * PAGE < alone.rows[0]["prefilled_tokens"]
+    late = {name: kl.reshape(2, 2, 32)[:, 1].sum() for name, kl in report.kl.items()}
+    ratio = second["kl_ratio_by_position"][41]
+    assert ratio["low"] < ratio["mean"] == pytest.approx(late["bf16"] / late["fp8"])
+    assert ratio["mean"] < ratio["high"] < 1 and first["kl_ratio"] is None
+    assert "ratio to that of fp8" in repr(report)
+
+
+def test_positions_choose_the_turns_of_a_long_conversation(folder, tmp_path):
+    turns = [{"role": "user", "content": "ask"}, {"role": "assistant", "content": "reply"}]  # 12 tokens
+    file = write_rows(tmp_path / "chat.jsonl", [{"messages": turns}, {"messages": turns * 6}])
+    checkpoint = open_checkpoint(Location(folder))
+    windows, positions = read_windows(file, checkpoint, None, [18, 43], 7, None)
+    assert [tuple(map(len, window)) for window in windows] == [(18, 5), (30, 2), (54, 5), (66, 2)]
+    assert positions == [18, 18, 43, 43]
+    with pytest.raises(mkd.RequestError, match="1 conversations with an assistant's turn after 18 tokens"):
+        read_windows(file, checkpoint, 2, [18], 7, None)
 
 
 @pytest.mark.parametrize(

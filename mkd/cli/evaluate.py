@@ -57,7 +57,18 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(help="Sensitivity: the recipe's new file. [default: recipe.toml]")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Sensitivity: draw it to a PNG, PDF or SVG file.")] = None,
+    needle: Annotated[
+        bool, typer.Option("--needle", help="Retrieval of codes hidden in --text, or in made-up sentences.")
+    ] = False,
+    context: Annotated[
+        list[int] | None, typer.Option(help="Needle: a haystack's tokens. Repeatable. [default: 1024, 4096]")
+    ] = None,
+    needles: Annotated[int | None, typer.Option(help="Needle: codes in a haystack. [default: 16]")] = None,
+    haystacks: Annotated[int | None, typer.Option(help="Needle: how many of each size. [default: 2]")] = None,
+    seed: Annotated[int | None, typer.Option(help="Needle: decides the haystacks. [default: 0]")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Sensitivity and needle: draw it to a PNG, PDF or SVG file.")
+    ] = None,
     data: Annotated[Path | None, typer.Option(help="Tasks: a folder of JSONL, instead of the hub.")] = None,
     limit: Annotated[int | None, typer.Option(help="Tasks and tools: items of each.")] = None,
     shots: Annotated[int | None, typer.Option(help="Tasks: worked examples before each item.")] = None,
@@ -70,8 +81,13 @@ def evaluate(
     backend: common.Backend = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """What each precision recipe loses in decode: KL on a text, accuracy on tasks, or valid tool calls."""
-    for_sensitivity = given(narrow=narrow, wide=wide, budget=budget, out=out, plot=plot)
+    """What each precision recipe loses in decode: KL on a text, retrieval, accuracy, or valid tool calls."""
+    if plot and not (sensitivity or needle):
+        raise OptionError("--plot goes with --sensitivity or --needle")
+    for_needle = given(context=context, needles=needles, haystacks=haystacks, seed=seed)
+    if for_needle and not needle:
+        raise OptionError(f"--{next(iter(for_needle))} goes with --needle")
+    for_sensitivity = given(narrow=narrow, wide=wide, budget=budget, out=out)
     if for_sensitivity and not sensitivity:
         raise OptionError(f"--{next(iter(for_sensitivity))} goes with --sensitivity")
     if hold_tool_calls and not tools:
@@ -79,19 +95,21 @@ def evaluate(
     places = given(windows=windows, positions=position, length=length, stride=stride)
     if sensitivity:
         unused = given(tasks=tasks, recipe=recipe, no_floor=no_floor or None, config=config, backend=backend)
-        if unused := unused | given(data=data, limit=limit, shots=shots, tools=tools):
+        if unused := unused | given(data=data, limit=limit, shots=shots, tools=tools, needle=needle or None):
             raise OptionError(f"--sensitivity takes no --{next(iter(unused)).replace('_', '-')}")
         if text is None:
             raise OptionError("--sensitivity needs --text FILE")
         name = str(pinned(model or DEFAULT_MODEL, revision))
-        _run_sensitivity(name, text, as_json=as_json, **for_sensitivity, **places)
+        _run_sensitivity(name, text, as_json=as_json, plot=plot, **for_sensitivity, **places)
         return
-    if len(given(text=text, tasks=tasks, tools=tools)) != 1:
-        raise OptionError("give either --text FILE or --tasks NAMES or --tools FILE")
+    if not needle and len(given(text=text, tasks=tasks, tools=tools)) != 1:
+        raise OptionError("give either --text FILE or --tasks NAMES or --tools FILE or --needle")
     for_text = given(
         windows=windows, position=position, length=length, stride=stride, no_floor=no_floor or None
     )
     for_tasks = given(data=data, limit=limit, shots=shots)
+    if needle and (unused := given(tasks=tasks, tools=tools) | for_text | for_tasks):
+        raise OptionError(f"--needle takes no --{next(iter(unused)).replace('_', '-')}")
     taken = for_text if text else for_tasks if tasks else {"limit": limit}
     for flag in for_text | for_tasks:
         if flag not in taken:
@@ -102,6 +120,12 @@ def evaluate(
     if "prefill" in options and "decode" in options and not recipe:
         options["recipes"] = {str(config): (options.pop("prefill"), options.pop("decode"))}
     options |= given(recipes=recipe)
+    if needle:
+        sizes = given(contexts=context, needles=needles, haystacks=haystacks, seed=seed)
+        _require_drawable(plot)
+        retrieval = evaluation.needle(name, file=text, **sizes, **options)
+        _print(retrieval, as_json, plot)
+        return
     report: evaluation.TextReport | evaluation.TaskReport
     with contextlib.redirect_stdout(sys.stderr):  # the harness prints
         if text:
@@ -113,11 +137,20 @@ def evaluate(
     _print(report, as_json)
 
 
-def _print(report: Any, as_json: bool) -> None:
+def _print(report: Any, as_json: bool, plot: Path | None = None) -> None:
     if as_json:
         print_json(report.to_dict() | {"machine": machine.describe()})
     else:
         print(report)
+    if plot:
+        report.figure().savefig(plot, dpi=200)
+
+
+def _require_drawable(plot: Path | None) -> None:
+    if plot:
+        check_plot(plot)
+        with needing_extra("plots"):
+            importlib.import_module("matplotlib")
 
 
 def _run_sensitivity(
@@ -142,14 +175,9 @@ def _run_sensitivity(
                 f"the recipe needs a new file in a folder that exists, and {out} is not; use --out"
             )
         Mixer.create(config, narrow, wide).spare_bytes(budget)
-    if plot:
-        check_plot(plot)
-        with needing_extra("plots"):
-            importlib.import_module("matplotlib")
+    _require_drawable(plot)
     report = evaluation.sensitivity(model, text, narrow=narrow, wide=wide, **windows)
-    _print(report, as_json)
-    if plot:
-        report.figure().savefig(plot, dpi=200)
+    _print(report, as_json, plot)
     if budget:
         with out.open("x", encoding="utf-8") as file:
             file.write(report.to_toml(budget))

@@ -11,9 +11,12 @@ import numpy as np
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location, pinned
 from mkd.config import Precision
-from mkd.evaluate.recipes import Recipe, Recipes, describe, parse_recipes, shows_progress
-from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport, mean_with_interval
+from mkd.engine import Engine
+from mkd.evaluate.intervals import mean_with_interval, ratio_with_interval
+from mkd.evaluate.recipes import Recipe, Recipes, parse_recipes, shows_progress
+from mkd.evaluate.reports import TOKENS_PER_BLOCK, TextReport
 from mkd.evaluate.scoring import finished_indices, scoring_request
+from mkd.evaluate.shared_prefill import sharing_prefill
 from mkd.evaluate.windows import Window, read_windows
 
 DEFAULT_RECIPES = ("fp8", "fp8/fp8,kv=fp8", "fp8/int4,kv=fp8", "fp8/int4,rest=int4,kv=fp8")
@@ -39,33 +42,43 @@ def text(
             folders, engines or models.
         windows: places in the file to score, or assistant turns. By default 8, or as many as it holds.
         positions: prompt lengths, by default 256. Each window of text is scored after each of them.
+            In conversations they choose the first turns that have prompts so long.
         length: tokens scored at each place, by default 256. A file too short for that is cut in two.
         stride: tokens from one window's start to the next. By default they span the file.
         noise_floor: add a row for BF16 arithmetic, the error that everyone already accepts.
     """
     model = pinned(model, options.pop("revision", None))
-    chosen = parse_recipes(model, NOISE_FLOOR, options) if noise_floor else {}
-    chosen |= parse_recipes(model, recipes, options)
+    given = parse_recipes(model, recipes, options)
+    chosen = (parse_recipes(model, NOISE_FLOOR, options) if noise_floor else {}) | given
     checkpoint = open_checkpoint(Location(model))
-    cut, positions = read_windows(file, checkpoint, windows, positions, length, stride)
-    options = {"max_context": max(len(window.prompt) + len(window.scored) for window in cut)} | options
+    cut, window_positions = read_windows(file, checkpoint, windows, positions, length, stride)
+    longest = max(len(window.prompt) + len(window.scored) for window in cut)
+    options = {"max_context": longest} | options
+    exact = Precision(checkpoint.lossless_format, kv="f32", activations="f32")
+    every = [("float32", Recipe(model, exact, exact)), *chosen.items()]
+    for name, recipe in every:
+        recipe.require_room(name, longest, options)
     targets = np.concatenate([window.scored for window in cut])
-    token_positions = np.resize(np.repeat(positions, len(cut[0].scored)), len(targets))
-    by_position = {position: token_positions == position for position in positions}
+    sizes = [len(window.scored) for window in cut]
+    by_position = {at: np.repeat(window_positions, sizes) == at for at in sorted(set(window_positions))}
 
     # On disk, since the reference's log-probabilities can outgrow the model itself.
-    with tempfile.TemporaryFile() as scratch:
+    with (
+        tempfile.TemporaryFile() as scratch,
+        sharing_prefill([recipe for _, recipe in every], options) as (unquantised, *others),
+    ):
         reference = np.memmap(scratch, np.float32, "w+", shape=(len(targets), checkpoint.config.vocab))
-        exact = Precision(checkpoint.lossless_format, kv="f32", activations="f32")
-        about = _run(Recipe(model, exact, exact), options, cut, "float32", reference.__setitem__)
+        about = _run(unquantised, options, cut, "float32", reference.__setitem__)
         about["perplexity"] = float(np.exp(-reference[np.arange(len(targets)), targets].mean()))
         rows, kls = [], {}
-        for name, recipe in chosen.items():
+        for name, recipe in zip(chosen, others, strict=True):
             figures = np.zeros((3, len(targets)))
             ran = _run(recipe, options, cut, name, functools.partial(_compare, reference, targets, figures))
             kls[name] = figures[0]
             rows.append({"recipe": name, **_summary(figures, by_position), **ran})
-    return TextReport(checkpoint.name, len(targets), about, rows, kls)
+    baseline = next(iter(given))
+    rows = [row | _ratios(kls[row["recipe"]], kls[baseline], by_position) for row in rows]
+    return TextReport(checkpoint.name, len(targets), about, rows, kls, baseline)
 
 
 def _run(
@@ -76,15 +89,16 @@ def _run(
     observe: Callable[[int, np.ndarray], None],
 ) -> dict[str, Any]:
     """Calls `observe` with each scored token's index over all windows, and its predicted distribution."""
-    llm = recipe.load(options)
-    before = llm.stats()
-    requests = []
-    first = 0
-    for window in windows:
-        requests.append(scoring_request(llm, *window, observe, first))
-        first += len(window.scored)
-    list(finished_indices(llm, requests, label, shows_progress(options)))
-    return describe(llm, before)
+
+    def score(llm: Engine) -> None:
+        requests = []
+        first = 0
+        for window in windows:
+            requests.append(scoring_request(llm, *window, observe, first))
+            first += len(window.scored)
+        list(finished_indices(llm, requests, label, shows_progress(options)))
+
+    return recipe.run(options, score)
 
 
 def _compare(
@@ -105,4 +119,14 @@ def _summary(figures: np.ndarray, by_position: dict[int, np.ndarray]) -> dict[st
         "kl_by_position": {
             at: mean_with_interval(kl[mask], TOKENS_PER_BLOCK) for at, mask in by_position.items()
         },
+    }
+
+
+def _ratios(kl: np.ndarray, baseline: np.ndarray, by_position: dict[int, np.ndarray]) -> dict[str, Any]:
+    def ratio(chosen: np.ndarray | slice) -> dict[str, float] | None:
+        return None if kl is baseline else ratio_with_interval(kl[chosen], baseline[chosen], TOKENS_PER_BLOCK)
+
+    return {
+        "kl_ratio": ratio(slice(None)),
+        "kl_ratio_by_position": {at: ratio(mask) for at, mask in by_position.items()},
     }

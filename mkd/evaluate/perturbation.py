@@ -24,8 +24,9 @@ from mkd.checkpoint.files import Location
 from mkd.checkpoint.loader import load_tensor
 from mkd.config import Precision, WeightChoice
 from mkd.errors import CheckpointError, RequestError
+from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.mixing import NARROW, WIDE, Mixer, SensitivityReport
-from mkd.evaluate.reports import TOKENS_PER_BLOCK, mean_with_interval
+from mkd.evaluate.reports import TOKENS_PER_BLOCK
 from mkd.evaluate.windows import Window, read_windows
 from mkd.model import decoder
 from mkd.model.context import Context, unchecked_contexts

@@ -1,10 +1,11 @@
 """A recipe is a precision for each phase, a checkpoint's folder as it is stored, an engine or a model."""
 
+import functools
 import gc
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from mkd.base.validate import read_toml
 from mkd.checkpoint import ModelName, open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.config import ModelConfig, Precision, parse_precision
-from mkd.engine import Engine, Model
+from mkd.engine import Engine, Model, sizing
+from mkd.engine.model import setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.reports import Stats
-from mkd.errors import OptionError
-from mkd.evaluate.reports import TaskReport, mean_with_interval
+from mkd.errors import ContextError, OptionError
+from mkd.evaluate.intervals import mean_with_interval
+from mkd.evaluate.reports import TaskReport
 from mkd.formats import Simulated, WeightFormat
 from mkd.memory import byte_counts
 from mkd.model.inventory import check_overrides
+from mkd.phase.phase_setup import Setup
 
 Recipes = Mapping[str, Any] | Sequence[Any]
 Scores = dict[tuple[str, str], np.ndarray]  # by task and metric, each item's
@@ -36,8 +40,51 @@ class Recipe:
     model: ModelName | Model | Engine
     prefill: Precision | None = None
     decode: Precision | None = None
+    temporary_store: Mapping[str, Any] = field(default_factory=dict)  # as an engine's options
 
-    def load(self, options: Mapping[str, Any]) -> Engine:
+    def run(self, options: Mapping[str, Any], work: Callable[[Engine], None]) -> dict[str, Any]:
+        """Calls `work` with an engine, and returns what that ran on."""
+        llm = self._load({**options, **self.temporary_store})
+        before = llm.stats()
+        try:
+            work(llm)
+        finally:
+            if self.temporary_store:  # before the next recipe reads it, or it is removed
+                llm.flush()
+        about = _describe(llm, before)
+        if self.temporary_store:
+            about["engine"]["kv_store"] = "temporary"
+        return about
+
+    def setups(self, options: Mapping[str, Any]) -> tuple[Setup, Setup]:
+        """Prefill's and decode's. No weight is read."""
+        if isinstance(self.model, Engine | Model):
+            return self.model.prefill_weights.setup, self.model.decode_weights.setup
+        parsed = Options.parse({**options, "prefill": self.prefill, "decode": self.decode})
+        return setups_for(open_checkpoint(Location(self.model)), parsed.for_an_engine(parsed.role))
+
+    def require_room(self, name: str, tokens: int, options: Mapping[str, Any]) -> None:
+        """For one request, before any recipe has taken its time."""
+        setups = self.setups(options)
+        if tokens > (positions := setups[1].config.max_positions):
+            raise ContextError(f"a request needs {tokens} tokens, but the model has {positions} positions")
+        if isinstance(self.model, Engine):
+            sizes = self.model.sizes
+        else:
+            parsed, is_loaded = Options.parse(options), isinstance(self.model, Model)
+            sizes = sizing.fit(*setups, parsed.for_an_engine(parsed.role), weights_are_loaded=is_loaded).sizes
+        rooms = {
+            "max_context": sizes.max_context,
+            "kv_memory": sizes.longest_in("decode"),
+            "prefill_kv_memory": sizes.longest_in("prefill"),
+        }
+        for option, room in rooms.items():
+            if 0 < room < tokens:  # a pool in another process has none here
+                raise ContextError(
+                    f"a request needs {tokens} tokens, and recipe {name} has room for {room}; raise {option}"
+                )
+
+    def _load(self, options: Mapping[str, Any]) -> Engine:
         """An engine is used as it is, and a model takes only the options that concern its pools."""
         if isinstance(self.model, Engine):
             return self.model
@@ -129,13 +176,12 @@ def compare(
     score: Callable[[Engine, str], Scores],
 ) -> TaskReport:
     """Calls `score` with each recipe's engine and name, one engine at a time, and pairs the items."""
-    about, scores = {}, {}
-    for name, recipe in recipes.items():
-        llm = recipe.load(options)
-        before = llm.stats()
+    scores: dict[str, Scores] = {}
+
+    def keep_scores(name: str, llm: Engine) -> None:
         scores[name] = score(llm, name)
-        about[name] = describe(llm, before)
-        del llm
+
+    about = {name: one.run(options, functools.partial(keep_scores, name)) for name, one in recipes.items()}
     first = next(iter(recipes))
     rows = []
     for (task, metric), baseline in scores[first].items():
@@ -147,7 +193,7 @@ def compare(
     return TaskReport(os.fspath(model), about, rows)
 
 
-def describe(llm: Engine, before: Stats) -> dict[str, Any]:
+def _describe(llm: Engine, before: Stats) -> dict[str, Any]:
     """What a recipe ran on, and what it saves in decode. An engine may have had other work `before`."""
     config, precision = llm.model.config, llm.decode_weights.setup.precision
     return {
@@ -156,5 +202,6 @@ def describe(llm: Engine, before: Stats) -> dict[str, Any]:
         "weight_bytes_are_nominal": any(f.is_nominal for f in byte_counts.matrix_formats(config, precision)),
         "kv_bytes_are_nominal": any(f.is_nominal for f in config.cached_formats(precision)),
         "saturated_values": llm.stats().saturated_values - before.saturated_values,
+        "prefilled_tokens": llm.stats().prompt_tokens - before.prompt_tokens,
         "engine": llm.describe(),
     }

@@ -9,11 +9,11 @@ import numpy as np
 
 from mkd.base import validate
 from mkd.base.display import html_table, table
+from mkd.evaluate.intervals import mean_with_interval
 
 TOKENS_PER_BLOCK = 16  # one bad token tends to spoil the next few
 
 Table = tuple[str, list[str], list[list[str]]]  # caption, header, rows
-_RESAMPLES = 4000
 
 
 class Report(abc.ABC):
@@ -38,6 +38,7 @@ class TextReport(Report):
     reference: dict[str, Any]  # its perplexity, and what it ran on
     rows: list[dict[str, Any]]  # one for each recipe
     kl: dict[str, np.ndarray] = field(compare=False)  # by recipe: each scored token's KL, in nats
+    baseline: str  # the first recipe that was given, to whose KL each row's `kl_ratio` is
 
     def difference(self, recipe: str, baseline: str) -> dict[str, float]:
         """Mean KL of `recipe` less that of `baseline` on the same tokens, with a 95% interval."""
@@ -71,8 +72,26 @@ class TextReport(Report):
             [str(position), *(interval(row["kl_by_position"][position], "{:.4f}") for row in self.rows)]
             for position in self.rows[0]["kl_by_position"]
         ]
-        tables = [(caption, header, cells), ("KL by position", ["position", *self.kl], by_position)]
-        return tables if len(by_position) > 1 else tables[:1]
+        tables = [(caption, header, cells)]
+        if len(by_position) > 1:
+            tables.append(("KL by position", ["position", *self.kl], by_position))
+        return tables + self._ratio_tables()
+
+    def _ratio_tables(self) -> list[Table]:
+        positions = list(self.rows[0]["kl_ratio_by_position"])
+        if len(positions) == 1:  # which is the whole
+            positions = []
+        cells = [
+            [
+                row["recipe"],
+                interval(row["kl_ratio"], "{:.2f}"),
+                *(interval(row["kl_ratio_by_position"][position], "{:.2f}") for position in positions),
+            ]
+            for row in self.rows
+            if row["kl_ratio"]
+        ]
+        header = ["recipe", "ratio (95%)", *(f"at {position}" for position in positions)]
+        return [(f"KL as a paired ratio to that of {self.baseline}", header, cells)] if cells else []
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,7 +110,7 @@ class TaskReport(Report):
             [
                 *(str(row[name]) for name in ("task", "metric", "items", "recipe")),
                 interval(row["score"], "{:.1%}"),
-                interval(row["difference"], "{:+.1%}") if row["difference"] else "",
+                interval(row["difference"], "{:+.1%}"),
             ]
             for row in self.rows
         ]
@@ -103,16 +122,7 @@ def _if_nominal(row: dict[str, Any], flag: str) -> str:
     return " (nominal)" if row.get(flag) else ""
 
 
-def interval(figure: dict[str, float], form: str) -> str:
+def interval(figure: dict[str, float] | None, form: str) -> str:
+    if figure is None:
+        return ""
     return f"{form} ({form} to {form})".format(figure["mean"], figure["low"], figure["high"])
-
-
-def mean_with_interval(values: np.ndarray, block: int = 1) -> dict[str, float]:
-    """Runs of `block` values are resampled together, for neighbours that are not independent."""
-    starts = np.arange(0, len(values), block)
-    sums = np.add.reduceat(values, starts)
-    sizes = np.diff(starts, append=len(values))
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(starts), size=len(starts)) for _ in range(_RESAMPLES))
-    low, high = np.percentile([sums[draw].sum() / sizes[draw].sum() for draw in draws], [2.5, 97.5])
-    return {"mean": float(values.mean()), "low": float(low), "high": float(high)}

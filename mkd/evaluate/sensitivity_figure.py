@@ -1,6 +1,5 @@
 """The picture of `mkd eval --sensitivity`."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,22 +7,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mkd.evaluate.shown_figure import ShownFigure
+
 _COLOURS = {"attention": "#d55e00", "feed-forward": "#0072b2", "head": "#009e73"}
 _WORDS = {"q": "query", "k": "key", "v": "value", "o": "output", "kv": "latent", "index": "indexer's"}
 _COST = "KL for each GiB saved, in nats"
 
 
-class _ShownFigure(Figure):
-    """A figure that a notebook shows. A plain one appears only once pyplot has drawn something."""
-
-    def _repr_png_(self) -> bytes:
-        self.savefig(picture := io.BytesIO(), format="png")
-        return picture.getvalue()
-
-
 def draw_sensitivity(report: Mapping[str, Any]) -> Figure:
     """From `SensitivityReport.to_dict`."""
-    figure = _ShownFigure((10, 3.9), layout="constrained")
+    figure = ShownFigure((10, 3.9), layout="constrained")
     by_layer, by_kind = figure.subplots(1, 2, width_ratios=(3, 2))
     kinds = [row for row in report["rows"] if row["layer"] is None][::-1]
     layers = sorted((row for row in report["rows"] if row["layer"] is not None), key=lambda row: row["layer"])
@@ -43,14 +36,11 @@ def draw_sensitivity(report: Mapping[str, Any]) -> Figure:
     by_layer.xaxis.set_major_locator(MaxNLocator(integer=True))
     by_layer.legend(frameon=False)
     by_kind.set(xlabel=_COST, xscale="log", yticks=range(len(kinds)), yticklabels=names)
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
     title = (
         f"{report['model']}: one part at a time in {report['narrow'].upper()}, with bytes counted against "
         f"{report['wide']['weights'].upper()}. {report['tokens']:,} tokens, 95% intervals."
     )
-    figure.suptitle(title, fontsize=9, x=0.01, ha="left", parse_math=False)
+    figure.finish(title)
     return figure
 
 

@@ -1,5 +1,6 @@
 """Choosing which tokens of a file to score, and what comes before them."""
 
+import bisect
 import os
 import sys
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ class Cut(NamedTuple):
     """The windows that were chosen from a file."""
 
     windows: list[Window]
-    positions: list[int]  # each place in a text has a window for each of these; conversations have none
+    positions: list[int]  # the one that each window stands for; empty if conversations were given none
 
 
 def read_windows(
@@ -40,6 +41,7 @@ def read_windows(
     """`count` places, spread over the file. Text is scored for `length` tokens after each of `positions`.
 
     In conversations a place is an assistant's turn, of which the first `length` tokens are scored.
+    With `positions` it is a conversation, whose turns from each position on give `length` tokens.
     A setting that is None is fitted to the file. One that is given is kept or refused.
     """
     if positions is not None:
@@ -54,10 +56,10 @@ def read_windows(
         raise RequestError(f"{checkpoint.name} has no tokenizer, so it cannot read text")
     texts = [document for document in documents if isinstance(document, str)]
     if not texts:
-        if stride or positions not in (None, [_TOKENS]):
-            raise OptionError(
-                "positions and stride apply to text; a conversation's prompt is its earlier turns"
-            )
+        if stride:
+            raise OptionError("stride applies to text; a conversation's prompt is its earlier turns")
+        if positions:
+            return _turns_at(documents, tokenizer, count, positions, length or _TOKENS)
         return Cut(_turns(documents, tokenizer, count, length or _TOKENS), [])
     if len(texts) < len(documents):
         raise RequestError("the file mixes text and conversations; evaluate them apart")
@@ -81,26 +83,63 @@ def read_windows(
         for first in range(0, count * stride, stride)
         for position in positions
     ]
-    return Cut(windows, list(positions))
+    return Cut(windows, list(positions) * count)
 
 
 def _turns(conversations: Sequence, tokenizer: Tokenizer, count: int | None, length: int) -> list[Window]:
-    turns = [
-        (messages, index)
-        for messages in conversations
-        for index, message in enumerate(messages)
-        if index and message.get("role") == "assistant" and message.get("content")
-    ]
+    turns = [(messages, index) for messages in conversations for index in _assistant_turns(messages)]
     count = count or max(min(_PLACES, len(turns)), 1)
     if len(turns) < count:
         raise RequestError(
             f"the file has {len(turns)} assistant turns, fewer than the {count} windows asked for"
         )
     chosen = (turns[n * len(turns) // count] for n in range(count))
-    return [
-        Window(
-            tokenizer.encode_chat(messages[:index]),
-            tokenizer.encode_content(messages[index], messages[:index])[:length],
+    return [_turn(messages, index, tokenizer, length) for messages, index in chosen]
+
+
+def _turns_at(
+    conversations: Sequence, tokenizer: Tokenizer, count: int | None, positions: Sequence[int], length: int
+) -> Cut:
+    """From the first conversations that are long enough."""
+    cut, found = Cut([], []), 0
+    for messages in conversations:
+        by_position = {position: _turns_from(messages, tokenizer, position, length) for position in positions}
+        if not all(by_position.values()):
+            continue
+        for position, windows in by_position.items():
+            cut.windows.extend(windows)
+            cut.positions.extend([position] * len(windows))
+        found += 1
+        if found == (count or _PLACES):
+            break
+    if found < (count or 1):
+        raise RequestError(
+            f"the file has {found} conversations with an assistant's turn after {max(positions)} tokens, "
+            f"and needs {count or 1}; use longer ones, or no positions"
         )
-        for messages, index in chosen
+    return cut
+
+
+def _turns_from(messages: Sequence, tokenizer: Tokenizer, position: int, length: int) -> list[Window]:
+    """Those whose prompts have at least `position` tokens, until `length` are scored or the turns run out."""
+    turns, windows = _assistant_turns(messages), []
+    first = bisect.bisect_left(turns, position, key=lambda at: len(tokenizer.encode_chat(messages[:at])))
+    for index in turns[first:]:
+        windows.append(_turn(messages, index, tokenizer, length))
+        length -= len(windows[-1].scored)
+        if not length:
+            break
+    return windows
+
+
+def _assistant_turns(messages: Sequence) -> list[int]:
+    return [
+        index
+        for index, message in enumerate(messages)
+        if index and message.get("role") == "assistant" and message.get("content")
     ]
+
+
+def _turn(messages: Sequence, index: int, tokenizer: Tokenizer, length: int) -> Window:
+    earlier = messages[:index]
+    return Window(tokenizer.encode_chat(earlier), tokenizer.encode_content(messages[index], earlier)[:length])
