@@ -37,6 +37,13 @@ def test_generate_streams_the_answer_and_reports_on_stderr(generate, tmp_path):
         assert fact in err
 
 
+def test_top_logprobs_come_from_a_flag_or_a_row(generate, tmp_path):
+    alone = json.loads(generate("Hi", "--json", "--top-logprobs=2")[1])
+    assert [next(iter(top)) for top in alone["top_logprobs"]] == list(map(str, alone["token_ids"]))
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "Hi", "top_logprobs": 2}\n')
+    assert json.loads(generate("--input", rows)[1])["top_logprobs"] == alone["top_logprobs"]
+
+
 def test_raw_skips_the_chat_template(generate):
     assert json.loads(generate("Hi", "--json")[1])["prompt_token_ids"] == [USER, *b"Hi", END, ASSISTANT]
     assert json.loads(generate("Hi", "--json", "--raw")[1])["prompt_token_ids"] == list(b"Hi")
@@ -47,6 +54,7 @@ def test_raw_skips_the_chat_template(generate):
     [
         ([""], "prompt is empty"),
         ([], "either a prompt or --input"),
+        (["Hi", "--top-logprobs=2"], "goes with --json or --input"),
         (["Hi", "--bogus"], "--bogus"),
         (["Hi", "--seed", "x"], "--seed"),
         (["Hi", "--model", "./nowhere"], "neither a folder nor a hub name"),

@@ -85,12 +85,13 @@ def test_stop_logprobs_echo_and_several_choices(server, llm):
     echoed = client.completions.create(model="tiny", prompt="abcde", echo=True, logprobs=1, max_tokens=0)
     assert echoed.choices[0].logprobs.token_logprobs == [None, *llm.score("a", "bcde").logprobs]
 
-    several = client.completions.create(model="tiny", prompt=["a", "b"], n=2, seed=1, max_tokens=6).choices
-    assert [choice.text for choice in several] == [
-        llm.generate(prompt, temperature=1, seed=seed, max_tokens=6).text
-        for prompt in "ab"
-        for seed in (1, 2)
-    ]
+    asked = {"n": 2, "seed": 1, "max_tokens": 6}
+    several = client.completions.create(model="tiny", prompt=["a", "b"], logprobs=3, **asked).choices
+    first, second = llm.generate(["a", "b"], temperature=1, top_logprobs=3, **asked)
+    for choice, expected in zip(several, first + second, strict=True):
+        assert choice.text == expected.text
+        for served, top in zip(choice.logprobs.top_logprobs, expected.top_logprobs, strict=True):
+            assert list(served.values())[:3] == list(top.values())
 
 
 def test_a_salt_keeps_prefixes_apart_and_control_tokens_stay_text(server):

@@ -30,6 +30,9 @@ def generate(
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Run on to --max-tokens.")] = False,
+    top_logprobs: Annotated[
+        int, typer.Option(help="With --json or --input: list so many of the likeliest tokens at each place.")
+    ] = 0,
     input: Annotated[
         Path | None, typer.Option(help="Prompts, as lines of text, JSONL, a JSON array, CSV or TSV.")
     ] = None,
@@ -61,6 +64,8 @@ def generate(
         raise RequestError("give either a prompt or --input FILE")
     if resume and not (input and output):
         raise RequestError("--resume goes with --input and --output")
+    if top_logprobs and not (as_json or input):
+        raise RequestError("--top-logprobs goes with --json or --input")
     if input:
         rows = read_rows(input, PROMPT_COLUMNS)
         with batch.open_results(output, rows, resume) as results:

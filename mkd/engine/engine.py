@@ -5,18 +5,16 @@ import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
-import numpy as np
-
 from mkd.base import validate
 from mkd.base.display import html_fields
 from mkd.base.http_call import key_from_environment
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
-from mkd.engine import sizing, tiers
+from mkd.engine import sizing, tiers, whole_answers
 from mkd.engine.describe import describe_phase, summary
 from mkd.engine.drafts import Drafts
 from mkd.engine.guard import Guard
-from mkd.engine.intake import Intake
+from mkd.engine.intake import Intake, sorted_settings
 from mkd.engine.model import Model, load_model, setups_for
 from mkd.engine.options import ENGINE_OPTIONS, Options
 from mkd.engine.page_map import PageMap, page_map
@@ -29,14 +27,14 @@ from mkd.remote.terms import Terms
 from mkd.remote.transfer import Transfer
 from mkd.scheduler.request import Completion, Event, Observer, Place, Request
 from mkd.scheduler.scheduler import Scheduler
-from mkd.scheduler.settings import SETTING_NAMES, Settings
 from mkd.scheduler.sizes import Sizes
 from mkd.text.chat.messages import Messages
-from mkd.text.prompts import PROMPT_OPTIONS, Prompt, ReadPrompt, as_lists, is_many
+from mkd.text.prompts import Prompt, ReadPrompt, as_lists
 from mkd.tiers.store import Records
 from mkd.worker.workers import Workers
 
 _Result = TypeVar("_Result")
+_OnePrompt = str | Sequence[int] | Messages | ReadPrompt
 
 
 class Internals(NamedTuple):
@@ -168,21 +166,26 @@ class Engine:
     # Whole answers.
 
     @overload
-    def generate(self, prompts: str | Sequence[int] | Messages, **sampling: Any) -> Completion: ...
+    def generate(self, prompts: _OnePrompt, *, n: None = None, **sampling: Any) -> Completion: ...
     @overload
-    def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Completion]: ...
-    def generate(self, prompts: Any, **sampling: Any) -> Completion | list[Completion]:
+    def generate(self, prompts: Sequence[Prompt], *, n: None = None, **sampling: Any) -> list[Completion]: ...
+    @overload
+    def generate(self, prompts: _OnePrompt, *, n: int, **sampling: Any) -> list[Completion]: ...
+    @overload
+    def generate(self, prompts: Sequence[Prompt], *, n: int, **sampling: Any) -> list[list[Completion]]: ...
+    def generate(self, prompts: Any, *, n: int | None = None, **sampling: Any) -> Any:
         """Complete a prompt, or a list of prompts in one continuous batch.
 
+        With `n`, each prompt gets a list of so many choices, and choice i uses `seed + i`.
         The settings are `max_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `seed`, `presence_penalty`,
-        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `stop`, `stop_token_ids`, `ignore_eos` and
-        `cache_salt`, and those of `read`.
+        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `stop`, `stop_token_ids`, `ignore_eos`,
+        `top_logprobs` and `cache_salt`, and those of `read`.
         """
-        return self._complete(as_lists(prompts), sampling)
+        return whole_answers.complete(self, as_lists(prompts), n, sampling)
 
     def chat(self, messages: Any, *, template: Mapping[str, Any] | None = None, **sampling: Any) -> Any:
-        """Answer a conversation, or a list of them. A string is a user's message."""
-        return self._complete(messages, sampling | {"template": template or {}})
+        """As `generate`, for a conversation or a list of them. A string is a user's message."""
+        return self.generate(messages, template=template or {}, **sampling)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
         """Yield text as it becomes final. Closing or dropping the iterator cancels the request."""
@@ -192,15 +195,16 @@ class Engine:
         """As `stream`, but with tokens, reasoning and tool calls beside the text."""
         return self._events(self._request(prompt, sampling))
 
-    def score(self, prompt: Prompt, continuation: str | Sequence[int], logits: bool = False) -> Score:
-        """Log-probabilities of `continuation`: its first token from prefill, the others from decode steps."""
-        forced = self.tokenize(continuation, continuation=True)
-        observe = (lambda _, row: np.array(row)) if validate.flag("logits", logits, RequestError) else None
-        asked = self.prepare(prompt, forced=forced, observe=observe, max_tokens=len(forced), ignore_eos=True)
-        (request,) = self.as_finished([asked])
-        if request.finish_reason == "aborted":
-            raise PageFault(request.faults)
-        return Score(forced, request.logprobs, np.stack(request.observations) if logits else None)
+    @overload
+    def score(self, prompt: _OnePrompt, continuation: str | Sequence[int], logits: bool = False) -> Score: ...
+    @overload
+    def score(self, prompt: Any, continuation: Any, logits: bool = False) -> Any: ...
+    def score(self, prompt: Any, continuation: Any, logits: bool = False) -> Score | list[Score]:
+        """Log-probabilities of `continuation`: its first token from prefill, the others from decode steps.
+
+        Either may be a list, or both of one length. They run in one continuous batch, and give a list.
+        """
+        return whole_answers.score(self, prompt, continuation, logits)
 
     # Requests.
 
@@ -414,23 +418,11 @@ class Engine:
             raise RequestError(f"{request!r} is not a new request from this engine's prepare")
 
     def _request(self, prompt: Prompt, given: Mapping[str, Any], *extras: Any) -> Request:
-        asked, sampling = _sorted_settings(given)
+        asked, sampling = sorted_settings(given)
         read = self.read(prompt, **asked)
         if self._client:
             self._client.require_room(len(read.token_ids))
         return self._intake.request(read, sampling, *extras)
-
-    def _complete(self, prompts: Any, sampling: dict[str, Any]) -> Any:
-        Settings.parse(_sorted_settings(sampling)[1])  # a bad setting is no fault of the first prompt
-        many, requests = is_many(prompts), []
-        for index, prompt in enumerate(prompts if many else [prompts]):
-            try:
-                requests.append(self._request(prompt, sampling))
-            except RequestError as error:
-                raise type(error)(f"prompt {index}: {error}" if many else str(error)) from None
-        list(self.as_finished(requests))
-        completions = [request.completion() for request in requests]
-        return completions if many else completions[0]
 
     def _steps_for(self, requests: Iterable[Request]) -> Generator[list[Request], None, None]:
         """Step until all have ended, yielding between steps those that have. Others may step meanwhile."""
@@ -477,13 +469,6 @@ class Engine:
                     break
         if request.finish_reason == "aborted":
             raise PageFault(request.faults)
-
-
-def _sorted_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for `read`, and those for sampling."""
-    validate.known_names("sampling option", given, [*SETTING_NAMES, *PROMPT_OPTIONS], RequestError)
-    sampling = dict(given)
-    return {name: sampling.pop(name) for name in PROMPT_OPTIONS if name in given}, sampling
 
 
 def _text_of(events: Generator[Event, None, None]) -> Iterator[str]:

@@ -14,11 +14,11 @@ from mkd.base import jax_settings, validate
 from mkd.engine.model import Model
 from mkd.errors import ContextError, RequestError
 from mkd.scheduler.request import Observer, Request
-from mkd.scheduler.settings import Settings
+from mkd.scheduler.settings import SETTING_NAMES, Settings
 from mkd.scheduler.sizes import Sizes
 from mkd.scheduler.steering import Steering
 from mkd.text.cursor import Cursor
-from mkd.text.prompts import PromptReader, ReadPrompt
+from mkd.text.prompts import PROMPT_OPTIONS, PromptReader, ReadPrompt
 
 
 class Intake:
@@ -107,6 +107,17 @@ class Intake:
             raise ContextError(
                 f"{prompt} prompt tokens can never fit the prefill pool of {room}; raise prefill_kv_memory"
             )
+
+
+def sorted_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for `read`, and those for sampling."""
+    if "n" in given:
+        raise RequestError(
+            "n goes with generate and chat; a request or a stream is one choice, so make one for each seed"
+        )
+    validate.known_names("sampling option", given, [*SETTING_NAMES, *PROMPT_OPTIONS], RequestError)
+    sampling = dict(given)
+    return {name: sampling.pop(name) for name in PROMPT_OPTIONS if name in given}, sampling
 
 
 @jax_settings.standalone

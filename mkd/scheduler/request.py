@@ -1,6 +1,7 @@
 """A request as its user sees it: what was asked, and what has been generated."""
 
 import time
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -35,6 +36,8 @@ class Completion:
     token_times: list[float] = field(default_factory=list, compare=False, repr=False)
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # On request, for each token: the likeliest ids at its position, in order, with their log-probabilities.
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -61,6 +64,26 @@ class Completion:
         return html_fields("Completion", fields)
 
 
+class Likeliest(NamedTuple):
+    """One position's `top_logprobs`, in arrays, which take a fraction of a dictionary's memory."""
+
+    tokens: "array[int]"
+    logprobs: "array[float]"
+
+    @classmethod
+    def of(cls, logits: np.ndarray, count: int, chosen: int, chosen_logprob: float) -> "Likeliest":
+        """The chosen token has one log-probability wherever it appears, since clients compare them."""
+        shifted = logits - logits.max()
+        tokens = np.argpartition(-shifted, min(count, len(logits)) - 1)[:count]
+        tokens = tokens[np.lexsort((tokens, -shifted[tokens]))]
+        logprobs = (shifted[tokens] - np.log(np.exp(shifted).sum())).astype(np.float64)
+        logprobs[tokens == chosen] = chosen_logprob
+        return cls(array("i", tokens.tolist()), array("d", logprobs.tolist()))
+
+    def to_dict(self) -> dict[int, float]:
+        return dict(zip(self.tokens, self.logprobs, strict=True))
+
+
 @dataclass(frozen=True)
 class Event:
     """What a request has gained since its last event."""
@@ -75,6 +98,11 @@ class Event:
     tool_calls: list[ToolCall] = field(default_factory=list)  # each once it is whole
     # The request's tokens, by index, that make up the text, the reasoning and the calls of this event.
     token_fields: list[tuple[int, Field]] = field(default_factory=list)
+    likeliest: list[Likeliest] = field(default_factory=list)
+
+    @property
+    def top_logprobs(self) -> list[dict[int, float]]:
+        return [one.to_dict() for one in self.likeliest]
 
 
 class Place(NamedTuple):
@@ -98,9 +126,9 @@ class Export:
 class Request:
     """The handle that `Engine.submit` returns.
 
-    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `token_times`, `text`, `reasoning_content`,
-    `tool_calls`, `observations`, `cached_tokens`, `faults` and `finish_reason`, which is None until the
-    request ends.
+    Read `id`, `prompt_token_ids`, `token_ids`, `logprobs`, `top_logprobs`, `token_times`, `text`,
+    `reasoning_content`, `tool_calls`, `observations`, `cached_tokens`, `faults` and `finish_reason`, which is
+    None until the request ends.
     """
 
     def __init__(
@@ -121,6 +149,7 @@ class Request:
         self.prompt_token_ids = prompt
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.likeliest: list[Likeliest] = []
         self.token_times: list[float] = []
         self.observations: list[Any] = []
         self.cached_tokens = 0  # of the prompt, found in the prefix cache
@@ -166,20 +195,29 @@ class Request:
         return list(self.stream.token_fields)
 
     @property
+    def top_logprobs(self) -> list[dict[int, float]]:
+        return [one.to_dict() for one in self.likeliest]
+
+    @property
     def wants_logits(self) -> bool:
-        return self.observe is not None
+        return self.observe is not None or self.settings.top_logprobs > 0
 
     def ban(self, banned: np.ndarray, vocab: int) -> None:
         """For a prefill process, which is sent a grammar's first mask and not the grammar."""
         self.steering = Steering(self.settings, self.prompt_token_ids, vocab, banned=banned)
 
     def record(self, token: int, logprob: float, logits: np.ndarray | None) -> None:
+        likeliest = None
+        if self.settings.top_logprobs and logits is not None:  # before an observer can change them
+            likeliest = Likeliest.of(logits, self.settings.top_logprobs, token, logprob)
         if self.observe and logits is not None:
             try:
                 self.observations.append(self.observe(len(self.token_ids), logits))
             except Exception:
                 self.end_early("cancelled")  # or it would fail again in every later step
                 raise
+        if likeliest:
+            self.likeliest.append(likeliest)
         self.logprobs.append(logprob)
         self.token_times.append(time.perf_counter() - self.submitted_at)
         self.token_ids.append(token)  # last, since `repair` trusts only this list
@@ -215,7 +253,7 @@ class Request:
 
     def repair(self) -> None:
         """Rebuild everything that follows from the tokens, after an interrupt at any point of `record`."""
-        for by_token in (self.logprobs, self.token_times, self.observations):
+        for by_token in (self.logprobs, self.likeliest, self.token_times, self.observations):
             del by_token[len(self.token_ids) :]
         self._start_text()
         for count, token in enumerate(self.token_ids, start=1):
@@ -237,6 +275,7 @@ class Request:
             "".join(stream.reasoning[place.pieces_of_reasoning :]),
             stream.calls[place.calls :],
             stream.token_fields[place.token_fields :],
+            self.likeliest[place.tokens :],
         )
         texts = len(stream.pieces), len(stream.reasoning)
         return event, Place(len(self.token_ids), *texts, len(stream.calls), len(stream.token_fields))
@@ -254,4 +293,5 @@ class Request:
             list(self.token_times),
             self.reasoning_content,
             self.tool_calls,
+            self.top_logprobs,
         )

@@ -12,6 +12,7 @@ from mkd.errors import RequestError
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_TOP_LOGPROBS = 20
 _COLDEST = 1e-5  # anything less is greedy
 _LARGEST_ID = 2**31 - 1
 
@@ -60,6 +61,7 @@ class Settings:
     repetition_penalty: Annotated[float, reals(0.01, 100)] = 1.0
     logit_bias: _Biases = ()
     stop_token_ids: _TokenIds = ()
+    top_logprobs: Annotated[Integer, integers(0, MAX_TOP_LOGPROBS)] = 0
 
     @property
     def is_greedy(self) -> bool:
@@ -81,6 +83,11 @@ class Settings:
 
 SETTING_NAMES = tuple(Settings.__annotations__)
 STEERING_SETTINGS = ("repetition_penalty", "frequency_penalty", "presence_penalty", "min_p", "logit_bias")
+
+
+def seed_of_choice(seed: int | None, index: int) -> int | None:
+    """For one of a prompt's `n` choices."""
+    return None if seed is None else (seed + index) % 2**64
 
 
 class Draw(NamedTuple):

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
+from mkd.scheduler.settings import MAX_TOP_LOGPROBS
 from mkd.server.errors import ApiError
 from mkd.text.chat.messages import WITHOUT_EFFECT
 
-MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_BIASES = 256, 20, 1024
+MAX_CHOICES, MAX_BIASES = 256, 1024
 
 _Body = TypeVar("_Body", bound="Body")
 _Item = TypeVar("_Item")

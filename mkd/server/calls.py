@@ -3,17 +3,14 @@
 A setting that a call leaves out is the model's own, from generation_config.json, or OpenAI's.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from mkd.engine import Engine
 from mkd.errors import CheckpointError, RequestError, warn_once
-from mkd.scheduler.request import Observer, Request
-from mkd.scheduler.settings import Settings
+from mkd.scheduler.request import Request
+from mkd.scheduler.settings import Settings, seed_of_choice
 from mkd.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody, Sampling
 from mkd.server.errors import ApiError, bad_field, require_model
 from mkd.text.chat.messages import FOR_THE_TEMPLATE, template_variables
@@ -62,13 +59,6 @@ class Call:
     streams_usage: bool
 
 
-class Likeliest(NamedTuple):
-    """The likeliest tokens at one position, in arrays, which take a fifth of the memory of lists."""
-
-    tokens: np.ndarray
-    logprobs: np.ndarray
-
-
 @dataclass(frozen=True)
 class CallReader:
     """Turns bodies into calls, within one server's defaults and limits."""
@@ -88,14 +78,13 @@ class CallReader:
         require_model(body.model, self.model)
         is_echoed = isinstance(body, CompletionBody) and body.echo
         top, limit = _top_logprobs(body), _token_limit(body, is_echoed)
-        sampling = self._sampling(body, tenant)
+        sampling = self._sampling(body, tenant, top or 0)
         prompts, asked = _prompts(body), _asked(body)
         if len(prompts) * body.n > (most := min(MAX_CHOICES, self.llm.sizes.max_queue)):
             raise bad_field(
                 "prompt" if body.n == 1 else "n", f"asks for more than {most} choices in one call"
             )
         choices, size = list[Choice](), 0
-        observe = functools.partial(_likeliest, top) if top else None
         group = object()  # however many choices a call has, it gets one call's share of the engine
         for prompt in prompts:
             read = self.llm.read(prompt, **asked)
@@ -110,17 +99,17 @@ class CallReader:
                 )
             echo = self._as_text(prompt) if is_echoed else None
             for copy in range(body.n):
-                seed = None if sampling.seed is None else (sampling.seed + copy) % 2**64
+                seed = seed_of_choice(sampling.seed, copy)
                 settings: dict[str, Any] = vars(sampling) | {"max_tokens": count, "seed": seed}
                 settings["affinity"] = affinity
-                request = self.llm.prepare(read, observe=observe, group=group, **settings) if count else None
+                request = self.llm.prepare(read, group=group, **settings) if count else None
                 is_scored = is_echoed and top is not None and len(tokens) > 1
-                scoring = self._scoring(read, sampling, observe, group) if is_scored else None
+                scoring = self._scoring(read, sampling, group) if is_scored else None
                 choices.append(Choice(tokens, request, echo, scoring))
         with_usage = bool(body.stream_options.include_usage)
         return Call(isinstance(body, ChatBody), choices, body.n, top, body.stream, with_usage)
 
-    def _sampling(self, body: Body, tenant: str) -> Settings:
+    def _sampling(self, body: Body, tenant: str, top_logprobs: int) -> Settings:
         given = {name: value for name in Sampling.model_fields if (value := getattr(body, name)) is not None}
         # As other servers spell "keep every token" and "any seed".
         given |= {name: plain for name, plain in {"top_k": 0, "seed": None}.items() if given.get(name) == -1}
@@ -132,7 +121,7 @@ class CallReader:
         if not body.do_sample:
             given["temperature"] = 0
         given["cache_salt"] = tenant + given.get("cache_salt", "")
-        return Settings.parse({**self.defaults, **given})
+        return Settings.parse({**self.defaults, **given, "top_logprobs": top_logprobs})
 
     def _room_after(self, prompt: list[int]) -> int:
         room = max(self.llm.sizes.longest_request - len(prompt), 1)
@@ -143,13 +132,12 @@ class CallReader:
             return prompt
         return self.llm.tokenizer.decode(prompt) if self.llm.tokenizer else ""
 
-    def _scoring(
-        self, read: ReadPrompt, sampling: Settings, observe: Observer | None, group: object
-    ) -> Request:
+    def _scoring(self, read: ReadPrompt, sampling: Settings, group: object) -> Request:
         """Prefill gives no logits but its last, so the prompt goes through decode, as in `Engine.score`."""
         first, *others = read.token_ids
         settings: dict[str, Any] = {"ignore_eos": True, "cache_salt": sampling.cache_salt, "group": group}
-        return self.llm.prepare([first], forced=others, max_tokens=len(others), observe=observe, **settings)
+        settings["top_logprobs"] = sampling.top_logprobs
+        return self.llm.prepare([first], forced=others, max_tokens=len(others), **settings)
 
 
 def is_slow_to_read(body: ChatBody | CompletionBody) -> bool:
@@ -192,13 +180,6 @@ def _asked(body: ChatBody | CompletionBody) -> dict[str, Any]:
     names = ("add_generation_prompt", "continue_final_message", "documents", *FOR_THE_TEMPLATE)
     variables = template_variables({name: getattr(body, name) for name in names}, body.chat_template_kwargs)
     return {name: variables if name == "template" else getattr(body, name) for name in PROMPT_OPTIONS}
-
-
-def _likeliest(count: int, index: int, logits: np.ndarray) -> Likeliest:
-    shifted = logits - logits.max()
-    tokens = np.argpartition(-shifted, min(count, len(logits)) - 1)[:count]
-    tokens = tokens[np.lexsort((tokens, -shifted[tokens]))]
-    return Likeliest(tokens.astype(np.int32), shifted[tokens] - np.log(np.exp(shifted).sum()))
 
 
 def model_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

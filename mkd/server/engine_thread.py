@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mkd.engine import Engine
-from mkd.scheduler.request import Event, Request
-from mkd.server.calls import Likeliest
+from mkd.scheduler.request import Event, Likeliest, Request
 from mkd.server.errors import ApiError
 from mkd.server.metrics import Metrics
 from mkd.text.chat.reply import Field
@@ -212,7 +211,7 @@ class EngineThread:
 
 
 def _update(choice: int, made: Event | Request) -> Update:
-    tokens = made.token_ids, made.logprobs, made.observations
+    tokens = made.token_ids, made.logprobs, made.likeliest
     sorted_out = made.reasoning_content, made.tool_calls, made.token_fields
     return Update(choice, made.text, *tokens, made.finish_reason, *sorted_out)
 

@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mkd.server.calls import Call, Likeliest
+from mkd.scheduler.request import Likeliest
+from mkd.server.calls import Call
 from mkd.server.engine_thread import Update
 from mkd.text.tokenizer import Tokenizer
 
@@ -102,7 +103,7 @@ class ResponseWriter:
         def entries(field: str) -> Iterator[dict[str, Any]]:
             for index in (index for index, its_field in update.token_fields if its_field == field):
                 chosen = request.token_ids[index], request.logprobs[index]
-                others = _beside(chosen, request.observations[index] if request.observations else None)
+                others = _scored(request.likeliest[index] if request.likeliest else None)
                 yield entry(*chosen) | {"top_logprobs": [entry(*one) for one in others]}
 
         fields = dict.fromkeys(["content", *(field for _, field in update.token_fields)])
@@ -149,13 +150,11 @@ def json_parts(value: Any) -> Iterator[str]:
 def _with_likeliest(updates: Sequence[Update]) -> Iterator[tuple[_Scored, list[_Scored]]]:
     for update in updates:
         for index, chosen in enumerate(zip(update.token_ids, update.logprobs, strict=True)):
-            yield chosen, _beside(chosen, update.likeliest[index] if update.likeliest else None)
+            yield chosen, _scored(update.likeliest[index] if update.likeliest else None)
 
 
-def _beside(chosen: _Scored, likeliest: Likeliest | None) -> list[_Scored]:
-    """The chosen token has one log-probability wherever it appears, since clients compare them."""
-    pairs = zip(likeliest.tokens.tolist(), likeliest.logprobs.tolist(), strict=True) if likeliest else ()
-    return [chosen if id == chosen[0] else (id, logprob) for id, logprob in pairs]
+def _scored(likeliest: Likeliest | None) -> list[_Scored]:
+    return list(likeliest.to_dict().items()) if likeliest else []
 
 
 class _Offsets:

@@ -35,7 +35,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ["n", "best_of", "num_beams", "num_return_sequences", "typical_p", "length_penalty"], (1,)
     ),
-    **dict.fromkeys(["min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_logprobs", "echo"], (0,)),
+    **dict.fromkeys(["min_tokens", "min_new_tokens", "no_repeat_ngram_size", "echo"], (0,)),
     **dict.fromkeys(["max_length", "guided_json", "guided_regex", "guided_choice", "prompt_logprobs"], ()),
     "bad_words": ([],),
     "functions": ([],),
