@@ -67,6 +67,7 @@ def test_only_assistant_turns_are_scored(folder, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["tokens"] == 8
 
 
+@pytest.mark.slow
 def test_ratios_are_paired_by_position_and_a_shared_prefill_changes_nothing(folder):
     recipes = {kv: f"f32,kv=f32/f32,kv={kv}" for kv in ("fp8", "bf16")}
     asked = {"windows": 2, "positions": [17, 41], "length": 32, "noise_floor": False, **SMALL}

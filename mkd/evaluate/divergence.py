@@ -57,7 +57,7 @@ def text(
     exact = Precision(checkpoint.lossless_format, kv="f32", activations="f32")
     every = [("float32", Recipe(model, exact, exact)), *chosen.items()]
     for name, recipe in every:
-        recipe.require_room(name, longest, options)
+        recipe.require_room(name, max(len(window.prompt) for window in cut) - 1, longest, options)
     targets = np.concatenate([window.scored for window in cut])
     sizes = [len(window.scored) for window in cut]
     by_position = {at: np.repeat(window_positions, sizes) == at for at in sorted(set(window_positions))}

@@ -63,8 +63,8 @@ class Recipe:
         parsed = Options.parse({**options, "prefill": self.prefill, "decode": self.decode})
         return setups_for(open_checkpoint(Location(self.model)), parsed.for_an_engine(parsed.role))
 
-    def require_room(self, name: str, tokens: int, options: Mapping[str, Any]) -> None:
-        """For one request, before any recipe has taken its time."""
+    def require_room(self, name: str, prompt: int, tokens: int, options: Mapping[str, Any]) -> None:
+        """For a request of so many `tokens`, its `prompt` included, before any recipe has taken its time."""
         setups = self.setups(options)
         if tokens > (positions := setups[1].config.max_positions):
             raise ContextError(f"a request needs {tokens} tokens, but the model has {positions} positions")
@@ -73,15 +73,15 @@ class Recipe:
         else:
             parsed, is_loaded = Options.parse(options), isinstance(self.model, Model)
             sizes = sizing.fit(*setups, parsed.for_an_engine(parsed.role), weights_are_loaded=is_loaded).sizes
-        rooms = {
-            "max_context": sizes.max_context,
-            "kv_memory": sizes.longest_in("decode"),
-            "prefill_kv_memory": sizes.longest_in("prefill"),
+        limits = {
+            "max_context": (tokens, sizes.max_context),
+            "kv_memory": (tokens, sizes.longest_in("decode")),
+            "prefill_kv_memory": (prompt, sizes.longest_in("prefill")),
         }
-        for option, room in rooms.items():
-            if 0 < room < tokens:  # a pool in another process has none here
+        for option, (needed, room) in limits.items():
+            if 0 < room < needed:  # a pool in another process has none here
                 raise ContextError(
-                    f"a request needs {tokens} tokens, and recipe {name} has room for {room}; raise {option}"
+                    f"a request needs {needed} tokens, and recipe {name} has room for {room}; raise {option}"
                 )
 
     def _load(self, options: Mapping[str, Any]) -> Engine:

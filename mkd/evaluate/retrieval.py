@@ -57,7 +57,7 @@ def needle(
     # Alone, a request takes its question and answer in one step, and there are few shapes to compile.
     options = {"max_context": longest, "max_batch": 1} | options
     for name, recipe in chosen.items():
-        recipe.require_room(name, longest, options)
+        recipe.require_room(name, len(stacks[-1].tokens) + 1, longest, options)
     about: dict[str, dict[str, Any]] = {}
     answered: dict[str, list[Request]] = {}
 
