@@ -8,7 +8,8 @@ import scipy.special
 
 from mkd.backends import native
 from mkd.formats import Rows
-from tests.test_ops import TOLERANCE, assert_close, normal, paged
+from mkd.formats.kv_transform import RotatingCentre
+from tests.test_ops import TOLERANCE, assert_close, expired, normal, paged
 
 SCALE = 0.1
 
@@ -33,8 +34,11 @@ def with_nan_in(page_ids, pages):
 
 
 def check(q, keys, values, k, v, rows):
-    """Against float64 over the stored `k` and `v`, and then each query by itself, bit for bit."""
-    attend = jax.jit(lambda q, rows: native.attend(q, keys, values, rows, SCALE))
+    """Against float64 over the stored `k` and `v`, and then each query by itself, bit for bit.
+
+    Latents have no `values`.
+    """
+    attend = jax.jit(lambda q, rows: native.attend(q, keys, values or v.shape[-1], rows, SCALE))
     mixed, logsumexps = map(np.asarray, attend(q, rows))
     seen = visible(rows, q.shape[1], k.shape[1], keys.page_size)
     wanted = np.zeros(mixed.shape)
@@ -80,3 +84,54 @@ def test_spans_of_another_shape_are_refused():
         native.attend(
             normal(1, 1, 2, 1, 8), pool, 8, Rows(table, one, one, spans=np.int32([[[0, 1]]])), SCALE
         )
+
+
+@pytest.mark.parametrize(
+    ("format", "group", "page_size", "width", "latent_value_width"),
+    [
+        ("int4", 2, 64, 64, None),
+        ("int4", 3, 7, 138, None),
+        pytest.param("int8", 1, 48, 160, None, marks=pytest.mark.slow),
+        pytest.param("int4", 1, 16, 576, 512, marks=pytest.mark.slow),
+        pytest.param("int8", 4, 5, 576, 512, marks=pytest.mark.slow),
+        pytest.param("int4", 4, 32, 256, None, marks=pytest.mark.slow),
+    ],
+)
+def test_integer_codes_give_the_same_bits_to_few_queries_and_to_many(
+    format, group, page_size, width, latent_value_width
+):
+    """A query by itself reads the codes, and a chunk reads a float32 copy of them."""
+    lengths, windows = np.int32([(3 * page_size - 1, 999), (2 * page_size + 3, page_size), (2, 999)]).T
+    counts, table = np.minimum(lengths, 7), np.int32([[4, 0, 8], [2, 7, 3], [6, 1, 5]])
+    rows = Rows(table, lengths - counts, counts, windows=windows, logsumexp=True)
+
+    def cached(name, seed):
+        # Each token has a size of its own, so that another's scale would show.
+        vectors = normal(seed, 3, 3 * page_size, 2, width) * normal(seed + 1, 3, 3 * page_size, 2, 1)
+        pages, stored = paged("native", name, format, vectors, table, lengths, page_size)
+        return expired(pages, table, rows.starts + 1 - windows), stored
+
+    keys, k = cached("latents" if latent_value_width else "keys", 0)
+    values, v = (None, k[..., :latent_value_width]) if latent_value_width else cached("values", 2)
+    check(normal(4, 3, 7, 2 * group, width) * (64 / width) ** 0.5, keys, values, k, v, rows)
+
+
+def test_integer_keys_get_their_centre_back():
+    table, length, shape = np.int32([[1, 0]]), np.int32([29]), (1, 32, 2, 16)
+    keys, k = paged("native", "keys", "int4", normal(0, *shape), table, length, 16)
+    values, v = paged("native", "values", "int4", normal(1, *shape), table, length, 16)
+    phases, rates = np.random.default_rng(2).integers(2**32, size=(2, 2, 16), dtype=np.uint32)
+    centre = RotatingCentre(normal(3, 2, 16), phases, rates)
+    k += centre.amplitudes * np.cos((phases + np.arange(32)[:, None, None] * rates) * (2 * np.pi / 2**32))
+    rows = Rows(table, length - 5, np.int32([5]), centre, np.int32([[0, 1]]), logsumexp=True)
+    check(normal(4, 1, 5, 4, 16), keys, values, k, v, rows)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_nan_in_an_integer_value_that_is_seen_reaches_the_output(format):
+    table, length, vectors = np.int32([[0]]), np.int32([9]), normal(0, 1, 16, 2, 16)
+    keys, _ = paged("native", "keys", format, vectors, table, length, 16)
+    vectors[0, 3, 1, 5] = np.nan
+    values, _ = paged("native", "values", format, vectors, table, length, 16)
+    mixed = native.attend(normal(1, 1, 1, 2, 16), keys, values, Rows(table, length - 1, np.int32([1])), SCALE)
+    assert np.isfinite(mixed[0, 0, 0]).all() and np.isnan(mixed[0, 0, 1]).all()

@@ -2,13 +2,15 @@
 //
 // A query meets the same pages in the same order whatever shares its tile, and masked slots weigh exactly
 // zero, so its result does not depend on batching or chunking. Rotated pages stay so: the queries are rotated to
-// meet them, and the results are rotated back.
+// meet them, and the results are rotated back. Their codes are multiplied as they are: the keys' scales and offsets go
+// into the scores, and the values' into the weights.
 #pragma once
 
 #include <cmath>
 #include <limits>
 #include <vector>
 
+#include "code_dots.h"
 #include "pages.h"
 
 namespace mkd {
@@ -56,13 +58,9 @@ class Attention {
         masses_(queries_.size() * kLanes),
         mixed_(queries_.size() * padded_width_),
         weights_(kTileRows * padded_slots_),
-        rotated_(keys.is_rotated() ? queries_.size() * keys.width : 0) {
-    for (size_t i = 0; keys.is_rotated() && i < queries_.size(); ++i) {
-      float* vector = &rotated_[i * keys.width];
-      std::copy_n(queries_[i].vector, keys.width, vector);
-      Hadamard(vector, keys.width, RotationBlock(keys.width));
-      queries_[i].vector = vector;
-    }
+        scaled_weights_(values.is_rotated() ? weights_.size() : 0),
+        key_scales_(keys.is_rotated() ? keys.vector_scales() * padded_slots_ : 0),
+        value_scales_(values.is_rotated() ? values.vector_scales() * padded_slots_ : 0) {
     for (int64_t column = 0; centre.entries && column < keys.width; ++column) {
       if (centre.amplitudes[column] != 0) centred_columns_.push_back(column);
     }
@@ -71,13 +69,24 @@ class Attention {
 
   void Run(const int32_t* pages, int64_t head, float score_scale, float value_scale) {
     const int64_t count = queries_.size();
-    thread_local Pages::Scratch key_scratch, value_scratch;
+    thread_local std::vector<uint8_t> key_scratch, value_scratch;
+    thread_local std::vector<Floats> wide_keys, wide_values;
+    if (keys_.is_rotated()) RotateQueries(score_scale);
     for (int64_t entry = FirstSeen(0), next; entry >= 0; entry = next) {
       next = FirstSeen(entry + 1);
       const int64_t start = entry * keys_.page_size, next_page = pages[std::max(entry, next)];
       const int64_t used = std::min(keys_.page_size, queries_.back().length - start);
-      const Lines keys = keys_.View(pages[entry], next_page, head, used, true, key_scratch);
-      const Lines values = values_.View(pages[entry], next_page, head, used, false, value_scratch);
+      Lines keys = keys_.View(pages[entry], next_page, head, true, key_scratch);
+      Lines values = values_.View(pages[entry], next_page, head, false, value_scratch);
+      const int64_t unseen = std::max<int64_t>(queries_.front().begin - start, 0);
+      if (keys_.is_rotated()) {
+        keys_.ReadScales(pages[entry], next_page, head, unseen, used, padded_slots_, key_scales_.data());
+        if (widens()) keys = Widen(keys_.format, keys, true, keys_.vector_bytes(), used, wide_keys);
+      }
+      if (values_.is_rotated()) {
+        values_.ReadScales(pages[entry], next_page, head, unseen, used, padded_slots_, value_scales_.data());
+        if (widens()) values = Widen(values_.format, values, false, used, values_.vector_bytes(), wide_values);
+      }
       if (centre_.entries) FindCentres(centre_.entries[entry] * keys_.page_size, used);
       for (int64_t first = 0; first < count; first += kTileRows) {
         WithRows(std::min<int64_t>(kTileRows, count - first), [&](auto rows) {
@@ -86,7 +95,7 @@ class Attention {
       }
     }
     for (int64_t i = 0; i < count; ++i) {
-      if (values_.is_rotated()) Hadamard(&mixed_[i * padded_width_], mixed_width_, RotationBlock(values_.width));
+      if (values_.is_rotated()) RotateBack(&mixed_[i * padded_width_]);
       const float mass = SumLanes(Load<Floats>(&masses_[i * kLanes]));
       const float factor = value_scale * Gain(values_.format) / mass;
       *queries_[i].logsumexp = peaks_[i] + std::log(mass);
@@ -95,12 +104,40 @@ class Attention {
   }
 
  private:
+  bool widens() const { return queries_.size() > kFewRows; }
+
   // The first entry of the table, from this one on, that a query sees, or -1. The others may hold NaN.
   int64_t FirstSeen(int64_t entry) const {
     for (const Query& query : queries_) {
       if (query.length > entry * keys_.page_size) return std::max(entry, query.begin / keys_.page_size);
     }
     return -1;
+  }
+
+  // A key's offset adds the same to every column of a span, so it meets the query's sum over that span.
+  void RotateQueries(float score_scale) {
+    const int64_t width = keys_.width, spans = CeilDiv(width, kSpan);
+    rotated_.resize(queries_.size() * width);
+    span_sums_.resize(queries_.size() * spans);
+    for (size_t i = 0; i < queries_.size(); ++i) {
+      float* vector = &rotated_[i * width];
+      std::transform(queries_[i].vector, queries_[i].vector + width, vector, [=](float x) { return x * score_scale; });
+      Hadamard(vector, width, RotationBlock(width));
+      if (keys_.format != Format::kInt4) continue;
+      for (int64_t begin = 0; begin < width; begin += kSpan) {
+        const int64_t end = std::min(begin + kSpan, width);
+        span_sums_[i * spans + begin / kSpan] = std::accumulate(vector + begin, vector + end, 0.0);
+      }
+      for (int64_t column = 1; column < width; column += 2) vector[column] /= kOddGain;
+    }
+  }
+
+  void RotateBack(float* mixed) const {
+    for (int64_t column = 0; values_.format == Format::kInt4 && column < mixed_width_; column += kPanel) {
+      const Floats even = Load<Floats>(mixed + column), odd = Load<Floats>(mixed + column + kLanes) / kOddGain;
+      for (int i = 0; i < kLanes; ++i) mixed[column + 2 * i] = even[i], mixed[column + 2 * i + 1] = odd[i];
+    }
+    Hadamard(mixed, mixed_width_, RotationBlock(values_.width));
   }
 
   // For the page that starts at `position`, in the units in which its codes are read.
@@ -120,8 +157,13 @@ class Attention {
     const int64_t slots = std::min(keys_.page_size, queries_[first + R - 1].length - start);
     const int64_t unseen = std::max<int64_t>(queries_[first].begin - start, 0);  // by the whole tile
     if (slots <= unseen) return;
-    WithFormat(keys_.view_format(),
-               [&](auto format) { Score<decltype(format)::value, R>(keys, slots, first, score_scale); });
+    if (keys_.is_rotated()) {
+      WithCodeFormat<R>(keys_.format, widens(),
+                        [&](auto format) { ScoreCodes<decltype(format)::value, R>(keys, slots, first, score_scale); });
+    } else {
+      WithFormat(keys_.format,
+                 [&](auto format) { Score<decltype(format)::value, R>(keys, slots, first, score_scale); });
+    }
     float decays[R];
     for (int r = 0; r < R; ++r) {
       const int64_t visible = std::clamp<int64_t>(queries_[first + r].length - start, 0, slots);
@@ -129,8 +171,14 @@ class Attention {
       std::fill_n(&weights_[r * padded_slots_], hidden, -INFINITY);
       decays[r] = ScoresToWeights(first + r, &weights_[r * padded_slots_], visible, slots);
     }
-    WithFormat(values_.view_format(),
-               [&](auto format) { Mix<decltype(format)::value, R>(values, unseen, slots, first, decays); });
+    if (values_.is_rotated()) {
+      WithCodeFormat<R>(values_.format, widens(), [&](auto format) {
+        MixCodes<decltype(format)::value, R>(values, unseen, slots, first, decays);
+      });
+    } else {
+      WithFormat(values_.format,
+                 [&](auto format) { Mix<decltype(format)::value, R>(values, unseen, slots, first, decays); });
+    }
   }
 
   template <Format F, int R>
@@ -170,6 +218,79 @@ class Attention {
     }
   }
 
+  template <Format F, int R>
+  __attribute__((noinline)) void ScoreCodes(Lines keys, int64_t slots, int64_t first, float score_scale) {
+    const int64_t spans = CeilDiv(keys_.width, kSpan), stride = padded_slots_;
+    const bool has_offsets = keys_.format == Format::kInt4;
+    float* const scores = weights_.data();
+    const float* vectors[R];
+    for (int r = 0; r < R; ++r) vectors[r] = &rotated_[(first + r) * keys_.width];
+    for (int64_t span = 0; span < spans; ++span) {
+      const float* scales = &key_scales_[span * ScalesPerSpan(keys_.format) * stride];
+      const float* offsets = scales + stride;
+      const float* span_sums = span_sums_.data() + first * spans + span;
+      ForPanels<F, R>(0, slots, [&](int64_t slot, auto size) __attribute__((always_inline)) {
+        constexpr int V = decltype(size)::value;
+        Floats sums[R][V] = {};
+        AccumulateCodes<F, true>(vectors, keys, slot, span * kSpan, std::min((span + 1) * kSpan, keys_.width), sums);
+        MKD_UNROLL for (int r = 0; r < R; ++r) {
+          MKD_UNROLL for (int v = 0; v < V; ++v) {
+            const int64_t at = slot + v * kLanes;
+            Floats score = span ? Load<Floats>(scores + r * stride + at) : Floats{};
+            if (has_offsets) score = MulAdd(Load<Floats>(offsets + at), Splat(span_sums[r * spans]), score);
+            Store(scores + r * stride + at, MulAdd(Load<Floats>(scales + at), sums[r][v], score));
+          }
+        }
+      });
+    }
+    // The centre was taken off before the rotation, so it meets the query as that was given.
+    for (size_t i = 0; i < centred_columns_.size(); ++i) {
+      for (int r = 0; r < R; ++r) {
+        const Floats x = Splat(queries_[first + r].vector[centred_columns_[i]] * score_scale);
+        for (int64_t slot = 0; slot < slots; slot += kLanes) {
+          float* score = scores + r * stride + slot;
+          Store(score, MulAdd(x, Load<Floats>(&page_centres_[i * stride + slot]), Load<Floats>(score)));
+        }
+      }
+    }
+  }
+
+  template <Format F, int R>
+  __attribute__((noinline)) void MixCodes(Lines values, int64_t unseen, int64_t slots, int64_t first,
+                                          const float* decays) {
+    const int64_t stride = padded_slots_, width = padded_width_;
+    const bool has_offsets = values_.format == Format::kInt4;
+    const float* const weights = weights_.data();
+    float *const mixed = &mixed_[first * width], *scaled[R];
+    for (int r = 0; r < R; ++r) scaled[r] = &scaled_weights_[r * stride];
+    for (int64_t begin = 0; begin < mixed_width_; begin += kSpan) {
+      const float* scales = &value_scales_[begin / kSpan * ScalesPerSpan(values_.format) * stride];
+      float offsets[R];
+      MKD_UNROLL for (int r = 0; r < R; ++r) {
+        Floats offset = {};
+        for (int64_t slot = 0; slot < slots; slot += kLanes) {
+          const Floats weight = Load<Floats>(weights + r * stride + slot);
+          Store(scaled[r] + slot, weight * Load<Floats>(scales + slot));
+          if (has_offsets) offset = MulAdd(weight, Load<Floats>(scales + stride + slot), offset);
+        }
+        offsets[r] = FoldLanes(offset, [](Floats a, Floats b) { return a + b; });
+      }
+      const int64_t end = std::min(begin + kSpan, mixed_width_);
+      ForPanels<F, R>(begin, end, [&](int64_t column, auto size) __attribute__((always_inline)) {
+        constexpr int V = decltype(size)::value;
+        Floats sums[R][V] = {};
+        AccumulateCodes<F, false>(scaled, values, column, unseen, slots, sums);
+        MKD_UNROLL for (int r = 0; r < R; ++r) {
+          MKD_UNROLL for (int v = 0; v < V; ++v) {
+            if (has_offsets) sums[r][v] += offsets[r] * (v % 2 ? kOddGain : 1);
+            float* to = mixed + r * width + column + v * kLanes;
+            Store(to, MulAdd(Load<Floats>(to), Splat(decays[r]), sums[r][v]));
+          }
+        }
+      });
+    }
+  }
+
   // Returns the factor by which the query's earlier sums shrink under its new peak.
   float ScoresToWeights(int64_t query, float* scores, int64_t visible, int64_t slots) {
     const int64_t end = CeilDiv(slots, kLanes) * kLanes;
@@ -193,7 +314,8 @@ class Attention {
   const KeyCentre centre_;
   std::vector<Query> queries_;
   const int64_t value_width_, mixed_width_, padded_slots_, padded_width_;
-  std::vector<float> peaks_, masses_, mixed_, weights_, rotated_, page_centres_;
+  std::vector<float> peaks_, masses_, mixed_, weights_, page_centres_;
+  std::vector<float> scaled_weights_, key_scales_, value_scales_, rotated_, span_sums_;  // for integer codes
   std::vector<int64_t> centred_columns_;
 };
 

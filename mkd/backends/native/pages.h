@@ -26,14 +26,7 @@ struct Pages {
   bool is_transposed;
   int64_t heads, page_size, width;
 
-  struct Scratch {
-    std::vector<float> decoded;
-    std::vector<uint8_t> arranged;
-  };
-
   bool is_rotated() const { return IsInteger(format); }
-  // What `View` gives.
-  Format view_format() const { return is_rotated() ? Format::kF32 : format; }
   int64_t vector_bytes() const { return IsFourBit(format) ? width / 2 : width * BytesPerValue(format); }
   int64_t vector_scales() const { return CeilDiv(width, kSpan) * ScalesPerSpan(format); }
 
@@ -61,39 +54,49 @@ struct Pages {
     return 0;
   }
 
-  // The first `used` slots of one head of a page, as [width][slots] if `transposed`, else as [slots][width].
-  // Integers, a pool that is stored the other way, and lines that end inside a panel go through `scratch`.
-  Lines View(int64_t page, int64_t next_page, int64_t head, int64_t used, bool transposed, Scratch& scratch) const {
-    const int64_t bytes = BytesPerValue(view_format()), first = (page * heads + head) * page_size;
-    const uint8_t* stored = data + first * vector_bytes();
-    int64_t ahead = (next_page - page) * heads * page_size * vector_bytes();
-    if (is_rotated()) {
-      for (int64_t at = 0; at < page_size * vector_bytes(); at += kCacheLine) Prefetch(stored + at, ahead);
-      scratch.decoded.resize(page_size * width);
-      const uint16_t* its_scales = scales + first * vector_scales();
-      if (is_transposed) {
-        DecodeTransposed(format, stored, its_scales, page_size, used, width, scratch.decoded.data());
-      } else {
-        DecodeRows(format, stored, its_scales, used, width, scratch.decoded.data());
-      }
-      stored = reinterpret_cast<const uint8_t*>(scratch.decoded.data()), ahead = 0;
+  // One head of a page, as [width][slots] if `transposed`, else as [slots][width], with INT4's columns in pairs.
+  // A pool that is stored the other way, and lines that end inside a panel, go through `scratch`.
+  Lines View(int64_t page, int64_t next_page, int64_t head, bool transposed, std::vector<uint8_t>& scratch) const {
+    const uint8_t* stored = data + (page * heads + head) * page_size * vector_bytes();
+    const int64_t bytes = BytesPerValue(format), columns = vector_bytes() / bytes;
+    const int64_t lines = transposed ? columns : page_size, length = transposed ? page_size : columns;
+    const int64_t padded = RoundUp(length, IsFourBit(format) && !transposed ? kPanel / 2 : kPanel);
+    if (transposed == is_transposed && length == padded) {
+      return {stored, length * bytes, (next_page - page) * heads * page_size * vector_bytes()};
     }
-    const int64_t lines = transposed ? width : page_size, length = transposed ? page_size : width;
-    if (transposed == is_transposed && length % kPanel == 0) return {stored, length * bytes, ahead};
-    const int64_t padded = CeilDiv(length, kPanel) * kPanel;
     const int64_t line_step = transposed == is_transposed ? length : 1;
     const int64_t value_step = transposed == is_transposed ? 1 : lines;
-    scratch.arranged.resize(lines * padded * bytes);
-    WithFormat(view_format(), [&](auto known) {
-      constexpr int64_t kBytes = BytesPerValue(decltype(known)::value);
+    scratch.resize(lines * padded * bytes);
+    WithFormat(is_rotated() ? Format::kFp8 : format, [&](auto same_size) {
+      constexpr int64_t kBytes = BytesPerValue(decltype(same_size)::value);
       for (int64_t line = 0; line < lines; ++line) {
-        uint8_t* to = scratch.arranged.data() + line * padded * kBytes;
+        uint8_t* to = scratch.data() + line * padded * kBytes;
         for (int64_t i = 0; i < length; ++i) {
           std::memcpy(to + i * kBytes, stored + (line * line_step + i * value_step) * kBytes, kBytes);
         }
       }
     });
-    return {scratch.arranged.data(), padded * bytes, 0};
+    return {scratch.data(), padded * bytes, 0};
+  }
+
+  // The scales of one head of a page, as [vector_scales()][stride]. They are zero outside the slots from `begin` up
+  // to `end`, since those may hold NaN.
+  void ReadScales(int64_t page, int64_t next_page, int64_t head, int64_t begin, int64_t end, int64_t stride,
+                  float* to) const {
+    const int64_t count = vector_scales(), size = page_size * count;
+    const uint16_t* from = scales + (page * heads + head) * size;
+    for (int64_t at = 0; at < size; at += kCacheLine / 2) Prefetch(from + at, (next_page - page) * heads * size * 2);
+    for (int64_t i = 0; i < count; ++i, to += stride) {
+      int64_t slot = 0;
+      if (is_transposed || count == 1) {
+        for (; slot + kLanes <= end; slot += kLanes) Store(to + slot, LoadBf16(from + i * page_size + slot));
+      } else if (count == 2) {
+        for (; slot + kLanes <= end; slot += kLanes) Store(to + slot, Load<Words>(from + 2 * slot) >> 16 * i << 16);
+      }
+      for (; slot < end; ++slot) to[slot] = DecodeBf16(from[is_transposed ? i * page_size + slot : slot * count + i]);
+      std::fill(to, to + begin, 0.0f);
+      std::fill(to + end, to + stride, 0.0f);
+    }
   }
 };
 
