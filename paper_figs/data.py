@@ -9,7 +9,8 @@ import numpy as np
 
 import mkd
 from mkd.bench.shapes import GLM_5_2, KIMI_K2_6
-from mkd.evaluate.reports import TOKENS_PER_BLOCK, mean_with_interval
+from mkd.evaluate.intervals import mean_with_interval
+from mkd.evaluate.reports import TOKENS_PER_BLOCK
 
 RESULTS = Path(__file__).with_name("results")
 

@@ -208,6 +208,8 @@ def check_features(cluster):
     ours, theirs = (one.score(prompt, [1, 2, 3], logits=True) for one in (llm, cluster.alone))
     assert ours.logprobs == theirs.logprobs and (ours.logits == theirs.logits).all()
     assert llm.generate(prompt, max_tokens=1) == cluster.alone.generate(prompt, max_tokens=1)
+    several = LONG | {"n": 2, "top_logprobs": 3, "temperature": 1, "seed": 0}
+    assert llm.generate(prompt, **several) == cluster.alone.generate(prompt, **several)
     again = llm.submit([*prompt, 5], **LONG)
     assert llm.wait(again) == cluster.alone.generate([*prompt, 5], **LONG) and again.cached_tokens == 24
     assert llm.sizes.prefill_pages == 0
