@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MANUAL = (ROOT / "docs/extending.md").read_text()
+MANUAL = "".join((ROOT / "docs" / page).read_text() for page in ("extending.md", "simulations.md"))
 
 
 @pytest.mark.parametrize(("name", "most_lines"), [("curved4", 9), ("int8_kv", 59), ("pallas_matmul", 19)])

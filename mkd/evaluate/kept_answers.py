@@ -12,6 +12,7 @@ from mkd.base.cache_folder import cache_dir
 from mkd.base.installation import installation_hash
 from mkd.engine import Engine
 from mkd.errors import MkdWarning
+from mkd.formats import Simulated
 from mkd.memory import byte_counts
 from mkd.model.identity import has_built_in_backends, is_built_in
 from mkd.model.weights import Weights
@@ -47,7 +48,8 @@ def _is_built_in(weights: Weights) -> bool:
         *setup.config.cached_formats(setup.precision),
         *(matrix.weight_format for _, matrix in weights.matrices()),
     ]
-    return all(map(is_built_in, formats)) and has_built_in_backends(weights)
+    is_simulated = any(isinstance(matrix.activations, Simulated) for _, matrix in weights.matrices())
+    return not is_simulated and all(map(is_built_in, formats)) and has_built_in_backends(weights)
 
 
 @jax_settings.reading

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,8 +24,10 @@ from mkd.errors import ContextError, OptionError
 from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.reports import TaskReport
 from mkd.formats import Simulated, WeightFormat
+from mkd.formats.activations import activation_bits
 from mkd.memory import byte_counts
 from mkd.model.inventory import check_overrides
+from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 
 Recipes = Mapping[str, Any] | Sequence[Any]
@@ -193,12 +196,43 @@ def compare(
     return TaskReport(os.fspath(model), about, rows)
 
 
+def _token_bytes(llm: Engine) -> float:
+    """Of decode's cache. A request of `max_context` tokens spreads any wide copies over them all."""
+    setup, sizes = llm.decode_weights.setup, llm.sizes
+    by_group = byte_counts.group_bytes_per_token(setup.config, setup.precision, nominal=True)
+    return sum(
+        size * min(most * sizes.page_size / sizes.max_context, 1) if group.copy else size
+        for group, size, most in zip(
+            setup.cache_groups, by_group, sizes.most_pages_held("decode"), strict=False
+        )
+    )
+
+
+def _bits(weights: Weights, token_bytes: float) -> dict[str, float]:
+    """For a value, on average. Activations count by the size of the matrices that they multiply."""
+    config, precision = weights.setup.config, weights.setup.precision
+    values, of_weights, of_activations = 0, 0.0, 0.0
+    for tensor, matrix in weights.matrices():
+        if tensor.is_quantised:
+            values += (count := math.prod(tensor.shape))
+            of_weights += 8 * tensor.format(config, precision).nominal_bytes(tensor.shape)
+            of_activations += count * activation_bits(matrix.activations)
+    cached = sum(math.prod(shape) for layer in config.layer_configs for shape in layer.cached.values())
+    return {
+        "weights": of_weights / values,
+        "kv": 8 * token_bytes / cached,
+        "activations": of_activations / values,
+    }
+
+
 def _describe(llm: Engine, before: Stats) -> dict[str, Any]:
     """What a recipe ran on, and what it saves in decode. An engine may have had other work `before`."""
     config, precision = llm.model.config, llm.decode_weights.setup.precision
+    token_bytes = _token_bytes(llm)
     return {
+        "bits": _bits(llm.decode_weights, token_bytes),
         "weight_bytes": byte_counts.weight_bytes(config, [precision], nominal=True),
-        "kv_tokens_per_gib": 2**30 // byte_counts.kv_bytes_per_token(config, precision, nominal=True),
+        "kv_tokens_per_gib": int(2**30 / token_bytes),
         "weight_bytes_are_nominal": any(f.is_nominal for f in byte_counts.matrix_formats(config, precision)),
         "kv_bytes_are_nominal": any(f.is_nominal for f in config.cached_formats(precision)),
         "saturated_values": llm.stats().saturated_values - before.saturated_values,

@@ -54,7 +54,7 @@ class TextReport(Report):
             f"over {self.tokens} tokens"
         )
         header = ["recipe", "KL (95%)", "KL p99", "same top", "perplexity", "saturated"]
-        header += ["weights", "KV tokens/GiB"]
+        header += ["weights", "KV tokens/GiB", "bits: weights/KV/activations"]
         cells = [
             [
                 row["recipe"],
@@ -65,6 +65,7 @@ class TextReport(Report):
                 str(row["saturated_values"]),
                 validate.format_bytes(row["weight_bytes"]) + _if_nominal(row, "weight_bytes_are_nominal"),
                 f"{row['kv_tokens_per_gib']:,}" + _if_nominal(row, "kv_bytes_are_nominal"),
+                "/".join(f"{bits:.3g}" for bits in row["bits"].values()),
             ]
             for row in self.rows
         ]

@@ -50,6 +50,11 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def activation_bits(format: str | Simulated) -> float:
+    """A built-in format's scales are left out, since activations are never stored."""
+    return format.bits_of(None) if isinstance(format, Simulated) else {"f32": 32, "bf16": 16}.get(format, 8)
+
+
 def round_activations(x: Array, format: str | Simulated) -> Array:
     """Float32 [..., M, K], rounded."""
     if isinstance(format, Simulated):
