@@ -35,6 +35,9 @@ backends() { mkd bench speed --json --backend native --backend xla --load 1x32; 
 kv_32() { mkd bench kv --json --bf16-requests 32 --context 48 --steps 16; }
 kv_4() { mkd bench kv --json --bf16-requests 4 --context 256; }
 kv_long() { mkd bench speed --json --decode int4,kv=bf16 --decode int4,kv=fp8 --load 1x4096 --steps 64; }
+recent_speed() {
+    mkd bench speed --json --decode int4,kv=fp8 --decode int4,kv=int4,kv_recent=128 --decode int4,kv=int4 --load 1x4096 --steps 64
+}
 weights() { mkd bench weights --json --load 1x512 --load 32x16 --load 64x16 --steps 16; }
 nvfp4_speed() {
     mkd bench speed --json --recipe fp8/int4,kv=fp8 --recipe fp8/nvfp4,kv=fp8 \
@@ -102,6 +105,28 @@ extending() { python "$here/extending.py" data/wikitext2_test_raw.txt; }
 position() {
     mkd eval $model --json "${prose[@]}" --no-floor --recipe bf16 --recipe bf16/bf16,kv=fp8 --windows 3 \
         --length 128 --position 256 --position 1024 --position 4096 --position 8064
+}
+# Caches beside exact weights. The prefill is spelled as the float32 reference's is, so each prompt is computed once.
+exact=bf16,kv=f32,activations=f32
+caches=(--recipe $exact/bf16,kv=fp8 --recipe $exact/bf16,kv=int4 --recipe $exact/bf16,kv=int4,kv_recent=128 --recipe balanced-recent)
+with_caches() {
+    python "$here/texts.py" data .
+    printf 'max_context = 9216\nmax_batch = 1\n' > long.toml
+    [[ -d balanced-recent ]] || mkd quantize $model balanced-recent --prefill $exact --decode bf16,kv=int4,kv_recent=128 \
+        --calibrate calibration.jsonl --calibration-tokens 2048 >&2
+    mkd eval $model --json "${caches[@]}" "$@"
+}
+recent_on() { with_caches --config long.toml --no-floor --windows 1 --length 512 --position 2048 --position 8064 --text "$1"; }
+recent_prose() { recent_on data/wikitext2_test_raw.txt; }
+recent_chat() { recent_on long_chat.jsonl; }
+recent_code() { recent_on code.jsonl; }
+needle() {
+    with_caches --config long.toml --recipe $exact/bf16,kv=bf16 --recipe "$exact/bf16,kv=int8,*.values=int4,kv_recent=128" \
+        --needle "${prose[@]}" --context 2048 --context 8192 --needles 32 --haystacks 1
+}
+recent_tool_calls() {
+    python "$here/tool_cases.py" > cases.jsonl
+    with_caches --tools cases.jsonl
 }
 calibrate_into() {  # the report, with the machine in place of the path
     python "$here/texts.py" data .

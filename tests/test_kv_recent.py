@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tomli_w
 
 import mkd
 from mkd.bench.shapes import GRANITE as GRANITE_CONFIG
@@ -25,6 +26,7 @@ from tests.models import (
     tiny,
     with_drafter,
 )
+from tests.serving import serving
 from tests.test_integrity import CAUGHT_AS
 
 slow = pytest.mark.slow
@@ -213,6 +215,19 @@ def test_nor_does_it_with_a_first_page_and_a_window_in_both_phases(balanced, tmp
     writer.flush()
     reader = make(kv_store=tmp_path)
     assert same_output(reader.generate(PROMPT, **LONG), alone) and reader.stats().store_hit_tokens == 32
+
+
+@slow
+def test_another_process_prefills_every_copy(balanced, tmp_path):
+    pytest.importorskip("jax", minversion="0.11.2")
+    settings = SMALL | {"prefill": "f32,kv=f32", "decode": f"f32,kv=int4,kv_recent={RECENT}"}
+    alone = mkd.Engine.load(balanced, **settings)
+    with serving(balanced, "--role=prefill", folder=tmp_path, settings=tomli_w.dumps(settings)) as server:
+        llm = mkd.Engine.load(balanced, prefill_urls=server.url, **settings)
+        for prompt in (PROMPT, PROMPT[:5], PROMPT[:26], PROMPT):  # the later ones find some pages there
+            assert llm.generate(prompt, **LONG) == alone.generate(prompt, **LONG)
+        with pytest.raises(mkd.OptionError, match="it has another decode recipe"):
+            mkd.Engine.load(balanced, prefill_urls=server.url, **settings | {"decode": "f32,kv=int4"})
 
 
 @slow

@@ -14,7 +14,7 @@ from mkd.engine.describe import describe_phase
 from mkd.engine.model import Model
 from mkd.engine.options import Options
 from mkd.errors import CapacityError, MkdWarning, OptionError
-from mkd.model.identity import has_built_in_backends
+from mkd.model.identity import has_built_in_backends, kv_formats_hash
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.sizes import Sizes
 from mkd.tiers.folder import Folder
@@ -105,8 +105,11 @@ def _namespace(model: Model, options: Options, drafter: str) -> bytes:
     weights = model.prefill_weights
     if not has_built_in_backends(weights):
         raise OptionError("kv_store needs built-in backends, since it could not tell when yours has changed")
+    identity = model.identity
     facts = [
-        model.identity._replace(decode_edits="", tokenizer="", chat_template=""),
+        [identity.checkpoint, identity.prefill_recipe, identity.prefill_formats, identity.prefill_edits],
+        [kv_formats_hash(weights.setup), identity.kv_scales],
+        identity.decode_recipe if drafter != "none" else "",  # to which a drafter's KV scales are fitted
         describe_phase(weights, options.page_size, "prefill"),  # with the kernels, and the devices that round
         [options.page_size, options.integrity, drafter],
         installation_hash(),

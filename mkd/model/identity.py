@@ -69,7 +69,7 @@ class Origin:
             decode_formats=self._formats["decode"],
             prefill_edits=self._edits(prefill),
             decode_edits=self._edits(decode),
-            kv_formats=content_hash([_kv_formats(prefill.setup), _kv_formats(decode.setup)]),
+            kv_formats=content_hash([kv_formats_hash(prefill.setup), kv_formats_hash(decode.setup)]),
             kv_scales=content_hash([prefill.kv_scales, decode.kv_scales]),
             backend=decode.setup.backend.name,
             tokenizer=content_hash([tokenizer and tokenizer.fingerprint, sorted(end_tokens)]),
@@ -161,7 +161,7 @@ def _weight_formats(setup: Setup) -> str:
     )
 
 
-def _kv_formats(setup: Setup) -> str:
+def kv_formats_hash(setup: Setup) -> str:
     return _formats_hash(
         {
             f"{layer}.{name}": (setup.precision.cached_format(layer, name), (1, *shape))
