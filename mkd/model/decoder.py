@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import matmul
+from mkd.base import naming
 from mkd.config import FINAL_STATE, Experts, GroupedAttention, ModelConfig
 from mkd.formats import Pages
 from mkd.model import attention, moe
@@ -60,7 +61,8 @@ def forward(
         is_last = index == len(cache) - 1
         if is_last and tokens.shape[1] > 1 and not (every_position or taps) and context.notes is None:
             context = _for_last_tokens(context, tokens.shape[1])
-        stream, cached, counts, noted = run_layer(stream, layer, cached, context)
+        with naming.layer(index):
+            stream, cached, counts, noted = run_layer(stream, layer, cached, context)
         streams.append(stream)
         written.append(cached)
         notes.append(noted)
@@ -103,6 +105,7 @@ def _add_counts(so_far: Array | None, more: Array) -> Array:
     return so_far + more if so_far.shape == more.shape else so_far.sum() + more.sum()
 
 
+@naming.operation("head")
 def head(x: Array, outer: Layer, context: Context) -> Array:
     """Logits [..., vocab] from the stream [..., hidden]."""
     config = context.setup.config
@@ -112,6 +115,7 @@ def head(x: Array, outer: Layer, context: Context) -> Array:
     return logits.reshape(*x.shape[:-1], config.vocab)
 
 
+@naming.operation("embedding")
 def embed(embedding: Array, tokens: Array, context: Context) -> Stream:
     config, mesh = context.setup.config, context.setup.mesh
     local = tokens - device_index(mesh) * len(embedding)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd.backends import matmul
+from mkd.base import naming
 from mkd.config import Experts
 from mkd.model.context import Context
 from mkd.model.layer import Layer
@@ -15,10 +16,12 @@ from mkd.phase.sharding import device_index
 def mlp(x: Array, layer: Layer, context: Context, prefix: str = "") -> Array:
     projected = Projections(x, layer, context.setup)
     hidden = jax.nn.silu(projected[f"{prefix}gate"]) * projected[f"{prefix}up"]
-    return matmul(hidden, layer[f"{prefix}down"])
+    with naming.operation(f"matmul_{prefix}down"):
+        return matmul(hidden, layer[f"{prefix}down"])
 
 
 def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
+    @naming.operation("router")
     def routed_to(first: Array | int, count: int) -> tuple[Array, Array]:
         """Among so many experts. Any other is -1, as are all of those of padding."""
         return route(
@@ -30,5 +33,7 @@ def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
         context.note(experts=chosen, shares=gate_weights)
     held = layer["expert_down"].shape[0]  # a part of every expert, or a run of whole ones
     first = device_index(context.setup.mesh) * held if held < shape.count else 0
-    routed = experts(x, layer, shape, *routed_to(first, held))
+    chosen, gate_weights = routed_to(first, held)
+    with naming.operation("experts"):
+        routed = experts(x, layer, shape, chosen, gate_weights)
     return routed + mlp(x, layer, context, "shared_") if shape.shared_width else routed

@@ -5,7 +5,7 @@ Every sum here has one order, so a row's result does not depend on its batch or 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from mkd.backends.backend import Backend, Declined, Traits
 from mkd.backends.native import build
 from mkd.backends.native.arena import ArenaSlice
 from mkd.backends.native.panels import in_panels
+from mkd.base import naming
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV, INT4_KV, INT8_KV
@@ -73,10 +74,19 @@ def _layout(pages: Pages) -> list[int]:
     return [_code(_KV_CODES, pages.format.stored_as), pages.transposed]
 
 
-def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: Any) -> Array:
+def _kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:
     build.load()
+
+    def call(*arguments: Array, **attributes: Any) -> Any:
+        with naming.instruction(name):
+            return jax.ffi.ffi_call(f"mkd_{name}", results, **options)(*arguments, **attributes)
+
+    return call
+
+
+def _call(name: str, shape: tuple[int, ...], *arguments: Array, **attributes: Any) -> Array:
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return jax.ffi.ffi_call(f"mkd_{name}", result, vmap_method="sequential")(*arguments, **attributes)
+    return _kernel(name, result, vmap_method="sequential")(*arguments, **attributes)
 
 
 def _third_array(matrix: Matrix) -> str:
@@ -108,8 +118,7 @@ def _require_shapes(holds: bool, operation: str, *operands: Any) -> None:
 
 def empty(shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
     """An array with whatever its memory held. The side effect keeps XLA from merging two such calls."""
-    build.load()
-    return jax.ffi.ffi_call("mkd_empty", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
+    return _kernel("empty", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
 
 
 def exp(x: Array) -> Array:
@@ -134,12 +143,11 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages, Array]:
     _require_shapes(x.shape == (len(page_ids), pages.data.shape[1], pages.width), "write", pages.data, x)
-    build.load()
     layout, names = np.array(_layout(pages), np.int64), sorted(pages.arrays)
     arrays = [pages.arrays[name] for name in names]
     results = [jax.ShapeDtypeStruct((), jnp.int32), *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays)]
     aliases = {3 + index: 1 + index for index in range(len(arrays))}
-    saturated, *written = jax.ffi.ffi_call("mkd_write", results, input_output_aliases=aliases)(
+    saturated, *written = _kernel("write", results, input_output_aliases=aliases)(
         x, page_ids, slots, *arrays, layout=layout, scale=np.float32(pages.scale)
     )
     return pages.replace(arrays=dict(zip(names, written, strict=True))), saturated
@@ -189,9 +197,8 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
         shapes = [rows.pages.shape, *[(keys.data.shape[1], keys.width)] * 3]
         _require_shapes([array.shape for array in centre] == shapes, "attend", *centre)
         centre[1] /= keys.scale
-    build.load()
     results = tuple(jax.ShapeDtypeStruct(q.shape[:3] + last, jnp.float32) for last in ((width,), ()))
-    mixed, logsumexp = jax.ffi.ffi_call("mkd_attend", results, vmap_method="sequential")(
+    mixed, logsumexp = _kernel("attend", results, vmap_method="sequential")(
         *(*operands, rows.starts, rows.counts, windows, spans, *centre),
         layout=np.array([*_layout(keys), *_layout(value_pages)], np.int64),
         score_scale=np.float32(scale * keys.scale),
