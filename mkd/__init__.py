@@ -4,6 +4,7 @@ The names here, and those that the docs use, are the public interface. The rest 
 """
 
 from mkd import backends, evaluate, faults, formats
+from mkd.bench.profile import read_profile
 from mkd.cache.digest import token_hash
 from mkd.cache.handoff import export_pages, import_pages
 from mkd.cache.table import FAULT_KINDS, PageTable
@@ -79,5 +80,6 @@ __all__ = [
     "plan_deployment",
     "prefill_step",
     "quantize",
+    "read_profile",
     "token_hash",
 ]

@@ -12,7 +12,7 @@ from flax import struct
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from mkd.base import jax_settings
+from mkd.base import jax_settings, naming
 from mkd.cache.check import Verdict, check, commit
 from mkd.cache.kv_cache import Cache, abstract_cache, allocate, cache_specs
 from mkd.cache.split_check import PAGE_IDS_SPEC, axes_checked, page_ids_of, with_shards
@@ -270,6 +270,7 @@ def _require_fitting(
         )
 
 
+@naming.operation("sampling")
 def _choose(
     logits: Array,
     first_position: Array,

@@ -10,8 +10,8 @@ import mkd
 from mkd.bench.profile import read_profile
 from tests.models import TINY, random_prompt, tiny
 
-IN_EACH_LAYER = {"write", "rotate", "router", "experts"}
-OUTSIDE_LAYERS = {"head"}
+IN_EACH_LAYER = {"attention", "write", "rotate", "norm", "matmul_q", "matmul_o", "router", "experts"}
+OUTSIDE_LAYERS = {"check", "head", "sampling"}
 
 # JAX's reader warns of one of its own types.
 pytestmark = pytest.mark.filterwarnings("ignore:builtin type event_stats")

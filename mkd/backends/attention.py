@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends.backend import Backend, Declined
+from mkd.base import naming
 from mkd.errors import OptionError
 from mkd.formats import Pages, Rows, Selected, kv_format
 from mkd.formats.pages import slot_positions
@@ -24,6 +25,7 @@ _QUERY_TILE = 16  # bounds the gathered copy, which is `top_k` latents for each 
 ROW_TILE = 256  # bounds the copies of the table, where each query has a row of its own
 
 
+@naming.operation("attention")
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:
     """As `mkd.backends.xla.attend`, on the backend of the pages."""
     backend: Backend = keys.backend
@@ -176,6 +178,7 @@ def with_heads_joined(x: Array) -> Array:
     return x.swapaxes(0, 1).reshape(x.shape[1], 1, -1, *x.shape[3:])
 
 
+@naming.operation("merge")
 def merge_in_order(
     parts: Sequence[tuple[Array, Array]], exp: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
@@ -192,6 +195,7 @@ def merge_in_order(
     return functools.reduce(operator.add, weighted) / mass[..., None], peak + jnp.log(mass)
 
 
+@naming.operation("merge")
 def merge(outputs: Array, logsumexps: Array) -> Array:
     """Attention over all the tokens, from its results over parts of them, which lie along the first axis."""
 

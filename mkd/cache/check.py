@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd.base import validate
+from mkd.base import naming, validate
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.digest import token_hash
 from mkd.cache.table import (
@@ -134,6 +134,7 @@ _RULES: tuple[tuple[Callable[[_Entries, Array], Array], int, tuple[str, ...]], .
 )
 
 
+@naming.operation("check")
 def check(
     table: PageTable,
     stamps: Sequence[Array],
@@ -186,6 +187,7 @@ def part_of(verdict: Verdict, skipped: Array, counts: Array, chunk: int) -> Verd
     return verdict._replace(tables=tuple(tables))
 
 
+@naming.operation("commit")
 def commit(
     verdict: Verdict, stamps: Sequence[Array], tokens: Array, standing: Array, phase: Phase, integrity: str
 ) -> tuple[Array, ...]:

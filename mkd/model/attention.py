@@ -10,16 +10,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mkd.backends import matmul
 from mkd.backends.attention import attend, by_device, merge, merge_in_order, with_heads_joined
+from mkd.base import naming
 from mkd.config import GroupedAttention, LatentAttention
-from mkd.formats import Matrix, Pages, Rows
+from mkd.formats import Pages, Rows
 from mkd.formats.kv_transform import KvTransform
 from mkd.model import indexer, policy
 from mkd.model.context import Context, Saturated, Transforms
 from mkd.model.indexer import Selection
 from mkd.model.layer import Layer
-from mkd.model.operations import Projections
+from mkd.model.operations import Projections, project
 from mkd.phase.sharding import ALL_AXES, KV_AXIS, REPEAT_AXIS
 
 
@@ -69,7 +69,7 @@ def grouped(
         mixed = transforms["values"].undo_mixed(mixed)
     mixed = mixed.reshape(len(x), -1)
     context.note(queries=q, mixed_values=mixed)
-    return matmul(mixed, layer["o"]), cached, saturated
+    return project(mixed, layer, "o"), cached, saturated
 
 
 def latent(
@@ -117,7 +117,7 @@ def latent(
         values = _attend_absorbed(q_plain, q_rotated, layer, cached, transform, selection, context)
     values = values.reshape(len(x), -1)
     context.note(mixed_values=values)
-    return matmul(values, layer["o"]), cached, saturated, selection
+    return project(values, layer, "o"), cached, saturated, selection
 
 
 def _attend_absorbed(
@@ -130,7 +130,7 @@ def _attend_absorbed(
     context: Context,
 ) -> Array:
     """Queries move into the latent space, so keys and values are never expanded."""
-    q_latent = _per_head(q_plain, layer["k_up"])
+    q_latent = _per_head(q_plain, layer, "k_up")
     q = jnp.concatenate([q_latent, q_rotated], -1)
     if transform:
         q = transform.to_queries(q)
@@ -144,11 +144,12 @@ def _attend_absorbed(
     pages = [(cached[copy.key("latents")], q_latent.shape[-1]) for copy in context.copies]
     if cached["latents"].format.cache_policy:
         mixed = policy.attend(q, *pages[0], (layer.get("key_centre", 0.0), 1.0), rows[0].selected, context)
-        return _per_head(mixed, layer["v_up"])
+        return _per_head(mixed, layer, "v_up")
     mixed = _attend(q, pages, rows, context)
     return _values_of(mixed, layer, transform)
 
 
+@naming.operation("attention")
 def _attend_expanded(
     q_plain: Array,
     q_rotated: Array,
@@ -174,11 +175,11 @@ def _values_of(mixed: Array, layer: Layer, transform: KvTransform | None) -> Arr
         mixed = transform.undo_mixed(mixed)
     if "key_centre" in layer:  # latents are the values too
         mixed += layer["key_centre"][:rank]
-    return _per_head(mixed.reshape(-1, heads, rank), layer["v_up"])
+    return _per_head(mixed.reshape(-1, heads, rank), layer, "v_up")
 
 
-def _per_head(heads: Array, stack: Matrix) -> Array:
-    return matmul(heads.swapaxes(0, 1), stack).swapaxes(0, 1)
+def _per_head(heads: Array, layer: Layer, name: str) -> Array:
+    return project(heads.swapaxes(0, 1), layer, name).swapaxes(0, 1)
 
 
 def _attend(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from mkd.base import naming
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.check import check
 from mkd.cache.shards import Shard, misplaced_slots, own_slots
@@ -96,10 +97,12 @@ class Context(struct.PyTreeNode):
         if self.notes is not None:
             self.notes.update(values)
 
+    @naming.operation("norm")
     def rms_norm(self, x: Array, gain: Array, eps: float | None = None) -> Array:
         eps = self.setup.config.norm_eps if eps is None else eps
         return self.setup.backend.rms_norm(x, gain, eps)
 
+    @naming.operation("norm")
     def rms_norm_of_shards(self, x: Array, gain: Array, axes: tuple[str, ...]) -> Array:
         """For columns that are split over the mesh's `axes`."""
         mesh = self.setup.mesh
@@ -112,10 +115,12 @@ class Context(struct.PyTreeNode):
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
+    @naming.operation("rotate")
     def rotate(self, x: Array, interleaved: bool | None = None) -> Array:
         interleaved = self.layer_config.rope.interleaved if interleaved is None else interleaved
         return self.setup.backend.rotate(x, self.cos, self.sin, interleaved)
 
+    @naming.operation("all_reduce")
     def total(self, x: Array, product_of: Matrix) -> Array:
         """A product summed over devices, in bfloat16 if its input was rounded at least as far."""
         mesh = self.setup.mesh
@@ -131,6 +136,7 @@ class Context(struct.PyTreeNode):
         """[tokens, ...] as [rows, tokens of a row, ...]."""
         return x.reshape(len(self.table.rows.starts), -1, *x.shape[1:])
 
+    @naming.operation("write")
     def write(
         self, cached: dict[str, Pages], new: dict[str, Array], transforms: Transforms
     ) -> tuple[dict[str, Pages], Saturated]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mkd.backends import matmul
+from mkd.base import naming
 from mkd.cache.shards import kept_first
 from mkd.config import Indexer
 from mkd.formats import Pages, Selected
@@ -33,6 +34,7 @@ def queries(projected: Array, context: Context, shape: Indexer) -> Array:
     return context.rotate(projected.reshape(len(projected), shape.heads, shape.head_dim), shape.interleaved)
 
 
+@naming.operation("select")
 def select(
     x: Array, q: Array, layer: Layer, index_keys: Pages, context: Context, shape: Indexer
 ) -> Selection:

@@ -9,6 +9,7 @@ from jax import Array
 from mkd import backends
 from mkd.backends.composed import experts_by_tiles
 from mkd.backends.deferred import StackedVector, Sum
+from mkd.base import naming
 from mkd.config import Experts
 from mkd.errors import OptionError
 from mkd.formats import Matrix
@@ -33,12 +34,15 @@ class Projections:
         gain = StackedVector.of(self._layer[f"{name}_norm"])
         product = self._product(name).cut(0, gain.stack.shape[1])
         eps = self._setup.config.norm_eps  # as vLLM and SGLang have; transformers fixes it at 1e-6
-        return self._setup.norm_backend().add_norm(None, product, 1.0, gain, eps)[1]
+        with naming.operation("norm"):
+            return self._setup.norm_backend().add_norm(None, product, 1.0, gain, eps)[1]
 
     def _product(self, name: str) -> Sum:
         if name not in self._products:
-            whole = Sum.of(_matmul_in_parts(self._x, self._layer.matrix_holding(name)))
-            if isinstance(joined := self._layer.holder(name), Joined):
+            joined = self._layer.holder(name)
+            with naming.operation(f"matmul_{joined.key if isinstance(joined, Joined) else name}"):
+                whole = Sum.of(_matmul_in_parts(self._x, self._layer.matrix_holding(name)))
+            if isinstance(joined, Joined):
                 for part in joined.names:
                     rows = joined.rows_of(part)
                     self._products[part] = whole.cut(rows.start, rows.stop)
@@ -47,6 +51,13 @@ class Projections:
         return self._products[name]
 
 
+def project(x: Array, layer: Layer, name: str) -> Array:
+    """`x` times a matrix that is joined to no other."""
+    with naming.operation(f"matmul_{name}"):
+        return backends.matmul(x, layer[name])
+
+
+@naming.operation("norm")
 def add_and_norm(x: Array, update: Array, gain: Array | StackedVector, setup: Setup) -> tuple[Array, Array]:
     """The residual stream with the update added, and its norm."""
     scale, eps = setup.config.residual_scale, setup.config.norm_eps

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.backends import xla
+from mkd.base import naming
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.config import LatentAttention
 from mkd.formats import Pages, Selected
@@ -25,6 +26,7 @@ _GROWTH = 4  # of the lengths that a policy is compiled for, so that work follow
 Balance = tuple[Array | float, Array | float]  # pages hold (keys - the first) / the second
 
 
+@naming.operation("attention")
 def attend(
     q: Array, keys: Pages, values: Pages | int, balance: Balance, selected: Selected | None, context: Context
 ) -> Array:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.base import naming
 from mkd.cache.receipt import NOT_FORCED, Receipt, choice_word, draw_word, logits_word, seal, steering_word
 from mkd.cache.table import Stamps
 from mkd.formats import Rows
@@ -10,6 +11,7 @@ from mkd.model.sampler import Sampler
 from mkd.model.steering import BatchSteering
 
 
+@naming.operation("receipt")
 def sealed_receipts(
     rows: Rows, standing: Array, stamps: Array, page_size: int, draw: Array, choices: Array
 ) -> Array:
@@ -30,6 +32,7 @@ def settings_word(sampler: Sampler | None) -> Array:
     return jnp.where(sampler.temperature > 0, draw_word(*settings, *sampler.seed.T), 0)
 
 
+@naming.operation("receipt")
 def choices_word(
     tokens: Array,
     logprobs: Array,
