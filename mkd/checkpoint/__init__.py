@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mkd.checkpoint import drafters, store
 from mkd.checkpoint.drafters import DrafterCheckpoint
 from mkd.checkpoint.families import parse_config
-from mkd.checkpoint.files import Location, read_json
+from mkd.checkpoint.files import Location, read_json, read_metadata
 from mkd.checkpoint.huggingface import HuggingFaceSource
 from mkd.checkpoint.published import (
     Published,
@@ -46,6 +46,8 @@ class Checkpoint:
     open_tokenizer: Callable[[], tuple[Tokenizer | None, frozenset[int]]]  # with the end tokens
     as_stored: Callable[[], tuple[Precision, Precision]]  # with nothing rounded again; may download
     open_mtp: Callable[[], DrafterCheckpoint]  # raises if it has none; may download
+    find_mtp: Callable[[], DrafterCheckpoint | None]  # the same, but None if it has none
+    read_metadata: Callable[[], Mapping[str, bytes]]  # config.json, the tokenizer's files and the like
     commit: str | None = None  # on the hub
     generation_config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -66,6 +68,8 @@ def open_checkpoint(location: Location) -> Checkpoint:
         config_text=_as_text(raw),
         open_tokenizer=lambda: load_tokenizer(folder, raw),
         open_mtp=functools.partial(drafters.open_mtp, location),
+        find_mtp=functools.partial(drafters.find_mtp, raw, location),
+        read_metadata=functools.partial(read_metadata, folder),
         commit=location.commit,
         generation_config=read_json(folder / "generation_config.json", required=False),
     )
@@ -173,6 +177,8 @@ def random_checkpoint(config: Mapping[str, Any] | ModelName, seed: int) -> Check
         open_tokenizer=lambda: (None, end_tokens(raw)),
         as_stored=lambda: (Precision(parsed.stored_format), Precision(parsed.stored_format)),
         open_mtp=functools.partial(drafters.random_mtp, raw, seed),
+        find_mtp=lambda: drafters.random_mtp(raw, seed) if drafters.names_mtp(raw) else None,
+        read_metadata=lambda: {"config.json": _as_text(raw).encode()},
     )
 
 

@@ -39,7 +39,7 @@ def mtp_layers(raw: Mapping[str, Any]) -> int:
 def mtp_config(raw: Mapping[str, Any]) -> ModelConfig:
     """From its target's config.json. Of several such layers, the first makes every draft."""
     target = parse_config(raw)
-    if not _names_mtp(raw):
+    if not names_mtp(raw):
         raise CheckpointError(
             f"this {target.family} model has no MTP layer; try 'lookup', or an EAGLE-3 checkpoint"
         )
@@ -61,7 +61,7 @@ def random_mtp(raw: Mapping[str, Any], seed: int) -> DrafterCheckpoint:
 def has_mtp(location: Location) -> bool:
     """Many checkpoints keep the layer in config.json, and leave out its weights."""
     raw = read_json(location.folder / "config.json")
-    if not _names_mtp(raw):
+    if not names_mtp(raw):
         return False
     if store.is_store(location.folder):
         return (location.folder / MTP_FOLDER).exists()
@@ -80,6 +80,11 @@ def open_mtp(location: Location) -> DrafterCheckpoint:
     if store.is_store(location.folder):
         return _stored(store.StoredSource(location.folder / MTP_FOLDER, config))
     return _published(config, raw, location)
+
+
+def find_mtp(raw: Mapping[str, Any], location: Location) -> DrafterCheckpoint | None:
+    """No file is read unless `raw`, its config.json, names such a layer."""
+    return open_mtp(location) if names_mtp(raw) and has_mtp(location) else None
 
 
 def is_eagle3(location: Location) -> bool:
@@ -182,7 +187,7 @@ def drafter_setup(config: ModelConfig, target: Setup) -> Setup:
     )
 
 
-def _names_mtp(raw: Mapping[str, Any]) -> bool:
+def names_mtp(raw: Mapping[str, Any]) -> bool:
     return mtp_layers(raw) > 0 and FAMILIES[parse_config(raw).family].router == "deepseek"
 
 

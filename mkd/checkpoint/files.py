@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -155,11 +154,23 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and Path(name).name == name
 
 
+def read_metadata(folder: Path) -> dict[str, bytes]:
+    """Every file but the weights, by its path within the folder."""
+    paths = [path for pattern in _METADATA for path in folder.glob(pattern) if path.is_file()]
+    try:
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def copy_metadata(source: Path, destination: Path) -> None:
-    for path in (path for pattern in _METADATA for path in source.glob(pattern)):
-        copy = destination / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+    write_files(read_metadata(source), destination)
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -4,33 +4,46 @@ Arrays are whole and in the plain layout, so one checkpoint serves any backend a
 static fields from its caller, not from its files, so the manifest holds them and a checksum per array.
 """
 
+import copy
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from mkd.checkpoint.files import copy_metadata, read_json
+from mkd.cache.scales import KvScales
+from mkd.checkpoint.files import read_json, write_files
 from mkd.checkpoint.source import Source, convert, derived_scales
 from mkd.checkpoint.staging import as_os_error, require_room
-from mkd.config import ModelConfig, Precision
+from mkd.config import ModelConfig, Phase, Precision
 from mkd.errors import CheckpointError, OptionError, first_line
 from mkd.formats import Matrix, WeightFormat
 from mkd.formats.weights import BuiltIn, Float, FourBit, is_variant, with_block
 from mkd.model.inventory import Tensor, inventory
+from mkd.model.kv_ranges import decides_ranges
 
 MANIFEST = "mkd-manifest.json"
 FORMAT_VERSION = 3  # each only adds to the last; docs/models.md says what
+_PHASES: tuple[Phase, Phase] = ("prefill", "decode")
 PART_BYTES = 64 << 20  # tensors are written and read in parts of about this size, which bounds memory
 _BOOKKEEPING_BYTES = 16 << 10  # more than Orbax adds for each array
 
 Arrays = dict[str, np.ndarray]
 Part = dict[str, tuple[np.ndarray, dict[str, Any]]]  # each array with its description
+# Of a tensor: one for each format, or one for each phase. A reader that knows only lists refuses the latter.
+Records = list[dict[str, Any]] | dict[Phase, dict[str, Any]]
+
+
+class Phases(NamedTuple):
+    """What a model that was edited has, and a published checkpoint does not."""
+
+    prefill: Source  # whose values may differ from decode's
+    kv_scales: Sequence[KvScales]  # prefill's and decode's, as they were fitted
 
 
 def is_store(folder: Path) -> bool:
@@ -39,16 +52,18 @@ def is_store(folder: Path) -> bool:
 
 def write_store(
     source: Source,
-    metadata: Path | None,
+    metadata: Mapping[str, bytes],
     precisions: Sequence[Precision],
     folder: Path,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
     calibration: dict[str, Any] | None = None,
+    phases: Phases | None = None,
 ) -> None:
+    """With `phases`, `source` is decode's alone."""
     folder.mkdir(exist_ok=True)
-    if metadata:
-        copy_metadata(metadata, folder)
-    tensors = _write_parts(source, precisions, folder, track)  # first: reading them is what calibrates
+    write_files(metadata, folder)
+    # First, since reading them is what calibrates.
+    tensors = _write_parts(source, phases.prefill if phases else None, precisions, folder, track)
     manifest = {
         "format_version": FORMAT_VERSION,
         "prefill": precisions[0].to_dict(),
@@ -58,38 +73,65 @@ def write_store(
         "calibration": calibration,
         "tensors": tensors,
     }
-    (folder / MANIFEST).write_text(json.dumps(manifest))
+    if phases:
+        manifest["fitted_kv_scales"] = dict(zip(_PHASES, phases.kv_scales, strict=True))
+    (folder / MANIFEST).write_text(json.dumps(manifest, default=float))  # a scale may be NumPy's
 
 
 def _write_parts(
     source: Source,
+    prefill: Source | None,
     precisions: Sequence[Precision],
     folder: Path,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]],
-) -> dict[str, list[dict[str, Any]]]:
-    config = source.config
-    records: dict[str, list[dict[str, Any]]] = {}
+) -> dict[str, Records]:
+    tensors: dict[str, Records] = {}
     pending: Arrays = {}
     part = 0
-    for tensor in track(inventory(config)):
+    for tensor in track(inventory(source.config)):
         if sum(array.nbytes for array in pending.values()) >= PART_BYTES:
             _save(_part_path(folder, part), pending)
             pending = {}
             part += 1
-        wanted = list(dict.fromkeys(tensor.format(config, precision) for precision in precisions))
-        records[tensor.path] = []
-        for format, stored in zip(wanted, source.read(tensor, wanted), strict=True):
-            matrix = jax.device_get(convert(tensor, stored, format))
+        matrices, is_by_phase = _copies(tensor, source, prefill, precisions)
+        records = []
+        for number, matrix in enumerate(matrices):
             arrays = {}
             for field, array in matrix.arrays.items():
-                key = f"{tensor.path}.{len(records[tensor.path])}.{field}".replace(".", "-")
+                key = f"{tensor.path}.{number}.{field}".replace(".", "-")
                 pending[key] = np.ascontiguousarray(array)
                 arrays[field] = {"key": key, **_describe(pending[key])}
-            records[tensor.path].append(
-                {"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays}
-            )
+            records.append({"format": matrix.format, "block": matrix.block, "part": part, "arrays": arrays})
+        tensors[tensor.path] = dict(zip(_PHASES, records, strict=True)) if is_by_phase else records
     _save(_part_path(folder, part), pending)
-    return records
+    return tensors
+
+
+def _copies(
+    tensor: Tensor, source: Source, prefill: Source | None, precisions: Sequence[Precision]
+) -> tuple[list[Matrix], bool]:
+    """What is stored of a tensor, and whether that is two copies whose formats do not tell whose each is."""
+
+    def read(one: Source, formats: list[WeightFormat]) -> list[Matrix]:
+        pairs = zip(one.read(tensor, formats), formats, strict=True)
+        return [jax.device_get(convert(tensor, stored, format)) for stored, format in pairs]
+
+    if prefill is None:
+        wanted = dict.fromkeys(tensor.format(source.config, precision) for precision in precisions)
+        return read(source, list(wanted)), False
+    asked = tensor.format(prefill.config, precisions[0]), tensor.format(source.config, precisions[1])
+    (first,), (second,) = read(prefill, [asked[0]]), read(source, [asked[1]])
+    if _are_equal(first, second):
+        return [first], False
+    return [first, second], asked[0] == asked[1] or asked != (first.weight_format, second.weight_format)
+
+
+def _are_equal(first: Matrix, second: Matrix) -> bool:
+    return first.weight_format == second.weight_format and all(
+        array.dtype == second.arrays[name].dtype
+        and np.array_equal(_bytes(array), _bytes(second.arrays[name]))
+        for name, array in first.arrays.items()
+    )
 
 
 class StoredSource:
@@ -106,8 +148,14 @@ class StoredSource:
         try:
             self.precisions = Precision(**manifest["prefill"]), Precision(**manifest["decode"])
             self.kv_scales = {name: float(scale) for name, scale in manifest["kv_scales"].items()}
+            fitted = manifest.get("fitted_kv_scales")
+            self._fitted = [_parsed_scales(fitted[phase]) for phase in _PHASES] if fitted else None
             self._records = dict(manifest["tensors"])
-            held = {(path, self._format(one)) for path, records in self._records.items() for one in records}
+            held = {
+                (path, self._format(record))
+                for path, records in self._records.items()
+                for record in (records.values() if isinstance(records, dict) else records)
+            }
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(
                 f"{folder / MANIFEST} is damaged ({type(error).__name__}: {error})"
@@ -118,6 +166,8 @@ class StoredSource:
             )
         variants = frozenset((path, format) for path, format in held if is_variant(format))
         self.config = dataclasses.replace(config, variants=variants)
+        self.differing = [one for one in inventory(config) if isinstance(self._records[one.path], dict)]
+        self.phase: Phase = "decode"  # whose tensors it gives
         self._reader = ThreadPoolExecutor(1)
         self._parts: dict[int, Future[Part]] = {}
 
@@ -130,6 +180,19 @@ class StoredSource:
         self.kv_scales = derived_scales(self.config, self.kv_scales, read)
         return self
 
+    def phases(self, prefill: Precision) -> Phases | None:
+        """If `Model.save` wrote it, for a prefill phase with this precision."""
+        if self._fitted is None:
+            return None
+        source = copy.copy(self)
+        source.phase = "prefill"
+        takes_its_own = all(
+            tensor.format(self.config, prefill) == tensor.format(self.config, self.precisions[0])
+            for tensor in filter(decides_ranges, inventory(self.config))
+        )
+        # Decode's cache was fitted to both phases' weights.
+        return Phases(source, self._fitted if takes_its_own else [self._fitted[1]] * 2)
+
     def fingerprint(self) -> bytes:
         return json.dumps(self._records, sort_keys=True).encode()  # with every array's checksum
 
@@ -141,6 +204,8 @@ class StoredSource:
 
     def _record(self, tensor: Tensor, format: WeightFormat) -> dict[str, Any]:
         records = self._records[tensor.path]
+        if isinstance(records, dict):
+            records = [records[self.phase]]
         for record in sorted(records, key=lambda record: record["block"]):
             if format.can_adopt(self._format(record)):
                 return record
@@ -190,8 +255,19 @@ class StoredSource:
             raise CheckpointError(f"{path} is missing or damaged ({first_line(error)[:200]})") from None
 
 
+def _parsed_scales(scales: Mapping[str, Any]) -> KvScales:
+    return {
+        key: tuple(map(float, scale)) if isinstance(scale, list) else float(scale)
+        for key, scale in scales.items()
+    }
+
+
+def _bytes(array: Any) -> np.ndarray:
+    return np.ascontiguousarray(array).view(np.uint8)
+
+
 def _describe(array: np.ndarray) -> dict[str, Any]:
-    checksum = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
+    checksum = zlib.crc32(_bytes(array).data)
     return {"shape": list(array.shape), "dtype": array.dtype.name, "crc32": checksum}
 
 

@@ -1,21 +1,26 @@
 """`mkd.export`: the decode weights as a compressed-tensors folder, which vLLM and SGLang both load."""
 
 import dataclasses
+import json
 import os
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from mkd.base import jax_settings, validate
 from mkd.base.display import tracker
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint
-from mkd.checkpoint.files import Location, pinned, read_json
+from mkd.checkpoint.files import Location, pinned
+from mkd.checkpoint.held import HeldSource
 from mkd.checkpoint.source import Source
 from mkd.checkpoint.staging import folder_bytes, require_new, staged
 from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.convert import Written, engines
 from mkd.convert.compressed import quantization_config
 from mkd.convert.metadata import plain_config, write_metadata
+from mkd.convert.save import InMemory
 from mkd.convert.writer import Writer
 from mkd.errors import MkdWarning, OptionError
 from mkd.formats.kv import FP8_KV, FloatKv
@@ -31,9 +36,18 @@ class Exported(Written):
     notes: tuple[str, ...] = ()  # what was done for the engines' sake
 
 
+class _Opened(NamedTuple):
+    """A checkpoint, or a model in memory."""
+
+    config: ModelConfig
+    default: Callable[[], Precision]
+    open_source: Callable[[], Source]  # may download
+    metadata: Mapping[str, bytes]
+
+
 @jax_settings.standalone
 def export(
-    model: ModelName,
+    model: ModelName | InMemory,
     out: str | os.PathLike[str],
     *,
     decode: Precision | str | None = None,
@@ -43,30 +57,29 @@ def export(
 ) -> Exported:
     """Write the decode weights, KV scales and tokenizer to `out`, a new or empty folder.
 
-    `model` may be what `mkd.quantize` wrote, with its calibration. `kv` replaces the precision's cache alone.
+    `model` may be an `mkd.Model`, with its edits, or what `mkd.quantize` wrote, with its calibration.
+    `kv` replaces the precision's cache alone.
     What vLLM or SGLang would not load with the same weights raises an `OptionError` that names it.
     """
     out = Path(out).expanduser()
     require_new(out)
-    location = Location(pinned(model, revision), validate.flag("progress", progress))
-    checkpoint = open_checkpoint(location)
     notes: list[str] = []
-    precision = _default(checkpoint, notes) if decode is None else parse_precision("decode", decode)
+    opened = _open(model, revision, validate.flag("progress", progress), notes)
+    precision = opened.default() if decode is None else parse_precision("decode", decode)
     if kv is not None:
-        precision = _with_kv(precision, kv, checkpoint.config)
+        precision = _with_kv(precision, kv, opened.config)
     is_cache_asked = decode is not None or kv is not None
-    if is_cache_asked and (unheld := _unheld_cache(checkpoint.config, precision)):
+    if is_cache_asked and (unheld := _unheld_cache(opened.config, precision)):
         raise _cannot_hold(f"{unheld}; choose kv bf16")
-    _require_exportable_weights(checkpoint.config, precision)
-    checkpoint.open_tokenizer()  # refuse a bad one before the slow part
-    source = checkpoint.open_source()
+    _require_exportable_weights(opened.config, precision)
+    source = opened.open_source()
     if not is_cache_asked and (reason := _why_no_default_cache(source, precision)):
         precision = _with_kv(precision, "bf16", source.config)
         notes.append(f"the cache is left unquantised, since {reason}")
     has_fp8_cache = FP8_KV in source.config.cached_formats(precision)
     if has_fp8_cache and (reason := engines.why_fp8_cache_differs(source.config, source.kv_scales)):
         warnings.warn(f"{reason}; an export with kv bf16 loses nothing", MkdWarning, stacklevel=2)
-    config = plain_config(read_json(location.folder / "config.json"), source.config)
+    config = plain_config(json.loads(opened.metadata["config.json"]), source.config)
     with staged(out) as folder:
         writer = Writer(source, precision, config, folder)
         for module in tracker("Exporting", progress)(engines.modules(source.config, precision)):
@@ -74,8 +87,24 @@ def export(
         writer.finish(has_fp8_cache)
         if writer.schemes or has_fp8_cache:
             config["quantization_config"] = quantization_config(writer.schemes, writer.wide, has_fp8_cache)
-        write_metadata(location.folder, folder, config)
+        write_metadata(opened.metadata, folder, config)
     return Exported(out, folder_bytes(out), precision, (*notes, *writer.notes))
+
+
+def _open(model: ModelName | InMemory, revision: str | None, progress: bool, notes: list[str]) -> _Opened:
+    if isinstance(model, InMemory):
+        if revision is not None:
+            raise OptionError("revision goes with a hub name, and not with a model that is already loaded")
+        held = HeldSource(model.decode_weights)
+        return _Opened(held.config, lambda: held.precision, lambda: held, model.metadata)
+    checkpoint = open_checkpoint(Location(pinned(model, revision), progress))
+    checkpoint.open_tokenizer()  # refuse a bad one before the slow part
+    return _Opened(
+        checkpoint.config,
+        lambda: _default(checkpoint, notes),
+        checkpoint.open_source,
+        checkpoint.read_metadata(),
+    )
 
 
 def _default(checkpoint: Checkpoint, notes: list[str]) -> Precision:

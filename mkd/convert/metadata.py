@@ -7,7 +7,7 @@ from typing import Any
 
 from mkd.checkpoint.families import FAMILIES, text_section
 from mkd.checkpoint.fields import Fields
-from mkd.checkpoint.files import copy_metadata, read_json
+from mkd.checkpoint.files import read_json, write_files
 from mkd.checkpoint.rope import ALSO_AT_THE_TOP, rope_settings
 from mkd.config import ModelConfig
 from mkd.convert.engines import ARCHITECTURES
@@ -44,8 +44,8 @@ def _rope_in_every_spelling(config: Mapping[str, Any], parsed: ModelConfig) -> d
     }
 
 
-def write_metadata(source: Path, folder: Path, config: Mapping[str, Any]) -> None:
-    copy_metadata(source, folder)
+def write_metadata(files: Mapping[str, bytes], folder: Path, config: Mapping[str, Any]) -> None:
+    write_files(files, folder)
     (folder / "hf_quant_config.json").unlink(missing_ok=True)
     settings = read_json(folder / "tokenizer_config.json", required=False)
     ranks, description = folder / "tiktoken.model", folder / "tokenizer.json"

@@ -1,7 +1,8 @@
 """`mkd.quantize`: convert a model once, a tensor at a time, so that later loads are quick."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 from mkd.base import jax_settings, validate
 from mkd.base.display import tracker
 from mkd.checkpoint import Checkpoint, ModelName, draft_location, drafters, open_checkpoint
-from mkd.checkpoint.files import Location, pinned
+from mkd.checkpoint.files import Location, pinned, read_metadata
 from mkd.checkpoint.source import Source
 from mkd.checkpoint.staging import folder_bytes, require_new, staged
-from mkd.checkpoint.store import write_store
+from mkd.checkpoint.store import StoredSource, write_store
 from mkd.config import ModelConfig, Precision, parse_precision
 from mkd.convert import Written
 from mkd.errors import CheckpointError, OptionError, warn_once
@@ -27,7 +28,7 @@ CALIBRATION_STEPS = 12  # of Adam, for each matrix
 
 @dataclass(frozen=True)
 class Quantized(Written):
-    """The checkpoint that `quantize` wrote."""
+    """The checkpoint that `quantize` or `Model.save` wrote."""
 
     prefill: Precision
     decode: Precision
@@ -67,7 +68,7 @@ def quantize(
     decode = checkpoint.default_precisions[1] if decode is None else parse_precision("decode", decode)
     # Refuse a bad recipe, tokenizer or text before the slow part.
     for precision in (prefill, decode):
-        _require_storable(checkpoint.config, precision)
+        require_storable(checkpoint.config, precision)
     tokenizer, _ = checkpoint.open_tokenizer()
     if calibrate is not None:
         from mkd.convert.calibration.activations import sample_rows  # Optax is slow to import
@@ -79,14 +80,20 @@ def quantize(
         rows = sample_rows(read_documents(calibrate), tokenizer, tokens)
     drafter_sources = _drafters(location, checkpoint, draft, progress)
     source: Source = checkpoint.open_source()
-    report = None
+    report = phases = None
+    if isinstance(source, StoredSource):
+        if calibrate is not None and source.differing:
+            raise OptionError(
+                f"calibration starts from one set of weights, and {source.differing[0].path} differs between "
+                f"the phases of {model}"
+            )
+        phases = source.phases(prefill) if calibrate is None else None
     if calibrate is not None:
         source = CalibratedSource(source, checkpoint.lossless_format, rows, (decode, prefill), steps)
         report = source.report
     with staged(out) as folder:
-        write_store(
-            source, location.folder, (prefill, decode), folder, tracker("Quantising", progress), report
-        )
+        track = tracker("Quantising", progress)
+        write_store(source, checkpoint.read_metadata(), (prefill, decode), folder, track, report, phases)
         for name, (drafter, metadata) in drafter_sources.items():
             precisions = [
                 drafters.drafter_precision(drafter.config, source.config, one) for one in (prefill, decode)
@@ -99,17 +106,17 @@ def quantize(
 
 def _drafters(
     location: Location, checkpoint: Checkpoint, draft: ModelName | None, progress: bool
-) -> dict[str, tuple[Source, Path | None]]:
-    """By the folder that each goes to, with the folder of its own config.json if it has one."""
-    found: dict[str, tuple[Source, Path | None]] = {}
+) -> dict[str, tuple[Source, Mapping[str, bytes]]]:
+    """By the folder that each goes to, with its own config.json if it has one."""
+    found: dict[str, tuple[Source, Mapping[str, bytes]]] = {}
     if (other := draft_location(draft, progress)) and drafters.is_eagle3(other):
         found[drafters.EAGLE3_FOLDER] = (
             drafters.open_eagle3(other, checkpoint.config).open_source(),
-            other.folder,
+            read_metadata(other.folder),
         )
     if draft == "mtp" or drafters.has_mtp(location):
         try:
-            found[drafters.MTP_FOLDER] = checkpoint.open_mtp().open_source(), None
+            found[drafters.MTP_FOLDER] = checkpoint.open_mtp().open_source(), {}
         except CheckpointError as error:
             if draft == "mtp":
                 raise
@@ -117,9 +124,10 @@ def _drafters(
     return found
 
 
-def _require_storable(config: ModelConfig, precision: Precision) -> None:
-    for choice in (precision.weights, precision.rest, precision.kv, *precision.overrides.values()):
-        if not isinstance(choice, str):
+def require_storable(config: ModelConfig, precision: Precision) -> None:
+    settings = [getattr(precision, field.name) for field in dataclasses.fields(precision)]
+    for choice in (*settings, *precision.overrides.values()):
+        if choice is not precision.overrides and not isinstance(choice, str | int | None):
             raise OptionError(f"a checkpoint holds only built-in formats, by name, and {choice} is not one")
     check_overrides(config, precision)
     for tensor in inventory(config):

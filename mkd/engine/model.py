@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,15 +22,21 @@ from mkd.cache.kv_cache import abstract_cache
 from mkd.checkpoint import Checkpoint, ModelName, open_checkpoint, random_checkpoint
 from mkd.checkpoint.drafters import DrafterCheckpoint
 from mkd.checkpoint.files import DEFAULT_MODEL, Location, pinned
+from mkd.checkpoint.held import HeldSource
 from mkd.checkpoint.loader import Track, abstract_weights, load_weights, matrix_uses
+from mkd.checkpoint.phases import for_setup, with_reloaded
 from mkd.checkpoint.preparing import arena_for
 from mkd.checkpoint.source import IdentifiedSource, Source
+from mkd.checkpoint.store import StoredSource
 from mkd.config import KvChoice, ModelConfig
+from mkd.convert.quantize import Quantized
+from mkd.convert.save import save
 from mkd.engine import sizing
 from mkd.engine.options import MODEL_OPTIONS, Options, phases_of
 from mkd.errors import OptionError
+from mkd.model.held_formats import held_precision, with_weights_of
 from mkd.model.identity import Identity, Origin
-from mkd.model.weights import Weights, replacing
+from mkd.model.weights import Weights, checked_changes, replacing
 from mkd.phase import devices
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import KV_SHARDINGS
@@ -54,6 +61,8 @@ class Model:
     role: str  # both, prefill or decode. The weights of a phase that runs elsewhere have shapes, and no data.
     _origin: Origin
     open_mtp: Callable[[], DrafterCheckpoint]  # for an engine that drafts with it
+    _find_mtp: Callable[[], DrafterCheckpoint | None]
+    metadata: Mapping[str, bytes]  # config.json, the tokenizer's files and the like, as they were at loading
     revision: str | None = None  # the commit, for a model from the hub
     generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the server's defaults
 
@@ -77,11 +86,11 @@ class Model:
     def config(self) -> ModelConfig:
         return self.decode_weights.setup.config
 
-    @property
+    @functools.cached_property
     def recipe(self) -> str:
-        """Such as "fp8/int4,kv=fp8 on native"."""
-        prefill, decode = self.prefill_weights.setup, self.decode_weights.setup
-        return f"{prefill.precision.as_text()}/{decode.precision.as_text()} on {decode.backend}"
+        """Such as "fp8/int4,kv=fp8 on native". It has the formats that edits have brought."""
+        prefill, decode = map(held_precision, (self.prefill_weights, self.decode_weights))
+        return f"{prefill.as_text()}/{decode.as_text()} on {self.decode_weights.setup.backend}"
 
     @functools.cached_property
     @jax_settings.standalone
@@ -92,16 +101,46 @@ class Model:
         )
 
     def with_weights(self, *, prefill: Weights | None = None, decode: Weights | None = None) -> "Model":
-        """A model with these weights, such as the result of `Weights.with_tensors`. The rest is shared."""
-        prefill, decode = prefill or self.prefill_weights, decode or self.decode_weights
-        for phase, weights in {"prefill": prefill, "decode": decode}.items():
-            if not isinstance(weights, Weights) or (weights.setup.config, weights.setup.phase) != (
-                self.config,
-                phase,
-            ):
-                raise OptionError(f"{phase} must be {phase} weights of the same architecture as {self.name}")
-        prefill, decode = replacing((self.prefill_weights, self.decode_weights), (prefill, decode))
+        """A model with these weights, such as the result of `Weights.with_tensors`. The rest is shared.
+
+        A phase that is given the other's weights takes their codes, and keeps its own cache, activations,
+        devices and backend.
+        """
+        old = self.prefill_weights, self.decode_weights
+        new = self._in_place_of(old[0], prefill, old[1]), self._in_place_of(old[1], decode, old[0])
+        prefill, decode = replacing(old, new)
         return dataclasses.replace(self, prefill_weights=prefill, decode_weights=decode)
+
+    @jax_settings.standalone
+    def _in_place_of(self, own: Weights, given: Weights | None, other: Weights) -> Weights:
+        if given is None:
+            return own
+        phase = own.setup.phase
+        if not isinstance(given, Weights) or given.setup.config != self.config:
+            raise OptionError(f"{phase} must be weights of the same architecture as {self.name}")
+        if given.setup.phase == phase:
+            return given
+        if phase not in phases_of(self.role):
+            raise OptionError(f"with the role {self.role}, {phase}'s weights are another process's to change")
+        checked_changes(other, given)
+        return _prepared(given, own.setup)
+
+    @jax_settings.standalone
+    def prepared(self) -> "Model":
+        """As saving and loading it would give: each edited matrix has its phase's backend and activations."""
+        prefill, decode = (
+            _prepared(weights, weights.setup) if weights.setup.phase in phases_of(self.role) else weights
+            for weights in (self.prefill_weights, self.decode_weights)
+        )
+        return dataclasses.replace(self, prefill_weights=prefill, decode_weights=decode)
+
+    @jax_settings.standalone
+    def save(self, out: str | os.PathLike[str], *, progress: bool = True) -> Quantized:
+        """Write both phases' weights, code for code, and the tokenizer to `out`, a new or empty folder.
+
+        It is what `mkd quantize` writes, and loads with this model's recipe.
+        """
+        return save(self, out, self._find_mtp, progress)
 
     @jax_settings.standalone
     def with_kv(self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None) -> "Model":
@@ -177,6 +216,8 @@ def load_model(checkpoint: Checkpoint, setups: Sequence[Setup], options: Options
         options.role,
         Origin(_checkpoint_hash(checkpoint, source), prefill, decode),
         checkpoint.open_mtp,
+        checkpoint.find_mtp,
+        checkpoint.read_metadata(),
         checkpoint.commit,
         checkpoint.generation_config,
     )
@@ -193,9 +234,26 @@ def runnable_shapes(setups: Sequence[Setup], page_size: int) -> list[Weights]:
 def filled(shapes: Sequence[Weights], source: Source, arena: Arena, role: str, track: Track) -> list[Weights]:
     """With data, for the phases that run here."""
     here = [one.setup for one in reversed(shapes) if one.setup.phase in phases_of(role)]
-    loaded = load_weights(source, here, arena, track, shapes[1].setup.precision)
+    stored = source if isinstance(source, StoredSource) else None
+    saved = stored and stored.phases(shapes[0].setup.precision)
+    first = saved.prefill if saved and role == "prefill" else source
+    loaded = load_weights(first, here, arena, track, shapes[1].setup.precision)
     by_phase = {one.setup.phase: one for one in loaded}
-    return [by_phase.get(one.setup.phase) or one.replace(kv_scales=loaded[0].kv_scales) for one in shapes]
+    both = [by_phase.get(one.setup.phase) or one.replace(kv_scales=loaded[0].kv_scales) for one in shapes]
+    if not (stored and saved):
+        return both
+    if role == "both" and stored.differing:
+        both[0] = with_reloaded(both[0], stored.differing, saved.prefill)
+    # The fit was to the weights before they were rounded, or to both phases' edits, so it is not made again.
+    pairs = zip(both, saved.kv_scales, strict=True)
+    return [weights.replace(kv_scales=tuple(sorted(scales.items()))) for weights, scales in pairs]
+
+
+def _prepared(weights: Weights, phase: Setup) -> Weights:
+    """Their codes and formats, with all else from `phase`."""
+    source = HeldSource(weights)
+    precision = with_weights_of(phase.precision, source.precision, phase.config, source.formats)
+    return for_setup(source, _after_self_check([phase.with_precision(precision)])[0])
 
 
 def _checkpoint_hash(checkpoint: Checkpoint, source: IdentifiedSource) -> str:

@@ -12,8 +12,16 @@ from mkd.errors import OptionError, first_line
 from mkd.formats import Matrix
 from mkd.formats.activations import ROUNDINGS
 from mkd.model.inventory import Tensor
-from mkd.model.layer import Layer
+from mkd.model.layer import Joined, Layer
 from mkd.phase.phase_setup import Setup
+
+_part = jax.jit(Joined.part, static_argnums=1)
+
+
+def tensor_of(layer: Layer, name: str) -> Any:
+    """`layer[name]`, with one compilation for all the layers in which it is joined alike."""
+    held = layer.holder(name)
+    return _part(held, name) if isinstance(held, Joined) else held
 
 
 def checked(tensor: Tensor, value: Any, setup: Setup) -> Any:
@@ -34,7 +42,7 @@ def checked(tensor: Tensor, value: Any, setup: Setup) -> Any:
 
 def check_runnable(tensor: Tensor, layer: Layer, setup: Setup) -> None:
     """What an engine needs beyond what `mkd.forward` does."""
-    value = layer.get(tensor.name)
+    value = tensor_of(layer, tensor.name) if tensor.name in layer else None
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         raise OptionError(f"{tensor.path} is being traced, and a model needs its values; use mkd.forward")
     checked(tensor, value, setup)

@@ -10,7 +10,7 @@ from mkd.base import jax_settings, validate
 from mkd.cache.scales import KvScales
 from mkd.errors import OptionError
 from mkd.formats import Matrix
-from mkd.model.edits import check_runnable, checked, has_data, on_host
+from mkd.model.edits import check_runnable, checked, has_data, on_host, tensor_of
 from mkd.model.inventory import Tensor, inventory
 from mkd.model.kv_ranges import Range, decides_ranges, fitted, layer_ranges
 from mkd.model.layer import Joined, Layer
@@ -77,15 +77,20 @@ def replacing(old: Sequence[Weights], new: Sequence[Weights]) -> tuple[Weights, 
     """
     stale: set[int] = set()
     for before, after in zip(old, new, strict=True):
-        if len(after.layers) != len(before.layers):
-            raise OptionError(f"the model has {len(before.layers)} layers, not {len(after.layers)}")
-        changed = [t for t in inventory(after.setup.config) if _ids(after, t) != _ids(before, t)]
-        for tensor in changed:
-            check_runnable(tensor, after.layer(tensor.layer), after.setup)
-        stale |= _layers_decided_by(changed)
+        stale |= _layers_decided_by(checked_changes(before, after))
         stale |= {int(key.partition(".")[0]) for key, _ in set(after.kv_scales) ^ set(before.kv_scales)}
     prefill, decode = new
     return _refitted(prefill, stale), _refitted(decode, stale, also_holding=prefill)
+
+
+def checked_changes(before: Weights, after: Weights) -> list[Tensor]:
+    """The tensors that were replaced. It raises if one could not run."""
+    if len(after.layers) != len(before.layers):
+        raise OptionError(f"the model has {len(before.layers)} layers, not {len(after.layers)}")
+    changed = [t for t in inventory(after.setup.config) if _ids(after, t) != _ids(before, t)]
+    for tensor in changed:
+        check_runnable(tensor, after.layer(tensor.layer), after.setup)
+    return changed
 
 
 def _arrays(weights: Weights, tensor: Tensor) -> list[Any]:
@@ -115,7 +120,7 @@ def _ranges(weights: Weights, layer: int) -> dict[str, Range]:
     if not all(has_data(_arrays(weights, tensor)) for tensor in tensors):
         return {}
     with jax.core.eval_context():  # an edit that has data may be made inside a user's `jit`
-        values = {tensor.name: on_host(weights.layer(tensor.layer)[tensor.name], mesh) for tensor in tensors}
+        values = {t.name: on_host(tensor_of(weights.layer(t.layer), t.name), mesh) for t in tensors}
     return layer_ranges(config, layer, values)
 
 
