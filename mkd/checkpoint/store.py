@@ -1,4 +1,4 @@
-"""The checkpoints that `mkd quantize` writes: both phases' weights in Orbax, under a versioned manifest.
+"""The checkpoints of `mkd quantize` and `Model.save`: both phases' weights in Orbax, under a manifest.
 
 Arrays are whole and in the plain layout, so one checkpoint serves any backend and any mesh. Orbax takes
 static fields from its caller, not from its files, so the manifest holds them and a checksum per array.

@@ -68,7 +68,7 @@ class Model:
 
     @classmethod
     def load(cls, model: ModelName = DEFAULT_MODEL, **options: Any) -> "Model":
-        """From a hub name, a Hugging Face folder, or the output of `mkd quantize`.
+        """From a hub name, a Hugging Face folder, or the output of `mkd quantize` or `save`.
 
         The options are `prefill` and `decode` (each a `Precision`), `backend`, `mesh`, `prefill_mesh`,
         `kv_sharding`, `role`, `revision` and `progress`.
