@@ -1,7 +1,7 @@
 """Calibrating one projection, or one expert or dense MLP, on the tokens that reach it."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,30 +10,18 @@ import numpy as np
 from jax import Array
 
 from mkd.convert.calibration.rounding import Rounded, gptq, learn_scales, nearest
+from mkd.convert.calibration.tokens import HELD_OUT_CHUNK, Tokens
 from mkd.formats import Matrix
 from mkd.formats.weights import FourBit, Integer
 
 STAGES = ("nearest", "gptq", "optax")
 FEWEST_TOKENS = 128  # with fewer, the held-out ones are too few to tell a gain from luck
 
-_CHUNK = 512  # tokens at a time, so that every expert uses the same compiled functions
 _PRIOR_TOKENS = 512  # how much the layer's average token counts in an expert's second moment
 
-
-class Tokens(NamedTuple):
-    """The inputs that reach a matrix, each with its weight in the error."""
-
-    inputs: np.ndarray  # float32 [tokens, hidden]
-    weights: np.ndarray  # float32 [tokens]: how much an error in the output matters
-
-    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for first in range(0, len(self.weights), _CHUNK):
-            inputs, weights = self.inputs[first : first + _CHUNK], self.weights[first : first + _CHUNK, None]
-            padding = [(0, _CHUNK - len(inputs)), (0, 0)]
-            yield np.pad(inputs, padding), np.pad(weights, padding)
-
-    def moment(self) -> Array:
-        return sum((_moment(*chunk) for chunk in self.chunks()), jnp.float32(0))
+# How far correlations are distrusted, when there is one token for each column. A few tokens make most of
+# each hidden value's moment, and a refit follows chance further than rounding can.
+_INPUT_DAMPING, _HIDDEN_DAMPING, _REFIT_DAMPING = 0.3, 1.5, 4.0
 
 
 class Target(NamedTuple):
@@ -58,7 +46,7 @@ def calibrate_projection(target: Target, fit: Tokens, held_out: Tokens, moment: 
     """The best stage on `held_out`. `moment` is that of `fit`, which several projections may share."""
     candidates = {"nearest": [_nearest(target)]}
     if _is_enough(fit, held_out):
-        moment = _damped(moment, len(fit.weights))
+        moment = _damped(moment, _INPUT_DAMPING / len(fit.weights))
         candidates["gptq"] = [_gptq(target, moment)]
         if steps and isinstance(target.format, FourBit):
             candidates["optax"] = [_learned(candidates["gptq"][0], target, moment, steps)]
@@ -66,32 +54,80 @@ def calibrate_projection(target: Target, fit: Tokens, held_out: Tokens, moment: 
     return Outcome(_packed(candidates[stage]), stage, errors)
 
 
-def calibrate_expert(
-    gate: Target, up: Target, down: Target, fit: Tokens, held_out: Tokens, prior: Array, steps: int
-) -> Outcome:
-    """The best stage on `held_out`, so never one that is worse there than rounding to nearest.
+class Effort(NamedTuple):
+    """What is done for an expert, beyond GPTQ of its 4-bit matrices."""
+
+    rounds_int8: bool  # by GPTQ
+    refits: bool  # its down matrix, to make up for the rounding of gate and up
+    steps: int  # of Adam
+
+
+class Expert:
+    """One expert or dense MLP, with the moments that every choice of its formats shares.
 
     `prior` is the second moment of the whole layer's inputs, for a token of weight one.
     """
-    is_stacked = gate.format == up.format  # they share their input, so one pass rounds both
-    firsts = [Target(jnp.concatenate([gate.weights, up.weights]), gate.format)] if is_stacked else [gate, up]
-    targets = [*firsts, down]
-    candidates = {"nearest": list(map(_nearest, targets))}
-    if _is_enough(fit, held_out):
-        moment = fit.moment() + prior * (_PRIOR_TOKENS * np.mean(fit.weights**2))
-        moment = _damped(moment, len(fit.weights) + _PRIOR_TOKENS)
-        rounded = [_gptq(target, moment) for target in firsts]
-        hidden_moment, aim = _aim_for_down(firsts, rounded, down, fit)
-        candidates["gptq"] = [*rounded, _gptq(aim, hidden_moment)]
-        if steps and any(isinstance(target.format, FourBit) for target in targets):
-            problems = [*((target, moment) for target in firsts), (aim, hidden_moment)]
+
+    def __init__(
+        self, weights: Sequence[Array], fit: Tokens, held_out: Tokens, prior: Array, effort: Effort
+    ) -> None:
+        self._gate, self._up, self._down = weights
+        self._gate_and_up = _stacked([self._gate, self._up])
+        self._fit, self._held_out, self._prior, self._effort = fit, held_out, prior, effort
+        self._hidden_moment: Array | None = None
+        self.has_enough_tokens = _is_enough(fit, held_out)
+
+    def calibrate(self, formats: Sequence[Integer | None]) -> Outcome:
+        """The best stage on the held-out tokens, so never one that is worse there than plain rounding."""
+        gate, up, down = map(Target, (self._gate, self._up, self._down), formats)
+        is_stacked = gate.format == up.format  # they share their input, so one pass rounds both
+        firsts = [Target(self._gate_and_up, gate.format)] if is_stacked else [gate, up]
+        targets = [*firsts, down]
+        candidates = {"nearest": list(map(_nearest, targets))}
+        if self.has_enough_tokens and any(map(self._is_fitted, targets)):
+            candidates |= self._fitted(firsts, down)
+        stage, errors = _best(_mlp, targets, candidates, self._held_out)
+        *best, last = candidates[stage]
+        return Outcome(_packed([*(_halves(best[0]) if is_stacked else best), last]), stage, errors)
+
+    def _is_fitted(self, target: Target) -> bool:
+        return isinstance(target.format, FourBit) or (target.format is not None and self._effort.rounds_int8)
+
+    def _fitted(self, firsts: Sequence[Target], down: Target) -> dict[str, list[Held]]:
+        problems = [(target, self._input_moment if self._is_fitted(target) else None) for target in firsts]
+        rounded = [_gptq(*problem) for problem in problems]
+        problems.append(self._problem_of_down(down, rounded) if self._is_fitted(down) else (down, None))
+        candidates = {"gptq": [*rounded, _gptq(*problems[-1])]}
+        if self._effort.steps and any(isinstance(target.format, FourBit) for target, _ in problems):
             candidates["optax"] = [
-                _learned(start, *problem, steps)
+                _learned(start, *problem, self._effort.steps)
                 for start, problem in zip(candidates["gptq"], problems, strict=True)
             ]
-    stage, errors = _best(_mlp, targets, candidates, held_out)
-    *best, last = candidates[stage]
-    return Outcome(_packed([*(_halves(best[0]) if is_stacked else best), last]), stage, errors)
+        return candidates
+
+    @functools.cached_property
+    def _input_moment(self) -> Array:
+        weights = self._fit.weights
+        moment = self._fit.moment() + self._prior * (_PRIOR_TOKENS * np.mean(weights**2))
+        return _damped(moment, _INPUT_DAMPING / (len(weights) + _PRIOR_TOKENS))
+
+    def _problem_of_down(self, down: Target, gate_and_up: Sequence[Held]) -> tuple[Target, Array]:
+        """What to round, and its inputs' moment. A refit gives the exact output from rounded hidden values."""
+        tokens, zeros = len(self._fit.weights), jnp.zeros((self._down.shape[1],) * 2)
+        is_coarse = any(isinstance(one, Rounded) and isinstance(one.format, FourBit) for one in gate_and_up)
+        if self._effort.refits and is_coarse:
+            moment, drift, values = zeros, zeros, _stacked(gate_and_up)
+            for chunk in self._fit.chunks():
+                moment, drift = _add_moment_and_drift(moment, drift, self._gate_and_up, values, *chunk)
+            down = Target(_refit(down.weights, _damped(moment, _REFIT_DAMPING / tokens), drift), down.format)
+        elif self._hidden_moment is not None:  # rounding gate and up barely changes it
+            moment = self._hidden_moment
+        else:
+            moment = zeros
+            for chunk in self._fit.chunks():
+                moment = _add_hidden_moment(moment, self._gate_and_up, *chunk)
+        self._hidden_moment = moment
+        return down, _damped(moment, _HIDDEN_DAMPING / tokens)
 
 
 def _is_enough(fit: Tokens, held_out: Tokens) -> bool:
@@ -102,26 +138,12 @@ def _nearest(target: Target) -> Held:
     return nearest(*target) if target.format else target.weights
 
 
-def _gptq(target: Target, moment: Array) -> Held:
-    return gptq(target.weights, moment, target.format) if target.format else target.weights
+def _gptq(target: Target, moment: Array | None) -> Held:
+    return gptq(target.weights, moment, target.format) if target.format and moment is not None else _nearest(target)
 
 
-def _learned(start: Held, target: Target, moment: Array, steps: int) -> Held:
-    return learn_scales(start, target.weights, moment, steps) if target.format else start
-
-
-def _aim_for_down(
-    firsts: Sequence[Target], rounded: Sequence[Held], down: Target, fit: Tokens
-) -> tuple[Array, Target]:
-    """The down matrix refitted to give the exact output from rounded hidden values, with their moment."""
-    moment, drift = jnp.float32(0), jnp.float32(0)
-    if not down.format:
-        return moment, down
-    exact, values = _stacked([target.weights for target in firsts]), _stacked(rounded)
-    for chunk in fit.chunks():
-        moment, drift = _add_hidden_moments(moment, drift, exact, values, *chunk)
-    moment = _damped(moment, len(fit.weights))
-    return moment, Target(_refit(down.weights, moment, drift), down.format)
+def _learned(start: Held, target: Target, moment: Array | None, steps: int) -> Held:
+    return learn_scales(start, target.weights, moment, steps) if isinstance(target.format, FourBit) else start
 
 
 def _best(
@@ -132,8 +154,16 @@ def _best(
 ) -> tuple[str, dict[str, float]]:
     if len(candidates) == 1:
         return "nearest", {}
-    exact, rivals = [target.weights for target in targets], list(candidates.values())
-    totals = np.sum([_errors(apply, exact, rivals, *chunk) for chunk in held_out.chunks()], axis=0)
+    # As plain values, so that one compiled function serves every mix of formats.
+    exact, *rivals = (
+        [_stacked(part) for part in (matrices[:-1], matrices[-1:]) if part]
+        for matrices in ([target.weights for target in targets], *candidates.values())
+    )
+    by_chunk = []
+    for inputs, weights in held_out.chunks(HELD_OUT_CHUNK):
+        wanted = apply(*exact, inputs)
+        by_chunk.append([_squared_error(apply(*rival, inputs), wanted, weights) for rival in rivals])
+    totals = np.sum(jax.device_get(by_chunk), axis=0)
     # An expert that outputs zeros has a singular moment, which gives NaN.
     errors = dict(zip(candidates, np.where(np.isfinite(totals), totals, totals[0]).tolist(), strict=True))
     return min(errors, key=errors.__getitem__), errors
@@ -155,35 +185,37 @@ def _packed(matrices: Sequence[Held]) -> list[Matrix | None]:
 
 
 @jax.jit
-def _moment(inputs: Array, weights: Array) -> Array:
-    return (inputs * weights).T @ (inputs * weights)
+def _damped(moment: Array, damping_per_column: float) -> Array:
+    diagonal = jnp.diag(moment)
+    return moment + jnp.diag(diagonal * (damping_per_column * len(moment)) + 0.005 * diagonal.mean())
 
 
 @jax.jit
-def _damped(moment: Array, tokens: int) -> Array:
-    """The fewer the tokens for each column, the less their correlations are trusted."""
-    diagonal = jnp.diag(moment)
-    return moment + jnp.diag(diagonal * (0.3 * len(moment) / tokens) + 0.005 * diagonal.mean())
+def _project(matrix: Array, inputs: Array) -> Array:
+    return inputs @ matrix.T
 
 
-def _project(matrices: Sequence[Held], inputs: Array) -> Array:
-    return inputs @ _stacked(matrices).T
-
-
-def _hidden(gate_and_up: Sequence[Held], inputs: Array) -> Array:
+def _hidden(gate_and_up: Array, inputs: Array) -> Array:
     gate, up = jnp.split(_project(gate_and_up, inputs), 2, axis=-1)
     return jax.nn.silu(gate) * up
 
 
-def _mlp(matrices: Sequence[Held], inputs: Array) -> Array:
-    return _project(matrices[-1:], _hidden(matrices[:-1], inputs))
+@jax.jit
+def _mlp(gate_and_up: Array, down: Array, inputs: Array) -> Array:
+    return _project(down, _hidden(gate_and_up, inputs))
 
 
 @jax.jit
-def _add_hidden_moments(
+def _add_hidden_moment(moment: Array, gate_and_up: Array, inputs: Array, weights: Array) -> Array:
+    hidden = _hidden(gate_and_up, inputs) * weights
+    return moment + hidden.T @ hidden
+
+
+@jax.jit
+def _add_moment_and_drift(
     moment: Array, drift: Array, exact: Array, rounded: Array, inputs: Array, weights: Array
 ) -> tuple[Array, Array]:
-    wanted, got = _hidden([exact], inputs) * weights, _hidden([rounded], inputs) * weights
+    wanted, got = _hidden(exact, inputs) * weights, _hidden(rounded, inputs) * weights
     return moment + got.T @ got, drift + got.T @ (wanted - got)
 
 
@@ -192,9 +224,6 @@ def _refit(down: Array, moment: Array, drift: Array) -> Array:
     return down + jax.scipy.linalg.solve(moment, drift @ down.T, assume_a="pos").T
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _errors(
-    apply: Callable[..., Array], exact: list[Array], rivals: list[list[Held]], inputs: Array, weights: Array
-) -> Array:
-    wanted = apply(exact, inputs)
-    return jnp.stack([jnp.sum(((apply(rival, inputs) - wanted) * weights) ** 2) for rival in rivals])
+@jax.jit
+def _squared_error(got: Array, wanted: Array, weights: Array) -> Array:
+    return jnp.sum(((got - wanted) * weights) ** 2)

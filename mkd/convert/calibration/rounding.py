@@ -6,6 +6,8 @@ of the matrix's inputs.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,10 @@ from jax import Array, lax
 from mkd.formats import Matrix
 from mkd.formats.weights import FourBit, Grid, Integer
 
-_SHRINKS = (1.06, 1.0, 0.96, 0.92, 0.88, 0.84, 0.78)
-_BLOCK = 32  # columns rounded between two matmuls
+_SHRINKS = (1.06, 1.04, 1.02, 1.0, 0.98, 0.96, 0.94, 0.92, 0.9, 0.88, 0.86, 0.83, 0.78)
+_PANEL = 128  # columns rounded between two large matmuls
+_RUN = 8  # and between two small ones
+_ROWS = 256  # whose scales are learned at a time, which bounds memory
 _LEARNING_RATE = 0.006  # of a scale's logarithm
 
 
@@ -45,48 +49,107 @@ def nearest(weights: Array, format: Integer) -> Rounded:
     return Rounded(*format.nearest(weights), format)
 
 
+class _Columns(NamedTuple):
+    """Some columns of a matrix, which are rounded from the last to the first."""
+
+    places: Array  # [columns]: where they are in the matrix
+    exact: Array  # [columns, N]
+    aims: Array  # [columns, N]: moved to make up for every column that was rounded before these
+    feedback: Array  # [k, j]: how column j's error moves column k
+    costs: Array  # [columns]: of missing an aim, once the columns still to be rounded have made up for it
+
+
+_Rounder = Callable[[_Columns], tuple[Array, Any]]  # gives the errors [columns, N], and its own results
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def gptq(weights: Array, moment: Array, format: Integer) -> Rounded:
     """Round a column at a time, busiest input first, and let the later ones make up for its error.
 
-    The method is GPTQ's (Frantar et al., 2022). Grids are fixed first, so groups stay contiguous.
+    The method is GPTQ's (Frantar et al., 2022).
     """
-    grid = _weighted_grid(weights, jnp.diag(moment), format)
-    block = math.gcd(_BLOCK, len(moment))
-    order = jnp.argsort(jnp.diag(moment))  # rounded from the last to the first
-    lower = jnp.linalg.cholesky(moment[order][:, order])
-    feedback = (jnp.tril(lower, -1) / jnp.diag(lower)).T  # [k, j]: how column j's error moves column k
-    columns, by_group = weights.T[order], Grid(*(field.T for field in grid))
+    if isinstance(format, FourBit):
+        return _round_by_groups(weights, moment, format)
+    grid = format.grid(format.in_groups(weights))
+    by_group = Grid(*(field.T for field in grid))
 
-    def round_block(errors: Array, first: Array) -> tuple[Array, Array]:
-        rows, exact, places = (lax.dynamic_slice_in_dim(a, first, block) for a in (feedback, columns, order))
-        aims, within = exact + rows @ errors, lax.dynamic_slice_in_dim(rows, first, block, axis=1)
+    def round_column(column: _Columns) -> tuple[Array, Array]:
+        return _round_to(Grid(*(field[column.places // format.group] for field in by_group)), column)
 
-        def round_column(recent: Array, k: Array) -> tuple[Array, Array]:
-            its_grid = Grid(*(field[places[k] // format.group] for field in by_group))
-            steps = its_grid.nearest_steps(aims[k] + within[k] @ recent)
-            return recent.at[k].set(exact[k] - steps * its_grid.scales), steps
-
-        recent, steps = lax.scan(round_column, jnp.zeros_like(exact), jnp.arange(block), reverse=True)
-        return lax.dynamic_update_slice_in_dim(errors, recent, first, 0), steps
-
-    _, steps = lax.scan(round_block, jnp.zeros_like(columns), jnp.arange(0, len(order), block), reverse=True)
-    return Rounded(steps.reshape(columns.shape)[jnp.argsort(order)].T, grid, format)
+    order = jnp.argsort(jnp.diag(moment))
+    round_all = _in_parts(_PANEL, _in_parts(_RUN, _in_parts(1, round_column)))
+    _, steps = round_all(_in_order(weights, moment, order))
+    return Rounded(_in_place(steps, order), grid, format)
 
 
-def _weighted_grid(weights: Array, importance: Array, format: Integer) -> Grid:
-    """For each group, the clipping that costs least where its inputs are large. Eight bits need none."""
-    groups, importance = format.in_groups(weights), format.in_groups(importance)
-    if not isinstance(format, FourBit):
-        return format.grid(groups)
+def _round_by_groups(weights: Array, moment: Array, format: FourBit) -> Rounded:
+    """Groups go whole, so that each one's grid is chosen for the values that it has when its turn comes."""
 
-    def attempt(shrink: Array) -> tuple[Grid, Array]:
-        grid = format.grid(groups, shrink)
-        spread = Grid(*(field[..., None] for field in grid))
-        return grid, ((groups - spread.nearest_steps(groups) * spread.scales) ** 2 * importance).sum(-1)
+    def round_group(group: _Columns) -> tuple[Array, tuple[Array, Grid]]:
+        grid = _cheapest_grid(group, format)
+        errors, steps = _in_parts(_RUN, _in_parts(1, functools.partial(_round_to, grid)))(group)
+        return errors, (steps, grid)
 
-    grids, costs = lax.map(attempt, jnp.array(_SHRINKS))
-    return Grid(*(jnp.take_along_axis(field, costs.argmin(0)[None], axis=0)[0] for field in grids))
+    activity = format.in_groups(jnp.diag(moment))
+    groups = jnp.argsort(activity.max(1))
+    order = (groups[:, None] * format.group + jnp.argsort(activity)[groups]).ravel()
+    round_all = _in_parts(_PANEL, _in_parts(format.group, round_group))
+    _, (steps, grid) = round_all(_in_order(weights, moment, order))
+    return Rounded(_in_place(steps, order), Grid(*(_in_place(field, groups) for field in grid)), format)
+
+
+def _in_order(weights: Array, moment: Array, order: Array) -> _Columns:
+    lower = lax.linalg.cholesky(moment[order][:, order], symmetrize_input=False)
+    feedback = (jnp.tril(lower, -1) / jnp.diag(lower)).T
+    return _Columns(order, weights.T[order], weights.T[order], feedback, jnp.diag(lower) ** 2)
+
+
+def _in_place(stacked: Array, order: Array) -> Array:
+    """[..., N] in the order of rounding, as [N, columns or groups] in the matrix's."""
+    return stacked.reshape(len(order), -1)[jnp.argsort(order)].T
+
+
+def _round_to(grid: Grid, columns: _Columns) -> tuple[Array, Array]:
+    steps = grid.nearest_steps(columns.aims)
+    return columns.exact - steps * grid.scales, steps
+
+
+def _in_parts(most: int, round_part: _Rounder) -> _Rounder:
+    """Rounds up to `most` columns at a time and stacks the results. Nested, it leaves the work to matmuls."""
+
+    def round_whole(whole: _Columns) -> tuple[Array, Any]:
+        size = math.gcd(most, len(whole.places))
+        count = len(whole.places) // size
+
+        def part(array: Array, index: Array, axis: int = 0) -> Array:
+            return lax.dynamic_slice_in_dim(array, index * size, size, axis, allow_negative_indices=False)
+
+        def round_next(errors: Array, index: Array) -> tuple[Array, Any]:
+            places, exact, aims, feedback, costs = (part(array, index) for array in whole)
+            if size < _PANEL:
+                aims += feedback @ errors
+            else:  # large enough that it pays to skip the errors that are still zero
+                aims = lax.fori_loop(
+                    index + 1, count, lambda j, aims: aims + part(feedback, j, 1) @ part(errors, j), aims
+                )
+            new, results = round_part(_Columns(places, exact, aims, part(feedback, index, 1), costs))
+            return lax.dynamic_update_slice_in_dim(errors, new, index * size, 0), results
+
+        return lax.scan(round_next, jnp.zeros_like(whole.exact), jnp.arange(count), reverse=True)
+
+    return round_whole
+
+
+def _cheapest_grid(group: _Columns, format: FourBit) -> Grid:
+    """For each row of the matrix, the clipping that costs least."""
+    grids = jax.vmap(format.grid, (None, 0))(group.aims.T, jnp.array(_SHRINKS))
+
+    def add_column(k: Array, totals: Array) -> Array:
+        aims = group.aims[k]
+        return totals + group.costs[k] * (aims - grids.nearest_steps(aims) * grids.scales) ** 2
+
+    cheapest = lax.fori_loop(0, format.group, add_column, jnp.zeros_like(grids.scales)).argmin(0)
+    return Grid(*(jnp.take_along_axis(field, cheapest[None], axis=0)[0] for field in grids))
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -96,17 +159,33 @@ def learn_scales(start: Rounded, weights: Array, moment: Array, steps: int) -> R
         return start
     optimiser = optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, steps), b1=0.7, b2=0.95, eps=1e-20)
     moment /= jnp.trace(moment)
+    in_groups = start.format.in_groups
+    moment_by_group = moment.reshape(-1, start.format.group, len(moment))
 
-    def loss(changes: Array) -> Array:
-        error = start.with_scales(start.grid.scales * jnp.exp(changes)).values() - weights
-        # H is symmetric, so this has half the true gradient for one matmul in place of two.
-        return jnp.vdot(error, lax.stop_gradient(error @ moment))
+    def learn_rows(values: Array, error: Array) -> Array:
+        # A row's loss is a quadratic in its scales, so no step needs a matmul of the matrix's size.
+        grouped = in_groups(values)
 
-    def update(_: Array, carried: tuple[Array, optax.OptState]) -> tuple[Array, optax.OptState]:
-        changes, state = carried
-        updates, state = optimiser.update(jax.grad(loss)(changes), state)
-        return changes + updates, state
+        def by_scale(pull: Array) -> Array:
+            return jnp.einsum("ngk,ngk->ng", in_groups(pull), grouped)
 
-    zeros = jnp.zeros_like(start.grid.scales)
-    changes, _ = lax.fori_loop(0, steps, update, (zeros, optimiser.init(zeros)))
+        slope = by_scale(error @ moment)
+        curvature = lax.map(lambda one: by_scale(one[0] @ one[1]), (grouped.swapaxes(0, 1), moment_by_group))
+
+        def loss(changes: Array) -> Array:
+            growth = jnp.expm1(changes)
+            return jnp.vdot(growth, 2 * slope + (curvature * growth.T[..., None]).sum(0))
+
+        def update(_: Array, carried: tuple[Array, optax.OptState]) -> tuple[Array, optax.OptState]:
+            changes, state = carried
+            updates, state = optimiser.update(jax.grad(loss)(changes), state)
+            return changes + updates, state
+
+        zeros = jnp.zeros_like(slope)
+        return lax.fori_loop(0, steps, update, (zeros, optimiser.init(zeros)))[0]
+
+    values = start.values()
+    rows = math.gcd(_ROWS, len(values))
+    batches = [array.reshape(-1, rows, len(moment)) for array in (values, values - weights)]
+    changes = lax.map(lambda batch: learn_rows(*batch), batches).reshape(start.grid.scales.shape)
     return start.with_scales(lax.reduce_precision(start.grid.scales * jnp.exp(changes), 8, 7))

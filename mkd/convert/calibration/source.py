@@ -12,17 +12,12 @@ from mkd.checkpoint.source import Source
 from mkd.config import GroupedAttention, LatentAttention, Precision
 from mkd.convert.calibration import cache
 from mkd.convert.calibration.activations import ExactRun, Observed
-from mkd.convert.calibration.fitting import (
-    STAGES,
-    Outcome,
-    Target,
-    Tokens,
-    calibrate_expert,
-    calibrate_projection,
-)
+from mkd.convert.calibration.fitting import STAGES, Expert, Outcome, Target, calibrate_projection
+from mkd.convert.calibration.routing import Routing
+from mkd.convert.calibration.tokens import evenly
 from mkd.formats import Matrix, WeightFormat
 from mkd.formats.kv import RotatedKv
-from mkd.formats.weights import Integer
+from mkd.formats.weights import FourBit, Integer
 from mkd.model.inventory import Tensor, inventory
 
 _HELD_OUT_EVERY = 8
@@ -69,6 +64,12 @@ class CalibratedSource:
             "too_few_tokens": [],
             "keys_are_centred": self.config.has_key_balance,
         }
+        self._has_four_bits = any(
+            isinstance(tensor.format(source.config, precision), FourBit)
+            for tensor in inventory(source.config)
+            for precision in precisions
+            if tensor.is_expert
+        )
         self._run = ExactRun(source, lossless_format, rows)
         self._is_held_out = np.arange(rows.size) // _HELD_OUT_RUN % _HELD_OUT_EVERY == 2
         self._calibrated: dict[tuple[str, WeightFormat], Matrix] = {}
@@ -95,8 +96,8 @@ class CalibratedSource:
         for precision in self._precisions:
             outcomes = self._fit_attention(tensors, precision, observed)
             self._report(layer, "attention_error_over_nearest", outcomes)
-            for names in (names for names in _MLPS if names[0] in tensors):
-                outcomes = self._fit_mlp([tensors[name] for name in names], precision, observed)
+        for names in (names for names in _MLPS if names[0] in tensors):
+            for outcomes in self._fit_mlp([tensors[name] for name in names], observed):
                 self._report(layer, "error_over_nearest", outcomes)
 
     def _fit_cache(self, layer: int, observed: Observed) -> None:
@@ -126,8 +127,8 @@ class CalibratedSource:
             wanted = {tensor: job for tensor in present if (job := self._job(tensor, precision))[1]}
             if not wanted:
                 continue
-            fit = _evenly(observed[note][~self._is_held_out])
-            held_out = _evenly(observed[note][self._is_held_out])
+            fit = evenly(observed[note][~self._is_held_out])
+            held_out = evenly(observed[note][self._is_held_out])
             moment = fit.moment()
             for tensor, (stored, format) in wanted.items():
                 target = Target(stored.dequantize(), format)
@@ -135,44 +136,54 @@ class CalibratedSource:
                 self._keep(tensor, format, outcomes[-1].matrices[0])
         return outcomes
 
-    def _fit_mlp(self, tensors: Sequence[Tensor], precision: Precision, observed: Observed) -> list[Outcome]:
-        """For the gate, up and down matrices, or stacks of them."""
-        stored, formats = zip(*(self._job(tensor, precision) for tensor in tensors), strict=True)
-        if not any(formats):
+    def _fit_mlp(self, tensors: Sequence[Tensor], observed: Observed) -> list[list[Outcome]]:
+        """For the gate, up and down matrices, or stacks of them. By precision, and then by expert."""
+        stored, recipes = self._mlp_jobs(tensors)
+        if not recipes:
             return []
-        inputs, is_routed = observed["mlp_input"], tensors[0].is_expert
+        is_routed = tensors[0].is_expert
         stacks = jax.tree.map(lambda array: array if is_routed else array[None], stored)
-        # Later layers normalise the stream, so an error counts relative to its size.
-        weights = (np.mean(observed["hidden"] ** 2, axis=-1, keepdims=True) + 1e-12) ** -0.5
-        weights = weights * observed["shares"] if is_routed else weights
-        chosen = observed["experts"] if is_routed else np.zeros(weights.shape, int)
-        prior = _evenly(inputs[~self._is_held_out]).moment()
-        outcomes = []
-        for expert in range(stacks[0].shape[0]):
-            one = jax.tree.map(lambda array, at=expert: array[at], stacks)
-            gate, up, down = (Target(m.dequantize(), f) for m, f in zip(one, formats, strict=True))
-            fit_at = np.nonzero((chosen == expert) & ~self._is_held_out[:, None])
-            held_out_at = np.nonzero((chosen == expert) & self._is_held_out[:, None])
-            fit, held_out = (Tokens(inputs[at[0]], weights[at]) for at in (fit_at, held_out_at))
-            outcome = calibrate_expert(gate, up, down, fit, held_out, prior, self._steps)
-            outcomes.append(outcome._replace(matrices=jax.device_get(outcome.matrices)))
-            if not outcome.errors:
-                tokens = int((chosen == expert).sum())
-                starved = {"layer": tensors[0].layer, "expert": expert, "tokens": tokens}
-                self.report["too_few_tokens"].append(starved)
+        routing = Routing(observed, self._is_held_out, stacks[0].shape[0] if is_routed else None)
+        outcomes: list[list[Outcome]] = [[] for _ in recipes]
+        for index in range(stacks[0].shape[0]):
+            weights = _dequantized(jax.tree.map(lambda array, at=index: array[at], stacks))
+            effort = routing.effort(index, self._steps, self._has_four_bits)
+            expert = Expert(weights, *routing.tokens(index), routing.prior, effort)
+            for formats, so_far in zip(recipes, outcomes, strict=True):
+                outcome = expert.calibrate(formats)
+                so_far.append(outcome._replace(matrices=jax.device_get(outcome.matrices)))
+                if not expert.has_enough_tokens:
+                    starved = {"layer": tensors[0].layer, "expert": index, "tokens": routing.count(index)}
+                    self.report["too_few_tokens"].append(starved)
         join = (lambda *arrays: np.stack(arrays)) if is_routed else (lambda array: array)
-        whole = jax.tree.map(join, *(outcome.matrices for outcome in outcomes))
-        for tensor, format, matrix in zip(tensors, formats, whole, strict=True):
-            self._keep(tensor, format, matrix)
+        for formats, by_expert in zip(recipes, outcomes, strict=True):
+            whole = jax.tree.map(join, *(outcome.matrices for outcome in by_expert))
+            for tensor, format, matrix in zip(tensors, formats, whole, strict=True):
+                self._keep(tensor, format, matrix)
         return outcomes
+
+    def _mlp_jobs(self, tensors: Sequence[Tensor]) -> tuple[list[Matrix], list[list[Integer | None]]]:
+        """The stored matrices, and the formats of each precision that leaves something to calibrate."""
+        stored = [self._source.read(t, [t.format(self.config, self._precisions[0])])[0] for t in tensors]
+        recipes: list[list[Integer | None]] = []
+        for precision in self._precisions:
+            formats = [self._open_format(*each, precision) for each in zip(tensors, stored, strict=True)]
+            for earlier in recipes:
+                formats = [None if now == done else now for now, done in zip(formats, earlier, strict=True)]
+            if any(formats):
+                recipes.append(formats)
+        return stored, recipes
 
     def _job(self, tensor: Tensor, precision: Precision) -> tuple[Matrix, Integer | None]:
         """The matrix as it stands, and the format to calibrate it for, if there is that to do."""
         format = tensor.format(self.config, precision)
         stored = self._calibrated.get((tensor.path, format)) or self._source.read(tensor, [format])[0]
+        return stored, self._open_format(tensor, stored, precision)
+
+    def _open_format(self, tensor: Tensor, stored: Matrix, precision: Precision) -> Integer | None:
+        format = tensor.format(self.config, precision)
         # The publisher's own codes cannot be bettered from themselves.
-        is_open = isinstance(format, Integer) and not format.can_adopt(stored.weight_format)
-        return stored, format if is_open else None  # type: ignore[return-value]
+        return format if isinstance(format, Integer) and not format.can_adopt(stored.weight_format) else None
 
     def _keep(self, tensor: Tensor, format: Integer | None, matrix: Matrix | None) -> None:
         if format and matrix:
@@ -189,6 +200,6 @@ class CalibratedSource:
             self.report[heading].append(row)
 
 
-def _evenly(inputs: np.ndarray) -> Tokens:
-    """Weighted so that their moment is the mean one."""
-    return Tokens(inputs, np.full(len(inputs), max(len(inputs), 1) ** -0.5, np.float32))
+@jax.jit
+def _dequantized(matrices: Sequence[Matrix]) -> list[jax.Array]:
+    return [matrix.dequantize() for matrix in matrices]
