@@ -10,7 +10,7 @@ from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.exact import load_layer
 from mkd.checkpoint.files import Location
 from mkd.convert.calibration import cache, rounding
-from mkd.convert.calibration.activations import ExactRun
+from mkd.convert.calibration.activations import SampleRun
 from mkd.formats import quantize, weight_format
 from mkd.model import decoder
 from tests.models import EXACT, TINY, edit_tensors, expected, tiny
@@ -93,7 +93,7 @@ def test_calibration_lowers_kl_on_held_out_text(model_copy, family):
 def test_the_sample_is_run_within_each_layers_window():
     source = open_checkpoint(Location(TINY / "qwen2_mixed")).open_source()
     tokens, logits = expected("qwen2_mixed")
-    run = ExactRun(source, "bf16", np.int32([tokens]))
+    run = SampleRun(source, "bf16", np.int32([tokens]))
     for _ in range(source.config.layers):
         run.advance()
     outer = load_layer(source, run._setup, None)

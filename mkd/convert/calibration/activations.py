@@ -1,4 +1,4 @@
-"""The unquantised model run over the calibration text, with one layer's weights in memory at a time."""
+"""The model run over the calibration text, with one layer's weights in memory at a time."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ import numpy as np
 from mkd.cache.kv_cache import abstract_cache, allocate
 from mkd.checkpoint.exact import exact_setup, load_layer
 from mkd.checkpoint.source import Source
+from mkd.config import Precision
 from mkd.errors import CheckpointError, RequestError
 from mkd.model import decoder
 from mkd.model.context import unchecked_contexts
@@ -35,11 +36,16 @@ def sample_rows(documents: Sequence[Document], tokenizer: Tokenizer, tokens: int
     return np.array([(opening + stream[start : start + length])[:length] for start in starts], np.int32)
 
 
-class ExactRun:
-    """Carries the sample through the model. Each `advance` runs one layer and returns what it saw."""
+class SampleRun:
+    """Carries the sample through the model. Each `advance` runs one layer and returns what it saw.
 
-    def __init__(self, source: Source, lossless_format: str, rows: np.ndarray) -> None:
+    It is exact, unless `may_use_int8` lets the experts run in INT8 where that is faster.
+    """
+
+    def __init__(self, source: Source, lossless_format: str, rows: np.ndarray, may_use_int8: bool = False) -> None:
         self._source, self._setup = source, exact_setup(source.config, lossless_format)
+        if may_use_int8 and self._setup.backend.name == "native":
+            self._setup = self._setup.with_precision(Precision("int8", kv="f32", rest=lossless_format))
         length = rows.shape[1]
         self._cache = abstract_cache(self._setup, 1, length, {})
         starts, counts = jnp.int32([0]), jnp.int32([length])

@@ -7,7 +7,8 @@ from mkd.convert.calibration.activations import Observed
 from mkd.convert.calibration.fitting import Effort
 from mkd.convert.calibration.tokens import CHUNK, HELD_OUT_CHUNK, Tokens, by_importance, evenly
 
-_HEAVY_EVERY = 4  # one expert in so many is heavy: those with the most weight in the layer's output
+# Experts are ranked by their weight in the layer's output, and these fractions of them get more work.
+_HEAVY, _HEAVIEST = 1 / 4, 1 / 8
 # A router gives most of an expert's tokens little weight, so one in so many can stand for them all.
 _HEAVY_THINNING, _LIGHT_THINNING = 2, 3
 _FEWEST_THINNED = 1024
@@ -24,7 +25,7 @@ class Routing:
         self._chosen = observed["experts"] if experts else np.zeros(weights.shape, int)
         self._is_routed = bool(experts)
         masses = np.bincount(self._chosen.ravel(), self._weights.ravel() ** 2, experts or 1)
-        self._heavy = set(np.argsort(-masses)[: ceil_div(len(masses), _HEAVY_EVERY)].tolist())
+        self._fraction_heavier = np.argsort(np.argsort(-masses)) / len(masses)
         self.prior = evenly(self._inputs[~is_held_out]).moment()
 
     def count(self, expert: int) -> int:
@@ -36,16 +37,18 @@ class Routing:
         fit = self._thinned(expert, ~self._is_held_out, fewest, CHUNK)
         return fit, self._thinned(expert, self._is_held_out, HELD_OUT_CHUNK, HELD_OUT_CHUNK)
 
-    def effort(self, expert: int, steps: int, has_four_bits: bool) -> Effort:
-        """INT8's squared error is under a hundredth of four bits', so beside those it matters little."""
-        if expert in self._heavy:
+    def effort(self, expert: int, steps: int, is_beside_four_bits: bool) -> Effort:
+        if self._fraction_heavier[expert] < _HEAVIEST:
             return Effort(rounds_int8=True, refits=True, steps=steps)
-        return Effort(rounds_int8=not has_four_bits, refits=False, steps=0)
+        return Effort(rounds_int8=not is_beside_four_bits, refits=self._is_heavy(expert), steps=0)
+
+    def _is_heavy(self, expert: int) -> bool:
+        return self._fraction_heavier[expert] < _HEAVY
 
     def _thinned(self, expert: int, is_wanted: np.ndarray, fewest: int, chunk: int) -> Tokens:
-        places, ranks = np.nonzero((self._chosen == expert) & is_wanted[:, None])
+        places, slots = np.nonzero((self._chosen == expert) & is_wanted[:, None])
         count = len(places)
         if self._is_routed:
-            count //= _HEAVY_THINNING if expert in self._heavy else _LIGHT_THINNING
+            count //= _HEAVY_THINNING if self._is_heavy(expert) else _LIGHT_THINNING
         count = ceil_div(max(count, fewest), chunk) * chunk  # padding would cost as much
-        return by_importance(self._inputs, places, self._weights[places, ranks], count)
+        return by_importance(self._inputs, places, self._weights[places, slots], count)

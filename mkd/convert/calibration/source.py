@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg  # noqa: F401  (it loads the BLAS that JAX factorises with, so that it can be limited)
+from threadpoolctl import threadpool_limits
 
 from mkd.checkpoint.source import Source
 from mkd.config import GroupedAttention, LatentAttention, Precision
 from mkd.convert.calibration import cache
-from mkd.convert.calibration.activations import ExactRun, Observed
+from mkd.convert.calibration.activations import SampleRun, Observed
 from mkd.convert.calibration.fitting import STAGES, Expert, Outcome, Target, calibrate_projection
 from mkd.convert.calibration.routing import Routing
 from mkd.convert.calibration.tokens import evenly
@@ -22,6 +24,8 @@ from mkd.model.inventory import Tensor, inventory
 
 _HELD_OUT_EVERY = 8
 _HELD_OUT_RUN = 64  # neighbours are alike, so they are held out together
+# BLAS's threads spin after each call, which takes more from XLA's than they save on a small factorisation.
+_WIDEST_FOR_ONE_BLAS_THREAD = 2048
 
 # Attention's matrices, by the note that holds their input.
 _PROJECTIONS = {
@@ -64,20 +68,22 @@ class CalibratedSource:
             "too_few_tokens": [],
             "keys_are_centred": self.config.has_key_balance,
         }
-        self._has_four_bits = any(
+        # INT8's squared error is under a hundredth of four bits', so beside those it matters little.
+        self._has_four_bit_experts = any(
             isinstance(tensor.format(source.config, precision), FourBit)
             for tensor in inventory(source.config)
             for precision in precisions
             if tensor.is_expert
         )
-        self._run = ExactRun(source, lossless_format, rows)
+        self._run = SampleRun(source, lossless_format, rows, may_use_int8=self._has_four_bit_experts)
         self._is_held_out = np.arange(rows.size) // _HELD_OUT_RUN % _HELD_OUT_EVERY == 2
         self._calibrated: dict[tuple[str, WeightFormat], Matrix] = {}
         self._vectors: dict[str, np.ndarray] = {}
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
         if tensor.layer == self._run.layers_done:
-            with jax.default_matmul_precision("highest"):
+            blas_threads = 1 if self.config.hidden <= _WIDEST_FOR_ONE_BLAS_THREAD else None
+            with jax.default_matmul_precision("highest"), threadpool_limits(blas_threads, "blas"):
                 self._calibrate_layer(self._run.layers_done)
         if tensor.name in self._vectors:
             return [Matrix(self._vectors[tensor.name].ravel())] * len(formats)  # type: ignore[arg-type]
@@ -147,7 +153,7 @@ class CalibratedSource:
         outcomes: list[list[Outcome]] = [[] for _ in recipes]
         for index in range(stacks[0].shape[0]):
             weights = _dequantized(jax.tree.map(lambda array, at=index: array[at], stacks))
-            effort = routing.effort(index, self._steps, self._has_four_bits)
+            effort = routing.effort(index, self._steps, self._has_four_bit_experts)
             expert = Expert(weights, *routing.tokens(index), routing.prior, effort)
             for formats, so_far in zip(recipes, outcomes, strict=True):
                 outcome = expert.calibrate(formats)
