@@ -11,7 +11,11 @@ from mkd.checkpoint.exact import load_layer
 from mkd.checkpoint.files import Location
 from mkd.convert.calibration import cache, rounding
 from mkd.convert.calibration.activations import SampleRun
+from mkd.convert.calibration.fitting import Effort
+from mkd.convert.calibration.routing import Routing
+from mkd.convert.calibration.tokens import Tokens, by_importance
 from mkd.formats import quantize, weight_format
+from mkd.formats.weights import FourBit
 from mkd.model import decoder
 from tests.models import EXACT, TINY, edit_tensors, expected, tiny
 
@@ -29,13 +33,17 @@ def calibrate(folder, text, *flags):
     return out, json.loads((out / "mkd-manifest.json").read_text())
 
 
+def problem_of(width):
+    dice = np.random.default_rng(0)
+    inputs = dice.normal(size=(2048, width)) @ (
+        dice.normal(size=(width, width)) * np.geomspace(1, 0.03, width)[:, None]
+    )
+    return dice.normal(size=(24, width)).astype(np.float32), (inputs.T @ inputs).astype(np.float32)
+
+
 @pytest.fixture(scope="module")
 def problem():
-    dice = np.random.default_rng(0)
-    inputs = dice.normal(size=(2048, 128)) @ (
-        dice.normal(size=(128, 128)) * np.geomspace(1, 0.03, 128)[:, None]
-    )
-    return dice.normal(size=(24, 128)).astype(np.float32), (inputs.T @ inputs).astype(np.float32)
+    return problem_of(128)
 
 
 def cost(rounded, weights, moment):
@@ -54,14 +62,23 @@ def test_nearest_is_the_plain_quantiser(problem, format):
     assert (rounding.nearest(weights, format).values() == quantize(weights, format).dequantize()).all()
 
 
-@INTEGER_FORMATS
-def test_gptq_matches_the_textbook_update_in_float64(problem, format):
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("int4", 128), ("uint4", 256), ("int8", 200)],  # one panel, two, and a short group
+)
+def test_gptq_matches_the_textbook_update_in_float64(name, width):
+    format, problem = weight_format(name), problem_of(width)
     weights, moment = problem
     rounded = rounding.gptq(weights, moment, format)
     left, inverse = weights.astype(np.float64), np.linalg.inv(moment.astype(np.float64))
     sizes, lowest, highest = np.repeat(np.asarray(rounded.grid), format.group, axis=2)
     steps = np.zeros(weights.shape)
-    for k in np.argsort(-np.diag(moment)):
+    order = np.argsort(-np.diag(moment))
+    if isinstance(format, FourBit):  # whole groups, each at the turn of its busiest column
+        order = sorted(
+            order, key=lambda k: -np.diag(moment).reshape(-1, format.group)[k // format.group].max()
+        )
+    for k in order:
         steps[:, k] = np.clip(np.round(left[:, k] / sizes[:, k]), lowest[:, k], highest[:, k])
         left -= np.outer(left[:, k] - steps[:, k] * sizes[:, k], inverse[k] / inverse[k, k])
         inverse -= np.outer(inverse[k], inverse[k] / inverse[k, k])
@@ -75,6 +92,47 @@ def test_adam_recovers_scales_that_are_too_large(problem):
     spoilt = good.with_scales((good.grid.scales * 1.05).astype(jnp.bfloat16).astype(jnp.float32))
     learned = rounding.learn_scales(spoilt, weights, moment, 40)
     assert cost(learned, *problem) < 1.05 * cost(good, *problem) < cost(spoilt, *problem)
+
+
+def test_the_moment_of_tokens_is_their_weighted_sum_of_squares():
+    dice = np.random.default_rng(0)
+    inputs, weights = dice.normal(size=(700, 9)), dice.random(700)
+    found = Tokens(inputs.astype(np.float32), weights.astype(np.float32)).moment()
+    np.testing.assert_allclose(found, inputs.T * weights**2 @ inputs, atol=1e-3)
+
+
+def test_tokens_sampled_by_importance_stand_for_all():
+    dice = np.random.default_rng(0)
+    weights = dice.lognormal(size=4000).astype(np.float32)
+    weights[::10] = 0
+    inputs, places = np.arange(8000, dtype=np.float32)[:, None], np.arange(4000) * 2
+    kept = by_importance(inputs, places, weights, 1000)
+    assert len(kept.weights) == 1000
+    assert set(places[np.argsort(weights)[-100:]]) <= set(kept.inputs[:, 0])
+    is_light = weights < np.median(weights)
+    for part in (is_light, ~is_light):
+        found = np.sum(kept.weights[np.isin(kept.inputs[:, 0], places[part])] ** 2)
+        assert found == pytest.approx(np.sum(weights[part] ** 2), rel=0.25 if part is is_light else 0.01)
+    assert (by_importance(inputs, places, weights, 3600).weights == weights).all()
+
+
+def test_experts_get_tokens_and_work_by_their_weight():
+    chosen = np.arange(8 * 7168)[:, None] % 8
+    shares = np.where(chosen == 5, 0.9, np.where(chosen == 2, 0.5, 0.1)).astype(np.float32)
+    ones = np.ones((len(chosen), 2), np.float32)
+    observed = {"mlp_input": ones, "hidden": ones, "experts": chosen, "shares": shares}
+    is_held_out = np.arange(len(chosen)) < 8 * 1024
+    routing = Routing(observed, is_held_out, 8)
+    assert [routing.effort(expert, 12, True) for expert in (5, 2, 0)] == [
+        Effort(rounds_int8=True, refits=True, steps=12),
+        Effort(rounds_int8=False, refits=True, steps=0),
+        Effort(rounds_int8=False, refits=False, steps=0),
+    ]
+    assert routing.effort(0, 12, False).rounds_int8
+    assert [len(routing.tokens(expert)[0].weights) for expert in (5, 2, 0)] == [3072, 3072, 2048]
+    dense = Routing(observed, is_held_out, None)
+    assert dense.effort(0, 12, True) == routing.effort(5, 12, True)
+    assert len(dense.tokens(0)[0].weights) == (~is_held_out).sum()
 
 
 @pytest.mark.slow
@@ -99,6 +157,18 @@ def test_the_sample_is_run_within_each_layers_window():
     outer = load_layer(source, run._setup, None)
     found = decoder.head(run._streams[0].hidden(source.config), outer, run._contexts[0])
     np.testing.assert_allclose(found, logits, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("may_use_int8", [False, True])
+def test_an_expert_that_is_not_finite_is_refused(model_copy, may_use_int8):
+    def spoil(tensors):
+        tensors["model.layers.0.block_sparse_moe.input_linear.weight"][:, 0, 0] = np.nan
+
+    edit_tensors(folder := model_copy(), spoil)
+    source = open_checkpoint(Location(folder)).open_source()
+    with pytest.raises(mkd.errors.CheckpointError, match="finite"):
+        SampleRun(source, "bf16", np.int32([range(16)]), may_use_int8).advance()
 
 
 @pytest.mark.slow

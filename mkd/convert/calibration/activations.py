@@ -42,7 +42,9 @@ class SampleRun:
     It is exact, unless `may_use_int8` lets the experts run in INT8 where that is faster.
     """
 
-    def __init__(self, source: Source, lossless_format: str, rows: np.ndarray, may_use_int8: bool = False) -> None:
+    def __init__(
+        self, source: Source, lossless_format: str, rows: np.ndarray, may_use_int8: bool = False
+    ) -> None:
         self._source, self._setup = source, exact_setup(source.config, lossless_format)
         if may_use_int8 and self._setup.backend.name == "native":
             self._setup = self._setup.with_precision(Precision("int8", kv="f32", rest=lossless_format))

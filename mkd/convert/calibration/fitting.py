@@ -12,7 +12,7 @@ from jax import Array
 from mkd.convert.calibration.rounding import Rounded, gptq, learn_scales, nearest
 from mkd.convert.calibration.tokens import HELD_OUT_CHUNK, Tokens
 from mkd.formats import Matrix
-from mkd.formats.weights import FourBit, Integer
+from mkd.formats.weights import FourBit, Int8, Integer
 
 STAGES = ("nearest", "gptq", "optax")
 FEWEST_TOKENS = 128  # with fewer, the held-out ones are too few to tell a gain from luck
@@ -96,7 +96,12 @@ class Expert:
     def _fitted(self, firsts: Sequence[Target], down: Target) -> dict[str, list[Held]]:
         problems = [(target, self._input_moment if self._is_fitted(target) else None) for target in firsts]
         rounded = [_gptq(*problem) for problem in problems]
-        problems.append(self._problem_of_down(down, rounded) if self._is_fitted(down) else (down, None))
+        # An INT8 down matrix adds almost no error of its own, so a refit gains most there.
+        is_worth_refitting = self._effort.refits or isinstance(down.format, Int8)
+        if down.format and is_worth_refitting and any(isinstance(one.format, FourBit) for one in firsts):
+            problems.append(self._refitted(down, _stacked(rounded)))
+        else:
+            problems.append((down, self._moment_for_down() if self._is_fitted(down) else None))
         candidates = {"gptq": [*rounded, _gptq(*problems[-1])]}
         if self._effort.steps and any(isinstance(target.format, FourBit) for target, _ in problems):
             candidates["optax"] = [
@@ -111,23 +116,21 @@ class Expert:
         moment = self._fit.moment() + self._prior * (_PRIOR_TOKENS * np.mean(weights**2))
         return _damped(moment, _INPUT_DAMPING / (len(weights) + _PRIOR_TOKENS))
 
-    def _problem_of_down(self, down: Target, gate_and_up: Sequence[Held]) -> tuple[Target, Array]:
-        """What to round, and its inputs' moment. A refit gives the exact output from rounded hidden values."""
-        tokens, zeros = len(self._fit.weights), jnp.zeros((self._down.shape[1],) * 2)
-        is_coarse = any(isinstance(one, Rounded) and isinstance(one.format, FourBit) for one in gate_and_up)
-        if self._effort.refits and is_coarse:
-            moment, drift, values = zeros, zeros, _stacked(gate_and_up)
+    def _refitted(self, down: Target, gate_and_up: Array) -> tuple[Target, Array]:
+        """The down matrix that gives the exact output from rounded hidden values, and their moment."""
+        moment = drift = jnp.zeros((self._down.shape[1],) * 2)
+        for chunk in self._fit.chunks():
+            moment, drift = _add_moment_and_drift(moment, drift, self._gate_and_up, gate_and_up, *chunk)
+        self._hidden_moment = moment  # rounding barely changes it, so it serves other formats too
+        aim = _refit(down.weights, _damped(moment, _REFIT_DAMPING / len(self._fit.weights)), drift)
+        return Target(aim, down.format), self._moment_for_down()
+
+    def _moment_for_down(self) -> Array:
+        if self._hidden_moment is None:
+            self._hidden_moment = jnp.zeros((self._down.shape[1],) * 2)
             for chunk in self._fit.chunks():
-                moment, drift = _add_moment_and_drift(moment, drift, self._gate_and_up, values, *chunk)
-            down = Target(_refit(down.weights, _damped(moment, _REFIT_DAMPING / tokens), drift), down.format)
-        elif self._hidden_moment is not None:  # rounding gate and up barely changes it
-            moment = self._hidden_moment
-        else:
-            moment = zeros
-            for chunk in self._fit.chunks():
-                moment = _add_hidden_moment(moment, self._gate_and_up, *chunk)
-        self._hidden_moment = moment
-        return down, _damped(moment, _HIDDEN_DAMPING / tokens)
+                self._hidden_moment = _add_hidden_moment(self._hidden_moment, self._gate_and_up, *chunk)
+        return _damped(self._hidden_moment, _HIDDEN_DAMPING / len(self._fit.weights))
 
 
 def _is_enough(fit: Tokens, held_out: Tokens) -> bool:
@@ -139,7 +142,11 @@ def _nearest(target: Target) -> Held:
 
 
 def _gptq(target: Target, moment: Array | None) -> Held:
-    return gptq(target.weights, moment, target.format) if target.format and moment is not None else _nearest(target)
+    return (
+        gptq(target.weights, moment, target.format)
+        if target.format and moment is not None
+        else _nearest(target)
+    )
 
 
 def _learned(start: Held, target: Target, moment: Array | None, steps: int) -> Held:
