@@ -38,6 +38,7 @@ def problem_of(width):
     inputs = dice.normal(size=(2048, width)) @ (
         dice.normal(size=(width, width)) * np.geomspace(1, 0.03, width)[:, None]
     )
+    inputs += 0.1 * dice.normal(size=inputs.shape)  # or float32 cannot factorise the wider moments
     return dice.normal(size=(24, width)).astype(np.float32), (inputs.T @ inputs).astype(np.float32)
 
 

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from mkd.checkpoint.source import Source
 from mkd.config import GroupedAttention, LatentAttention, Precision
 from mkd.convert.calibration import cache
-from mkd.convert.calibration.activations import SampleRun, Observed
+from mkd.convert.calibration.activations import Observed, SampleRun
 from mkd.convert.calibration.fitting import STAGES, Expert, Outcome, Target, calibrate_projection
 from mkd.convert.calibration.routing import Routing
 from mkd.convert.calibration.tokens import evenly
