@@ -161,11 +161,8 @@ def _best(
 ) -> tuple[str, dict[str, float]]:
     if len(candidates) == 1:
         return "nearest", {}
-    # As plain values, so that one compiled function serves every mix of formats.
-    exact, *rivals = (
-        [_stacked(part) for part in (matrices[:-1], matrices[-1:]) if part]
-        for matrices in ([target.weights for target in targets], *candidates.values())
-    )
+    exact = _values([target.weights for target in targets])
+    rivals = list(map(_values, candidates.values()))
     by_chunk = []
     for inputs, weights in held_out.chunks(HELD_OUT_CHUNK):
         wanted = apply(*exact, inputs)
@@ -174,6 +171,11 @@ def _best(
     # An expert that outputs zeros has a singular moment, which gives NaN.
     errors = dict(zip(candidates, np.where(np.isfinite(totals), totals, totals[0]).tolist(), strict=True))
     return min(errors, key=errors.__getitem__), errors
+
+
+def _values(matrices: Sequence[Held]) -> list[Array]:
+    """All but the last as one, so that one compiled function serves every mix of formats."""
+    return [_stacked(part) for part in (matrices[:-1], matrices[-1:]) if part]
 
 
 @jax.jit
