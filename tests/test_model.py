@@ -10,7 +10,7 @@ import pytest
 import mkd
 from mkd.bench.workload import variant
 from mkd.phase.groups import CacheGroup
-from tests.models import END, PAGE, SMALL, copy_with_tokenizer, random_prompt, tiny
+from tests.models import END, PAGE, SMALL, TINY, copy_with_tokenizer, random_prompt, tiny
 
 LONG, PROMPT = {"max_tokens": 6, "ignore_eos": True}, random_prompt(0, 10)
 POOL = {"kv_memory": 12 * PAGE * 128}
@@ -80,8 +80,26 @@ def test_replaced_tensors_change_both_the_output_and_the_description(model):
     assert "bf16 x f32 activations (xla)" in llm.describe()["decode"]["operations"]["rest"]
     with pytest.raises(mkd.OptionError, match="did you mean 'head'"):
         weights.with_tensors({"heads": negated})
-    with pytest.raises(mkd.OptionError, match="decode must be decode weights"):
-        model.with_weights(decode=model.prefill_weights)
+    with pytest.raises(mkd.OptionError, match="decode must be weights of the same architecture"):
+        model.with_weights(decode=mkd.Model.load(TINY / "llama").decode_weights)
+
+
+def test_a_matrix_that_keeps_some_of_a_loaded_ones_arrays_runs(model):
+    weights = model.decode_weights
+    loaded = weights.layers[0]
+    edits = {"layers.0.o": loaded["o"].plain(), "layers.0.q": loaded["q"].replace(backend="xla")}
+    edited = engine(model.with_weights(decode=weights.with_tensors(edits)))
+    found, wanted = (llm.score(PROMPT, [1, 2, 3]).logprobs for llm in (edited, engine(model)))
+    np.testing.assert_allclose(found, wanted, atol=0.05)
+
+
+def test_weights_and_caches_print_within_a_screen(model):
+    weights = model.decode_weights
+    lines = repr(weights).splitlines()
+    assert len(lines) < 20 and max(map(len, lines)) <= 110
+    assert any("expert_up" in line and "int4" in line and "layers 0-1" in line for line in lines)
+    parts = weights.setup, weights.layers[0], weights.layers[0]["q"], mkd.new_cache(weights, 64)
+    assert all(len(repr(part)) < 1500 for part in parts)
 
 
 def test_another_kv_format_needs_no_reload(model, folder):

@@ -23,7 +23,7 @@ CALLS = """
 mkd.Engine.load(_)
 mkd.Engine.random(config, seed=0)
 mkd.Engine.from_model(model)
-mkd.Engine.generate(self, _)
+mkd.Engine.generate(self, _, n=None)
 mkd.Engine.chat(self, messages, template=None)
 mkd.Engine.stream(self, prompt)
 mkd.Engine.stream_events(self, prompt)
@@ -38,10 +38,12 @@ mkd.Engine.wait(self, request)
 mkd.Engine.cancel(self, request)
 mkd.Model.load(_)
 mkd.Model.random(_)
-mkd.Model.with_kv(self, prefill=..., decode=...)
+mkd.Model.with_kv(self, prefill=..., decode=..., kv_recent=...)
+mkd.Model.save(self, out)
+mkd.Model.prepared(self)
 mkd.Model.with_kv_sharding(self, _)
 mkd.Model.with_weights(self, prefill=..., decode=...)
-mkd.Precision(weights, kv="bf16", rest=None, group=32, activations="auto", overrides={})
+mkd.Precision(weights, kv="bf16", rest=None, group=32, activations="auto", overrides={}, kv_recent=0)
 mkd.new_cache(weights, pages, page_size=64)
 mkd.prefill_step(weights, cache, table, tokens, sampler=None, every_position=False)
 mkd.decode_step(weights, cache, table, tokens, sampler=None)
@@ -60,7 +62,8 @@ mkd.Sequences.receive(self, _, sent)
 mkd.Sequences.tokens(self, sequence)
 mkd.Sequences.table(self, sequences)
 mkd.inspect(_, _, _)
-mkd.forward(weights, tokens)
+mkd.forward(weights, tokens, activations=None, page_size=64)
+mkd.read_profile(_)
 mkd.quantize(model, out, prefill=..., decode=..., calibrate=...)
 mkd.export(model, out)
 mkd.plan(_, device=..., gpus=..., weights=..., rest=..., kv=..., overrides=..., kv_sharding=...)
@@ -72,12 +75,15 @@ mkd.faults.inject(_, _, _)
 mkd.evaluate.text(model, file, recipes)
 mkd.evaluate.tasks(model, names, recipes)
 mkd.evaluate.tools(model, file, recipes)
+mkd.evaluate.needle(model, recipes, file=..., contexts=...)
 mkd.evaluate.sensitivity(model, file)
 mkd.evaluate.TextReport.difference(self, recipe, baseline)
 mkd.evaluate.SensitivityReport.recipe(self, budget)
 mkd.evaluate.SensitivityReport.to_toml(self, budget)
 mkd.formats.quantize(_, _)
 mkd.formats.Simulated(_, _, bits=...)
+mkd.formats.Simulated.at(self, _)
+mkd.formats.CachePolicy(_, _, bits=..., before_rope=False)
 mkd.formats.Stored(dtype, columns=1, rows=1, count=1)
 mkd.formats.Pages.read(self, page_ids)
 mkd.backends.get(name)
@@ -107,9 +113,11 @@ NAMES = {
     "mkd.Model": "config recipe tokenizer identity prefill_weights decode_weights",
     "mkd.Completion": """
         text reasoning_content tool_calls message token_ids logprobs token_times prompt_token_ids faults
-        finish_reason
+        finish_reason top_logprobs
     """,
-    "mkd.Event": "request token_ids logprobs text reasoning_content tool_calls observations finish_reason",
+    "mkd.Event": """
+        request token_ids logprobs text reasoning_content tool_calls observations finish_reason top_logprobs
+    """,
     "mkd.Score": "token_ids logprobs logits",
     "mkd.Stats": """
         prefix_hit_tokens preemptions faults failed_prefills saturated_values underflowed_values
@@ -123,6 +131,9 @@ NAMES = {
     "mkd.Plan": "weight_bytes kv_tokens concurrent_requests to_dict",
     "mkd.faults": "KINDS",
     "mkd.evaluate.SensitivityReport": "figure",
+    "mkd.evaluate.NeedleReport": "rows figure to_dict",
+    "mkd.bench.profile.Profile": "seconds save_timeline",
+    "mkd.formats.Cached": "keys values kept positions position queries layer replace",
     "mkd.formats": "WeightFormat",
     "mkd.formats.KvFormat": "arrays encode decode largest takes_stored_scales",
     "mkd.formats.Matrix": "codes scales format shape backend arrays dequantize replace",
@@ -180,6 +191,7 @@ FLAGS = {
         --device --gpus --weights --rest --kv --override --memory-fraction --kv-sharding --prefill --config
         --requests-per-second --prompt-tokens --output-tokens --first-token-seconds --token-seconds
         --prefill-tokens-per-second --draft --json --trace --host-kv-memory --kv-store-size --plot
+        --kv-recent
     """,
     "quantize": """
         --config --prefill --decode --calibrate --calibration-tokens --calibration-steps --draft --json
@@ -187,7 +199,7 @@ FLAGS = {
     "export": "--decode --kv --config --json",
     "eval": """
         --text --tasks --tools --recipe --position --sensitivity --narrow --wide --budget --out --plot --data
-        --limit --hold-tool-calls --config --backend --json
+        --limit --hold-tool-calls --config --backend --json --needle --context --needles --haystacks --seed
     """,
     "serve": """
         --host --port --api-key --name --max-body --max-reply --client-timeout --no-model-defaults

@@ -1,6 +1,7 @@
 """Simulations that see their context: cache policies, activations, and weights that know their place."""
 
 import dataclasses
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +151,33 @@ def test_forward_returns_the_activations_that_are_named(model, options):
     assert all(value.shape[:2] == (2, len(tokens)) for value in noted.values())
     with pytest.raises(mkd.OptionError, match=r"matches no activation.*among attention_input"):
         mkd.forward(loaded.decode_weights, [tokens], activations=["layers.0.hidden", "layers.0.hiden"])
+
+
+@slow
+def test_a_models_identity_follows_what_a_simulation_does_and_not_its_name():
+    def identities(factor):
+        precisions = (
+            with_policy(lambda cached: cached.replace(keys=cached.keys * factor)),
+            mkd.Precision("f32", activations=Simulated("a", lambda x: x * factor, 4)),
+            mkd.Precision(Simulated("w", lambda w, expert: w * factor if expert == 2 else w, 4)),
+        )
+        return [mkd.Model.load(TINY / "granitemoe", prefill=one, decode=F32).identity for one in precisions]
+
+    first = identities(2)
+    assert identities(2) == first and all(map(operator.ne, identities(3), first))
+
+
+@slow
+def test_weights_that_differ_by_expert_are_saved_and_what_cannot_be_is_refused(tmp_path):
+    halved = Simulated("halved", lambda w, expert: w / 2 if expert == 2 else w, 4)
+    model = mkd.Model.load(TINY / "granitemoe", prefill=F32, decode=mkd.Precision(halved, rest="f32"))
+    model.save(tmp_path / "saved")
+    stacks = (
+        one.decode_weights.layers[1]["expert_up"] for one in (model, mkd.Model.load(tmp_path / "saved"))
+    )
+    np.testing.assert_array_equal(*(stack.dequantize() for stack in stacks))
+    with pytest.raises(mkd.OptionError, match="unchanged"):
+        model.with_kv(decode=UNCHANGED).save(tmp_path / "other")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from mkd.backends.cases import abstract_pages
 from mkd.cache.scales import KvScales, scaling
 from mkd.errors import OptionError
-from mkd.formats import Cached, KvFormat, Pages
+from mkd.formats import Cached, CachePolicy, KvFormat, Pages
 from mkd.formats.conformance import check_kv_format
 from mkd.phase.groups import CacheGroup, copy_name, formats_held, is_attended, split_name
 from mkd.phase.phase_setup import Setup
@@ -97,29 +97,29 @@ def check_cached_formats(setup: Setup) -> None:
     for layer in range(setup.config.layers):
         for name, (heads, width) in setup.config.cached(layer).items():
             check_kv_format(setup.precision.cached_format(layer, name), name, heads, width)
-        _check_policy(setup, layer)
+        if found := policy_of(setup, layer):
+            _check_policy(setup, *found)
 
 
-def _check_policy(setup: Setup, layer: int) -> None:
+def policy_of(setup: Setup, layer: int) -> tuple[CachePolicy, Cached] | None:
+    """If the layer has one, with what it is given on one device, without data."""
     formats = formats_held(setup.config, setup.precision, layer, "")
     policies = {format.cache_policy for name, format in formats.items() if is_attended(name)}
     if not (policy := next(filter(None, policies), None)):
-        return
+        return None
     if len(policies) > 1:
         raise OptionError(f"{policy} reads keys and values together, so layer {layer}'s must both have it")
+    heads, width = next(iter(setup.config.cached(layer).values()))
+    heads, query_heads = heads // setup.mesh.shape[KV_AXIS], setup.config.heads // setup.mesh.size
+    return policy, policy.example(heads, width, query_heads, has_values="values" in formats)
+
+
+def _check_policy(setup: Setup, policy: CachePolicy, example: Cached) -> None:
     if setup.precision.kv_recent:
         raise OptionError(f"kv_recent does not go with {policy}, which can itself leave recent tokens wide")
     if setup.token_ways > 1:
         raise OptionError(f"{policy} reads a whole sequence, so its cache cannot be split by tokens")
-    jax.eval_shape(policy.read, policy_example(setup, layer))
-
-
-def policy_example(setup: Setup, layer: int) -> Cached:
-    """What the layer's policy is given on one device, without data."""
-    name, (heads, width) = next(iter(setup.config.cached(layer).items()))
-    policy = setup.precision.cached_format(layer, name).cache_policy
-    query_heads = setup.config.heads // setup.mesh.size
-    return policy.example(heads // setup.mesh.shape[KV_AXIS], width, query_heads, has_values=name == "keys")
+    jax.eval_shape(policy.read, example)
 
 
 def abstract_cache(setup: Setup, pages: int | Sequence[int], page_size: int, kv_scales: KvScales) -> Cache:

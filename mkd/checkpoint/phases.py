@@ -58,7 +58,8 @@ def _with_activations_of(held: Any, wanted: Any) -> Any:
 
 def _lies_as(held: Any, wanted: Any) -> bool:
     """A tree's structure has a matrix's format, layout and backend."""
-    (arrays, structure), (shapes, wanted_structure) = map(jax.tree.flatten, (held, wanted))
+    flattened: Any = map(jax.tree.flatten, (held, wanted))
+    (arrays, structure), (shapes, wanted_structure) = flattened
     return structure == wanted_structure and all(
         isinstance(array, jax.Array)
         and array.shape == shape.shape

@@ -23,7 +23,7 @@ from mkd.model.inventory import check_overrides, inventory
 from mkd.text.prompt_rows import read_documents
 
 CALIBRATION_TOKENS = 16384
-CALIBRATION_STEPS = 12  # of Adam, for each matrix
+CALIBRATION_STEPS = 12  # of Adam, for each matrix that gets it
 
 
 @dataclass(frozen=True)

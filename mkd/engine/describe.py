@@ -11,6 +11,7 @@ from mkd.engine.reports import Stats
 from mkd.formats import Simulated
 from mkd.formats.interface import Format
 from mkd.formats.weights import Float, FourBit
+from mkd.model.held_formats import held_precision
 from mkd.model.weights import Weights
 
 
@@ -42,7 +43,7 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
     if setup.backend.root is native.BACKEND:
         device += f" with {native.build.load().instruction_set}"
     return {
-        "precision": setup.precision.to_dict(),
+        "precision": held_precision(weights).to_dict(),
         "backend": setup.backend.name,
         "operations": {operation: " and ".join(sorted(kinds[operation])) for operation in sorted(kinds)},
         "kernels": backends.kernels_in_words(setup.backend),

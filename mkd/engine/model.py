@@ -28,7 +28,7 @@ from mkd.checkpoint.phases import for_setup, with_reloaded
 from mkd.checkpoint.preparing import arena_for
 from mkd.checkpoint.source import IdentifiedSource, Source
 from mkd.checkpoint.store import StoredSource
-from mkd.config import KvChoice, ModelConfig
+from mkd.config import PAGE_SIZE, KvChoice, ModelConfig
 from mkd.convert.quantize import Quantized
 from mkd.convert.save import save
 from mkd.engine import sizing
@@ -143,19 +143,21 @@ class Model:
         return save(self, out, self._find_mtp, progress)
 
     @jax_settings.standalone
-    def with_kv(self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None) -> "Model":
-        """The same weights, with another KV format in either phase. Nothing is loaded again."""
+    def with_kv(
+        self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None, kv_recent: int | None = None
+    ) -> "Model":
+        """The same weights, with another KV format in either phase, or another `kv_recent` in decode."""
 
-        def changed(weights: Weights, kv: KvChoice | None) -> Weights:
-            if kv is None:
+        def changed(weights: Weights, **given: Any) -> Weights:
+            if not (changes := {name: value for name, value in given.items() if value is not None}):
                 return weights
-            setup = weights.setup.with_precision(dataclasses.replace(weights.setup.precision, kv=kv))
+            setup = weights.setup.with_precision(dataclasses.replace(weights.setup.precision, **changes))
             return weights.replace(setup=_after_self_check([setup])[0])
 
         return dataclasses.replace(
             self,
-            prefill_weights=changed(self.prefill_weights, prefill),
-            decode_weights=changed(self.decode_weights, decode),
+            prefill_weights=changed(self.prefill_weights, kv=prefill),
+            decode_weights=changed(self.decode_weights, kv=decode, kv_recent=kv_recent),
         )
 
     @jax_settings.standalone
@@ -291,9 +293,5 @@ def _after_self_check(setups: Sequence[Setup]) -> list[Setup]:
 def _cases(setup: Setup) -> list[Case]:
     matrices = [setup.matrix_case(use, setup.backend) for use in matrix_uses(setup)]
     routing = [RoutingCase(setup.config.experts)] if setup.config.experts else []
-    attention = dict.fromkeys(
-        case_of(Options.page_size, layer)  # the Pallas kernels take no other page size
-        for layer in range(setup.config.layers)
-        for case_of in (setup.attention_case, setup.chunk_case, setup.expansion_case)
-    )
-    return [*matrices, *routing, NormCase(setup.config.hidden), *filter(None, attention)]
+    attention = setup.attention_cases(PAGE_SIZE)  # the Pallas kernels take no other
+    return [*matrices, *routing, NormCase(setup.config.hidden), *attention]

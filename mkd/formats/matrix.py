@@ -87,9 +87,7 @@ class Matrix(struct.PyTreeNode):
     def __repr__(self) -> str:
         if not hasattr(self.codes, "shape"):  # a tree of something else, such as shardings
             return f"Matrix({self.format}, {self.arrays})"
-        shape = " x ".join(
-            map(str, self.shape if self.undo_layout is None else jax.eval_shape(Matrix.plain, self).shape)
-        )
+        shape = " x ".join(map(str, self.shape))
         return f"<Matrix {shape}, {self.format} x {self.activations} activations on {self.backend}>"
 
     def plain(self) -> "Matrix":

@@ -142,7 +142,7 @@ class Context(struct.PyTreeNode):
     ) -> tuple[dict[str, Pages], Saturated]:
         """Cache this step's [tokens, heads, width] arrays, in each copy that keeps them."""
         self.note(**new)
-        written, saturated = {}, {}
+        written, saturated = {}, Saturated()
         for copy in self.copies:
             for name, x in new.items():
                 if (key := copy.key(name)) not in cached:

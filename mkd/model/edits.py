@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.errors import OptionError, first_line
-from mkd.formats import Matrix
+from mkd.formats import Matrix, Simulated
 from mkd.formats.activations import ROUNDINGS
 from mkd.model.inventory import Tensor
 from mkd.model.layer import Joined, Layer
@@ -90,7 +90,7 @@ def _check_matrix(tensor: Tensor, matrix: Any, setup: Setup) -> None:
             f"{tensor.path} must be a Matrix, such as mkd.formats.quantize(values, 'f32'), "
             f"not {type(matrix).__name__}"
         )
-    if matrix.activations not in ROUNDINGS:
+    if not isinstance(matrix.activations, Simulated) and matrix.activations not in ROUNDINGS:
         raise OptionError(f"{tensor.path} has the unknown activations {matrix.activations!r}")
     try:
         plain = matrix if matrix.undo_layout is None else jax.eval_shape(Matrix.plain, matrix)

@@ -4,10 +4,11 @@ Whatever asks whether two models are the same asks this. It describes what was l
 from and however it is spread over devices, so it does not change when the files do.
 """
 
+import itertools
 import operator
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,8 @@ from jax.extend.core import Literal
 
 from mkd import backends
 from mkd.base.hashing import content_hash
-from mkd.formats import KvFormat, Matrix
+from mkd.cache.kv_cache import policy_of
+from mkd.formats import KvFormat, Matrix, Simulated, WeightFormat
 from mkd.formats.interface import Format
 from mkd.model.inventory import inventory
 from mkd.model.weights import Weights
@@ -54,6 +56,7 @@ class Origin:
         self._loaded = {
             (weights.setup.phase, path): _Loaded.of(held)
             for weights in (prefill, decode)
+            if not _differs_by_place(weights.setup)  # its results are hashed instead, as edits are
             for path, held in _by_path(weights)
         }
 
@@ -107,7 +110,8 @@ class _Loaded(NamedTuple):
 def matrix_hash(matrix: Matrix) -> str:
     """Of its arrays, and of all that says what they mean."""
     format, arrays = matrix.weight_format, sorted(matrix.arrays.items())
-    meaning = [_format_facts(format, {matrix.shape}), matrix.layout, matrix.activations, str(matrix.backend)]
+    meaning = [_format_facts(format, {matrix.shape}), matrix.layout, str(matrix.backend)]
+    meaning.append(_activations_facts(matrix.activations, matrix.shape[-1]))
     return content_hash([meaning, [name for name, _ in arrays]], _on_the_host(array for _, array in arrays))
 
 
@@ -151,24 +155,37 @@ def _on_the_host(arrays: Iterable[Any]) -> Iterator[np.ndarray]:
             yield np.asarray(array)
 
 
+def _differs_by_place(setup: Setup) -> bool:
+    return any(one.format(setup.config, setup.precision).differs_by_place for one in inventory(setup.config))
+
+
 def _weight_formats(setup: Setup) -> str:
-    config, precision = setup.config, setup.precision
-    return _formats_hash(
-        {
-            tensor.path: (tensor.format(config, precision), tensor.held_shape(1))
-            for tensor in inventory(config)
-        }
-    )
+    """With those of the activations that they multiply."""
+    config, precision, tensors = setup.config, setup.precision, inventory(setup.config)
+    of_weights = _formats_hash({t.path: (t.format(config, precision), t.held_shape(1)) for t in tensors})
+    if not isinstance(simulated := precision.activations, Simulated):
+        return of_weights
+    uses = dict.fromkeys((simulated.at(t.path), t.shape[-1]) for t in tensors if t.is_multiplied)
+    return content_hash([of_weights, list(itertools.starmap(_activations_facts, uses))])
+
+
+def _activations_facts(format: str | Simulated, width: int) -> str:
+    if isinstance(format, str):
+        return format
+    return _program(format.rounded, jax.ShapeDtypeStruct((4, width), jnp.float32))
 
 
 def kv_formats_hash(setup: Setup) -> str:
-    return _formats_hash(
+    policies = filter(None, (policy_of(setup, layer) for layer in range(setup.config.layers)))
+    programs = [[policy.before_rope, _program(policy.read, example)] for policy, example in policies]
+    of_formats = _formats_hash(
         {
             f"{layer}.{name}": (setup.precision.cached_format(layer, name), (1, *shape))
             for layer in range(setup.config.layers)
             for name, shape in setup.config.cached(layer).items()
         }
     )
+    return content_hash([of_formats, programs]) if programs else of_formats
 
 
 def _formats_hash(uses: Mapping[str, tuple[Format, tuple[int, ...]]]) -> str:
@@ -182,22 +199,22 @@ def _formats_hash(uses: Mapping[str, tuple[Format, tuple[int, ...]]]) -> str:
 
 def _format_facts(format: Format, shapes: set[tuple[int, ...]]) -> list[Any]:
     arrays = {name: [jnp.dtype(one.dtype).name, *one[1:]] for name, one in format.arrays.items()}
-    if is_built_in(format):
+    if is_built_in(format) or (isinstance(format, WeightFormat) and format.differs_by_place):
         return [format.name, arrays]
     # A user's format is given one matrix at a time, and each vector of KV.
     taken = shapes if isinstance(format, KvFormat) else {shape[-2:] for shape in shapes}
-    return [format.name, arrays, _program(format, sorted(taken))]
-
-
-def _program(format: Format, shapes: list[tuple[int, ...]]) -> str:
-    """A name says nothing of what a user's format does. Its program says all, with its constants."""
 
     def round_trips(inputs: list[jax.Array]) -> list[Any]:
         encoded = [format.encode(values) for values in inputs]
         return [encoded, [format.decode(arrays) for arrays in encoded]]
 
-    inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    traced = jax.jit(round_trips).trace(inputs)
+    inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in sorted(taken)]
+    return [format.name, arrays, _program(round_trips, inputs)]
+
+
+def _program(function: Callable[[Any], Any], argument: Any) -> str:
+    """A name says nothing of what a user's format does. Its program says all, with its constants."""
+    traced = jax.jit(lambda argument: function(argument)).trace(argument)
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     if "callback" in text:  # what that does cannot be seen, so it is taken to differ from every other
         return secrets.token_hex()

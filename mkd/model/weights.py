@@ -1,5 +1,7 @@
 """One phase's weights on its devices."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from mkd.formats import Matrix
 from mkd.model.edits import check_runnable, checked, has_data, on_host, tensor_of
 from mkd.model.inventory import Tensor, inventory
 from mkd.model.kv_ranges import Range, decides_ranges, fitted, layer_ranges
-from mkd.model.layer import Joined, Layer
+from mkd.model.layer import Joined, Layer, in_words
 from mkd.phase.phase_setup import Setup
 
 
@@ -24,6 +26,19 @@ class Weights(struct.PyTreeNode):
     layers: tuple[Layer, ...]
     setup: Setup = struct.field(pytree_node=False)
     kv_scales: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())  # see KvScales
+
+    def __repr__(self) -> str:
+        """A line for each kind of tensor, with the layers that hold it so."""
+        kinds = defaultdict(list)
+        for index, layer in enumerate(self.layers):
+            for key, held in layer.held.items():
+                kinds[key, in_words(held)].append(index)
+        rows = [(key, in_words(held), "") for key, held in self.outer.held.items()]
+        rows += [(*kind, _in_runs(indices)) for kind, indices in kinds.items()]
+        setup, (name_width, width) = self.setup, (max(len(row[at]) for row in rows) for at in (0, 1))
+        lines = [f"{key:{name_width}}  {held:{width}}  {layers}".rstrip() for key, held, layers in rows]
+        title = f"Weights of {setup.config.family} for {setup.phase}, with {setup.precision.kv} KV"
+        return "\n  ".join([title, *lines])
 
     def tensors(self) -> dict[Tensor, Any]:
         return {tensor: self.layer(tensor.layer)[tensor.name] for tensor in inventory(self.setup.config)}
@@ -67,6 +82,13 @@ class Weights(struct.PyTreeNode):
     def layer(self, index: int | None) -> Layer:
         """By `Tensor.layer`."""
         return self.outer if index is None else self.layers[index]
+
+
+def _in_runs(layers: Sequence[int]) -> str:
+    """Such as "layers 0-3, 7"."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(layers), lambda at: at[1] - at[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layers {spans}" if len(layers) > 1 else f"layer {spans}"
 
 
 @jax_settings.standalone

@@ -64,6 +64,10 @@ class Setup:
             cls(config, phase, precision, fold_mesh(devices, config), resolved, backend == "auto")
         )
 
+    def __repr__(self) -> str:
+        formats, devices = self.precision.as_text(), self.mesh.size
+        return f"<Setup of {self.config.family} for {self.phase}: {formats} on {devices} x {self.backend}>"
+
     def with_precision(self, precision: Precision) -> "Setup":
         return interned(
             dataclasses.replace(self, precision=precision.simulated_in(self.backend.traits.wide_format))

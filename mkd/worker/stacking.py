@@ -11,8 +11,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from mkd import backends
+from mkd.backends import native
 from mkd.backends.deferred import Packed, StackedVector
 from mkd.backends.native.arena import Arena
+from mkd.formats import Matrix
 from mkd.model.weights import Weights
 
 # Those that the decoder hands to a kernel as they are. XLA would compile a slice of any other once a layer.
@@ -47,7 +50,12 @@ def packed(weights: Weights, arena: Arena) -> Packed:
     """As few arrays as the backend can take them in."""
     if weights.setup.backend.traits.reads_stacked_vectors:
         return stacked(weights)
-    return arena.pack(weights, NamedSharding(weights.setup.mesh, PartitionSpec()))
+    return arena.pack(weights, NamedSharding(weights.setup.mesh, PartitionSpec()), _is_read_in_an_arena)
+
+
+def _is_read_in_an_arena(matrix: Matrix) -> bool:
+    is_native = native.reads_arena(matrix.backend) and matrix.layout != "plain"
+    return is_native and not backends.needs_prepared_input(matrix)
 
 
 def _stack(vectors: list[Any]) -> Any:

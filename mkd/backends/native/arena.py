@@ -5,6 +5,7 @@ step. Arrays kept in an arena are still ordinary arrays, but they share one buff
 Only the native kernels can read them from there: XLA would copy each slice.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jax.sharding import Sharding
 
 from mkd.backends.deferred import Packed
 from mkd.base.arithmetic import ceil_div
+from mkd.formats import Matrix
 
 LINE = 256  # bytes. Offsets count lines, so that 32 bits reach a terabyte.
 
@@ -62,9 +64,11 @@ class Arena:
         self._free_line += ceil_div(array.nbytes, LINE)
         return kept
 
-    def pack(self, tree: Any, sharding: Sharding) -> Packed:
-        slots = [
-            self._kept[id(leaf)][1] if id(leaf) in self._kept else None for leaf in jax.tree.leaves(tree)
-        ]
+    def pack(self, tree: Any, sharding: Sharding, is_read_here: Callable[[Matrix], bool]) -> Packed:
+        """An edit may have put a kept array in a matrix whose kernels cannot read it here."""
+        slots = []
+        for held in jax.tree.leaves(tree, is_leaf=lambda held: isinstance(held, Matrix)):
+            kept = self._kept if isinstance(held, Matrix) and is_read_here(held) else {}
+            slots += [kept[id(leaf)][1] if id(leaf) in kept else None for leaf in jax.tree.leaves(held)]
         filled = self._memory[: self._free_line * LINE].reshape(-1, LINE)
         return Packed.of(tree, jax.device_put(filled, sharding) if any(slots) else None, slots)
