@@ -16,7 +16,8 @@ def test_kept_arrays_are_the_arenas_own_bytes_and_one_too_many_stays_outside():
     arena = Arena([array.nbytes for array in arrays[:2]])
     kept = [arena.keep(array) for array in arrays]
     assert kept[2] is arrays[2]
-    *slices, outside = arena.pack(kept, arrays[0].sharding).unpack()
+    packed = arena.pack(list(map(mkd.formats.Matrix, kept)), arrays[0].sharding, lambda matrix: True)
+    *slices, outside = (matrix.codes for matrix in packed.unpack())
     assert outside is arrays[2]
     for array, one, part in zip(arrays[:2], kept[:2], slices, strict=True):
         np.testing.assert_array_equal(one, array, strict=True)

@@ -50,8 +50,13 @@ class Preparation:
     @property
     def placement(self) -> Hashable:
         """Phases for which this is equal can hold the tensor in the same buffers."""
-        format = self._tensor.held_format(*self._setup.placement)
-        return format, self._setup.mesh, self.spec, self._backend and self._backend.arrange
+        setup = self._setup
+        # Two formats that round differently may be cut to the same blocks on a mesh.
+        formats = (
+            self._tensor.format(setup.config, setup.precision),
+            self._tensor.held_format(*setup.placement),
+        )
+        return formats, setup.mesh, self.spec, self._backend and self._backend.arrange
 
     def arranged(self, matrix: Matrix) -> Matrix:
         if not self._backend or self._backend.arrange is keep_plain:
