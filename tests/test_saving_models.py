@@ -227,6 +227,15 @@ def test_simulated_weights_are_saved_as_the_floats_that_hold_them(tmp_path):
     assert_same_bits(*(jax.tree.leaves(one.decode_weights) for one in (mkd.Model.load(tmp_path), model)))
 
 
+@slow
+def test_phases_that_differ_are_not_calibrated_as_one(model_copy, tmp_path):
+    model = mkd.Model.load(model_copy(), prefill="bf16", decode="bf16")
+    saved = model.with_weights(decode=rescaled(model.decode_weights, 2, "norm")).save(tmp_path / "saved")
+    (text := tmp_path / "text.txt").write_text("Some text. " * 400)
+    with pytest.raises(mkd.OptionError, match="norm differs between the phases"):
+        mkd.quantize(saved, tmp_path / "out", decode="int4", calibrate=text, calibration_tokens=512)
+
+
 def with_o(matrix, model=None):
     model = model or granite()
     return model.with_weights(decode=model.decode_weights.with_tensors({"layers.0.o": matrix}))
