@@ -58,12 +58,12 @@ def _with_activations_of(held: Any, wanted: Any) -> Any:
 
 def _lies_as(held: Any, wanted: Any) -> bool:
     """A tree's structure has a matrix's format, layout and backend."""
-    (arrays, structure), (shapes, wanted_structure) = map(jax.tree.flatten, (held, wanted))
-    return structure == wanted_structure and all(
+    structures = {jax.tree.structure(held), jax.tree.structure(wanted)}
+    return len(structures) == 1 and all(
         isinstance(array, jax.Array)
         and array.shape == shape.shape
         and array.sharding.is_equivalent_to(shape.sharding, array.ndim)
-        for array, shape in zip(arrays, shapes, strict=True)
+        for array, shape in zip(jax.tree.leaves(held), jax.tree.leaves(wanted), strict=True)
     )
 
 
