@@ -2,6 +2,8 @@
 
 from statistics import fmean
 
+import mkd
+from mkd.bench.shapes import GRANITE
 from paper_figs import data
 from paper_figs.data import Table, interval, measured, mib
 
@@ -13,6 +15,14 @@ _PACKINGS = {
     "gptq-ordered": "GPTQ, in activation order",
     "awq": "AWQ",
     "modelopt-fp8": "ModelOpt FP8",
+}
+_CACHES = {
+    "kv=bf16": "BF16",
+    "kv=fp8": "FP8",
+    "kv=int4": "INT4",
+    "kv=int4,kv_recent=128": "INT4, 128 recent",
+    "balanced-recent": "INT4, 128 recent, calibrated",
+    "kv=int8,*.values=int4,kv_recent=128": "INT8 keys, INT4 values, 128 recent",
 }
 _TOOL_RECIPES = {
     "fp8": "FP8, BF16 KV",
@@ -82,6 +92,42 @@ def position() -> Table:
         yield at, interval(wide[at], ".4f"), interval(narrow[at], ".4f")
 
 
+def _cache_words(recipe: str) -> str:
+    return _CACHES[recipe.rpartition("/bf16,")[2]]
+
+
+def recent() -> Table:
+    results = {kind: measured(f"recent_{kind}")["rows"] for kind in ("prose", "chat", "code")}
+    fp8, *others = (_cache_words(row["recipe"]) for row in results["prose"])
+    yield "Text", "Context", f"KL of {fp8}", *others
+    for kind, (first, *rows) in results.items():
+        for at, kl in first["kl_by_position"].items():
+            ratios = (interval(row["kl_ratio_by_position"][at], ".2f") for row in rows)
+            yield kind, f"{int(at):,}", interval(kl, ".4f"), *ratios
+
+
+def recent_capacity() -> Table:
+    caches = {"BF16": ("bf16", 0), "FP8": ("fp8", 0), "INT4": ("int4", 0), "INT4, 128 recent": ("int4", 128)}
+    yield "Planned tokens over BF16's", *caches
+    for context in (2048, 8192, 32768):
+        plans = [mkd.plan(GRANITE, kv=kv, kv_recent=wide, context=context) for kv, wide in caches.values()]
+        yield f"Requests of {context:,}", *(f"{plan.kv_tokens / plans[0].kv_tokens:.2f}" for plan in plans)
+
+
+def needle() -> Table:
+    yield "Context", "Decode's cache", "Exact", "Difference, points", "Log-probability less FP8's"
+    for row in measured("needle")["rows"]:
+        if row["depth"] is None:
+            exact, change = row["exact_difference"], row["logprob_difference"]
+            changes = [interval(exact, "+.0f", scale=100), interval(change, "+.2f")] if exact else ["", ""]
+            found = interval(row["exact"], ".0f", scale=100)
+            yield f"{row['context']:,}", _cache_words(row["recipe"]), found, *changes
+
+
+def recent_tool_calls() -> Table:
+    return tool_calls("recent_tool_calls")
+
+
 def calibration(results: str = "held_out") -> Table:
     yield "Held out", "Tokens", "Plain KL", "Calibrated KL", "Paired change (95%)", "Relative"
     for kind in ("prose", "chat", "code"):
@@ -125,7 +171,7 @@ def agents() -> Table:
 def tool_calls(result: str = "tool_calls") -> Table:
     by_recipe: dict[str, list[str]] = {}
     for row in measured(result)["rows"]:
-        cells = by_recipe.setdefault(row["recipe"], [_TOOL_RECIPES[row["recipe"]]])
+        cells = by_recipe.setdefault(row["recipe"], [_TOOL_RECIPES.get(row["recipe"]) or _cache_words(row["recipe"])])
         difference = interval(row["difference"], "+.1f", scale=100) if row["difference"] else ""
         cells += [f"{round(row['score']['mean'] * row['items'])} of {row['items']}", difference]
     yield "Decode", "Valid", "Difference", "As expected", "Difference"
