@@ -111,7 +111,7 @@ exact=bf16,kv=f32,activations=f32
 caches=(--recipe $exact/bf16,kv=fp8 --recipe $exact/bf16,kv=int4 --recipe $exact/bf16,kv=int4,kv_recent=128 --recipe balanced-recent)
 with_caches() {
     python "$here/texts.py" data .
-    printf 'max_context = 9216\nmax_batch = 1\n' > long.toml
+    printf 'max_context = 9472\nmax_batch = 1\n' > long.toml
     [[ -d balanced-recent ]] || mkd quantize $model balanced-recent --prefill $exact --decode bf16,kv=int4,kv_recent=128 \
         --calibrate calibration.jsonl --calibration-tokens 2048 >&2
     mkd eval $model --json "${caches[@]}" "$@"
