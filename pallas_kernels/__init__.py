@@ -13,12 +13,14 @@ from pallas_kernels.attention_latent import (
     selected_attention,
 )
 from pallas_kernels.attention_prefill import prefill_attention
+from pallas_kernels.integer_pages import IntegerPages
 from pallas_kernels.launch import Unsupported
 from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul
 from pallas_kernels.matmul_operands import arrange_codes, arrange_scales
 from pallas_kernels.matmul_weight_only import grouped_matmul, matmul
 
 __all__ = [
+    "IntegerPages",
     "Unsupported",
     "arrange_codes",
     "arrange_scales",

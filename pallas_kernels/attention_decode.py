@@ -1,6 +1,7 @@
-"""Split-KV decode attention for grouped-query models, over FP8 or BF16 pages.
+"""Split-KV decode attention for grouped-query models, over FP8, BF16 or integer pages.
 
-A page is the product's left operand, converted in registers. That is why values are stored transposed.
+A page is the product's left operand, converted in registers. That is why floats' values are stored
+transposed. Integers are read as latents are.
 """
 
 import functools
@@ -13,11 +14,20 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import cards, tiles
+from pallas_kernels import cards, tiles, token_scales
 from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_splits import MOST_COLUMNS, Softmax, Split, attend_in_splits, plan_splits
+from pallas_kernels.attention_splits import (
+    MOST_COLUMNS,
+    Softmax,
+    Split,
+    attend_in_splits,
+    plan_splits,
+    rows_of_page,
+)
 from pallas_kernels.copies import Ring, Window
+from pallas_kernels.integer_pages import IntegerPages, Pool, codes_of
 from pallas_kernels.launch import STRIP_ROWS, Ref, Unsupported, entry_point, whole_strips
+from pallas_kernels.token_scales import Mixed, Queries, Scales
 
 # A block works through a page serially, so several share a multiprocessor to hide each other's latency.
 _BLOCKS_PER_MULTIPROCESSOR = 3
@@ -27,8 +37,8 @@ _OTHER_SHARED_BYTES = 9 * 1024  # at most, for queries, weights and reductions
 @entry_point("scale", "splits", "with_log_totals")
 def paged_attention(
     q: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
+    keys: Pool,
+    values: Pool,
     table: jax.Array,
     lengths: jax.Array,
     centre: tuple[jax.Array, ...] = (),
@@ -43,8 +53,9 @@ def paged_attention(
 
     Args:
         q: `[rows, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64 or 128.
-        keys: `[pages, kv_heads, 64, head_dim]`, float8_e4m3fn or bfloat16. Each serves up to 16 heads.
-        values: `[pages, kv_heads, head_dim, 64]`, of the same type.
+        keys: `[pages, kv_heads, 64, head_dim]`, float8_e4m3fn or bfloat16, or `IntegerPages`. Each serves up
+            to 16 heads.
+        values: `[pages, kv_heads, head_dim, 64]`, of either type, or `IntegerPages`.
         table: `[rows, width]` int32 page ids. Entries past a row's length are not read.
         lengths: `[rows]` int32. Slots past a row's length may hold anything. An empty row gives zeros.
         centre: What FP8 keys lack: `amplitude * cos(phase + position * rate)`. It has each table entry's
@@ -72,11 +83,13 @@ def paged_attention(
 
     if centre and [array.shape for array in centre] != [table.shape, *[(kv_heads, head_dim)] * 3]:
         raise Unsupported(f"a centre of shapes {[array.shape for array in centre]} does not fit the keys")
+    if centre and isinstance(keys, IntegerPages):
+        raise Unsupported("integer keys take no centre")
 
-    dtype = operands.compute_dtype(keys)
     columns = whole_strips(group)
     card = cards.current()
-    stage_bytes = 2 * PAGE_TOKENS * head_dim * keys.dtype.itemsize
+    pools = codes_of(keys), codes_of(values)
+    stage_bytes = sum(math.prod(pool.shape[2:]) * pool.dtype.itemsize for pool in pools)
     room = card.shared_bytes_each(_BLOCKS_PER_MULTIPROCESSOR) - _OTHER_SHARED_BYTES
     stages = min(max(room // stage_bytes, 2), 4)
     # Centring keys for two strips of heads takes more registers than a third block leaves.
@@ -84,20 +97,20 @@ def paged_attention(
     blocks = min(card.blocks_that_fit(stages * stage_bytes + _OTHER_SHARED_BYTES), most_blocks)
     wave = max(card.multiprocessors * blocks // kv_heads, 1)
     scratch_types = (
-        tiles.swizzled((columns, head_dim), dtype),
-        tiles.swizzled((stages, PAGE_TOKENS, head_dim), keys.dtype),
-        tiles.swizzled((stages, head_dim, PAGE_TOKENS), keys.dtype),
-        tiles.swizzled((columns, PAGE_TOKENS), dtype),
+        tiles.swizzled((columns, head_dim), operands.compute_dtype(keys)),
+        *(tiles.swizzled((stages, *pool.shape[2:]), pool.dtype) for pool in pools),
+        token_scales.weights_type(values, columns, head_dim),
         Ring.barriers(2, stages),
     )
     mixed, logsumexps = attend_in_splits(
         functools.partial(_attend_to_split, scale),
         scratch_types,
         q.reshape(rows, kv_heads, group, head_dim),
-        (keys, values, table, centre),  # type: ignore[arg-type]
+        (keys, values, table, centre, token_scales.query_rotation(keys)),
         plan_splits(lengths, table.shape[1], wave, splits, windows),
         value_width=head_dim,
         name="paged_attention",
+        output_rotation=token_scales.output_rotation(values),
     )
     mixed = mixed.reshape(q.shape)
     return (mixed, logsumexps.reshape(rows, heads)) if with_log_totals else mixed
@@ -134,6 +147,7 @@ def _attend_to_split(
     values: Ref,
     table: Ref,
     centre: tuple[Ref, ...],
+    rotation: Ref | None,
     query_tile: Ref,
     key_tiles: Ref,
     value_tiles: Ref,
@@ -141,36 +155,55 @@ def _attend_to_split(
     page_loaded: Ref | None,
 ) -> tuple[jax.Array, Softmax]:
     columns, head_dim = query_tile.shape
-    dtype = query_tile.dtype
     row, head, first, steps, *_ = split
 
     def locate(step: jax.Array) -> list[Window]:
         page = table[row, first + step]
-        return [Window(keys, (page, head)), Window(values, (page, head))]
+        return [Window(codes_of(pool), (page, head)) for pool in (keys, values)]
+
+    def fetch_scales(step: jax.Array) -> list[Scales]:
+        rows = split.live_rows(step, rows_of_page(table[row, first + step] * keys.shape[1] + head))
+        return [token_scales.fetch(pool, rows) for pool in (keys, values)]
 
     ring = Ring((key_tiles, value_tiles), page_loaded, steps, locate)
     ring.start()
+    first_scales = fetch_scales(jnp.int32(0))
     factor = tiles.stage_queries(queries, query_tile) * (scale * operands.LOG2_E)
+    if isinstance(keys, IntegerPages):
+        rotated = Queries.rotated(query_tile, rotation, keys)
+        factor *= rotated.normaliser
 
-    def attend_to_page(step: jax.Array, carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
-        output, softmax = carry
-        live = split.live_tokens(step)
-        expired = split.expired_tokens(step)
-        ahead = ring.ahead(step)
-        key_tile, value_tile = ring.wait(step)
-
-        page_keys = tiles.load_converted(key_tile, dtype)
+    def score(step: jax.Array, key_tile: Ref, scales: Scales) -> jax.Array:
+        if isinstance(keys, IntegerPages):
+            return rotated.scores(key_tile, scales)
+        page_keys = tiles.load_converted(key_tile, query_tile.dtype)
         if centre:
             page_keys = _with_centre(
                 page_keys, centre[0][row, first + step], [a.at[head] for a in centre[1:]]
             )
-        scores = tiles.product(page_keys, query_tile.transpose((1, 0)))
-        softmax, rescale = softmax.add_page(scores, factor, live, weight_tile, expired)
-        page_values = _without_dead_slots(tiles.load_converted(value_tile, dtype), live, expired)
+        return tiles.product(page_keys, query_tile.transpose((1, 0)))
+
+    def attend_to_page(step: jax.Array, carry: tuple[Any, Softmax, list[Scales]]) -> tuple[Any, ...]:
+        output, softmax, (key_scales, value_scales) = carry
+        live = split.live_tokens(step)
+        expired = split.expired_tokens(step)
+        ahead = ring.ahead(step)
+        next_scales = fetch_scales(split.next_step(step))
+        key_tile, value_tile = ring.wait(step)
+
+        softmax, weights, rescale = softmax.add_page(score(step, key_tile, key_scales), factor, live, expired)
+        if isinstance(values, IntegerPages):
+            output = output.add_page(value_tile, value_scales, weights, rescale, weight_tile)
+            ring.release(step, ahead)
+            return output, softmax, next_scales
+        tiles.store_weights(weight_tile, weights)
+        page_values = _without_dead_slots(tiles.load_converted(value_tile, weight_tile.dtype), live, expired)
         ring.release(step, ahead)  # whose fence also shows the weights to wgmma
         mixed = tiles.product(page_values, weight_tile.transpose((1, 0)))
-        return output * tiles.spread(rescale, output, 1) + mixed, softmax
+        return output * tiles.spread(rescale, output, 1) + mixed, softmax, next_scales
 
-    return lax.fori_loop(
-        0, steps, attend_to_page, (tiles.filled((head_dim, columns), 0), Softmax.empty(columns))
-    )
+    has_integers = isinstance(values, IntegerPages)
+    nothing = Mixed.empty(values, columns, head_dim) if has_integers else tiles.filled((head_dim, columns), 0)
+    start = nothing, Softmax.empty(columns), first_scales
+    output, softmax, _ = lax.fori_loop(0, steps, attend_to_page, start)
+    return output.total(values) if has_integers else output, softmax

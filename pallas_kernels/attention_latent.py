@@ -1,10 +1,11 @@
-"""Absorbed multi-head latent attention (MLA) over FP8 or BF16 pages, and the choice of its kernel.
+"""Absorbed multi-head latent attention (MLA) over FP8, BF16 or integer pages, and the choice of its kernel.
 
 Every head reads the same cached row, whose first `value_width` columns are also its value. Hopper can
-multiply a page by 64 queries at once. Other cards take the kernel for a few heads, which fits in 99 KiB.
+multiply a page of floats by 64 queries at once. Integers, and other cards, take the kernel for a few heads,
+which fits in 99 KiB.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,18 @@ from pallas_kernels import attention_latent_wide as wide
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import cards
 from pallas_kernels.attention_splits import MOST_COLUMNS
+from pallas_kernels.integer_pages import IntegerPages, Pool
 from pallas_kernels.launch import entry_point
+
+
+def _has_wide_kernel(pages: Pool) -> TypeGuard[jax.Array]:
+    return cards.current().is_hopper and not isinstance(pages, IntegerPages)
 
 
 @entry_point("scale", "value_width", "splits")
 def latent_attention(
     q: jax.Array,
-    pages: jax.Array,
+    pages: Pool,
     table: jax.Array,
     lengths: jax.Array,
     *,
@@ -33,7 +39,7 @@ def latent_attention(
 
     Args:
         q: `[rows, heads, width]`, float32 or bfloat16. `width` is a multiple of 64 from 128 to 576.
-        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
+        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16, or `IntegerPages`.
         table: `[rows, table_width]` int32 page ids. Entries past a row's length are not read.
         lengths: `[rows]` int32. Slots past a row's length may hold anything. An empty row gives zeros.
         scale: Multiplies the scores before the softmax.
@@ -49,7 +55,7 @@ def latent_attention(
     operands.check_indices(len(q), ndim=2, table=table)
     operands.check_indices(len(q), ndim=1, lengths=lengths)
     options = scale, value_width, splits
-    if q.shape[1] > MOST_COLUMNS and cards.current().is_hopper:
+    if q.shape[1] > MOST_COLUMNS and _has_wide_kernel(pages):
         return wide.attend_to_chunks(q[:, None], pages, table, lengths - 1, jnp.ones_like(lengths), *options)[
             :, 0
         ]
@@ -59,7 +65,7 @@ def latent_attention(
 @entry_point("scale", "value_width", "splits")
 def latent_prefill_attention(
     q: jax.Array,
-    pages: jax.Array,
+    pages: Pool,
     table: jax.Array,
     starts: jax.Array,
     counts: jax.Array,
@@ -81,7 +87,7 @@ def latent_prefill_attention(
     operands.check_indices(rows, ndim=2, table=table)
     operands.check_indices(rows, ndim=1, starts=starts, counts=counts)
     options = scale, value_width, splits
-    if cards.current().is_hopper:
+    if _has_wide_kernel(pages):
         return wide.attend_to_chunks(q, pages, table, starts, counts, *options)
     offsets = jnp.arange(tokens, dtype=jnp.int32)
     lengths = jnp.where(offsets < counts[:, None], starts[:, None] + offsets + 1, 0)
@@ -92,7 +98,7 @@ def latent_prefill_attention(
 @entry_point("scale", "value_width", "splits")
 def latent_share_attention(
     q: jax.Array,
-    pages: jax.Array,
+    pages: Pool,
     table: jax.Array,
     lengths: jax.Array,
     *,
@@ -116,7 +122,7 @@ def latent_share_attention(
     operands.check_indices(rows, ndim=2, table=table)
     operands.check_indices(rows, ndim=1, lengths=lengths)
     options = scale, value_width, splits
-    if cards.current().is_hopper:
+    if _has_wide_kernel(pages):
         return wide.attend_by_gpu(q, pages, table, lengths, *options)
     listed = q.swapaxes(0, 1).reshape(rows, gpus * heads, -1)
     results = narrow.attend_to_pages(listed, pages, table, lengths, *options)
@@ -126,7 +132,7 @@ def latent_share_attention(
 @entry_point("scale", "value_width", "with_log_totals")
 def selected_attention(
     q: jax.Array,
-    pages: jax.Array,
+    pages: Pool,
     slots: jax.Array,
     counts: jax.Array,
     *,
@@ -139,7 +145,7 @@ def selected_attention(
 
     Args:
         q: `[queries, heads, width]`, float32 or bfloat16. `width` is a multiple of 64 from 128 to 576.
-        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
+        pages: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16, or `IntegerPages`.
         slots: `[queries, selected]` int32, each `page * 64 + offset`, in any order.
         counts: `[queries]` int32. Later slots are not read. A count of 0 gives zeros.
         scale: Multiplies the scores before the softmax.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.integer_pages import IntegerPages, Pool
 from pallas_kernels.launch import Unsupported, describe
 
 PAGE_TOKENS = 64
@@ -34,13 +35,16 @@ def check_indices(rows: int, *, ndim: int, **arrays: jax.Array | None) -> None:
             )
 
 
-def check_grouped_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> None:
+def check_grouped_pages(q: jax.Array, keys: Pool, values: Pool) -> None:
+    """Keys and values may differ in their formats."""
     _check_head_dim(q.shape[-1])
     _check_keys_and_values(q, keys, values, q.shape[-1])
 
 
 def check_prefill_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> None:
     """Values may be narrower than keys, as those that are expanded from latents are."""
+    if isinstance(keys, IntegerPages) or isinstance(values, IntegerPages):
+        raise Unsupported("prefill attention takes no integer pages; widen them to bfloat16")
     value_dim = values.shape[2] if values.ndim == 4 else q.shape[-1]
     # FP8 pages of this width, with their 16-bit copies, would not fit in 99 KiB.
     if (q.shape[-1], keys.dtype) != (192, jnp.bfloat16):
@@ -48,6 +52,8 @@ def check_prefill_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> Non
     if value_dim not in (64, 128):
         raise Unsupported(f"the values' dimension must be 64 or 128, got {value_dim}")
     _check_keys_and_values(q, keys, values, value_dim)
+    if values.dtype != keys.dtype:
+        raise Unsupported(f"values must be {keys.dtype}, as the keys are, got {values.dtype}")
 
 
 def _check_head_dim(head_dim: int) -> None:
@@ -55,19 +61,21 @@ def _check_head_dim(head_dim: int) -> None:
         raise Unsupported(f"the head dimension must be 64 or 128, got {head_dim}")
 
 
-def _check_keys_and_values(q: jax.Array, keys: jax.Array, values: jax.Array, value_dim: int) -> None:
+def _check_keys_and_values(q: jax.Array, keys: Pool, values: Pool, value_dim: int) -> None:
     heads, head_dim = q.shape[-2:]
     _check_pages("keys", keys, head_dim)
     transposed = (*keys.shape[:2], value_dim, PAGE_TOKENS)
-    if values.shape != transposed or values.dtype != keys.dtype:
-        raise Unsupported(
-            f"values must be transposed pages, {keys.dtype}{list(transposed)}, got {describe(values)}"
-        )
+    if isinstance(values, IntegerPages):
+        if values.shape != keys.shape:
+            raise Unsupported(f"integer values must have the keys' shape, {keys.shape}, got {values.shape}")
+    elif values.shape != transposed:
+        raise Unsupported(f"values must be transposed pages, {list(transposed)}, got {describe(values)}")
+    _check_format("values", values)
     if heads % keys.shape[1]:
         raise Unsupported(f"{heads} query heads do not divide among {keys.shape[1]} key/value heads")
 
 
-def check_latent_pages(q: jax.Array, pages: jax.Array, value_width: int) -> None:
+def check_latent_pages(q: jax.Array, pages: Pool, value_width: int) -> None:
     width = q.shape[-1]
     if width % 64 or not 128 <= width <= 576:
         raise Unsupported(f"the latent width must be a multiple of 64 from 128 to 576, got {width}")
@@ -78,7 +86,7 @@ def check_latent_pages(q: jax.Array, pages: jax.Array, value_width: int) -> None
         raise Unsupported(f"latent pages must have one key/value head, got {pages.shape[1]}")
 
 
-def check_index_keys(q: jax.Array, keys: jax.Array) -> None:
+def check_index_keys(q: jax.Array, keys: Pool) -> None:
     heads, width = q.shape[-2:]
     if heads not in range(8, 65, 8) or width not in (64, 128):
         raise Unsupported(
@@ -89,14 +97,25 @@ def check_index_keys(q: jax.Array, keys: jax.Array) -> None:
         raise Unsupported(f"an indexer's keys must have one head, got {keys.shape[1]}")
 
 
-def _check_pages(name: str, pages: jax.Array, width: int) -> None:
+def _check_pages(name: str, pages: Pool, width: int) -> None:
     if pages.shape[2:] != (PAGE_TOKENS, width) or 0 in pages.shape:
         raise Unsupported(f"{name} must have shape [pages, heads, {PAGE_TOKENS}, {width}], got {pages.shape}")
-    if pages.dtype not in (jnp.float8_e4m3fn, jnp.bfloat16):
-        raise Unsupported(f"{name} must be float8_e4m3fn or bfloat16, got {pages.dtype}")
+    _check_format(name, pages)
 
 
-def compute_dtype(pages: jax.Array) -> Any:
+def _check_format(name: str, pages: Pool) -> None:
+    if not isinstance(pages, IntegerPages):
+        if pages.dtype not in (jnp.float8_e4m3fn, jnp.bfloat16):
+            raise Unsupported(f"{name} must be float8_e4m3fn or bfloat16, or IntegerPages, got {pages.dtype}")
+        return
+    if pages.dtype not in (jnp.int8, jnp.uint8):
+        raise Unsupported(f"the codes of {name} must be int8, or uint8 for 4 bits, got {pages.dtype}")
+    shape = (*pages.shape[:3], pages.spans * (2 if pages.has_offsets else 1))
+    if (pages.scales.shape, pages.scales.dtype) != (shape, jnp.uint16):
+        raise Unsupported(f"the scales of {name} must be uint16{list(shape)}, got {describe(pages.scales)}")
+
+
+def compute_dtype(pages: Pool) -> Any:
     """The tensor cores' input type. Hopper converts FP8 to float16, but not bfloat16, in one instruction."""
     return jnp.bfloat16 if pages.dtype == jnp.bfloat16 else jnp.float16
 

@@ -14,8 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import inline, tiles
+from pallas_kernels import hadamard, inline, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS, check_splits
+from pallas_kernels.copies import ROWS
 from pallas_kernels.launch import Ref, kernel, store_uncoalesced
 from pallas_kernels.tiles import WGMMA
 
@@ -56,6 +57,21 @@ class Split(NamedTuple):
             return None
         return self.window_start - (self.first + step) * PAGE_TOKENS
 
+    def next_step(self, step: jax.Array) -> jax.Array:
+        """The last has itself."""
+        return jnp.minimum(step + 1, self.steps - 1)
+
+    def live_rows(self, step: jax.Array, rows: jax.Array) -> jax.Array:
+        """A step's 64 rows of a pool, as a `Gather` takes them: with -1 for each dead token."""
+        rows = tiles.keep_first(rows, self.live_tokens(step), 0, -1, ROWS)
+        expired = self.expired_tokens(step)
+        return rows if expired is None else tiles.hide_first(rows, expired, 0, -1, ROWS)
+
+
+def rows_of_page(page: jax.Array) -> jax.Array:
+    """For a `Gather`. With several heads in a pool, each head's part of a page counts as a page."""
+    return tiles.indices((PAGE_TOKENS,), 0, ROWS) + page * PAGE_TOKENS
+
 
 class Softmax(NamedTuple):
     """The online softmax's state. Summing over tokens crosses warps, so that waits until the end."""
@@ -74,16 +90,14 @@ class Softmax(NamedTuple):
         scores: jax.Array,
         factor: jax.Array,
         live: jax.Array,
-        weight_tile: Ref,
         expired: jax.Array | None = None,
-    ) -> tuple["Softmax", jax.Array]:
-        """Store the page's weights, [columns, 64]. Returns the new state, and what rescales the output."""
+    ) -> tuple["Softmax", jax.Array, jax.Array]:
+        """Returns the new state, the page's weights, and what rescales the output."""
         logits = tiles.keep_first(scores * tiles.spread(factor, scores, 1), live, 0, -jnp.inf)
         if expired is not None:
             logits = tiles.hide_first(logits, expired, 0, -jnp.inf)
         weights, rescale, peak = tiles.softmax_step(logits, self.peak, query_axis=1)
-        weight_tile.transpose((1, 0))[...] = tiles.for_transposing(weights.astype(weight_tile.dtype))
-        return Softmax(self.totals * tiles.spread(rescale, weights, 1) + weights, peak), rescale
+        return Softmax(self.totals * tiles.spread(rescale, weights, 1) + weights, peak), weights, rescale
 
 
 def plan_splits(
@@ -144,17 +158,19 @@ def attend_in_splits(
     attend: Callable[..., tuple[jax.Array, Softmax]],
     scratch_types: Sequence[Any],
     q: jax.Array,
-    operands: tuple[jax.Array, ...],
+    operands: tuple[Any, ...],
     plan: SplitPlan,
     *,
     value_width: int,
     name: str,
     output_layout: Any = WGMMA,
+    output_rotation: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Map `q`, `[rows, groups, heads of a group, width]`, to outputs of `value_width`, and their logsumexps.
 
     `attend(split, queries, *operands, *scratch)` returns an unnormalised output, `[value_width, columns]`.
-    Its registers are stored as if they were in `output_layout`.
+    Its registers are stored as if they were in `output_layout`. The merge multiplies each 64 of its rows by
+    `output_rotation`, if there is one.
     """
     rows, groups, heads, _ = q.shape
     queries = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % 8), (0, 0)))
@@ -177,10 +193,11 @@ def attend_in_splits(
             jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
             jax.ShapeDtypeStruct((rows, groups, columns), jnp.float32),
         ),
+        scratch_types=([] if output_rotation is None else hadamard.output_scratch(columns),),
         grid=(value_width // MERGED_WIDTH, groups, rows),
         grid_names=("value_piece", "head_group", "merged_row"),
         kernel_name="merge_splits",
-    )(*partials, plan.first_blocks, plan.block_counts)
+    )(*partials, plan.first_blocks, plan.block_counts, output_rotation)
     return merged[:, :, :heads], logsumexps[:, :, :heads]
 
 
@@ -210,7 +227,14 @@ def _run_block(
 
 
 def _merge(
-    outputs: Ref, logsumexps: Ref, first_blocks: Ref, block_counts: Ref, merged: Ref, merged_logsumexps: Ref
+    outputs: Ref,
+    logsumexps: Ref,
+    first_blocks: Ref,
+    block_counts: Ref,
+    rotation: Ref | None,
+    merged: Ref,
+    merged_logsumexps: Ref,
+    scratch: list[Ref],
 ) -> None:
     piece, group, row = (lax.axis_index(name) for name in ("value_piece", "head_group", "merged_row"))
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
@@ -227,6 +251,7 @@ def _merge(
         load,
         block_counts[row],
         outputs.shape[0],
+        None if rotation is None else functools.partial(hadamard.rotate_output, rotation, scratch),
     )
 
 
@@ -237,10 +262,12 @@ def merge_into(
     load: Callable[[jax.Array], tuple[jax.Array, Ref]],
     count: jax.Array,
     most: int,
+    finish: Callable[[jax.Array], jax.Array] | None = None,
 ) -> None:
     """Merge `count` splits, which is at most `most`, into one piece of `merged`, `[columns, value_width]`.
 
     `load(split)` gives that piece of its output, `[MERGED_WIDTH, columns]`, and where its logsumexps are.
+    `finish` is applied to the merged piece.
     """
     columns = merged.shape[0]
     at_once = min(_MERGED_AT_ONCE, most)
@@ -266,5 +293,5 @@ def merge_into(
     normaliser, logsumexp = tiles.softmax_finish(total, peak)
     output *= tiles.spread(normaliser, output, 1)
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
-    tiles.store_transposed(merged.at[:, values], output)
+    tiles.store_transposed(merged.at[:, values], finish(output) if finish else output)
     pl.when(piece == 0)(lambda: store_uncoalesced(merged_logsumexps, tiles.natural_logsumexps(logsumexp)))

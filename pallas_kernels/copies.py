@@ -167,9 +167,42 @@ def copy_rows(source: Ref, rows: jax.Array, tile: Ref) -> None:
         for down, wanted in zip((0, STRIP_ROWS), map(inline.scalar, inline.words_of(rows)), strict=True):
             remote = _address(start, wanted, shared.row_bytes, byte)
             for across in range(0, shared.row_bytes, 4 * CHUNK_BYTES):
-                _copy_chunk(shared.address(row, byte, down, across), (remote, across), wanted < 0)
+                is_short = across + 4 * CHUNK_BYTES > shared.row_bytes
+                is_in_tile = byte + across < shared.row_bytes if is_short else None
+                _copy_chunk(shared.address(row, byte, down, across), (remote, across), wanted < 0, is_in_tile)
 
     copy(inline.address_of(source), rows, tile)
+
+
+def load_rows(source: Ref, rows: jax.Array, halves: int) -> list[jax.Array]:
+    """As a `Gather`, but to registers, for uint16 rows that are too short for cp.async.
+
+    Each `halves` columns, 1 or 2, give an int32 for each row, with the first of them in its low half.
+    """
+    columns = source.shape[-1]
+    if cards.current().is_interpreted:
+        gathered = jnp.where(rows[:, None] < 0, 0, source[...].reshape(-1, columns)[rows].astype(jnp.int32))
+        if halves == 2:
+            gathered = gathered[:, ::2] | gathered[:, 1::2] << 16
+        return [gathered[:, word] for word in range(columns // halves)]
+
+    word_types = [inline.array_type(rows.shape, jnp.float32, ROWS)] * (columns // halves)
+
+    @plgpu.inline_mgpu(arg_types=([SCALAR] * 2, ROWS), return_type=word_types)
+    def load(_: Any, start: list[Scalar], rows: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+        wanted = list(map(inline.scalar, inline.words_of(rows)))
+        remote = [_address(start, row, 2 * columns, row & 0) for row in wanted]
+        arrays = []
+        for byte in range(0, 2 * columns, 2 * halves):
+            text = f"""{{
+                .reg .pred live; setp.ge.s32 live, $2, 0; mov.b32 $0, 0;
+                @live ld.global.u{16 * halves} $0, [$1+{byte}]; }}"""
+            places = zip(remote, wanted, strict=True)
+            words = [inline.ptx(text, *place, results=1, touches_memory=True)[0] for place in places]
+            arrays.append(inline.from_words(words, rows.shape, jnp.float32, rows.layout))
+        return arrays
+
+    return [lax.bitcast_convert_type(word, jnp.int32) for word in load(inline.address_of(source), rows)]
 
 
 def _address(start: list[Scalar], row: Scalar, row_bytes: int, byte: Scalar) -> Scalar:

@@ -11,13 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import cards, tiles, top_tokens
+from pallas_kernels import cards, tiles, token_scales, top_tokens
 from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits
+from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits, rows_of_page
 from pallas_kernels.copies import ROWS, Ring, Window
 from pallas_kernels.histograms import DIGITS, LOWEST, Histogram
+from pallas_kernels.integer_pages import IntegerPages, Pool, codes_of
 from pallas_kernels.launch import Ref, Unsupported, entry_point, kernel, store_uncoalesced
 from pallas_kernels.tiles import WGMMA
+from pallas_kernels.token_scales import Queries, Scales
 from pallas_kernels.top_tokens import TILE_PAGES, Counted, Scored
 
 _STAGES = 4
@@ -29,7 +31,7 @@ _MOST_SCORES = 2**26  # held at once: 256 MiB
 def select_tokens(
     q: jax.Array,
     head_weights: jax.Array,
-    keys: jax.Array,
+    keys: Pool,
     table: jax.Array,
     visible: jax.Array,
     *,
@@ -41,7 +43,7 @@ def select_tokens(
     Args:
         q: `[rows, tokens, heads, width]`, float32 or bfloat16: 8 to 64 heads in eights, of width 64 or 128.
         head_weights: `[rows, tokens, heads]` float32.
-        keys: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16.
+        keys: `[pages, 1, 64, width]`, float8_e4m3fn or bfloat16, or `IntegerPages`.
         table: `[rows, table_width]` int32 page ids.
         visible: `[rows, tokens]` int32: how many of its row's tokens each query chooses from.
         top_k: How many to choose. Of equal scores, the earlier token wins.
@@ -95,7 +97,7 @@ def select_tokens(
 def _score(
     q: jax.Array,
     head_weights: jax.Array,
-    keys: jax.Array,
+    keys: Pool,
     table: jax.Array,
     table_rows: jax.Array,
     lengths: jax.Array,
@@ -114,6 +116,7 @@ def _score(
         table: Ref,
         table_rows: Ref,
         plan: SplitPlan,
+        rotation: Ref | None,
         scores: Ref,
         histograms: list[Ref],
         *scratch: Ref,
@@ -126,27 +129,43 @@ def _score(
             row = table_rows[split.row]
 
             def locate(step: jax.Array) -> list[Window]:
-                return [Window(keys, (table[row, split.first + step], 0))]
+                return [Window(codes_of(keys), (table[row, split.first + step], 0))]
+
+            def fetch_scales(step: jax.Array) -> Scales:
+                rows = split.live_rows(step, rows_of_page(table[row, split.first + step]))
+                return token_scales.fetch(keys, rows)
 
             ring = Ring([key_tiles], loaded, split.steps, locate)
             ring.start()
             weights = plgpu.load(head_weights.at[split.row], layout=WGMMA.reduce(0), optimized=False)
             weights *= tiles.stage_queries(q.at[split.row], query_tile)
+            if isinstance(keys, IntegerPages):  # the normaliser would not change which tokens score best
+                rotated = Queries.rotated(query_tile, rotation, keys)
             if histogram:
                 histogram.clear()
 
-            @pl.loop(0, split.steps)
-            def _(step: jax.Array) -> None:
+            def multiply(step: jax.Array, scales: Scales) -> jax.Array:
                 ahead = ring.ahead(step)
-                page = tiles.load_converted(ring.wait(step)[0], dtype)
+                (tile,) = ring.wait(step)
+                if isinstance(keys, IntegerPages):
+                    dots = rotated.scores(tile, scales)
+                    ring.release(step, ahead)
+                    return dots
+                page = tiles.load_converted(tile, dtype)
                 ring.release(step, ahead)
-                dots = tiles.product(page, query_tile.transpose((1, 0)))
+                return tiles.product(page, query_tile.transpose((1, 0)))
+
+            def score_page(step: jax.Array, scales: Scales) -> Scales:
+                next_scales = fetch_scales(split.next_step(step))
+                dots = multiply(step, scales)
                 total = (jnp.where(dots < 0, 0.0, dots) * tiles.spread(weights, dots, 1)).sum(axis=1)
                 ranks = top_tokens.sortable(total)
                 store_uncoalesced(scores.at[split.row, split.first + step], ranks)
                 if histogram:
                     histogram.add(tiles.keep_first(ranks, split.live_tokens(step), 0, LOWEST, ROWS), LOWEST)
+                return next_scales
 
+            lax.fori_loop(0, split.steps, score_page, fetch_scales(jnp.int32(0)))
             if histogram:
                 histogram.store(histograms, block)
 
@@ -161,11 +180,11 @@ def _score(
         ),
         scratch_types=(
             tiles.swizzled(q.shape[1:], dtype),
-            tiles.swizzled((_STAGES, *keys.shape[2:]), keys.dtype),
+            tiles.swizzled((_STAGES, *codes_of(keys).shape[2:]), keys.dtype),
             Ring.barriers(1, _STAGES),
             DIGITS[0].shared_type() if counts_first_digit else None,
         ),
         grid=(blocks,),
         grid_names=("split",),
-    )(q, head_weights, keys, table, table_rows, plan)
+    )(q, head_weights, keys, table, table_rows, plan, token_scales.query_rotation(keys))
     return scores, Counted(histograms, plan.first_blocks, plan.block_counts)

@@ -1,7 +1,8 @@
-"""A page of latents in shared memory as a product's left operand, with nothing shuffled between lanes.
+"""A page of latents or integers in shared memory as a product's left operand, with no shuffles between lanes.
 
 `ldmatrix` gives a lane four neighbouring FP8 codes, where the tensor cores want two pairs that lie apart. So
 columns come out permuted within each 16. The queries are permuted to match, and the output's store undoes it.
+Integers come out permuted within each 64, which the matrices that rotate queries and outputs make up for.
 """
 
 import itertools
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -18,9 +20,10 @@ from jaxlib.mlir import ir
 from pallas_kernels import cards, inline
 from pallas_kernels.attention_operands import compute_dtype
 from pallas_kernels.inline import Scalar, SharedTile
+from pallas_kernels.integer_pages import bits_of
 from pallas_kernels.launch import Ref, fence_shared
 from pallas_kernels.tiles import WGMMA
-from pallas_kernels.widening import fp8_pairs
+from pallas_kernels.widening import code_pair, fp8_pairs, widen_codes
 
 # In each 16 columns of 8 rows, a lane's two pairs lie side by side, or 8 columns apart.
 _SIDE_BY_SIDE = plgpu.Layout.TILED(
@@ -52,29 +55,58 @@ def output_layout(page_dtype: Any) -> Any:
     return _ROWS_SIDE_BY_SIDE if _is_permuted(page_dtype) else WGMMA
 
 
+def key_order(bits: int) -> np.ndarray:
+    """Which of 64 columns of integers `keys` gives in each place."""
+    # The axes are 16 bytes, their four words, a word's halves, and a half's codes.
+    return _in_order(np.arange(64).reshape(-1, 4, 2, 16 // bits).transpose(0, 3, 1, 2))
+
+
+def value_order(bits: int) -> np.ndarray:
+    """The same for `values`."""
+    # The axes are 16 bytes, their eight halves of words, and a half's codes.
+    return _in_order(np.arange(64).reshape(-1, 8, 16 // bits).transpose(0, 2, 1))
+
+
+def _in_order(columns: np.ndarray) -> np.ndarray:
+    return np.arange(columns.size) if cards.current().is_interpreted else columns.ravel()
+
+
+def _holds_integers(page: Ref) -> bool:
+    return jnp.issubdtype(page.dtype, jnp.integer)
+
+
+def _interpreted(page: Ref, left: int, count: int, dtype: Any) -> jax.Array:
+    if _holds_integers(page):
+        return widen_codes(page[...], dtype)[:, left : left + count]
+    return page[:, pl.ds(left, count)].astype(dtype)
+
+
 def keys(page: Ref, left: int, count: int) -> jax.Array:
-    """`count` columns from `left` on, `[64, count]`."""
+    """`count` columns from `left` on, `[64, count]`. Integers are as `code_pair` gives them."""
+    dtype, bits = compute_dtype(page), bits_of(page.dtype)
     if cards.current().is_interpreted:
-        return page[:, pl.ds(left, count)].astype(compute_dtype(page))
-    size = page.dtype.itemsize
+        return _interpreted(page, left, count, dtype)
+
+    def pairs_in(word: ir.Value) -> list[ir.Value]:
+        if _holds_integers(page):
+            return [code_pair(word, bits, index, dtype) for index in range(16 // bits)]
+        return [word] if bits == 16 else fp8_pairs(word)
 
     def load(shared: SharedTile, warp: Scalar, lane: Scalar) -> Iterator[ir.Value]:
         # A warp takes 32 bytes of its 16 tokens at a time.
-        for across in range(left * size, (left + count) * size, 32):
+        for across in range(left * bits // 8, (left + count) * bits // 8, 32):
             words = _load_matrices(shared.address(warp * 16 + (lane & 15), lane & 16, 0, across))
-            if size == 2:
-                yield from words
-                continue
-            for upper, lower in itertools.batched(map(fp8_pairs, words), 2):
-                yield from (upper[0], lower[0], upper[1], lower[1])
+            for upper, lower in itertools.batched(map(pairs_in, words), 2):
+                yield from itertools.chain(*zip(upper, lower, strict=True))
 
-    return _loaded(load, page, (page.shape[0], count))
+    return _loaded(load, page, (page.shape[0], count), dtype)
 
 
 def values(page: Ref, left: int, count: int) -> jax.Array:
-    """The transpose of those, `[count, 64]`."""
+    """The transpose of those, `[count, 64]`. Integers become bfloat16, as their weights are."""
+    dtype, bits = jnp.bfloat16 if _holds_integers(page) else compute_dtype(page), bits_of(page.dtype)
     if cards.current().is_interpreted:
-        return keys(page, left, count).T
+        return _interpreted(page, left, count, dtype).T
 
     def load_bf16(shared: SharedTile, warp: Scalar, lane: Scalar) -> Iterator[ir.Value]:
         # A warp takes its 16 columns of 16 tokens at a time.
@@ -82,18 +114,27 @@ def values(page: Ref, left: int, count: int) -> jax.Array:
         for first, down in itertools.product(range(left, left + count, 64), range(0, 64, 16)):
             yield from _load_matrices(shared.address(token, byte, down, 2 * first), ".trans")
 
-    def load_fp8(shared: SharedTile, warp: Scalar, lane: Scalar) -> Iterator[ir.Value]:
+    def load_bytes(shared: SharedTile, warp: Scalar, lane: Scalar) -> Iterator[ir.Value]:
         # Here it is 32 tokens, and a word has two columns of two tokens.
         for first, down in itertools.product(range(left, left + count, 64), (0, 32)):
             for word in _load_matrices(shared.address(lane, warp * 16, down, first), ".trans"):
-                yield from fp8_pairs(word, (0, 2, 1, 3))
+                yield from integer_pairs(word) if _holds_integers(page) else fp8_pairs(word, (0, 2, 1, 3))
 
-    return _loaded(load_bf16 if page.dtype == jnp.bfloat16 else load_fp8, page, (count, page.shape[0]))
+    def load_nibbles(shared: SharedTile, warp: Scalar, lane: Scalar) -> Iterator[ir.Value]:
+        # A word has four columns of two tokens, so two warps load the same and each takes two columns.
+        for first, down in itertools.product(range(left, left + count, 64), (0, 32)):
+            for word in _load_matrices(shared.address(lane, (warp >> 1) * 16, down, first // 2), ".trans"):
+                yield from integer_pairs(inline.scalar(word) >> (warp & 1) * 8)
+
+    def integer_pairs(word: Any) -> list[ir.Value]:
+        return [code_pair(word, bits, index, dtype) for index in range(2)]
+
+    return _loaded({16: load_bf16, 8: load_bytes, 4: load_nibbles}[bits], page, (count, page.shape[0]), dtype)
 
 
-def _loaded(load: Callable[..., Iterator[ir.Value]], page: Ref, shape: tuple[int, int]) -> jax.Array:
-    dtype = compute_dtype(page)
-
+def _loaded(
+    load: Callable[..., Iterator[ir.Value]], page: Ref, shape: tuple[int, int], dtype: Any
+) -> jax.Array:
     @plgpu.inline_mgpu(arg_types=(inline.swizzled_type(page),), return_type=inline.array_type(shape, dtype))
     def run(_: Any, memory: ir.Value) -> mgpu.FragmentedArray:
         words = load(SharedTile(memory), inline.thread() >> 5, inline.thread() & 31)

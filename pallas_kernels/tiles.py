@@ -77,6 +77,11 @@ def store_transposed(destination: Ref, tile: jax.Array) -> None:
     launch.store_uncoalesced(destination.transpose((1, 0)), for_transposing(tile))
 
 
+def store_weights(weight_tile: Ref, weights: jax.Array) -> None:
+    """Round a page's `[64, columns]` softmax weights into shared memory, as `[columns, 64]`."""
+    weight_tile.transpose((1, 0))[...] = for_transposing(weights.astype(weight_tile.dtype))
+
+
 def cut(tile: jax.Array, count: int) -> list[jax.Array]:
     """Into so many bands of rows. Mosaic has no `jnp.split`."""
     rows = len(tile) // count

@@ -1,5 +1,6 @@
 """Codes of 8 and 4 bits as 16-bit floats, exactly, in registers and on every card."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -19,6 +20,9 @@ WGMMA = plgpu.Layout.WGMMA
 
 # Nibbles come out multiplied by this. Bfloat16 has no factor large enough to make them whole in one step.
 NIBBLE_UNIT = 2.0**-6
+
+CODE_UNIT = 2.0**-9  # the same for a cache's codes, which may become float16
+MIDDLE_NIBBLE = 8  # is taken from a cache's 4-bit codes, so that their products do not all share a sign
 
 _AND_XOR = 0x6A  # the table with which lop3 gives (a & b) ^ c
 
@@ -68,12 +72,12 @@ def widen_nibbles(tile: Ref, is_e2m1: bool) -> jax.Array:
     if cards.current().is_interpreted:
         codes = tile[...]
         if is_packed:
-            codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(shape).astype(jnp.uint4)
+            codes = _nibbles(codes).astype(jnp.uint4)
         values = lax.bitcast_convert_type(codes, jnp.float4_e2m1fn if is_e2m1 else jnp.int4)
         return deinterleave(values.astype(jnp.bfloat16) * NIBBLE_UNIT)
 
     layout = plgpu.Layout.MMA_LHS(tile.dtype)  # the four lanes of a row have four words in turn
-    text_of = _e2m1_pair if is_e2m1 else _int4_pair
+    text_of = _e2m1_pair if is_e2m1 else functools.partial(_integer_pair, 4, True, jnp.bfloat16, NIBBLE_UNIT)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=inline.array_type(shape, jnp.bfloat16))
     def widen(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -88,24 +92,43 @@ def widen_nibbles(tile: Ref, is_e2m1: bool) -> jax.Array:
     return widen(plgpu.load(tile, layout=layout))
 
 
-def _int4_pair(nibble: int) -> str:
-    """A bfloat16 whose high byte is 0 counts units of 2^-133 in its low byte, so two nibbles share a shift.
+def code_pair(word: ir.Value, bits: int, index: int, dtype: Any) -> ir.Value:
+    """Inside `inline_mgpu`: a cache's code at `index` in each half of a word, as a pair of `CODE_UNIT`s."""
+    return inline.ptx(_integer_pair(bits, bits == 8, dtype, CODE_UNIT, index), word, results=1)[0]
 
-    With its top bit flipped, a nibble is its value plus 8.
+
+def widen_codes(codes: jax.Array, dtype: Any) -> jax.Array:
+    """For the interpreter: the values that `code_pair` gives, in the columns' own order."""
+    if codes.dtype == jnp.uint8:
+        codes = _nibbles(codes).astype(jnp.int8) - MIDDLE_NIBBLE
+    return codes.astype(dtype) * CODE_UNIT
+
+
+def _nibbles(packed: jax.Array) -> jax.Array:
+    return jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+
+
+def _integer_pair(bits: int, is_signed: bool, dtype: Any, unit: float, index: int) -> str:
+    """A 16-bit float whose high byte is 0 counts its least steps in its low byte, so nibbles share a shift.
+
+    With its top bit flipped, a signed code is its value plus half the range. Every code loses that half.
     """
-    place = 4 * (nibble % 2)
+    shift, place = divmod(bits * index, 8)
+    half = 1 << bits - 1
+    mask, flipped = (0x10001 * each << place for each in (2 * half - 1, half if is_signed else 0))
+    step = float(jnp.finfo(dtype).smallest_normal) * float(jnp.finfo(dtype).eps)
     return f"""{{
         .reg .b32 bits, factor, bias;
-        shr.u32 bits, $1, {8 * (nibble // 2)};
-        lop3.b32 bits, bits, {0x000F000F << place}, {0x00080008 << place}, {_AND_XOR};
-        mov.b32 factor, {_twice(2.0 ** (133 - place) * NIBBLE_UNIT)};
-        mov.b32 bias, {_twice(-8 * NIBBLE_UNIT)};
-        fma.rn.bf16x2 $0, bits, factor, bias; }}"""
+        shr.u32 bits, $1, {8 * shift};
+        lop3.b32 bits, bits, {mask}, {flipped}, {_AND_XOR};
+        mov.b32 factor, {_twice(unit / step / 2**place, dtype)};
+        mov.b32 bias, {_twice(-half * unit, dtype)};
+        fma.rn.{"bf16x2" if dtype == jnp.bfloat16 else "f16x2"} $0, bits, factor, bias; }}"""
 
 
-def _twice(value: float) -> str:
-    """As a pair of bfloat16."""
-    return hex(int(np.array(value, jnp.bfloat16).view(np.uint16)) * 0x10001)
+def _twice(value: float, dtype: Any = jnp.bfloat16) -> str:
+    """As a pair of 16-bit floats."""
+    return hex(int(np.array(value, dtype).view(np.uint16)) * 0x10001)
 
 
 def _e2m1_pair(nibble: int) -> str:

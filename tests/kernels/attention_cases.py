@@ -109,12 +109,12 @@ def indices(*values):
     return np.array(values, np.int32)
 
 
-def assert_matches(actual, expected, page_dtype):
+def assert_matches(actual, expected, page_dtype, roundings=2):
     """Zeros must be exact, and NaN must appear exactly where it is expected."""
     actual = np.asarray(actual)
     assert (actual.dtype, actual.shape) == (np.float32, expected.shape)
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
     error = np.nan_to_num(np.abs(actual - expected)).max(axis=-1)
-    allowed = TOLERANCE[page_dtype] * np.nan_to_num(np.abs(expected)).max(axis=-1)
+    allowed = TOLERANCE[page_dtype] * roundings / 2 * np.nan_to_num(np.abs(expected)).max(axis=-1)
     worst = np.unravel_index(np.argmax(error - allowed), error.shape)
     assert error[worst] <= allowed[worst], f"query {worst} is off by {error[worst]}, over {allowed[worst]}"

@@ -13,15 +13,22 @@ from mkd.backends import xla
 from mkd.backends.attention import ROW_TILE, attend_by_token, by_device, with_heads_joined
 from mkd.backends.backend import Declined
 from mkd.backends.pallas.declining import launch
+from mkd.backends.pallas.expanded import attend_widened
+from mkd.config import DECODE_CHUNK
 from mkd.errors import warn_once
 from mkd.formats import KvFormat, Pages, Rows
-from mkd.formats.kv import BF16_KV, FP8_KV
+from mkd.formats.kv import BF16_KV, FP8_KV, INT4_KV, INT8_KV
+from pallas_kernels.attention_splits import MOST_COLUMNS
 from pallas_kernels.indexer import select_tokens
+from pallas_kernels.integer_pages import Pool
+
+_FLOATS, _INTEGERS = (BF16_KV, FP8_KV), (INT8_KV, INT4_KV)
 
 
 def page_layout(name: str, format: KvFormat) -> tuple[Any, bool]:
-    # Each page is the left operand of a wgmma, which sums over its last axis.
-    return jnp.float8_e4m3fn if format == FP8_KV else format.arrays["codes"].dtype, name == "values"
+    # Each page is the left operand of a wgmma, which sums over its last axis. Integers are transposed there.
+    is_transposed = name == "values" and format not in _INTEGERS
+    return jnp.float8_e4m3fn if format == FP8_KV else format.arrays["codes"].dtype, is_transposed
 
 
 def select(
@@ -29,7 +36,7 @@ def select(
 ) -> tuple[Array, Array]:
     # The keys' scale is positive, so it does not change which tokens score best.
     try:
-        return select_tokens(q, head_weights, _codes(keys), table, visible, top_k=top_k, interpret=interpret)
+        return select_tokens(q, head_weights, pool_of(keys), table, visible, top_k=top_k, interpret=interpret)
     except kernels.Unsupported as error:
         warn_once(f"selecting tokens in plain JAX, which is much slower, because {error}")
         return xla.select(q, head_weights, keys, table, visible, top_k)
@@ -41,9 +48,11 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float,
         return _centred_chunks(q, keys, values, rows, scale, interpret)
     if has_chunks and rows.logsumexp:
         raise Declined("it gives no logsumexp for a chunk of several tokens")
+    if has_chunks and isinstance(values, Pages) and not _suit_prefill_kernel(keys, values):
+        return _other_chunks(q, keys, values, rows, scale, interpret)
     options: dict[str, Any] = {"scale": scale * keys.scale, "interpret": interpret}
     if isinstance(values, int):
-        result = _latent_attention(q, _codes(keys), rows, value_width=values, **options)
+        result = _latent_attention(q, pool_of(keys), rows, value_width=values, **options)
         value_scale = keys.scale
     else:
         result = _grouped_attention(q, keys, values, rows, **options)
@@ -66,8 +75,21 @@ def _centred_chunks(
     return result
 
 
+def _suit_prefill_kernel(keys: Pages, values: Pages) -> bool:
+    key_pool, value_pool = pool_of(keys), pool_of(values)
+    return not isinstance(key_pool, kernels.IntegerPages) and key_pool.dtype == value_pool.dtype
+
+
+def _other_chunks(q: Array, keys: Pages, values: Pages, rows: Rows, scale: float, interpret: bool) -> Array:
+    """Only the decode kernel reads integers, or two formats. Many queries are worth a wide copy instead."""
+    _, chunk, heads, _ = q.shape
+    if chunk > DECODE_CHUNK or heads > MOST_COLUMNS * keys.data.shape[1]:
+        return attend_widened(q, keys, values, rows, scale, interpret=interpret)
+    return attend_by_token(functools.partial(attend, interpret=interpret), q, keys, values, rows, scale)
+
+
 def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **options: Any) -> Any:
-    cached = _codes(keys), _codes(values)
+    cached = pool_of(keys), pool_of(values)
     options["windows"] = rows.windows
     if q.shape[1] > 1:
         return launch(kernels.prefill_attention, q, *cached, rows.pages, rows.starts, rows.counts, **options)
@@ -78,7 +100,7 @@ def _grouped_attention(q: Array, keys: Pages, values: Pages, rows: Rows, **optio
     return _by_query(kernels.paged_attention, q, *operands, with_log_totals=rows.logsumexp, **options)
 
 
-def _latent_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> Any:
+def _latent_attention(q: Array, latents: Pool, rows: Rows, **options: Any) -> Any:
     if rows.windows is not None:
         raise Declined("its latent kernels take no window")
     if rows.selected and rows.has_selected_all is not None and q.shape[1] > 1 and not rows.logsumexp:
@@ -97,7 +119,7 @@ def _latent_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> A
     return jax.tree.map(with_heads_joined, results)
 
 
-def _partly_dense_attention(q: Array, latents: Array, rows: Rows, **options: Any) -> Array:
+def _partly_dense_attention(q: Array, latents: Pool, rows: Rows, **options: Any) -> Array:
     """Queries that selected all they can see share whole pages. Only the others gather their tokens."""
     assert rows.selected and rows.has_selected_all is not None
     is_dense = rows.has_selected_all
@@ -118,7 +140,10 @@ def _lengths(rows: Rows) -> Array:
     return jnp.where(rows.counts > 0, rows.starts + 1, 0)
 
 
-def _codes(pages: Pages) -> Array:
-    if pages.format.stored_as not in (BF16_KV, FP8_KV):
+def pool_of(pages: Pages) -> Pool:
+    """As the kernels take them."""
+    if pages.format.stored_as in _INTEGERS:
+        return kernels.IntegerPages(pages.data, pages.arrays["scales"])
+    if pages.format.stored_as not in _FLOATS:
         raise Declined(f"it has no {pages.format} kernels")
     return pages.data
