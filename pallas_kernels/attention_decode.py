@@ -98,6 +98,7 @@ def paged_attention(
     wave = max(card.multiprocessors * blocks // kv_heads, 1)
     scratch_types = (
         tiles.swizzled((columns, head_dim), operands.compute_dtype(keys)),
+        token_scales.sums_type(keys, columns),
         *(tiles.swizzled((stages, *pool.shape[2:]), pool.dtype) for pool in pools),
         token_scales.weights_type(values, columns, head_dim),
         Ring.barriers(2, stages),
@@ -149,6 +150,7 @@ def _attend_to_split(
     centre: tuple[Ref, ...],
     rotation: Ref | None,
     query_tile: Ref,
+    query_sums: Ref | None,
     key_tiles: Ref,
     value_tiles: Ref,
     weight_tile: Ref,
@@ -170,7 +172,7 @@ def _attend_to_split(
     first_scales = fetch_scales(jnp.int32(0))
     factor = tiles.stage_queries(queries, query_tile) * (scale * operands.LOG2_E)
     if isinstance(keys, IntegerPages):
-        rotated = Queries.rotated(query_tile, rotation, keys)
+        rotated = Queries.rotated(query_tile, query_sums, rotation, keys)
         factor *= rotated.normaliser
 
     def score(step: jax.Array, key_tile: Ref, scales: Scales) -> jax.Array:
@@ -193,7 +195,8 @@ def _attend_to_split(
 
         softmax, weights, rescale = softmax.add_page(score(step, key_tile, key_scales), factor, live, expired)
         if isinstance(values, IntegerPages):
-            output = output.add_page(value_tile, value_scales, weights, rescale, weight_tile)
+            output = output.weigh(weights, rescale, value_scales, weight_tile)
+            output = output.add_codes(value_tile, rescale, weight_tile)
             ring.release(step, ahead)
             return output, softmax, next_scales
         tiles.store_weights(weight_tile, weights)

@@ -63,7 +63,7 @@ def _check_head_dim(head_dim: int) -> None:
 
 def _check_keys_and_values(q: jax.Array, keys: Pool, values: Pool, value_dim: int) -> None:
     heads, head_dim = q.shape[-2:]
-    _check_pages("keys", keys, head_dim)
+    check_pages("keys", keys, head_dim)
     transposed = (*keys.shape[:2], value_dim, PAGE_TOKENS)
     if isinstance(values, IntegerPages):
         if values.shape != keys.shape:
@@ -81,7 +81,7 @@ def check_latent_pages(q: jax.Array, pages: Pool, value_width: int) -> None:
         raise Unsupported(f"the latent width must be a multiple of 64 from 128 to 576, got {width}")
     if value_width not in (64, 128, 256, 512) or value_width > width:
         raise Unsupported(f"value_width must be 64, 128, 256 or 512 and at most {width}, got {value_width}")
-    _check_pages("pages", pages, width)
+    check_pages("pages", pages, width)
     if pages.shape[1] != 1:
         raise Unsupported(f"latent pages must have one key/value head, got {pages.shape[1]}")
 
@@ -92,12 +92,12 @@ def check_index_keys(q: jax.Array, keys: Pool) -> None:
         raise Unsupported(
             f"an indexer needs 8 to 64 heads in eights, of width 64 or 128, got {heads} of {width}"
         )
-    _check_pages("keys", keys, width)
+    check_pages("keys", keys, width)
     if keys.shape[1] != 1:
         raise Unsupported(f"an indexer's keys must have one head, got {keys.shape[1]}")
 
 
-def _check_pages(name: str, pages: Pool, width: int) -> None:
+def check_pages(name: str, pages: Pool, width: int) -> None:
     if pages.shape[2:] != (PAGE_TOKENS, width) or 0 in pages.shape:
         raise Unsupported(f"{name} must have shape [pages, heads, {PAGE_TOKENS}, {width}], got {pages.shape}")
     _check_format(name, pages)

@@ -121,7 +121,7 @@ def _score(
         histograms: list[Ref],
         *scratch: Ref,
     ) -> None:
-        query_tile, key_tiles, loaded, counts = scratch
+        query_tile, query_sums, key_tiles, loaded, counts = scratch
         histogram = Histogram(DIGITS[0], counts) if counts_first_digit else None
         block = lax.axis_index("split")
 
@@ -140,7 +140,7 @@ def _score(
             weights = plgpu.load(head_weights.at[split.row], layout=WGMMA.reduce(0), optimized=False)
             weights *= tiles.stage_queries(q.at[split.row], query_tile)
             if isinstance(keys, IntegerPages):  # the normaliser would not change which tokens score best
-                rotated = Queries.rotated(query_tile, rotation, keys)
+                rotated = Queries.rotated(query_tile, query_sums, rotation, keys)
             if histogram:
                 histogram.clear()
 
@@ -180,6 +180,7 @@ def _score(
         ),
         scratch_types=(
             tiles.swizzled(q.shape[1:], dtype),
+            token_scales.sums_type(keys, q.shape[1]),
             tiles.swizzled((_STAGES, *codes_of(keys).shape[2:]), keys.dtype),
             Ring.barriers(1, _STAGES),
             DIGITS[0].shared_type() if counts_first_digit else None,

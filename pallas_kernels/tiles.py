@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import cards, inline, launch
 from pallas_kernels.attention_operands import LOG2_E, PAGE_TOKENS, power_of_two_below
@@ -20,6 +22,8 @@ NO_LOGIT = -1e30
 
 # Weights peak at 2^14 instead of 1, so that in float16 the small ones of a long row do not round to zero.
 _WEIGHT_EXPONENT = 14.0
+
+_LANES_IN_A_COLUMN = 32  # of a tile of 64 rows
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -50,6 +54,29 @@ def indices(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array
 def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
     """Broadcast `vector` so that it runs along `axis` of the tile `like`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), WGMMA)
+
+
+def lane_sums(tile: jax.Array) -> jax.Array:
+    """Float32 `[64, columns]` summed over each lane's own two rows, which takes half the registers.
+
+    The `[columns]` result differs from lane to lane. It may be scaled and added to, and then `sum_of_lanes`
+    completes the sum.
+    """
+    if cards.current().is_interpreted:
+        return tile.sum(axis=0) / _LANES_IN_A_COLUMN
+    layout = WGMMA.reduce(0)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=inline.array_type(tile.shape[1:], tile.dtype, layout))
+    def add_rows(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        sums = [arith.addf(*rows) for rows in array.registers.reshape(-1, 2)]
+        return inline.from_words(sums, tile.shape[1:], tile.dtype, layout.to_mgpu())
+
+    return add_rows(tile)
+
+
+def sum_of_lanes(sums: jax.Array) -> jax.Array:
+    both_rows = spread(sums, filled((2 * _LANES_IN_A_COLUMN, len(sums)), 0), 1)
+    return both_rows.sum(axis=0) / 2
 
 
 def keep_first(tile: jax.Array, live: jax.Array, axis: int, fill: float, layout: Any = WGMMA) -> jax.Array:

@@ -12,17 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hadamard, latent_tiles, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS, compute_dtype
 from pallas_kernels.copies import load_rows
 from pallas_kernels.integer_pages import SPAN, IntegerPages, Pool
-from pallas_kernels.launch import Ref, fence_shared
+from pallas_kernels.launch import Ref, fence_shared, store_uncoalesced
 from pallas_kernels.widening import CODE_UNIT, MIDDLE_NIBBLE
 
 # A word for each span of each of 64 tokens: a scale in its low half, and any offset in its high half. They
 # are fetched a step ahead and unpacked only then, so that nothing waits for them. Float pages have none.
 Scales = list[jax.Array]
+
+_LEAST_NORMAL = 2.0**-126
 
 
 def query_rotation(keys: Pool) -> jax.Array | None:
@@ -39,11 +42,17 @@ def output_rotation(values: Pool) -> jax.Array | None:
     return hadamard.signs(np.arange(hadamard.SIDE), latent_tiles.value_order(values.bits), jnp.bfloat16)
 
 
+def sums_type(keys: Pool, queries: int) -> Any:
+    """Shared memory for `Queries.sums`, if they are needed."""
+    has_offsets = isinstance(keys, IntegerPages) and keys.has_offsets
+    return plgpu.SMEM((pl.cdiv(keys.shape[3], SPAN), queries), jnp.float32) if has_offsets else None
+
+
 def weights_type(values: Pool, queries: int, width: int) -> Any:
     """Shared memory for a page's weights. Times a scale, they might lie outside float16's range."""
     if not isinstance(values, IntegerPages):
         return tiles.swizzled((queries, PAGE_TOKENS), compute_dtype(values))
-    return tiles.swizzled((pl.cdiv(width, SPAN), queries, PAGE_TOKENS), jnp.bfloat16)
+    return tiles.swizzled((queries, pl.cdiv(width, SPAN) * PAGE_TOKENS), jnp.bfloat16)
 
 
 def fetch(pool: Any, rows: jax.Array) -> Scales:
@@ -53,40 +62,55 @@ def fetch(pool: Any, rows: jax.Array) -> Scales:
     return load_rows(pool.scales, rows, 2 if pool.has_offsets else 1)
 
 
-def _unpacked(word: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """What multiplies a widened code, and for 4 bits what is then added, along the rows of `like`."""
+def _now(value: jax.Array) -> jax.Array:
+    """Or the compiler would work it out elsewhere, and hold what that takes until the registers spill."""
+    return lax.optimization_barrier(value)
+
+
+def _unpacked(word: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What multiplies a widened code, and for 4 bits what is then added."""
     scale, offset = (lax.bitcast_convert_type(bits, jnp.float32) for bits in (word << 16, word & -(2**16)))
-    return tiles.spread(scale * (1 / CODE_UNIT), like, 0), tiles.spread(
-        offset + MIDDLE_NIBBLE * scale, like, 0
-    )
+    return scale * (1 / CODE_UNIT), offset + MIDDLE_NIBBLE * scale
+
+
+def _in_steps(scale: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scale, and the offset as a multiple of it. A scale of 0 becomes one too small to matter."""
+    least = jnp.abs(offset) * 2.0**-24
+    scale = jnp.where(scale < least, least, scale)
+    return scale, jnp.where(scale >= _LEAST_NORMAL, offset / scale, 0.0)
 
 
 class Queries(NamedTuple):
     """Rotated, in shared memory. Their scores are yet to be multiplied by `normaliser`."""
 
     tile: Ref
-    sums: list[jax.Array]  # of each span's columns, if the keys have offsets
+    sums: Ref | None  # [spans, queries]: of each span's columns, which the keys' offsets multiply
     normaliser: float
 
     @classmethod
-    def rotated(cls, tile: Ref, rotation: Ref, keys: IntegerPages) -> "Queries":
+    def rotated(cls, tile: Ref, sums: Ref | None, rotation: Ref, keys: IntegerPages) -> "Queries":
         """From those that `tiles.stage_queries` left in `tile`."""
         bands = hadamard.rotate_queries(tile, rotation, keys.rotated_together)
-        spans = itertools.batched(bands, SPAN // hadamard.SIDE) if keys.has_offsets else ()
-        sums = [sum(span[1:], start=span[0]).sum(axis=0) for span in spans]
+        if sums is not None:
+            for span, (first, *others) in enumerate(itertools.batched(bands, SPAN // hadamard.SIDE)):
+                store_uncoalesced(sums.at[span], sum(others, start=first).sum(axis=0))
         return cls(tile, sums, keys.rotated_together**-0.5)
 
     def scores(self, page: Ref, scales: Scales) -> jax.Array:
         """`[64, queries]`."""
         columns, width = self.tile.shape
         total = tiles.filled((PAGE_TOKENS, columns), 0)
+        # Or the compiler would hoist a descriptor per 16 columns out of the loop over pages, and spill them.
+        first = lax.optimization_barrier(jnp.int32(0))
         for span, word in enumerate(scales):
             left, count = span * SPAN, min(SPAN, width - span * SPAN)
-            right = self.tile.at[:, pl.ds(left, count)].transpose((1, 0))
-            scale, offset = _unpacked(word, total)
+            right = self.tile.at[:, pl.ds(first * SPAN + left, count)].transpose((1, 0))
+            scale, offset = (tiles.spread(one, total, 0) for one in _unpacked(word))
             total += tiles.product(latent_tiles.keys(page, left, count), right) * scale
-            if self.sums:
-                total += offset * tiles.spread(self.sums[span], total, 1)
+            if self.sums is not None:
+                sums = plgpu.load(self.sums.at[span], layout=tiles.WGMMA.reduce(0), optimized=False)
+                total += offset * tiles.spread(sums, total, 1)
+            total = _now(total)
         return total
 
 
@@ -94,36 +118,46 @@ class Mixed(NamedTuple):
     """The weighted sum of the values so far, span by span."""
 
     products: list[jax.Array]  # [columns of the span, queries]
-    offsets: list[jax.Array]  # [64, queries], if there are any. Summing over tokens waits until the end.
+    offsets: list[jax.Array]  # as `tiles.lane_sums` gives them, if there are any
 
     @classmethod
     def empty(cls, values: IntegerPages, queries: int, width: int) -> "Mixed":
         spans = pl.cdiv(width, SPAN)
-        offsets = [tiles.filled((PAGE_TOKENS, queries), 0)] * spans if values.has_offsets else []
+        offsets = [tiles.filled((queries,), 0, tiles.WGMMA.reduce(0))] * spans if values.has_offsets else []
         return cls([tiles.filled((min(width, SPAN), queries), 0)] * spans, offsets)
 
-    def add_page(
-        self, page: Ref, scales: Scales, weights: jax.Array, rescale: jax.Array, weight_tiles: Ref
-    ) -> "Mixed":
-        """`weights` and `rescale` are the softmax's. Each span has a tile of weights times its scales."""
-        products, offsets = [], []
+    def weigh(self, weights: jax.Array, rescale: jax.Array, scales: Scales, weight_tile: Ref) -> "Mixed":
+        """Store a page's softmax weights times each span's scales, and add its offsets."""
+        scaled, offsets = [], []
         for span in range(len(self.products)):
-            scale, offset = _unpacked(scales[span], weights)
-            tiles.store_weights(weight_tiles.at[span], weights * scale)
+            scale, offset = _unpacked(_now(scales[span]))
             if self.offsets:
-                offsets.append(self.offsets[span] * tiles.spread(rescale, weights, 1) + weights * offset)
+                scale, offset = _in_steps(scale, offset)
+            scaled.append(_now((weights * tiles.spread(scale, weights, 0)).astype(weight_tile.dtype)))
+            if self.offsets:
+                # With the weights as they were rounded. Otherwise a rounding's error would be alike in every
+                # column of a lopsided span, and the rotation would gather it all in one.
+                more = scaled[span].astype(jnp.float32) * tiles.spread(offset, weights, 0)
+                offsets.append(_now(self.offsets[span] * rescale + tiles.lane_sums(more)))
+        tiles.store_weights(weight_tile, jnp.concatenate(scaled))
         fence_shared()
+        return Mixed(self.products, offsets)
+
+    def add_codes(self, page: Ref, rescale: jax.Array, weight_tile: Ref) -> "Mixed":
+        """After `weigh`."""
+        products = []
         for span, so_far in enumerate(self.products):
             codes = latent_tiles.values(page, span * SPAN, len(so_far))
-            more = tiles.product(codes, weight_tiles.at[span].transpose((1, 0)))
-            products.append(so_far * tiles.spread(rescale, so_far, 1) + more)
-        return Mixed(products, offsets)
+            weights = weight_tile.at[:, pl.ds(span * PAGE_TOKENS, PAGE_TOKENS)]
+            more = tiles.product(codes, weights.transpose((1, 0)))
+            products.append(_now(so_far * tiles.spread(rescale, so_far, 1) + more))
+        return Mixed(products, self.offsets)
 
     def total(self, values: IntegerPages) -> jax.Array:
         """`[width, queries]`, rotated back but for the product with `output_rotation`."""
         bands = []
         for span, product in enumerate(self.products):
             if self.offsets:
-                product += tiles.spread(self.offsets[span].sum(axis=0), product, 1)
+                product += tiles.spread(tiles.sum_of_lanes(self.offsets[span]), product, 1)
             bands += tiles.cut(product * values.rotated_together**-0.5, len(product) // hadamard.SIDE)
         return jnp.concatenate(hadamard.across_bands(bands, values.rotated_together))

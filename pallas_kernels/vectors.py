@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import cards, inline
 from pallas_kernels.launch import Ref
 
 _LANES = 32
@@ -46,6 +48,25 @@ def load_wide(vector: Ref) -> jax.Array:
 
 def indices(length: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=layout(length))
+
+
+def exchanged(vector: jax.Array, distance: int) -> jax.Array:
+    """Float32 `vector[index ^ distance]`, for a power of two. The length is a multiple of 32."""
+    if cards.current().is_interpreted:
+        return vector.reshape(-1, 2, distance)[:, ::-1].ravel()
+    held = layout(len(vector))
+
+    @plgpu.inline_mgpu(arg_types=(held,), return_type=inline.array_type(vector.shape, vector.dtype, held))
+    def exchange(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        words = inline.words_of(array)
+        if distance >= _LANES:
+            words = [words[index ^ distance // _LANES] for index in range(len(words))]
+        else:
+            text = f"shfl.sync.bfly.b32 $0, $1, {distance}, {_LANES - 1}, -1;"
+            words = [inline.ptx(text, word, results=1, touches_memory=True)[0] for word in words]
+        return inline.from_words(words, vector.shape, vector.dtype, array.layout)
+
+    return exchange(vector)
 
 
 def filled(length: int, value: float, dtype: Any) -> jax.Array:

@@ -1,6 +1,6 @@
 """A compiled kernel and its launches. Blocks run in turn, and each warp runs alone until it must wait."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,9 +25,14 @@ class Kernel:
         self.first_registers = {name: by_type[type] for name, type in program.registers.items()}
         self.first_registers |= {name: np.full(LANES, value, np.uint64) for name, value in symbols.items()}
 
-    def run(self, inputs: Sequence[np.ndarray], output_bytes: Sequence[int]) -> list[np.ndarray]:
+    def run(
+        self,
+        inputs: Sequence[np.ndarray],
+        output_bytes: Sequence[int],
+        aliases: Mapping[int, int] | None = None,
+    ) -> list[np.ndarray]:
         """Inputs and outputs are flat arrays of bytes."""
-        memory = GlobalMemory(inputs, output_bytes)
+        memory = GlobalMemory(inputs, output_bytes, aliases or {})
         with np.errstate(all="ignore"):
             for number, place in enumerate(np.ndindex(self.launch.grid)):
                 shared = SharedMemory(self.launch.shared_bytes, self.launch.threads // LANES)

@@ -4,7 +4,7 @@ What no one has written holds 0xFF, which is NaN in every float type.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -43,10 +43,19 @@ def _check_alignment(addresses: np.ndarray, size: int) -> None:
 class GlobalMemory:
     """Blocks run in no order, so inputs are only read, and each byte of an output belongs to one block."""
 
-    def __init__(self, inputs: Sequence[np.ndarray], output_bytes: Sequence[int]) -> None:
+    def __init__(
+        self, inputs: Sequence[np.ndarray], output_bytes: Sequence[int], aliases: Mapping[int, int]
+    ) -> None:
+        """`aliases` gives the output of each input that is updated in place."""
         self.outputs = [np.full(size, UNWRITTEN, np.uint8) for size in output_bytes]
         self.buffers = [*inputs, *self.outputs]
         self.owners = [None] * len(inputs) + [np.full(size, _NOBODY, np.int32) for size in output_bytes]
+        for source, output in aliases.items():
+            self.outputs[output][:] = inputs[source]
+            self.buffers[source], self.owners[source] = (
+                self.outputs[output],
+                self.owners[len(inputs) + output],
+            )
 
     def load(self, block: int, addresses: np.ndarray, size: int) -> np.ndarray:
         """`[addresses, size]` bytes."""

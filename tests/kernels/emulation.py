@@ -23,7 +23,7 @@ from jax._src.pallas import mpmd
 
 from mkd.backends import pallas
 from mkd.bench.launches.target import TARGETS, lowering_for
-from tests.emulator import Kernel, KernelFault, NotEmulated
+from tests.emulator import Kernel, KernelFault
 from tests.kernels.compiling import devices_of, ptx_and_host_code
 
 _lower_for_the_interpreter = mpmd._mpmd_map_fallback_lowering
@@ -59,8 +59,6 @@ def emulating(card: str = "h100") -> Iterator[collections.Counter[str]]:
 def _lower(card: str, context: Any, *operands: Any, **parameters: Any) -> Any:
     if parameters["interpret"]:
         return _lower_for_the_interpreter(context, *operands, **parameters)
-    if parameters["input_output_aliases"]:
-        raise NotEmulated("a kernel that updates an array in place is not emulated")
     inputs, outputs = context.avals_in, context.avals_out
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
     with ThreadPoolExecutor(1) as outside_this_trace:
@@ -69,17 +67,19 @@ def _lower(card: str, context: Any, *operands: Any, **parameters: Any) -> Any:
     kernel = Kernel(*code, len(inputs) + len(outputs))
     if kernel.launch.shared_bytes > TARGETS[card].shared_kib * 1024:
         raise KernelFault(f"the {card} refuses {kernel.name}'s {kernel.launch.shared_bytes} shared bytes")
-    run = functools.partial(_run, kernel, outputs)
+    run = functools.partial(_run, kernel, outputs, dict(parameters["input_output_aliases"]))
     return callback.emit_python_callback(
         context, run, None, operands, inputs, outputs, has_side_effect=False, returns_token=False
     )[0]
 
 
-def _run(kernel: Kernel, outputs: list[Any], *inputs: np.ndarray) -> list[np.ndarray]:
+def _run(
+    kernel: Kernel, outputs: list[Any], aliases: dict[int, int], *inputs: np.ndarray
+) -> list[np.ndarray]:
     _launches[kernel.name] += 1
     try:
         sizes = [out.size * out.dtype.itemsize for out in outputs]
-        results = _with_subnormals.submit(kernel.run, list(map(_as_bytes, inputs)), sizes).result()
+        results = _with_subnormals.submit(kernel.run, list(map(_as_bytes, inputs)), sizes, aliases).result()
     except Exception as error:
         _errors.append(error)
         raise

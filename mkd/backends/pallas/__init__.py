@@ -79,6 +79,7 @@ def _backend(name: str, interpret: bool) -> Backend:
         fused=Fused(bound(matrices.matmul_in_parts), bound(matrices.joined_experts)),
         add_norm=bound(add_norm),
         route=bound(route),
+        write=bound(attention.write),
         select=bound(attention.select),
         attend=bound(attention.attend),
         attend_expanded=bound(expanded.attend_expanded),

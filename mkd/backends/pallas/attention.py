@@ -1,5 +1,6 @@
-"""Attention, and the selection of tokens, on the Pallas kernels."""
+"""Attention, writes to the cache, and the selection of tokens, on the Pallas kernels."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from mkd.errors import warn_once
 from mkd.formats import KvFormat, Pages, Rows
 from mkd.formats.kv import BF16_KV, FP8_KV, INT4_KV, INT8_KV
 from pallas_kernels.attention_splits import MOST_COLUMNS
+from pallas_kernels.cache_write import write_tokens
 from pallas_kernels.indexer import select_tokens
 from pallas_kernels.integer_pages import Pool
 
@@ -29,6 +31,18 @@ def page_layout(name: str, format: KvFormat) -> tuple[Any, bool]:
     # Each page is the left operand of a wgmma, which sums over its last axis. Integers are transposed there.
     is_transposed = name == "values" and format not in _INTEGERS
     return jnp.float8_e4m3fn if format == FP8_KV else format.arrays["codes"].dtype, is_transposed
+
+
+def write(pages: Pages, page_ids: Array, slots: Array, x: Array, *, interpret: bool) -> tuple[Pages, Array]:
+    """Only integers have a kernel, since XLA folds a float's cast into its scatter. They never saturate.
+
+    The interpreter would take too long over a block for each token.
+    """
+    if pages.format.stored_as in _INTEGERS and not pages.transposed and not interpret:
+        with contextlib.suppress(kernels.Unsupported):
+            written = write_tokens(pool_of(pages), page_ids, slots, x)
+            return pages.replace(arrays=written._asdict()), jnp.int32(0)
+    return xla.write(pages, page_ids, slots, x)
 
 
 def select(
