@@ -22,6 +22,7 @@ from pallas_kernels import cards, launch, tiles
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_relay import PageRelay
 from pallas_kernels.attention_ring import CONSUMERS, PageRing
+from pallas_kernels.integer_pages import Pool
 from pallas_kernels.launch import LANE_PARAMS, Ref
 from pallas_kernels.tiles import WGMMA
 
@@ -145,7 +146,7 @@ class BlockKernel(NamedTuple):
 def attend_in_blocks(
     kernel: BlockKernel,
     q: jax.Array,
-    pools: tuple[jax.Array, ...],
+    pools: tuple[Pool, ...],
     table: jax.Array,
     starts: jax.Array,
     counts: jax.Array,
@@ -167,7 +168,7 @@ def attend_in_blocks(
     kv_heads = pools[0].shape[1]
     group = heads // kv_heads
     listed = q.reshape(rows, tokens, kv_heads, group, width).swapaxes(1, 2).reshape(rows, kv_heads, -1, width)
-    dtype = operands.compute_dtype(pools[0])
+    dtype = operands.widened_dtype(pools[0])
     queries, factors = operands.prepare_queries(listed, dtype, scale, query_multiple)
     factors = jnp.pad(factors, ((0, 0), (0, 0), (0, -factors.shape[2] % kernel.block_queries)))
     outputs, logsumexps = run_blocks(

@@ -16,15 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import cards, tiles, token_scales
 from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_splits import (
-    MOST_COLUMNS,
-    Softmax,
-    Split,
-    attend_in_splits,
-    plan_splits,
-    rows_of_page,
-)
-from pallas_kernels.copies import Ring, Window
+from pallas_kernels.attention_splits import MOST_COLUMNS, Softmax, Split, attend_in_splits, plan_splits
+from pallas_kernels.copies import Ring, Window, rows_of_page
 from pallas_kernels.integer_pages import IntegerPages, Pool, codes_of
 from pallas_kernels.launch import STRIP_ROWS, Ref, Unsupported, entry_point, whole_strips
 from pallas_kernels.token_scales import Mixed, Queries, Scales
@@ -199,7 +192,7 @@ def _attend_to_split(
             output = output.add_codes(value_tile, rescale, weight_tile)
             ring.release(step, ahead)
             return output, softmax, next_scales
-        tiles.store_weights(weight_tile, weights)
+        tiles.store_by_query(weight_tile, weights)
         page_values = _without_dead_slots(tiles.load_converted(value_tile, weight_tile.dtype), live, expired)
         ring.release(step, ahead)  # whose fence also shows the weights to wgmma
         mixed = tiles.product(page_values, weight_tile.transpose((1, 0)))

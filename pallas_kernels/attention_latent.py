@@ -1,11 +1,10 @@
 """Absorbed multi-head latent attention (MLA) over FP8, BF16 or integer pages, and the choice of its kernel.
 
 Every head reads the same cached row, whose first `value_width` columns are also its value. Hopper can
-multiply a page of floats by 64 queries at once. Integers, and other cards, take the kernel for a few heads,
-which fits in 99 KiB.
+multiply a page by 64 queries at once. Other cards take the kernel for a few heads, which fits in 99 KiB.
 """
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,9 @@ import jax.numpy as jnp
 from pallas_kernels import attention_latent_decode as narrow
 from pallas_kernels import attention_latent_wide as wide
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import cards
 from pallas_kernels.attention_splits import MOST_COLUMNS
-from pallas_kernels.integer_pages import IntegerPages, Pool
+from pallas_kernels.integer_pages import Pool
 from pallas_kernels.launch import entry_point
-
-
-def _has_wide_kernel(pages: Pool) -> TypeGuard[jax.Array]:
-    return cards.current().is_hopper and not isinstance(pages, IntegerPages)
 
 
 @entry_point("scale", "value_width", "splits")
@@ -55,7 +49,7 @@ def latent_attention(
     operands.check_indices(len(q), ndim=2, table=table)
     operands.check_indices(len(q), ndim=1, lengths=lengths)
     options = scale, value_width, splits
-    if q.shape[1] > MOST_COLUMNS and _has_wide_kernel(pages):
+    if q.shape[1] > MOST_COLUMNS and wide.takes(pages):
         return wide.attend_to_chunks(q[:, None], pages, table, lengths - 1, jnp.ones_like(lengths), *options)[
             :, 0
         ]
@@ -87,7 +81,7 @@ def latent_prefill_attention(
     operands.check_indices(rows, ndim=2, table=table)
     operands.check_indices(rows, ndim=1, starts=starts, counts=counts)
     options = scale, value_width, splits
-    if _has_wide_kernel(pages):
+    if wide.takes(pages):
         return wide.attend_to_chunks(q, pages, table, starts, counts, *options)
     offsets = jnp.arange(tokens, dtype=jnp.int32)
     lengths = jnp.where(offsets < counts[:, None], starts[:, None] + offsets + 1, 0)
@@ -122,7 +116,7 @@ def latent_share_attention(
     operands.check_indices(rows, ndim=2, table=table)
     operands.check_indices(rows, ndim=1, lengths=lengths)
     options = scale, value_width, splits
-    if _has_wide_kernel(pages):
+    if wide.takes(pages):
         return wide.attend_by_gpu(q, pages, table, lengths, *options)
     listed = q.swapaxes(0, 1).reshape(rows, gpus * heads, -1)
     results = narrow.attend_to_pages(listed, pages, table, lengths, *options)

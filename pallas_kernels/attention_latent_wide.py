@@ -2,19 +2,20 @@
 
 An output of 64 x 512 floats is more than one warpgroup's registers hold, so each of a block's two consumers
 sums half of the columns. Only the leader computes scores; it hands each page's weights to the follower in
-shared memory.
+shared memory. Integers are dequantised on their way there, and stay rotated.
 """
 
 import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
-from pallas_kernels import tiles
+from pallas_kernels import cards, hadamard, latent_tiles, tiles, token_scales
 from pallas_kernels.attention_causal import (
     LAUNCH_REGISTERS,
     SPARE_REGISTERS,
@@ -27,6 +28,7 @@ from pallas_kernels.attention_causal import (
 from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.attention_ring import CONSUMERS
 from pallas_kernels.attention_splits import MERGED_WIDTH, merge_into
+from pallas_kernels.integer_pages import IntegerPages, Pool
 from pallas_kernels.launch import Ref, RefUnion, kernel, store_uncoalesced
 from pallas_kernels.tiles import WGMMA
 
@@ -39,9 +41,23 @@ _STRIP = 128
 _COLUMNS = 8  # heads in a block of the small kernels on each side of a shard's attention
 
 
+def takes(pages: Pool) -> bool:
+    """Outputs are merged 64 columns at a time, so no more may be rotated together. Those of 576 are not."""
+    is_rotated_widely = isinstance(pages, IntegerPages) and pages.rotated_together > hadamard.SIDE
+    return cards.current().is_hopper and not is_rotated_widely
+
+
+def _output_rotation(pages: Pool) -> jax.Array | None:
+    """Normalised. Values are the very tile that keys are, so they are in the keys' order."""
+    if not isinstance(pages, IntegerPages):
+        return None
+    signs = hadamard.signs(np.arange(hadamard.SIDE), latent_tiles.key_order(pages.bits), jnp.bfloat16)
+    return signs * hadamard.SIDE**-0.5
+
+
 def attend_to_chunks(
     q: jax.Array,
-    pages: jax.Array,
+    pages: Pool,
     table: jax.Array,
     starts: jax.Array,
     counts: jax.Array,
@@ -51,7 +67,9 @@ def attend_to_chunks(
 ) -> jax.Array:
     """For `latent_prefill_attention`."""
     _, tokens, heads, _ = q.shape
-    return attend_in_blocks(
+    if (rotation := _output_rotation(pages)) is not None:
+        q = hadamard.each_run_times(q, rotation)
+    mixed = attend_in_blocks(
         _latent_kernel(pages, value_width),
         q,
         (pages,),
@@ -62,6 +80,7 @@ def attend_to_chunks(
         scale=scale,
         splits=splits,
     )[..., :value_width]
+    return mixed if rotation is None else hadamard.each_run_times(mixed, rotation.T)
 
 
 def _query_multiple(queries: int) -> int:
@@ -69,9 +88,9 @@ def _query_multiple(queries: int) -> int:
     return 8 if queries < TILE_QUERIES else TILE_QUERIES
 
 
-def _latent_kernel(pages: jax.Array, value_width: int) -> BlockKernel:
+def _latent_kernel(pages: Pool, value_width: int) -> BlockKernel:
     """Its outputs may be wider than `value_width`."""
-    dtype = operands.compute_dtype(pages)
+    dtype = operands.widened_dtype(pages)
     half = max(64, value_width // CONSUMERS)
     scratch_types = (
         # Outputs leave through the memory that held the queries.
@@ -166,7 +185,7 @@ def _consume(
 
 def attend_by_gpu(
     q: jax.Array,
-    pages: jax.Array,
+    pages: Pool,
     table: jax.Array,
     lengths: jax.Array,
     scale: float,
@@ -181,36 +200,40 @@ def attend_by_gpu(
     gpus, rows, heads, _ = q.shape
     q = jnp.pad(q.astype(jnp.float32), ((0, 0), (0, 0), (0, -heads % _COLUMNS), (0, 0)))
     lengths = jnp.clip(lengths, 0, table.shape[1] * PAGE_TOKENS)
-    queries, factors = _listed_queries(q, operands.compute_dtype(pages), scale)
+    queries, factors = _listed_queries(q, pages, scale)
     inputs = queries, factors, (pages,), table, lengths - 1, jnp.ones_like(lengths), None
     partials = run_blocks(_latent_kernel(pages, value_width), inputs, 1, gpus * q.shape[2], splits)
+    rotation = _output_rotation(pages)
     mixed, logsumexps = kernel(
         _merge_by_gpu,
         out_type=(
             jax.ShapeDtypeStruct((*q.shape[:3], value_width), jnp.float32),
             jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
         ),
+        scratch_types=(hadamard.output_scratch(rotation, _COLUMNS),),
         grid=(value_width // MERGED_WIDTH, gpus * q.shape[2] // _COLUMNS, rows),
         grid_names=("value_piece", "head_group", "merged_row"),
         kernel_name="merge_by_gpu",
-    )(*partials, lengths)
+    )(*partials, lengths, rotation)
     return mixed[:, :, :heads], logsumexps[:, :, :heads]
 
 
-def _listed_queries(q: jax.Array, dtype: jnp.dtype, scale: float) -> tuple[jax.Array, jax.Array]:
+def _listed_queries(q: jax.Array, pages: Pool, scale: float) -> tuple[jax.Array, jax.Array]:
     """What `prepare_queries` gives, but that the padding, which the latent kernel masks, is not written."""
     gpus, rows, heads, width = q.shape
     count = gpus * heads
+    dtype, rotation = operands.widened_dtype(pages), token_scales.query_rotation(pages)
     return kernel(
         functools.partial(_list_queries, scale),
         out_type=(
             jax.ShapeDtypeStruct((rows, 1, count + -count % _query_multiple(count), width), dtype),
             jax.ShapeDtypeStruct((rows, 1, count + -count % TILE_QUERIES), jnp.float32),
         ),
+        scratch_types=(None if rotation is None else tiles.swizzled((_COLUMNS, width), rotation.dtype),),
         grid=(count // _COLUMNS, rows),
         grid_names=("head_group", "query_row"),
         kernel_name="list_queries",
-    )(q)
+    )(q, rotation)
 
 
 def _own_heads(heads_of_each: int) -> tuple[pl.Slice, jax.Array, pl.Slice]:
@@ -221,15 +244,30 @@ def _own_heads(heads_of_each: int) -> tuple[pl.Slice, jax.Array, pl.Slice]:
     return pl.ds(group * _COLUMNS, _COLUMNS), lax.div(group, groups_of_each), among_own
 
 
-def _list_queries(scale: float, q: Ref, queries: Ref, factors: Ref) -> None:
+def _list_queries(
+    scale: float, q: Ref, rotation: Ref | None, queries: Ref, factors: Ref, tile: Ref | None
+) -> None:
     row = lax.axis_index("query_row")
     listed, gpu, heads = _own_heads(q.shape[2])
-    rounded, factor = tiles.round_queries(q.at[gpu, row, heads], queries.dtype)
+    if rotation is None:
+        rounded, factor = tiles.round_queries(q.at[gpu, row, heads], queries.dtype)
+    else:
+        factor = tiles.stage_queries(q.at[gpu, row, heads], tile) * hadamard.SIDE**-0.5
+        rotated = jnp.concatenate(hadamard.rotated_queries(tile, rotation, hadamard.SIDE))
+        rounded = tiles.for_transposing(rotated.astype(queries.dtype))
     store_uncoalesced(queries.at[row, 0, listed].transpose((1, 0)), rounded)
     store_uncoalesced(factors.at[row, 0, listed], factor * (scale * operands.LOG2_E))
 
 
-def _merge_by_gpu(outputs: Ref, logsumexps: Ref, lengths: Ref, merged: Ref, merged_logsumexps: Ref) -> None:
+def _merge_by_gpu(
+    outputs: Ref,
+    logsumexps: Ref,
+    lengths: Ref,
+    rotation: Ref | None,
+    merged: Ref,
+    merged_logsumexps: Ref,
+    scratch: list[Ref],
+) -> None:
     piece = lax.axis_index("value_piece")
     row = lax.axis_index("merged_row")
     listed, gpu, heads = _own_heads(merged.shape[2])
@@ -244,4 +282,12 @@ def _merge_by_gpu(outputs: Ref, logsumexps: Ref, lengths: Ref, merged: Ref, merg
         output = tiles.load_transposed(outputs.at[row, split, 0, listed, values])
         return plgpu.layout_cast(output, tiles.WGMMA), logsumexps.at[row, split, 0, listed]
 
-    merge_into(merged.at[gpu, row, heads], merged_logsumexps.at[gpu, row, heads], piece, load, count, splits)
+    merge_into(
+        merged.at[gpu, row, heads],
+        merged_logsumexps.at[gpu, row, heads],
+        piece,
+        load,
+        count,
+        splits,
+        functools.partial(hadamard.rotate_output, rotation, scratch),
+    )

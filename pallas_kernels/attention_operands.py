@@ -120,6 +120,11 @@ def compute_dtype(pages: Pool) -> Any:
     return jnp.bfloat16 if pages.dtype == jnp.bfloat16 else jnp.float16
 
 
+def widened_dtype(pages: Pool) -> Any:
+    """The same, where whole values are widened into shared memory. Scaled integers need bfloat16's range."""
+    return jnp.bfloat16 if isinstance(pages, IntegerPages) else compute_dtype(pages)
+
+
 def prepare_queries(q: jax.Array, dtype: Any, scale: float, multiple: int) -> tuple[jax.Array, jax.Array]:
     """Return `[..., n, width]` queries in `dtype` and the `[..., n]` factors that make scores base-2 logits.
 

@@ -15,15 +15,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
+from pallas_kernels import tiles, token_scales
 from pallas_kernels.attention_operands import PAGE_TOKENS
+from pallas_kernels.copies import ROWS, rows_of_page
+from pallas_kernels.integer_pages import SPAN, IntegerPages, Pool
 from pallas_kernels.launch import Ref
+from pallas_kernels.widening import dequantize_codes
 
 CONSUMERS = 2
 
 # A page that passes through registers moves in squares of this side, with this many bytes in flight.
 _SIDE = 64
 _BYTES_IN_FLIGHT = 28 * 1024
+_CODE_BYTES_IN_FLIGHT = 20 * 1024  # of integers, whose scales take registers too
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class PageRing:
     steps: jax.Array
 
     @staticmethod
-    def scratch_types(pools: Sequence[jax.Array], dtype: Any, stages: int) -> tuple[Any, ...]:
+    def scratch_types(pools: Sequence[Pool], dtype: Any, stages: int) -> tuple[Any, ...]:
         return (
             [tiles.swizzled((stages, *pool.shape[2:]), dtype) for pool in pools],
             plgpu.Barrier(num_arrivals=len(pools), num_barriers=stages),
@@ -73,6 +77,7 @@ class PageRing:
         """Fill the ring with pages `page_at(0)`, `page_at(1)`, ..., whose first `live` slots are in use.
 
         With a window, the first `expired` of those are dead too. Only the first page can have any.
+        Integers can only be latents, which have one head and no window.
         """
 
         @pl.loop(0, self.steps)
@@ -80,6 +85,9 @@ class PageRing:
             page = page_at(step)
             stage = self._stage(step)
             live_here = live - step * PAGE_TOKENS
+            if isinstance(pools[0], IntegerPages):
+                self._dequantize(step, pools[0], page, live_here)
+                return
             expired_here = None if expired is None else expired - step * PAGE_TOKENS
             moves = [
                 (pool.at[page, head], buffer.at[stage])
@@ -133,6 +141,22 @@ class PageRing:
         plgpu.commit_smem()
         for _ in moves:  # As many arrivals as TMA copies would have made.
             plgpu.barrier_arrive(self.filled.at[self._stage(step)])
+
+    def _dequantize(self, step: jax.Array, pool: IntegerPages, page: jax.Array, live: jax.Array) -> None:
+        """A dead slot gets a scale and an offset of 0."""
+        scales = token_scales.fetch(pool, tiles.keep_first(rows_of_page(page), live, 0, -1, ROWS))
+        tile, size = self.keys(step), _SIDE * pool.bits // 8
+        sources = (
+            pool.codes.at[page, 0, :, pl.ds(left, size)] for left in range(0, pool.codes.shape[3], size)
+        )
+        loads = (plgpu.load(one, layout=plgpu.Layout.MMA_LHS(pool.dtype), optimized=False) for one in sources)
+        in_flight = list(itertools.islice(loads, _CODE_BYTES_IN_FLIGHT // (PAGE_TOKENS * size)))
+        self._wait_until_free(step)
+        for left in range(0, tile.shape[1], _SIDE):
+            tile[:, pl.ds(left, _SIDE)] = dequantize_codes(in_flight.pop(0), scales[left // SPAN])
+            in_flight.extend(itertools.islice(loads, 1))
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.filled.at[self._stage(step)])
 
     def _wait_until_free(self, step: jax.Array) -> None:
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.released.at[self._stage(step)]))

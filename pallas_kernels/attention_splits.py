@@ -68,11 +68,6 @@ class Split(NamedTuple):
         return rows if expired is None else tiles.hide_first(rows, expired, 0, -1, ROWS)
 
 
-def rows_of_page(page: jax.Array) -> jax.Array:
-    """For a `Gather`. With several heads in a pool, each head's part of a page counts as a page."""
-    return tiles.indices((PAGE_TOKENS,), 0, ROWS) + page * PAGE_TOKENS
-
-
 class Softmax(NamedTuple):
     """The online softmax's state. Summing over tokens crosses warps, so that waits until the end."""
 
@@ -193,7 +188,7 @@ def attend_in_splits(
             jax.ShapeDtypeStruct((rows, groups, columns, value_width), jnp.float32),
             jax.ShapeDtypeStruct((rows, groups, columns), jnp.float32),
         ),
-        scratch_types=([] if output_rotation is None else hadamard.output_scratch(columns),),
+        scratch_types=(hadamard.output_scratch(output_rotation, columns),),
         grid=(value_width // MERGED_WIDTH, groups, rows),
         grid_names=("value_piece", "head_group", "merged_row"),
         kernel_name="merge_splits",
@@ -251,7 +246,7 @@ def _merge(
         load,
         block_counts[row],
         outputs.shape[0],
-        None if rotation is None else functools.partial(hadamard.rotate_output, rotation, scratch),
+        functools.partial(hadamard.rotate_output, rotation, scratch),
     )
 
 
@@ -262,7 +257,7 @@ def merge_into(
     load: Callable[[jax.Array], tuple[jax.Array, Ref]],
     count: jax.Array,
     most: int,
-    finish: Callable[[jax.Array], jax.Array] | None = None,
+    finish: Callable[[jax.Array], jax.Array],
 ) -> None:
     """Merge `count` splits, which is at most `most`, into one piece of `merged`, `[columns, value_width]`.
 
@@ -293,5 +288,5 @@ def merge_into(
     normaliser, logsumexp = tiles.softmax_finish(total, peak)
     output *= tiles.spread(normaliser, output, 1)
     values = pl.ds(piece * MERGED_WIDTH, MERGED_WIDTH)
-    tiles.store_transposed(merged.at[:, values], finish(output) if finish else output)
+    tiles.store_transposed(merged.at[:, values], finish(output))
     pl.when(piece == 0)(lambda: store_uncoalesced(merged_logsumexps, tiles.natural_logsumexps(logsumexp)))

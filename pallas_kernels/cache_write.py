@@ -1,6 +1,6 @@
 """Rotate new tokens, round them to integers and store them in their pages, in one launch.
 
-XLA takes a launch for the rotation, one for each span's range and one for each scatter. Here a block takes one
+XLA takes launches for the rotation, for the ranges and for each scatter. Here a block takes one
 head of one token, and every warp holds a whole span, so that both the rotation and the range are shuffles.
 """
 

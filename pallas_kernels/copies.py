@@ -17,7 +17,8 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_kernels import cards, inline
+from pallas_kernels import cards, inline, tiles
+from pallas_kernels.attention_operands import PAGE_TOKENS
 from pallas_kernels.inline import CHUNK_BYTES, SCALAR, Scalar, SharedTile
 from pallas_kernels.launch import STRIP_ROWS, Index, Ref, fence_shared
 from pallas_kernels.vectors import THREADS
@@ -43,6 +44,11 @@ class Gather(NamedTuple):
 
 
 Part = Window | Gather
+
+
+def rows_of_page(page: jax.Array) -> jax.Array:
+    """For a `Gather`. With several heads in a pool, each head's part of a page counts as a page."""
+    return tiles.indices((PAGE_TOKENS,), 0, ROWS) + page * PAGE_TOKENS
 
 
 @dataclass(frozen=True)

@@ -32,26 +32,31 @@ def across_bands(bands: list[jax.Array], together: int) -> list[jax.Array]:
     return [band for first, second in pairs for band in (first + second, first - second)]
 
 
-def rotate_queries(query_tile: Ref, matrix: Ref, together: int) -> list[jax.Array]:
-    """In place, and not normalised. Returns the result as well, in float32 bands of `[64, queries]`."""
+def each_run_times(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Outside a kernel: each 64 columns times the matrix, in float32."""
+    runs = x.astype(jnp.float32).reshape(-1, SIDE)
+    return jnp.dot(runs, matrix.astype(jnp.float32), precision="highest").reshape(x.shape)
+
+
+def rotated_queries(query_tile: Ref, matrix: Ref, together: int) -> list[jax.Array]:
+    """Not normalised, in float32 bands of `[64, queries]`."""
     held = plgpu.load(matrix, layout=WGMMA, optimized=False)
     pieces = (query_tile.at[:, pl.ds(left, SIDE)] for left in range(0, query_tile.shape[1], SIDE))
-    bands = across_bands([tiles.product(held, piece.transpose((1, 0))) for piece in pieces], together)
-    query_tile.transpose((1, 0))[...] = tiles.for_transposing(jnp.concatenate(bands).astype(query_tile.dtype))
-    fence_shared()
-    return bands
+    return across_bands([tiles.product(held, piece.transpose((1, 0))) for piece in pieces], together)
 
 
-def output_scratch(queries: int) -> Any:
-    return [tiles.swizzled((queries, SIDE), jnp.bfloat16)] * 2
+def output_scratch(matrix: jax.Array | None, queries: int) -> list[Any]:
+    return [] if matrix is None else [tiles.swizzled((queries, SIDE), matrix.dtype)] * 2
 
 
-def rotate_output(matrix: Ref, scratch: list[Ref], band: jax.Array) -> jax.Array:
+def rotate_output(matrix: Ref | None, scratch: list[Ref], band: jax.Array) -> jax.Array:
     """Float32 `[64, queries]`. It is multiplied as two bfloat16 parts, which keep 16 bits of it."""
+    if matrix is None:
+        return band
     held = plgpu.load(matrix, layout=WGMMA, optimized=False)
     for part in scratch:
         rounded = band.astype(part.dtype)
-        part.transpose((1, 0))[...] = tiles.for_transposing(rounded)
+        tiles.store_by_query(part, rounded)
         band -= rounded.astype(jnp.float32)
     fence_shared()
     high, low = (tiles.product(held, part.transpose((1, 0))) for part in scratch)

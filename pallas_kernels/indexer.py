@@ -13,8 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import attention_operands as operands
 from pallas_kernels import cards, tiles, token_scales, top_tokens
 from pallas_kernels.attention_operands import PAGE_TOKENS
-from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits, rows_of_page
-from pallas_kernels.copies import ROWS, Ring, Window
+from pallas_kernels.attention_splits import Split, SplitPlan, for_own_split, plan_splits
+from pallas_kernels.copies import ROWS, Ring, Window, rows_of_page
 from pallas_kernels.histograms import DIGITS, LOWEST, Histogram
 from pallas_kernels.integer_pages import IntegerPages, Pool, codes_of
 from pallas_kernels.launch import Ref, Unsupported, entry_point, kernel, store_uncoalesced

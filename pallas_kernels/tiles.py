@@ -104,9 +104,9 @@ def store_transposed(destination: Ref, tile: jax.Array) -> None:
     launch.store_uncoalesced(destination.transpose((1, 0)), for_transposing(tile))
 
 
-def store_weights(weight_tile: Ref, weights: jax.Array) -> None:
-    """Round a page's `[64, columns]` softmax weights into shared memory, as `[columns, 64]`."""
-    weight_tile.transpose((1, 0))[...] = for_transposing(weights.astype(weight_tile.dtype))
+def store_by_query(destination: Ref, tile: jax.Array) -> None:
+    """Round `[n, queries]` into shared memory as `[queries, n]`, to be a product's right operand."""
+    destination.transpose((1, 0))[...] = for_transposing(tile.astype(destination.dtype))
 
 
 def cut(tile: jax.Array, count: int) -> list[jax.Array]:

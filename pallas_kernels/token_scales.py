@@ -19,7 +19,7 @@ from pallas_kernels.attention_operands import PAGE_TOKENS, compute_dtype
 from pallas_kernels.copies import load_rows
 from pallas_kernels.integer_pages import SPAN, IntegerPages, Pool
 from pallas_kernels.launch import Ref, fence_shared, store_uncoalesced
-from pallas_kernels.widening import CODE_UNIT, MIDDLE_NIBBLE
+from pallas_kernels.widening import CODE_UNIT, MIDDLE_NIBBLE, halves_of
 
 # A word for each span of each of 64 tokens: a scale in its low half, and any offset in its high half. They
 # are fetched a step ahead and unpacked only then, so that nothing waits for them. Float pages have none.
@@ -69,7 +69,7 @@ def _now(value: jax.Array) -> jax.Array:
 
 def _unpacked(word: jax.Array) -> tuple[jax.Array, jax.Array]:
     """What multiplies a widened code, and for 4 bits what is then added."""
-    scale, offset = (lax.bitcast_convert_type(bits, jnp.float32) for bits in (word << 16, word & -(2**16)))
+    scale, offset = halves_of(word)
     return scale * (1 / CODE_UNIT), offset + MIDDLE_NIBBLE * scale
 
 
@@ -90,7 +90,9 @@ class Queries(NamedTuple):
     @classmethod
     def rotated(cls, tile: Ref, sums: Ref | None, rotation: Ref, keys: IntegerPages) -> "Queries":
         """From those that `tiles.stage_queries` left in `tile`."""
-        bands = hadamard.rotate_queries(tile, rotation, keys.rotated_together)
+        bands = hadamard.rotated_queries(tile, rotation, keys.rotated_together)
+        tiles.store_by_query(tile, jnp.concatenate(bands))
+        fence_shared()
         if sums is not None:
             for span, (first, *others) in enumerate(itertools.batched(bands, SPAN // hadamard.SIDE)):
                 store_uncoalesced(sums.at[span], sum(others, start=first).sum(axis=0))
@@ -139,7 +141,7 @@ class Mixed(NamedTuple):
                 # column of a lopsided span, and the rotation would gather it all in one.
                 more = scaled[span].astype(jnp.float32) * tiles.spread(offset, weights, 0)
                 offsets.append(_now(self.offsets[span] * rescale + tiles.lane_sums(more)))
-        tiles.store_weights(weight_tile, jnp.concatenate(scaled))
+        tiles.store_by_query(weight_tile, jnp.concatenate(scaled))
         fence_shared()
         return Mixed(self.products, offsets)
 

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels import cards, inline
+from pallas_kernels.integer_pages import bits_of
 from pallas_kernels.launch import Ref
 from pallas_kernels.matmul_operands import deinterleave
 
@@ -77,7 +78,9 @@ def widen_nibbles(tile: Ref, is_e2m1: bool) -> jax.Array:
         return deinterleave(values.astype(jnp.bfloat16) * NIBBLE_UNIT)
 
     layout = plgpu.Layout.MMA_LHS(tile.dtype)  # the four lanes of a row have four words in turn
-    text_of = _e2m1_pair if is_e2m1 else functools.partial(_integer_pair, 4, True, jnp.bfloat16, NIBBLE_UNIT)
+    text_of = (
+        _e2m1_pair if is_e2m1 else functools.partial(_integer_pair, 4, True, 0, jnp.bfloat16, NIBBLE_UNIT)
+    )
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=inline.array_type(shape, jnp.bfloat16))
     def widen(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -92,9 +95,52 @@ def widen_nibbles(tile: Ref, is_e2m1: bool) -> jax.Array:
     return widen(plgpu.load(tile, layout=layout))
 
 
-def code_pair(word: ir.Value, bits: int, index: int, dtype: Any) -> ir.Value:
-    """Inside `inline_mgpu`: a cache's code at `index` in each half of a word, as a pair of `CODE_UNIT`s."""
-    return inline.ptx(_integer_pair(bits, bits == 8, dtype, CODE_UNIT, index), word, results=1)[0]
+def code_pair(word: ir.Value, bits: int, index: int, dtype: Any, middle: int = MIDDLE_NIBBLE) -> ir.Value:
+    """Inside `inline_mgpu`: a cache's code at `index` in each half of a word, as a pair of `CODE_UNIT`s.
+
+    `middle` is taken from a 4-bit code.
+    """
+    is_signed = bits == 8
+    text = _integer_pair(bits, is_signed, 0 if is_signed else middle, dtype, CODE_UNIT, index)
+    return inline.ptx(text, word, results=1)[0]
+
+
+def dequantize_codes(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    """64 tokens of a cache as bfloat16 in wgmma's layout, rounded once, in `latent_tiles.key_order`.
+
+    `codes` are in the layout `MMA_LHS`. A token's int32 has its scale in the low half, and its offset above.
+    """
+    bits = bits_of(codes.dtype)
+    shape = len(codes), codes.shape[1] * 8 // bits
+    if cards.current().is_interpreted:
+        scale, offset = (half[:, None] for half in halves_of(scales))
+        return ((_nibbles(codes) if bits == 4 else codes) * scale + offset).astype(jnp.bfloat16)
+
+    text = f"""{{
+        .reg .b32 scale, offset, factor;
+        prmt.b32 scale, $2, 0, 0x1010;
+        prmt.b32 offset, $2, 0, 0x3232;
+        mov.b32 factor, {_twice(1 / CODE_UNIT)};
+        mul.rn.bf16x2 scale, scale, factor;
+        fma.rn.bf16x2 $0, $1, scale, offset; }}"""
+    layouts = plgpu.Layout.MMA_LHS(codes.dtype), WGMMA.reduce(1)
+
+    @plgpu.inline_mgpu(arg_types=layouts, return_type=inline.array_type(shape, jnp.bfloat16))
+    def dequantize(_: Any, array: mgpu.FragmentedArray, by_row: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        pairs = [
+            inline.ptx(text, code_pair(word, bits, index, jnp.bfloat16, middle=0), of_row, results=1)[0]
+            for strips in itertools.batched(inline.words_of(array), 2)
+            for index in range(16 // bits)
+            for word, of_row in zip(strips, inline.words_of(by_row), strict=True)
+        ]
+        return inline.from_words(pairs, shape, jnp.bfloat16)
+
+    return dequantize(codes, scales)
+
+
+def halves_of(words: jax.Array) -> list[jax.Array]:
+    """The low and the high bfloat16 in each int32, as float32."""
+    return [lax.bitcast_convert_type(bits, jnp.float32) for bits in (words << 16, words & -(2**16))]
 
 
 def widen_codes(codes: jax.Array, dtype: Any) -> jax.Array:
@@ -108,21 +154,21 @@ def _nibbles(packed: jax.Array) -> jax.Array:
     return jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
 
 
-def _integer_pair(bits: int, is_signed: bool, dtype: Any, unit: float, index: int) -> str:
+def _integer_pair(bits: int, is_signed: bool, middle: int, dtype: Any, unit: float, index: int) -> str:
     """A 16-bit float whose high byte is 0 counts its least steps in its low byte, so nibbles share a shift.
 
-    With its top bit flipped, a signed code is its value plus half the range. Every code loses that half.
+    With its top bit flipped, a signed code is its value plus half the range. `middle` is taken from each.
     """
     shift, place = divmod(bits * index, 8)
-    half = 1 << bits - 1
-    mask, flipped = (0x10001 * each << place for each in (2 * half - 1, half if is_signed else 0))
+    top_bit = 1 << bits - 1 if is_signed else 0
+    mask, flipped = (0x10001 * each << place for each in (2**bits - 1, top_bit))
     step = float(jnp.finfo(dtype).smallest_normal) * float(jnp.finfo(dtype).eps)
     return f"""{{
         .reg .b32 bits, factor, bias;
         shr.u32 bits, $1, {8 * shift};
         lop3.b32 bits, bits, {mask}, {flipped}, {_AND_XOR};
         mov.b32 factor, {_twice(unit / step / 2**place, dtype)};
-        mov.b32 bias, {_twice(-half * unit, dtype)};
+        mov.b32 bias, {_twice(-(top_bit + middle) * unit, dtype)};
         fma.rn.{"bf16x2" if dtype == jnp.bfloat16 else "f16x2"} $0, bits, factor, bias; }}"""
 
 
