@@ -11,7 +11,7 @@ from tests.kernels.attention_cases import BF16, FP8
 from tests.kernels.compiling import compile_for
 from tests.kernels.harness import OLDER_CARDS
 from tests.kernels.matmul_cases import abstract_operands
-from tests.kernels.test_attention_compiles import ints, pool
+from tests.kernels.test_attention_compiles import integer_pool, ints, pool
 from tests.kernels.test_traffic import attention_ratio, experts_ratio
 
 DENSE = 18432, 7168
@@ -34,16 +34,24 @@ CASES = {
     "`fp8_matmul`, 4,096 rows": (kernels.fp8_matmul, *abstract_operands("fp8-128", 4096, DENSE)),
     "`paged_attention`, FP8": attention(kernels.paged_attention, (32, 32, 128), *grouped(FP8), *TABLE),
     "`paged_attention`, BF16": attention(kernels.paged_attention, (32, 32, 128), *grouped(BF16), *TABLE),
+    "`paged_attention`, INT4": attention(
+        kernels.paged_attention, (32, 32, 128), *[integer_pool("int4", 4, 128)] * 2, *TABLE
+    ),
     "`prefill_attention`, BF16": attention(
         kernels.prefill_attention, (1, 2048, 32, 128), *grouped(BF16), ints(1, 2048), ints(1), ints(1)
     ),
     "`latent_attention`, FP8": attention(kernels.latent_attention, (32, 8, 576), LATENTS, *TABLE),
+    "`latent_attention`, INT4": attention(
+        kernels.latent_attention, (32, 8, 576), integer_pool("int4", 1, 576), *TABLE
+    ),
     "`selected_attention`, FP8": attention(kernels.selected_attention, (32, 8, 576), LATENTS, *TABLE),
 }
 
 
 def resources(card, kernel, *operands):
-    (report,) = (one for one in compile_for(card, kernel, *operands).kernels if one.products)
+    # With integer pages, the merge has products too.
+    reports = compile_for(card, kernel, *operands).kernels
+    (report,) = (one for one in reports if one.products and one.name != "merge_splits")
     return {
         "registers": report.registers,
         "spill_bytes": report.spill_bytes,

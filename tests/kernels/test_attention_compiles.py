@@ -9,7 +9,9 @@ jax = pytest.importorskip("jax", minversion="0.11.2")
 import jax.numpy as jnp  # noqa: E402
 
 from mkd.bench.launches.target import TARGETS  # noqa: E402
+from mkd.formats import kv_format  # noqa: E402
 from pallas_kernels import (  # noqa: E402
+    IntegerPages,
     latent_attention,
     latent_prefill_attention,
     latent_share_attention,
@@ -17,6 +19,7 @@ from pallas_kernels import (  # noqa: E402
 )
 from pallas_kernels.attention_causal import LAUNCH_REGISTERS  # noqa: E402
 from pallas_kernels.attention_decode import paged_attention  # noqa: E402
+from pallas_kernels.cache_write import write_tokens  # noqa: E402
 from tests.kernels.attention_cases import BF16, FP8  # noqa: E402
 from tests.kernels.compiling import compile_for, on_every_card  # noqa: E402
 
@@ -34,7 +37,17 @@ def pool(dtype, *page_shape):
     return jax.ShapeDtypeStruct((2**32 // math.prod(page_shape) + 1, *page_shape), dtype)
 
 
-def compile_cleanly(card, kernel, q_shape, *args, **optional_arrays):
+def integer_pool(format, heads, width):
+    return IntegerPages(**kv_format(format).abstract(pool(BF16, heads, 64, width).shape))
+
+
+def attending(compiled):
+    """The other kernels list queries and merge splits."""
+    (report,) = (report for report in compiled.kernels if report.name.endswith("attention"))
+    return report
+
+
+def compile_cleanly(card, kernel, q_shape, *args, most_spilled=0, **optional_arrays):
     q = jax.ShapeDtypeStruct(q_shape, jnp.bfloat16)
     compiled = compile_for(
         card,
@@ -42,10 +55,11 @@ def compile_cleanly(card, kernel, q_shape, *args, **optional_arrays):
         (q, *args),
         optional_arrays,
     )
-    [report] = [report for report in compiled.kernels if report.products]  # the others merge splits
-    assert not any(report.spill_bytes or report.wgmma_serialized for report in compiled.kernels)
+    assert not any(
+        report.spill_bytes > most_spilled or report.wgmma_serialized for report in compiled.kernels
+    )
     assert compiled.temporary_bytes < 256 * MIB
-    return report
+    return attending(compiled)
 
 
 def assert_blocks_share_a_multiprocessor(card, report, blocks):
@@ -91,6 +105,40 @@ def test_windows(card, dtype):
     args = pool(dtype, 8, 64, 128), pool(dtype, 8, 128, 64), ints(2, 2048), ints(2)
     report = compile_cleanly(card, paged_attention, (2, 96, 128), *args, windows=ints(2))
     assert_blocks_share_a_multiprocessor(card, report, blocks_planned(card, dtype, 128))
+
+
+@on_every_card
+@pytest.mark.slowest
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_integer_decode(card, format):
+    """At the shape that leaves the fewest registers."""
+    args = *[integer_pool(format, 8, 128)] * 2, ints(2, 2048), ints(2)
+    report = compile_cleanly(card, paged_attention, (2, 96, 128), *args, windows=ints(2))
+    assert_blocks_share_a_multiprocessor(card, report, 3 if format == "int4" and card == "h100" else 2)
+
+
+@on_every_card
+@pytest.mark.parametrize("format", ["int4", pytest.param("int8", marks=pytest.mark.slowest)])
+@pytest.mark.parametrize("gpus", [8, pytest.param(1, marks=pytest.mark.slowest)])
+def test_integer_latents(card, format, gpus):
+    args = integer_pool(format, 1, 576), ints(32, 2048), ints(32)
+    if gpus == 1:
+        assert compile_cleanly(card, latent_attention, (32, 8, 576), *args).main_loop.total() <= 1500
+    elif card == "h100":
+        assert_registers_can_be_traded(compile_cleanly(card, latent_share_attention, (8, 32, 8, 576), *args))
+    else:  # 16 heads of INT4 are a few registers too many for Ampere and Ada
+        most_spilled = 64 if format == "int4" and card in ("a100", "l4") else 0
+        compile_cleanly(card, latent_share_attention, (8, 32, 8, 576), *args, most_spilled=most_spilled)
+
+
+@on_every_card
+@pytest.mark.slowest
+@pytest.mark.parametrize(("format", "heads", "width"), [("int4", 1, 576), ("int8", 8, 128)])
+def test_integer_writes_copy_no_pool(card, format, heads, width):
+    x = jax.ShapeDtypeStruct((32, heads, width), jnp.float32)
+    operands = integer_pool(format, heads, width), ints(32), ints(32), x
+    compiled = compile_for(card, write_tokens, *operands, donate_argnums=0)
+    assert compiled.temporary_bytes + compiled.new_output_bytes < MIB and not compiled.kernels[0].spill_bytes
 
 
 def test_latent_decode_keeps_to_its_budget_for_a_page():

@@ -7,7 +7,13 @@ pytest.importorskip("jax", minversion="0.11.2")
 
 import jax
 
-from pallas_kernels import Unsupported, latent_attention, latent_prefill_attention, selected_attention
+from pallas_kernels import (
+    IntegerPages,
+    Unsupported,
+    latent_attention,
+    latent_prefill_attention,
+    selected_attention,
+)
 from pallas_kernels.attention_decode import paged_attention
 from pallas_kernels.attention_operands import choose_splits
 from pallas_kernels.attention_prefill import prefill_attention
@@ -19,7 +25,7 @@ def array(dtype, *shape):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-f32, fp8, ints = (functools.partial(array, dtype) for dtype in (np.float32, FP8, np.int32))
+f32, fp8, ints, u16 = (functools.partial(array, dtype) for dtype in (np.float32, FP8, np.int32, np.uint16))
 
 GROUPED = {"keys": fp8(5, 2, 64, 64), "values": fp8(5, 2, 64, 64), "table": ints(3, 4)}
 LATENT = {"pages": fp8(5, 1, 64, 192), "value_width": 128}
@@ -31,6 +37,8 @@ VALID = {
     latent_prefill_attention: {"q": f32(3, 16, 4, 192), **LATENT, **CHUNK},
     selected_attention: {"q": f32(3, 4, 192), **LATENT, "slots": ints(3, 8), "counts": ints(3)},
 }
+INT4 = IntegerPages(array(np.uint8, 5, 2, 64, 32), u16(5, 2, 64, 2))
+CENTRE = ints(3, 4), f32(2, 64), ints(2, 64), ints(2, 64)
 UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5, 2, 64, 128)}
 
 
@@ -43,7 +51,13 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
         (paged_attention, {"q": array(np.float16, 3, 4, 64)}, "q must be float32 or bfloat16"),
         (paged_attention, {"keys": fp8(5, 2, 16, 64)}, "keys must have shape"),
         (paged_attention, {"keys": f32(5, 2, 64, 64)}, "keys must be float8_e4m3fn or bfloat16"),
-        (paged_attention, {"values": array(BF16, 5, 2, 64, 64)}, "values must be"),
+        (paged_attention, {"values": f32(5, 2, 64, 64)}, "values must be float8_e4m3fn or bfloat16"),
+        (paged_attention, {"keys": INT4._replace(scales=u16(5, 2, 64, 1))}, r"uint16\[5, 2, 64, 2\]"),
+        (paged_attention, {"keys": INT4._replace(codes=fp8(5, 2, 64, 64))}, "codes of keys must be int8"),
+        (paged_attention, {"values": INT4._replace(codes=array(np.uint8, 5, 2, 32, 64))}, "the keys' shape"),
+        (paged_attention, {"keys": INT4, "centre": CENTRE}, "integer keys take no centre"),
+        (prefill_attention, {"values": array(BF16, 5, 2, 64, 64)}, "values must be"),
+        (prefill_attention, {"values": INT4}, "takes no integer pages"),
         (paged_attention, UNTRANSPOSED, "values must be transposed"),
         (paged_attention, {"table": ints(2, 4)}, "table must be"),
         (paged_attention, {"lengths": f32(3)}, "lengths must be"),

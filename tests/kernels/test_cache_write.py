@@ -19,7 +19,7 @@ slowest = pytest.mark.slowest
     ("format", "heads", "width"),
     [
         ("int4", 1, 192),
-        pytest.param("int8", 2, 128, marks=pytest.mark.slow),
+        pytest.param("int8", 2, 128, marks=slowest),
         pytest.param("int4", 3, 128, marks=slowest),
         pytest.param("int8", 1, 576, marks=slowest),
         pytest.param("int4", 2, 64, marks=slowest),

@@ -24,6 +24,23 @@ TILE = 64, 64
 X = np.random.default_rng(0).integers(-3, 4, (2, *TILE)).astype(jnp.bfloat16)
 
 
+def test_an_array_that_is_updated_in_place_keeps_the_rest_and_belongs_to_one_block():
+    def double_first(x, blocks):
+        held = jax.new_ref(x)
+
+        def body():
+            store_uncoalesced(
+                held.at[0], 2 * plgpu.load(held.at[0], layout=plgpu.Layout.WGMMA, optimized=False)
+            )
+
+        plgpu.kernel(body, out_type=(), grid=(blocks,), grid_names=("block",), compiler_params=LANE_PARAMS)()
+        return jax.freeze(held)
+
+    np.testing.assert_array_equal(run_emulated(double_first, X, blocks=1), np.stack([2 * X[0], X[1]]))
+    with pytest.raises(KernelFault, match="a race"):
+        run_emulated(double_first, X, blocks=2)
+
+
 def squares(x, planted):
     """For each tile t of `x`, (2 t) @ (2 t). Tiles come and go by TMA, and every buffer is used again."""
 

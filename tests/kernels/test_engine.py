@@ -19,8 +19,8 @@ from tests.kernels.harness import (
 # isort: split
 
 import mkd
-from mkd.backends import self_check
-from mkd.backends.cases import AttentionCase, MatrixCase
+from mkd.backends import self_check, xla
+from mkd.backends.cases import AttentionCase, MatrixCase, SelectionCase
 from mkd.bench.shapes import TINY
 from mkd.checkpoint import random_checkpoint
 from mkd.checkpoint.families import parse_config
@@ -50,7 +50,7 @@ CASES = [
     for is_experts in (False, True)
 ] + [
     AttentionCase(kv_format(format), 2, 1, 128, value_width, 64, queries, is_selected)
-    for format in ("fp8", "bf16")
+    for format in ("fp8", "bf16", "int8", "int4")
     for value_width, queries, is_selected in [
         (None, 1, False),
         (None, 16, False),
@@ -67,6 +67,13 @@ CASES += [
     AttentionCase(kv_format("fp8"), 2, 1, 128, None, 64, queries, False, is_centred=centred, has_window=True)
     for queries, centred in [(1, True), (16, False), (3, True)]
 ]
+INT4, INT8 = kv_format("int4"), kv_format("int8")
+CASES += [
+    AttentionCase(INT8, 2, 1, 64, None, 64, 1, False, second_format=INT4, has_window=True),
+    AttentionCase(INT4, 2, 1, 192, 128, 64, 1, False, token_ways=2),
+    SelectionCase(INT4, 32, 128, 64),
+    SelectionCase(INT8, 32, 128, 64),
+]
 WINDOWED = TINY["grouped"] | {
     "model_type": "mistral",
     "num_hidden_layers": 2,
@@ -76,14 +83,14 @@ WINDOWED = TINY["grouped"] | {
 MODELS = TINY | {"windowed": WINDOWED}
 
 
-def engine(kind, backend, **options):
+def engine(kind, backend, prefill_kv="bf16", decode_kv="fp8", **options):
     mtp = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
     checkpoint = random_checkpoint(MODELS[kind] | mtp, 0)
     source = checkpoint.open_source()
     source.kv_scales = KV_SCALES
     options |= {
-        "prefill": mkd.Precision("fp8", kv="bf16", activations="bf16"),
-        "decode": mkd.Precision("int4", kv="fp8", activations="bf16"),
+        "prefill": mkd.Precision("fp8", kv=prefill_kv, activations="bf16"),
+        "decode": mkd.Precision("int4", kv=decode_kv, activations="bf16"),
         "backend": backend,
         "max_batch": 1,
         "kv_memory": "1MiB",  # the GPU runner's allocator does not report free memory
@@ -130,6 +137,27 @@ def test_generation_agrees_with_plain_jax(kind, run):
     assert dict(llm.decode_weights.kv_scales) == KV_SCALES
     for phase in ("prefill", "decode"):
         assert all(f"({run.backend})" in how for how in llm.describe()[phase]["operations"].values())
+
+
+@runs(interpreted=[slowest], emulated=[slowest])
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_integer_caches_run_on_the_kernels_and_agree_with_plain_jax(kind, run):
+    # A rounding before a write can tip a value onto the next 4-bit code, which is far. So both engines have
+    # the same matmuls, and INT4 serves only where no attention comes before a write.
+    formats = "int8", "int4" if MODELS[kind]["num_hidden_layers"] == 1 else "int8"
+    prompt = np.random.default_rng(0).integers(100, size=62).tolist()
+    with run.kernels():
+        llm = engine(kind, run.backend, *formats)
+        generated = llm.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
+        plain = {
+            part: getattr(xla.BACKEND, part) for part in ("write", "attend", "select", "attention_options")
+        }
+        backend = mkd.backends.get(run.backend).replace(**plain)
+        expected = engine(kind, backend, *formats).score(prompt, generated.token_ids)
+    np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
+    for phase, format in zip(("prefill", "decode"), formats, strict=True):
+        assert llm.describe()[phase]["operations"]["attention"] == f"{format} KV ({run.backend})"
 
 
 @pytest.mark.parametrize(

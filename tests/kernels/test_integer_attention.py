@@ -1,6 +1,6 @@
 """Attention over INT8 and INT4 pages, against float64 on the values that the codes stand for."""
 
-from tests.kernels.harness import everywhere, runs  # isort: skip
+from tests.kernels.harness import after_zeros, everywhere, runs  # isort: skip
 
 import jax
 import numpy as np
@@ -18,7 +18,15 @@ from pallas_kernels import (
     selected_attention,
 )
 from pallas_kernels.indexer import select_tokens
-from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
+from tests.kernels.attention_cases import (
+    BF16,
+    FP8,
+    TOLERANCE,
+    assert_matches,
+    indices,
+    random_cache,
+    random_queries,
+)
 
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
 FLOATS = {"fp8": FP8, "bf16": BF16}
@@ -62,12 +70,12 @@ def uneven_cache(lengths, **shape):
     return cache
 
 
-def assert_logsumexps_match(actual, cache, q, slots, scale):
+def assert_logsumexps_match(actual, cache, q, slots, scale, error=LOGSUMEXP_ERROR):
     for row, seen in enumerate(slots):
         if len(seen):
             keys = cache.keys[seen // 64, :, seen % 64].repeat(q.shape[1] // cache.keys.shape[1], axis=1)
             expected = np.logaddexp.reduce(scale * np.einsum("hd,shd->hs", q[row], keys), axis=1)
-            np.testing.assert_allclose(actual[row], expected, atol=LOGSUMEXP_ERROR, rtol=0)
+            np.testing.assert_allclose(actual[row], expected, atol=error, rtol=0)
         else:
             assert np.isfinite(actual[row]).all() and (actual[row] < -1e29).all()
 
@@ -115,7 +123,7 @@ def test_any_magnitude_is_taken_and_a_live_nan_reaches_only_its_row(run, format)
     assert_matches(mixed, cache.decode(q, lengths, 0.125), BF16)
 
 
-@runs(interpreted=[slow])
+@runs(interpreted=[slowest])
 @pytest.mark.parametrize(
     ("format", "gpus", "heads", "width", "value_width", "lengths", "splits"),
     [
@@ -138,7 +146,17 @@ def test_a_shard_of_latents_matches_float64(run, format, gpus, heads, width, val
     q, mixed, logsumexps = (np.concatenate(list(by_gpu), axis=1) for by_gpu in (q, *results))
     assert_matches(mixed, cache.decode(q, lengths, scale), BF16)
     slots = [cache.slots(row, length) for row, length in enumerate(lengths)]
-    assert_logsumexps_match(logsumexps, cache, q, slots, scale)
+    # Hopper dequantises these to bfloat16, and goes on as it does with such pages.
+    assert_logsumexps_match(logsumexps, cache, q, slots, scale, TOLERANCE[BF16])
+
+
+@runs(interpreted=[slowest])
+@pytest.mark.parametrize(("format", "heads"), [("int4", 9), pytest.param("int8", 8, marks=slowest)])
+def test_latent_decode_matches_float64(run, format, heads, width=576, value_width=512):
+    cache, q = uneven_cache([130], width=width, value_width=value_width), random_queries(1, heads, width)
+    pages, options = stored(cache.keys, format), {"scale": width**-0.5, "value_width": value_width}
+    mixed = run(latent_attention, q, pages, cache.table, indices(130), splits=1, **options)
+    assert_matches(mixed, cache.decode(q, [130], width**-0.5), BF16)
 
 
 @runs(interpreted=[slowest], emulated=[slowest])
@@ -171,6 +189,17 @@ def test_selected_latents_match_float64(run, format):
     assert_logsumexps_match(logsumexps, cache, q, used, 0.07)
 
 
+@runs(interpreted=None, emulated=[slowest])
+def test_pages_past_2_to_the_32_bytes_are_read(run, much_memory):
+    cache, q = uneven_cache([70], width=576, value_width=512), random_queries(1, 1, 2, 576)
+    pages = stored(cache.keys, "int8")
+    skipped = 2**32 // pages.codes[0].size + 1
+    pages = IntegerPages(*(after_zeros(skipped, array) for array in pages))
+    operands, expected = (pages, cache.table + skipped, indices(70)), cache.decode(q[0], [70], 0.04)
+    assert_matches(run(latent_attention, q[0], *operands, scale=0.04), expected, BF16)
+    assert_matches(run(latent_share_attention, q, *operands, scale=0.04)[0][0], expected, BF16)
+
+
 @runs(interpreted=[slowest], emulated=[slowest])
 @pytest.mark.parametrize(("format", "width"), [("int4", 128), ("int8", 64)])
 def test_the_indexer_chooses_the_best_tokens(run, format, width):
@@ -191,7 +220,7 @@ def test_the_indexer_chooses_the_best_tokens(run, format, width):
     assert scores[is_chosen].min() > scores[~is_chosen].max() - 2**-10 * scores.std()
 
 
-@runs(interpreted=[slowest])
+@runs(interpreted=[slow], emulated=[slowest])
 @pytest.mark.parametrize(
     ("formats", "chunk", "starts", "counts", "windows"),
     [

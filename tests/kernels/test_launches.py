@@ -6,6 +6,7 @@ import functools
 
 import pytest
 
+import mkd
 from mkd.bench import shapes
 from mkd.bench.launches import count
 from mkd.bench.launches.target import compiling_for
@@ -24,9 +25,10 @@ def slowest(*values):
     return pytest.param(*values, marks=pytest.mark.slowest)
 
 
-def deployment(model, **changes):
+def deployment(model, kv="fp8", **changes):
     devices_of("h100")  # skips the test without the extra
     gpus, precision = shapes.SERVED_ON.get(model, (1, DEFAULT_DECODE))
+    precision = mkd.Precision(precision.weights, rest=precision.rest, kv=kv)
     return count.Deployment(parse_config(shapes.MODELS[model]), precision, gpus, **changes)
 
 
@@ -63,6 +65,15 @@ def test_qwen3_keeps_to_its_budget_on_older_cards(device, rows):
     counts = launches("qwen3-30b", rows, 8192, device=device)
     assert 0 < counts["layer"][MOSAIC] < counts["layer"][LAUNCHES] <= 24
     assert not any(counts["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
+
+
+@pytest.mark.slowest
+@pytest.mark.parametrize(("model", "kv_sharding"), [("granite", "heads"), ("kimi-k2.6", "tokens")])
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_an_integer_cache_adds_at_most_one_launch_a_layer(model, kv_sharding):
+    fp8, int4 = (launches(model, 32, 8192, kv_sharding=kv_sharding, kv=kv) for kv in ("fp8", "int4"))
+    assert int4["layer"][LAUNCHES] - fp8["layer"][LAUNCHES] <= 1
+    assert not any(int4["step"].get(kind) for kind in (STEERED, IN_LOOPS, SORT))
 
 
 def test_a_process_compiles_for_one_architecture():

@@ -34,6 +34,7 @@ from tests.kernels import (
     test_few_rows_matmul,
     test_fp8_matmul,
     test_indexer,
+    test_integer_attention,
     test_latent_attention,
     test_norm,
     test_prefill_attention,
@@ -198,6 +199,20 @@ def test_latent_attention_widths(run, dtype, width, value_width, subtests):
         )
     with subtests.test("one shard of a split cache"):
         test_attention_logsumexp.test_latent(run, dtype, 2, 8, *sizes, (130,), 2)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize(
+    ("width", "value_width"),
+    [(128, 128), (192, 128), (256, 64), (320, 256), (448, 256), (512, 512), (576, 64)],
+)
+def test_integer_latent_widths(run, format, width, value_width, subtests):
+    with subtests.test("decode"):
+        test_integer_attention.test_latent_decode_matches_float64(run, format, 8, width, value_width)
+    with subtests.test("one shard of a split cache"):
+        test_integer_attention.test_a_shard_of_latents_matches_float64(
+            run, format, 2, 8, width, value_width, (130,), 2
+        )
 
 
 @PAGE_TYPES

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.kernels.harness import jax
+import tests.kernels.harness  # noqa: F401
 
 # isort: split
 from tests.kernels.card_processes import in_process_of
@@ -68,7 +68,7 @@ def check_step(model, phase, card):
     weight_bytes = compiled.argument_bytes - compiled.aliased_bytes
     assert weight_bytes == pytest.approx(step.plan.weight_bytes_per_gpu, rel=0.001)
 
-    pools = jax.tree.leaves(step.cache.layers)
+    pools = [pages.data for layer in step.cache.layers for pages in layer.values()]
     assert compiled.temporary_bytes < min(math.prod(on_one_device(p)) * p.dtype.itemsize for p in pools) / 4
     experts = step.weights.layers[-1]["expert_down"]
     weights = sides_of(experts)
@@ -76,5 +76,6 @@ def check_step(model, phase, card):
         assert compiled.temporary_bytes < math.prod(max(weights)) * 2
         weights |= {one for _, m in step.weights.matrices() if m.scales is not None for one in sides_of(m)}
     made = buffers(compiled.hlo)
-    assert sides(on_one_device(pools[0])) in made, "the write to the pool should be among those found"
+    if precision.kv != "int4":  # which a kernel with two results writes
+        assert sides(on_one_device(pools[0])) in made, "the write to the pool should be among those found"
     assert not made & weights

@@ -33,12 +33,13 @@ from tests.kernels.compiling import Compiled, compile_for, devices_of
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-# A file of configs/ or Qwen3-30B, a phase, and a card.
+# A file of configs/ or Qwen3-30B, a phase, and a card. With -int4, that is the format of the cache.
 DEPLOYMENTS = [
     ("granite", "decode", "h200"),
     ("kimi-k2.6", "prefill", "h200"),
     ("kimi-k2.6", "decode", "h200"),
     ("kimi-k2.6-split", "decode", "h200"),
+    ("kimi-k2.6-split-int4", "decode", "h200"),
     ("glm-5.2", "prefill", "h200"),
     ("glm-5.2", "decode", "h200"),
     ("glm-5.2-published", "decode", "h200"),
@@ -74,6 +75,7 @@ def compile_step(name, phase, card, layers=None):
 
 
 def _compile_step(name, phase, card, layers):
+    name, has_int4_cache = name.removesuffix("-int4"), name.endswith("-int4")
     shape = shapes.MODELS[name.removesuffix("-split").removesuffix("-published")]
     shape = shapes.cut(shape, layers) if layers else shape
     if name == "qwen3-30b":  # an L4 has no room for its FP8 weights
@@ -85,6 +87,8 @@ def _compile_step(name, phase, card, layers):
         settings = read_toml(CONFIGS / f"{name}.toml")
     options = Options.parse({key: value for key, value in settings.items() if key != "model"})
     gpus, precision, config = options.mesh or 1, getattr(options, phase), parse_config(shape)
+    if has_int4_cache:
+        precision = mkd.Precision(precision.weights, rest=precision.rest, kv="int4")
     formats = {"weights": precision.weights, "rest": precision.rest, "kv": precision.kv}
     plan = mkd.plan(shape, device=card, gpus=gpus, kv_sharding=options.kv_sharding or "heads", **formats)
     mesh = fold_mesh(devices_of(card, gpus), config)

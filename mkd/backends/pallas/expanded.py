@@ -13,9 +13,9 @@ import pallas_kernels as kernels
 from mkd.backends.pallas.declining import launch
 from mkd.base.arithmetic import ceil_div
 from mkd.formats import Matrix, Pages, Rows
+from mkd.formats.pages import NO_TOKENS
 
 _BLOCK_PAGES = 32  # bounds the copy
-_NO_TOKENS = -1e30  # as a logsumexp
 
 # From page ids, bfloat16 keys and values as `prefill_attention` takes them.
 CopyPages = Callable[[Array], tuple[Array, Array]]
@@ -78,7 +78,7 @@ def _attend_in_blocks(
             return _merged(so_far, launch(kernels.prefill_attention, *operands, windows=windows, **options))
 
         shape = 1, *queries.shape[:2]
-        nothing = jnp.zeros((*shape, value_dim), jnp.float32), jnp.full(shape, _NO_TOKENS, jnp.float32)
+        nothing = jnp.zeros((*shape, value_dim), jnp.float32), jnp.full(shape, NO_TOKENS, jnp.float32)
         length = jnp.where(count > 0, jnp.minimum(start + count, len(table) * page_size), 0)
         first = 0 if window is None else jnp.maximum(start + 1 - window, 0) // block
         return lax.fori_loop(first, ceil_div(length, block), add_block, nothing)[0][0]

@@ -105,6 +105,7 @@ class Steps:
     rows: tuple[int, ...] = (1, 32)
     steps: int = 64  # timed
     as_card: str | None = None  # of `OLDER_CARDS`, whose kernels it runs
+    kv: str = "fp8"  # in decode
 
 
 Kernel = Matmul | Attention | Experts | Indexer | FewRows | Norm | Routing
@@ -122,12 +123,18 @@ PARTS: dict[str, dict[str, Case]] = {
         "granite-bf16-32x4k": Attention("grouped", "bf16", 32, 4096, 16, 8, 64),
         "qwen3-fp8-32x4k": Attention("grouped", "fp8", 32, 4096, 32, 4, 128),
         "qwen3-bf16-32x4k": Attention("grouped", "bf16", 32, 4096, 32, 4, 128),
+        "qwen3-int8-32x4k": Attention("grouped", "int8", 32, 4096, 32, 4, 128),
+        "qwen3-int4-32x4k": Attention("grouped", "int4", 32, 4096, 32, 4, 128),
         "qwen3-fp8-1x128k": Attention("grouped", "fp8", 1, 131072, 32, 4, 128),
         "kimi-fp8-32x4k": Attention("latent", "fp8", 32, 4096, 8),
         "kimi-bf16-32x4k": Attention("latent", "bf16", 32, 4096, 8),
+        "kimi-int8-32x4k": Attention("latent", "int8", 32, 4096, 8),
+        "kimi-int4-32x4k": Attention("latent", "int4", 32, 4096, 8),
         "kimi-fp8-32x4k-64-heads": Attention("latent", "fp8", 32, 4096, 64),
         "kimi-fp8-32x4k-share": Attention("share", "fp8", 32, 4096, 64),
+        "kimi-int4-32x4k-share": Attention("share", "int4", 32, 4096, 64),
         "glm-fp8-32x2k-selected": Attention("selected", "fp8", 32, 2048, 8),
+        "glm-int4-32x2k-selected": Attention("selected", "int4", 32, 2048, 8),
     },
     "decode-matmul": {
         "dense-int4-1": Matmul("int4", 1, (18432, 7168)),
@@ -165,6 +172,7 @@ PARTS: dict[str, dict[str, Case]] = {
     "steps": {
         "granite": Steps(shapes.GRANITE),
         "granite-as-sm_89": Steps(shapes.GRANITE, as_card="sm_89"),
+        "granite-int4-kv": Steps(shapes.GRANITE, kv="int4"),
         "granite-xla": Steps(shapes.GRANITE, use_kernels=False),
     },
     "large-steps": {
@@ -179,7 +187,7 @@ REHEARSAL: dict[str, dict[str, Case]] = {
     "decode-attention": {
         "tiny-grouped": Attention("grouped", "fp8", 1, 128, 2, 1, 64),
         "tiny-latent": Attention("latent", "bf16", 1, 64, 2, 1, 128),
-        "tiny-selected": Attention("selected", "fp8", 1, 64, 2, 1, 128),
+        "tiny-selected": Attention("selected", "int4", 1, 64, 2, 1, 128),
         "tiny-share": Attention("share", "fp8", 1, 64, 8, 1, 128),
     },
     "decode-matmul": {

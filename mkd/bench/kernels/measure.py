@@ -22,6 +22,7 @@ from mkd.bench.kernels import cases, peers, workloads
 from mkd.bench.kernels.process import READY
 from mkd.bench.kernels.timing import Timer
 from mkd.bench.workload import Load
+from mkd.config import DEFAULT_DECODE
 from pallas_kernels import cards
 
 Figures = dict[str, Any]
@@ -80,11 +81,12 @@ def kernel(case: cases.Kernel, timer: Timer, brief: bool) -> Iterator[Figures]:
 
 
 def steps(case: cases.Steps, timer: Timer) -> Iterator[Figures]:
-    """Through the whole engine, at the default precisions and with the full check."""
+    """Through the whole engine, with the default weights and with the full check."""
     backend = "xla" if not case.use_kernels else "interpret" if timer.rehearse else "pallas"
     loads = [Load(rows, case.prompt, case.steps) for rows in case.rows]
     llm = mkd.Engine.random(
         case.shape,
+        decode=mkd.Precision(DEFAULT_DECODE.weights, kv=case.kv),
         backend=backend,
         max_batch=max(case.rows),
         max_context=case.prompt + max(load.new_tokens(case.prompt) for load in loads),

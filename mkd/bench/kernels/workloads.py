@@ -14,8 +14,9 @@ from jax import Array
 import pallas_kernels as kernels
 from mkd import config
 from mkd.backends import pallas, xla
+from mkd.backends.cases import abstract_pages
 from mkd.backends.deferred import StackedVector, Sum
-from mkd.backends.pallas.attention import page_layout
+from mkd.backends.pallas.attention import pool_of
 from mkd.backends.pallas.matrices import arrange, scales_of
 from mkd.base.arithmetic import ceil_div
 from mkd.bench.kernels.cases import Attention, Experts, FewRows, Indexer, Kernel, Matmul, Norm, Routing
@@ -253,14 +254,15 @@ def _attention(case: Attention, interpret: bool) -> Workload:
     q = _normal(0, case.rows, queries, case.heads, case.width).astype(jnp.bfloat16)
 
     def random_pages(seed: int, name: str) -> Pages:
-        dtype, transposed = page_layout(name, kv_format(case.format))
-        codes = _normal(seed, table.size, case.kv_heads, PAGE_TOKENS, case.width).astype(dtype)
-        pages = Pages({"codes": codes}, kv_format(case.format), 1, transposed)
-        return pages.replace(arrays=pages.orient(pages.arrays))
+        shape = table.size, case.kv_heads, PAGE_TOKENS, case.width
+        pages = abstract_pages(name, kv_format(case.format), shape, 1, pallas.BACKENDS["pallas"])
+        return pages.replace(
+            arrays=pages.orient(jax.jit(lambda values: pages.encode(values))(_normal(seed, *shape)))
+        )
 
     names = ["keys", "values"] if is_grouped else ["latents"]
     cached = [random_pages(seed, name) for seed, name in enumerate(names, start=1)]
-    data = [pages.data for pages in cached]
+    data = [pool_of(pages) for pages in cached]
     slots = np.random.default_rng(0).permutation(table.size * PAGE_TOKENS).reshape(case.rows, -1)
 
     def plain(q: Array, cached: list[Pages], rows: Rows) -> Array:
@@ -294,6 +296,6 @@ def _attention(case: Attention, interpret: bool) -> Workload:
         plain=plain,
         plain_operands=(q, cached, rows),
         expected=jax.jit(plain)(q, cached, rows),
-        bytes_read=q.nbytes + sum(array.nbytes for array in data),
+        bytes_read=q.nbytes + sum(array.nbytes for array in jax.tree.leaves(data)),
         flops=2 * scores * (case.width + case.value_width),
     )
