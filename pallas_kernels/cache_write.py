@@ -1,7 +1,7 @@
 """Rotate new tokens, round them to integers and store them in their pages, in one launch.
 
-XLA takes launches for the rotation, for the ranges and for each scatter. Here a block takes one
-head of one token, and every warp holds a whole span, so that both the rotation and the range are shuffles.
+XLA takes launches for the rotation, for the ranges and for each scatter. Here a block takes one head of one
+token, and every warp holds a whole span, so that both the rotation and the range are shuffles.
 """
 
 import functools

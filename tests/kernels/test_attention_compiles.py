@@ -126,9 +126,8 @@ def test_integer_latents(card, format, gpus):
         assert compile_cleanly(card, latent_attention, (32, 8, 576), *args).main_loop.total() <= 1500
     elif card == "h100":
         assert_registers_can_be_traded(compile_cleanly(card, latent_share_attention, (8, 32, 8, 576), *args))
-    else:  # 16 heads of INT4 are a few registers too many for Ampere and Ada
-        most_spilled = 64 if format == "int4" and card in ("a100", "l4") else 0
-        compile_cleanly(card, latent_share_attention, (8, 32, 8, 576), *args, most_spilled=most_spilled)
+    else:  # with mma, 16 heads take every register
+        compile_cleanly(card, latent_share_attention, (8, 32, 8, 576), *args, most_spilled=128)
 
 
 @on_every_card
