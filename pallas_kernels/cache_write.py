@@ -60,7 +60,7 @@ def _write_head(pages: IntegerPages, x: Ref, page_ids: Ref, slots: Ref) -> None:
     block = lax.axis_index("written_head")
     token, head = lax.div(block, pages.shape[1]), lax.rem(block, pages.shape[1])
     page, slot = page_ids[token], slots[token]
-    _, row_bytes, in_byte = x.shape
+    row_bytes, in_byte = x.shape[1:]
     round_span = _to_nibbles if pages.has_offsets else _to_bytes
 
     @pl.when((page >= 0) & (page < pages.shape[0]) & (slot >= 0) & (slot < PAGE_TOKENS))

@@ -77,7 +77,7 @@ def _in_steps(scale: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array
     """The scale, and the offset as a multiple of it. A scale of 0 becomes one too small to matter."""
     least = jnp.abs(offset) * 2.0**-24
     scale = jnp.where(scale < least, least, scale)
-    return scale, jnp.where(scale >= _LEAST_NORMAL, offset / scale, 0.0)
+    return scale, offset / jnp.where(scale < _LEAST_NORMAL, 1.0, scale)
 
 
 class Queries(NamedTuple):

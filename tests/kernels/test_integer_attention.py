@@ -110,16 +110,18 @@ def test_grouped_decode_matches_float64(run, formats, heads, kv_heads, head_dim,
 @runs(interpreted=[slowest], emulated=[slowest])
 @pytest.mark.parametrize("format", ["int4", "int8"])
 def test_any_magnitude_is_taken_and_a_live_nan_reaches_only_its_row(run, format):
-    lengths = indices(5, 5, 5, 5)
-    cache, q = uneven_cache(lengths, width=64), random_queries(4, 2, 64)
+    lengths = indices(5, 5, 5, 5, 5, 5)
+    cache, q = uneven_cache(lengths, width=64), random_queries(6, 2, 64)
     cache.keys[cache.table[0, 0], 0, 3] = cache.values[cache.table[1, 0], 0, 4] = np.nan
     for row, magnitude in ((2, 1e9), (3, 1e-9)):
         cache.keys[cache.table[row, 0]] *= magnitude
         cache.values[cache.table[row, 0]] *= magnitude
         q[row] /= magnitude
+    cache.values[cache.table[4, 0], 0, :5, 1:] = 0  # rotated, these are constant: an offset and no scale
+    cache.values[cache.table[5, 0], 0, :5] = 0
     pools = stored(cache.keys, format), stored(cache.values, format)
     mixed = run(paged_attention, q, *pools, cache.table, lengths, scale=0.125)
-    assert np.isnan(mixed).any(axis=(1, 2)).tolist() == [True, True, False, False]
+    assert np.isnan(mixed).any(axis=(1, 2)).tolist() == [True, True] + [False] * 4
     assert_matches(mixed, cache.decode(q, lengths, 0.125), BF16)
 
 
