@@ -48,10 +48,10 @@ def mtp_launches() -> Table:
             yield title, *(f"{height[part].get(kind, 0):,}" for part in ("step", "drafter"))
 
 
-def whole_steps() -> Table:
+def whole_steps(result: str = "whole_steps") -> Table:
     memory = "Planned GiB", "Compiled GiB", "Difference", "Temporary MiB"
     yield "Recipe", "GPUs", "Phase", "KV tokens", *memory, "Kernels", "Spills"
-    for row in measured("whole_steps")["rows"]:
+    for row in measured(result)["rows"]:
         yield (
             f"`{row['config']}`",
             f"{row['gpus']} x {row['device'].upper()}",
@@ -64,6 +64,10 @@ def whole_steps() -> Table:
             row["kernels"],
             row["spill_bytes"],
         )
+
+
+def whole_step_int4() -> Table:
+    return whole_steps("whole_step_int4")
 
 
 def kernel_resources() -> Table:

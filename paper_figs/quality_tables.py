@@ -171,7 +171,9 @@ def agents() -> Table:
 def tool_calls(result: str = "tool_calls") -> Table:
     by_recipe: dict[str, list[str]] = {}
     for row in measured(result)["rows"]:
-        cells = by_recipe.setdefault(row["recipe"], [_TOOL_RECIPES.get(row["recipe"]) or _cache_words(row["recipe"])])
+        cells = by_recipe.setdefault(
+            row["recipe"], [_TOOL_RECIPES.get(row["recipe"]) or _cache_words(row["recipe"])]
+        )
         difference = interval(row["difference"], "+.1f", scale=100) if row["difference"] else ""
         cells += [f"{round(row['score']['mean'] * row['items'])} of {row['items']}", difference]
     yield "Decode", "Valid", "Difference", "As expected", "Difference"

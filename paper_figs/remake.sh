@@ -65,6 +65,7 @@ launches_kimi_split() { mkd bench launches kimi-k2.6 --kv-sharding tokens --whol
 launches_glm_split() { mkd bench launches glm-5.2 --kv-sharding tokens --whole --json; }
 launches_glm_mtp() { mkd bench launches glm-5.2 --mtp-drafts 3 --rows 32 --whole --json; }
 whole_steps() { (cd "$here/.." && python -m tests.kernels.whole_steps); }
+whole_step_int4() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps kimi-k2.6-split-int4); }
 kernel_resources() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.resources); }
 emulated_model() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.emulated_model); }
 startup() { python "$here/startup.py"; }

@@ -17,6 +17,7 @@ from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts, Indexer, LatentAttention
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Selected, WeightFormat, quantize
+from mkd.formats.kv import RotatedKv
 from mkd.formats.kv_transform import RotatingCentre
 from mkd.formats.pages import NO_TOKENS
 
@@ -262,6 +263,8 @@ class SelectionCase:
         values = draw(table.size * self.page_size, 1, self.width)
         keys = _pages_holding(values, "index_keys", self.format, self.page_size, backend)
         q, head_weights = draw(1, 2, self.heads, self.width), draw(1, 2, self.heads)
+        if isinstance(self.format, RotatedKv):  # its scores are inexact, so the best must not tie at zero
+            head_weights = head_weights.at[..., 0].set(2)
         table = jnp.pad(table, ((0, 0), (0, ceil_div(self.capacity, self.page_size) - table.size)))
         visible = jnp.int32([[_SAMPLE_INDEXED, 3]])
         slots, is_damaged = backend.select(q, head_weights, keys, table, visible, _SAMPLE_TOP_K)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 import mkd
+from mkd.base.arithmetic import round_up
 from mkd.base.validate import read_toml
 from mkd.bench import machine, shapes
 from mkd.bench.launches.target import lowering_for, reusing_kernels
@@ -23,6 +24,7 @@ from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL
 from mkd.engine.options import Options
+from mkd.memory.byte_counts import group_bytes_per_token
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import fold_mesh
@@ -33,7 +35,7 @@ from tests.kernels.compiling import Compiled, compile_for, devices_of
 PAGE, CONTEXT, DECODE_ROWS, PREFILL_TOKENS = 64, 32768, 32, 2048
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-# A file of configs/ or Qwen3-30B, a phase, and a card. With -int4, that is the format of the cache.
+# A file of configs/ or Qwen3-30B, a phase, and a card.
 DEPLOYMENTS = [
     ("granite", "decode", "h200"),
     ("kimi-k2.6", "prefill", "h200"),
@@ -48,6 +50,11 @@ DEPLOYMENTS = [
 ]
 
 
+def wide_pages(plan):
+    """Each planned request holds one more than it reads."""
+    return round_up(plan.concurrent_requests * (plan.precision.kv_recent // PAGE + 1), plan.gpus)
+
+
 @dataclass(frozen=True)
 class CompiledStep:
     plan: mkd.Plan
@@ -57,7 +64,9 @@ class CompiledStep:
 
     @property
     def planned_kv_bytes(self):
-        return self.plan.kv_tokens * self.plan.kv_bytes_per_token_per_gpu
+        narrow, *wide = group_bytes_per_token(*self.weights.setup.kv_placement)
+        assert narrow == self.plan.kv_bytes_per_token_per_gpu
+        return self.plan.kv_tokens * narrow + wide_pages(self.plan) * PAGE * sum(wide)
 
     @property
     def planned_bytes(self):
@@ -75,8 +84,7 @@ def compile_step(name, phase, card, layers=None):
 
 
 def _compile_step(name, phase, card, layers):
-    name, has_int4_cache = name.removesuffix("-int4"), name.endswith("-int4")
-    shape = shapes.MODELS[name.removesuffix("-split").removesuffix("-published")]
+    shape = shapes.MODELS[name.removesuffix("-int4").removesuffix("-split").removesuffix("-published")]
     shape = shapes.cut(shape, layers) if layers else shape
     if name == "qwen3-30b":  # an L4 has no room for its FP8 weights
         settings = {
@@ -87,15 +95,14 @@ def _compile_step(name, phase, card, layers):
         settings = read_toml(CONFIGS / f"{name}.toml")
     options = Options.parse({key: value for key, value in settings.items() if key != "model"})
     gpus, precision, config = options.mesh or 1, getattr(options, phase), parse_config(shape)
-    if has_int4_cache:
-        precision = mkd.Precision(precision.weights, rest=precision.rest, kv="int4")
-    formats = {"weights": precision.weights, "rest": precision.rest, "kv": precision.kv}
+    formats = {field: getattr(precision, field) for field in ("weights", "rest", "kv", "kv_recent")}
     plan = mkd.plan(shape, device=card, gpus=gpus, kv_sharding=options.kv_sharding or "heads", **formats)
     mesh = fold_mesh(devices_of(card, gpus), config)
     setup = Setup(config, phase, precision, mesh, mkd.backends.get("pallas")).with_kv_sharding(
         plan.kv_sharding
     )
-    weights, cache = abstract_weights(setup), abstract_cache(setup, plan.kv_tokens // PAGE, PAGE, {})
+    pages = [plan.kv_tokens // PAGE] + [wide_pages(plan)] * bool(precision.kv_recent)
+    weights, cache = abstract_weights(setup), abstract_cache(setup, pages, PAGE, {})
 
     token_shape = (1, PREFILL_TOKENS) if phase == "prefill" else (DECODE_ROWS,)
     entries = jnp.zeros((token_shape[0], CONTEXT // PAGE), jnp.uint32)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import pallas_kernels as kernels
+from mkd.backends.attention import merge_in_order
 from mkd.backends.pallas.declining import launch
 from mkd.base.arithmetic import ceil_div
 from mkd.formats import Matrix, Pages, Rows
@@ -75,7 +76,8 @@ def _attend_in_blocks(
         def add_block(index: Array, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
             pages = copy(lax.dynamic_slice_in_dim(table, index * block_pages, block_pages))
             operands = queries[None], *pages, block_table, start[None] - index * block, count[None]
-            return _merged(so_far, launch(kernels.prefill_attention, *operands, windows=windows, **options))
+            more = launch(kernels.prefill_attention, *operands, windows=windows, **options)
+            return merge_in_order([so_far, more], jnp.exp)
 
         shape = 1, *queries.shape[:2]
         nothing = jnp.zeros((*shape, value_dim), jnp.float32), jnp.full(shape, NO_TOKENS, jnp.float32)
@@ -85,10 +87,3 @@ def _attend_in_blocks(
 
     tables = jnp.pad(rows.pages, ((0, 0), (0, -rows.pages.shape[1] % block_pages)))
     return lax.map(attend_to_row, (q.astype(jnp.bfloat16), tables, rows.starts, rows.counts, rows.windows))
-
-
-def _merged(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Each is an output and its logsumexp."""
-    logsumexp = jnp.logaddexp(first[1], second[1])
-    weight, other = (jnp.exp(part[1] - logsumexp)[..., None] for part in (first, second))
-    return first[0] * weight + second[0] * other, logsumexp
