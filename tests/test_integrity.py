@@ -143,8 +143,9 @@ def test_the_late_handoff_of_a_cancelled_request_cannot_touch_its_successor(solo
     successor = llm.submit(VICTIM, **LONG)
     llm.step()
     assert old[0].page in state_of(llm, successor).holding.groups[0].pages
-    blank, _, _ = llm._workers.prefill.cache_of(0).export_pages(None, Part(0, range(1)), llm.decode_weights)
-    refused = llm._workers.decode.cache_of(0).import_pages(blank.replace(lengths=np.uint32([PAGE])), 0, old)
+    destination = llm._workers.decode.cache_of(0)
+    blank, _, _ = llm._workers.prefill.cache_of(0).export_pages(None, Part(0, range(1)), destination)
+    refused = destination.import_pages(blank.replace(lengths=np.uint32([PAGE])), 0, old)
     assert mkd.FAULT_KINDS[int(refused.codes[0])] == "fence"
     assert llm.wait(successor) == solo[0]
 
