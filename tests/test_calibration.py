@@ -124,15 +124,14 @@ def test_experts_get_tokens_and_work_by_their_weight():
     observed = {"mlp_input": ones, "hidden": ones, "experts": chosen, "shares": shares}
     is_held_out = np.arange(len(chosen)) < 8 * 1024
     routing = Routing(observed, is_held_out, 8)
-    assert [routing.effort(expert, 12, True) for expert in (5, 2, 0)] == [
-        Effort(rounds_int8=True, refits=True, steps=12),
-        Effort(rounds_int8=False, refits=True, steps=0),
-        Effort(rounds_int8=False, refits=False, steps=0),
+    assert [routing.effort(expert, 12) for expert in (5, 2, 0)] == [
+        Effort(refits=True, steps=12),
+        Effort(refits=True, steps=0),
+        Effort(refits=False, steps=0),
     ]
-    assert routing.effort(0, 12, False).rounds_int8
     assert [len(routing.tokens(expert)[0].weights) for expert in (5, 2, 0)] == [3072, 3072, 2048]
     dense = Routing(observed, is_held_out, None)
-    assert dense.effort(0, 12, True) == routing.effort(5, 12, True)
+    assert dense.effort(0, 12) == routing.effort(5, 12)
     assert len(dense.tokens(0)[0].weights) == (~is_held_out).sum()
 
 

@@ -39,7 +39,7 @@ def sample_rows(documents: Sequence[Document], tokenizer: Tokenizer, tokens: int
 class SampleRun:
     """Carries the sample through the model. Each `advance` runs one layer and returns what it saw.
 
-    It is exact, unless `may_use_int8` lets the experts run in INT8 where that is faster.
+    It is exact, unless `may_use_int8` lets it run in INT8 where that is faster.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class SampleRun:
     ) -> None:
         self._source, self._setup = source, exact_setup(source.config, lossless_format)
         if may_use_int8 and self._setup.backend.name == "native":
-            self._setup = self._setup.with_precision(Precision("int8", kv="f32", rest=lossless_format))
+            self._setup = self._setup.with_precision(Precision("int8", kv="f32"))
         length = rows.shape[1]
         self._cache = abstract_cache(self._setup, 1, length, {})
         starts, counts = jnp.int32([0]), jnp.int32([length])

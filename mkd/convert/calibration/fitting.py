@@ -55,9 +55,8 @@ def calibrate_projection(target: Target, fit: Tokens, held_out: Tokens, moment: 
 
 
 class Effort(NamedTuple):
-    """What is done for an expert, beyond GPTQ of its 4-bit matrices."""
+    """What is done for an expert, beyond GPTQ."""
 
-    rounds_int8: bool  # by GPTQ
     refits: bool  # its down matrix, to make up for the rounding of gate and up
     steps: int  # of Adam
 
@@ -84,24 +83,21 @@ class Expert:
         firsts = [Target(self._gate_and_up, gate.format)] if is_stacked else [gate, up]
         targets = [*firsts, down]
         candidates = {"nearest": list(map(_nearest, targets))}
-        if self.has_enough_tokens and any(map(self._is_fitted, targets)):
+        if self.has_enough_tokens and any(formats):
             candidates |= self._fitted(firsts, down)
         stage, errors = _best(_mlp, targets, candidates, self._held_out)
         *best, last = candidates[stage]
         return Outcome(_packed([*(_halves(best[0]) if is_stacked else best), last]), stage, errors)
 
-    def _is_fitted(self, target: Target) -> bool:
-        return isinstance(target.format, FourBit) or (target.format is not None and self._effort.rounds_int8)
-
     def _fitted(self, firsts: Sequence[Target], down: Target) -> dict[str, list[Held]]:
-        problems = [(target, self._input_moment if self._is_fitted(target) else None) for target in firsts]
+        problems = [(target, self._input_moment if target.format else None) for target in firsts]
         rounded = [_gptq(*problem) for problem in problems]
         # An INT8 down matrix adds almost no error of its own, so a refit gains most there.
         is_worth_refitting = self._effort.refits or isinstance(down.format, Int8)
         if down.format and is_worth_refitting and any(isinstance(one.format, FourBit) for one in firsts):
             problems.append(self._refitted(down, _stacked(rounded)))
         else:
-            problems.append((down, self._moment_for_down() if self._is_fitted(down) else None))
+            problems.append((down, self._moment_for_down() if down.format else None))
         candidates = {"gptq": [*rounded, _gptq(*problems[-1])]}
         if self._effort.steps and any(isinstance(target.format, FourBit) for target, _ in problems):
             candidates["optax"] = [

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mkd.base.arithmetic import ceil_div
+from mkd.base.arithmetic import round_up
 from mkd.convert.calibration.activations import Observed
 from mkd.convert.calibration.fitting import Effort
 from mkd.convert.calibration.tokens import CHUNK, HELD_OUT_CHUNK, Tokens, by_importance, evenly
@@ -33,22 +33,25 @@ class Routing:
 
     def tokens(self, expert: int) -> tuple[Tokens, Tokens]:
         """Those to fit it to, and those that are held out."""
-        fewest = max(_FEWEST_THINNED, self._inputs.shape[1])
-        fit = self._thinned(expert, ~self._is_held_out, fewest, CHUNK)
-        return fit, self._thinned(expert, self._is_held_out, HELD_OUT_CHUNK, HELD_OUT_CHUNK)
+        (places, weights), held_out = (
+            self._of(expert, ~self._is_held_out),
+            self._of(expert, self._is_held_out),
+        )
+        if not self._is_routed:
+            return Tokens(self._inputs[places], weights), Tokens(self._inputs[held_out[0]], held_out[1])
+        thinned = len(places) // (_HEAVY_THINNING if self._is_heavy(expert) else _LIGHT_THINNING)
+        count = round_up(max(thinned, _FEWEST_THINNED, self._inputs.shape[1]), CHUNK)  # padding costs as much
+        fit = by_importance(self._inputs, places, weights, count)
+        return fit, by_importance(self._inputs, *held_out, HELD_OUT_CHUNK)
 
-    def effort(self, expert: int, steps: int, is_beside_four_bits: bool) -> Effort:
-        if self._fraction_heavier[expert] < _HEAVIEST:
-            return Effort(rounds_int8=True, refits=True, steps=steps)
-        return Effort(rounds_int8=not is_beside_four_bits, refits=self._is_heavy(expert), steps=0)
+    def effort(self, expert: int, steps: int) -> Effort:
+        is_heaviest = self._fraction_heavier[expert] < _HEAVIEST
+        return Effort(refits=self._is_heavy(expert), steps=steps if is_heaviest else 0)
 
     def _is_heavy(self, expert: int) -> bool:
         return self._fraction_heavier[expert] < _HEAVY
 
-    def _thinned(self, expert: int, is_wanted: np.ndarray, fewest: int, chunk: int) -> Tokens:
+    def _of(self, expert: int, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places of its tokens, and their weights."""
         places, slots = np.nonzero((self._chosen == expert) & is_wanted[:, None])
-        count = len(places)
-        if self._is_routed:
-            count //= _HEAVY_THINNING if self._is_heavy(expert) else _LIGHT_THINNING
-        count = ceil_div(max(count, fewest), chunk) * chunk  # padding would cost as much
-        return by_importance(self._inputs, places, self._weights[places, slots], count)
+        return places, self._weights[places, slots]

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import scipy.linalg  # noqa: F401  (it loads the BLAS that JAX factorises with, so that it can be limited)
 from threadpoolctl import threadpool_limits
 
+from mkd.base import jax_settings
 from mkd.checkpoint.source import Source
 from mkd.config import GroupedAttention, LatentAttention, Precision
 from mkd.convert.calibration import cache
@@ -22,6 +24,7 @@ from mkd.formats.kv import RotatedKv
 from mkd.formats.weights import FourBit, Integer
 from mkd.model.inventory import Tensor, inventory
 
+_EXPERTS_AT_ONCE = 3  # rounding is serial, so another's matmuls fill the cores meanwhile
 _HELD_OUT_EVERY = 8
 _HELD_OUT_RUN = 64  # neighbours are alike, so they are held out together
 # BLAS's threads spin after each call, which takes more from XLA's than they save on a small factorisation.
@@ -69,13 +72,13 @@ class CalibratedSource:
             "keys_are_centred": self.config.has_key_balance,
         }
         # INT8's squared error is under a hundredth of four bits', so beside those it matters little.
-        self._has_four_bit_experts = any(
+        has_four_bit_experts = any(
             isinstance(tensor.format(source.config, precision), FourBit)
             for tensor in inventory(source.config)
             for precision in precisions
             if tensor.is_expert
         )
-        self._run = SampleRun(source, lossless_format, rows, may_use_int8=self._has_four_bit_experts)
+        self._run = SampleRun(source, lossless_format, rows, may_use_int8=has_four_bit_experts)
         self._is_held_out = np.arange(rows.size) // _HELD_OUT_RUN % _HELD_OUT_EVERY == 2
         self._calibrated: dict[tuple[str, WeightFormat], Matrix] = {}
         self._vectors: dict[str, np.ndarray] = {}
@@ -96,7 +99,12 @@ class CalibratedSource:
 
     def _calibrate_layer(self, layer: int) -> None:
         observed = self._run.advance()
-        self._fit_cache(layer, observed)
+        with ThreadPoolExecutor(1) as beside:  # it is mostly NumPy, on one core
+            cache_fit = beside.submit(jax_settings.running(self._fit_cache), layer, observed)
+            self._fit_weights(layer, observed)
+        cache_fit.result()
+
+    def _fit_weights(self, layer: int, observed: Observed) -> None:
         self._calibrated = {}
         tensors = {tensor.name: tensor for tensor in inventory(self.config) if tensor.layer == layer}
         for precision in self._precisions:
@@ -150,15 +158,24 @@ class CalibratedSource:
         is_routed = tensors[0].is_expert
         stacks = jax.tree.map(lambda array: array if is_routed else array[None], stored)
         routing = Routing(observed, self._is_held_out, stacks[0].shape[0] if is_routed else None)
+
+        @jax_settings.running
+        def calibrate(index: int) -> tuple[list[Outcome], bool]:
+            with jax.default_matmul_precision("highest"):  # each thread has its own
+                weights = _dequantized(jax.tree.map(lambda array: array[index], stacks))
+                effort = routing.effort(index, self._steps)
+                expert = Expert(weights, *routing.tokens(index), routing.prior, effort)
+                found = map(expert.calibrate, recipes)
+                on_host = [one._replace(matrices=jax.device_get(one.matrices)) for one in found]
+            return on_host, expert.has_enough_tokens
+
+        with ThreadPoolExecutor(_EXPERTS_AT_ONCE) as threads:
+            results = list(threads.map(calibrate, range(stacks[0].shape[0])))
         outcomes: list[list[Outcome]] = [[] for _ in recipes]
-        for index in range(stacks[0].shape[0]):
-            weights = _dequantized(jax.tree.map(lambda array, at=index: array[at], stacks))
-            effort = routing.effort(index, self._steps, self._has_four_bit_experts)
-            expert = Expert(weights, *routing.tokens(index), routing.prior, effort)
-            for formats, so_far in zip(recipes, outcomes, strict=True):
-                outcome = expert.calibrate(formats)
-                so_far.append(outcome._replace(matrices=jax.device_get(outcome.matrices)))
-                if not expert.has_enough_tokens:
+        for index, (by_recipe, has_enough_tokens) in enumerate(results):
+            for outcome, so_far in zip(by_recipe, outcomes, strict=True):
+                so_far.append(outcome)
+                if not has_enough_tokens:
                     starved = {"layer": tensors[0].layer, "expert": index, "tokens": routing.count(index)}
                     self.report["too_few_tokens"].append(starved)
         join = (lambda *arrays: np.stack(arrays)) if is_routed else (lambda array: array)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 CHUNK = 512  # tokens at a time, so that every expert uses the same compiled functions
-HELD_OUT_CHUNK = 256
+HELD_OUT_CHUNK = 128
 
 
 class Tokens(NamedTuple):
