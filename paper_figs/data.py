@@ -46,6 +46,15 @@ RECIPE_WORDS = {
     BEST: "Tuned mix",
 }
 
+_CACHES = {
+    "kv=bf16": "BF16",
+    "kv=fp8": "FP8",
+    "kv=int4": "INT4",
+    "kv=int4,kv_recent=128": "INT4, 128 recent",
+    "balanced-recent": "INT4, 128 recent, calibrated",
+    "kv=int8,*.values=int4,kv_recent=128": "INT8 keys, INT4 values, 128 recent",
+}
+
 TASK_WORDS = {"gsm8k": "GSM8K", "arc_easy": "ARC-Easy", "arc_challenge": "ARC-Challenge", "mmlu": "MMLU"}
 TASK_METRICS = {
     "gsm8k": "exact_match, strict-match",
@@ -62,6 +71,10 @@ TASK_RECIPES = {
 
 def measured(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def cache_words(recipe: str) -> str:
+    return _CACHES[recipe.rpartition("/bf16,")[2]]
 
 
 def spread(figure: dict, form: str = ".0f", scale: float = 1) -> str:

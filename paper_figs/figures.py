@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from mkd.bench.load_figure import draw_load
+from mkd.evaluate.retrieval_figure import draw_retrieval
 from mkd.evaluate.sensitivity_figure import draw_sensitivity
 from paper_figs import data, estimates, frontier
 from paper_figs.data import cpu, hardware, measured
@@ -251,4 +252,22 @@ def load() -> Figure:
     return draw_load(result["series"], title)
 
 
-ALL = (speed_against_kl, sensitivity, capacity, kv_throughput, weights, accuracy, quality, integrity, load)
+def retrieval() -> Figure:
+    result = measured("needle")
+    rows = [row | {"recipe": data.cache_words(row["recipe"])} for row in result["rows"]]
+    recipes = list(map(data.cache_words, result["recipes"]))
+    return draw_retrieval(result | {"model": "Measured on Granite", "rows": rows, "recipes": recipes})
+
+
+ALL = (
+    speed_against_kl,
+    sensitivity,
+    capacity,
+    kv_throughput,
+    weights,
+    accuracy,
+    quality,
+    retrieval,
+    integrity,
+    load,
+)

@@ -1,11 +1,9 @@
 """The tables of KL, accuracy and valid tool calls."""
 
-from statistics import fmean
-
 import mkd
 from mkd.bench.shapes import GRANITE
 from paper_figs import data
-from paper_figs.data import Table, interval, measured, mib
+from paper_figs.data import Table, cache_words, interval, measured, mib
 
 _PACKINGS = {
     "ct-fp8-channel": "compressed-tensors FP8, by channel",
@@ -15,14 +13,6 @@ _PACKINGS = {
     "gptq-ordered": "GPTQ, in activation order",
     "awq": "AWQ",
     "modelopt-fp8": "ModelOpt FP8",
-}
-_CACHES = {
-    "kv=bf16": "BF16",
-    "kv=fp8": "FP8",
-    "kv=int4": "INT4",
-    "kv=int4,kv_recent=128": "INT4, 128 recent",
-    "balanced-recent": "INT4, 128 recent, calibrated",
-    "kv=int8,*.values=int4,kv_recent=128": "INT8 keys, INT4 values, 128 recent",
 }
 _TOOL_RECIPES = {
     "fp8": "FP8, BF16 KV",
@@ -92,13 +82,9 @@ def position() -> Table:
         yield at, interval(wide[at], ".4f"), interval(narrow[at], ".4f")
 
 
-def _cache_words(recipe: str) -> str:
-    return _CACHES[recipe.rpartition("/bf16,")[2]]
-
-
 def recent() -> Table:
     results = {kind: measured(f"recent_{kind}")["rows"] for kind in ("prose", "chat", "code")}
-    fp8, *others = (_cache_words(row["recipe"]) for row in results["prose"])
+    fp8, *others = (cache_words(row["recipe"]) for row in results["prose"])
     yield "Text", "Context", f"KL of {fp8}", *others
     for kind, (first, *rows) in results.items():
         for at, kl in first["kl_by_position"].items():
@@ -121,33 +107,21 @@ def needle() -> Table:
             exact, change = row["exact_difference"], row["logprob_difference"]
             changes = [interval(exact, "+.0f", scale=100), interval(change, "+.2f")] if exact else ["", ""]
             found = interval(row["exact"], ".0f", scale=100)
-            yield f"{row['context']:,}", _cache_words(row["recipe"]), found, *changes
+            yield f"{row['context']:,}", cache_words(row["recipe"]), found, *changes
 
 
 def recent_tool_calls() -> Table:
     return tool_calls("recent_tool_calls")
 
 
-def calibration(results: str = "held_out") -> Table:
+def calibration() -> Table:
     yield "Held out", "Tokens", "Plain KL", "Calibrated KL", "Paired change (95%)", "Relative"
     for kind in ("prose", "chat", "code"):
-        result = measured(f"{results}_{kind}")
+        result = measured(f"best_{kind}")
         plain, fitted = (row["kl"]["mean"] for row in result["rows"])
         change = interval(data.paired_kl_change(result), "+.3f")
         relative = f"{fitted / plain - 1:+.0%}"
         yield kind, f"{result['tokens']:,}", f"{plain:.3f}", f"{fitted:.3f}", change, relative
-
-
-def best() -> Table:
-    return calibration("best")
-
-
-def calibration_stages() -> Table:
-    report = measured("calibration")["calibration"]
-    yield "Stage", "Held-out squared error, mean of layers", "Experts that kept it"
-    for stage in ("nearest", "gptq", "optax"):
-        error = 1 if stage == "nearest" else fmean(layer[stage] for layer in report["error_over_nearest"])
-        yield stage, f"{error:.1%}", report["kept"].get(stage, 0)
 
 
 def tasks() -> Table:
@@ -172,7 +146,7 @@ def tool_calls(result: str = "tool_calls") -> Table:
     by_recipe: dict[str, list[str]] = {}
     for row in measured(result)["rows"]:
         cells = by_recipe.setdefault(
-            row["recipe"], [_TOOL_RECIPES.get(row["recipe"]) or _cache_words(row["recipe"])]
+            row["recipe"], [_TOOL_RECIPES.get(row["recipe"]) or cache_words(row["recipe"])]
         )
         difference = interval(row["difference"], "+.1f", scale=100) if row["difference"] else ""
         cells += [f"{round(row['score']['mean'] * row['items'])} of {row['items']}", difference]

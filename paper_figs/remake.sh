@@ -6,7 +6,6 @@ here=$(dirname "$(realpath "$0")")
 model=ibm-granite/granite-3.1-1b-a400m-instruct
 small=HuggingFaceTB/SmolLM2-135M-Instruct
 prose=(--text data/wikitext2_test_raw.txt)
-plain_and_calibrated=(--no-floor --recipe fp8/int4,kv=fp8 --recipe calibrated)
 windows=("${prose[@]}" --windows 4 --stride 80000)
 best=granite-best.toml
 cp "$here/../configs/$best" .
@@ -138,16 +137,12 @@ report = json.load(sys.stdin)
 del report["path"]
 print(json.dumps(report | {"machine": machine.describe()}))'
 }
-# These two write the checkpoints that the results below need.
-calibration() { calibrate_into calibrated; }
+# It writes the checkpoint that the next three results need.
 best_calibration() { calibrate_into best-calibrated --config $best; }
 best_on() { mkd eval $model --json --no-floor --recipe $best --recipe best-calibrated "$@"; }
 best_prose() { best_on "${windows[@]}"; }
 best_chat() { best_on --text chat.jsonl --windows 24; }
 best_code() { best_on --text code.jsonl --windows 8; }
-held_out_prose() { mkd eval $model --json "${prose[@]}" "${plain_and_calibrated[@]}" --windows 8; }
-held_out_chat() { mkd eval $model --json --text chat.jsonl "${plain_and_calibrated[@]}" --windows 24; }
-held_out_code() { mkd eval $model --json --text code.jsonl "${plain_and_calibrated[@]}" --windows 8; }
 calls_with() {
     python "$here/tool_cases.py" > cases.jsonl
     mkd eval $model --json --tools cases.jsonl "$@"
@@ -157,6 +152,7 @@ tool_calls() {
 }
 held_tool_calls() { calls_with --hold-tool-calls --recipe fp8 --recipe fp8/int4,kv=fp8 --recipe $best; }
 tasks() {
+    calibrate_into calibrated >&2
     echo "page_size = 32" > small-pages.toml  # the choices of one question then share more of its prefix
     mkd eval $model --json --tasks gsm8k,arc_easy,arc_challenge,mmlu --data data --limit 300 \
         --config small-pages.toml --recipe fp8 --recipe fp8/fp8,kv=fp8 --recipe calibrated

@@ -46,6 +46,12 @@ def kv() -> Table:
     )
 
 
+def recent_speed() -> Table:
+    yield "Decode's cache", "Decode, tok/s"
+    for words, row in zip(("FP8", "INT4, 128 recent", "INT4"), measured("recent_speed")["rows"], strict=True):
+        yield words, spread(row["decode_tok_s"], ".1f")
+
+
 def weights() -> Table:
     yield "Weights", "MiB", *(f"{load}, tok/s" for load in data.WEIGHT_LOADS)
     for name, engine in measured("weights")["engines"].items():
