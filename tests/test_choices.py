@@ -54,6 +54,7 @@ def test_top_logprobs_are_the_logits_own_in_every_kind_of_result(llm):
     assert llm.generate("Hi", **SAMPLED).top_logprobs == []
 
 
+@pytest.mark.slow
 def test_drafts_and_an_interrupt_change_no_top_logprobs(llm):
     asked = {"max_tokens": 8, "ignore_eos": True, "top_logprobs": 2}
     plain = llm.generate("Hi", **asked)

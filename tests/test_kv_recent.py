@@ -14,6 +14,7 @@ from mkd.bench.shapes import GRANITE as GRANITE_CONFIG
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.formats import CachePolicy, Simulated
 from mkd.scheduler.pool import Holding
+from tests import churn
 from tests.models import (
     F32,
     PAGE,
@@ -29,22 +30,29 @@ from tests.models import (
 from tests.serving import serving
 from tests.test_integrity import CAUGHT_AS
 
-slow = pytest.mark.slow
+slow, slowest = pytest.mark.slow, pytest.mark.slowest
 RECENT = 2 * PAGE
 LONG = {"max_tokens": 30, "ignore_eos": True}
 PROMPT, TOKENS = random_prompt(0, 37), random_prompt(1, 60)
 NARROW = mkd.Precision("int4", kv="int4", kv_recent=RECENT)
 # It is smooth, so no rounding can tip, and so gross that one token read from the wrong copy shows.
 HALVED = Simulated("halved", lambda x: x / 2, bits=4)
-TO_BF16 = 5e-3  # of logits, where two computations round a few wide values apart
+HALVED_BESIDE_F32 = dataclasses.replace(HALVED)  # a format of its own, so that no compilation is shared
 
 
 def is_wide(query, key, first_page=False):
     return (key // PAGE > query // PAGE - RECENT // PAGE) | (first_page & (key < PAGE))
 
 
-def halved(recent=RECENT):
-    return mkd.Precision("f32", kv=HALVED, kv_recent=recent)
+def halved():
+    return mkd.Precision("f32", kv=HALVED, kv_recent=RECENT)
+
+
+@pytest.fixture
+def unrounded(monkeypatch):
+    """As `halved`, with a wide copy in float32. Two computations would round a few values to BF16 apart."""
+    monkeypatch.setattr("mkd.phase.groups.BF16_KV", mkd.formats.kv_format("f32"))
+    return mkd.Precision("f32", kv=HALVED_BESIDE_F32, kv_recent=RECENT)
 
 
 def as_policy(first_page=False, centre=lambda cached: 0):
@@ -54,7 +62,7 @@ def as_policy(first_page=False, centre=lambda cached: 0):
         wide = is_wide(cached.position, cached.positions, first_page)[:, None, None]
 
         def one(x, centre):
-            return jnp.where(wide, (x - centre).astype(jnp.bfloat16), (x - centre) / 2) + centre
+            return jnp.where(wide, x - centre, (x - centre) / 2) + centre
 
         values = None if cached.values is None else one(cached.values, 0)
         return cached.replace(keys=one(cached.keys, centre(cached)), values=values)
@@ -98,53 +106,53 @@ def scored(model, prefill, decode, prompt=21, **options):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        ("llama", {}),
+        pytest.param("llama", {}, marks=slow),
         pytest.param("llama", {"backend": "xla"}, marks=slow),
         pytest.param("qwen2_mixed", {}, marks=slow),
-        pytest.param("kimi_k2", {}, marks=slow),
+        pytest.param("kimi_k2", {}, marks=slowest),
         pytest.param("glm_moe_dsa", {}, marks=slow),
         pytest.param("kimi_k2", {"mesh": 2, "kv_sharding": "tokens"}, marks=slow),
-        pytest.param("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"}, marks=slow),
-        pytest.param("mistral_window", {"mesh": 4, "kv_sharding": "tokens"}, marks=pytest.mark.slowest),
+        pytest.param("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"}, marks=slowest),
+        pytest.param("mistral_window", {"mesh": 4, "kv_sharding": "tokens"}, marks=slowest),
     ],
 )
-def test_decode_reads_what_the_rule_says_in_every_kind_of_attention(model, options):
+def test_decode_reads_what_the_rule_says_in_every_kind_of_attention(model, options, unrounded):
     exact_index = {"*.index_keys": "f32"} if "dsa" in model else {}
-    found = scored(model, F32, dataclasses.replace(halved(), overrides=exact_index), **options)
+    found = scored(model, F32, dataclasses.replace(unrounded, overrides=exact_index), **options)
     wanted = scored(model, F32, mkd.Precision("f32", kv=as_policy()))
-    np.testing.assert_allclose(found, wanted, atol=TO_BF16)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 @slow
-@pytest.mark.parametrize("model", ["qwen2_mixed", "glm_moe_dsa"])
-def test_prefill_keeps_recent_tokens_too_and_hands_them_over(model):
-    weights = mkd.Model.load(TINY / model, prefill=F32, decode=halved()).decode_weights
+@pytest.mark.parametrize("model", ["qwen2_mixed", pytest.param("glm_moe_dsa", marks=slowest)])
+def test_prefill_keeps_recent_tokens_too_and_hands_them_over(model, unrounded):
+    weights = mkd.Model.load(TINY / model, prefill=F32, decode=unrounded).decode_weights
     wanted = mkd.forward(weights, [TOKENS], page_size=PAGE)[0, 36:-1]
-    np.testing.assert_allclose(scored(model, halved(), halved(), prompt=37), wanted, atol=TO_BF16)
-    assert np.abs(scored(model, halved(), halved(0), prompt=37) - wanted).max() > 20 * TO_BF16
+    np.testing.assert_allclose(scored(model, unrounded, unrounded, prompt=37), wanted, atol=1e-4)
+    assert np.abs(mkd.forward(weights, [TOKENS], page_size=1)[0, 36:-1] - wanted).max() > 0.01
 
 
 @slow
-def test_a_backend_that_knows_no_spans_is_given_a_row_for_each_token():
+def test_a_backend_that_knows_no_spans_is_given_a_row_for_each_token(unrounded):
     native = mkd.backends.get("native")
     backend = native.replace(
         attend=functools.partial(native.attend), attention_options={"logsumexp", "windows"}
     )
-    wanted = scored("qwen2_mixed", halved(), halved())
+    wanted = scored("qwen2_mixed", unrounded, unrounded)
     np.testing.assert_allclose(
-        scored("qwen2_mixed", halved(), halved(), backend=backend), wanted, atol=TO_BF16
+        scored("qwen2_mixed", unrounded, unrounded, backend=backend), wanted, atol=1e-4
     )
 
 
 @slow
-def test_the_first_page_stays_wide_where_keys_are_balanced(balanced):
-    model = mkd.Model.load(balanced, prefill=F32, decode=halved())
+def test_the_first_page_stays_wide_where_keys_are_balanced(balanced, unrounded):
+    model = mkd.Model.load(balanced, prefill=F32, decode=unrounded)
     centres = [layer["key_centre"] for layer in model.decode_weights.layers]
     rule = as_policy(True, lambda cached: centres[cached.layer].reshape(cached.keys.shape[1:]))
     wanted = scored(balanced, F32, mkd.Precision("f32", kv=rule))
-    np.testing.assert_allclose(scored(balanced, F32, halved()), wanted, atol=10 * TO_BF16)
+    np.testing.assert_allclose(scored(balanced, F32, unrounded), wanted, atol=1e-4)
     np.testing.assert_allclose(
-        scored(balanced, F32, halved(), mesh=4, kv_sharding="tokens"), wanted, atol=10 * TO_BF16
+        scored(balanced, F32, unrounded, mesh=4, kv_sharding="tokens"), wanted, atol=1e-4
     )
 
 
@@ -199,7 +207,7 @@ def _assert_output_is_independent(make, alone):
 
 @slow
 @pytest.mark.optimised
-@pytest.mark.parametrize("model", ["granitemoe", "glm_moe_dsa"])
+@pytest.mark.parametrize("model", ["granitemoe", pytest.param("glm_moe_dsa", marks=slowest)])
 def test_output_does_not_depend_on_the_batch_on_prefix_hits_on_drafts_or_on_replay(model):
     _assert_output_is_independent(functools.partial(narrow, model), narrow(model).generate(PROMPT, **LONG))
 
@@ -247,6 +255,17 @@ def test_a_fault_in_the_wide_pages_is_caught_and_replayed(kind, alone):
     inject(llm, request, kind)
     assert same_output(llm.wait(request), alone)
     assert [fault.kind for fault in request.faults] == [CAUGHT_AS[kind]]
+
+
+@slowest
+def test_a_short_soak_with_every_kind_of_copy(balanced, monkeypatch):
+    def with_a_small_pool(model, pages, **options):
+        weights = mkd.Model.load(model).decode_weights
+        return tiny(model, kv_memory=mkd.new_cache(weights, pages - 2, PAGE).nbytes, **options)
+
+    monkeypatch.setattr(churn, "tiny", with_a_small_pool)
+    tally = churn.soak("replay", faults=150, reallocations=1000, seed=0, model=balanced)
+    assert all(tally[name] > 0 for name in ("length", "aborted", "preemptions", "prefix_hit_tokens"))
 
 
 def test_a_wide_page_freed_one_token_too_soon_is_caught(monkeypatch):

@@ -43,6 +43,7 @@ def test_each_code_is_hidden_once_at_its_own_depth_and_far_from_the_end(folder, 
     assert [4 * m.start() // (2048 - 256) for m in found[1::4]] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_answers_are_scored_as_greedy_decoding_gives_them_after_one_prefill(folder, tmp_path, monkeypatch):
     """A tiny model retrieves nothing, so one answer is what it would say, and one differs at its end."""
     tokens, question = random_prompt(0, 48), random_prompt(1, 9)

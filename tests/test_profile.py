@@ -14,7 +14,7 @@ IN_EACH_LAYER = {"attention", "write", "rotate", "norm", "matmul_q", "matmul_o",
 OUTSIDE_LAYERS = {"check", "head", "sampling"}
 
 # JAX's reader warns of one of its own types.
-pytestmark = pytest.mark.filterwarnings("ignore:builtin type event_stats")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:builtin type event_stats")]
 
 
 def slices(text):

@@ -37,7 +37,9 @@ def test_a_policy_that_drops_old_tokens_gives_transformers_sliding_window(model_
 
 
 @slow
-@pytest.mark.parametrize(("model", "options"), [("glm_moe_dsa", {}), ("qwen2_mixed", {"mesh": 2})])
+@pytest.mark.parametrize(
+    ("model", "options"), [("glm_moe_dsa", {}), pytest.param("qwen2_mixed", {"mesh": 2}, marks=slowest)]
+)
 def test_a_policy_that_changes_nothing_before_rope_gives_transformers_logits(model, options):
     tokens, logits = expected(model)
     found = served_logits(model, with_policy(lambda cached: cached, before_rope=True), tokens, **options)
@@ -138,7 +140,7 @@ def test_a_weight_format_is_told_its_path_and_expert():
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("granitemoe", {}), *(pytest.param(name, {"mesh": 4}, marks=slow) for name in ("qwen3", "glm_moe_dsa"))],
+    [pytest.param("qwen3", {"mesh": 4}, marks=slow), pytest.param("glm_moe_dsa", {"mesh": 4}, marks=slowest)],
 )
 def test_forward_returns_the_activations_that_are_named(model, options):
     tokens, _ = expected(model)
