@@ -11,8 +11,12 @@ import tomli_w
 
 import mkd
 from mkd.bench.shapes import GRANITE as GRANITE_CONFIG
+from mkd.checkpoint.families import parse_config
+from mkd.engine import sizing
+from mkd.engine.options import Options
 from mkd.faults import HANDOFF_KINDS, KINDS, inject
 from mkd.formats import CachePolicy, Simulated
+from mkd.phase.phase_setup import Setup
 from mkd.scheduler.pool import Holding
 from tests import churn
 from tests.models import (
@@ -304,6 +308,30 @@ def test_an_engines_pool_stays_within_its_memory():
     llm = narrow(kv_memory="200KB")
     assert llm.stats().kv_bytes == llm._workers.decode.cache.nbytes <= 200_000
     assert llm.sizes.group_pages("decode")[1] == 4 * 4  # for each request, 2 pages and a step of 16 tokens
+
+
+@pytest.mark.parametrize(
+    ("memory", "context", "batch"),
+    [
+        ("1GiB", 8192, 28),  # a request's wide pages take 9 MiB
+        ("4GiB", 8192, 64),
+        ("1GiB", 512, 64),  # which all fit
+        ("20MiB", 1024, 1),
+    ],
+)
+def test_by_default_wide_pages_leave_four_bits_more_tokens_than_fp8(memory, context, batch):
+    def sizes(decode):
+        options = Options.parse({"kv_memory": memory, "max_context": context, "decode": decode})
+        setups = [
+            Setup.create(parse_config(GRANITE_CONFIG), phase, precision, 1, "xla")
+            for phase, precision in [("prefill", mkd.Precision("fp8")), ("decode", options.decode)]
+        ]
+        return sizing.fit(*setups, options, weights_are_loaded=True).sizes
+
+    four_bits = sizes("int4,kv=int4,kv_recent=128")
+    assert four_bits.max_batch == batch
+    if context == 8192:
+        assert four_bits.decode_pages > 1.3 * sizes("int4,kv=fp8").decode_pages
 
 
 def test_it_is_typed_as_text_and_needs_no_copy_of_a_cache_that_is_wide_already():

@@ -11,7 +11,7 @@ from mkd.base import jax_settings
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
-from mkd.engine.sizing import DEFAULT_CHUNK
+from mkd.engine.sizing import DEFAULT_BATCH, DEFAULT_CHUNK
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.sizes import Sizes
 from mkd.worker import compiled, layout
@@ -39,7 +39,7 @@ class StepsWithoutData:
             pages,
             pages,
             max_context,
-            Options.max_batch,
+            DEFAULT_BATCH,
             chunk,
             1,
             has_few_shapes=True,
@@ -47,7 +47,7 @@ class StepsWithoutData:
             prefill_groups=with_drafter,
             decode_groups=with_drafter,
             draft_tokens=drafts,
-            draft_batch=Options.max_batch if drafts else 0,
+            draft_batch=DEFAULT_BATCH if drafts else 0,
             drafts_on_device=drafter is not None,
         )
         self._unpacked = weights = abstract_weights(setup)

@@ -80,7 +80,7 @@ class Options:
     kv_memory: Annotated[int | None, checked_by(byte_size)] = None
     prefill_kv_memory: Annotated[int | None, checked_by(byte_size)] = None
     max_context: Annotated[Integer | None, integers(1, 2**24)] = None
-    max_batch: Annotated[Integer, integers(1, LARGEST_BATCH)] = 64
+    max_batch: Annotated[Integer | None, integers(1, LARGEST_BATCH)] = None
     max_queue: Annotated[Integer, integers(1, 2**24)] = 4096
     page_size: Annotated[Integer, integers(1, 1024)] = PAGE_SIZE
     prefill_chunk: Annotated[Integer | None, integers(1, 16384)] = None

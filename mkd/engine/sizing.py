@@ -26,6 +26,9 @@ _CPU_PREFILL_KV_MEMORY = 2 << 30
 _PREFIX_FRACTION = 0.25
 _DEFAULT_CONTEXT = {"cpu": 8192, "accelerator": 32768}
 DEFAULT_CHUNK = {"cpu": 256, "accelerator": 2048}
+DEFAULT_BATCH = 64
+# Of the decode pool, what `kv_recent`'s copies take by default. Four bits then hold more tokens than FP8.
+_WIDE_FRACTION = 0.25
 
 
 class Fit(NamedTuple):
@@ -74,7 +77,7 @@ def pool_bytes(setup: Setup, options: Options, drafts: DraftNeeds = _NO_DRAFTS) 
         prefill_pages=0,
         decode_pages=0,
         max_context=context,
-        max_batch=options.max_batch,
+        max_batch=options.max_batch or DEFAULT_BATCH,
         prefill_chunk=min(options.prefill_chunk or DEFAULT_CHUNK[kind], context),
         max_queue=options.max_queue,
         prefill_budget=options.prefill_budget,
@@ -107,13 +110,11 @@ def fit(
     sizes = dataclasses.replace(decode_pool.sizes, prefill_groups=prefill_pool.sizes.prefill_groups)
     prefill_pool, decode_pool = (dataclasses.replace(one, sizes=sizes) for one in (prefill_pool, decode_pool))
     budget = Budget(prefill, decode, options.role, weights_are_loaded, drafts.setups, drafts.reserved)
-    planned = None if options.role == "prefill" else _planned_pages(decode, decode_pool, drafts)
-    if options.role == "prefill":
-        decode_pages = 0
-    elif options.kv_memory:
-        decode_pages = min(_pages_in("kv_memory", options.kv_memory, decode_pool), decode_pool.most_pages)
-    else:
-        decode_pages = _default_decode_pages(decode, prefill_pool, decode_pool, options, budget, planned)
+    decode_pages, planned = _decode_pages(decode, prefill_pool, decode_pool, options, budget, drafts)
+    if decode_pages and not options.max_batch and decode_pool.wide_bytes:
+        batch = _batch_beside_wide_copies(decode_pool, decode_pool.of(decode_pages))
+        prefill_pool, decode_pool = prefill_pool.for_batch(batch), decode_pool.for_batch(batch)
+        decode_pages, planned = _decode_pages(decode, prefill_pool, decode_pool, options, budget, drafts)
     if options.role == "decode":
         prefill_pages = 0
     elif options.prefill_kv_memory:
@@ -133,7 +134,7 @@ def fit(
         shortfall = f"the decode pool holds {tokens:,} tokens of the {promised:,} planned"
         if options.kv_memory and decode_pages < decode_pool.most_pages:
             limit = f"{shortfall}, since kv_memory is set"
-        elif decode_pages >= options.max_batch * decode_pool.request_pages:
+        elif decode_pages >= decode_pool.sizes.max_batch * decode_pool.request_pages:
             limit = f"{shortfall}, since max_batch requests of max_context can use no more"
         else:
             limit = f"{shortfall}: {budget.obstacle(prefill_kv)}"
@@ -152,6 +153,33 @@ def _with_context_that_fits(sizes: Sizes) -> Sizes:
     return dataclasses.replace(sizes, decode_pages=max(sizes.group_pages("decode")))
 
 
+def _decode_pages(
+    decode: Setup,
+    prefill_pool: PoolBytes,
+    pool: PoolBytes,
+    options: Options,
+    budget: Budget,
+    drafts: DraftNeeds,
+) -> tuple[int, int | None]:
+    """The pool's pages, and how many `mkd plan` promises."""
+    if options.role == "prefill":
+        return 0, None
+    planned = _planned_pages(decode, pool, drafts)
+    if options.kv_memory:
+        return min(_pages_in("kv_memory", options.kv_memory, pool), pool.most_pages), planned
+    return _default_decode_pages(decode, prefill_pool, pool, options, budget, planned), planned
+
+
+def _batch_beside_wide_copies(pool: PoolBytes, memory: int) -> int:
+    """Wide pages are set aside for a full batch, so a large one would leave a small pool few tokens."""
+
+    def set_aside(requests: int) -> int:
+        return pool.for_batch(requests).wide_bytes
+
+    within_share = bisect.bisect_right(range(1, DEFAULT_BATCH + 1), memory * _WIDE_FRACTION, key=set_aside)
+    return min(max(within_share, pool.requests_in(memory), 1), DEFAULT_BATCH)
+
+
 def _default_decode_pages(
     decode: Setup,
     prefill_pool: PoolBytes,
@@ -167,7 +195,7 @@ def _default_decode_pages(
         spare = min(spare, budget.spare(int(budget.spare(0) * _PREFIX_FRACTION)))
     if decode.platform == "cpu":
         spare = min(spare, _CPU_KV_MEMORY // decode.mesh.size)
-    pages = min(pool.pages_in(spare), round_up(options.max_batch * pool.request_pages, pool.ways))
+    pages = min(pool.pages_in(spare), round_up(pool.sizes.max_batch * pool.request_pages, pool.ways))
     request_pages = round_up(pool.request_pages, pool.ways)
     if planned:
         pages = min(pages, max(planned, request_pages))
@@ -199,7 +227,7 @@ def _default_prefill_pages(
     if prefill.platform == "cpu":
         spare = min(spare // 2, _CPU_PREFILL_KV_MEMORY // prefill.mesh.size)
     # With no prefix cache, the pool need only hold a short prompt beside a long one.
-    wanted = options.max_batch * pool.sizes.table_width if options.prefix_cache else 2 * pool.request_pages
+    wanted = pool.sizes.max_batch * pool.sizes.table_width if options.prefix_cache else 2 * pool.request_pages
     planned = _planned_pages(prefill, pool, drafts) or wanted
     pages = max(min(pool.pages_in(spare), wanted, planned), pool.request_pages)
     # Where windows and not memory bound the decode pool, it takes a full batch of any length.

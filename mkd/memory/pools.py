@@ -40,6 +40,12 @@ class PoolBytes:
         """That are ever allocated. Only a decode pool whose every layer has a window has such a limit."""
         return self._group_pages(sys.maxsize)[0]
 
+    @property
+    def wide_bytes(self) -> int:
+        """Of the copies that `kv_recent` keeps in a decode pool, for a full batch."""
+        groups = zip(self.sizes.decode_groups, self._group_pages(sys.maxsize), self.token_bytes, strict=True)
+        return self.sizes.page_size * sum(pages * size for group, pages, size in groups if group.copy)
+
     def of(self, pages: int) -> int:
         counts = [pages, *self._group_pages(pages)[1:]]
         page_bytes = [size * self.sizes.page_size for size in self.token_bytes]
