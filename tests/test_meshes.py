@@ -45,6 +45,18 @@ def test_sharded_logits_match_transformers(family, layout):
     np.testing.assert_allclose(scored.logits, logits[20:-1], rtol=0, atol=1e-4)
 
 
+def test_phases_whose_groups_are_cut_alike_on_a_mesh_each_keep_their_own_rounding():
+    def down_matrices(prefill_group):
+        phases = {"prefill": f"int4,rest=int4,group={prefill_group}", "decode": "int4,rest=int4,group=32"}
+        model = mkd.Model.load(TINY / "llama", mesh=2, progress=False, **phases)
+        return [one.layers[0]["down"] for one in (model.prefill_weights, model.decode_weights)]
+
+    (coarse, fine), (_, wanted) = down_matrices(64), down_matrices(32)
+    assert coarse.weight_format == fine.weight_format
+    np.testing.assert_array_equal(fine.dequantize(), wanted.dequantize())
+    assert (coarse.dequantize() != fine.dequantize()).any()
+
+
 @slow
 def test_a_quantised_checkpoint_restores_onto_a_mesh_with_each_device_holding_its_share(tmp_path):
     mkd.quantize(TINY / "granitemoe", tmp_path / "out")
