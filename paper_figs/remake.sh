@@ -116,7 +116,7 @@ with_caches() {
         --calibrate calibration.jsonl --calibration-tokens 2048 >&2
     mkd eval $model --json "${caches[@]}" "$@"
 }
-recent_on() { with_caches --config long.toml --no-floor --windows 1 --length 512 --position 2048 --position 8064 --text "$1"; }
+recent_on() { with_caches --config long.toml --no-floor --windows 3 --length 512 --position 2048 --position 8064 --text "$1"; }
 recent_prose() { recent_on data/wikitext2_test_raw.txt; }
 recent_chat() { recent_on long_chat.jsonl; }
 recent_code() { recent_on code.jsonl; }
