@@ -153,7 +153,7 @@ OPTIONS = {
     **dict.fromkeys(["draft", "draft_tokens", "host_kv_memory", "kv_store", "kv_store_size"]),
     "kv_store_timeout": 2,
     "prefill_replies": False,
-    "max_batch": 64,
+    "max_batch": None,  # the engine chooses it, and a test below holds it to the documented 64
     "max_queue": 4096,
     "page_size": 64,
     "step_shapes": "auto",
@@ -272,6 +272,11 @@ def test_each_part_of_a_backend_can_be_replaced(part):
 @pytest.mark.parametrize(("kind", "defaults"), [(Options, OPTIONS), (Settings, SETTINGS)])
 def test_options_and_settings_keep_their_names_and_defaults(kind, defaults):
     assert defaults.items() <= vars(kind.parse(dict.fromkeys(defaults))).items()
+
+
+@pytest.mark.parametrize("memory", [None, "64KiB"])
+def test_an_engine_runs_64_requests_at_once_by_default_whatever_its_pool(memory):
+    assert tiny(max_batch=None, kv_memory=memory).sizes.max_batch == 64
 
 
 @pytest.mark.parametrize("path", FLAGS)
