@@ -19,6 +19,8 @@ from mkd.formats.weights import FourBit
 from mkd.model import decoder
 from tests.models import EXACT, TINY, edit_tensors, expected, tiny
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["page", "tag", "cache", "decode", "expert", "the", "of", "scale", "token", "holds", "a", "stale"]
 
 
@@ -135,7 +137,6 @@ def test_experts_get_tokens_and_work_by_their_weight():
     assert len(dense.tokens(0)[0].weights) == (~is_held_out).sum()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["granitemoe", pytest.param("llama", marks=pytest.mark.slowest)])
 def test_calibration_lowers_kl_on_held_out_text(model_copy, family):
     folder = model_copy(family)
@@ -147,7 +148,6 @@ def test_calibration_lowers_kl_on_held_out_text(model_copy, family):
     assert report.difference("calibrated", "plain")["high"] < 0
 
 
-@pytest.mark.slow
 def test_the_sample_is_run_within_each_layers_window():
     source = open_checkpoint(Location(TINY / "qwen2_mixed")).open_source()
     tokens, logits = expected("qwen2_mixed")
@@ -159,7 +159,6 @@ def test_the_sample_is_run_within_each_layers_window():
     np.testing.assert_allclose(found, logits, atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("may_use_int8", [False, True])
 def test_an_expert_that_is_not_finite_is_refused(model_copy, may_use_int8):
     def spoil(tensors):
@@ -171,7 +170,6 @@ def test_an_expert_that_is_not_finite_is_refused(model_copy, may_use_int8):
         SampleRun(source, "bf16", np.int32([range(16)]), may_use_int8).advance()
 
 
-@pytest.mark.slow
 def test_experts_with_too_few_tokens_are_reported_and_rounded_plainly(model_copy, capsys):
     folder = model_copy()
     out, manifest = calibrate(folder, "ab")
@@ -183,7 +181,6 @@ def test_experts_with_too_few_tokens_are_reported_and_rounded_plainly(model_copy
         assert (ours[1].codes == plain[1].codes).all()
 
 
-@pytest.mark.slow
 def test_kv_scales_cover_the_rotary_part_of_a_latent(model_copy):
     folder = model_copy("glm_moe_dsa")
     rank = json.loads((folder / "config.json").read_text())["kv_lora_rank"]
@@ -213,7 +210,6 @@ def test_useless_calibration_is_refused(model_copy, tmp_path, capsys, text, flag
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
@@ -241,7 +237,6 @@ def test_attention_and_mixed_formats_are_calibrated(model_copy, family, recipe):
     assert report.difference("calibrated", "plain")["high"] < 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["granitemoe", "kimi_k2"])
 def test_centred_keys_leave_the_exact_model_as_it_was(model_copy, family):
     flags = "--prefill=f32,kv=f32", "--decode=f32,kv=int4"

@@ -7,6 +7,8 @@ from scipy.special import log_softmax
 import mkd
 from tests.models import PAGE, copy_with_tokenizer, random_prompt, tiny
 
+pytestmark = pytest.mark.slow
+
 SAMPLED = {"max_tokens": 5, "temperature": 1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -54,7 +56,6 @@ def test_top_logprobs_are_the_logits_own_in_every_kind_of_result(llm):
     assert llm.generate("Hi", **SAMPLED).top_logprobs == []
 
 
-@pytest.mark.slow
 def test_drafts_and_an_interrupt_change_no_top_logprobs(llm):
     asked = {"max_tokens": 8, "ignore_eos": True, "top_logprobs": 2}
     plain = llm.generate("Hi", **asked)

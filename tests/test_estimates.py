@@ -16,6 +16,8 @@ from mkd.memory import speed
 from mkd.memory.gpus import GPUS
 from paper_figs import estimates
 
+pytestmark = pytest.mark.slow
+
 SERVED = {"gpus": 8, "weights": "int4", "rest": "bf16", "kv": "fp8"}
 TRAFFIC = {"requests_per_second": 20, "prompt_tokens": 8192, "output_tokens": 1000, "gpus": 8}
 TRAFFIC |= {"prefill": "int4,rest=bf16,kv=bf16", "decode": "int4,rest=bf16,kv=fp8"}

@@ -22,6 +22,8 @@ from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import token_ways
 from tests.models import REFERENCE
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 CONFIGS = REFERENCE.parents[1] / "configs"
 

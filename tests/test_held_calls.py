@@ -28,6 +28,8 @@ from tests.replies import (
     written,
 )
 
+pytestmark = pytest.mark.slow
+
 every_family = pytest.mark.parametrize("family", FAMILIES)
 OPENERS = {"granite": "<|tool_call|>", "kimi": "<|tool_calls_section_begin|>"}
 SCALARS = [
@@ -358,6 +360,5 @@ for schema in [
 """
 
 
-@pytest.mark.slow
 def test_no_schema_kills_the_process_and_no_loose_tool_is_too_large():
     subprocess.run([sys.executable, "-c", HUGE_SCHEMAS], check=True, timeout=300)

@@ -44,16 +44,8 @@ def at_line(line, intrusion, action):
     return result if has_intruded else None
 
 
-@pytest.mark.parametrize(
-    "intrusion",
-    [
-        "a dropped stream",
-        *(
-            pytest.param(one, marks=pytest.mark.slow)
-            for one in ("a dropped as_finished", "cancel", "looking")
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("intrusion", ["a dropped stream", "a dropped as_finished", "cancel", "looking"])
 def test_an_intrusion_at_any_line_of_another_call_harms_nothing(llm, intrusion):
     clean = llm.generate("Other", **LONG)
     for line in itertools.count(0, 23):

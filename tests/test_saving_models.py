@@ -29,8 +29,8 @@ PACKED = REFERENCE / "packed"
 PROMPT = random_prompt(0, 11)
 GREEDY = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
 THIRDS = Simulated("thirds", lambda x: jnp.round(x * 24) / 24, bits=3)
-slow, slowest = pytest.mark.slow, pytest.mark.slowest
-pytestmark = pytest.mark.filterwarnings("error:.*(once loaded|left out):mkd.MkdWarning")
+slowest = pytest.mark.slowest
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(once loaded|left out):mkd.MkdWarning")]
 
 
 class Halves(WeightFormat):
@@ -103,7 +103,6 @@ def test_an_unedited_model_is_saved_as_quantize_writes_it(model_copy, tmp_path):
         assert (saved / name).read_bytes() == (wanted / name).read_bytes()
 
 
-@slow
 @pytest.mark.optimised
 def test_each_phase_keeps_its_own_edits_and_its_fit(tmp_path):
     original = granite()
@@ -156,7 +155,6 @@ def test_a_matrix_in_another_format_becomes_an_override(tmp_path):
     assert_same_bits(phases(model.prepared()), phases(loaded))
 
 
-@slow
 @pytest.mark.parametrize(
     ("source", "options"),
     [
@@ -180,7 +178,7 @@ def test_any_checkpoint_comes_back_with_another_cache(source, options, tmp_path)
 @pytest.mark.parametrize(
     ("family", "decode", "mesh"),
     [
-        pytest.param("llama", "int4,group=64,head=nvfp4,*.o=int8", 2, marks=slow),
+        ("llama", "int4,group=64,head=nvfp4,*.o=int8", 2),
         pytest.param("granitemoe", "nvfp4,*.o=int8", 4, marks=slowest),
         pytest.param("deepseek_v3", "int4", 2, marks=slowest),
     ],
@@ -191,7 +189,6 @@ def test_a_mesh_saves_what_one_device_would(family, decode, mesh, tmp_path):
     assert manifest(wanted).items() <= manifest(saved).items()
 
 
-@slow
 def test_scales_that_were_tuned_apart_on_a_mesh_stay_apart(tmp_path):
     model = granite(mesh=2, prefill="bf16")
     plain = model.decode_weights.layers[0]["o"].plain()
@@ -200,7 +197,6 @@ def test_scales_that_were_tuned_apart_on_a_mesh_stay_apart(tmp_path):
     np.testing.assert_array_equal(matrices(tmp_path)["layers.0.o"].dequantize(), tuned.dequantize())
 
 
-@slow
 def test_a_random_model_and_its_mtp_layer_come_back(tmp_path):
     config = json.loads((TINY / "deepseek_v3/config.json").read_text()) | {"num_nextn_predict_layers": 1}
     model = mkd.Model.random(config, seed=3)
@@ -209,7 +205,6 @@ def test_a_random_model_and_its_mtp_layer_come_back(tmp_path):
     assert loaded.open_mtp().config.drafter and manifest(tmp_path / "mtp")["decode"]["weights"] == "int4"
 
 
-@slow
 def test_an_mtp_layer_is_kept_while_its_files_are_there(tmp_path):
     folder, _ = with_drafter("mtp_glm4_moe", tmp_path)
     model, wanted = mkd.Model.load(folder), mkd.quantize(folder, tmp_path / "quantised").path
@@ -220,14 +215,12 @@ def test_an_mtp_layer_is_kept_while_its_files_are_there(tmp_path):
     assert {path.name for path in wanted.iterdir()} - {path.name for path in saved.iterdir()} == {"mtp"}
 
 
-@slow
 def test_simulated_weights_are_saved_as_the_floats_that_hold_them(tmp_path):
     model = granite(decode=mkd.Precision(THIRDS, overrides={"layers.0.o": THIRDS}))
     assert "thirds" in model.recipe and "thirds" not in model.save(tmp_path).decode.as_text()
     assert_same_bits(*(jax.tree.leaves(one.decode_weights) for one in (mkd.Model.load(tmp_path), model)))
 
 
-@slow
 def test_phases_that_differ_are_not_calibrated_as_one(model_copy, tmp_path):
     model = mkd.Model.load(model_copy(), prefill="bf16", decode="bf16")
     saved = model.with_weights(decode=rescaled(model.decode_weights, 2, "norm")).save(tmp_path / "saved")
@@ -256,7 +249,6 @@ def test_what_cannot_be_saved_is_refused_by_name(model, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@slow
 def test_two_kinds_of_one_format_are_refused_and_not_rounded(tmp_path):
     published = mkd.Model.load(PACKED / "ct-fp8-channel")
     model = with_o(quantize(published.decode_weights.layers[0]["o"].dequantize(), "fp8"), published)
@@ -289,7 +281,6 @@ def test_prefill_takes_decodes_codes_and_shares_their_memory():
     assert model.identity != granite().identity
 
 
-@slow
 @pytest.mark.optimised
 def test_trained_weights_run_in_both_phases_on_their_own_devices(tmp_path):
     devices = jax.devices()
@@ -310,7 +301,6 @@ def test_trained_weights_run_in_both_phases_on_their_own_devices(tmp_path):
     assert same_output(output(model), output(mkd.Model.load(saved, **layout)))
 
 
-@slow
 @pytest.mark.parametrize("format", [Halves(), Simulated("doubled", lambda x: 2 * x, 16)], ids=str)
 def test_a_users_format_is_not_applied_again_for_the_other_phase(format):
     original = granite(prefill=mkd.Precision(format, rest=format))

@@ -378,7 +378,9 @@ def test_fewer_drafts_are_checked_as_a_wider_step_or_the_drafter_costs_more(each
     assert scheduler.stages.counts.drafted_tokens == drafted
 
 
-@pytest.mark.parametrize("seed", range(240))
+@pytest.mark.parametrize(
+    "seed", [*range(80), *(pytest.param(n, marks=pytest.mark.slow) for n in range(80, 240))]
+)
 def test_any_mix_of_sizes_windows_groups_drafts_stops_cancels_and_restarts_gives_the_sums(seed):
     dice = random.Random(seed)
     windows = [[None], [dice.randint(1, 7)], [None, dice.randint(1, 7)], [6, 3]][seed // 4 % 4]

@@ -219,9 +219,11 @@ def assert_interrupts_lose_nothing(llm, every, **settings):
     assert line > 500
 
 
-@pytest.mark.slow
-def test_an_interrupt_anywhere_in_a_step_loses_nothing(model_copy):
-    assert_interrupts_lose_nothing(tiny(model_copy(), pages=POOL), every=3)
+@pytest.mark.parametrize(
+    "every", [pytest.param(11, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slowest)]
+)
+def test_an_interrupt_anywhere_in_a_step_loses_nothing(model_copy, every):
+    assert_interrupts_lose_nothing(tiny(model_copy(), pages=POOL), every)
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,7 @@ def test_bad_calls_are_refused_by_name(server, change, status, named):
     assert named in error["message"]
 
 
+@pytest.mark.slow
 def test_a_tool_loop_and_a_schema_through_the_official_client(server):
     client, asked = server.client().chat.completions, {"model": "tiny", "temperature": 0, "tools": TOOLS}
     choice = {"type": "function", "function": {"name": "get"}}

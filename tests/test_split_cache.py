@@ -24,7 +24,8 @@ from tests.models import EXACT, F32, PAGE, SMALL, TINY, expected, random_prompt,
 from tests.serving import serving
 from tests.test_integrity import CAUGHT_AS, LONG, NEIGHBOUR, VICTIM, attacked
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
 SPLIT = {"mesh": 8, "prefill_mesh": 1, "kv_sharding": "tokens"}
 
 
@@ -50,7 +51,6 @@ def keep(request, logits):
 
 
 @pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa", "glm4_moe"])
-@slow
 def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_shard(family):
     # From one token, when seven devices hold nothing, until the pages have gone round them all.
     llm, tokens, prompts = split(family), random_prompt(0, 9 * PAGE + 2), (1, 8 * PAGE)
@@ -68,7 +68,6 @@ def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_shard(
     assert "split by tokens" in repr(llm)
 
 
-@slow
 @pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa", "glm4_moe"])
 @pytest.mark.parametrize(
     ("kv", "backend"),
@@ -85,7 +84,6 @@ def test_every_format_gives_what_it_gives_unsplit(family, kv, backend):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4)
 
 
-@slow
 def test_shared_prefixes_preemption_and_overlap_keep_every_token():
     prompts = [random_prompt(0, 2 * PAGE) + random_prompt(n, n + 1) for n in range(2)]
     asked = {"max_tokens": 70, "ignore_eos": True}
@@ -99,7 +97,6 @@ def test_shared_prefixes_preemption_and_overlap_keep_every_token():
         np.testing.assert_allclose(output.logprobs, one_device.logprobs, rtol=0, atol=1e-4)
 
 
-@slow
 def test_every_fault_is_caught_in_a_page_that_one_device_holds():
     solo = split().generate([VICTIM, NEIGHBOUR], **LONG)
     llm = split()
@@ -198,7 +195,6 @@ def test_selected_slots_that_a_device_mistakes_are_found():
     assert found.tolist() == [False, True, True, True]
 
 
-@slow
 def test_a_device_that_takes_anothers_pages_faults_the_row_and_writes_nothing(monkeypatch):
     weights = mkd.Model.load(TINY / "deepseek_v3", mesh=2, kv_sharding="tokens").decode_weights
     cache = mkd.new_cache(weights, 4, PAGE)
@@ -211,7 +207,6 @@ def test_a_device_that_takes_anothers_pages_faults_the_row_and_writes_nothing(mo
         assert np.asarray(old).tobytes() == np.asarray(new).tobytes()
 
 
-@slow
 def test_a_device_that_takes_the_wrong_selected_slots_faults_the_row(monkeypatch):
     # A table of a width of its own is traced anew, and no other test is given that step.
     llm = tiny("glm_moe_dsa", mesh=2, prefill_mesh=1, kv_sharding="tokens", max_context=24, kv_memory="64KiB")
@@ -243,7 +238,6 @@ def test_an_import_moves_no_pool_between_devices():
     )
 
 
-@slow
 def test_the_pure_steps_fork_and_take_several_tokens_at_once():
     model = mkd.Model.load(TINY / "kimi_k25", **EXACT, mesh=8, kv_sharding="tokens")
     weights, (tokens, logits) = model.decode_weights, expected("kimi_k25")
@@ -260,7 +254,6 @@ def test_the_pure_steps_fork_and_take_several_tokens_at_once():
     np.testing.assert_allclose(output.logits[0], logits[11:22], rtol=0, atol=1e-4)
 
 
-@slow
 def test_forward_and_inspect_take_a_split_model():
     model = mkd.Model.load(TINY / "kimi_k25", **EXACT, mesh=8, kv_sharding="tokens")
     tokens, logits = expected("kimi_k25")
@@ -270,7 +263,6 @@ def test_forward_and_inspect_take_a_split_model():
     )
 
 
-@slow
 def test_prompts_come_from_a_prefill_process(tmp_path):
     pytest.importorskip("jax", minversion="0.11.2")
     settings = 'page_size = 8\nmax_context = 96\nprefill = "f32,kv=f32"\ndecode = "f32,kv=f32"\n'
@@ -282,7 +274,6 @@ def test_prompts_come_from_a_prefill_process(tmp_path):
         np.testing.assert_allclose(logits_of(llm, tokens, [19]), logits[18:-1], rtol=0, atol=1e-4)
 
 
-@slow
 def test_prompts_come_from_a_prefill_pool_that_is_split_by_heads():
     llm, (tokens, logits) = split("glm4_moe", prefill_mesh=[0, 1]), expected("glm4_moe")
     np.testing.assert_allclose(logits_of(llm, tokens, [19]), logits[18:-1], rtol=0, atol=1e-4)

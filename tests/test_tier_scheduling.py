@@ -17,6 +17,8 @@ from mkd.tiers.page import SavedPage
 from mkd.tiers.store import Store
 from tests.test_scheduler import PAGE, add, prefills, scheduler_with, steps, sums
 
+pytestmark = pytest.mark.slow
+
 PAGE_BYTES = PAGE * 8
 
 

@@ -14,6 +14,8 @@ from mkd.memory.trace import TraceHits, read_trace
 from tests.models import TINY
 from tests.serving import SETTINGS
 
+pytestmark = pytest.mark.slow
+
 
 def conversations(count, seed=0, most_blocks=10):
     """Each request goes on from an earlier one's whole blocks, or starts anew."""
@@ -130,7 +132,6 @@ def test_plan_prints_hits_by_size_and_then_the_deployment(tmp_path, capsys):
     assert main(command) == 0 and "of prompt tokens hit" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_plan_draws_the_hits(tmp_path):
     (model := tmp_path / "config.json").write_text(json.dumps(shapes.GRANITE))
     assert (
