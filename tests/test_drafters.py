@@ -32,7 +32,7 @@ from tests.serving import SETTINGS, serving
 pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
-MARKS = {"eagle3_llama": slow, "mtp_glm_moe_dsa": slow, "mtp_deepseek_v3": slow, "eagle3_speculators": slow}
+MARKS = {"eagle3_llama": slow, "mtp_glm_moe_dsa": slow, "mtp_deepseek_v3": slow}
 SHAPES = SMALL | {"max_batch": 2, "step_shapes": "few", "prefill_chunk": 7}
 # At this heat the noise often decides, so random weights agree if they are given the same draws.
 HOT = {"max_tokens": 40, "ignore_eos": True, "temperature": 6.0}

@@ -16,7 +16,7 @@ from tests.chat_models import NOW, chat_model
 from tests.drafting import make_drafts_free
 from tests.models import END, PAGE, SMALL, TINY, copy_with_tokenizer, edit_json, random_prompt
 
-pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::mkd.MkdWarning")]
 
 END_THINK, CALL = 260, 261
 SCHEMA = {
@@ -257,7 +257,6 @@ def test_lookup_drafts_what_followed_the_latest_longest_match(seed):
     assert draft.tokens == (tokens[max(matches)[1] :] * 5)[:5]
 
 
-@pytest.mark.slow
 def test_a_full_batch_has_no_drafts_and_asks_for_none(model):
     asked = []
     llm = engine(model, lambda tokens, most: asked.append(tokens) or [], pages=40, max_batch=16)
@@ -269,7 +268,6 @@ def test_a_full_batch_has_no_drafts_and_asks_for_none(model):
         assert not llm.step() and llm._scheduler.ahead and not asked
 
 
-@pytest.mark.slow
 def test_a_smaller_model_drafts_with_the_requests_own_draws_and_a_large_one_not_at_all(model, monkeypatch):
     """At this heat the noise decides, so random weights agree if they are given the same."""
     config = json.loads((TINY / "llama" / "config.json").read_text())
@@ -285,7 +283,6 @@ def test_a_smaller_model_drafts_with_the_requests_own_draws_and_a_large_one_not_
     assert outputs(llm, jobs) == wanted and llm.stats().drafted_tokens > llm.stats().accepted_tokens > 50
 
 
-@pytest.mark.slow
 def test_a_models_draft_is_its_own_continuation_even_after_going_back(model, monkeypatch):
     """It drafts for itself, and a penalty that it does not know makes it wrong now and then."""
     make_drafts_free(monkeypatch)

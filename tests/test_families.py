@@ -95,7 +95,7 @@ def test_the_sparse_fixture_notices_a_dense_attention():
     assert logit_error(llm, "glm_moe_dsa") > 0.1
 
 
-@pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", [pytest.param("kimi_k25", marks=pytest.mark.slowest), "glm_moe_dsa"])
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_latent_caches_share_prefixes_batch_exactly_and_catch_faults(family):

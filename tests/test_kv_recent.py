@@ -110,7 +110,7 @@ def scored(model, prefill, decode, prompt=21, **options):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        pytest.param("llama", {}, marks=slow),
+        pytest.param("llama", {}, marks=slowest),
         pytest.param("llama", {"backend": "xla"}, marks=slow),
         pytest.param("qwen2_mixed", {}, marks=slow),
         pytest.param("kimi_k2", {}, marks=slowest),
@@ -216,7 +216,7 @@ def test_output_does_not_depend_on_the_batch_on_prefix_hits_on_drafts_or_on_repl
     _assert_output_is_independent(functools.partial(narrow, model), narrow(model).generate(PROMPT, **LONG))
 
 
-@slow
+@slowest
 def test_nor_does_it_with_a_first_page_and_a_window_in_both_phases(balanced, tmp_path):
     both = mkd.Precision("f32", kv="int4", kv_recent=RECENT)
     make = functools.partial(narrow, balanced, prefill=both, decode=both)

@@ -35,7 +35,7 @@ def meshes(layout):
         ("glm4_moe", "same"),  # two KV heads on eight devices
         pytest.param("glm_moe_dsa", "disjoint", marks=slow),
         pytest.param("kimi_k25", "same", marks=slow),
-        pytest.param("llama", "disjoint", marks=slow),
+        pytest.param("llama", "disjoint", marks=slowest),
         pytest.param("olmoe", "disjoint", marks=slow),  # its Q and K norms span every device's heads
     ],
 )

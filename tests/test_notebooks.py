@@ -8,7 +8,14 @@ from tests.models import tiny
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
-LONGEST = ("3_what_precision_costs", "6_extending", "7_mixed_recipe", "8_tuning_scales", "10_simulations")
+LONGEST = (
+    "3_what_precision_costs",
+    "6_extending",
+    "7_mixed_recipe",
+    "8_tuning_scales",
+    "9_beam_search",
+    "10_simulations",
+)
 
 
 @pytest.mark.slow

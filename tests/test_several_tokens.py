@@ -7,13 +7,15 @@ import pytest
 import mkd
 from tests.models import EXACT, PAGE, TINY, expected, random_prompt, tiny
 
+pytestmark = pytest.mark.slow
+
 decode = jax.jit(mkd.decode_step)
 PROMPT = random_prompt(0, 13)
 
 
 @pytest.mark.parametrize(
     "family",
-    ["granitemoe", *(pytest.param(one, marks=pytest.mark.slow) for one in ("glm_moe_dsa", "qwen2_mixed"))],
+    [pytest.param("granitemoe", marks=pytest.mark.slowest), "glm_moe_dsa", "qwen2_mixed"],
 )
 @pytest.mark.optimised
 def test_scoring_and_replay_give_the_bits_of_generating_in_a_few_steps(family):
@@ -57,7 +59,7 @@ class Drafting:
         return output
 
 
-@pytest.mark.parametrize("temperature", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("temperature", [0, 1])
 def test_whatever_is_drafted_the_tokens_are_those_of_plain_decoding(temperature):
     loop, dice, sampler = Drafting(), np.random.default_rng(0), None
     if temperature:
@@ -94,7 +96,6 @@ def test_a_page_of_rejected_tokens_is_stamped_empty_and_can_be_started_again():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [("kimi_k25", {"backend": "xla"}), ("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"})],

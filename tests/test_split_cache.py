@@ -68,10 +68,23 @@ def test_logits_are_one_devices_at_every_length_and_each_device_holds_its_shard(
     assert "split by tokens" in repr(llm)
 
 
-@pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa", "glm4_moe"])
+# CI runs each format on one of the families.
+FAMILY_IN_CI = {
+    ("bf16", "native"): "glm4_moe",
+    ("fp8", "native"): "glm_moe_dsa",
+    ("int8", "native"): "glm4_moe",
+    ("int4", "native"): "kimi_k25",
+    ("fp8", "xla"): "kimi_k25",
+}
+
+
 @pytest.mark.parametrize(
-    ("kv", "backend"),
-    [("bf16", "native"), ("fp8", "native"), ("int8", "native"), ("int4", "native"), ("fp8", "xla")],
+    ("family", "kv", "backend"),
+    [
+        pytest.param(family, *case, marks=() if family == in_ci else pytest.mark.slowest)
+        for case, in_ci in FAMILY_IN_CI.items()
+        for family in ("kimi_k25", "glm_moe_dsa", "glm4_moe")
+    ],
 )
 def test_every_format_gives_what_it_gives_unsplit(family, kv, backend):
     options = {"decode": mkd.Precision("f32", kv=kv), "backend": backend}

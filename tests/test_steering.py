@@ -11,7 +11,7 @@ import mkd
 from tests.chat_models import NOW, REPLIES, TOOLS, chat_model
 from tests.models import ASSISTANT, END, USER, tiny
 
-pytestmark = pytest.mark.filterwarnings("error::mkd.MkdWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::mkd.MkdWarning")]
 
 PROMPT, LONG = [5, 6, 7, 5], {"max_tokens": 14, "ignore_eos": True}
 SCHEMA = {

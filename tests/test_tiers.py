@@ -15,6 +15,8 @@ from mkd.worker.device_cache import DeviceCache
 from mkd.worker.page_copies import PageCopies
 from tests.models import PAGE, TINY, edit_tensors, random_prompt, tiny, with_drafter
 
+pytestmark = pytest.mark.slow
+
 ASKED = {"max_tokens": 4, "ignore_eos": True}
 PROMPT, HIT = random_prompt(0, 5 * PAGE + 3), 5 * PAGE
 HOST = {"host_kv_memory": "16MiB"}
@@ -53,13 +55,8 @@ def check_every_tier(llm):
     [
         ("granitemoe", {}),
         ("qwen2_mixed", {}),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"}),
-                ("granitemoe", {"prefill": "fp8,kv=int4", "decode": "int4,kv=int4", "integrity": "off"}),
-            ]
-        ),
+        ("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"}),
+        ("granitemoe", {"prefill": "fp8,kv=int4", "decode": "int4,kv=int4", "integrity": "off"}),
         *(
             pytest.param(*case, marks=pytest.mark.slowest)
             for case in [
@@ -82,7 +79,6 @@ def test_output_is_the_same_bit_for_bit_from_every_tier(family, options, tmp_pat
     check_every_tier(tiny(family, kv_store=tmp_path, **HOST, **options | devices))
 
 
-@pytest.mark.slow
 def test_a_drafters_pages_go_through_the_tiers_too(tmp_path):
     folder, draft = with_drafter("mtp_deepseek_v3", tmp_path)
     check_every_tier(tiny(folder, draft=draft, kv_store=tmp_path / "store", **HOST))
@@ -137,7 +133,7 @@ def flip_a_bit(llm, phase, entry, device=0):
     ("family", "options"),
     [
         ("granitemoe", {}),
-        pytest.param("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"}, marks=pytest.mark.slow),
+        ("glm_moe_dsa", {"mesh": 2, "kv_sharding": "tokens"}),
     ],
 )
 def test_one_flipped_bit_in_either_pool_is_found_before_the_prefix_is_used(family, options):
@@ -200,7 +196,7 @@ def pages_under_each_others_keys(patch):
         pages_under_each_others_keys,
     ],
 )
-@pytest.mark.parametrize("family", ["granitemoe", pytest.param("glm_moe_dsa", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["granitemoe", "glm_moe_dsa"])
 def test_a_planted_fault_in_either_tier_costs_only_time(family, plant, tmp_path, monkeypatch):
     plant(monkeypatch)
     with_host, with_store = tiny(family, **HOST), tiny(family, kv_store=tmp_path)

@@ -10,6 +10,8 @@ from tests.chat_models import ARGUMENTS, FAMILIES, NOW, REPLIES, TOOLS, WEATHER
 from tests.models import END
 from tests.replies import ASK, called, calls_of, generated, is_allowed, opened, parsed, rendered, reply_to
 
+pytestmark = pytest.mark.slow
+
 every_form = pytest.mark.parametrize(
     ("family", "tags"), [(family, tags) for family in FAMILIES for tags in ("visible", "special", "text")]
 )

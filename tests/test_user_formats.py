@@ -66,7 +66,7 @@ def logits(model="granitemoe", **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [None, 2])
+@pytest.mark.parametrize("mesh", [None, pytest.param(2, marks=pytest.mark.slowest)])
 def test_real_formats_equal_their_simulations_in_both_phases_and_take_the_planned_bytes(mesh):
     real, twin = precision(AFFINE, INT8_KV), precision(simulation_of(AFFINE), simulation_of(INT8_KV))
     found = logits(prefill=real, decode=real, mesh=mesh)
@@ -85,7 +85,7 @@ def test_real_formats_equal_their_simulations_in_both_phases_and_take_the_planne
 
 
 @slow
-@pytest.mark.parametrize("family", ["kimi_k25", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", [pytest.param("kimi_k25", marks=pytest.mark.slowest), "glm_moe_dsa"])
 def test_a_kv_format_serves_latents_across_a_handoff_between_meshes_and_is_checked(family):
     options = {"decode": precision(kv=INT8_KV), "prefill_mesh": [2, 3], "mesh": 2}
     found, exact = logits(family, **options), logits(family)

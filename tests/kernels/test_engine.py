@@ -105,7 +105,7 @@ def engine(kind, backend, prefill_kv="bf16", decode_kv="fp8", **options):
     ("kind", "run"),
     [
         pytest.param("grouped", run_interpreted, id="grouped-interpreted", marks=slow),
-        pytest.param("latent", run_interpreted, id="latent-interpreted", marks=slow),
+        pytest.param("latent", run_interpreted, id="latent-interpreted", marks=slowest),
         pytest.param("sparse", run_interpreted, id="sparse-interpreted", marks=slowest),
         *(
             pytest.param(kind, run_emulated, id=f"{kind}-emulated", marks=pytest.mark.emulated)

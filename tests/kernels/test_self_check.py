@@ -54,7 +54,10 @@ PLANTED = dataclasses.replace(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "reason"), [("crash", "status -9"), ("no memory", "out of memory")])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("crash", "status -9"), pytest.param("no memory", "out of memory", marks=pytest.mark.slowest)],
+)
 def test_a_failure_to_finish_harms_no_other_case_and_is_not_remembered(fault, reason, monkeypatch, records):
     monkeypatch.setenv("PLANTED", fault)
     failures = self_check.failures([FP8, BF16], PLANTED, CPU)
