@@ -140,7 +140,11 @@ def test_a_weight_format_is_told_its_path_and_expert():
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [pytest.param("qwen3", {"mesh": 4}, marks=slow), pytest.param("glm_moe_dsa", {"mesh": 4}, marks=slowest)],
+    [
+        pytest.param("granitemoe", {}, marks=slow),
+        pytest.param("qwen3", {"mesh": 4}, marks=slow),
+        pytest.param("glm_moe_dsa", {"mesh": 4}, marks=slowest),
+    ],
 )
 def test_forward_returns_the_activations_that_are_named(model, options):
     tokens, _ = expected(model)
