@@ -26,7 +26,7 @@ LAYERS = (
         "model",
         "cache",
     ),
-    *("phase", "backends", "text", "config", "overrides", "formats", "base", "errors"),
+    *("phase", "backends", "text", "config", "activation", "overrides", "formats", "base", "errors"),
 )
 ABOVE_ALL = ("__init__", "__main__")
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(ROOT.glob("mkd/**/*.py"))}

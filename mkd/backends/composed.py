@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.activation import SILU, Activation
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
 from mkd.config import Experts
@@ -36,6 +37,7 @@ def experts_by_tiles(
     down: Matrix,
     chosen: Array,
     gate_weights: Array,
+    activation: Activation = SILU,
 ) -> Array:
     """Rows are sorted by expert and walked in tiles, since `lax.ragged_dot` expands every expert."""
     tokens, top_k = chosen.shape
@@ -53,7 +55,7 @@ def experts_by_tiles(
         is_member = lax.dynamic_slice_in_dim(sorted_keys, first, tile) == expert
         one_gate, one_up, one_down = jax.tree.map(lambda stack: stack[expert], (gate, up, down))
         rows = x[pairs // top_k]
-        result = matmul(jax.nn.silu(matmul(rows, one_gate)) * matmul(rows, one_up), one_down)
+        result = matmul(activation(matmul(rows, one_gate), matmul(rows, one_up)), one_down)
         outputs = outputs.at[jnp.where(is_member, pairs, keys.size)].set(result, mode="drop")
         return first + is_member.sum(), outputs
 
@@ -70,13 +72,14 @@ def experts_by_pairs(
     down: Matrix,
     chosen: Array,
     gate_weights: Array,
+    activation: Activation = SILU,
 ) -> Array:
     """Each choice of each token is a batch of one row. `matmul` must read its matrices without a copy."""
     tokens, top_k = chosen.shape
     ids = jnp.maximum(chosen, 0).ravel()
     gate, up, down = jax.tree.map(lambda stack: stack.at[ids].get(mode="clip"), (gate, up, down))
     rows = jnp.repeat(x, top_k, axis=0)[:, None]
-    outputs = matmul(jax.nn.silu(matmul(rows, gate)) * matmul(rows, up), down).reshape(tokens, top_k, -1)
+    outputs = matmul(activation(matmul(rows, gate), matmul(rows, up)), down).reshape(tokens, top_k, -1)
     return (jnp.where(chosen[..., None] < 0, 0, outputs) * gate_weights[..., None]).sum(1)
 
 
