@@ -5,8 +5,7 @@ Every tensor in the files is accounted for before any is read: used, skipped by 
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -17,6 +16,7 @@ from mkd.checkpoint.packings import Reader
 from mkd.checkpoint.published import Published
 from mkd.checkpoint.quantization import Quantization
 from mkd.checkpoint.source import derived_scales
+from mkd.checkpoint.stacks import Stack, widened
 from mkd.checkpoint.tensor_files import FLOATS, TensorFiles
 from mkd.config import LatentAttention, ModelConfig, Mtp
 from mkd.errors import CheckpointError
@@ -53,8 +53,7 @@ class HuggingFaceSource:
                     self._files.skip(name)
         self._published = Published(config, quantization, self._files.dtypes())
         self._readers = {tensor: self._reader(tensor) for tensor in inventory(config)}
-        self._hashes: dict[str, Future[str]] = {}  # by path, of the tensors that have been read
-        self._hasher = ThreadPoolExecutor(1)
+        self._hashes: dict[str, str] = {}  # by path, of the tensors that have been read
         stored_scales = self._kv_scales()
         self._refuse_leftovers(mtp_layers)
         self.kv_scales = derived_scales(config, stored_scales, lambda tensor: self._readers[tensor]())
@@ -63,8 +62,7 @@ class HuggingFaceSource:
         for tensor in self._readers:
             if tensor.path not in self._hashes:
                 self.read(tensor, [])
-        hashes = {path: future.result() for path, future in self._hashes.items()}
-        return json.dumps(hashes, sort_keys=True).encode()
+        return json.dumps(self._hashes, sort_keys=True).encode()
 
     def sample(self) -> bytes:
         """The start of each tensor and of each layer's first expert, by which older results name a model."""
@@ -72,13 +70,18 @@ class HuggingFaceSource:
         return b"".join(entry.read().ravel()[:_SAMPLED_VALUES].tobytes() for _, entry in entries)
 
     def read(self, tensor: Tensor, formats: Sequence[WeightFormat]) -> Sequence[Matrix]:
-        """The tensor is hashed while the caller converts it."""
-        if self._hashes:  # so that no more than one is kept waiting in memory
-            next(reversed(self._hashes.values())).result()
         matrix = self._readers[tensor]()
         if tensor.path not in self._hashes:
-            self._hashes[tensor.path] = self._hasher.submit(matrix_hash, matrix)
+            self._hashes[tensor.path] = matrix_hash(matrix)
         return [matrix] * len(formats)
+
+    def is_stored_by_expert(self, tensor: Tensor) -> bool:
+        return isinstance(self._readers[tensor], Stack)
+
+    def read_experts(self, tensor: Tensor, count: int) -> Iterator[Matrix]:
+        stack = self._readers[tensor]
+        assert isinstance(stack, Stack)
+        self._hashes[tensor.path] = yield from stack.in_batches(count)
 
     def _reader(self, tensor: Tensor) -> Reader:
         name = self._published.name_of(tensor)
@@ -91,12 +94,12 @@ class HuggingFaceSource:
             return self._absorbed(name, tensor)
         if "{}" in name:
             experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
-            return lambda: _stack(experts)
+            return Stack(experts)
         if tensor.name in ("expert_gate", "expert_up"):
             return self._half(name, tensor)
         read = self._matrix(name, tensor.shape)
         is_held_wide = not tensor.is_quantised and self._published.packing_of(name)
-        return (lambda: _widened(read())) if is_held_wide else read
+        return (lambda: widened(read())) if is_held_wide else read
 
     def _half(self, name: str, tensor: Tensor) -> Reader:
         """Of a tensor that has each expert's gate and then its up."""
@@ -167,22 +170,3 @@ def _unquantised(values: np.ndarray) -> Matrix:
     if values.dtype == ml_dtypes.bfloat16:
         return Matrix(values, format="bf16")  # type: ignore[arg-type]
     return Matrix(values.astype(np.float32, copy=False))  # type: ignore[arg-type]
-
-
-def _widened(matrix: Matrix) -> Matrix:
-    return _unquantised(np.asarray(matrix.dequantize()))
-
-
-def _stack(experts: Sequence[Reader]) -> Matrix:
-    """They are read one at a time, since each array that is mapped holds a file descriptor."""
-    first = experts[0]()
-    stacks = {name: np.zeros((len(experts), *a.shape), a.dtype) for name, a in first.arrays.items()}
-    for index, read in enumerate(experts):
-        expert = read() if index else first
-        if expert.weight_format != first.weight_format:
-            return _stack([lambda read=read: _widened(read()) for read in experts])
-        for name, array in expert.arrays.items():
-            if array.dtype != stacks[name].dtype:  # scales, which any float may hold
-                stacks[name] = stacks[name].astype(np.float32, copy=False)
-            stacks[name][index] = array
-    return Matrix.of(first.weight_format, stacks)

@@ -36,7 +36,13 @@ class Entry(NamedTuple):
     def read(self) -> np.ndarray:
         # The library's own reader has no FP8 without PyTorch, and keeps whole files resident. This
         # mapping goes when the array does.
-        return np.asarray(np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.shape or (1,)))
+        try:
+            mapped = np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.shape or (1,))
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.path}: {error.strerror or first_line(error)}") from None
+        except ValueError:
+            raise CheckpointError(f"{self.path} was cut short while it was being read") from None
+        return np.asarray(mapped)
 
 
 def index_tensors(paths: Iterable[Path]) -> dict[str, Entry]:

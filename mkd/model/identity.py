@@ -109,10 +109,15 @@ class _Loaded(NamedTuple):
 
 def matrix_hash(matrix: Matrix) -> str:
     """Of its arrays, and of all that says what they mean."""
-    format, arrays = matrix.weight_format, sorted(matrix.arrays.items())
-    meaning = [_format_facts(format, {matrix.shape}), matrix.layout, str(matrix.backend)]
+    arrays = (array for _, array in sorted(matrix.arrays.items()))
+    return content_hash(matrix_facts(matrix), _on_the_host(arrays))
+
+
+def matrix_facts(matrix: Matrix) -> list[Any]:
+    """All that says what its arrays mean."""
+    meaning = [_format_facts(matrix.weight_format, {matrix.shape}), matrix.layout, str(matrix.backend)]
     meaning.append(_activations_facts(matrix.activations, matrix.shape[-1]))
-    return content_hash([meaning, [name for name, _ in arrays]], _on_the_host(array for _, array in arrays))
+    return [meaning, sorted(matrix.arrays)]
 
 
 def is_built_in(format: Format) -> bool:
