@@ -13,6 +13,7 @@ from mkd.formats.activations import ROUNDINGS
 from mkd.formats.conformance import check_declaration
 from mkd.formats.kv import F32_KV, KV_FORMATS
 from mkd.formats.simulated import SimulatedKv, SimulatedWeights
+from mkd.formats.state import STATE_FORMATS
 from mkd.formats.weights import F32, INT4_GROUPS, WEIGHT_FORMATS, BuiltIn, Float, Fp8, Int8
 from mkd.overrides import Choice, Overrides
 
@@ -40,6 +41,7 @@ class Precision:
             The first that matches wins. A router is reached only by a pattern that ends in its name.
         kv_recent: so many of the latest tokens, rounded up to whole pages, are also kept in BF16 and read
             from there.
+        state: recurrent layers' state, which is rounded after every token: f32, bf16, fp8 or int8.
     """
 
     weights: WeightChoice
@@ -49,6 +51,7 @@ class Precision:
     activations: str | Simulated = "auto"
     overrides: Mapping[str, Choice] = _NO_OVERRIDES
     kv_recent: int = 0
+    state: KvChoice = "f32"
 
     def __post_init__(self) -> None:
         def settle(name: str, value: Any) -> None:
@@ -67,7 +70,8 @@ class Precision:
             settle("activations", validate.choice("activations", self.activations, ("auto", *ROUNDINGS)))
         settle("overrides", Overrides.parse(self.overrides))
         settle("kv_recent", validate.integer("kv_recent", self.kv_recent, 0, 2**24))
-        for name in ("weights", "rest", "activations"):
+        settle("state", _chosen("state", self.state, KvFormat, STATE_FORMATS))
+        for name in ("weights", "rest", "activations", "state"):
             if isinstance(policy := getattr(self, name), CachePolicy):
                 raise OptionError(f"{name} cannot be {policy}, which is a cache policy; give it as kv")
 
@@ -90,6 +94,14 @@ class Precision:
         if isinstance(self.kv, Simulated):
             return SimulatedKv(self.kv, F32_KV)
         return kv_format(self.kv) if isinstance(self.kv, str) else self.kv
+
+    def state_format(self, layer: int, name: str) -> KvFormat:
+        """Of one of `LayerConfig.state`. A convolution's inputs are few, and are never rounded."""
+        if name != "state":
+            return F32_KV
+        if isinstance(self.state, Simulated):
+            return SimulatedKv(self.state, F32_KV).at(f"layers.{layer}.state")
+        return STATE_FORMATS[self.state] if isinstance(self.state, str) else self.state
 
     def cached_format(self, layer: int, name: str) -> KvFormat:
         """Of one layer's keys, values, latents or index_keys."""
@@ -123,6 +135,8 @@ class Precision:
         fields: dict[str, Any] = names | {"group": self.group, "activations": str(self.activations)}
         if self.kv_recent:
             fields["kv_recent"] = self.kv_recent
+        if self.state != F32_KV.name:
+            fields["state"] = str(self.state)
         overrides = {pattern: str(choice) for pattern, choice in self.overrides.items()}
         return fields | ({"overrides": overrides} if overrides else {})
 
@@ -228,6 +242,17 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class DeltaAttention:
+    """The gated delta rule: a head keeps one matrix of state, which each token overwrites, and no KV."""
+
+    heads: int  # of values, each with its own state
+    key_heads: int  # of queries and keys, each shared by as many of those
+    key_dim: int
+    value_dim: int
+    conv_width: int = 4  # tokens that the causal convolution sees
+
+
+@dataclass(frozen=True)
 class Mlp:
     """A dense feed-forward part, gated by SiLU as each expert is."""
 
@@ -258,7 +283,7 @@ class Experts:
 class LayerConfig:
     """What one layer computes. Equal layers share a trace, and those with one window a cache group."""
 
-    attention: GroupedAttention | LatentAttention
+    attention: GroupedAttention | LatentAttention | DeltaAttention
     rope: Rope
     feed_forward: Mlp | Experts
     window: int | None = None  # a query sees so many of the latest tokens, its own included; None for all
@@ -274,12 +299,26 @@ class LayerConfig:
     def cached(self) -> dict[str, tuple[int, int]]:
         """(heads, width) of each thing that it caches for a token."""
         attention = self.attention
+        if isinstance(attention, DeltaAttention):
+            return {}
         if isinstance(attention, GroupedAttention):
             return dict.fromkeys(("keys", "values"), (attention.kv_heads, attention.head_dim))
         cached = {"latents": (1, attention.kv_rank + attention.rope_dim)}
         if self.indexer:
             cached["index_keys"] = (1, self.indexer.head_dim)
         return cached
+
+    @property
+    def state(self) -> dict[str, tuple[int, int, int]]:
+        """(heads, rows, width) of each thing that it keeps for a whole sequence, if it is recurrent."""
+        shape = self.attention
+        if not isinstance(shape, DeltaAttention):
+            return {}
+        convolved = 2 * shape.key_dim + shape.heads // shape.key_heads * shape.value_dim
+        return {
+            "state": (shape.heads, shape.key_dim, shape.value_dim),
+            "conv_inputs": (shape.key_heads, shape.conv_width - 1, convolved),
+        }
 
 
 FINAL_STATE = -1  # as a tap: the stream after the last layer and its norm
@@ -362,9 +401,13 @@ class ModelConfig:
 
     @property
     def kv_heads(self) -> int:
-        """Which decide how a mesh is folded, so every layer has as many."""
-        attention = self.layer_configs[0].attention
+        """Which decide how a mesh is folded, so every layer that caches tokens has as many."""
+        attention = next(layer.attention for layer in self.layer_configs if layer.cached)
         return attention.kv_heads if isinstance(attention, GroupedAttention) else 1
+
+    @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.layer_configs) if layer.state)
 
     def cached_formats(self, precision: Precision) -> set[KvFormat]:
         return {precision.cached_format(n, name) for n in range(self.layers) for name in self.cached(n)}

@@ -19,6 +19,8 @@ from mkd.cache.split_check import PAGE_IDS_SPEC, axes_checked, page_ids_of, with
 from mkd.cache.table import NON_FINITE, NONE, PageTable, RowFaults
 from mkd.config import Phase
 from mkd.errors import OptionError
+from mkd.formats.pages import Slots
+from mkd.model import state
 from mkd.model.context import Notes, layer_contexts
 from mkd.model.decoder import forward
 from mkd.model.sampler import Sampler, sample
@@ -26,7 +28,17 @@ from mkd.model.sealing import choices_word, sealed_receipts, settings_word
 from mkd.model.steering import BatchSteering, steered
 from mkd.model.weights import Weights
 from mkd.phase.phase_setup import Setup
-from mkd.phase.sharding import per_device
+from mkd.phase.sharding import ALL_AXES, per_device
+
+
+class Updates(struct.PyTreeNode):
+    """What a step of several tokens has yet to do to recurrent state, for those of them that stand."""
+
+    slots: Slots
+    logs: tuple[state.Log, ...]  # by layer
+
+
+UPDATES_SPEC = Updates(PartitionSpec(), PartitionSpec(None, None, ALL_AXES))  # type: ignore[arg-type]
 
 
 class StepOutput(struct.PyTreeNode):
@@ -43,20 +55,24 @@ class StepOutput(struct.PyTreeNode):
     receipts: Array  # uint32 [rows, 5]: the last token's page, its generation, digest and length, and a seal
     notes: tuple[Notes, ...] = ()  # by layer, for `mkd.inspect`
     states: Array | None = None  # float32 [rows, T, width], for a drafter
+    updates: Updates | None = None  # which `decode_step` has applied, and `step` leaves to `settle`
 
 
 @jax_settings.traceable
-def new_cache(weights: Weights, pages: int | Sequence[int], page_size: int = 64) -> Cache:
+def new_cache(weights: Weights, pages: int | Sequence[int], page_size: int = 64, *, slots: int = 8) -> Cache:
     """An empty pool in the KV format, and on the devices, of `weights`.
 
     `pages` is for every cache group, or a list with a number for each, as in `weights.setup.cache_groups`.
+    Without a list, recurrent layers get so many `slots`, each of which holds one sequence's state.
     """
     groups, ways = len(weights.setup.cache_groups), weights.setup.token_ways
-    counts = pages if isinstance(pages, Sequence) else [pages] * groups
+    counts = pages
+    if not isinstance(counts, Sequence):
+        counts = [slots if group.is_recurrent else counts for group in weights.setup.cache_groups]
     if len(counts) != groups:
         raise OptionError(f"pages has {len(counts)} numbers, but the model's cache groups are {groups}")
-    for count in counts:
-        if count % ways:
+    for count, group in zip(counts, weights.setup.cache_groups, strict=True):
+        if count % ways and not group.is_recurrent:
             raise OptionError(f"{count} pages cannot be split evenly over {ways} devices")
     return allocate(abstract_cache(weights.setup, counts, page_size, dict(weights.kv_scales)))
 
@@ -100,7 +116,10 @@ def decode_step(
     """
     tokens = jnp.asarray(tokens, jnp.int32)
     if tokens.ndim != 1:
-        return step(weights, cache, table, tokens, sampler, "decode", integrity, every_position=True)
+        cache, output = step(weights, cache, table, tokens, sampler, "decode", integrity, every_position=True)
+        if output.updates:
+            cache = settle(weights.setup, cache, output.updates, output.tokens)
+        return cache, output.replace(updates=None)
     cache, output = step(weights, cache, table, tokens[:, None], sampler, "decode", integrity)
     return cache, _only_choice(output)
 
@@ -126,11 +145,12 @@ def step(
 
     `noted` names notes to return. They must be ones that are the same on every device. `wants_logits`,
     bool [rows], marks the rows whose receipts are also to seal their logits. `taps` says which states
-    a drafter reads.
+    a drafter reads. If the output has `updates`, the cache must go through `settle` before another step.
     """
     setup, whole = weights.setup, PartitionSpec()
     _require_fitting(weights, cache, table, tokens, sampler, phase)
     rows, chunk = tokens.shape
+    logs_updates = phase == "decode" and chunk > 1 and bool(setup.config.recurrent_layers)
 
     def on_device(
         weights: Weights,
@@ -140,18 +160,22 @@ def step(
         tokens: Array,
         sampler: Sampler | None,
         wants_logits: Array | None,
-    ) -> tuple[Cache, StepOutput]:
+    ) -> tuple[Cache, StepOutput, Updates | None]:
         # Check.
         across = axes_checked(setup)
         verdict = check(table, cache.stamps, cache.groups, chunk, cache.page_size, integrity, across=across)
         verdict, shards = with_shards(verdict, cache, page_ids, setup)
 
         # Run.
-        contexts = layer_contexts(setup, verdict.tables, shards, takes_notes=bool(noted))
+        contexts = layer_contexts(
+            setup, verdict.tables, shards, takes_notes=bool(noted), logs_updates=logs_updates
+        )
         at_every_token = every_position or (phase == "decode" and chunk > 1)
         layers, logits, saturated, notes, states = forward(
             weights, cache.layers, contexts, tokens, every_position=at_every_token, taps=taps
         )
+        layers, logs = state.without_logs(layers)
+        updates = Updates(slots, logs) if logs_updates and (slots := verdict.tables[-1].slots) else None
         deciding = logits.reshape(-1, logits.shape[-1])
         if phase == "prefill" and at_every_token:
             deciding = logits[jnp.arange(len(logits)), jnp.maximum(verdict.tables[0].rows.counts - 1, 0)]
@@ -162,22 +186,43 @@ def step(
         )
         kept = tuple({name: one[name] for name in noted if name in one} for one in notes if one)
         output = output.replace(logits=logits, saturated=saturated, notes=kept, states=states)
-        return cache.replace(layers=layers, stamps=stamps), output
+        return cache.replace(layers=layers, stamps=stamps), output, updates
 
     def on_device_padded(
         weights: Weights, cache: Cache, page_ids: Any, *by_row: Any
-    ) -> tuple[Cache, StepOutput]:
+    ) -> tuple[Cache, StepOutput, None]:
         padding = (0, setup.backend.traits.fewest_rows - rows)
         padded = jax.tree.map(lambda array: jnp.pad(array, [padding] + [(0, 0)] * (array.ndim - 1)), by_row)
-        cache, output = on_device(weights, cache, page_ids, *padded)
-        return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output)
+        cache, output, _ = on_device(weights, cache, page_ids, *padded)
+        return cache, jax.tree.map(lambda array: array[:rows] if array.ndim else array, output), None
 
-    specs = cache_specs(setup)
+    specs = cache_specs(setup, cache.page_size)
     in_specs = (weights.partition_specs(), specs, PAGE_IDS_SPEC, whole, whole, whole, whole)
     is_short = phase == "decode" and chunk == 1 and rows < setup.backend.traits.fewest_rows
-    run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, (specs, whole))
+    out_specs = specs, whole, UPDATES_SPEC if logs_updates else None
+    run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, out_specs)
     sampler, page_ids = sampler and sampler.in_own_dtypes(), page_ids_of(cache, setup, integrity)
-    return run(weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits)
+    cache, output, updates = run(
+        weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits
+    )
+    return cache, output.replace(updates=updates)
+
+
+def settle(setup: Setup, cache: Cache, updates: Updates, chosen: Array) -> Cache:
+    """Apply a step's updates to recurrent state, as far as its tokens stood. `chosen` are its tokens."""
+
+    def on_device(cache: Cache, updates: Updates, chosen: Array) -> Cache:
+        slots = updates.slots._replace(counts=(chosen >= 0).sum(1, dtype=jnp.int32))
+        layers = tuple(
+            state.settle(cached, log, slots) if log else cached
+            for cached, log in zip(cache.layers, updates.logs, strict=True)
+        )
+        return cache.replace(layers=layers)
+
+    specs = cache_specs(setup, cache.page_size)
+    return per_device(on_device, setup.mesh, (specs, UPDATES_SPEC, PartitionSpec()), specs)(
+        cache, updates, chosen
+    )
 
 
 def choose_again(

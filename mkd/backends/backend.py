@@ -63,6 +63,7 @@ class Backend:
     attention_options: frozenset[str]  # the options of `Rows` that `attend` honours
     route: Callable[..., tuple[Array, Array]]
     select: Callable[..., tuple[Array, Array]]
+    delta_rule: Callable[..., tuple[Array, Array]]
     rms_norm: Callable[[Array, Array, float], Array]
     add_norm: Callable[..., tuple[Array, Array]]
     rotate: Callable[[Array, Array, Array, bool], Array]

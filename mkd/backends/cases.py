@@ -14,7 +14,7 @@ from mkd.backends.backend import Backend, Declined
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.joining import can_join, join
 from mkd.base.arithmetic import ceil_div
-from mkd.config import Experts, Indexer, LatentAttention
+from mkd.config import DECODE_CHUNK, Experts, Indexer, LatentAttention
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Selected, WeightFormat, quantize
 from mkd.formats.kv import RotatedKv
@@ -322,7 +322,47 @@ class NormCase:
         return jnp.stack(backend.add_norm(draw(5, self.width), update, 0.5, gain, 0.1))
 
 
-Case = MatrixCase | AttentionCase | ExpansionCase | SelectionCase | RoutingCase | NormCase
+@dataclass(frozen=True)
+class DeltaCase:
+    """The gated delta rule."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    tokens: int
+    is_by_channel: bool = True
+
+    def __str__(self) -> str:
+        return f"delta rule for {'decode' if self.tokens == 1 else 'prefill'}"
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return 2, self.tokens + self.key_dim, self.heads, self.value_dim
+
+    def samples(self) -> tuple["DeltaCase", ...]:
+        """Decode's rows may have several tokens too."""
+        return tuple(
+            dataclasses.replace(self, tokens=tokens, is_by_channel=is_by_channel)
+            for tokens in (self.tokens, DECODE_CHUNK)
+            for is_by_channel in (True, False)
+        )
+
+    def run(self, backend: Backend, random: Random | None) -> Array:
+        """Two rows' outputs, and then their states. One goes on from a snapshot, and one starts."""
+        draw, by_head = random or _zeros, (2, self.tokens, self.heads)
+        q, k = (draw(*by_head, self.key_dim) * self.key_dim**-0.5 for _ in range(2))
+        log_decay = -jnp.exp(2 * draw(*by_head, self.key_dim if self.is_by_channel else 1) - 4)
+        outputs, states = backend.delta_rule(
+            draw(3, self.heads, self.key_dim, self.value_dim),
+            jnp.int32([2, -1]),
+            jnp.int32([0, 1]),
+            jnp.int32([self.tokens, ceil_div(self.tokens, 3)]),
+            *(q, k, draw(*by_head, self.value_dim), log_decay, jax.nn.sigmoid(draw(*by_head))),
+        )
+        return jnp.concatenate([outputs, states[:2].swapaxes(1, 2)], axis=1)
+
+
+Case = MatrixCase | AttentionCase | ExpansionCase | SelectionCase | RoutingCase | NormCase | DeltaCase
 
 
 def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:

@@ -253,6 +253,45 @@ def select(
     return composed.select_by_blocks(matmul, row_sum, q, head_weights, keys, table, visible, top_k)
 
 
+def delta_rule(
+    states: Array,
+    sources: Array,
+    targets: Array,
+    counts: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+) -> tuple[Array, Array]:
+    """The gated delta rule over each row's first `counts` tokens. Gives the outputs and the new `states`.
+
+        S = diag(exp(log_decay)) S;   S = S + beta k (v - S^T k)^T;   output = S^T q
+
+    `states` is a float32 pool, [slots, heads, K, V]. A row starts from the slot in `sources`, or from zeros
+    for -1, and leaves its state in the slot in `targets`, unless that is past the pool. No row's target is
+    another's source or target. `q` and `k` are [rows, T, heads, K], `v` and the outputs [rows, T, heads, V],
+    and `beta` [rows, T, heads]. `log_decay` is by channel, as `k` is, or by head, with a last axis of 1.
+    Unused tokens and slots may hold NaN, and those tokens give zeros.
+    """
+
+    def take_token(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
+        q, k, v, log_decay, beta = token
+        state *= jnp.exp(log_decay)[..., None]
+        error = v - (state * k[..., None]).sum(-2)
+        state += k[..., None] * (beta[..., None] * error)[..., None, :]
+        return state, (state * q[..., None]).sum(-2)
+
+    def by_token(operand: Array) -> Array:
+        """Zeros leave the state as it is."""
+        is_live = jnp.arange(operand.shape[1]) < counts[:, None]
+        return jnp.where(jnp.expand_dims(is_live, range(2, operand.ndim)), operand, 0).swapaxes(0, 1)
+
+    start = jnp.where(sources[:, None, None, None] >= 0, states.at[sources].get(mode="clip"), 0)
+    end, outputs = lax.scan(take_token, start, tuple(map(by_token, (q, k, v, log_decay, beta))))
+    return outputs.swapaxes(0, 1), states.at[targets].set(end, mode="drop")
+
+
 BACKEND = Backend(
     name="xla",
     matmul=matmul,
@@ -262,6 +301,7 @@ BACKEND = Backend(
     attention_options=ATTENTION_OPTIONS,
     route=route,
     select=select,
+    delta_rule=delta_rule,
     rms_norm=rms_norm,
     add_norm=add_norm,
     rotate=rotate,

@@ -4,6 +4,8 @@ The host says which pages a row holds and what it expects of them. The device ke
 page, which changes only in a function that also writes that page's KV. The two sides never copy from
 each other, so agreement means something.
 
+A slot of recurrent state is checked by the same rules, as one page that spans the whole sequence.
+
 A step calls `check` before it runs, and `commit` when it knows how many of its tokens stand.
 """
 
@@ -23,7 +25,9 @@ from mkd.cache.table import (
     GENERATION,
     LENGTH,
     NONE,
+    OWN_SLOT,
     RANGE,
+    SNAPSHOT,
     CheckedTable,
     PageTable,
     RowFaults,
@@ -31,6 +35,7 @@ from mkd.cache.table import (
 )
 from mkd.config import Phase
 from mkd.formats import Rows
+from mkd.formats.pages import Slots
 from mkd.phase.groups import CacheGroup
 
 
@@ -39,6 +44,7 @@ class _Entries(NamedTuple):
 
     pool_size: int
     page_size: int
+    capacity: int  # tokens that one entry can hold
     group: CacheGroup
     chunk: int  # the most tokens that a row can add
     starts: Array  # [rows, 1]
@@ -49,6 +55,7 @@ class _Entries(NamedTuple):
     pages: Array  # 0 unless used and in range
     expected: Stamps
     found: Stamps
+    latest: Array  # [rows, 1]: the entry that holds the last cached token
     touched: Array  # [rows, few]: the entries that a step can write, so that writing ignores the width
 
     def at_touched(self, values: Array) -> Array:
@@ -116,7 +123,10 @@ def _page_written_by_another_row(entries: _Entries, is_sound: Array) -> Array:
         jnp.zeros(entries.pool_size, jnp.int32).at[claimed].add(is_newest.astype(jnp.int32), mode="drop")
     )
     is_overtaken = newest[entries.pages] > entries.expected.generation
-    return entries.is_used & (is_overtaken | (writers[entries.pages] > 1))
+    is_contested = writers[entries.pages] > 1
+    if entries.group.is_recurrent:  # a page is only appended to, but a slot changes under its readers
+        is_contested |= (jnp.arange(entries.pages.shape[1]) == SNAPSHOT) & (writers[entries.pages] > 0)
+    return entries.is_used & (is_overtaken | is_contested)
 
 
 INTEGRITY_LEVELS = ("full", "tags", "off")
@@ -156,7 +166,9 @@ def check(
     if table.pages.ndim == 3 and table.pages.shape[1] != len(groups):
         raise ValueError(f"the table has {table.pages.shape[1]} cache groups, and the cache {len(groups)}")
     entries = [
-        _entries(table.of_group(index), jnp.asarray(stamps[index]), group, chunk, page_size, first_read)
+        _slot_entries(table, index, jnp.asarray(stamps[index]), group, chunk, page_size)
+        if group.is_recurrent
+        else _entries(table.of_group(index), jnp.asarray(stamps[index]), group, chunk, page_size, first_read)
         for index, group in enumerate(groups)
     ]
     if across and integrity != "off":
@@ -230,6 +242,7 @@ def _entries(
     return _Entries(
         pool_size=len(stamps),
         page_size=page_size,
+        capacity=page_size,
         group=group,
         chunk=chunk,
         starts=starts,
@@ -240,7 +253,39 @@ def _entries(
         pages=pages,
         expected=Stamps(table.generations, table.digests, lengths),
         found=Stamps.of(stamps[pages]),
+        latest=(starts - 1) // page_size,
         touched=starts // page_size + jnp.arange(ceil_div(chunk - 1, page_size) + 1),
+    )
+
+
+def _slot_entries(
+    table: PageTable, index: int, stamps: Array, group: CacheGroup, chunk: int, page_size: int
+) -> _Entries:
+    line, indices = table.of_group(index), jnp.arange(table.digests.shape[1])
+    starts, counts = table.starts[:, None], table.counts[:, None]
+    is_snapshot = (indices == SNAPSHOT) & (line.generations > 0) & (table.pages.ndim == 3)
+    latest = jnp.where(is_snapshot.any(1, keepdims=True), SNAPSHOT, OWN_SLOT)
+    is_held = (indices == latest) & (starts > 0)
+    is_used = is_held | ((indices == OWN_SLOT) & (counts > 0))
+    is_in_range = (line.pages >= 0) & (line.pages < len(stamps))
+    pages = jnp.where(is_used & is_in_range, line.pages, 0)
+    digest = jnp.take_along_axis(table.digests, jnp.maximum(starts - 1, 0) // page_size, axis=1, mode="clip")
+    return _Entries(
+        pool_size=len(stamps),
+        page_size=page_size,
+        capacity=len(indices) * page_size,
+        group=group,
+        chunk=chunk,
+        starts=starts,
+        counts=counts,
+        is_held=is_held,
+        is_used=is_used,
+        is_in_range=is_in_range,
+        pages=pages,
+        expected=Stamps(*jnp.broadcast_arrays(line.generations, digest, starts.astype(jnp.uint32))),
+        found=Stamps.of(stamps[pages]),
+        latest=latest,
+        touched=jnp.full_like(starts, OWN_SLOT),
     )
 
 
@@ -267,7 +312,13 @@ def _without_faulted_rows(entries: _Entries, is_sound: Array) -> CheckedTable:
         is_live.ravel(),
         jnp.where(is_written, write_pages, entries.pool_size).ravel(),
         (positions % entries.page_size).ravel(),
+        _slots(entries, is_sound, starts, counts) if group.is_recurrent else None,
     )
+
+
+def _slots(entries: _Entries, is_sound: Array, starts: Array, counts: Array) -> Slots:
+    sources = jnp.take_along_axis(entries.pages, entries.latest, axis=1, mode="clip")[:, 0]
+    return Slots(jnp.where(starts > 0, sources, -1), entries.written_pages(is_sound)[:, 0], counts)
 
 
 def _written_stamps(
@@ -275,12 +326,11 @@ def _written_stamps(
 ) -> Stamps:
     """For the touched entries. A digest goes on from the device's own, by the tokens that it really takes."""
     firsts, ends = entries.touched * entries.page_size, entries.starts + standing[:, None]
-    lengths = jnp.where(firsts < ends, jnp.minimum(ends, firsts + entries.page_size), 0)
+    lengths = jnp.where(firsts < ends, jnp.minimum(ends, firsts + entries.capacity), 0)
     digests = jnp.zeros_like(lengths, jnp.uint32)
     if with_digests:
         positions, is_live = checked.positions.reshape(tokens.shape), checked.is_live.reshape(tokens.shape)
-        last_entry = (entries.starts - 1) // entries.page_size
-        before = jnp.take_along_axis(entries.found.digest, last_entry, axis=1, mode="clip")
+        before = jnp.take_along_axis(entries.found.digest, entries.latest, axis=1, mode="clip")
         hashes = token_hash(tokens.astype(jnp.uint32), positions.astype(jnp.uint32), phase)
         is_summed = is_live[:, None] & (positions[:, None] < lengths[..., None])
         digests = jnp.where(entries.starts > 0, before, 0) + jnp.where(is_summed, hashes[:, None], 0).sum(-1)

@@ -12,6 +12,7 @@ from mkd.base import jax_settings, validate
 from mkd.cache.check import INTEGRITY_LEVELS, check
 from mkd.cache.kv_cache import Cache
 from mkd.cache.table import CONFLICT, FENCE, NONE, RANGE, PageTable, RowFaults, Stamps
+from mkd.errors import OptionError
 from mkd.formats import Pages
 from mkd.formats.interface import Arrays
 from mkd.formats.kv_transform import KvTransform
@@ -33,7 +34,8 @@ def export_pages(
 ) -> tuple[Handoff, RowFaults, Array]:
     """Check a table of one row, and cast the pages at `entries` of it for `destination`.
 
-    Only the formats of `destination` are used. Also returns how many values saturated.
+    Only the formats of `destination` are used. Also returns how many values saturated. Recurrent state moves
+    apart from pages, as one entry: see `Cache.only` and `Cache.without_state`.
     """
     handoff, faults, counts = export_with_counts(source, table, entries, destination, integrity)
     return handoff, faults, counts[0]
@@ -43,10 +45,14 @@ def export_with_counts(
     source: Cache, table: PageTable, entries: Array, destination: Cache, integrity: str
 ) -> tuple[Handoff, RowFaults, Array]:
     """The counts are of values that saturated, that were too small to hold, and that could have been."""
+    _require_one_kind(source)
     page_size, entries = source.page_size, jnp.asarray(entries, jnp.int32)
     verdict = check(table, source.stamps, source.groups, 1, page_size, integrity, first_read=entries.min())
-    pages_by_group = [checked.rows.pages[0].at[entries].get(mode="clip") for checked in verdict.tables]
-    positions = slot_positions(entries, page_size)
+    if slots := verdict.tables[0].slots:
+        pages_by_group, positions = [jnp.maximum(slots.sources, 0)], jnp.zeros((1, 1), jnp.int32)
+    else:
+        pages_by_group = [checked.rows.pages[0].at[entries].get(mode="clip") for checked in verdict.tables]
+        positions = slot_positions(entries, page_size)
     is_filled = positions < verdict.tables[0].rows.starts[0]
     layers, counts = [], jnp.zeros(3, jnp.int32)
     for index, (cached, targets) in enumerate(zip(source.layers, destination.layers, strict=True)):
@@ -66,6 +72,14 @@ def export_with_counts(
     # With the check off no stamp is kept, yet a page that carries tokens must not look like padding.
     lengths = jnp.where(is_filled[:, 0], jnp.maximum(stamps.length, 1), 0)
     return Handoff(tuple(layers), stamps.digest, lengths), verdict.faults, counts
+
+
+def _require_one_kind(cache: Cache) -> None:
+    if len(cache.groups) > 1 and cache.groups[-1].is_recurrent:
+        raise OptionError(
+            "this cache has both pages and recurrent state, which move apart; use mkd.Sequences, or give "
+            "cache.without_state() and cache.only(len(cache.groups) - 1) in turn"
+        )
 
 
 # This and `_store` are jitted so that pages of one kind are traced once.
@@ -112,6 +126,7 @@ def import_pages(
     cache: Cache, handoff: Handoff, pages: Array, generations: Array, integrity: str = "full"
 ) -> tuple[Cache, RowFaults]:
     """Write a handoff to `pages` under the leases `generations`: all of it, or after a fault none."""
+    _require_one_kind(cache)
     pages, generations = jnp.asarray(pages, jnp.int32), jnp.asarray(generations, jnp.uint32)
     is_used, pool_sizes = handoff.lengths > 0, [len(stamps) for stamps in cache.stamps]
     found = functools.reduce(_newer, (stamps.at[pages].get(mode="clip") for stamps in cache.stamps))

@@ -1,4 +1,4 @@
-"""A pool's contents on its devices: pages for every layer, and a stamp for every page."""
+"""A pool's contents on its devices: pages or slots of state for every layer, and a stamp for each."""
 
 import functools
 from collections import Counter
@@ -20,33 +20,34 @@ from mkd.phase.groups import CacheGroup, copy_name, formats_held, is_attended, s
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import KV_AXIS, REPEAT_AXIS, Split, follows_tokens, partition, per_device
 
-PAGES_SPEC = partition(Split(1, "kv"))
+
+def spec_by_head(group: CacheGroup) -> PartitionSpec:
+    """Of a group's arrays, unless they are split by tokens. No head of recurrent state is repeated."""
+    return partition(Split(1, "all" if group.is_recurrent else "kv"))
 
 
 class Cache(struct.PyTreeNode):
     """Donate this to a step and rebind it: the step then updates it in place."""
 
-    layers: tuple[dict[str, Pages], ...]  # named as in `ModelConfig.cached`, or by `copy_name`
+    layers: tuple[dict[str, Pages], ...]  # named as in `LayerConfig.cached` and `.state`, or by `copy_name`
     stamps: tuple[Array, ...]  # for each cache group, uint32 [pages, 3]: generation, digest, length
     groups: tuple[CacheGroup, ...] = struct.field(pytree_node=False)
+    page_size: int = struct.field(pytree_node=False)
 
     def __repr__(self) -> str:
         kinds = Counter(f"{key}: {pages!r}" for layer in self.layers for key, pages in layer.items())
         return "\n  ".join(["Cache", *(f"{kind} in {count} layers" for kind, count in kinds.items())])
 
     @property
-    def page_size(self) -> int:
-        return next(iter(self.layers[0].values())).page_size
-
-    @property
     def token_ways(self) -> int:
         """Among how many devices the pages are divided."""
-        placed = [array for array in jax.tree.leaves(self.layers[0]) if isinstance(array, Array)]
+        first = self.layers[self.groups[0].layers[0]]
+        placed = [array for array in jax.tree.leaves(first) if isinstance(array, Array)]
         return max((len(array) // array.sharding.shard_shape(array.shape)[0] for array in placed), default=1)
 
     @property
     def nbytes(self) -> int:
-        """Bytes of KV over all devices, counting what is repeated once."""
+        """Bytes of KV and state over all devices, counting what is repeated once."""
         return sum(array.nbytes for array in jax.tree.leaves(self.layers))
 
     def group_of(self, layer: int, key: str) -> int:
@@ -62,25 +63,38 @@ class Cache(struct.PyTreeNode):
             {key: pages for key, pages in self.layers[layer].items() if split_name(key)[0] == group.copy}
             for layer in group.layers
         )
-        return Cache(layers, (self.stamps[index],), (group._replace(layers=tuple(range(len(layers)))),))
+        renumbered = group._replace(layers=tuple(range(len(layers))))
+        return Cache(layers, (self.stamps[index],), (renumbered,), self.page_size)
 
     def with_group(self, index: int, changed: "Cache") -> "Cache":
         """The reverse of `only`."""
         changes = dict(zip(self.groups[index].layers, changed.layers, strict=True))
         layers = tuple(cached | changes.get(layer, {}) for layer, cached in enumerate(self.layers))
         stamps = (*self.stamps[:index], *changed.stamps, *self.stamps[index + 1 :])
-        return Cache(layers, stamps, self.groups)
+        return self.replace(layers=layers, stamps=stamps)
+
+    def without_state(self) -> "Cache":
+        """The groups of pages, for a model that has recurrent layers too."""
+        recurrent = self.groups[-1].layers
+        layers = tuple({} if layer in recurrent else cached for layer, cached in enumerate(self.layers))
+        return Cache(layers, self.stamps[:-1], self.groups[:-1], self.page_size)
+
+    def with_pages(self, changed: "Cache") -> "Cache":
+        """The reverse of `without_state`."""
+        layers = tuple(new or old for old, new in zip(self.layers, changed.layers, strict=True))
+        return self.replace(layers=layers, stamps=(*changed.stamps, self.stamps[-1]))
 
 
-def cache_specs(setup: Setup) -> Cache:
+def cache_specs(setup: Setup, page_size: int) -> Cache:
     """The cache with a `PartitionSpec` for each kind of pages, and for the stamps."""
 
-    def spec(name: str) -> PartitionSpec:
-        is_split = setup.token_ways > 1 and follows_tokens(name)
-        return PartitionSpec(REPEAT_AXIS, KV_AXIS) if is_split else PAGES_SPEC
+    def spec(layer: int, name: str) -> PartitionSpec:
+        group = next(group for group in setup.cache_groups if layer in group.layers)
+        is_split = setup.token_ways > 1 and follows_tokens(name) and not group.is_recurrent
+        return PartitionSpec(REPEAT_AXIS, KV_AXIS) if is_split else spec_by_head(group)
 
-    layers = tuple({key: spec(key) for key in layer_formats(setup, n)} for n in range(setup.config.layers))
-    return Cache(layers, PartitionSpec(), setup.cache_groups)  # type: ignore[arg-type]
+    layers = tuple({key: spec(n, key) for key in layer_formats(setup, n)} for n in range(setup.config.layers))
+    return Cache(layers, PartitionSpec(), setup.cache_groups, page_size)  # type: ignore[arg-type]
 
 
 def layer_formats(setup: Setup, layer: int) -> dict[str, KvFormat]:
@@ -97,6 +111,8 @@ def check_cached_formats(setup: Setup) -> None:
     for layer in range(setup.config.layers):
         for name, (heads, width) in setup.config.cached(layer).items():
             check_kv_format(setup.precision.cached_format(layer, name), name, heads, width)
+        for name, (heads, _, width) in setup.config.layer_configs[layer].state.items():
+            check_kv_format(setup.precision.state_format(layer, name), name, heads, width)
         if found := policy_of(setup, layer):
             _check_policy(setup, *found)
 
@@ -124,17 +140,20 @@ def _check_policy(setup: Setup, policy: CachePolicy, example: Cached) -> None:
 
 def abstract_cache(setup: Setup, pages: int | Sequence[int], page_size: int, kv_scales: KvScales) -> Cache:
     """The cache with a `jax.ShapeDtypeStruct` for each array. `pages` may be given for each cache group."""
-    specs: Any = cache_specs(setup)
+    specs: Any = cache_specs(setup, page_size)
     counts = pages if isinstance(pages, Sequence) else [pages] * len(specs.groups)
     check_cached_formats(setup)
 
     def blank(layer: int, key: str, format: KvFormat) -> Pages:
-        copy, name = split_name(key)
-        scale, transform = scaling(setup, kv_scales, layer, key)
-        heads, width = setup.config.cached(layer)[name]
-        shape = counts[specs.group_of(layer, key)], heads, page_size, width
-        backend = setup.attention_backend(page_size, layer, is_wide=bool(copy))
-        made = abstract_pages(name, format, shape, scale, backend).replace(transform=transform)
+        (copy, name), count = split_name(key), counts[specs.group_of(layer, key)]
+        if state := setup.config.layer_configs[layer].state:
+            made = Pages(format.abstract((count, *state[name])), format, backend=setup.delta_backend(layer))
+        else:
+            scale, transform = scaling(setup, kv_scales, layer, key)
+            heads, width = setup.config.cached(layer)[name]
+            backend = setup.attention_backend(page_size, layer, is_wide=bool(copy))
+            made = abstract_pages(name, format, (count, heads, page_size, width), scale, backend)
+            made = made.replace(transform=transform)
         sharding = NamedSharding(setup.mesh, specs.layers[layer][key])
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), made)
 
@@ -144,7 +163,7 @@ def abstract_cache(setup: Setup, pages: int | Sequence[int], page_size: int, kv_
     )
     whole = NamedSharding(setup.mesh, PartitionSpec())
     stamps = tuple(jax.ShapeDtypeStruct((count, 3), jnp.uint32, sharding=whole) for count in counts)
-    return Cache(layers, stamps, specs.groups)  # type: ignore[arg-type]
+    return Cache(layers, stamps, specs.groups, page_size)  # type: ignore[arg-type]
 
 
 def allocate(abstract: Cache) -> Cache:
@@ -154,7 +173,7 @@ def allocate(abstract: Cache) -> Cache:
         return jax.tree.map(lambda array: _maker(array, pages.backend.empty)(), pages)
 
     layers = tuple({name: allocated(pages) for name, pages in layer.items()} for layer in abstract.layers)
-    return Cache(layers, tuple(_maker(stamps, jnp.zeros)() for stamps in abstract.stamps), abstract.groups)
+    return abstract.replace(layers=layers, stamps=tuple(_maker(one, jnp.zeros)() for one in abstract.stamps))
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from jax import Array
 from mkd.cache.digest import token_hash
 from mkd.errors import Fault, Stamp
 from mkd.formats import Rows
+from mkd.formats.pages import Slots
 
 # A row's fault code is an index into this. Only the host can find a wrong receipt or checksum.
 FAULT_KINDS = (
@@ -31,11 +32,17 @@ NONE, RANGE, GENERATION, LENGTH, DIGEST, FENCE, CONFLICT, NON_FINITE, RECEIPT, S
 )
 
 
+OWN_SLOT, SNAPSHOT = 0, 1  # entries, in a group of recurrent state
+
+
 class PageTable(struct.PyTreeNode):
     """What the host believes about each row. A row with no tokens, old or new, is padding.
 
     Where a model has several cache groups, `pages` and `generations` may be [rows, groups, width]. Otherwise
     a row has the same pages in every group.
+
+    In a group of recurrent state, entry 0 is the row's own slot. Entry 1 of such a group's own line, unless
+    its generation is 0, is a snapshot: the step starts from that, and leaves it as it is.
     """
 
     pages: Array  # int32 [rows, width]
@@ -129,6 +136,7 @@ class CheckedTable(struct.PyTreeNode):
     is_live: Array  # bool [rows * tokens]: neither padding nor faulted
     write_pages: Array  # int32 [rows * tokens]: past the pool unless live, and kept in this group
     write_slots: Array  # int32 [rows * tokens]
+    slots: Slots | None = None  # in a group of recurrent state
 
 
 def read_fault(faults: RowFaults, index: int, request_id: int, stage: str) -> Fault | None:

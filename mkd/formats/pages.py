@@ -19,7 +19,7 @@ class Pages(struct.PyTreeNode):
     """Each array is [pages, heads, slots, columns], or [pages, heads, columns, slots] if `transposed`.
 
     Slots past a sequence's length hold whatever their last owner left, NaN included, so readers must
-    select and never multiply.
+    select and never multiply. Recurrent state is held in the same way, as [slots, heads, rows, columns].
     """
 
     arrays: Arrays  # the format's, in whichever dtype of the same size the backend wants
@@ -116,6 +116,14 @@ class Selected(NamedTuple):
 
     slots: Array  # int32 [queries, top_k]: page * page_size + offset, in any order
     counts: Array  # int32 [queries]: how many are in use
+
+
+class Slots(NamedTuple):
+    """Where a step finds each row's recurrent state, and where it leaves it. Each is int32 [rows]."""
+
+    sources: Array  # -1 at the start of a sequence, where the state is zero
+    targets: Array  # past the pool where nothing is to be written
+    counts: Array  # tokens to apply
 
 
 class Rows(struct.PyTreeNode):

@@ -87,6 +87,7 @@ class Context(struct.PyTreeNode):
     notes: Notes | None = None  # None unless someone is looking. Each trace of a layer has a copy to add to.
     shard: Shard | None = None  # of a cache that is split by tokens
     wide: tuple[Copy, ...] = ()  # with `kv_recent`
+    logs_updates: bool = struct.field(pytree_node=False, default=False)  # to state, as some may not stand
 
     @property
     def copies(self) -> tuple[Copy, ...]:
@@ -158,14 +159,20 @@ class Context(struct.PyTreeNode):
 
 
 def layer_contexts(
-    setup: Setup, tables: Sequence[CheckedTable], shards: Sequence[Shard] = (), *, takes_notes: bool = False
+    setup: Setup,
+    tables: Sequence[CheckedTable],
+    shards: Sequence[Shard] = (),
+    *,
+    takes_notes: bool = False,
+    logs_updates: bool = False,
 ) -> tuple[Context, ...]:
     """One for each layer, from each cache group's table, and its shard if the cache is split."""
     copies = list(itertools.starmap(Copy, itertools.zip_longest(setup.cache_groups, tables, shards)))
     positions = tables[0].positions.astype(jnp.float32)[:, None, None]
     contexts = {}
     for config in dict.fromkeys(setup.config.layer_configs):
-        own, *wide = (copy for copy in copies if copy.group.window == config.window)
+        layer = setup.config.layer_configs.index(config)
+        own, *wide = (copy for copy in copies if layer in copy.group.layers)
         angles = positions * jnp.array(config.rope.frequencies, jnp.float32)
         contexts[config] = Context(
             config,
@@ -176,6 +183,7 @@ def layer_contexts(
             notes={} if takes_notes else None,
             shard=own.shard,
             wide=tuple(wide),
+            logs_updates=logs_updates and own.group.is_recurrent,
         )
     return tuple(contexts[config] for config in setup.config.layer_configs)
 
@@ -183,10 +191,11 @@ def layer_contexts(
 def unchecked_contexts(
     setup: Setup, starts: Array, counts: Array, chunk: int, page_size: int, *, takes_notes: bool = False
 ) -> tuple[Context, ...]:
-    """For a private cache in which each row in turn has pages for one chunk, so there is nothing to check."""
+    """For a private cache, with nothing to check. Each row in turn has pages for one chunk, and one slot."""
     pages = jnp.arange(len(starts) * ceil_div(chunk, page_size)).reshape(len(starts), -1)
-    blank = jnp.zeros(pages.shape, jnp.uint32)
-    table, groups = PageTable(pages, blank, blank, starts, counts), setup.cache_groups
+    groups = setup.cache_groups
+    lines = jnp.stack([pages // pages.shape[1] if group.is_recurrent else pages for group in groups], axis=1)
+    table = PageTable(lines, jnp.zeros_like(lines), jnp.zeros_like(pages), starts, counts)
     stamps = [jnp.zeros((pages.size, 3), jnp.uint32)] * len(groups)
     verdict = check(table, stamps, groups, chunk, page_size, "off")
     return layer_contexts(setup, verdict.tables, takes_notes=takes_notes)

@@ -134,7 +134,7 @@ def run_layer(
     plain = {name: pages.replace(transform=None) for name, pages in cached.items()}
     own = jax.tree.map(lambda by_head: _own_heads(by_head, context), transforms)
     stream, written, saturated, notes = _run_layer(stream, layer, plain, own, context, attention_input)
-    written = {name: pages.replace(transform=transforms.get(name)) for name, pages in written.items()}
+    written |= {name: written[name].replace(transform=transform) for name, transform in transforms.items()}
     return stream, written, saturated, notes
 
 

@@ -5,6 +5,9 @@ prefix cache all ask it that, and none asks which kind of group it is.
 
 With `kv_recent`, the same layers have further groups, which hold wide copies of some pages. Which copy of a
 page a query reads depends on the query's position alone.
+
+Recurrent layers form a group whose pages are called slots. A slot holds the state after a whole sequence, so
+it counts as the entry of that sequence's last token, and no earlier entry is needed.
 """
 
 import sys
@@ -24,13 +27,14 @@ Copy = Literal["", "first", "recent"]  # the pages in their own format, or which
 
 
 class CacheGroup(NamedTuple):
-    """The layers that keep every token or a sliding window of one size, or a wide copy that they read."""
+    """The layers that keep every token, a sliding window of one size or recurrent state, or a wide copy."""
 
     layers: tuple[int, ...]
     window: int | None = None  # how many tokens a query sees, its own included
     copy: Copy = ""
     recent: int = 0  # the layers' `kv_recent`, whichever copy this is
     has_wide_first_page: bool = False  # likewise
+    is_recurrent: bool = False
 
     def first_entry(self, cached: Any, page_size: int) -> Any:
         """The first page that the next token needs, after so many: an integer, or an array of them."""
@@ -45,6 +49,8 @@ class CacheGroup(NamedTuple):
         return 1 if self.copy == "first" else sys.maxsize
 
     def held(self, entries: range) -> range:
+        if self.is_recurrent:
+            return entries[-1:] or entries
         return range(min(entries.start, self.end_entry), min(entries.stop, self.end_entry))
 
     def needed(self, cached: int, tokens: int, page_size: int) -> range:
@@ -53,6 +59,8 @@ class CacheGroup(NamedTuple):
 
     def most_pages(self, chunk: int, page_size: int) -> int:
         """That one sequence needs at once, if a step adds at most `chunk` tokens to it."""
+        if self.is_recurrent:
+            return 1
         if (reach := self._reach(page_size)) is None:
             return self.end_entry
         return min(ceil_div(reach + chunk - 1, page_size) + 1, self.end_entry)
@@ -76,6 +84,8 @@ class CacheGroup(NamedTuple):
 
         The last one's is always needed, since the next digest goes on from its stamp.
         """
+        if self.is_recurrent:
+            return 1
         reaches = [] if self.window is None else [self.window - 1]
         if self.copy == "recent":
             reaches.append((self.most_read(page_size) - 1) * page_size)
@@ -83,7 +93,7 @@ class CacheGroup(NamedTuple):
 
 
 def cache_groups(config: ModelConfig, precision: Precision) -> tuple[CacheGroup, ...]:
-    """The widest window first, and any wide copies last."""
+    """The widest window first, then any wide copies, and any recurrent state last."""
     recent = precision.kv_recent if _gains_from_a_wide_copy(config, precision) else 0
     # Balancing suits ordinary keys. The first few are unlike the rest, and most queries lean on them.
     has_wide_first_page = bool(recent) and config.has_key_balance
@@ -92,18 +102,21 @@ def cache_groups(config: ModelConfig, precision: Precision) -> tuple[CacheGroup,
         copies.append("first")
     if recent:
         copies.append("recent")
-    windows = [layer.window for layer in config.layer_configs]
-    return tuple(
+    windows = {index: layer.window for index, layer in enumerate(config.layer_configs) if layer.cached}
+    paged = tuple(
         CacheGroup(
-            tuple(index for index, its in enumerate(windows) if its == window),
+            tuple(index for index, its in windows.items() if its == window),
             window,
             copy,
             recent,
             has_wide_first_page,
         )
         for copy in copies
-        for window in sorted(set(windows), key=lambda window: -(window or sys.maxsize))
+        for window in sorted(set(windows.values()), key=lambda window: -(window or sys.maxsize))
     )
+    if not config.recurrent_layers:
+        return paged
+    return *paged, CacheGroup(config.recurrent_layers, is_recurrent=True)
 
 
 def _gains_from_a_wide_copy(config: ModelConfig, precision: Precision) -> bool:
@@ -133,7 +146,9 @@ def split_name(key: str) -> tuple[str, str]:
 
 
 def formats_held(config: ModelConfig, precision: Precision, layer: int, copy: Copy) -> dict[str, KvFormat]:
-    """Of one copy of a layer's pages, by their names in `ModelConfig.cached`."""
+    """Of one copy of a layer's pages, by their names in `LayerConfig.cached` or `LayerConfig.state`."""
+    if state := config.layer_configs[layer].state:
+        return {name: precision.state_format(layer, name) for name in state}
     formats = {name: precision.cached_format(layer, name) for name in config.cached(layer)}
     if not copy:
         return formats
@@ -146,7 +161,11 @@ def formats_held(config: ModelConfig, precision: Precision, layer: int, copy: Co
 
 def source_of(group: CacheGroup, sources: Sequence[CacheGroup]) -> int:
     """Which of prefill's groups fills one of decode's: the same copy if there is one, or else the pages."""
-    by_copy = {one.copy: index for index, one in enumerate(sources) if one.window == group.window}
+    by_copy = {
+        one.copy: index
+        for index, one in enumerate(sources)
+        if (one.window, one.is_recurrent) == (group.window, group.is_recurrent)
+    }
     index = by_copy[group.copy if group.copy in by_copy else ""]
     if 0 < sources[index].recent < group.recent:
         raise OptionError(

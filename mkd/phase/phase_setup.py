@@ -10,9 +10,27 @@ from jax.sharding import Mesh
 from mkd import backends
 from mkd.backends import Backend, xla
 from mkd.backends.attention import with_a_row_for_each_token
-from mkd.backends.cases import AttentionCase, Case, ExpansionCase, MatrixCase, NormCase, RoutingCase, obstacle
+from mkd.backends.cases import (
+    AttentionCase,
+    Case,
+    DeltaCase,
+    ExpansionCase,
+    MatrixCase,
+    NormCase,
+    RoutingCase,
+    obstacle,
+)
 from mkd.base.interning import interned
-from mkd.config import DECODE_CHUNK, Experts, GroupedAttention, LatentAttention, ModelConfig, Phase, Precision
+from mkd.config import (
+    DECODE_CHUNK,
+    DeltaAttention,
+    Experts,
+    GroupedAttention,
+    LatentAttention,
+    ModelConfig,
+    Phase,
+    Precision,
+)
 from mkd.errors import OptionError, warn_once
 from mkd.formats import KvFormat, Matrix, Pages, Simulated, WeightFormat
 from mkd.formats.weights import F32
@@ -26,8 +44,10 @@ _EXPERT_PARTS = _MATMUL_PARTS | {"experts"}
 _ATTENTION_PARTS = frozenset(
     {"write", "attend", "attend_expanded", "attention_options", "select", "page_layout", "empty"}
 )
+_DELTA_PARTS = frozenset({"delta_rule"})
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
+_DELTA_CHUNK = 256  # several of the prefill kernel's own chunks
 
 
 @dataclass(frozen=True)
@@ -144,10 +164,19 @@ class Setup:
         cases: list[Case | None] = []
         for group in self.cache_groups:
             for layer in group.layers:
+                if group.is_recurrent:
+                    cases.append(self.delta_case(layer))
+                    continue
                 cases.append(self.attention_case(page_size, layer, bool(group.copy)))
                 cases.append(self.chunk_case(page_size, layer, bool(group.copy)))
                 cases.append(self.expansion_case(page_size, layer))
         return [case for case in dict.fromkeys(cases) if case]
+
+    def delta_case(self, layer: int) -> DeltaCase:
+        shape = self.config.layer_configs[layer].attention
+        assert isinstance(shape, DeltaAttention)
+        tokens = 1 if self.phase == "decode" else _DELTA_CHUNK
+        return DeltaCase(shape.heads // self.mesh.size, shape.key_dim, shape.value_dim, tokens)
 
     def chunk_case(self, page_size: int, layer: int = 0, is_wide: bool = False) -> AttentionCase | None:
         """Decode's attention with several tokens in a row. In a split cache each has a row of its own."""
@@ -207,6 +236,9 @@ class Setup:
         if reason := dict(self.distrusted).get(chunk):
             warn_once(f"decode attends token by token, which is slower, and not with {chunk}: {reason}")
         return with_a_row_for_each_token(backend)
+
+    def delta_backend(self, layer: int) -> Backend:
+        return self._first_willing(_DELTA_PARTS, lambda _: [self.delta_case(layer)], "this model")
 
     def norm_backend(self) -> Backend:
         return self._first_willing(_NORM_PARTS, lambda _: [NormCase(self.config.hidden)], "this model")

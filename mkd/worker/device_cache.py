@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mkd.base.interning import interned
 from mkd.cache.handoff import Handoff
-from mkd.cache.kv_cache import PAGES_SPEC, Cache
+from mkd.cache.kv_cache import Cache, spec_by_head
 from mkd.cache.payload import Exported, Part, abstract_export
 from mkd.cache.table import RowFaults
 from mkd.model.weights import Weights
@@ -81,7 +81,8 @@ class DeviceCache:
 
     def import_pages(self, handoff: Handoff, group: int, leases: Sequence[Lease]) -> RowFaults:
         mesh, size = self.weights.setup.mesh, len(handoff.lengths)
-        arrived = jax.device_put(handoff, Handoff(NamedSharding(mesh, PAGES_SPEC), self.whole, self.whole))  # type: ignore[arg-type]
+        by_head = NamedSharding(mesh, self._spec_by_head(group))
+        arrived = jax.device_put(handoff, Handoff(by_head, self.whole, self.whole))  # type: ignore[arg-type]
         pages = padded([lease.page for lease in leases], size, np.int32)
         generations = padded([lease.generation for lease in leases], size, np.uint32)
         importer = compiled.importer(mesh, self.specs, self.groups.index(group))
@@ -117,13 +118,16 @@ class DeviceCache:
         """The reverse. Whatever goes wrong will show in the pages' checksums."""
         mesh, leaves = self.weights.setup.mesh, [*arrays, *stamps.T]
         if mesh.is_multi_process:  # JAX would compare every process's copy, and raise if one were damaged
-            specs = [PAGES_SPEC] * len(arrays) + [PartitionSpec()] * 2
+            specs = [self._spec_by_head(group)] * len(arrays) + [PartitionSpec()] * 2
             leaves = [place(leaf, mesh, spec) for leaf, spec in zip(leaves, specs, strict=True)]
         self.import_pages(self._handoffs[self.groups.index(group)].unflatten(leaves), group, leases)
 
     def page_shapes(self, group: int) -> list[jax.ShapeDtypeStruct]:
         """Of one page of each of the group's arrays."""
         return [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in self._of_group(group)[0]]
+
+    def _spec_by_head(self, group: int) -> PartitionSpec:
+        return spec_by_head(self.weights.setup.cache_groups[self.groups.index(group)])
 
     def _of_group(self, group: int) -> tuple[tuple[jax.Array, ...], jax.Array, compiled.Specs]:
         flat, index = self._flat_cache(), self.groups.index(group)

@@ -207,6 +207,27 @@ def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float)
     return (mixed, logsumexp) if rows.logsumexp else mixed
 
 
+def delta_rule(
+    states: Array,
+    sources: Array,
+    targets: Array,
+    counts: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    log_decay: Array,
+    beta: Array,
+) -> tuple[Array, Array]:
+    operands = states, sources, targets, counts, q, k, v, log_decay, beta
+    (_, heads, key_dim, value_dim), by_head = states.shape, beta.shape
+    rows_fit = sources.shape == targets.shape == counts.shape == by_head[:1] and by_head[2:] == (heads,)
+    vectors_fit = q.shape == k.shape == (*by_head, key_dim) and v.shape == (*by_head, value_dim)
+    decays_fit = log_decay.shape in (k.shape, (*by_head, 1))
+    _require_shapes(rows_fit and vectors_fit and decays_fit, "delta_rule", *operands)
+    results = tuple(jax.ShapeDtypeStruct(array.shape, jnp.float32) for array in (v, states))
+    return _kernel("delta_rule", results, input_output_aliases={0: 1})(*operands)
+
+
 def reads_arena(backend: Backend) -> bool:
     """Only these kernels can find a matrix in an arena."""
     return backend.matmul is matmul and backend.experts is experts
@@ -221,6 +242,7 @@ BACKEND = Backend(
     attention_options=ATTENTION_OPTIONS,
     route=functools.partial(composed.route_by_sorting, exp, row_sum),
     select=functools.partial(composed.select_by_blocks, matmul, row_sum),
+    delta_rule=delta_rule,
     rms_norm=rms_norm,
     add_norm=functools.partial(composed.add_then_norm, rms_norm),
     rotate=rotate,

@@ -19,7 +19,18 @@ from mkd.base.cache_folder import cache_dir
 from mkd.errors import OptionError
 
 _SOURCES = Path(__file__).parent
-_HANDLERS = ("empty", "matmul", "experts", "attend", "write", "rotate", "exp", "row_sum", "rms_norm")
+_HANDLERS = (
+    "empty",
+    "matmul",
+    "experts",
+    "attend",
+    "write",
+    "rotate",
+    "exp",
+    "row_sum",
+    "rms_norm",
+    "delta_rule",
+)
 # Contraction is off so that the source alone decides how each sum is rounded.
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-w")
 

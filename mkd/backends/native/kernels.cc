@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "matmul.h"
 #include "parallel.h"
 
@@ -257,6 +258,29 @@ ffi::Error Write(ffi::ThreadPool threads, F32 x, S32 pages, S32 slots, ffi::Rema
   return ffi::Error::Success();
 }
 
+// The result `states` aliases the first argument.
+ffi::Error DeltaRule(ffi::ThreadPool threads, F32, S32 sources, S32 targets, S32 counts, F32 q, F32 k, F32 v,
+                     F32 log_decay, F32 beta, Output outputs, Output states) {
+  const int64_t rows = q.dimensions()[0], chunk = q.dimensions()[1], heads = q.dimensions()[2];
+  const int64_t key_dim = q.dimensions()[3], value_dim = v.dimensions()[3], decay_dim = log_decay.dimensions()[3];
+  std::fill_n(outputs->typed_data(), outputs->element_count(), 0.0f);
+  ParallelFor(threads, heads * rows, 3 * q.element_count() * value_dim, [&](int64_t task) {
+    const int64_t head = task / rows, row = task % rows, at = row * chunk * heads + head;
+    const auto state_in = [&](const S32& slots) -> float* {
+      const int64_t slot = slots.typed_data()[row];
+      if (slot < 0 || slot >= states->dimensions()[0]) return nullptr;
+      return states->typed_data() + (slot * heads + head) * key_dim * value_dim;
+    };
+    const int64_t count = std::clamp<int64_t>(counts.typed_data()[row], 0, chunk);
+    if (!count && !state_in(targets)) return;
+    DeltaRuleOfHead({q.typed_data() + at * key_dim, k.typed_data() + at * key_dim, v.typed_data() + at * value_dim,
+                     log_decay.typed_data() + at * decay_dim, beta.typed_data() + at,
+                     outputs->typed_data() + at * value_dim, count, heads, key_dim, value_dim, decay_dim},
+                    state_in(sources), state_in(targets));
+  });
+  return ffi::Error::Success();
+}
+
 // Native because XLA fuses one of the two products with the sum, and which one depends on the shape.
 ffi::Error Rotate(F32 x, F32 cos, F32 sin, Output out, bool interleaved) {
   const int64_t heads = x.dimensions()[1], width = x.dimensions()[2], pairs = cos.dimensions().back();
@@ -341,6 +365,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_write, Write,
                               Threaded().Arg<F32>().Arg<S32>().Arg<S32>().RemainingArgs()
                                   .Ret<S32>().RemainingRets().Attr<Spec>("layout").Attr<float>("scale"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_delta_rule, DeltaRule,
+                              Threaded().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>()
+                                  .Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_rotate, Rotate,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<bool>("interleaved"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_empty, Empty, ffi::Ffi::Bind().Ret<Any>());
