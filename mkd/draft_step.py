@@ -107,7 +107,7 @@ def draft_step(
         output = DraftOutput(guesses, tuple(logits), verdict.faults, saturated)
         return cache.replace(layers=(cached,), stamps=stamps), output
 
-    specs = cache_specs(setup)
+    specs = cache_specs(setup, cache.page_size)
     in_specs = (weights.partition_specs(), PartitionSpec(ALL_AXES), specs, PAGE_IDS_SPEC, whole)
     run = per_device(on_device, setup.mesh, in_specs, (specs, whole))
     page_ids = page_ids_of(cache, setup, integrity)
