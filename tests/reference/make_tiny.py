@@ -116,13 +116,17 @@ def write_random(folder, family, settings):
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB" if family == "llama" else "1GB")
 
 
+def follow_the_configs_epsilon(model, epsilon):
+    for name, module in model.named_modules():  # transformers fixes these at 1e-6; vLLM and SGLang do not
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = epsilon
+
+
 def write_logits(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
-    for name, module in model.named_modules():  # transformers fixes these at 1e-6; vLLM and SGLang do not
-        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
-            module.variance_epsilon = model.config.rms_norm_eps
+    follow_the_configs_epsilon(model, model.config.rms_norm_eps)
     length = WINDOWED_TOKENS if getattr(model.config, "sliding_window", None) else TOKENS
     tokens = np.random.default_rng(0).integers(256, size=length)
     logits = model(torch.tensor(tokens[None])).logits[0].numpy()
