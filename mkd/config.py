@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from mkd.activation import SILU, Activation
 from mkd.base import validate
 from mkd.errors import OptionError
 from mkd.formats import CachePolicy, KvFormat, Simulated, WeightFormat, kv_format, weight_format
@@ -200,7 +201,7 @@ DECODE_CHUNK = 64  # the most tokens that an engine puts in a decode row
 class Rope:
     """A rotary position embedding, with any scaling for long contexts already in its frequencies."""
 
-    frequencies: tuple[float, ...]  # radians per position, one for each rotated pair
+    frequencies: tuple[float, ...]  # radians per position, one for each rotated pair; none without RoPE
     magnitude: float = 1.0
     interleaved: bool = False  # pairs are neighbours, not the two halves
 
@@ -216,6 +217,7 @@ class GroupedAttention:
     output_bias: bool = False
     norms_heads_together: bool = False  # with `qk_norm`: one norm over all heads, and not one for each
     qkv_limit: float | None = None  # to which queries, keys and values are clipped
+    gates_output: bool = False  # by the sigmoid of a second half of each head's query projection
 
 
 @dataclass(frozen=True)
@@ -226,6 +228,7 @@ class Indexer:
     head_dim: int
     top_k: int
     interleaved: bool = True  # its own RoPE's pairs, as in `Rope`
+    pool: int = 1  # it chooses whole groups of so many tokens, and always the unfinished one
 
 
 @dataclass(frozen=True)
@@ -239,6 +242,7 @@ class LatentAttention:
     value_dim: int
     indexer: Indexer | None = None  # with which it is sparse
     reuses_selection: bool = False  # of an earlier layer's indexer, so that it has none to run
+    gates_output: bool = False  # by the sigmoid of one more projection
 
 
 @dataclass(frozen=True)
@@ -250,13 +254,18 @@ class DeltaAttention:
     key_dim: int
     value_dim: int
     conv_width: int = 4  # tokens that the causal convolution sees
+    decay_rank: int | None = None  # of the projection that gives each key column a decay; None: one to a head
+    log_decay_floor: float | None = None  # to which a sigmoid scales it; None for a softplus
+    gate_rank: int | None = None  # of the projection that gates its output; None for a full one
+    gate_activation: Literal["sigmoid", "silu"] = "sigmoid"
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """A dense feed-forward part, gated by SiLU as each expert is."""
+    """A dense feed-forward part, gated as each expert is."""
 
     width: int
+    activation: Activation = SILU
 
 
 @dataclass(frozen=True)
@@ -272,11 +281,30 @@ class Experts:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    activation: Activation = SILU
+    gates_shared: bool = False  # the shared experts' output, by one sigmoid for each token
+    latent_width: int | None = None  # of a narrower space in which the routed ones work, with a norm after
 
     @property
     def group_leaders(self) -> Literal[1, 2]:
         """A group is ranked by the sum of so many of its best experts."""
         return 2 if self.scoring == "sigmoid" else 1
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    """Several residual streams, which each sublayer mixes by a nearly doubly stochastic matrix."""
+
+    streams: int
+    iterations: int  # of Sinkhorn's normalisation
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionResiduals:
+    """Each sublayer reads a softmax mix of the embedding and the sum of each block of layers so far."""
+
+    starts_block: bool
 
 
 @dataclass(frozen=True)
@@ -287,6 +315,7 @@ class LayerConfig:
     rope: Rope
     feed_forward: Mlp | Experts
     window: int | None = None  # a query sees so many of the latest tokens, its own included; None for all
+    residual: HyperConnections | AttentionResiduals | None = None  # None for one running sum
 
     @property
     def indexer(self) -> Indexer | None:
@@ -305,7 +334,7 @@ class LayerConfig:
             return dict.fromkeys(("keys", "values"), (attention.kv_heads, attention.head_dim))
         cached = {"latents": (1, attention.kv_rank + attention.rope_dim)}
         if self.indexer:
-            cached["index_keys"] = (1, self.indexer.head_dim)
+            cached["index_keys"] = (2 if self.indexer.pool > 1 else 1, self.indexer.head_dim)  # see `pooling`
         return cached
 
     @property

@@ -113,6 +113,11 @@ def _forward(
     (rows, length), scales = tokens.shape, dict(weights.kv_scales)
 
     def blank(layer: int, key: str, format: KvFormat) -> Pages:
+        if state := setup.config.layer_configs[layer].state:
+            heads, *rest = state[key]
+            codes = jnp.zeros((rows, heads // setup.mesh.size, *rest), jnp.float32)
+            held = format if format == F32_KV else _RoundedKv(format, 1.0)
+            return Pages({"codes": codes}, held, backend=_BACKEND)
         heads, width = setup.config.cached(layer)[split_name(key)[1]]
         shape = rows * ceil_div(length, page_size), heads // setup.mesh.shape[KV_AXIS], page_size, width
         scale, transform = scaling(setup, scales, layer, key)

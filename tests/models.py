@@ -14,6 +14,7 @@ REFERENCE = Path(__file__).with_name("reference")
 TINY, DRAFTERS = REFERENCE / "tiny", REFERENCE / "drafters"
 WINDOWED = ["mistral_window", "qwen2_mixed"]  # the window is on every layer, and on two of three
 WINDOW = 13
+HYBRIDS = ["glm5_next", "kimi_k3", "kimi_linear", "qwen3_5", "qwen3_5_moe"]  # those with recurrent layers
 FAMILIES = sorted(path.name for path in TINY.iterdir() if path.name not in WINDOWED)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -19,6 +19,7 @@ from mkd.model.inventory import inventory
 from tests import engine_rules
 from tests.models import (
     FAMILIES,
+    HYBRIDS,
     REFERENCE,
     TINY,
     WINDOWED,
@@ -31,6 +32,7 @@ from tests.models import (
 
 PACKED = REFERENCE / "packed"
 MIXED = "uint4,kv=fp8,rest=int8,layers.0.expert_*=bf16,layers.0.o=nvfp4,layers.1.[qkv]=fp8"
+EXPORTED = [family for family in FAMILIES if family not in HYBRIDS]
 EVERYDAY = ("granitemoe", "mixtral", "glm4_moe", "kimi_k25", "glm_moe_dsa")
 
 
@@ -59,7 +61,7 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("family", "decode"),
     [
-        *((family, None) if family in EVERYDAY else slow(family, None) for family in FAMILIES),
+        *((family, None) if family in EVERYDAY else slow(family, None) for family in EXPORTED),
         ("granitemoe", "bf16"),
         ("kimi_k25", "int4,rest=int8"),
         slow("mixtral", "fp8"),

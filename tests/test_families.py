@@ -36,7 +36,7 @@ def logit_error(llm, family, prompt=PROMPT):
 
 
 def test_every_supported_family_has_a_fixture():
-    assert sorted(SUPPORTED) == FAMILIES
+    assert sorted({name.removesuffix("_text") for name in SUPPORTED}) == FAMILIES
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def mtp_layers(raw: Mapping[str, Any]) -> int:
 def mtp_config(raw: Mapping[str, Any]) -> ModelConfig:
     """From its target's config.json. Of several such layers, the first makes every draft."""
     target = parse_config(raw)
+    if target.recurrent_layers:
+        raise CheckpointError(f"mkd runs no MTP layer of a {target.family} model; try draft='lookup'")
     if not names_mtp(raw):
         raise CheckpointError(
             f"this {target.family} model has no MTP layer; try 'lookup', or an EAGLE-3 checkpoint"
@@ -188,7 +190,11 @@ def drafter_setup(config: ModelConfig, target: Setup) -> Setup:
 
 
 def names_mtp(raw: Mapping[str, Any]) -> bool:
-    return mtp_layers(raw) > 0 and FAMILIES[parse_config(raw).family].router == "deepseek"
+    """One that mkd runs."""
+    if not mtp_layers(raw):
+        return False
+    family = FAMILIES[parse_config(raw).family]
+    return family.router == "deepseek" and family.recurrence == "none"
 
 
 def _taps(raw: Mapping[str, Any], layers: int) -> tuple[int, ...]:

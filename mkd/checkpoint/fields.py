@@ -30,6 +30,12 @@ class Fields:
         value = self.get(name, default)
         return validate.number(f"config.json's {name}", value, sys.float_info.min, 1e30, CheckpointError)
 
+    def optional_integer(self, name: str) -> int | None:
+        return None if self.get(name) is None else self.integer(name)
+
+    def optional_number(self, name: str) -> float | None:
+        return None if self.get(name) is None else self.number(name)
+
     def flag(self, name: str, default: bool = False) -> bool:
         return validate.flag(f"config.json's {name}", self.get(name, default), CheckpointError)
 
@@ -44,6 +50,21 @@ class Fields:
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise CheckpointError(f"config.json's {name} must be a list of strings, not {texts!r}")
         return texts
+
+    def layers_of_kind(
+        self, name: str, layers: int, wanted: tuple[str, ...], others: tuple[str, ...]
+    ) -> tuple[int, ...]:
+        """From a list, or a string, with an entry for each layer."""
+        kinds = self.get(name)
+        if (
+            not isinstance(kinds, list | str)
+            or len(kinds) != layers
+            or any(kind not in wanted + others for kind in kinds)
+        ):
+            raise CheckpointError(
+                f"config.json's {name} must say {wanted[0]} or {others[0]} for {layers} layers"
+            )
+        return tuple(layer for layer, kind in enumerate(kinds) if kind in wanted)
 
     def only(self, name: str, *supported: Any) -> None:
         """Refuse any value but `supported`. An absent field passes."""

@@ -11,8 +11,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from mkd.checkpoint import pieces
 from mkd.checkpoint.families import naming_of
 from mkd.checkpoint.packings import Reader
+from mkd.checkpoint.pieces import Piece
 from mkd.checkpoint.published import Published
 from mkd.checkpoint.quantization import Quantization
 from mkd.checkpoint.source import derived_scales
@@ -26,10 +28,10 @@ from mkd.model.inventory import Tensor, inventory
 
 _SAMPLED_VALUES = 1024
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
-# Vision, the reverse of EAGLE-3's d2t, frequencies that config.json already gives, and scales for
-# activations, which mkd works out itself.
+# Vision, Qwen3.5's MTP layer, the reverse of EAGLE-3's d2t, frequencies that config.json already gives, and
+# scales for activations, which mkd works out itself.
 _SKIPPED = re.compile(
-    r"(model\.)?(vision_tower|mm_projector)\.|t2d$"
+    r"(model\.)?(vision_tower|visual|mm_projector|mtp)\.|t2d$"
     r"|.*[._](rotary_emb\.inv_freq|q_scale|prob_scale|input_(scale|global_scale|zero_point))$"
 )
 _COPIES_IN_MTP = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # of its target's
@@ -86,40 +88,25 @@ class HuggingFaceSource:
     def _reader(self, tensor: Tensor) -> Reader:
         name = self._published.name_of(tensor)
         if tensor.role == "vector":
-            entry = self._files.take(
-                name, tensor.shape, ("I64", "I32") if tensor.name == "head_offsets" else FLOATS
-            )
-            return lambda: Matrix(entry.read().astype(np.float32))  # type: ignore[arg-type]
+            return pieces.vector(self._files, name, tensor, self._piece(tensor, name), self.config)
         if tensor.role == "absorbed":
             return self._absorbed(name, tensor)
         if "{}" in name:
             experts = [self._matrix(name.format(index), tensor.shape[1:]) for index in range(tensor.shape[0])]
             return Stack(experts)
-        if tensor.name in ("expert_gate", "expert_up"):
-            return self._half(name, tensor)
+        if (piece := self._piece(tensor, name)).whole > tensor.shape[-2]:
+            whole = self._matrix(name, (*tensor.shape[:-2], piece.whole, tensor.shape[-1]))
+            return pieces.rows_of(name, whole, piece)
         read = self._matrix(name, tensor.shape)
         is_held_wide = not tensor.is_quantised and self._published.packing_of(name)
         return (lambda: widened(read())) if is_held_wide else read
 
-    def _half(self, name: str, tensor: Tensor) -> Reader:
-        """Of a tensor that has each expert's gate and then its up."""
-        count, width, hidden = tensor.shape
-        read = self._matrix(name, (count, 2 * width, hidden))
-        first = width if tensor.name == "expert_up" else 0
-
-        def cut() -> Matrix:
-            both = read()
-            arrays = {}
-            for field, stored in both.weight_format.arrays.items():
-                if stored.rows and width % stored.rows:
-                    raise CheckpointError(f"tensor {name} has scales that span both its gate and its up rows")
-                rows = slice(None)
-                if stored.rows:
-                    rows = slice(first // stored.rows, (first + width) // stored.rows)
-                arrays[field] = both.arrays[field][:, rows]
-            return Matrix.of(both.weight_format, arrays)
-
-        return cut
+    def _piece(self, tensor: Tensor, name: str) -> Piece:
+        names = next((names for names in pieces.JOINED if tensor.name in names), None)
+        if not names:
+            return Piece.of(tensor, [tensor])
+        others = (one for one in inventory(self.config) if one.layer == tensor.layer and one.name in names)
+        return Piece.of(tensor, [one for one in others if self._published.name_of(one) == name])
 
     def _absorbed(self, name: str, tensor: Tensor) -> Reader:
         """One half of the KV up-projection, by head. Scale blocks straddle heads, so it is dequantised."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from mkd.model.inventory import Tensor
 
 # By mkd's name, every name that a tensor goes by, the most usual first. "{}" stands for an expert's number.
-# A name that the gate and up matrices share is one tensor, with the gate's rows first.
+# A name that several share within a layer is one tensor, with their rows in the inventory's order.
 Names = Mapping[str, tuple[str, ...]]
 
 _PROJECTIONS = ("gate", "up", "down")
@@ -91,6 +91,88 @@ class Naming:
         return own + tuple(one for one in usual if not any(one in taken for taken in self.own.values()))
 
 
+def _weights_of(modules: Mapping[str, str]) -> Names:
+    return {name: (f"{module}.weight",) for name, module in modules.items()}
+
+
+GRANITE = Naming(
+    any_of(
+        {"router": ("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight")},
+        fused_names("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
+        fused_names("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+        expert_names("block_sparse_moe"),
+    )
+)
+MIXTRAL = Naming(
+    {"router": ("block_sparse_moe.gate.weight",), **expert_names("block_sparse_moe", "w1", "w3", "w2")}
+)
+BESIDE_VISION = Naming(
+    bodies=("language_model.model.", "model.language_model."), heads=("language_model.", "")
+)
+_WITH_OR_WITHOUT_VISION = ("model.language_model.", "model.", "language_model.", "")
+
+_KIMI_DELTA = {
+    **_weights_of({name: f"self_attn.{name[-1]}_proj" for name in ("delta_q", "delta_k", "delta_v", "q")}),
+    **_weights_of(dict.fromkeys(("delta_o", "o"), "self_attn.o_proj")),
+    **_weights_of(dict.fromkeys(("delta_gate", "output_gate"), "self_attn.g_proj")),
+    **_weights_of({f"{name}_conv": f"self_attn.{name}_conv1d" for name in "qkv"}),
+    "delta_gate_down": ("self_attn.g_a_proj.weight",),
+    "delta_gate_up": ("self_attn.g_b_proj.weight",),
+    "delta_norm": ("self_attn.o_norm.weight",),
+    "beta": ("self_attn.b_proj.weight",),
+    "decay_down": ("self_attn.f_a_proj.weight",),
+    "decay_up": ("self_attn.f_b_proj.weight",),
+    "decay_bias": ("self_attn.dt_bias",),
+    "decay_log_rate": ("self_attn.A_log",),
+}
+_BLOCK_READERS = {"attention": "self_attention", "mlp": "mlp", "last": "output_attn"}
+KIMI_LINEAR = Naming(
+    {
+        **_KIMI_DELTA,
+        **MIXTRAL.own,
+        "router_bias": ("block_sparse_moe.gate.e_score_correction_bias",),
+        # transformers saves a dense MLP under the second.
+        **{n: (f"mlp.{n}_proj.weight", f"block_sparse_moe.{n}_proj.weight") for n in _PROJECTIONS},
+        **_weights_of({f"shared_{n}": f"block_sparse_moe.shared_experts.{n}_proj" for n in _PROJECTIONS}),
+        "routed_in": ("block_sparse_moe.routed_expert_down_proj.weight",),
+        "routed_norm": ("block_sparse_moe.routed_expert_norm.weight",),
+        "routed_out": ("block_sparse_moe.routed_expert_up_proj.weight",),
+        **_weights_of({f"{ours}_blocks_norm": f"{its}_res_norm" for ours, its in _BLOCK_READERS.items()}),
+        **_weights_of({f"{ours}_blocks_query": f"{its}_res_proj" for ours, its in _BLOCK_READERS.items()}),
+    }
+)
+KIMI_K3 = Naming(KIMI_LINEAR.own, BESIDE_VISION.bodies, BESIDE_VISION.heads)
+GLM5_NEXT = Naming(
+    {
+        **_KIMI_DELTA,
+        **{
+            f"{sublayer}_{ours}": (f"hc_{block}_{its}",)
+            for sublayer, block in {"attention": "attn", "mlp": "ffn"}.items()
+            for ours, its in {"mix": "fn", "mix_bias": "base", "mix_scales": "scale"}.items()
+        },
+        "index_pool": ("self_attn.indexer.index_kpool_compress_gate",),
+        "index_pool_bias": ("self_attn.indexer.index_kpool_compress_ape",),
+    },
+    _WITH_OR_WITHOUT_VISION,
+)
+QWEN3_5 = Naming(
+    {
+        **_weights_of({f"delta_{name}": "linear_attn.in_proj_qkv" for name in "qkv"}),
+        **_weights_of({f"{name}_conv": "linear_attn.conv1d" for name in "qkv"}),
+        "delta_gate": ("linear_attn.in_proj_z.weight",),
+        "delta_norm": ("linear_attn.norm.weight",),
+        "delta_o": ("linear_attn.out_proj.weight",),
+        "beta": ("linear_attn.in_proj_b.weight",),
+        "decay": ("linear_attn.in_proj_a.weight",),
+        "decay_bias": ("linear_attn.dt_bias",),
+        "decay_log_rate": ("linear_attn.A_log",),
+        **_weights_of({f"shared_{name}": f"mlp.shared_expert.{name}_proj" for name in _PROJECTIONS}),
+        "shared_output_gate": ("mlp.shared_expert_gate.weight",),
+    },
+    _WITH_OR_WITHOUT_VISION,
+)
+
+
 def mtp_naming(target: Naming, layer: int) -> Naming:
     """All its tensors are those of one more layer of its target."""
     own = {"norm": "shared_head.norm", "token_norm": "enorm", "state_norm": "hnorm", "fuse": "eh_proj"}
@@ -103,10 +185,6 @@ def eagle3_naming(taps: int) -> Naming:
     own |= {f"tap_{tap}_norm": f"fc_norm.{tap}" for tap in range(taps)}
     names = {**_weights_of(own), "attention_norm": ("hidden_norm.weight",), "head_offsets": ("d2t",)}
     return Naming(names, bodies=("", "model."), layers=("midlayer.", "layers.0."))
-
-
-def _weights_of(modules: Mapping[str, str]) -> Names:
-    return {name: (f"{module}.weight",) for name, module in modules.items()}
 
 
 def module_of(name: str) -> str:

@@ -10,6 +10,8 @@ from mkd.config import ModelConfig
 from mkd.formats import Matrix, WeightFormat
 from mkd.model.inventory import Tensor
 
+_SLOW_DECAY = -4.0  # so that recurrent state lasts for some tens of tokens
+
 
 class RandomSource:
     """Each tensor's values come from the seed and its path."""
@@ -27,7 +29,8 @@ class RandomSource:
         values = random.random(tensor.shape, np.float32)
         values -= 0.5
         if tensor.role == "vector":
-            return [Matrix(values * 0.2 + tensor.name.endswith("norm"))] * len(formats)  # type: ignore[arg-type]
+            centre = _SLOW_DECAY if tensor.name == "decay_bias" else tensor.name.endswith("norm")
+            return [Matrix(values * 0.2 + centre)] * len(formats)  # type: ignore[arg-type]
         # Unit variance in, unit variance out, so that every layer matters to the logits.
         values *= (12 / (1 if tensor.role == "embedding" else tensor.shape[-1])) ** 0.5
         stored = values.astype(ml_dtypes.bfloat16) if self.config.stored_format == "bf16" else values

@@ -87,7 +87,9 @@ def derived_scales(
         if f"{layer}.latents" not in stored:
             bounds["rotary"] = bounds["latents"][:, shape.kv_rank :]
             bounds["latents"] = bounds["latents"][:, : shape.kv_rank]
-        scales = {f"{layer}.{name}": _scale_for(bound.max()) for name, bound in bounds.items()} | scales
+        scales = {
+            f"{layer}.{name}": _scale_for(bound.max()) for name, bound in bounds.items() if bound.size
+        } | scales
     return scales
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from mkd.checkpoint.fields import Fields
+from mkd.checkpoint.recurrent import LINEAR
 from mkd.checkpoint.rope import has_rope_by_layer_type, stretched_positions
 from mkd.errors import CheckpointError, warn_once
 
@@ -17,13 +18,13 @@ _SPARSE = ("indexed_attention", "deepseek_sparse_attention")
 
 
 def positions_and_windows(
-    config: Fields, rotation: Fields, rule: WindowedLayers, has_switch: bool, is_sparse: bool
+    config: Fields, rotation: Fields, rule: WindowedLayers, has_switch: bool, is_sparse: bool, is_hybrid: bool
 ) -> tuple[int, list[int | None]]:
     """The longest context, and each layer's window. One that spans that context never slides, and is None.
 
     `has_switch` says whether transformers reads `use_sliding_window` for this family.
     """
-    known = (_SLIDING, *_FULL, *(_SPARSE if is_sparse else ()))
+    known = (_SLIDING, *_FULL, *(_SPARSE if is_sparse else ()), *([LINEAR] if is_hybrid else ()))
     if unknown := [kind for kind in config.texts("layer_types") if kind not in known]:
         raise CheckpointError(f"config.json's layer_types has {unknown[0]}, which mkd does not support")
     layers, stated = config.integer("num_hidden_layers"), config.integer("max_position_embeddings")

@@ -65,6 +65,11 @@ def export(
     require_new(out)
     notes: list[str] = []
     opened = _open(model, revision, validate.flag("progress", progress), notes)
+    if opened.config.recurrent_layers:
+        raise OptionError(
+            f"mkd exports no model with recurrent layers, such as this {opened.config.family}; "
+            "mkd quantize and Model.save write it for mkd itself"
+        )
     precision = opened.default() if decode is None else parse_precision("decode", decode)
     if kv is not None:
         precision = _with_kv(precision, kv, opened.config)

@@ -28,7 +28,7 @@ from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.mixing import NARROW, WIDE, Mixer, SensitivityReport
 from mkd.evaluate.reports import TOKENS_PER_BLOCK
 from mkd.evaluate.windows import Window, read_windows
-from mkd.model import decoder
+from mkd.model import decoder, residual
 from mkd.model.context import Context, unchecked_contexts
 from mkd.model.inventory import Tensor
 from mkd.model.weights import Layer
@@ -113,21 +113,21 @@ class _Run:
         by_window = zip(self._reference, found, self._counts, strict=True)
         return np.concatenate([np.asarray(_kl(exact, ours), np.float64)[:n] for exact, ours, n in by_window])
 
-    def _embed(self, starts: list[int], rows: list[list[int]]) -> tuple[decoder.Stream, tuple[Context, ...]]:
+    def _embed(self, starts: list[int], rows: list[list[int]]) -> tuple[residual.Stream, tuple[Context, ...]]:
         width = max(1, *map(len, rows))
         tokens = np.array([row + [0] * (width - len(row)) for row in rows], np.int32)
         counts = jnp.int32(list(map(len, rows)))
         contexts = unchecked_contexts(self._setup, jnp.int32(starts), counts, width, self._page_size)
         return jax.jit(decoder.embed)(self._outer["embedding"], tokens.ravel(), contexts[0]), contexts
 
-    def _exact_stream(self, layer: int) -> decoder.Stream:
+    def _exact_stream(self, layer: int) -> residual.Stream:
         reached, stream = self._exact_at if self._exact_at[0] <= layer else (0, self._first)
         self._exact_at = layer, self._through(range(reached, layer), stream, {})
         return self._exact_at[1]
 
     def _through(
-        self, layers: range, stream: decoder.Stream, changes: Mapping[Any, dict[str, Any]]
-    ) -> decoder.Stream:
+        self, layers: range, stream: residual.Stream, changes: Mapping[Any, dict[str, Any]]
+    ) -> residual.Stream:
         for index in layers:
             layer = Layer(self._layers[index] | changes.get(index, {}))
             stream = jax.block_until_ready(
@@ -135,8 +135,8 @@ class _Run:
             )
         return stream
 
-    def _logprobs(self, stream: decoder.Stream, outer: Layer) -> Iterable[Array]:
-        by_window = self._contexts[0].by_row(stream.hidden(self._setup.config))
+    def _logprobs(self, stream: residual.Stream, outer: Layer) -> Iterable[Array]:
+        by_window = self._contexts[0].by_row(residual.end(stream, outer, self._contexts[0]))
         return (_logprobs(x, outer, self._contexts[0]) for x in by_window)
 
 

@@ -7,6 +7,7 @@ Pages hold vectors as their `KvTransform` leaves them, and attention makes up fo
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,7 +16,7 @@ from mkd.base import naming
 from mkd.config import GroupedAttention, LatentAttention
 from mkd.formats import Pages, Rows
 from mkd.formats.kv_transform import KvTransform
-from mkd.model import indexer, policy
+from mkd.model import indexer, policy, pooling
 from mkd.model.context import Context, Saturated, Transforms
 from mkd.model.indexer import Selection
 from mkd.model.layer import Layer
@@ -33,10 +34,10 @@ def grouped(
 ) -> tuple[Array, dict[str, Pages], Saturated]:
     projected = Projections(x, layer, context.setup)
 
-    def in_heads(name: str) -> Array:
-        flat = projected[name]
-        if shape.qkv_bias:
-            flat += layer[f"{name}_bias"]
+    def biased(name: str) -> Array:
+        return projected[name] + layer[f"{name}_bias"] if shape.qkv_bias else projected[name]
+
+    def in_heads(flat: Array, name: str) -> Array:
         gain = layer.get(f"{name}_norm")
         if gain is not None and shape.norms_heads_together:
             flat = context.rms_norm_of_shards(flat, gain, ALL_AXES if name == "q" else (KV_AXIS,))
@@ -45,14 +46,19 @@ def grouped(
             heads = context.rms_norm(heads, gain)
         return heads.clip(-shape.qkv_limit, shape.qkv_limit) if shape.qkv_limit else heads
 
-    q, keys = context.rotate(in_heads("q")), context.rotate(in_heads("k"))
+    q = biased("q")
+    if shape.gates_output:
+        q, gate = jnp.unstack(q.reshape(len(x), -1, 2, shape.head_dim), axis=2)
+    q, keys = context.rotate(in_heads(q, "q")), context.rotate(in_heads(biased("k"), "k"))
     true_q = q
     centre: Any = 0.0
     balance: Any = 1.0
     if "key_centre" in layer:  # a query's scores all move alike, so its weights stay as they were
         centre, balance = (layer[name].reshape(keys.shape[1:]) for name in ("key_centre", "key_balance"))
         q, keys = q * balance.repeat(q.shape[1] // len(balance), axis=0), (keys - centre) / balance
-    cached, saturated = context.write(cached, {"keys": keys, "values": in_heads("v")}, transforms)
+    cached, saturated = context.write(
+        cached, {"keys": keys, "values": in_heads(biased("v"), "v")}, transforms
+    )
     rows = [copy.rows for copy in context.copies]
     if of_keys := transforms.get("keys"):
         q = of_keys.to_queries(q)
@@ -68,6 +74,8 @@ def grouped(
     if "values" in transforms:
         mixed = transforms["values"].undo_mixed(mixed)
     mixed = mixed.reshape(len(x), -1)
+    if shape.gates_output:
+        mixed *= jax.nn.sigmoid(gate.reshape(mixed.shape))
     context.note(queries=q, mixed_values=mixed)
     return project(mixed, layer, "o"), cached, saturated
 
@@ -101,12 +109,17 @@ def latent(
         new["latents"] -= layer["key_centre"]
     if own_indexer:
         new["index_keys"] = indexer.keys(projected["index_k"][:, None], layer, context, own_indexer)
+        if own_indexer.pool > 1:
+            parts = jnp.concatenate([new["index_keys"], projected["index_pool"][:, None]], axis=1)
+            new["index_keys"], cached = pooling.to_cache(
+                parts, layer, cached, transforms, context, own_indexer
+            )
     cached, saturated = context.write(cached, new, transforms)
 
     if own_indexer:
         index_q = indexer.queries(from_q_latent["index_q"], context, own_indexer)
-        if "index_keys" in transforms:
-            index_q = transforms["index_keys"].to_queries(index_q)
+        if of_keys := transforms.get("index_keys"):
+            index_q = index_q * of_keys.factors[0]  # any second head holds no keys
         selection = indexer.select(x, index_q, layer, cached["index_keys"], context, own_indexer)
 
     latents, transform = cached["latents"], transforms.get("latents")
@@ -116,6 +129,8 @@ def latent(
     else:
         values = _attend_absorbed(q_plain, q_rotated, layer, cached, transform, selection, context)
     values = values.reshape(len(x), -1)
+    if shape.gates_output:
+        values *= jax.nn.sigmoid(projected["output_gate"])
     context.note(mixed_values=values)
     return project(values, layer, "o"), cached, saturated, selection
 

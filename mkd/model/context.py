@@ -13,7 +13,7 @@ from mkd.base.arithmetic import ceil_div
 from mkd.cache.check import check
 from mkd.cache.shards import Shard, misplaced_slots, own_slots
 from mkd.cache.table import CheckedTable, PageTable
-from mkd.config import Experts, GroupedAttention, LayerConfig
+from mkd.config import Experts, GroupedAttention, LatentAttention, LayerConfig
 from mkd.formats import Matrix, Pages, Rows, Selected
 from mkd.formats.kv_transform import KvTransform
 from mkd.phase.groups import CacheGroup, copy_name
@@ -34,11 +34,13 @@ def noted_names(layer: LayerConfig) -> list[str]:
     names = ["attention_input"]
     if isinstance(layer.attention, GroupedAttention):
         names.append("queries")
-    elif layer.attention.q_rank:
+    elif isinstance(layer.attention, LatentAttention) and layer.attention.q_rank:
         names.append("query_latent")
     names += [*layer.cached, "mixed_values", "mlp_input"]
     if isinstance(layer.feed_forward, Experts):
         names += ["experts", "shares"]
+        if layer.feed_forward.latent_width:
+            names.append("expert_input")
     return [*names, "hidden"]
 
 
@@ -116,8 +118,14 @@ class Context(struct.PyTreeNode):
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
+    def softmax(self, x: Array) -> Array:
+        powers = self.setup.backend.exp(x - x.max(-1, keepdims=True))
+        return powers / self.row_sum(powers)
+
     @naming.operation("rotate")
     def rotate(self, x: Array, interleaved: bool | None = None) -> Array:
+        if not self.layer_config.rope.frequencies:
+            return x
         interleaved = self.layer_config.rope.interleaved if interleaved is None else interleaved
         return self.setup.backend.rotate(x, self.cos, self.sin, interleaved)
 

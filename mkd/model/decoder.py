@@ -9,29 +9,18 @@ from jax import Array, lax
 
 from mkd.backends import matmul
 from mkd.base import naming
-from mkd.config import FINAL_STATE, Experts, GroupedAttention, ModelConfig
+from mkd.config import FINAL_STATE, DeltaAttention, Experts, GroupedAttention
 from mkd.formats import Pages
-from mkd.model import attention, moe
+from mkd.model import attention, moe, recurrent, residual
 from mkd.model.attention import Transforms
 from mkd.model.context import Context, Notes, Saturated
 from mkd.model.indexer import Selection
 from mkd.model.layer import Layer
-from mkd.model.operations import add_and_norm
+from mkd.model.residual import Stream
 from mkd.model.weights import Weights
 from mkd.phase.sharding import KV_AXIS, REPEAT_AXIS, device_index, follows_tokens, join_columns, total
 
 LayerCache = dict[str, Pages]
-
-
-class Stream(NamedTuple):
-    """What passes from layer to layer. An update is added along with the norm that follows it."""
-
-    x: Array  # [tokens, hidden]
-    update: Array
-    selection: Selection | None
-
-    def hidden(self, config: ModelConfig) -> Array:
-        return self.x + self.update.astype(jnp.float32) * config.residual_scale
 
 
 class Pass(NamedTuple):
@@ -68,7 +57,7 @@ def forward(
         notes.append(noted)
         for name, count in counts.items():
             saturated[name] = _add_counts(saturated.get(name), count)
-    x = context.by_row(stream.hidden(context.setup.config))
+    x = context.by_row(residual.end(stream, weights.outer, context))
     if not every_position:
         x = x[jnp.arange(len(tokens)), jnp.maximum(context.table.rows.counts - 1, 0)]
     states = _tapped(streams, taps, weights.outer, context) if taps else None
@@ -78,8 +67,9 @@ def forward(
 
 def _tapped(streams: Sequence[Stream], taps: Sequence[int], outer: Layer, context: Context) -> Array:
     def state(tap: int) -> Array:
-        x = streams[tap].hidden(context.setup.config)
-        return context.rms_norm(x, outer["norm"]) if tap == FINAL_STATE else x
+        if tap == FINAL_STATE:
+            return context.rms_norm(residual.end(streams[tap], outer, context), outer["norm"])
+        return streams[tap].hidden(context.setup.config)
 
     return context.by_row(jnp.concatenate([state(tap) for tap in taps], axis=1))
 
@@ -123,7 +113,7 @@ def embed(embedding: Array, tokens: Array, context: Context) -> Stream:
     x = total(jnp.where(is_here[:, None], embedding.at[local].get(mode="clip").astype(jnp.float32), 0), mesh)
     # An id outside the vocabulary faults its row. Padding is zero, which the CPU kernels skip.
     x = jnp.where(((tokens < 0) | (tokens >= config.vocab))[:, None], jnp.nan, x * config.embedding_scale)
-    return Stream(jnp.where(context.table.is_live[:, None], x, 0), jnp.zeros_like(x), None)
+    return residual.start(jnp.where(context.table.is_live[:, None], x, 0), context)
 
 
 def run_layer(
@@ -156,15 +146,15 @@ def _run_layer(
     attention_input: Array | None,
 ) -> tuple[Stream, LayerCache, Saturated, Notes | None]:
     if attention_input is None:
-        x, normed = add_and_norm(stream.x, stream.update, layer["attention_norm"], context.setup)
+        stream, normed = residual.read(stream, layer, "attention", context)
     else:
-        x, normed = stream.hidden(context.setup.config), attention_input
+        stream, normed = stream._replace(x=stream.hidden(context.setup.config)), attention_input
     context.note(attention_input=normed)
     update, cached, saturated, selection = _attend(
         normed, layer, cached, transforms, stream.selection, context
     )
-    x, normed = add_and_norm(x, update, layer["mlp_norm"], context.setup)
-    stream = Stream(x, _feed_forward(normed, layer, context), selection)
+    stream, normed = residual.read(stream._replace(update=update), layer, "mlp", context)
+    stream = stream._replace(update=_feed_forward(normed, layer, context), selection=selection)
     if context.notes is not None:
         context.note(mlp_input=normed, hidden=stream.hidden(context.setup.config))
     return stream, cached, saturated, context.notes
@@ -179,6 +169,9 @@ def _attend(
     context: Context,
 ) -> tuple[Array, LayerCache, Saturated, Selection | None]:
     shape = context.layer_config.attention
+    if isinstance(shape, DeltaAttention):
+        update, cached = recurrent.delta(x, layer, cached, context, shape)
+        return context.total(update, layer["delta_o"]), cached, {}, selection
     if isinstance(shape, GroupedAttention):
         update, cached, saturated = attention.grouped(x, layer, cached, transforms, context, shape)
     else:

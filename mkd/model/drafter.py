@@ -12,9 +12,10 @@ from jax import Array
 from mkd.backends import matmul
 from mkd.config import Eagle3
 from mkd.model.context import Context
-from mkd.model.decoder import LayerCache, Stream, count_clipped, embed, run_layer
+from mkd.model.decoder import LayerCache, count_clipped, embed, run_layer
 from mkd.model.indexer import Selection
 from mkd.model.layer import Layer
+from mkd.model.residual import Stream
 from mkd.phase.sharding import join_columns
 
 Outer = Mapping[str, Any]  # the drafter's tensors outside its layer, with those that it borrows

@@ -10,6 +10,7 @@ from mkd.base import naming
 from mkd.cache.shards import kept_first
 from mkd.config import Indexer
 from mkd.formats import Pages, Selected
+from mkd.model import pooling
 from mkd.model.context import Context, Copy
 from mkd.model.layer import Layer
 
@@ -45,8 +46,13 @@ def select(
     head_weights = context.by_row(matmul(x, layer["index_heads"]))
     visible = context.by_row(jnp.where(table.is_live, table.positions + 1, 0))
     backend = index_keys.backend
-    slots, is_damaged = backend.select(q, head_weights, index_keys, table.rows.pages, visible, shape.top_k)
-    selected = Selected(slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel())
+    if shape.pool > 1:
+        selected, is_damaged = pooling.select(q, head_weights, index_keys, visible, context, shape)
+    else:
+        slots, is_damaged = backend.select(
+            q, head_weights, index_keys, table.rows.pages, visible, shape.top_k
+        )
+        selected = Selected(slots.reshape(len(x), -1), jnp.minimum(visible, shape.top_k).ravel())
     is_damaged, page_size = is_damaged.ravel(), index_keys.page_size
     if not (context.shard or context.wide):
         # A user's own `select` may leave tokens out even where all would fit.

@@ -8,7 +8,17 @@ from typing import Literal
 from jax.sharding import PartitionSpec
 
 from mkd.base.arithmetic import round_up
-from mkd.config import Eagle3, GroupedAttention, Mlp, ModelConfig, Mtp, Precision
+from mkd.config import (
+    AttentionResiduals,
+    DeltaAttention,
+    Eagle3,
+    GroupedAttention,
+    HyperConnections,
+    Mlp,
+    ModelConfig,
+    Mtp,
+    Precision,
+)
 from mkd.errors import OptionError
 from mkd.formats import Simulated, WeightFormat, weight_format
 from mkd.formats.weights import F32, FP8_BLOCK, Float, OrderedUint4, as_variant
@@ -16,6 +26,7 @@ from mkd.overrides import matches
 from mkd.phase.sharding import Split, partition
 
 # "weights" and "rest" follow the fields of Precision. The other roles are not quantised.
+# "router" is any small matrix that steers: among experts, tokens or streams, or what a state forgets.
 Role = Literal["weights", "rest", "absorbed", "router", "embedding", "vector"]
 
 _ROWS, _COLUMNS, _KV_ROWS = Split(0), Split(1), Split(0, "kv")
@@ -136,14 +147,19 @@ def inventory(config: ModelConfig) -> tuple[Tensor, ...]:
     if drafter:
         tensors = [tensor for tensor in tensors if tensor.name not in drafter.borrowed]
         tensors += _drafting(config, drafter)
+    if isinstance(config.layer_configs[-1].residual, AttentionResiduals):
+        tensors += _blocks_reader(config, None, "last")
     for layer in range(config.layers):
-        tensors += [*_attention(config, layer), *_feed_forward(config, layer)]
+        tensors += [*_attention(config, layer), *_feed_forward(config, layer), *_residual(config, layer)]
     return tuple(tensors)
 
 
 def check_divisible(config: ModelConfig, devices: int) -> None:
     if config.heads % devices:
         raise OptionError(f"{config.heads} attention heads cannot be split over {devices} devices")
+    for layer in config.layer_configs:
+        if isinstance(layer.attention, DeltaAttention) and (heads := layer.attention.key_heads) % devices:
+            raise OptionError(f"a recurrent layer's {heads} key heads cannot be split over {devices} devices")
     # Otherwise a device's query heads would not be whole groups of the KV heads that it holds.
     if config.kv_heads % devices and devices % config.kv_heads:
         raise OptionError(
@@ -171,7 +187,7 @@ def check_overrides(config: ModelConfig, precision: Precision) -> None:
         raise OptionError(
             f"the override {pattern!r} matches nothing that can be quantised; the paths are head and "
             f"layers.N.NAME, with N from 0 to {config.layers - 1} and NAME among "
-            f"{', '.join([*names, *config.cached(0)])}"
+            f"{', '.join([*names, *dict.fromkeys(path.split('.')[-1] for path in cached)])}"
         )
 
 
@@ -201,6 +217,9 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     hidden, heads, attention = config.hidden, config.heads, config.layer_configs[layer].attention
     inputs = 2 * hidden if isinstance(config.drafter, Eagle3) else hidden  # a token beside a state
     yield tensor("attention_norm", "vector", hidden)
+    if isinstance(attention, DeltaAttention):
+        yield from _delta(layer, hidden, attention)
+        return
     if config.has_key_balance:
         kv_heads, width = next(iter(config.cached(layer).values()))
         yield tensor("key_centre", "vector", kv_heads * width, split=_KV_ROWS)
@@ -209,7 +228,8 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     if isinstance(attention, GroupedAttention):
         width = attention.head_dim
         kv = (attention.kv_heads * width, _KV_ROWS)
-        for name, (rows, split) in {"q": (heads * width, _ROWS), "k": kv, "v": kv}.items():
+        q_rows = heads * width * (2 if attention.gates_output else 1)  # each head's query, and then its gate
+        for name, (rows, split) in {"q": (q_rows, _ROWS), "k": kv, "v": kv}.items():
             yield tensor(name, "rest", rows, inputs, split=split)
             if attention.qkv_bias:
                 yield tensor(f"{name}_bias", "vector", rows, split=split)
@@ -235,6 +255,8 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     yield tensor("kv_down_norm", "vector", rank)
     yield tensor("k_up", "absorbed", heads, rank, attention.nope_dim, split=_ROWS)
     yield tensor("v_up", "absorbed", heads, attention.value_dim, rank, split=_ROWS)
+    if attention.gates_output:
+        yield tensor("output_gate", "rest", heads * attention.value_dim, hidden, split=_ROWS)
     yield tensor("o", "rest", hidden, heads * attention.value_dim, split=_COLUMNS)
     if indexer := config.layer_configs[layer].indexer:
         assert attention.q_rank
@@ -243,6 +265,51 @@ def _attention(config: ModelConfig, layer: int) -> Iterator[Tensor]:
         yield tensor("index_k_norm", "vector", indexer.head_dim)
         yield tensor("index_k_bias", "vector", indexer.head_dim)
         yield tensor("index_heads", "router", indexer.heads, hidden)
+        if indexer.pool > 1:
+            yield tensor("index_pool", "router", indexer.head_dim, hidden)
+            yield tensor("index_pool_bias", "vector", indexer.pool * indexer.head_dim)
+
+
+def _delta(layer: int, hidden: int, shape: DeltaAttention) -> Iterator[Tensor]:
+    def low_rank(name: str, rows: int, rank: int) -> Iterator[Tensor]:
+        yield Tensor(f"{name}_down", layer, (rank, hidden), "router")
+        yield Tensor(f"{name}_up", layer, (rows, rank), "router", _ROWS)
+
+    keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
+    for name, rows in {"q": keys, "k": keys, "v": values}.items():
+        yield Tensor(f"delta_{name}", layer, (rows, hidden), "rest", _ROWS)
+        yield Tensor(f"{name}_conv", layer, (rows * shape.conv_width,), "vector", _ROWS)  # each row's taps
+    yield Tensor("beta", layer, (shape.heads, hidden), "router", _ROWS)
+    decays = shape.heads * shape.key_dim if shape.decay_rank else shape.heads
+    if shape.decay_rank:
+        yield from low_rank("decay", decays, shape.decay_rank)
+    else:
+        yield Tensor("decay", layer, (decays, hidden), "router", _ROWS)
+    yield Tensor("decay_bias", layer, (decays,), "vector", _ROWS)
+    yield Tensor("decay_log_rate", layer, (shape.heads,), "vector", _ROWS)
+    if shape.gate_rank:
+        yield from low_rank("delta_gate", values, shape.gate_rank)
+    else:
+        yield Tensor("delta_gate", layer, (values, hidden), "rest", _ROWS)
+    yield Tensor("delta_norm", layer, (shape.value_dim,), "vector")
+    yield Tensor("delta_o", layer, (hidden, values), "rest", _COLUMNS)
+
+
+def _residual(config: ModelConfig, layer: int) -> Iterator[Tensor]:
+    shape = config.layer_configs[layer].residual
+    for sublayer in ("attention", "mlp"):
+        if isinstance(shape, AttentionResiduals):
+            yield from _blocks_reader(config, layer, sublayer)
+        if isinstance(shape, HyperConnections):
+            rows = shape.streams * (2 + shape.streams)  # to read each, to update each, and to mix each pair
+            yield Tensor(f"{sublayer}_mix", layer, (rows, shape.streams * config.hidden), "router")
+            yield Tensor(f"{sublayer}_mix_bias", layer, (rows,), "vector")
+            yield Tensor(f"{sublayer}_mix_scales", layer, (3,), "vector")
+
+
+def _blocks_reader(config: ModelConfig, layer: int | None, reader: str) -> Iterator[Tensor]:
+    yield Tensor(f"{reader}_blocks_norm", layer, (config.hidden,), "vector")
+    yield Tensor(f"{reader}_blocks_query", layer, (config.hidden,), "vector")
 
 
 def _experts(layer: int | None, count: int, width: int, hidden: int) -> Iterator[Tensor]:
@@ -265,6 +332,12 @@ def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     yield Tensor("router", layer, (shape.count, hidden), "router")
     if shape.scoring == "sigmoid":
         yield Tensor("router_bias", layer, (shape.count,), "vector")
-    yield from _experts(layer, shape.count, shape.width, hidden)
+    yield from _experts(layer, shape.count, shape.width, shape.latent_width or hidden)
+    if shape.latent_width:
+        yield Tensor("routed_in", layer, (shape.latent_width, hidden), "rest")
+        yield Tensor("routed_norm", layer, (shape.latent_width,), "vector")
+        yield Tensor("routed_out", layer, (hidden, shape.latent_width), "rest", _COLUMNS)
     if shape.shared_width:
         yield from mlp("shared_", shape.shared_width, "rest")
+    if shape.gates_shared:
+        yield Tensor("shared_output_gate", layer, (hidden,), "vector")

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mkd.cache.scales import BY_COLUMN, KvScales, column_scales
-from mkd.config import Eagle3, GroupedAttention, LatentAttention, ModelConfig, Rope
+from mkd.config import DeltaAttention, Eagle3, GroupedAttention, LatentAttention, ModelConfig, Rope
 from mkd.formats import Matrix
 from mkd.formats.codes import FP8_MAX
 from mkd.model.inventory import Tensor
 
 _DECIDING = frozenset(
     {"embedding", "attention_norm", "k", "k_bias", "k_norm", "v", "v_bias", "key_centre", "key_balance"}
-    | {"kv_down", "kv_down_norm", "index_k_norm", "index_k_bias", "token_norm"}
+    | {"kv_down", "kv_down_norm", "index_k_norm", "index_k_bias", "index_pool", "token_norm"}
 )
 
 _SMALLEST_TYPICAL = 2**-2  # FP8 loses bits below 2**-6, and real inputs can give less than typical ones
@@ -76,6 +76,8 @@ def decides_ranges(tensor: Tensor) -> bool:
 def layer_ranges(config: ModelConfig, layer: int, tensors: Tensors) -> dict[str, Range]:
     """By what is cached. `tensors` has those that decide them, by name. The embedding may be left out."""
     shape, rope = config.layer_configs[layer].attention, config.layer_configs[layer].rope
+    if isinstance(shape, DeltaAttention):
+        return {}
     if isinstance(shape, GroupedAttention):
         ranges = _grouped(config, shape, rope, tensors)
     else:
@@ -115,7 +117,13 @@ def _latent(config: ModelConfig, shape: LatentAttention, rope: Rope, tensors: Te
         # The indexer's scores pass through a relu, so its keys keep their bias.
         gain, bias = (np.abs(_values(tensors[name]))[None] for name in ("index_k_norm", "index_k_bias"))
         keys = _Columns(np.hypot(gain, bias), math.sqrt(gain.size) * gain + bias, np.zeros_like(gain))
-        ranges["index_keys"] = _range(rope, keys, _pairs(rope, shape.indexer.interleaved))
+        index_keys = _range(rope, keys, _pairs(rope, shape.indexer.interleaved))
+        if shape.indexer.pool > 1:  # a pooled key is a mean of keys, and a second head holds the logits
+            logits = _projected(config, _values(tensors["index_pool"])[None], tensors, unrotated)
+            index_keys = Range(
+                *map(np.concatenate, zip(index_keys, _range(rope, logits, unrotated), strict=True))
+            )
+        ranges["index_keys"] = index_keys
     return ranges
 
 
@@ -198,7 +206,7 @@ def _range(rope: Rope, columns: _Columns, pairs: np.ndarray) -> Range:
     # FP8's error is in proportion to a value. A head is centred if its means would double that.
     size = np.abs(constant) + np.abs(rotating)
     ratios = np.where(size > 0, size / typical, 0)
-    is_centred = (ratios > 1) & (np.mean(ratios**2, axis=1, keepdims=True) > 3)
+    is_centred = (ratios > 1) & (np.sum(ratios**2, axis=1, keepdims=True) > 3 * ratios.shape[1])
     radius += np.where(is_centred, size * _CENTRE_ERROR, size)
     typical = np.where(is_centred, typical, np.hypot(typical, size))
     return Range(typical, radius, np.where(is_centred, constant, 0), np.where(is_centred, rotating, 0))

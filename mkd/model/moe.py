@@ -9,13 +9,14 @@ from mkd.base import naming
 from mkd.config import Experts
 from mkd.model.context import Context
 from mkd.model.layer import Layer
-from mkd.model.operations import Projections, experts, route
+from mkd.model.operations import Projections, experts, project, route
 from mkd.phase.sharding import device_index
 
 
 def mlp(x: Array, layer: Layer, context: Context, prefix: str = "") -> Array:
     projected = Projections(x, layer, context.setup)
-    hidden = jax.nn.silu(projected[f"{prefix}gate"]) * projected[f"{prefix}up"]
+    activation = context.layer_config.feed_forward.activation
+    hidden = activation(projected[f"{prefix}gate"], projected[f"{prefix}up"])
     with naming.operation(f"matmul_{prefix}down"):
         return matmul(hidden, layer[f"{prefix}down"])
 
@@ -34,6 +35,26 @@ def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
     held = layer["expert_down"].shape[0]  # a part of every expert, or a run of whole ones
     first = device_index(context.setup.mesh) * held if held < shape.count else 0
     chosen, gate_weights = routed_to(first, held)
+    inputs = x
+    if shape.latent_width:
+        inputs = project(x, layer, "routed_in")
+        context.note(expert_input=inputs)
     with naming.operation("experts"):
-        routed = experts(x, layer, shape, chosen, gate_weights)
-    return routed + mlp(x, layer, context, "shared_") if shape.shared_width else routed
+        routed = experts(inputs, layer, shape, chosen, gate_weights)
+    if shape.latent_width:
+        routed = _from_latent_space(routed, layer, context)
+    return routed + _shared(x, layer, context, shape) if shape.shared_width else routed
+
+
+def _from_latent_space(routed: Array, layer: Layer, context: Context) -> Array:
+    """The norm needs the sum over all devices. Each then projects its own columns of that."""
+    normed = context.rms_norm(context.total(routed, layer["expert_down"]), layer["routed_norm"])
+    mesh = context.setup.mesh
+    return project(normed.reshape(len(normed), mesh.size, -1)[:, device_index(mesh)], layer, "routed_out")
+
+
+def _shared(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
+    output = mlp(x, layer, context, "shared_")
+    if shape.gates_shared:
+        output *= jax.nn.sigmoid(context.row_sum(x * layer["shared_output_gate"]))
+    return output

@@ -134,13 +134,15 @@ class ShortConvolution(torch.nn.Conv1d):
     def __init__(self, hidden_size, kernel_size, activation):
         assert activation == "silu"
         padding = kernel_size - 1
-        super().__init__(hidden_size, hidden_size, kernel_size, padding=padding, groups=hidden_size, bias=False)
+        super().__init__(
+            hidden_size, hidden_size, kernel_size, padding=padding, groups=hidden_size, bias=False
+        )
 
     def forward(self, x, **_):
         return torch.nn.functional.silu(super().forward(x.mT)[..., : x.shape[1]].mT), None
 
 
-def chunk_kda(q, k, v, g, beta, A_log, dt_bias, lower_bound, **_):  # noqa: N803
+def chunk_kda(q, k, v, g, beta, A_log, dt_bias, lower_bound, **_):
     """transformers' rule, with the bounded decay that it has for GLM 5.3 Flash."""
     sizes = {"linear_num_heads": q.shape[2], "linear_head_dim": q.shape[3], "hidden_size": 1}
     decay = glm.Glm5NextTextForgetGate(types.SimpleNamespace(**sizes, linear_lower_bound=lower_bound))
