@@ -150,7 +150,7 @@ def step(
     setup, whole = weights.setup, PartitionSpec()
     _require_fitting(weights, cache, table, tokens, sampler, phase)
     rows, chunk = tokens.shape
-    logs_updates = phase == "decode" and chunk > 1 and bool(setup.config.recurrent_layers)
+    has_updates = logs_updates(setup, phase, chunk)
 
     def on_device(
         weights: Weights,
@@ -168,14 +168,14 @@ def step(
 
         # Run.
         contexts = layer_contexts(
-            setup, verdict.tables, shards, takes_notes=bool(noted), logs_updates=logs_updates
+            setup, verdict.tables, shards, takes_notes=bool(noted), logs_updates=has_updates
         )
         at_every_token = every_position or (phase == "decode" and chunk > 1)
         layers, logits, saturated, notes, states = forward(
             weights, cache.layers, contexts, tokens, every_position=at_every_token, taps=taps
         )
         layers, logs = state.without_logs(layers)
-        updates = Updates(slots, logs) if logs_updates and (slots := verdict.tables[-1].slots) else None
+        updates = Updates(slots, logs) if has_updates and (slots := verdict.tables[-1].slots) else None
         deciding = logits.reshape(-1, logits.shape[-1])
         if phase == "prefill" and at_every_token:
             deciding = logits[jnp.arange(len(logits)), jnp.maximum(verdict.tables[0].rows.counts - 1, 0)]
@@ -199,13 +199,18 @@ def step(
     specs = cache_specs(setup, cache.page_size)
     in_specs = (weights.partition_specs(), specs, PAGE_IDS_SPEC, whole, whole, whole, whole)
     is_short = phase == "decode" and chunk == 1 and rows < setup.backend.traits.fewest_rows
-    out_specs = specs, whole, UPDATES_SPEC if logs_updates else None
+    out_specs = specs, whole, UPDATES_SPEC if has_updates else None
     run = per_device(on_device_padded if is_short else on_device, setup.mesh, in_specs, out_specs)
     sampler, page_ids = sampler and sampler.in_own_dtypes(), page_ids_of(cache, setup, integrity)
     cache, output, updates = run(
         weights, cache, page_ids, table.in_own_dtypes(), tokens, sampler, wants_logits
     )
     return cache, output.replace(updates=updates)
+
+
+def logs_updates(setup: Setup, phase: Phase, chunk: int) -> bool:
+    """Whether a step with so many tokens in a row could otherwise leave state that no token stands for."""
+    return phase == "decode" and chunk > 1 and bool(setup.config.recurrent_layers)
 
 
 def settle(setup: Setup, cache: Cache, updates: Updates, chosen: Array) -> Cache:

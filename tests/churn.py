@@ -2,11 +2,12 @@
 
 The state machine in CI drives this, and so does the long soak, which has drafts on:
 
-    python -m tests.churn --faults 10000 --reallocations 100000
+    python -m tests.churn --faults 10000 --reallocations 100000 [--model kimi_linear]
 """
 
 import argparse
 import collections
+import contextlib
 import functools
 import json
 import random
@@ -14,6 +15,8 @@ from unittest import mock
 
 import mkd
 from mkd.bench import machine
+from mkd.faults import slots
+from mkd.scheduler.pool import SlotHolding
 from mkd.scheduler.work import Import
 from tests.models import random_prompt, state_of, tiny
 
@@ -22,6 +25,7 @@ PROMPTS = [(random_prompt(n % 3, 16) + random_prompt(n, 30))[: 3 + 4 * n] for n 
 SETTINGS = [{}, {"temperature": 1.0, "seed": 7}]
 GROUPS = [None, "one call", "one call"]
 ALL_KINDS = mkd.faults.KINDS + mkd.faults.HANDOFF_KINDS
+RECURRENT_KINDS = mkd.faults.STATE_KINDS + mkd.faults.SNAPSHOT_KINDS
 
 
 @functools.cache
@@ -50,8 +54,12 @@ def fallible_drafter(model):
     return draft
 
 
+def leases_in(held):
+    return held.slots if isinstance(held, SlotHolding) else held.leases.values()
+
+
 def leases_of(holding):
-    return {(group, lease) for group, held in enumerate(holding.groups) for lease in held.leases.values()}
+    return {(group, lease) for group, held in enumerate(holding.groups) for lease in leases_in(held)}
 
 
 class Churn:
@@ -63,6 +71,7 @@ class Churn:
         self.will_lose = set()  # ids of the requests whose next handoff is dropped
         self.lost = set()  # the leases of those handoffs
         self.tally = collections.Counter()
+        self.kinds = ALL_KINDS + (RECURRENT_KINDS if self.llm.sizes.slots("decode") else ())
 
     def submit(self, prompt, setting, max_tokens, group=None):
         request = self.llm.submit(
@@ -84,17 +93,30 @@ class Churn:
         if holding and holding is self.must_fault.get(request):
             return  # a second swap, say, would undo the first
         try:
-            mkd.faults.inject(self.llm, request, kind)
+            with self._watched():  # a recurrent model's step in flight is finished first
+                mkd.faults.inject(self.llm, request, kind)
         except mkd.RequestError:
+            self.audit(is_settled=False)
             return
         self.tally["injected"] += 1
         self.excuses[request] += 1
         if kind == "lost_handoff":
             self.will_lose.add(request.id)
-        if kind in mkd.faults.KINDS:
+        if kind in mkd.faults.KINDS + mkd.faults.STATE_KINDS:
             self.must_fault[request] = state_of(self.llm, request).holding
+        if kind in RECURRENT_KINDS:
+            self.tally[kind] += 1
+        self.audit(is_settled=False)
 
     def step(self):
+        with self._watched():
+            self.llm.step()
+        self.tally["steps"] += 1
+        self.tally["overlapped"] += self.llm._scheduler.ahead is not None
+        self.audit()
+
+    @contextlib.contextmanager
+    def _watched(self):
         scheduler = self.llm._scheduler
 
         def watched_launch(work, launch=scheduler.device.launch):
@@ -104,6 +126,13 @@ class Churn:
                     (group, lease) for group, leases in enumerate(work.leases) for lease in leases.values()
                 )
             return launch(work)
+
+        def watched_overwrite(engine, row, overwrite=slots.overwrite_snapshot):
+            """It harms whoever else has been given that snapshot too."""
+            holders = scheduler.stages.holders_in(scheduler.stages.prefill_pool)
+            snapshot = scheduler.stages.owner(row).holding.recurrent.slots[-1]
+            self.excuses.update(one.request for one in holders if snapshot in one.holding.recurrent.slots)
+            overwrite(engine, row)
 
         def watched_record(launched, record=scheduler._record):
             rows = launched.work.rows if launched.work.phase == "decode" else ()
@@ -119,13 +148,11 @@ class Churn:
         with (
             mock.patch.object(scheduler.device, "launch", watched_launch),
             mock.patch.object(scheduler, "_record", watched_record),
+            mock.patch.object(slots, "overwrite_snapshot", watched_overwrite),
         ):
-            self.llm.step()
-        self.tally["steps"] += 1
-        self.tally["overlapped"] += self.llm._scheduler.ahead is not None
-        self.audit()
+            yield
 
-    def audit(self):
+    def audit(self, is_settled=True):
         for request, alone in list(self.live.items()):
             count = len(request.token_ids)
             assert (request.token_ids, request.logprobs) == (alone.token_ids[:count], alone.logprobs[:count])
@@ -136,10 +163,12 @@ class Churn:
                 self.tally.update({request.finish_reason: 1, "tokens": count, "caught": len(request.faults)})
                 for record in (self.live, self.excuses, self.must_fault):
                     record.pop(request, None)
+        if not is_settled:  # a fault has just put the allocator and its victim at odds
+            return
         stages = self.llm._stages
         holdings = [held for state in stages.live.values() if state.holding for held in state.holding.groups]
         for pool in (*stages.prefill_pool.allocators, *stages.decode_pool.allocators):
-            leases = [lease for held in holdings if held.allocator is pool for lease in held.leases.values()]
+            leases = [lease for held in holdings if held.allocator is pool for lease in leases_in(held)]
             held = collections.Counter(
                 page for page, generation in leases if pool.generations[page] == generation
             )
@@ -165,7 +194,7 @@ def soak(on_fault, faults, reallocations, seed, model="granitemoe", draft=None):
                 dice.choice(GROUPS),
             )
         if dice.random() < 0.25:
-            churn.inject(dice.randrange(6), dice.choice(ALL_KINDS))
+            churn.inject(dice.randrange(6), dice.choice(churn.kinds))
         if dice.random() < 0.03:
             churn.cancel(dice.randrange(6))
         churn.step()

@@ -100,7 +100,7 @@ def test_what_people_run_goes_through_the_engine():
     inner = {"with_internals", "holding", "ledger", "stream", "computed", "next_event"}
     allowed = tuple(f"mkd.scheduler.{name}" for name in ("request.", "settings."))
     for path, tree in SOURCES.items():
-        if layer_of(path) in WHAT_PEOPLE_RUN and path.stem not in ("faults", "check_cost"):
+        if layer_of(path) in WHAT_PEOPLE_RUN and not {"faults", "check_cost.py"} & set(path.parts[-2:]):
             uses = {
                 ast.unparse(node)
                 for node in ast.walk(tree)

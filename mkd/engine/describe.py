@@ -33,10 +33,18 @@ def describe_phase(weights: Weights, page_size: int, role: str) -> dict[str, Any
             what = "KV" if len(set(cached.values())) == 1 else name
             backend = setup.attention_backend(page_size, layer)
             kinds["attention"].add(f"{_in_words(kv, kv.stored_as)} {what} ({backend})")
+        if layer in setup.config.recurrent_layers:
+            state = setup.precision.state_format(layer, "state")
+            kinds["delta rule"].add(
+                f"{_in_words(state, state.stored_as)} state ({setup.delta_backend(layer)})"
+            )
     attention = " and ".join(sorted(kinds.pop("attention")))
-    if (group := setup.cache_groups[-1]).recent:
+    if group := next((one for one in reversed(setup.cache_groups) if one.recent), None):
         first = "the first page and " if group.has_wide_first_page else ""
-        tokens, backend = group.most_read(page_size) * page_size, setup.attention_backend(page_size, 0, True)
+        tokens, backend = (
+            group.most_read(page_size) * page_size,
+            setup.attention_backend(page_size, group.layers[0], True),
+        )
         attention += f" with {first}the last {tokens} tokens wide ({backend})"
     kinds["attention"] = {attention}
     device = setup.mesh.devices.flat[0].device_kind

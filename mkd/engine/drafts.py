@@ -88,6 +88,7 @@ class Drafts:
             sizes, setup = self._small_sizes(self._small), self._small.decode_weights.setup
             token_bytes = sum(byte_counts.group_bytes_per_token(*setup.kv_placement))
             reserved = sizes.decode_pages * sizes.page_size * token_bytes
+            reserved += sizes.slots("decode") * byte_counts.slot_bytes(*setup.placement)
         return sizing.DraftNeeds(
             self._options.draft_tokens or usual,
             self._most_rows,
@@ -152,7 +153,9 @@ class Drafts:
         pages = (
             _SMALL_MODEL_CONTEXTS * setup.token_ways * ceil_div(sizes.pages_for(context), setup.token_ways)
         )
-        groups = tuple(CacheGroup(group.layers) for group in setup.cache_groups)
+        groups = tuple(
+            CacheGroup(group.layers, is_recurrent=group.is_recurrent) for group in setup.cache_groups
+        )
         rows = min(sizes.max_batch, self._most_rows)
         return dataclasses.replace(
             sizes,
@@ -161,6 +164,7 @@ class Drafts:
             max_batch=rows,
             token_ways=setup.token_ways,
             decode_groups=groups,
+            slots_each=2,  # a snapshot, and one for guesses
         )
 
 

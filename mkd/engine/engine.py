@@ -324,7 +324,9 @@ class Engine:
         """The one way in for `mkd.faults`. The action runs between two steps, with no decode in flight."""
 
         def settled() -> _Result:
-            if self._scheduler.ahead:
+            if self._model.config.recurrent_layers:  # whose state that step has overwritten
+                self._scheduler.finish_step_ahead()
+            elif self._scheduler.ahead:
                 self._scheduler.ahead = None
                 self._workers.decode.undo_last_step()
             return action(Internals(self._scheduler, self._workers))

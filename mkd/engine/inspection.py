@@ -30,7 +30,7 @@ ByLayer = dict[int, np.ndarray]  # each [positions, ...]
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """Dictionaries are by layer, and each array's first axis is the position."""
+    """Dictionaries are by layer, and each array's first axis is the position, but for `state`."""
 
     tokens: list[int]
     phases: list[str]  # prefill or decode, for each position
@@ -39,6 +39,7 @@ class Inspection:
     experts: ByLayer  # [positions, top_k], in the layers that have a router
     shares: ByLayer  # [positions, top_k]: the weight of each of those experts
     kv: dict[int, dict[str, np.ndarray]]  # [positions, heads, width], read back from the decode pool
+    state: ByLayer  # [heads, key_dim, value_dim]: of each recurrent layer after the last token, likewise
 
     def __repr__(self) -> str:
         return "\n  ".join(["Inspection", *(f"{name}: {text}" for name, text in self._contents().items())])
@@ -47,7 +48,7 @@ class Inspection:
         return html_fields("Inspection", self._contents())
 
     def _contents(self) -> dict[str, str]:
-        fields = {name: getattr(self, name) for name in _NOTED}
+        fields = {name: getattr(self, name) for name in (*_NOTED, "state")}
         for layer, cached in self.kv.items():
             for name, array in cached.items():
                 fields.setdefault(f"kv {name}", {})[layer] = array
@@ -81,7 +82,7 @@ def inspect(model: Model | Engine, prompt: Prompt, continuation: str | Sequence[
 
     pages, seen = ceil_div(length, page_size), list[Any]()
     source, cache = (
-        steps.new_cache(w, round_up(pages, w.setup.token_ways), page_size)
+        steps.new_cache(w, round_up(pages, w.setup.token_ways), page_size, slots=1)
         for w in (model.prefill_weights, model.decode_weights)
     )
     sender, sequences = Sequences(source), Sequences(cache)
@@ -95,13 +96,14 @@ def inspect(model: Model | Engine, prompt: Prompt, continuation: str | Sequence[
         cache = _run(model.decode_weights, cache, table, tokens[:, None], seen)
 
     logits, notes = jax.tree.map(lambda *parts: np.concatenate(parts), *seen)
-    kv = jax.device_get(_read(cache, sequences.table([sequence]).pages[0]))
+    kv, state = jax.device_get(_read(cache, sequences.table([sequence]).of_group(0).pages[0]))
     return Inspection(
         tokens=prefilled + decoded,
         phases=["prefill"] * len(prefilled) + ["decode"] * len(decoded),
         logits=logits,
         **{name: {layer: one[name] for layer, one in enumerate(notes) if name in one} for name in _NOTED},
-        kv=dict(enumerate(jax.tree.map(lambda array: array[:length], kv))),
+        kv=jax.tree.map(lambda array: array[:length], kv),
+        state=state,
     )
 
 
@@ -121,12 +123,16 @@ def _step(weights: Weights, cache: Cache, table: Any, tokens: Any) -> tuple[Cach
 
 
 @jax.jit
-def _read(cache: Cache, pages: Any) -> list[dict[str, jax.Array]]:
-    return [
-        {
+def _read(cache: Cache, pages: Any) -> tuple[dict[int, dict[str, jax.Array]], dict[int, jax.Array]]:
+    """The KV in these pages, and the state in the only slot."""
+    kv, states = {}, {}
+    for index, layer in enumerate(cache.layers):
+        if "state" in layer:
+            states[index] = layer["state"].read(jax.numpy.int32(0))
+            continue
+        kv[index] = {
             key: jax.lax.collapse(held.read(pages).swapaxes(1, 2), 0, 2)
             for key, held in layer.items()
             if not split_name(key)[0]  # a wide copy holds only some positions
         }
-        for layer in cache.layers
-    ]
+    return kv, states

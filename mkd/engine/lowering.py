@@ -69,7 +69,7 @@ class StepsWithoutData:
     def lower(self, rows: int, tokens: int = 1) -> jax.stages.Lowered:
         setup, taps = self._setup, self._drafting.taps if self._drafting else ()
         specs = compiled.specs_of(self._cache)
-        step = compiled.step(setup.phase, setup.mesh, specs, self._inputs(tokens), True, taps)
+        step = compiled.step(setup, specs, self._inputs(tokens), True, taps)
         return _lowered(
             step, setup, self._cache, {"weights": self._weights} | self._host_inputs(rows, tokens)
         )

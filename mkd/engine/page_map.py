@@ -21,7 +21,7 @@ class MappedPage:
     page: int
     expected: Stamp  # from the request's lease and tokens
     found: Stamp | None  # on the device; None for a page outside the pool
-    group: int  # its cache group, of which sliding windows and `kv_recent` make several
+    group: int  # its cache group, of which windows, `kv_recent` and recurrent state make several
 
 
 class PageMap(tuple[MappedPage, ...]):
@@ -51,8 +51,8 @@ def page_map(states: Iterable[RequestState], stamps: Sequence[np.ndarray], page_
         digests = state.ledger.page_digests(state.computed, page_size)
         for group, held in enumerate(state.holding.groups):
             for entry in range(held.first, min(len(digests), held.end)):
-                page, length = held.pages[entry], min((entry + 1) * page_size, state.computed)
-                expected = Stamp(held.generations[entry], digests[entry], length)
+                column, length = held.column(entry), min((entry + 1) * page_size, state.computed)
+                page, expected = held.pages[column], Stamp(held.generations[column], digests[entry], length)
                 found = Stamp(*stamps[group][page].tolist()) if page < len(stamps[group]) else None
                 mapped.append(MappedPage(state.id, entry, page, expected, found, group))
     return PageMap(mapped)

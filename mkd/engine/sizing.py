@@ -27,8 +27,9 @@ _PREFIX_FRACTION = 0.25
 _DEFAULT_CONTEXT = {"cpu": 8192, "accelerator": 32768}
 DEFAULT_CHUNK = {"cpu": 256, "accelerator": 2048}
 DEFAULT_BATCH = 64
-# Of the decode pool, what `kv_recent`'s copies take by default. Four bits then hold more tokens than FP8.
-_WIDE_FRACTION = 0.25
+# Of the decode pool, what recurrent state and `kv_recent`'s copies take by default. With the copies, four
+# bits then hold more tokens than FP8.
+_RESERVED_FRACTION = 0.25
 
 
 class Fit(NamedTuple):
@@ -90,7 +91,9 @@ def pool_bytes(setup: Setup, options: Options, drafts: DraftNeeds = _NO_DRAFTS) 
         drafts_on_device=bool(drafts.setups),
     )
     token_bytes = (size for one in cached for size in byte_counts.group_bytes_per_token(*one.kv_placement))
-    return PoolBytes(setup.phase, sizes, tuple(token_bytes))
+    return PoolBytes(setup.phase, sizes, tuple(token_bytes)).with_state(
+        byte_counts.slot_bytes(*setup.placement)
+    )
 
 
 @jax_settings.standalone
@@ -107,12 +110,15 @@ def fit(
         source_of(group, prefill.cache_groups)  # which raises if the handoff could not fill it
     prefill_pool, decode_pool = pool_bytes(prefill, options, drafts), pool_bytes(decode, options, drafts)
     # Both phases take their context and chunk from the decode devices.
-    sizes = dataclasses.replace(decode_pool.sizes, prefill_groups=prefill_pool.sizes.prefill_groups)
+    own = prefill_pool.sizes
+    sizes = dataclasses.replace(
+        decode_pool.sizes, prefill_groups=own.prefill_groups, snapshot_pages=own.snapshot_pages
+    )
     prefill_pool, decode_pool = (dataclasses.replace(one, sizes=sizes) for one in (prefill_pool, decode_pool))
     budget = Budget(prefill, decode, options.role, weights_are_loaded, drafts.setups, drafts.reserved)
     decode_pages, planned = _decode_pages(decode, prefill_pool, decode_pool, options, budget, drafts)
-    if decode_pages and not options.max_batch and decode_pool.wide_bytes:
-        batch = _batch_beside_wide_copies(decode_pool, decode_pool.of(decode_pages))
+    if decode_pages and not options.max_batch and decode_pool.reserved_bytes:
+        batch = _batch_that_leaves_room(decode_pool, decode_pool.of(decode_pages))
         prefill_pool, decode_pool = prefill_pool.for_batch(batch), decode_pool.for_batch(batch)
         decode_pages, planned = _decode_pages(decode, prefill_pool, decode_pool, options, budget, drafts)
     if options.role == "decode":
@@ -170,13 +176,15 @@ def _decode_pages(
     return _default_decode_pages(decode, prefill_pool, pool, options, budget, planned), planned
 
 
-def _batch_beside_wide_copies(pool: PoolBytes, memory: int) -> int:
-    """Wide pages are set aside for a full batch, so a large one would leave a small pool few tokens."""
+def _batch_that_leaves_room(pool: PoolBytes, memory: int) -> int:
+    """Slots and wide pages are set aside for a full batch, so a large one would leave a pool few tokens."""
 
     def set_aside(requests: int) -> int:
-        return pool.for_batch(requests).wide_bytes
+        return pool.for_batch(requests).reserved_bytes
 
-    within_share = bisect.bisect_right(range(1, DEFAULT_BATCH + 1), memory * _WIDE_FRACTION, key=set_aside)
+    within_share = bisect.bisect_right(
+        range(1, DEFAULT_BATCH + 1), memory * _RESERVED_FRACTION, key=set_aside
+    )
     return min(max(within_share, pool.requests_in(memory), 1), DEFAULT_BATCH)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mkd.base import jax_settings
+from mkd.base.arithmetic import ceil_div
 from mkd.base.installation import installation_hash
 from mkd.base.validate import format_bytes
 from mkd.engine.budget import host_memory
@@ -70,8 +71,12 @@ class Tiers:
         self._host_tokens = 0
         if host_limit:
             self.host, page_bytes = HostTier(host_limit), sum(pages.page_bytes)
-            self._host_tokens = host_limit // page_bytes * sizes.page_size
-            if not self._host_tokens:
+            bytes_a_page = sum(
+                ceil_div(size, sizes.snapshot_pages) if group.is_recurrent else size
+                for size, group in zip(pages.page_bytes, sizes.prefill_groups, strict=True)
+            )
+            self._host_tokens = host_limit // bytes_a_page * sizes.page_size
+            if host_limit < page_bytes:
                 limit, least = format_bytes(host_limit), format_bytes(page_bytes)
                 raise OptionError(f"host_kv_memory is {limit}, less than one page of {least}")
         if records:

@@ -59,7 +59,7 @@ def kv_bytes_per_token(
 def group_bytes_per_token(
     config: ModelConfig, precision: Precision, devices: int = 1, token_ways: int = 1, *, nominal: bool = False
 ) -> tuple[int, ...]:
-    """On each device, for each cache group.
+    """On each device, for each cache group. Recurrent state has none: see `slot_bytes`.
 
     A latent cache has one head, so every device holds all of it, unless it is split.
     """
@@ -67,7 +67,7 @@ def group_bytes_per_token(
 
     def on_those_devices(group: CacheGroup) -> int:
         total = 0
-        for layer in group.layers:
+        for layer in () if group.is_recurrent else group.layers:
             for name, format in formats_held(config, precision, layer, group.copy).items():
                 heads, width = config.cached(layer)[name]
                 copies = 1 if follows_tokens(name) else token_ways
@@ -75,6 +75,16 @@ def group_bytes_per_token(
         return total
 
     return tuple(ceil_div(on_those_devices(group), token_ways) for group in cache_groups(config, precision))
+
+
+@functools.lru_cache(maxsize=64)
+def slot_bytes(config: ModelConfig, precision: Precision, devices: int = 1, *, nominal: bool = False) -> int:
+    """On each device, of one sequence's recurrent state, however long it is."""
+    return sum(
+        _bytes(precision.state_format(index, name), (heads // devices, *shape), nominal)
+        for index, layer in enumerate(config.layer_configs)
+        for name, (heads, *shape) in layer.state.items()
+    )
 
 
 def tokens_read(group: CacheGroup, context: int) -> int:

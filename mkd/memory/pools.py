@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from dataclasses import dataclass
 
-from mkd.base.arithmetic import round_up
+from mkd.base.arithmetic import ceil_div, round_up
 from mkd.config import Phase
 from mkd.scheduler.sizes import Sizes
 
@@ -25,6 +25,14 @@ class PoolBytes:
     phase: Phase
     sizes: Sizes  # its own counts of pages are ignored
     token_bytes: tuple[int, ...]  # of each cache group
+    slot_bytes: int = 0  # of one sequence's recurrent state
+
+    def with_state(self, slot_bytes: int) -> "PoolBytes":
+        """Snapshots get as much of a prefill pool as pages, or more where each conversation needs its own."""
+        weighing_as_much = ceil_div(slot_bytes, sum(self.token_bytes) * self.sizes.page_size)
+        pages = max(min(weighing_as_much, self.sizes.table_width), 1)
+        sizes = dataclasses.replace(self.sizes, snapshot_pages=pages)
+        return dataclasses.replace(self, sizes=sizes, slot_bytes=slot_bytes)
 
     @property
     def ways(self) -> int:
@@ -41,15 +49,14 @@ class PoolBytes:
         return self._group_pages(sys.maxsize)[0]
 
     @property
-    def wide_bytes(self) -> int:
-        """Of the copies that `kv_recent` keeps in a decode pool, for a full batch."""
-        groups = zip(self.sizes.decode_groups, self._group_pages(sys.maxsize), self.token_bytes, strict=True)
-        return self.sizes.page_size * sum(pages * size for group, pages, size in groups if group.copy)
+    def reserved_bytes(self) -> int:
+        """What a decode pool sets aside for a full batch: recurrent state, and `kv_recent`'s copies."""
+        groups = zip(self.sizes.decode_groups, self._group_pages(sys.maxsize), self._page_bytes, strict=True)
+        return sum(pages * size for group, pages, size in groups if group.copy or group.is_recurrent)
 
     def of(self, pages: int) -> int:
         counts = [pages, *self._group_pages(pages)[1:]]
-        page_bytes = [size * self.sizes.page_size for size in self.token_bytes]
-        return sum(count * size for count, size in zip(counts, page_bytes, strict=True))
+        return sum(count * size for count, size in zip(counts, self._page_bytes, strict=True))
 
     def pages_in(self, memory: int) -> int:
         """The most that fit."""
@@ -68,6 +75,13 @@ class PoolBytes:
 
         most = self.for_batch(1).pages_in(memory) // self.request_pages
         return bisect.bisect_right(range(1, most + 1), memory, key=needed)
+
+    @property
+    def _page_bytes(self) -> list[int]:
+        return [
+            self.slot_bytes if group.is_recurrent else size * self.sizes.page_size
+            for group, size in zip(self.sizes.groups(self.phase), self.token_bytes, strict=True)
+        ]
 
     def _group_pages(self, pages: int) -> list[int]:
         return dataclasses.replace(self.sizes, prefill_pages=pages, decode_pages=pages).group_pages(

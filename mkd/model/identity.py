@@ -189,6 +189,11 @@ def kv_formats_hash(setup: Setup) -> str:
             for layer in range(setup.config.layers)
             for name, shape in setup.config.cached(layer).items()
         }
+        | {
+            f"{layer}.{name}": (setup.precision.state_format(layer, name), shape)
+            for layer in setup.config.recurrent_layers
+            for name, shape in setup.config.layer_configs[layer].state.items()
+        }
     )
     return content_hash([of_formats, programs]) if programs else of_formats
 

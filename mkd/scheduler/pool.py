@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 
 from mkd.base.arithmetic import ceil_div
+from mkd.cache.table import OWN_SLOT
 from mkd.phase.groups import CacheGroup
 from mkd.scheduler.allocator import Allocator, Lease
 
@@ -42,6 +43,18 @@ class GroupHolding:
     def end(self) -> int:
         return len(self.pages)
 
+    def column(self, entry: int) -> int:
+        """The entry's place in its line of the table."""
+        return entry
+
+    def shareable(self, entries: range) -> range:
+        """Of these entries, which are full, those that it holds and will not write again."""
+        return range(max(entries.start, self.first), min(entries.stop, self.end))
+
+    def written(self, entries: range) -> Sequence[int]:
+        """The pages that a step writes, if it adds tokens to these entries."""
+        return self.pages[entries.start : entries.stop]
+
     def grow(self, end: int) -> None:
         while self.end < end:
             self._add(self.allocator.grant(after=self.leases.get(self.end - 1)))
@@ -64,6 +77,69 @@ class GroupHolding:
         self.generations.append(lease.generation)
 
 
+class SlotHolding(GroupHolding):
+    """One sequence's recurrent state. Its one entry is that of its last token, and moves on with that.
+
+    The state lies in the sequence's own slot, or in a snapshot, which others may share. A step only reads a
+    snapshot, and leaves what follows from it in the own slot.
+    """
+
+    def __init__(self, allocator: Allocator, shared: Sequence[int | None] = (), first: int = 0) -> None:
+        self.allocator, self.first = allocator, first
+        snapshots = [allocator.grant() if page is None else allocator.share(page) for page in shared]
+        self.unfilled = {first} if None in shared else set()
+        self._hold(allocator.grant(), *snapshots)
+
+    @property
+    def end(self) -> int:
+        return self.first + 1
+
+    @property
+    def has_snapshot(self) -> bool:
+        return len(self.slots) > 1
+
+    def column(self, entry: int) -> int:
+        return len(self.slots) - 1
+
+    def shareable(self, entries: range) -> range:
+        return super().shareable(entries) if self.has_snapshot else range(0)
+
+    def written(self, entries: range) -> Sequence[int]:
+        return [self.pages[OWN_SLOT]]
+
+    def grow(self, end: int) -> None:
+        """One slot holds any number of tokens."""
+
+    def keep_snapshot(self) -> None:
+        """Leave the state where it is for good, and go on in a new slot, if one is free."""
+        self.drop_snapshot()
+        if self.allocator.free:
+            self._hold(self.allocator.grant(), self.slots[OWN_SLOT])
+
+    def drop_snapshot(self) -> None:
+        own, *snapshots = self.slots
+        for lease in snapshots:
+            self.allocator.release(lease)
+        self._hold(own)
+
+    def release_before(self, entry: int) -> None:
+        if entry > self.first:
+            self.first = entry
+            self.drop_snapshot()
+
+    def release_from(self, entry: int) -> None:
+        for lease in self.slots:
+            self.allocator.release(lease)
+        self._hold()
+
+    def _hold(self, *slots: Lease) -> None:
+        """In the order of the table's line."""
+        self.slots = slots
+        self.leases = {self.first: slots[-1]} if slots else {}
+        self.pages = array("I", [lease.page for lease in slots])
+        self.generations = array("I", [lease.generation for lease in slots])
+
+
 class Pool:
     """Every list here has an item for each cache group."""
 
@@ -72,7 +148,11 @@ class Pool:
     ) -> None:
         """A step adds at most `chunk` tokens to a sequence. The pages may be divided among `devices`."""
         self.groups, self.page_size = groups, page_size
-        self.allocators = [Allocator(count, devices) for count in pages]
+        self.allocators = [
+            Allocator(count, 1 if group.is_recurrent else devices)
+            for count, group in zip(pages, groups, strict=True)
+        ]
+        self.recurrent_group = next((at for at, group in enumerate(groups) if group.is_recurrent), None)
         self.most_pages = [group.most_pages(chunk, page_size) for group in groups]
 
     @property
@@ -86,6 +166,9 @@ class Pool:
         """The longest from which every group can go on. A window needs only that prefix's last pages."""
         end = len(keys)
         while True:
+            # Snapshots are few, and each try below would go back only one page.
+            while end and (at := self.recurrent_group) and not self._is_kept(at, keys[end - 1], elsewhere):
+                end -= 1
             hits = self.pages_of(keys[:end], end * self.page_size, elsewhere)
             if first_miss(hits) == end:
                 return hits
@@ -94,11 +177,9 @@ class Pool:
     def pages_of(self, keys: Sequence[bytes], cached: int, elsewhere: Elsewhere = _nowhere) -> Hits:
         """Of the pages that a sequence of so many tokens needs, those that are kept, up to the first gap."""
         hits = []
-        for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
+        for index, group in enumerate(self.groups):
             first = end = group.first_entry(cached, self.page_size)
-            while end < len(keys) and (
-                end >= group.end_entry or allocator.find(keys[end]) is not None or elsewhere(index, keys[end])
-            ):
+            while end < len(keys) and (end >= group.end_entry or self._is_kept(index, keys[end], elsewhere)):
                 end += 1
             hits.append(range(first, end))
         return hits
@@ -110,7 +191,8 @@ class Pool:
             pages = self.shared_pages(keys, hits, index)
             held = sum(page is not None and allocator.holders[page] > 0 for page in pages)
             wanted = group.held(range(hits[index].start, ceil_div(tokens, self.page_size)))
-            needed.append(min(len(wanted), self.most_pages[index]) - held)
+            count = 1 + len(pages) if group.is_recurrent else min(len(wanted), self.most_pages[index])
+            needed.append(count - held)
         return needed
 
     def shared_pages(self, keys: Sequence[bytes], hits: Hits, group: int) -> list[int | None]:
@@ -121,16 +203,23 @@ class Pool:
         for allocator in self.allocators:
             allocator.forget(keys)
 
+    def _is_kept(self, group: int, key: bytes, elsewhere: Elsewhere) -> bool:
+        return self.allocators[group].find(key) is not None or elsewhere(group, key)
+
 
 class Holding:
     """One sequence's pages in one pool."""
 
     def __init__(self, pool: Pool, keys: Sequence[bytes], hits: Hits) -> None:
         self.pool = pool
-        self.groups = [
-            GroupHolding(allocator, pool.shared_pages(keys, hits, group), hits[group].start)
-            for group, allocator in enumerate(pool.allocators)
-        ]
+        self.groups: list[GroupHolding] = []
+        for index, (group, allocator) in enumerate(zip(pool.groups, pool.allocators, strict=True)):
+            kind = SlotHolding if group.is_recurrent else GroupHolding
+            self.groups.append(kind(allocator, pool.shared_pages(keys, hits, index), hits[index].start))
+
+    @property
+    def recurrent(self) -> SlotHolding | None:
+        return next((held for held in self.groups if isinstance(held, SlotHolding)), None)
 
     @property
     def is_being_filled(self) -> bool:

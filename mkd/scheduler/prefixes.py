@@ -40,7 +40,7 @@ class Prefixes:
         keys, size, published = state.prefix_keys, self._stages.sizes.page_size, list[CachedPage]()
         phase = self._phase_of(state.holding.pool)
         for group, held in enumerate(state.holding.groups):
-            entries = range(max(start // size, held.first), min(end // size, len(keys), held.end))
+            entries = held.shareable(range(start // size, min(end // size, len(keys))))
             new = [entry for entry in entries if held.allocator.publish(keys[entry], held.leases[entry])]
             if new and self._access:
                 pages = [held.leases[entry].page for entry in new]

@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
 from mkd.errors import Fault
+from mkd.scheduler import snapshots
 from mkd.scheduler.allocator import Lease
 from mkd.scheduler.drafting import Drafting
 from mkd.scheduler.pool import Hits, first_miss
@@ -84,6 +85,7 @@ class Scheduler:
         self._replay_faults, self._check_receipts = replay_faults, check_receipts
         self._overlap, self._prefill_runs_beside = overlap, overlap and prefill_is_apart
         self._changed: dict[int, Request] = {}  # gained a token or ended, and not yet returned by a step
+        self.ahead: InFlight[Step] | None = None  # the decode step that was launched for the next `step`
         self._is_decode_due = False  # the last `step` stopped short of it
         self._forget_work_in_flight()
 
@@ -120,8 +122,19 @@ class Scheduler:
             self._tiers.reset()
         self._forget_work_in_flight()
 
+    def finish_step_ahead(self) -> None:
+        """Record the decode step that was launched for the next `step`, which then returns its requests."""
+        launched, self.ahead = self.ahead, None
+        if launched:
+            self._record(launched)
+
+    def decode_alone(self, state: RequestState) -> None:
+        """One token of a request that has the pages for it, when no step is in flight."""
+        row = state.decode_row(state.computed, state.tokens_at(state.computed, 1))
+        self._record(self._steer(self.device.launch(Step("decode", (row,)))))
+
     def _forget_work_in_flight(self) -> None:
-        self.ahead: InFlight[Step] | None = None  # the decode step that was launched for the next `step`
+        self.ahead = None
         self._prefill_in_flight: InFlight[Step] | None = None
         self._imports: list[InFlight[Import]] = []
         self._is_turn_of_the_shortest = False
@@ -259,10 +272,13 @@ class Scheduler:
         """
         stages, sizes = self.stages, self.sizes
 
-        def tokens_left(state: RequestState, hits: Hits | None = None) -> int:
+        def start_of(state: RequestState, hits: Hits | None = None) -> int:
             if state.holding:
-                return state.prompt_length - state.computed
-            return state.prompt_length - first_miss(hits or stages.prefill_hits(state)) * sizes.page_size
+                return state.computed
+            return first_miss(hits or stages.prefill_hits(state)) * sizes.page_size
+
+        def tokens_left(state: RequestState) -> int:
+            return state.prompt_length - start_of(state)
 
         candidates = [*filter(tokens_left, stages.prefilling.values()), *stages.next_waiting()]
         if shortest_first:
@@ -272,7 +288,10 @@ class Scheduler:
             hits = None
             if not state.holding and not (hits := self._hits_to_start_from(state)):
                 continue
-            lengths = [*chunks.values(), min(tokens_left(state, hits), room)]
+            if hits:
+                state.snapshots_due = snapshots.plan(state, stages.prefill_pool, hits, sizes)
+            start = start_of(state, hits)
+            lengths = [*chunks.values(), state.chunk_end(start, room) - start]
             if sum(lengths) > room or len(lengths) > sizes.prefill_rows(max(lengths)):
                 break
             if hits and not stages.admit(state, stages.prefill_pool, hits, state.prompt_length):
@@ -293,7 +312,8 @@ class Scheduler:
         in_pool = self.stages.prefill_hits(state)
         if state.request.finish_reason or self.stages.awaits_prefix(state, in_pool):
             return None
-        return self._tiers.hits(state) if self._tiers else in_pool
+        hits = self._tiers.hits(state) if self._tiers else in_pool
+        return None if hits and self.stages.awaits_snapshot(state, hits) else hits
 
     def _has_its_prefix(self, state: RequestState, new_hits: Hits | None) -> bool:
         """Whether its cached pages are in the pool, and sound. With `new_hits` it has just been admitted."""
@@ -405,6 +425,7 @@ class Scheduler:
                 continue
             if step.phase == "prefill":
                 self.stages.count_prefilled(state, len(row.tokens))
+                state.note_prefilled(length)
                 made = self._prefixes.publish(state, state.computed, length)
                 if self._tiers:
                     self._tiers.after_prefill(state, made, is_whole=length == state.prompt_length)

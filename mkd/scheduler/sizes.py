@@ -10,6 +10,7 @@ from mkd.phase.groups import CacheGroup
 LARGEST_BATCH = 4096
 _SHORTEST_CHUNK, _MOST_PREFILL_ROWS = 16, 16
 FEWEST_KNOWN_TOKENS = 8  # that are worth a decode step of their own
+_FEWEST_PREFILL_SLOTS = 3  # the snapshot that a prompt starts from, its own slot, and one to go on in
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Sizes:
     draft_tokens: int = 0  # the most that a step checks for one request
     draft_batch: int = 0  # a step with more rows has no drafts
     drafts_on_device: bool = False  # by MTP or EAGLE-3
+    snapshot_pages: int = 1  # the prefill pool has a slot of recurrent state for every so many pages
+    slots_each: int = 1  # and the decode pool so many for each request
 
     @property
     def table_width(self) -> int:
@@ -57,16 +60,25 @@ class Sizes:
         return max(self.decode_chunk, 2 + drafts_written)
 
     def group_pages(self, phase: Phase) -> list[int]:
-        """Of each cache group. A window or a wide copy gets no more decode pages than a full batch can hold.
+        """Of each cache group. A window, a wide copy or state gets no more decode pages than a batch holds.
 
         In the prefill pool, pages that have left a window are still of use to the prefix cache.
         """
         if phase == "prefill":
-            return [self.prefill_pages] * len(self.prefill_groups)
-        return [
-            min(self.decode_pages, round_up(self.max_batch * most, self.token_ways))
-            for most in self.most_pages_held(phase)
+            slots = self.prefill_pages and _FEWEST_PREFILL_SLOTS + self.prefill_pages // self.snapshot_pages
+            return [slots if group.is_recurrent else self.prefill_pages for group in self.prefill_groups]
+        for_a_batch = [
+            self.max_batch * self.slots_each
+            if group.is_recurrent
+            else round_up(self.max_batch * most, self.token_ways)
+            for group, most in zip(self.decode_groups, self.most_pages_held(phase), strict=True)
         ]
+        return [min(self.decode_pages, pages) for pages in for_a_batch]
+
+    def slots(self, phase: Phase) -> int:
+        """Of recurrent state, if the model has any."""
+        counts = zip(self.groups(phase), self.group_pages(phase), strict=True)
+        return sum(count for group, count in counts if group.is_recurrent)
 
     def most_pages_held(self, phase: Phase) -> list[int]:
         """By one request in each cache group, however long it is."""

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mkd.config import Phase
+from mkd.scheduler import snapshots
 from mkd.scheduler.pool import Hits, Holding, Pool, first_miss
 from mkd.scheduler.request import Request
 from mkd.scheduler.sizes import Sizes
@@ -192,6 +193,8 @@ class Stages:
                     assert other.holding
                     missing = other.holding.missing(other.most_cached)
                     needed = [count + min(more, 1) for count, more in zip(needed, missing, strict=True)]
+            elif pool.recurrent_group:  # and a slot to go on in, for each that will leave a snapshot
+                needed[pool.recurrent_group] += sum(bool(one.snapshots_due) for one in (state, *holders))
             if pool.has_free(needed):
                 break
             if not holders:
@@ -217,6 +220,12 @@ class Stages:
             and (other.computed < (entry + 1) * self.sizes.page_size or other.holding.is_being_filled)
             for other in self.prefilling.values()
         )
+
+    def awaits_snapshot(self, state: RequestState, hits: Hits) -> bool:
+        """Another request is computing more of this prompt than `hits`, and will leave a snapshot of that."""
+        if self.prefill_pool.recurrent_group is None:
+            return False
+        return snapshots.ask_of_others(state, hits, self.holders_in(self.prefill_pool), self.sizes.page_size)
 
     def preempt_one_of(self, states: Sequence[RequestState]) -> None:
         """The youngest of the largest group. Its pages are free at once, so the oldest always finishes."""

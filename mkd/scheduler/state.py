@@ -32,6 +32,7 @@ class RequestState:
         self.hit = Hit()  # with which its latest prefill began
         self.attempt = 0  # goes up whenever it loses its pages
         self.may_share_decode_pages = True
+        self.snapshots_due: set[int] = set()  # the lengths at which its prefill is yet to leave one
         self._page_size = page_size
 
     @property
@@ -84,9 +85,22 @@ class RequestState:
         forced = self.request.forced[max(first, len(generated)) : first + count]
         return (*generated[first : first + count], *forced)
 
-    def prefill_row(self, count: int) -> Row:
+    def chunk_end(self, start: int, most: int) -> int:
+        """Of a prefill step that adds up to so many tokens. A snapshot can be taken only where one ends."""
+        return min(start + most, self.prompt_length, *self.snapshots_due)
+
+    def note_prefilled(self, length: int) -> None:
+        """Any snapshot that the step started from is let go, and another is kept if it is due."""
+        assert self.holding
+        if held := self.holding.recurrent:
+            held.release_before((length - 1) // self._page_size)
+            if length in self.snapshots_due:
+                self.snapshots_due.remove(length)
+                held.keep_snapshot()
+
+    def prefill_row(self, most: int) -> Row:
         """Within the prompt the choice is forced to be its next token, which a drafter reads."""
-        prompt, end = self.request.prompt_token_ids, self.computed + count
+        prompt, end = self.request.prompt_token_ids, self.chunk_end(self.computed, most)
         following = tuple(prompt[end : end + 1]) or self.tokens_at(end, 1)
         return self.row(self.computed, prompt[self.computed : end], following)
 

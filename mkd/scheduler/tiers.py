@@ -86,8 +86,10 @@ class Tiering:
         for group in range(len(sizes.prefill_groups)):
             pages: list[int] = []
             for row in rows:
-                entries = slice(row.start // sizes.page_size, sizes.pages_for(row.start + len(row.tokens)))
-                pages += memoryview(row.pages[group]).cast("I")[entries]
+                holding = self._stages.live[row.request_id].holding
+                assert holding
+                entries = range(row.start // sizes.page_size, sizes.pages_for(row.start + len(row.tokens)))
+                pages += holding.groups[group].written(entries)
             self._saving.before_writing(group, pages)
 
     def after_prefill(self, state: RequestState, made: Sequence[CachedPage], is_whole: bool) -> None:

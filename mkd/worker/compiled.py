@@ -38,6 +38,7 @@ def gpu_compiler_options() -> dict[str, Any]:
 
 
 Specs = tuple[PartitionSpec, ...]  # of a flat cache's pages
+_WHOLE: Any = PartitionSpec()
 
 
 def specs_of(cache: Cache) -> Specs:
@@ -59,7 +60,9 @@ class FlatCache(NamedTuple):
         return structure.unflatten([*self.pages, *self.stamps])
 
 
-def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.stages.Wrapped:
+def _donating(
+    function: Callable[..., Any], mesh: Mesh, specs: Specs, result_specs: Any = _WHOLE
+) -> jax.stages.Wrapped:
     """`function` returns a new `cache` and a result. It is jitted to take and return that cache flat.
 
     The stamps are small and are not donated, so those from before a step in flight can still be read.
@@ -78,13 +81,12 @@ def _donating(function: Callable[..., Any], mesh: Mesh, specs: Specs) -> jax.sta
 
     on_flat_cache.__name__ = function.__name__  # for profiles
     # A cache that came back with an equivalent but unequal sharding would compile everything twice.
-    whole = NamedSharding(mesh, PartitionSpec())
-    shardings: Any = tuple(NamedSharding(mesh, spec) for spec in specs), whole
+    out_specs = FlatCache(specs, _WHOLE), result_specs  # type: ignore[arg-type]
     return jax.jit(
         on_flat_cache,
         donate_argnames="pages",
         static_argnames=("structure", "integrity"),
-        out_shardings=(FlatCache(*shardings), whole),
+        out_shardings=jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs),
         compiler_options=_compiler_options(mesh),
     )
 
@@ -100,6 +102,7 @@ class Output(NamedTuple):
     logits: jax.Array
     carried: jax.Array  # the next step's `previous`. It is as long, so that any height can follow any other.
     states: jax.Array | None  # for a drafter
+    updates: steps.Updates | None  # to recurrent state, which wait for the step's final choices
 
 
 def _read(
@@ -117,9 +120,10 @@ def _as_long_as(previous: jax.Array, carried: jax.Array) -> jax.Array:
 
 @functools.cache
 def step(
-    phase: Phase, mesh: Mesh, specs: Specs, inputs: np.dtype, draws: bool, taps: tuple[int, ...]
+    setup: Setup, specs: Specs, inputs: np.dtype, draws: bool, taps: tuple[int, ...]
 ) -> jax.stages.Wrapped:
     """It gives an `Output`. Unless it `draws`, every row is greedy or forced."""
+    phase = setup.phase
 
     def run(weights: Any, cache: Cache, words: jax.Array, previous: jax.Array, integrity: str) -> Any:
         table, sampler, tokens, wants_logits = _read(words, inputs, previous, phase, cache.page_size, draws)
@@ -130,10 +134,23 @@ def step(
             weights, cache, table, tokens, sampler, phase, integrity, wants_logits=wants_logits, taps=taps
         )
         carried = _as_long_as(previous, output.tokens[:, 0])
-        return cache, Output(layout.write_results(output), output.logits, carried, output.states)
+        return cache, Output(
+            layout.write_results(output), output.logits, carried, output.states, output.updates
+        )
 
     run.__name__ = f"{phase}_step"
-    return _donating(run, mesh, specs)
+    updates: Any = steps.UPDATES_SPEC if steps.logs_updates(setup, phase, *inputs["tokens"].shape) else None
+    return _donating(run, setup.mesh, specs, Output(_WHOLE, _WHOLE, _WHOLE, _WHOLE, updates))
+
+
+@functools.cache
+def settling(setup: Setup, specs: Specs, choices: int) -> jax.stages.Wrapped:
+    """After a step that gave `updates`, and after any steering."""
+
+    def settle(cache: Cache, updates: steps.Updates, results: jax.Array, integrity: str) -> Any:
+        return steps.settle(setup, cache, updates, layout.output_of(results, choices).tokens), ()
+
+    return _donating(settle, setup.mesh, specs)
 
 
 @functools.cache

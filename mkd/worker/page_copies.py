@@ -16,7 +16,7 @@ from mkd.tiers.page import SavedPage
 from mkd.worker.device_cache import DeviceCache
 from mkd.worker.workers import Workers
 
-# Every call is padded to so many pages, so that each is compiled once.
+# Every call is padded to so many pages, so that each is compiled once. A slot of state is large enough alone.
 _BATCH_PAGES = {"cpu": 4, "accelerator": 16}
 
 
@@ -26,7 +26,7 @@ class PageCopies:
     def __init__(self, workers: Workers, sizes: Sizes) -> None:
         self._workers, self._sizes, self._meter = workers, sizes, workers.meter
         platform = workers.prefill.weights.setup.platform
-        self._batch = _BATCH_PAGES["cpu" if platform == "cpu" else "accelerator"]
+        self._batch_pages = _BATCH_PAGES["cpu" if platform == "cpu" else "accelerator"]
 
     @functools.cached_property
     @jax_settings.standalone
@@ -38,7 +38,7 @@ class PageCopies:
     @jax_settings.standalone
     def checksums(self, phase: Phase, group: int, pages: Sequence[int]) -> list[Callable[[], int]]:
         cache, checksums = self._cache(phase, group), list[Callable[[], int]]()
-        for count, ids in self._batches(pages):
+        for count, ids in self._batches(phase, group, pages):
             on_device = self._meter.noting_compilations(functools.partial(cache.checksums, group, ids))
             on_device.copy_to_host_async()
             checksums += [functools.partial(_word, on_device, index) for index in range(count)]
@@ -49,14 +49,15 @@ class PageCopies:
         cache = self._cache("prefill", group)
         batches = [
             (count, *self._meter.noting_compilations(functools.partial(cache.copy_out, group, ids)))
-            for count, ids in self._batches(pages)
+            for count, ids in self._batches("prefill", group, pages)
         ]
         return functools.partial(_saved_pages, batches)
 
     @jax_settings.standalone
     def copy_in(self, group: int, pages: Sequence[SavedPage], leases: Sequence[Lease]) -> None:
-        for first in range(0, len(pages), self._batch):
-            batch = slice(first, first + self._batch)
+        size = self._batch_size("prefill", group)
+        for first in range(0, len(pages), size):
+            batch = slice(first, first + size)
             self._copy_batch_in(group, pages[batch], leases[batch])
 
     @jax_settings.standalone
@@ -72,21 +73,26 @@ class PageCopies:
 
     def _copy_batch_in(self, group: int, pages: Sequence[SavedPage], leases: Sequence[Lease]) -> None:
         cache, arrays, start = self._cache("prefill", group), [], 0
+        size = self._batch_size("prefill", group)
         for shape in cache.page_shapes(group):
-            by_page = np.zeros((self._batch, _bytes_of(shape)), np.uint8)
+            by_page = np.zeros((size, _bytes_of(shape)), np.uint8)
             for row, page in zip(by_page, pages, strict=False):
                 row[:] = page.data[start : start + len(row)]
-            arrays.append(by_page.view(shape.dtype).reshape(self._batch, *shape.shape))
+            arrays.append(by_page.view(shape.dtype).reshape(size, *shape.shape))
             start += _bytes_of(shape)
-        stamps = np.zeros((self._batch, 2), np.uint32)
+        stamps = np.zeros((size, 2), np.uint32)
         for stamp, page in zip(stamps, pages, strict=False):
             stamp[:] = page.digest, page.length
         self._meter.noting_compilations(lambda: cache.copy_in(group, arrays, stamps, leases))
 
-    def _batches(self, pages: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
-        for first in range(0, len(pages), self._batch):
-            batch = pages[first : first + self._batch]
-            yield len(batch), padded(batch, self._batch, np.int32)
+    def _batch_size(self, phase: Phase, group: int) -> int:
+        return 1 if self._sizes.groups(phase)[group].is_recurrent else self._batch_pages
+
+    def _batches(self, phase: Phase, group: int, pages: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
+        size = self._batch_size(phase, group)
+        for first in range(0, len(pages), size):
+            batch = pages[first : first + size]
+            yield len(batch), padded(batch, size, np.int32)
 
     def _cache(self, phase: Phase, group: int) -> DeviceCache:
         return (self._workers.prefill if phase == "prefill" else self._workers.decode).cache_of(group)

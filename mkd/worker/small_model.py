@@ -1,6 +1,7 @@
 """A smaller model as a drafter. It reads a request only when a draft is wanted, and otherwise costs nothing.
 
 It has a pool of its own, with the page check off: whatever goes wrong there can only spoil a draft.
+Recurrent state cannot go back, so guesses start from a snapshot, and those that were right are read again.
 """
 
 import itertools
@@ -20,6 +21,8 @@ from mkd.scheduler.work import Prediction, Row, Step, result_of_row
 from mkd.worker.meter import Meter
 from mkd.worker.worker import Launched, Worker
 
+_WORD_BYTES = 4
+
 
 @dataclass
 class _Read:
@@ -28,9 +31,12 @@ class _Read:
     holding: Holding
     settled: int = 0  # tokens that are the request's own
     guessed: list[int] = field(default_factory=list)  # and those after them, which may not be
+    snapshot_length: int = 0
 
     def row(self, request: Request, start: int, tokens: Sequence[int], forced: Sequence[int] = ()) -> Row:
         pages, generations = self.holding.table_lines()
+        if self.holding.recurrent and start != self.snapshot_length:  # it goes on in its own slot
+            generations = *generations[:-1], generations[-1][:_WORD_BYTES]
         return Row(pages, generations, b"", start, tuple(tokens), draw=request.draw, forced=tuple(forced))
 
 
@@ -79,7 +85,8 @@ class SmallModel:
         for _ in range(count if rows else 0):  # each step takes its tokens from the last, on the device
             launched.append(self._launch(rows))
             rows = tuple(
-                row._replace(start=row.start + 1, tokens=(result_of_row(at),)) for at, row in enumerate(rows)
+                self._read[request].row(request, row.start + 1, (result_of_row(at),))
+                for at, (request, row) in enumerate(zip(lasts, rows, strict=True))
             )
         drafts: dict[Request, list[int]] = {one.request: [] for one in wanted}
         for step in launched:
@@ -94,18 +101,32 @@ class SmallModel:
         request, sizes = wanted.request, self._sizes
         tokens = [*request.prompt_token_ids, *request.token_ids, *wanted.forced]
         if request not in self._read:
-            self._read[request] = _Read(Holding(self._pool, [], self._pool.pages_of([], 0)))
+            nothing = self._pool.pages_of([], 0)
+            if not self._pool.has_free(self._pool.pages_to_start([], nothing, 0)):
+                return None
+            self._read[request] = _Read(Holding(self._pool, [], nothing))
         read, last = self._read[request], len(tokens) - 1
         if last + count > sizes.max_context or not read.holding.grow(last + count):
             return None
         were_right = map(operator.eq, read.guessed, tokens[read.settled : last])
         cached = read.settled + sum(itertools.takewhile(bool, were_right))
-        while cached < last:
-            end = min(cached + sizes.decode_chunk, last) if last - cached > 2 else cached + 1
-            self._launch((read.row(request, cached, tokens[cached:end], tokens[cached + 1 : end + 1]),))
-            cached = end
         read.settled, read.guessed = len(tokens) - len(wanted.forced), list(wanted.forced)
+        if held := read.holding.recurrent:
+            cached = read.settled - 1
+            if cached > read.snapshot_length:
+                self._take_known(request, tokens, read.snapshot_length, cached)
+                held.keep_snapshot()
+                read.snapshot_length = cached if held.has_snapshot else 0
+        self._take_known(request, tokens, cached, last)
         return read.row(request, last, tokens[last:])
+
+    def _take_known(self, request: Request, tokens: Sequence[int], start: int, stop: int) -> None:
+        while start < stop:
+            end = min(start + self._sizes.decode_chunk, stop) if stop - start > 2 else start + 1
+            self._launch(
+                (self._read[request].row(request, start, tokens[start:end], tokens[start + 1 : end + 1]),)
+            )
+            start = end
 
     def _launch(self, rows: tuple[Row, ...]) -> Launched:
         return self._meter.noting_compilations(lambda: self._worker.launch(Step("decode", rows)))

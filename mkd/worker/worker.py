@@ -1,6 +1,7 @@
 """One phase on its devices: its weights, its cache, and the steps that change that cache.
 
-A step has up to three parts, which follow each other on the device: the model, steering, and a drafter.
+A step has up to four parts, which follow each other on the device: the model, steering, the updates to
+recurrent state of a row's several tokens, and a drafter.
 """
 
 import contextlib
@@ -78,7 +79,10 @@ class Worker:
             cache.reset()
 
     def undo_last_step(self) -> None:
-        """With the old stamps, the slots that it wrote count as unwritten, and it can be run again."""
+        """With the old stamps, the slots that it wrote count as unwritten, and it can be run again.
+
+        That does not hold for recurrent state.
+        """
         for cache, stamps in zip(self.caches, self.stamps_before_last_step, strict=True):
             cache.stamps = stamps
 
@@ -90,6 +94,7 @@ class Worker:
                 launched = self._run(Step(phase, (), drafts), *shape)
                 if with_steering and (phase == "prefill" or shape[1] in (1, sizes.draft_tokens + 1)):
                     self._steer(launched, [])
+                self._settle(launched)
                 self._draft(launched)
 
     def launch(self, step: Step) -> Launched:
@@ -116,6 +121,7 @@ class Worker:
     def finish(self, launched: Launched, steerings: Sequence[RowSteering | None]) -> None:
         if any(steerings):
             self._steer(launched, steerings)
+        self._settle(launched)
         self._draft(launched)
         if not launched.step.is_of_known_tokens:  # which may come between a step that chooses and the next
             self._carried = launched.output.carried
@@ -136,7 +142,7 @@ class Worker:
         sizes, own = self._sizes, self._own
         inputs = layout.inputs_layout(step.phase, len(self._groups), sizes.table_width, width)
         words, before = layout.write_inputs(step.rows, height, inputs), [one.stamps for one in self.caches]
-        run = compiled.step(step.phase, self._setup.mesh, own.specs, inputs, self._draws, self._taps)
+        run = compiled.step(self._setup, own.specs, inputs, self._draws, self._taps)
         with self._compiling(run, height):
             output = own.change(run, weights=self.packed, words=words, previous=self._carried)
         self.stamps_before_last_step = before
@@ -163,6 +169,14 @@ class Worker:
                 self.stamps_before_last_step[0], launched.words, launched.previous, *output[:2], steering
             )
         launched.output = output._replace(results=results, carried=carried)
+
+    def _settle(self, launched: Launched) -> None:
+        if not (updates := launched.output.updates):
+            return
+        settle = compiled.settling(self._setup, self._own.specs, *launched.inputs["forced"].shape)
+        with self._compiling(settle, len(launched.words)):
+            self._own.change(settle, updates=updates, results=launched.output.results)
+        launched.output = launched.output._replace(updates=None)
 
     def _draft(self, launched: Launched) -> None:
         if not (drafter := self._drafter):

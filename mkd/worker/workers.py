@@ -105,7 +105,10 @@ class Workers:
         workers = [worker for worker, pages in pools.items() if pages]
         for worker in workers:
             worker.warm_up()
-        for group, pages in itertools.product(range(len(self._sizes.decode_groups)), payload.PART_PAGES):
+        groups = self._sizes.decode_groups
+        for group, pages in itertools.product(range(len(groups)), payload.PART_PAGES):
+            if groups[group].is_recurrent and pages > 1:
+                continue
             part, destination = Part(group, range(pages)), decode.cache_of(group)
             if decode not in workers:
                 self._payload(None, part)
