@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 import mkd
+from mkd.config import DEFAULT_DECODE
 
 REFERENCE = Path(__file__).with_name("reference")
 TINY, DRAFTERS = REFERENCE / "tiny", REFERENCE / "drafters"
@@ -34,9 +35,11 @@ def tiny(model="granitemoe", *, pages=None, **options):
     path = TINY / model if isinstance(model, str) else model
     options = SMALL | options
     if pages:
-        kv = options["decode"].kv if "decode" in options else "fp8"
-        token_bytes = mkd.plan(path, kv=kv, draft=options.get("draft")).kv_bytes_per_token
-        options["kv_memory"] = pages * options["page_size"] * token_bytes
+        decode = options.get("decode", DEFAULT_DECODE)
+        plan = mkd.plan(path, kv=decode.kv, state=decode.state, draft=options.get("draft"))
+        slots = min(options["max_batch"] or pages, pages)  # a pool never has more slots than pages
+        options["kv_memory"] = pages * options["page_size"] * plan.kv_bytes_per_token
+        options["kv_memory"] += slots * plan.state_bytes_per_request
     return mkd.Engine.load(path, **options)
 
 

@@ -44,6 +44,7 @@ def plan(
     rest: Annotated[str | None, typer.Option(help="Format of the other matrices.")] = None,
     kv: Annotated[str | None, typer.Option(help="Format of the cache. [default: as loaded]")] = None,
     kv_recent: Annotated[int | None, typer.Option(help="Latest tokens also kept in BF16.")] = None,
+    state: Annotated[str | None, typer.Option(help="Format of recurrent state. [default: f32]")] = None,
     group: Annotated[int | None, typer.Option(help="4-bit group size. The default is 32.")] = None,
     override: Annotated[
         list[str] | None, typer.Option(help="PATTERN=FORMAT, such as 'layers.0.*=int8'. May be repeated.")
@@ -102,9 +103,9 @@ def plan(
     formats: dict[str, Any] = {}
     if decode := options.decode:
         formats = {"weights": decode.weights, "kv": decode.kv, "group": decode.group}
-        formats["kv_recent"] = decode.kv_recent
+        formats |= {"kv_recent": decode.kv_recent, "state": decode.state}
         formats["rest"] = None if weights else decode.rest
-    formats |= given(weights=weights, rest=rest, kv=kv, group=group, kv_recent=kv_recent)
+    formats |= given(weights=weights, rest=rest, kv=kv, group=group, kv_recent=kv_recent, state=state)
     replica: dict[str, Any] = {
         "device": device,
         "gpus": (options.mesh or 1) if gpus is None else gpus,

@@ -72,6 +72,10 @@ class Plan(PrintedPlan):
     kv_sharding: str
     estimated_decode: dict[int, float]  # tokens a second, by concurrent requests
     estimated_prefill: float  # tokens a second for a prompt of `context`, or 0 if that does not fit
+    state_bytes_per_request: int  # one copy of its recurrent state, however long it is; 0 with no such layer
+    state_bytes_per_request_per_gpu: int
+    state_in_tokens: int  # the context from which a request's pages take more of a GPU than its state
+    limited_by: str  # "state" or "pages": which takes more of the pool at `context`
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"precision": self.precision.to_dict()}
@@ -80,6 +84,8 @@ class Plan(PrintedPlan):
         formats = f"{self.precision.weights} weights, {self.precision.rest} rest, {self.precision.kv} KV"
         if self.precision.kv_recent:
             formats += f" with {self.precision.kv_recent:,} recent tokens wide"
+        if self.state_bytes_per_request:
+            formats += f", {self.precision.state} state"
         if count := len(self.precision.overrides):
             formats += f", {count} {'override' if count == 1 else 'overrides'}"
         split = ", split by tokens" if self.kv_sharding == "tokens" else ""
@@ -93,11 +99,22 @@ class Plan(PrintedPlan):
         return {
             "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} a GPU",
             "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B a GPU",
+            **self._state_figures(),
             "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else "0: the weights do not fit",
             "concurrent requests": f"{self.concurrent_requests:,} of {self.context:,} tokens",
             "decode (estimate)": by_rows(self.estimated_decode),
             "decode ceiling (estimate)": by_rows(self.estimated_decode_ceiling),
             "prefill (estimate)": prefill,
+        }
+
+    def _state_figures(self) -> dict[str, str]:
+        if not self.state_bytes_per_request:
+            return {}
+        whole, per_gpu = self.state_bytes_per_request, self.state_bytes_per_request_per_gpu
+        return {
+            "state per request": f"{format_bytes(whole)}; {format_bytes(per_gpu)} a GPU",
+            "runs out first": f"{self.limited_by}; a request's pages outweigh its state from "
+            f"{self.state_in_tokens:,} tokens on",
         }
 
 
@@ -128,20 +145,22 @@ def planned_kv_bytes(
 
 def capacity(replica: Replica, phase: Phase, memory_fraction: float, context: int) -> tuple[int, int]:
     """How many requests of `context` tokens fit, and the pages of an engine with that `max_batch`."""
-    models, gpus = replica.models, replica.gpus
-    room = planned_kv_bytes(
-        [(one.config, one.precision) for one in models], replica.gpu, gpus, memory_fraction
-    )
-    token_bytes = tuple(
-        size
-        for one in models
-        for size in byte_counts.group_bytes_per_token(
-            one.config, one.precision, gpus, one.token_ways, nominal=True
-        )
-    )
-    pool = PoolBytes(phase, _sizes(replica, context), token_bytes)
+    held = [(one.config, one.precision) for one in replica.models]
+    room = planned_kv_bytes(held, replica.gpu, replica.gpus, memory_fraction)
+    pool = pool_of(replica, phase, context)
     requests = pool.requests_in(room)
     return requests, pool.for_batch(max(requests, 1)).pages_in(room)
+
+
+def pool_of(replica: Replica, phase: Phase, context: int) -> PoolBytes:
+    token_bytes = tuple(
+        size
+        for one in replica.models
+        for size in byte_counts.group_bytes_per_token(
+            one.config, one.precision, one.gpus, one.token_ways, nominal=True
+        )
+    )
+    return PoolBytes(phase, _sizes(replica, context), token_bytes).with_state(replica.slot_bytes)
 
 
 def with_drafter(replica: Replica, drafter: ModelConfig | None) -> Replica:
@@ -211,12 +230,14 @@ def plan(
     kv_sharding: str = "heads",
     draft: ModelName | None = None,
     kv_recent: int | None = None,
+    state: KvChoice | None = None,
 ) -> Plan:
     """Plan one phase. `model` is a hub name, a folder, a config.json or its contents.
 
     With no `weights`, the formats that are not given are those in which the decode phase would be loaded.
     Otherwise `kv` defaults to FP8. `device` is a GPU's name, an `mkd.Gpu`, its fields or a TOML file of them.
     With a `draft` of "mtp" or an EAGLE-3 checkpoint, its weights and cache are counted.
+    `state` is the format of any recurrent layers' state, which is float32 by default.
     """
     gpu = gpu_of(device)
     kv_sharding = validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS)
@@ -224,7 +245,7 @@ def plan(
     memory_fraction = validate.number("memory_fraction", memory_fraction, 0.01, 1)
     subject, caveats = read_outline(model, revision)
     config = subject.config
-    formats: dict[str, Any] = {"kv": kv, "rest": rest, "group": group, "kv_recent": kv_recent}
+    formats: dict[str, Any] = {"kv": kv, "rest": rest, "group": group, "kv_recent": kv_recent, "state": state}
     given = {name: one for name, one in formats.items() if one is not None}
     if weights is None:
         precision = _amended(subject.precisions[1], overrides or {}, **given)
@@ -243,6 +264,7 @@ def plan(
     prefiller = with_drafter(Replica(config, precision, gpu, gpus), drafter)
     prompts, _ = capacity(prefiller, "prefill", memory_fraction, context)
     simulated = byte_counts.simulated_formats(config, precision)
+    state_in_tokens = _state_in_tokens(replica)
     return Plan(
         model=subject.name,
         device=gpu.name,
@@ -262,6 +284,10 @@ def plan(
         kv_sharding="tokens" if ways > 1 else "heads",
         estimated_decode={rows: rows / replica.decode_step(rows, context).seconds() for rows in batches},
         estimated_prefill=context / prefiller.prefill_seconds(context) if prompts else 0.0,
+        state_bytes_per_request=alone.slot_bytes,
+        state_bytes_per_request_per_gpu=replica.slot_bytes,
+        state_in_tokens=state_in_tokens,
+        limited_by="state" if context < state_in_tokens else "pages",
         assumptions=[
             *caveats,
             f"Each GPU has {format_bytes(gpu.memory)}, of which {memory_fraction:g} holds weights and KV.",
@@ -300,6 +326,13 @@ def _token_bytes(replica: Replica) -> int:
         byte_counts.kv_bytes_per_token(one.config, one.precision, one.gpus, one.token_ways, nominal=True)
         for one in replica.models
     )
+
+
+def _state_in_tokens(replica: Replica) -> int:
+    """Pages are whole, so this is the first token of the page with which they outweigh a slot."""
+    if not replica.slot_bytes:
+        return 0
+    return replica.slot_bytes // (_token_bytes(replica) * PAGE_SIZE) * PAGE_SIZE + 1
 
 
 def _amended(loaded: Precision, overrides: Mapping[str, Any], **formats: Any) -> Precision:

@@ -88,6 +88,11 @@ class Replica:
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         return cache_groups(self.config, self.precision)
 
+    @property
+    def slot_bytes(self) -> int:
+        """On each GPU, of one request's recurrent state."""
+        return byte_counts.slot_bytes(self.config, self.precision, self.gpus, nominal=True)
+
     def decode_step(self, rows: int, context: int) -> Work:
         placement = self.config, self.precision, self.gpus
         read = byte_counts.decode_step_bytes(*placement, rows, context, self.token_ways, nominal=True)
@@ -139,7 +144,7 @@ class Replica:
     @property
     def _widths(self) -> int:
         """Of a head's query and its output together, as attention sees them."""
-        shape = self.config.layer_configs[0].attention
+        shape = next(layer.attention for layer in self.config.layer_configs if layer.cached)
         if isinstance(shape, LatentAttention):
             return 2 * shape.kv_rank + shape.rope_dim
         return 2 * shape.head_dim
