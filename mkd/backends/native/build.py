@@ -8,6 +8,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,10 @@ class Library:
     instruction_set: str
     has_bf16_dot: bool
     bytes_need_bounds: bool  # on INT8 activations, for an integer multiply by INT8 weights
+    # Those of loading.cc, which take addresses and let other threads run.
+    lay_out: Callable[..., None]
+    encode_integers: Callable[..., bool]
+    encode_fp8: Callable[..., bool]
 
 
 def load() -> Library:
@@ -62,11 +67,15 @@ def _load_once() -> Library | str:
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(f"mkd_{name}", jax.ffi.pycapsule(getattr(library, f"mkd_{name}")))
     library.mkd_instruction_set.restype = ctypes.c_char_p
+    address, size = ctypes.c_void_p, ctypes.c_int64
     return Library(
         library.mkd_panel(),
         library.mkd_instruction_set().decode(),
         bool(library.mkd_has_bf16_dot()),
         bool(library.mkd_bytes_need_bounds()),
+        ctypes.CFUNCTYPE(None, address, *[size] * 3, address)(("mkd_lay_out", library)),
+        ctypes.CFUNCTYPE(ctypes.c_bool, address, *[size] * 4, address, address)(("mkd_encode_integers", library)),
+        ctypes.CFUNCTYPE(ctypes.c_bool, address, *[size] * 2, address, address)(("mkd_encode_fp8", library)),
     )
 
 
@@ -83,9 +92,8 @@ def _build() -> Path:
         with filelock.FileLock(library.with_suffix(".lock")):
             if not _is_whole(library):
                 partial = library.with_suffix(".partial")
-                _run(
-                    [*command, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "kernels.cc"), "-o", str(partial)]
-                )
+                units = map(str, sorted(_SOURCES.glob("*.cc")))
+                _run([*command, f"-I{jax.ffi.include_dir()}", *units, "-o", str(partial)])
                 library.with_suffix(".sha256").write_bytes(_checksum(partial))
                 partial.replace(library)
     return library
