@@ -59,7 +59,7 @@ def llama_server(folder: Path, format: str, flags: str) -> Iterator[httpx.Client
     """A new one for each run, so that none remembers another's replies."""
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
-    settings = f"--port {port} -t {machine.threads()} -c 2048 -np 1 {flags}".split()
+    settings = f"--port {port} -t {machine.usable_cores()} -c 2048 -np 1 {flags}".split()
     command = [folder / "llama-server", "-m", folder / f"{format}.gguf", *settings]
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,

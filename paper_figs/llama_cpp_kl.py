@@ -28,7 +28,7 @@ FIGURES = {
 
 def perplexity_tool(llama: Path, format: str, logits: Path, *flags: str | Path) -> str:
     command = [llama / "llama-perplexity", "-m", llama / f"{format}.gguf", "--kl-divergence-base", logits]
-    command += ["-t", str(machine.threads()), "-c", str(2 * HALF), "-b", str(2 * HALF), *flags]
+    command += ["-t", str(machine.usable_cores()), "-c", str(2 * HALF), "-b", str(2 * HALF), *flags]
     return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
 
 

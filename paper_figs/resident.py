@@ -25,7 +25,9 @@ def main(llama: str, ik_llama: str, *checkpoints: str) -> None:
         f"mkd.Engine.load(sys.argv[1]).generate(prompts, max_tokens={TOKENS}, ignore_eos=True)"
     )
     peaks = {f"mkd {name}": peak_bytes(sys.executable, "-c", program, name) for name in checkpoints}
-    flags = f"-npp {TOKENS} -ntg {TOKENS} -npl {REQUESTS} -c {REQUESTS * 256} -t {machine.threads()}".split()
+    flags = (
+        f"-npp {TOKENS} -ntg {TOKENS} -npl {REQUESTS} -c {REQUESTS * 256} -t {machine.usable_cores()}".split()
+    )
     flags += ["-m", f"{llama}/Q5_K_M.gguf"]
     peaks["llama.cpp Q5_K_M"] = peak_bytes(f"{llama}/llama-batched-bench", *flags)
     peaks["ik_llama.cpp Q5_K_M"] = peak_bytes(f"{ik_llama}/llama-batched-bench", *flags, "-rtr")

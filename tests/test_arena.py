@@ -14,11 +14,16 @@ from tests.models import PAGE, tiny
 def test_kept_arrays_are_the_arenas_own_bytes_and_one_too_many_stays_outside():
     arrays = [jnp.arange(300, dtype=jnp.bfloat16), jnp.ones((3, 5), jnp.uint8), jnp.arange(4.0)]
     arena = Arena([array.nbytes for array in arrays[:2]])
-    kept = [arena.keep(array) for array in arrays]
-    assert kept[2] is arrays[2]
+    kept = []
+    for array in arrays[:2]:
+        room = arena.reserve(array.nbytes).view(array.dtype).reshape(array.shape)
+        room[...] = array
+        kept.append(arena.on_device(room, array.sharding))
+    assert not len(arena.reserve(arrays[2].nbytes))
+    kept.append(arena.on_device(np.array(arrays[2]), arrays[2].sharding))
     packed = arena.pack(list(map(mkd.formats.Matrix, kept)), arrays[0].sharding, lambda matrix: True)
     *slices, outside = (matrix.codes for matrix in packed.unpack())
-    assert outside is arrays[2]
+    assert outside is kept[2]
     for array, one, part in zip(arrays[:2], kept[:2], slices, strict=True):
         np.testing.assert_array_equal(one, array, strict=True)
         start = part.memory.unsafe_buffer_pointer() + int(part.line) * LINE

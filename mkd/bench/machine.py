@@ -1,7 +1,6 @@
 """What a result was measured on."""
 
 import concurrent.futures
-import os
 import platform
 import resource
 import subprocess
@@ -16,13 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mkd.base import jax_settings
+from mkd.base.threads import usable_cores
 
 _PROBE_BYTES = 1 << 29  # far past any cache
 _COPIES = 20
-
-
-def threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe() -> dict[str, Any]:
@@ -37,7 +33,7 @@ def describe() -> dict[str, Any]:
         "device": name,
         # A virtual machine may give several generations of CPU one name.
         "cpu_model": [_cpu_info("cpu family"), _cpu_info("model")],
-        "threads": threads(),
+        "threads": usable_cores(),
         "versions": {"python": platform.python_version(), "jax": metadata.version("jax")},
         "peak_host_bytes": resident,
         "peak_device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
@@ -52,7 +48,7 @@ def memory_bandwidth() -> float:
         negate = jax.jit(jnp.negative)
         seconds = _fastest(lambda: jax.block_until_ready([negate(array)[0] for _ in range(_COPIES)]))
         return _COPIES * 2 * _PROBE_BYTES / seconds  # a copy reads and writes
-    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.uint32), threads())
+    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.uint32), usable_cores())
     with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
         return _PROBE_BYTES / _fastest(lambda: list(pool.map(np.max, parts)))
 

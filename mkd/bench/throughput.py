@@ -60,7 +60,7 @@ def _ik_llama_cpp(binary: Path, gguf: Path, load: Load, seed: int) -> dict[str, 
 def _batched_bench(binary: Path, gguf: Path, load: Load, flags: list[str], pattern: str) -> str:
     """The line of its output that matches `pattern`."""
     settings = {"-m": gguf, "-npp": load.context, "-ntg": load.steps, "-npl": load.requests}
-    settings |= {"-t": machine.threads(), "-c": load.requests * (load.context + load.steps + 256)}
+    settings |= {"-t": machine.usable_cores(), "-c": load.requests * (load.context + load.steps + 256)}
     command = [str(binary.absolute()), *(str(word) for pair in settings.items() for word in pair), *flags]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     for line in (*result.stdout.splitlines(), *result.stderr.splitlines()):

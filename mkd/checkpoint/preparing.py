@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mkd.backends import Backend, native
 from mkd.backends.backend import keep_plain
 from mkd.backends.joining import can_join, join
+from mkd.backends.native import build
 from mkd.backends.native.arena import Arena
 from mkd.formats import Matrix, Simulated
 from mkd.formats.conformance import check_activations
@@ -58,16 +59,32 @@ class Preparation:
         )
         return formats, setup.mesh, self.spec, self._backend and self._backend.arrange
 
-    def arranged(self, matrix: Matrix) -> Matrix:
+    @property
+    def is_plain(self) -> bool:
+        """Whether `arranged` is sure to change nothing."""
         if not self._backend or self._backend.arrange is keep_plain:
+            return True
+        return self._backend.arrange is native.arrange and not self.is_in_panels
+
+    @property
+    def is_in_panels(self) -> bool:
+        """Whether `arranged` gives the native kernels' layout."""
+        if not self._backend or self._backend.arrange is not native.arrange:
+            return False
+        return self._tensor.shard(*self._setup.placement)[-2] % build.load().panel == 0
+
+    @property
+    def suits_an_arena(self) -> bool:
+        """Whether its kernels can read it there."""
+        if self._tensor.has_prepared_input(self._setup.config, self._setup.precision):  # XLA slices it
+            return False
+        is_native = self._backend is not None and native.reads_arena(self._backend)
+        return is_native and self.is_in_panels and self._setup.mesh.size == 1
+
+    def arranged(self, matrix: Matrix) -> Matrix:
+        if not self._backend or self.is_plain:
             return matrix
         return _arranger(self._backend, self._setup.mesh, self.spec)(matrix)
-
-    def kept_in(self, arena: Arena, arranged: Matrix) -> Matrix:
-        """The matrix in the arena, if its kernels can read it there."""
-        if self._backend and _suits_an_arena(self._tensor, arranged, self._backend, self._setup):
-            return jax.tree.map(arena.keep, arranged)
-        return arranged
 
     def labelled(self, arranged: Matrix) -> Any:
         """As a `Layer` takes it: a bare array, or a matrix that says how it is multiplied."""
@@ -101,16 +118,10 @@ def arena_for(abstract: Weights) -> Arena:
     """Room for the matrices that kernels can read from an arena. Most backends have none."""
     matrices = [
         matrix
-        for tensor, matrix in abstract.matrices()
-        if _suits_an_arena(tensor, matrix, matrix.backend, abstract.setup)
+        for _, matrix in abstract.matrices()
+        if native.reads_arena(matrix.backend) and matrix.layout != "plain" and abstract.setup.mesh.size == 1
     ]
     return Arena([leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(matrices)])
-
-
-def _suits_an_arena(tensor: Tensor, matrix: Matrix, backend: Backend, setup: Setup) -> bool:
-    if tensor.has_prepared_input(setup.config, setup.precision):  # XLA slices it
-        return False
-    return native.reads_arena(backend) and setup.mesh.size == 1 and matrix.layout != "plain"
 
 
 def joined_layer(values: Mapping[Tensor, Any], setup: Setup, made: Made) -> dict[str, Any]:

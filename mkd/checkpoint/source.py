@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ from mkd.formats.weights import F32, BuiltIn
 from mkd.model.inventory import Tensor, inventory
 from mkd.model.kv_ranges import decides_ranges, layer_ranges
 
-# Of a stack of experts at a time. Temporaries this small are recycled by malloc, and larger ones are
-# mapped afresh, which costs more than the arithmetic.
-_CONVERSION_ELEMENTS = 1 << 21
+# Of a stack of experts at a time, for each device. On a CPU, temporaries this small are recycled by malloc,
+# and larger ones are mapped afresh, which costs more than the arithmetic. Elsewhere it is the calls that cost.
+CPU_BATCH_VALUES, ACCELERATOR_BATCH_VALUES = 1 << 21, 1 << 24
 
 
 class Source(Protocol):
@@ -40,30 +40,51 @@ class IdentifiedSource(Source, Protocol):
         ...
 
 
+@runtime_checkable
+class ParallelSource(Source, Protocol):
+    """A source that several threads may read at once, and that has one matrix for all formats."""
+
+    def is_stored_by_expert(self, tensor: Tensor) -> bool: ...
+
+    def read_experts(self, tensor: Tensor, count: int) -> Iterator[Matrix]:
+        """Such a stack, so many experts at a time. It may raise `UnlikeExpertsError`."""
+        ...
+
+
+def batch_values(devices: Sequence[jax.Device]) -> int:
+    """How many values to convert in one call on these devices."""
+    return len(devices) * (CPU_BATCH_VALUES if devices[0].platform == "cpu" else ACCELERATOR_BATCH_VALUES)
+
+
+def slice_of(stack: Matrix, start: int, count: int) -> Matrix:
+    return jax.tree.map(lambda array: array[start : start + count], stack)
+
+
+def is_kept_as_stored(tensor: Tensor, stored: Matrix, format: WeightFormat) -> bool:
+    is_wider = tensor.keeps_stored_width(format) and stored.weight_format == F32
+    return is_wider or format.can_adopt(stored.weight_format)
+
+
 def convert(tensor: Tensor, stored: Matrix, format: WeightFormat) -> Matrix:
     """`stored` in `format`. Codes that are already in it are kept as they are."""
-    if tensor.keeps_stored_width(format) and stored.weight_format == F32:
-        return stored
-    if format.can_adopt(stored.weight_format):
+    if is_kept_as_stored(tensor, stored, format):
         return stored
     is_built_in = isinstance(format, BuiltIn)
     if len(stored.shape) < 3:
         # A user's blocks may be several rows high, and only the padded vocabulary is sure to fill them.
         needs_padding = not is_built_in and format.short_block(stored.shape)
-        return _requantize(stored, format, tensor.held_shape(1)[0] - tensor.shape[0] if needs_padding else 0)
+        return requantize(stored, format, tensor.held_shape(1)[0] - tensor.shape[0] if needs_padding else 0)
     # A user's format gets one matrix at a time, so that a scale for the whole of it means what it says.
-    step = max(_CONVERSION_ELEMENTS // (stored.shape[-2] * stored.shape[-1]), 1) if is_built_in else 1
+    most = batch_values(jax.local_devices()[:1]) // math.prod(stored.shape[1:])
+    step = max(most, 1) if is_built_in else 1
     if stored.shape[0] <= step:
-        return _requantize(stored, format, 0)
-    parts = [
-        _requantize(jax.tree.map(lambda a, at=at: a[at : at + step], stored), format, 0)
-        for at in range(0, stored.shape[0], step)
-    ]
+        return requantize(stored, format, 0)
+    parts = [requantize(slice_of(stored, at, step), format, 0) for at in range(0, stored.shape[0], step)]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _requantize(stored: Matrix, format: WeightFormat, added_rows: int) -> Matrix:
+def requantize(stored: Matrix, format: WeightFormat, added_rows: int) -> Matrix:
     values = stored.dequantize()
     return quantize(jnp.pad(values, [(0, added_rows), (0, 0)]) if added_rows else values, format)
 

@@ -41,28 +41,37 @@ class _Slot(NamedTuple):
         return ArenaSlice(memory, np.uint32(self.line), self.shape, self.dtype)  # type: ignore[arg-type]
 
 
+def aligned_memory(size: int) -> np.ndarray:
+    """Bytes that a CPU device takes with no copy. NumPy asks for huge pages, and XLA does not."""
+    unaligned = np.empty(size + LINE, np.uint8)
+    return unaligned[-unaligned.ctypes.data % LINE :][:size]
+
+
 class Arena:
     """Host memory that one CPU device reads in place."""
 
     def __init__(self, sizes: list[int]) -> None:
         """With room for arrays of these many bytes."""
         lines = min(sum(ceil_div(size, LINE) for size in sizes), 2**32)
-        unaligned = np.empty((lines + 1) * LINE, np.uint8)
-        self._memory = unaligned[-unaligned.ctypes.data % LINE :][: lines * LINE]
+        self._memory = aligned_memory(lines * LINE)
         self._free_line = 0
         self._kept: dict[int, tuple[Array, _Slot]] = {}  # by id; holding an array stops its id being reused
 
-    def keep(self, array: Array) -> Array:
-        """An equal array inside the arena, or the same one if there is no room."""
-        room = self._memory[self._free_line * LINE :][: array.nbytes]
-        if len(room) < array.nbytes:
-            return array
-        view = room.view(array.dtype).reshape(array.shape)
-        view[...] = array
-        kept = jax.device_put(view, array.sharding)
-        self._kept[id(kept)] = kept, _Slot(self._free_line, array.shape, array.dtype)
-        self._free_line += ceil_div(array.nbytes, LINE)
-        return kept
+    def reserve(self, size: int) -> np.ndarray:
+        """So many bytes to fill, or none if there is no room."""
+        room = self._memory[self._free_line * LINE :][:size]
+        if len(room) < size:
+            return room[:0]
+        self._free_line += ceil_div(size, LINE)
+        return room
+
+    def on_device(self, values: np.ndarray, sharding: Sharding) -> Array:
+        """With no copy. If they lie in what was reserved, `pack` will find them there."""
+        array = jax.device_put(values, sharding)
+        offset = values.ctypes.data - self._memory.ctypes.data
+        if 0 <= offset < self._free_line * LINE:
+            self._kept[id(array)] = array, _Slot(offset // LINE, array.shape, array.dtype)
+        return array
 
     def pack(self, tree: Any, sharding: Sharding, is_read_here: Callable[[Matrix], bool]) -> Packed:
         """An edit may have put a kept array in a matrix whose kernels cannot read it here."""

@@ -74,7 +74,9 @@ def _load_once() -> Library | str:
         bool(library.mkd_has_bf16_dot()),
         bool(library.mkd_bytes_need_bounds()),
         ctypes.CFUNCTYPE(None, address, *[size] * 3, address)(("mkd_lay_out", library)),
-        ctypes.CFUNCTYPE(ctypes.c_bool, address, *[size] * 4, address, address)(("mkd_encode_integers", library)),
+        ctypes.CFUNCTYPE(ctypes.c_bool, address, *[size] * 4, address, address)(
+            ("mkd_encode_integers", library)
+        ),
         ctypes.CFUNCTYPE(ctypes.c_bool, address, *[size] * 2, address, address)(("mkd_encode_fp8", library)),
     )
 
