@@ -17,7 +17,7 @@ from mkd.model.inventory import Tensor, inventory
 from mkd.model.kv_ranges import decides_ranges, layer_ranges
 
 # Of a stack of experts at a time, for each device. On a CPU, temporaries this small are recycled by malloc,
-# and larger ones are mapped afresh, which costs more than the arithmetic. Elsewhere it is the calls that cost.
+# and larger ones are mapped afresh, which costs more than the arithmetic. Elsewhere the calls cost most.
 CPU_BATCH_VALUES, ACCELERATOR_BATCH_VALUES = 1 << 21, 1 << 24
 
 
