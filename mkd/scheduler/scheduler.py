@@ -19,10 +19,9 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 
 from mkd.errors import Fault
-from mkd.scheduler import snapshots
 from mkd.scheduler.allocator import Lease
+from mkd.scheduler.chunks import Chunks
 from mkd.scheduler.drafting import Drafting
-from mkd.scheduler.pool import Hits, first_miss
 from mkd.scheduler.prefixes import Prefixes
 from mkd.scheduler.remote_prefill import RemotePrefill
 from mkd.scheduler.request import Request
@@ -33,7 +32,6 @@ from mkd.scheduler.tiers import Tiering
 from mkd.scheduler.work import (
     Device,
     Fetch,
-    Hit,
     Import,
     InFlight,
     PageAccess,
@@ -137,7 +135,7 @@ class Scheduler:
         self.ahead = None
         self._prefill_in_flight: InFlight[Step] | None = None
         self._imports: list[InFlight[Import]] = []
-        self._is_turn_of_the_shortest = False
+        self._chunks = Chunks(self.stages, self._prefixes, self._tiers)
         self._is_decode_due = False
         if self._remote:
             self._remote.abandon_unwanted()
@@ -161,7 +159,7 @@ class Scheduler:
             budget = self.sizes.prefill_budget if self.stages.decoding else None
             if spent >= (budget or chunk):
                 return
-            if not (rows := self._schedule_prefill(min(chunk, budget - spent) if budget else chunk)):
+            if not (rows := self._chunks.next_rows(min(chunk, budget - spent) if budget else chunk)):
                 if self._tiers and not (spent or self.stages.decoding):
                     self._tiers.wait_briefly()
                 return
@@ -253,83 +251,6 @@ class Scheduler:
             return None
 
     # Scheduling, which grants pages and launches nothing.
-
-    def _schedule_prefill(self, room: int) -> tuple[Row, ...]:
-        """While the oldest prompt needs several steps, every other step goes to the shortest."""
-        was_their_turn, self._is_turn_of_the_shortest = self._is_turn_of_the_shortest, False
-        if was_their_turn and (rows := self._prefill_rows(room, shortest_first=True)):
-            return rows
-        if rows := self._prefill_rows(room, shortest_first=False):
-            oldest = rows[0]
-            prompt_length = self.stages.live[oldest.request_id].prompt_length
-            self._is_turn_of_the_shortest = oldest.start + len(oldest.tokens) < prompt_length
-        return rows
-
-    def _prefill_rows(self, room: int, shortest_first: bool) -> tuple[Row, ...]:
-        """The next chunk of as many prompts as fit in a step of `room` tokens.
-
-        A chunk is never cut short to fit beside others, so its borders do not depend on its neighbours.
-        """
-        stages, sizes = self.stages, self.sizes
-
-        def start_of(state: RequestState, hits: Hits | None = None) -> int:
-            if state.holding:
-                return state.computed
-            return first_miss(hits or stages.prefill_hits(state)) * sizes.page_size
-
-        def tokens_left(state: RequestState) -> int:
-            return state.prompt_length - start_of(state)
-
-        candidates = [*filter(tokens_left, stages.prefilling.values()), *stages.next_waiting()]
-        if shortest_first:
-            candidates.sort(key=tokens_left)
-        chunks: dict[RequestState, int] = {}
-        for state in candidates:
-            hits = None
-            if not state.holding and not (hits := self._hits_to_start_from(state)):
-                continue
-            if hits:
-                state.snapshots_due = snapshots.plan(state, stages.prefill_pool, hits, sizes)
-            start = start_of(state, hits)
-            lengths = [*chunks.values(), state.chunk_end(start, room) - start]
-            if sum(lengths) > room or len(lengths) > sizes.prefill_rows(max(lengths)):
-                break
-            if hits and not stages.admit(state, stages.prefill_pool, hits, state.prompt_length):
-                break
-            if self._has_its_prefix(state, hits):
-                chunks[state] = lengths[-1]
-        rows = tuple(
-            state.prefill_row(length)
-            for state, length in chunks.items()
-            if state.holding  # or a later one has displaced it
-        )
-        while len(rows) > 1 and not sizes.is_worth_batching([len(row.tokens) for row in rows]):
-            rows = rows[:-1]
-        return rows
-
-    def _hits_to_start_from(self, state: RequestState) -> Hits | None:
-        """None while it is worth waiting for another request's pages, or for the store's answer."""
-        in_pool = self.stages.prefill_hits(state)
-        if state.request.finish_reason or self.stages.awaits_prefix(state, in_pool):
-            return None
-        hits = self._tiers.hits(state) if self._tiers else in_pool
-        return None if hits and self.stages.awaits_snapshot(state, hits) else hits
-
-    def _has_its_prefix(self, state: RequestState, new_hits: Hits | None) -> bool:
-        """Whether its cached pages are in the pool, and sound. With `new_hits` it has just been admitted."""
-        assert state.holding
-        if not (new_hits or state.holding.is_being_filled):
-            return True
-        if new_hits and (damaged := self._prefixes.find_damage(state, state.holding, new_hits)):
-            if self._tiers:
-                self._tiers.forget_damaged(damaged)
-            self.stages.evict(state)
-            return False
-        if self._tiers and new_hits:
-            self._tiers.begin(state)
-        if hit := self._tiers.restore(state) if self._tiers else Hit(state.computed):
-            self.stages.count_hit(state, hit)
-        return hit is not None
 
     def _next_to_hand_off(self) -> RequestState | None:
         """Of the whole prompts in the prefill pool, the oldest of the group with the fewest decoding."""
