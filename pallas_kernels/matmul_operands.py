@@ -6,6 +6,7 @@ Weights are [N out, K in], or [E, N, K] for a stack of experts, and their dtype 
                    or those scales and int8 zero points of the same shape, as a pair: (q - zero) * scale
     uint8          [.., N, K / 2] from `arrange_codes`: INT4, with scales as above
                    or NVFP4, with a pair: e4m3 scales [.., K / 16, N] and a float32 gain [..] for each matrix
+                   or MXFP4, with e8m0 scales as uint8 [.., K / 32, N]
     int8           scales [.., ceil(K / group), N], as for int4; the last group may be short
     float8_e4m3fn  float32 scales [.., ceil(N / block_rows), ceil(K / 128)]; the last blocks may be short
                    or with block_rows = 1, [.., ceil(K / 128), N], for the weight-only kernels alone
@@ -27,6 +28,7 @@ from pallas_kernels.launch import Index, Unsupported, describe
 FP8_BLOCK_COLUMNS = 128
 INT4_GROUPS = (32, 64, 128)
 NVFP4_GROUP = 16
+MXFP4_GROUP = 32
 _INTEGER_SCALES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 Scales = jax.Array | tuple[jax.Array, jax.Array] | None
@@ -66,6 +68,10 @@ class Stack:
     @property
     def is_nvfp4(self) -> bool:
         return self.gain is not None
+
+    @property
+    def is_e2m1(self) -> bool:
+        return self.is_nvfp4 or _is_mxfp4(self.scales)
 
     @property
     def by_group(self) -> list[Any]:
@@ -111,6 +117,10 @@ def _is_nvfp4(scales: jax.Array | None) -> bool:
     return scales is not None and scales.dtype == jnp.float8_e4m3fn
 
 
+def _is_mxfp4(scales: jax.Array | None) -> bool:
+    return scales is not None and scales.dtype == jnp.uint8
+
+
 def interleave(columns: jax.Array) -> jax.Array:
     """In each 32 columns, put 8j + 2q + h at 8q + 4h + j: in word q, as the j-th nibble of its half h.
 
@@ -136,11 +146,12 @@ def arrange_codes(weights: jax.Array) -> jax.Array:
 def arrange_scales(scales: jax.Array) -> jax.Array:
     """Turn a checkpoint's scales into the kernels' layout. Call it once, when the weights are loaded.
 
-    Integer weights' 16-bit scales, their zero points (int8) and NVFP4's scales go from [.., N, K / group] to
-    [.., K / group, N]: TMA needs rows that are a multiple of 16 bytes long, and K / group can be odd.
+    Integer weights' 16-bit scales, their zero points (int8), and NVFP4's and MXFP4's scales go from
+    [.., N, K / group] to [.., K / group, N]: TMA needs rows that are a multiple of 16 bytes long, and
+    K / group can be odd.
     Float32 is taken for FP8's block scales, and returned as it is; swap the axes of any other yourself.
     """
-    is_by_group = scales.dtype in (jnp.bfloat16, jnp.float16, jnp.int8, jnp.float8_e4m3fn)
+    is_by_group = scales.dtype in (jnp.bfloat16, jnp.float16, jnp.int8, jnp.uint8, jnp.float8_e4m3fn)
     return jnp.swapaxes(scales, -1, -2) if is_by_group else scales
 
 
@@ -166,6 +177,9 @@ def _check_scales(weights: jax.Array, given: Scales, block_rows: int) -> None:
     scales, second = _as_pair(given)
     if _is_nvfp4(scales):
         _check_nvfp4(weights, scales, second)
+        return
+    if _is_mxfp4(scales):
+        _check_mxfp4(weights, scales, second)
         return
     if second is not None and (bits_of(weights), second.dtype, second.shape) != (4, jnp.int8, scales.shape):
         raise Unsupported(
@@ -206,4 +220,14 @@ def _check_nvfp4(weights: jax.Array, scales: jax.Array, gain: jax.Array | None) 
         raise Unsupported(
             f"NVFP4 needs weights from arrange_codes, scales {list(shape)} from arrange_scales and a gain"
             f" float32{stack}, got {describe(weights)}, {describe(scales)} and {describe(gain)}"
+        )
+
+
+def _check_mxfp4(weights: jax.Array, scales: jax.Array, second: jax.Array | None) -> None:
+    *stack, n, k = shape_of(weights)
+    shape = *stack, k // MXFP4_GROUP, n
+    if weights.dtype != jnp.uint8 or scales.shape != shape or second is not None:
+        raise Unsupported(
+            f"MXFP4 needs weights from arrange_codes and only scales {list(shape)} from arrange_scales,"
+            f" got {describe(weights)}, {describe(scales)} and {describe(second)}"
         )

@@ -1,4 +1,4 @@
-"""Weight-only matmuls, `x @ weights.T`: INT4, NVFP4, INT8, FP8 or bfloat16, dense or one expert per row.
+"""Weight-only matmuls, `x @ weights.T`, dense or one expert per row: INT4, FP4, INT8, FP8 or bfloat16.
 
 Built for decode, where reading the weights is the whole cost. A block is one warpgroup; several share a
 multiprocessor and hide each other's waits.

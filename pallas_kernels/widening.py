@@ -41,6 +41,12 @@ def widen_fp8(codes: jax.Array, dtype: Any, layout: Any = WGMMA) -> jax.Array:
     return widen(codes).astype(dtype)
 
 
+def widen_e8m0(codes: jax.Array) -> jax.Array:
+    """Uint8 as float32. The least power is read as 0."""
+    powers = lax.bitcast_convert_type(codes.astype(jnp.int32) << 23, jnp.float32)
+    return powers * 0 + powers  # the code for NaN came out infinite
+
+
 def widen_bytes(tile: Ref) -> jax.Array:
     """From shared memory to wgmma's layout: int8 as bfloat16, and e4m3 as float32."""
     # Load 32 bits per lane, then shuffle while the values are still narrow.

@@ -133,7 +133,7 @@ def test_joined_nvfp4_matrices_share_a_scale_and_round_no_worse(model_copy, tmp_
         assert ours <= 1.1 * own, path
 
 
-@pytest.mark.parametrize("kind", ["ct-int4-zeros", "ct-fp8-channel", "ct-int8-packed"])
+@pytest.mark.parametrize("kind", ["ct-int4-zeros", "ct-fp8-channel", "ct-int8-packed", "ct-mxfp4"])
 def test_what_compressed_tensors_wrote_is_written_again_as_it_was(tmp_path, kind):
     out = mkd.export(PACKED / kind, tmp_path / "out", kv="bf16").path
     theirs, ours = (index_tensors([folder / "model.safetensors"]) for folder in (PACKED / kind, out))

@@ -94,7 +94,7 @@ def test_it_rounds_as_the_engine_does_and_gradients_pass_through(recipe):
         assert np.corrcoef(found[path].ravel(), wanted[path].ravel())[0, 1] > 0.7
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "uint4", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "uint4", "nvfp4", "mxfp4"])
 def test_the_gradient_of_a_quantised_matrix_is_that_of_its_source(format):
     values, slopes = np.random.default_rng(0).normal(size=(2, 4, 32)).astype(np.float32)
     total = lambda values: jnp.vdot(quantize(values, format).dequantize(), slopes)  # noqa: E731

@@ -52,6 +52,10 @@ def values_of(matrix):
         scales = np.asarray(matrix.scales).view(E4M3).astype(np.float64).repeat(16, -1)
         gain, divisor = (np.asarray(matrix.arrays.get(name, 1), np.float64) for name in ("gain", "divisor"))
         return nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float64) * scales * gain / divisor
+    if matrix.format == "mxfp4":
+        nibbles = np.stack([codes % 16, codes // 16], -1).reshape(matrix.shape)
+        scales = np.asarray(matrix.scales).view(ml_dtypes.float8_e8m0fnu).astype(np.float64).repeat(32, -1)
+        return nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float64) * scales
     if matrix.format == "fp8":
         values = codes.view(E4M3).astype(np.float64)
     elif matrix.format == "int8":
@@ -102,7 +106,7 @@ def test_fp8_codes_match_ml_dtypes_and_saturate():
 
 @pytest.mark.parametrize(
     ("format", "bits", "error"),
-    [("fp8", 8, 0.03), ("int8", 8, 0.007), ("int4", 4, 0.09), ("uint4", 4, 0.083)],
+    [("fp8", 8, 0.03), ("int8", 8, 0.007), ("int4", 4, 0.09), ("uint4", 4, 0.083), ("mxfp4", 4, 0.12)],
 )
 def test_quantised_matrices_are_packed_and_near_their_source(format, bits, error):
     source = normal(0, 130, 160)
@@ -158,6 +162,8 @@ def test_matmul(backend, format, activations, group):
         ("nvfp4", "int8", (37, 1408), 32),
         ("nvfp4", "int8", (32, 80), 32),
         ("nvfp4", "fp8", (32, 144), 32),
+        ("mxfp4", "int8", (2, 37, 224), 32),
+        ("mxfp4", "bf16", (2, 37, 224), 32),
         (DividedNvfp4(), "int8_bounded", (2, 37, 64), 32),
         (DividedNvfp4(), "bf16", (2, 37, 208), 32),
     ],
@@ -202,6 +208,29 @@ def test_native_nvfp4_reads_every_code_and_scale_and_keeps_nan(activations):
     wanted = np.einsum("mk,nk->mn", x, values_of(matrix))
     assert np.isnan(wanted).sum() == 2 * len(x)
     np.testing.assert_array_equal(jax.jit(backends.native.matmul)(x, matrix), wanted)
+
+
+@pytest.mark.parametrize(
+    ("backend", "activations"),
+    [
+        ("xla", "f32"),
+        ("native", "f32"),
+        ("native", "int8"),
+        pytest.param("interpret", "bf16", marks=[*INTERPRET.marks, pytest.mark.slow]),
+    ],
+)
+def test_mxfp4_is_exact_for_every_code_and_keeps_nan(backend, activations):
+    """The scales are all those whose products stay normal. A row of one code tries the 16-bit sums."""
+    scales = np.uint8([*range(17, 240), 255])[:, None].repeat(2, 1)
+    nibbles = np.zeros((len(scales), 64), np.uint8)
+    nibbles[:, :32], nibbles[:, 32:] = np.arange(len(scales))[:, None] % 16, np.arange(32) % 16
+    arrays = {"codes": nibbles[:, ::2] + 16 * nibbles[:, 1::2], "scales": scales}
+    matrix = Matrix.of(weight_format("mxfp4"), arrays).replace(activations=activations)
+    x = 127 * np.float32([*np.eye(64)[32:], np.arange(64) < 32, np.arange(64) < 32]) * np.c_[[*[1] * 33, -1]]
+    wanted = np.einsum("mk,nk->mn", x, values_of(matrix))
+    assert np.isnan(wanted).sum() == len(x)
+    product = run(backend, lambda b, x, m: b.matmul(x, b.arrange(m)), np.float32(x), matrix)
+    np.testing.assert_array_equal(product, wanted)
 
 
 @pytest.mark.parametrize("format", [weight_format("nvfp4"), DividedNvfp4()])
@@ -511,6 +540,7 @@ def test_norms_sums_and_rotation(backend):
         ("uint4", "int8"),
         ("nvfp4", "int8"),
         ("nvfp4", "f32"),
+        ("mxfp4", "int8"),
         ("int8", "int8_bounded"),
     ],
 )

@@ -76,7 +76,7 @@ def test_every_weight_is_the_librarys_own_to_the_bit(kind):
     [
         *((kind, (0, 15)) for kind in ("awq", "ct-int4-zeros", "gptqmodel-v1", "gptqmodel-v2-ordered")),
         ("gptq-ordered", (1, 16)),
-        *((kind, None) for kind in ("ct-int4", "gptq-symmetric", "ct-nvfp4", "modelopt-nvfp4")),
+        *((kind, None) for kind in ("ct-int4", "gptq-symmetric", "ct-nvfp4", "modelopt-nvfp4", "ct-mxfp4")),
     ],
 )
 def test_the_fixtures_have_every_code_and_the_extreme_zero_points(kind, zeros):
@@ -103,7 +103,7 @@ def test_float16_scales_serve_the_integer_kernels(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ct-fp8-channel", "awq"])
+@pytest.mark.parametrize("kind", ["ct-fp8-channel", "awq", "ct-mxfp4"])
 def test_a_mesh_gives_the_same_logits(kind):
     assert logit_error(tiny(PACKED / kind, mesh=2, **exactly(PACKED / kind)), kind) < 1e-4
 
@@ -116,6 +116,16 @@ def test_activation_order_passes_through_forward_and_is_refused_on_a_mesh():
         np.testing.assert_allclose(logits[0], saved["logits"], atol=1e-4)
     with pytest.raises(mkd.OptionError, match=r"layers\.0\.o is stored in activation order"):
         tiny(folder, mesh=2)
+
+
+def test_mkd_rounds_to_mxfp4_as_compressed_tensors_does():
+    """Every fixture was made from one model, of which this one left a matrix unquantised."""
+    name = "model.layers.0.self_attn.v_proj.weight"
+    source = index_tensors([PACKED / "ct-mixed/model.safetensors"])[name].read()
+    theirs = index_tensors([PACKED / "ct-mxfp4/model.safetensors"])
+    ours = mkd.formats.quantize(source, "mxfp4")
+    np.testing.assert_array_equal(ours.scales, theirs[f"{name}_scale"].read())
+    assert digest(ours.dequantize()) == json.loads((PACKED / "ct-mxfp4/digests.json").read_text())[name]
 
 
 def test_a_mixed_checkpoint_keeps_each_tensor_as_published():
@@ -141,7 +151,9 @@ def test_asking_for_the_stored_format_by_name_keeps_its_codes(kind, asked):
     assert digest(values[0]) == digests["model.layers.0.mlp.experts.0.gate_proj.weight"]
 
 
-@pytest.mark.parametrize("kind", ["ct-int4", "awq", "gptq-symmetric", "modelopt-nvfp4", "ct-mixed"])
+@pytest.mark.parametrize(
+    "kind", ["ct-int4", "awq", "gptq-symmetric", "modelopt-nvfp4", "ct-mxfp4", "ct-mixed"]
+)
 def test_a_plan_is_of_what_would_be_loaded(kind):
     weights, plan = mkd.Model.load(PACKED / kind, backend="xla").decode_weights, mkd.plan(PACKED / kind)
     assert plan.precision == weights.setup.precision and weights.outer["head"].format == "bf16"
@@ -194,7 +206,8 @@ def ct(format, **weights):
         ("gptq-ordered", {"desc_act": False}, "g_idx of .* is not what"),
         ("awq", {"version": "gemv"}, r"awq \(gemv\)"),
         ("awq", {"quant_method": "bitsandbytes"}, "bitsandbytes quantisation"),
-        ("ct-int4", ct("mxfp4-pack-quantized", type="float", num_bits=4), "mxfp4-pack-quantized"),
+        ("ct-int4", ct("mxfp8-quantized", type="float", num_bits=8), "mxfp8-quantized"),
+        ("ct-mxfp4", ct("mxfp4-pack-quantized", type="float", num_bits=4, group_size=16), "group_size"),
         ("ct-int4", ct("int-quantized", symmetric=False), "asymmetric 8-bit int"),
         ("ct-int4", ct("dense", num_bits=4), r"\(dense, 4-bit int\)"),
         ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),

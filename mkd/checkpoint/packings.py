@@ -26,6 +26,7 @@ from mkd.formats.weights import (
     Fp8,
     Int4,
     Int8,
+    Mxfp4,
     Nvfp4,
     OrderedUint4,
     Uint4,
@@ -207,6 +208,22 @@ class Fp4:
         return lambda: Matrix.of(
             format, {"codes": codes.read(), "scales": scales.read(), held_as: whole().astype(np.float32)}
         )
+
+
+@dataclass(frozen=True)
+class Microscaled:
+    """compressed-tensors' MXFP4, whose bytes are mkd's own."""
+
+    def format(self, name: str, shape: Shape) -> BuiltIn:
+        if short := Mxfp4().short_block(shape):
+            raise CheckpointError(f"tensor {name} has {short[0]}, and MXFP4 needs multiples of {short[1]}")
+        return Mxfp4()
+
+    def reader(self, files: TensorFiles, name: str, shape: Shape) -> Reader:
+        format = self.format(name, shape)
+        codes = files.take(f"{name}_packed", format.arrays["codes"].shape(shape), ("U8",))
+        scales = files.take(f"{name}_scale", format.arrays["scales"].shape(shape), ("U8", "F8_E8M0"))
+        return lambda: Matrix.of(format, {"codes": codes.read(), "scales": scales.read().view(np.uint8)})
 
 
 def _blocks(shape: Shape, block: Block) -> Shape:

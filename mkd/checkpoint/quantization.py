@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from mkd.checkpoint.families import text_section
 from mkd.checkpoint.fields import Fields
-from mkd.checkpoint.packings import Awq, Block, Bytes, Fp4, Gptq, Packing, Words
+from mkd.checkpoint.packings import Awq, Block, Bytes, Fp4, Gptq, Microscaled, Packing, Words
 from mkd.errors import CheckpointError
 
 _BLOCK_FP8 = Bytes("fp8", (128, 128))
@@ -63,7 +63,7 @@ def parse_quantization(raw: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Q
 def _refuse(what: str) -> NoReturn:
     raise CheckpointError(
         f"{what} quantisation is not supported; mkd reads FP8, 4-bit GPTQ and AWQ, ModelOpt's FP8 and "
-        "NVFP4, and compressed-tensors' FP8, INT8, INT4 and NVFP4"
+        "NVFP4, and compressed-tensors' FP8, INT8, INT4, NVFP4 and MXFP4"
     )
 
 
@@ -238,6 +238,9 @@ def _compressed(weights: Fields, format: str) -> Packing:
         if (format, kind, bits) == ("nvfp4-pack-quantized", "float", 4):
             weights.only("group_size", 16)
             return Fp4(divides=True)
+        if (format, kind, bits) == ("mxfp4-pack-quantized", "float", 4):
+            weights.only("group_size", 32)
+            return Microscaled()
         if (format, kind, bits) == ("pack-quantized", "int", 8):
             return Words(8, _block(weights))
         if format in ("naive-quantized", f"{kind}-quantized") and bits == 8:

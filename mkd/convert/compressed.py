@@ -12,7 +12,7 @@ import numpy as np
 
 from mkd.errors import OptionError
 from mkd.formats import Matrix
-from mkd.formats.weights import Fp8, Int8, Nvfp4, Uint4
+from mkd.formats.weights import Fp8, Int8, Mxfp4, Nvfp4, Uint4
 
 _PACKED = "pack-quantized"
 
@@ -29,6 +29,9 @@ def scheme_of(matrices: Sequence[Matrix], by_row: bool, rounds_activations: bool
     format = matrices[0].weight_format
     if isinstance(format, Nvfp4):
         return _scheme("nvfp4-pack-quantized", _rounding("float", 4, "tensor_group", group_size=16))
+    if isinstance(format, Mxfp4):
+        weights = _rounding("float", 4, "group", group_size=32, scale_dtype="torch.uint8")
+        return _scheme("mxfp4-pack-quantized", weights)
     if isinstance(format, Fp8):
         if by_row:
             weights = _rounding("float", 8, "channel")
@@ -53,6 +56,8 @@ def compress(subject: str, matrix: Matrix, scheme: Scheme) -> dict[str, np.ndarr
     codes, scales = arrays["codes"], arrays["scales"]
     if isinstance(format, Nvfp4):
         return {"_packed": codes, "_scale": _as_fp8(scales), "_global_scale": global_scale(matrix)}
+    if isinstance(format, Mxfp4):
+        return {"_packed": codes, "_scale": scales}
 
     weights = scheme["weights"]
     if weights["strategy"] == "channel":

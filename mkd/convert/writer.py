@@ -22,7 +22,7 @@ from mkd.convert import engines
 from mkd.convert.compressed import Scheme, compress, global_scale, has_one_scale_a_row, scheme_of
 from mkd.errors import OptionError
 from mkd.formats import Matrix, quantize
-from mkd.formats.weights import Float, Fp8, Int8, Nvfp4
+from mkd.formats.weights import Float, Fp8, Int8, Mxfp4, Nvfp4
 from mkd.model.inventory import Tensor
 
 _NARROW_FLOATS = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
@@ -74,6 +74,8 @@ class Writer:
             _require_one_global_scale(joined, matrices)
         if scheme["input_activations"]:
             self._note(list(matrices), "the engines round their inputs to FP8")
+        if isinstance(matrices[first].weight_format, Mxfp4):
+            self._note(list(matrices), "in MXFP4, for which the engines' loading rules were not checked")
         for tensor, matrix in matrices.items():
             self.schemes |= dict.fromkeys(self._targets(tensor), scheme)
             for suffix, array in compress(tensor.path, matrix, scheme).items():

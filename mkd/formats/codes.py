@@ -67,6 +67,12 @@ def encode_e2m1(sizes: Array, is_negative: Array) -> Array:
     return nibbles
 
 
+def decode_e8m0(codes: Array) -> Array:
+    """2 to the power of `codes - 127`, and NaN for 255. The least is subnormal, so it is read as 0."""
+    codes = codes.astype(jnp.int32)
+    return jnp.where(codes == 0xFF, jnp.nan, lax.bitcast_convert_type(codes << 23, jnp.float32))
+
+
 def decode_e2m1(nibbles: Array) -> Array:
     codes = nibbles.astype(jnp.int32)
     size = codes & 7

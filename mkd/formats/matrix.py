@@ -35,6 +35,7 @@ class Matrix(struct.PyTreeNode):
     int4    q + 8, even column low, uint8 [..., N, K / 2]       bfloat16, per 1 x group
     uint4   q + its group's `zeros`, packed likewise            the same
     nvfp4   e2m1 bits, packed likewise                          e4m3 bits per 1 x 16, times `gain`
+    mxfp4   the same                                            e8m0 bits per 1 x 32
     ======  ==================================================  ===================================
 
     A checkpoint may bring integer formats float16 or float32 scales, and uint4 an `order` of its columns.

@@ -17,7 +17,7 @@ from mkd.formats.interface import Arrays, Stored, WeightFormat
 
 FP8_BLOCK = INT8_BLOCK = 128
 INT4_GROUPS = (32, 64, 128)
-_NVFP4_GROUP = 16
+_NVFP4_GROUP, _MXFP4_GROUP = 16, 32
 
 
 class BuiltIn(WeightFormat):
@@ -254,9 +254,51 @@ class OrderedUint4(Uint4):
         return super().for_shard(subject, whole, shard)
 
 
+class E2m1(BuiltIn):
+    """Four-bit floats packed as INT4's codes are, with a byte of scale for each group of columns."""
+
+    @abc.abstractmethod
+    def _group_scales(self, arrays: Arrays) -> Array:
+        """Float32 [..., N, groups]."""
+
+    def decode(self, arrays: Arrays) -> Array:
+        values = codes.decode_e2m1(codes.unpack_nibbles(arrays["codes"]))
+        return scaled_by_block(values, self._group_scales(arrays), self.block)
+
+    def _in_groups(self, values: Array) -> Array:
+        self.require_whole_blocks("the matrix", values.shape)
+        return values.astype(jnp.float32).reshape(*values.shape[:-1], -1, self.block[1])
+
+    def _nearest_codes(self, groups: Array, scales: Array) -> Array:
+        nibbles = codes.encode_e2m1(jnp.abs(groups) / nonzero(scales)[..., None], groups < 0)
+        return codes.pack_nibbles(nibbles.reshape(*groups.shape[:-2], -1))
+
+
 @dataclass(frozen=True)
-class Nvfp4(BuiltIn):
-    """e2m1 bits packed as INT4's are, an e4m3 scale for each 16 columns, and a gain for each matrix."""
+class Mxfp4(E2m1):
+    """A power of two for each 32 columns, held as e8m0 bits."""
+
+    name = "mxfp4"
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        return {"codes": Stored(jnp.uint8, columns=2), "scales": Stored(jnp.uint8, _MXFP4_GROUP)}
+
+    def encode(self, values: Array) -> Arrays:
+        """As in compressed-tensors, a group's peak comes to at least 3.5 and less than 7 times its scale."""
+        groups = self._in_groups(values)
+        peaks = jnp.abs(groups).max(-1)
+        exponents = (lax.bitcast_convert_type(peaks, jnp.int32) + (1 << 21)) >> 23  # rounded up from 1.75
+        scales = jnp.where(jnp.isfinite(peaks), jnp.maximum(exponents - 2, 0), 0xFF).astype(jnp.uint8)
+        return {"codes": self._nearest_codes(groups, codes.decode_e8m0(scales)), "scales": scales}
+
+    def _group_scales(self, arrays: Arrays) -> Array:
+        return codes.decode_e8m0(arrays["scales"])
+
+
+@dataclass(frozen=True)
+class Nvfp4(E2m1):
+    """An e4m3 scale for each 16 columns, and a gain for each matrix."""
 
     name = "nvfp4"
 
@@ -269,17 +311,12 @@ class Nvfp4(BuiltIn):
         }
 
     def encode(self, values: Array) -> Arrays:
-        groups = values.astype(jnp.float32).reshape(*values.shape[:-1], -1, _NVFP4_GROUP)
+        groups = self._in_groups(values)
         peaks = jnp.abs(groups).max(-1)
         gain = nonzero(peaks.max((-2, -1), keepdims=True) / (codes.E2M1[-1] * codes.FP8_MAX))
         scales = codes.encode_fp8(peaks / codes.E2M1[-1] / gain)
-        sizes = jnp.abs(groups) / nonzero(codes.decode_fp8(scales) * gain)[..., None]
-        nibbles = codes.encode_e2m1(sizes, groups < 0).reshape(values.shape)
-        return {"codes": codes.pack_nibbles(nibbles), "scales": scales, "gain": gain}
-
-    def decode(self, arrays: Arrays) -> Array:
-        values = codes.decode_e2m1(codes.unpack_nibbles(arrays["codes"]))
-        return scaled_by_block(values, self._group_scales(arrays), self.block)
+        packed = self._nearest_codes(groups, codes.decode_fp8(scales) * gain)
+        return {"codes": packed, "scales": scales, "gain": gain}
 
     def _group_scales(self, arrays: Arrays) -> Array:
         return codes.decode_fp8(arrays["scales"]) * arrays["gain"]
@@ -317,6 +354,7 @@ _BUILT_IN: dict[str, Callable[[int, int], BuiltIn]] = {
     "int4": lambda rows, columns: Int4(columns),
     "uint4": lambda rows, columns: Uint4(columns),
     "nvfp4": lambda rows, columns: Nvfp4(),
+    "mxfp4": lambda rows, columns: Mxfp4(),
 }
 WEIGHT_FORMATS = tuple(_BUILT_IN)
 

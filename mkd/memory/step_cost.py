@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mkd.formats.weights import Integer, Nvfp4
+from mkd.formats.weights import E2m1, Integer
 from mkd.memory import byte_counts
 from mkd.memory.gpus import GPUS, Gpu
 from mkd.memory.speed import Replica
@@ -34,7 +34,7 @@ def _on_a_cpu(setup: Setup) -> list[float]:
     config, arithmetic = setup.config, 0.0
     for tensor in inventory(config):
         if tensor.is_multiplied:
-            is_integer = isinstance(tensor.format(config, setup.precision), Integer | Nvfp4)
+            is_integer = isinstance(tensor.format(config, setup.precision), Integer | E2m1)
             used = config.experts.top_k / config.experts.count if config.experts and tensor.is_expert else 1
             arithmetic += (
                 math.prod(tensor.shape) * used * (_INTEGER_PRODUCT if is_integer else _FLOAT_PRODUCT)

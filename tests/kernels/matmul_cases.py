@@ -23,6 +23,7 @@ FORMATS = {
     },
     **{f"fp8-{rows}": (jnp.float8_e4m3fn, jnp.float32, rows, 128) for rows in (1, 64, 128)},
     "nvfp4": (jnp.float4_e2m1fn, jnp.float8_e4m3fn, 1, 16),
+    "mxfp4": (jnp.float4_e2m1fn, jnp.uint8, 1, 32),
     "bf16": (jnp.bfloat16, None, None, None),
 }
 
@@ -48,10 +49,19 @@ def _random_nvfp4(rng, shape):
     return np.array(arrange_codes(codes)), (np.array(arrange_scales(scales)), gain), exact
 
 
+def _random_mxfp4(rng, shape):
+    codes = rng.integers(16, size=shape, dtype=np.uint8).view(jnp.float4_e2m1fn)
+    scales = rng.integers(118, 132, size=_scale_shape(shape, 1, 32), dtype=np.uint8)
+    exact = codes.astype(float) * scales.view(jnp.float8_e8m0fnu).astype(float).repeat(32, -1)
+    return np.array(arrange_codes(codes)), np.array(arrange_scales(scales)), exact
+
+
 def random_weights(rng, weight_format, shape, plain_nibbles=False):
     """Return the weights, their arranged scales, and the float64 values that the two stand for."""
     if weight_format == "nvfp4":
         return _random_nvfp4(rng, shape)
+    if weight_format == "mxfp4":
+        return _random_mxfp4(rng, shape)
     weights, scales, exact = _random_weights(rng, weight_format, shape)
     if weights.dtype == jnp.int4 and not plain_nibbles:
         weights = np.array(arrange_codes(weights))
@@ -79,7 +89,7 @@ def _random_weights(rng, weight_format, shape):
 def fill_with_nan(weights, scales, expert):
     """In place, so that whatever reads this expert gives NaN."""
     floats = weights if scales is None else jax.tree.leaves(scales)[0]
-    floats[expert] = np.nan
+    floats[expert] = 0xFF if floats.dtype == np.uint8 else np.nan
 
 
 def abstract_operands(weight_format, rows, shape):

@@ -27,7 +27,7 @@ from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
 from mkd.formats import kv_format, quantize, weight_format
-from mkd.formats.weights import DividedNvfp4, Fp8, Nvfp4, OrderedUint4, Uint4
+from mkd.formats.weights import DividedNvfp4, Fp8, Mxfp4, Nvfp4, OrderedUint4, Uint4
 from mkd.phase.phase_setup import Setup
 from pallas_kernels import cards
 from tests.drafting import watch_drafts
@@ -43,6 +43,7 @@ CASES = [
         ("uint4", "bf16"),
         ("int8", "bf16"),
         ("nvfp4", "bf16"),
+        ("mxfp4", "bf16"),
         ("fp8", "bf16"),
         ("fp8", "fp8"),
         ("bf16", "bf16"),
@@ -251,8 +252,8 @@ def test_mixed_formats_agree_with_forward_on_the_same_joined_weights(run):
 
 
 @runs(interpreted=[slow])
-@pytest.mark.parametrize("format", [DividedNvfp4(), Nvfp4()], ids=repr)
-def test_nvfp4_is_multiplied_with_no_rounding_of_its_weights(format, run):
+@pytest.mark.parametrize("format", [DividedNvfp4(), Nvfp4(), Mxfp4()], ids=repr)
+def test_fp4_is_multiplied_with_no_rounding_of_its_weights(format, run):
     rng = np.random.default_rng(0)
     matrix, x = quantize(rng.normal(size=(64, 256)), format), rng.normal(size=(2, 256)).astype(np.float32)
     with run.kernels():

@@ -99,7 +99,7 @@ def test_experts_for_few_tokens_take_a_few_launches_and_copy_no_weights(card, fo
     [
         ("t4", "f16", "int4"),
         ("h100", "bf16", "fp8"),
-        *(slowest("t4", "f16", format) for format in ("bf16", "fp8", "int8", "uint4", "nvfp4")),
+        *(slowest("t4", "f16", format) for format in ("bf16", "fp8", "int8", "uint4", "nvfp4", "mxfp4")),
     ],
 )
 def test_experts_for_many_tokens_store_their_weights_in_16_bits(card, narrow, format):

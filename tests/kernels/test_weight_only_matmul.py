@@ -54,6 +54,7 @@ def rounded(values):
         slow("fp8-64", 8, 192, 320, WeightOnlyTiling(8, 128, 256, stages=2, splits=1)),
         slow("bf16", 5, 64, 192, None),
         slow("nvfp4", 3, 96, 576, WeightOnlyTiling(8, 64, 256, stages=2, splits=1)),
+        slow("mxfp4", 3, 96, 576, WeightOnlyTiling(8, 64, 256, stages=2, splits=1)),
         # One band's wgmma runs on into the next step, while stages are refilled.
         slow("int4-32", 9, 160, 320, WeightOnlyTiling(16, 128, 64, stages=3, splits=1)),
     ],
@@ -79,6 +80,7 @@ def test_int4_need_not_be_arranged(run):
         # Expert 3 overflows its tile, and 1 is unused.
         slow("nvfp4", [3, 0, -1, 3, 3, 2, 3, 3, 3, 0, 3, 3, 4, 3], WeightOnlyTiling(8, 64, 128, 2, splits=2)),
         ("int4-128", [3, 0, -1, 3, 3, 2, 3, 3, 3, 0, 3, 3, -1, 3], WeightOnlyTiling(8, 64, 128, 2, splits=2)),
+        pytest.param("mxfp4", [3, 0, -1, 3, 2], WeightOnlyTiling(8, 64, 64, 2, 2), marks=pytest.mark.slowest),
         # A tile of 16 runs on into the next expert's rows.
         slow("fp8-128", [2, 0, 3, 4, 0, -1], WeightOnlyTiling(16, 64, 128, 2, splits=1)),
         slow("bf16", [3], None),
@@ -158,6 +160,7 @@ def test_one_request_fills_the_gpu_even_if_it_meets_only_one_matrix(m, shape):
         ("int4-32", (64, 128), 2, ((64, 4), jnp.bfloat16), "arrange_scales"),
         ("nvfp4", (64, 128), 1, ((64, 128), jnp.int4), "NVFP4 needs weights from arrange_codes"),
         ("nvfp4", (64, 128), 2, ((8, 64), jnp.float8_e4m3fn), "a gain"),
+        ("mxfp4", (64, 128), 2, ((64, 4), jnp.uint8), r"MXFP4 needs .* scales \[4, 64\]"),
         ("fp8-64", (256, 128), None, None, r"need scales float32\[2, 1\]"),
         ("bf16", (64, 128), 2, ((1, 1), jnp.float32), "scales=None"),
         ("bf16", (2, 64, 128), 3, ((5,), jnp.int32), "an id per row"),
@@ -179,6 +182,7 @@ def test_bad_operands_are_refused_by_name(weight_format, shape, position, replac
         ("int4-32", 16384, (48, 7168, 2048)),
         ("int4-32", 8, (384, 2048, 7168)),  # Kimi's experts, past 2^32 elements
         ("nvfp4", 1536, (2048, 7168)),
+        pytest.param("mxfp4", 16384, (112, 3072, 3584), marks=pytest.mark.slowest),  # Kimi K3's experts
         ("int4-128", 1, (49280, 1024)),  # Granite's head
         ("int4-128", 384, (64, 2048, 1408)),
         ("int4-32", 64, (2048, 10944)),

@@ -68,6 +68,8 @@ def compressed(scheme, weight, dtype=torch.bfloat16):
     stored = compressor.compress(state | ({} if whole is None else {"weight_global_scale": whole}), scheme)
     if scheme.input_activations and scheme.input_activations.dynamic is not True:
         stored["input_scale" if whole is None else "input_global_scale"] = torch.ones(1)
+    if scheme.format == MXFP4:  # its bfloat16 holds every value
+        return stored, compressor.decompress(stored, scheme)["weight"]
     scales = stored["weight_scale"].float()
     if whole is None:
         return stored, compressor.decompress(stored | {"weight_scale": scales}, scheme)["weight"]
@@ -198,7 +200,7 @@ def modelopt_fp8(module, weight):
     return stored, packed.dequantize(torch.float32, scale=scale)
 
 
-PACKED, FLOATS = "pack-quantized", "float-quantized"
+PACKED, FLOATS, MXFP4 = "pack-quantized", "float-quantized", "mxfp4-pack-quantized"
 CHANNEL_FP8, INT4 = scheme_of("FP8_DYNAMIC", FLOATS), scheme_of("W4A16", PACKED, group_size=32)
 ASYMMETRIC = scheme_of("W4A16_ASYM", PACKED, group_size=32)
 ORDERED = compressed_kind({"Linear": INT4})[1]
@@ -215,6 +217,7 @@ KINDS = {
     "ct-int4-zeros": compressed_kind({"Linear": ASYMMETRIC}),
     "ct-int4-ordered": (ordered_compressed, ORDERED),
     "ct-nvfp4": compressed_kind({"Linear": scheme_of("NVFP4", "nvfp4-pack-quantized")}),
+    "ct-mxfp4": compressed_kind({"Linear": scheme_of("MXFP4A16", MXFP4)}),
     "ct-mixed": compressed_kind(
         {"re:.*down_proj$": ASYMMETRIC, "re:.*self_attn.*": CHANNEL_FP8, "Linear": INT4},
         wide=("v_proj", "experts.1.up_proj"),

@@ -24,10 +24,10 @@ from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.kv import BF16_KV, F32_KV, FP8_KV, INT4_KV, INT8_KV
 from mkd.formats.pages import ATTENTION_OPTIONS
-from mkd.formats.weights import Fp8, Int8, Integer, Nvfp4
+from mkd.formats.weights import E2m1, Fp8, Int8, Integer
 
 # The values of `Format` in tile.h.
-_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5, "nvfp4": 8}
+_WEIGHT_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int4": 3, "int8": 4, "uint4": 5, "nvfp4": 8, "mxfp4": 9}
 _ACTIVATION_CODES = {"f32": 0, "bf16": 1, "fp8": 2, "int8": 4, "int8_bounded": 6}
 _SCALE_CODES = {"float32": 0, "bfloat16": 1, "uint8": 2, "float16": 7}
 _KV_CODES = {F32_KV: 0, BF16_KV: 1, FP8_KV: 2, INT4_KV: 3, INT8_KV: 4}
@@ -44,7 +44,7 @@ def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
         return "bf16"
     if isinstance(format, Int8) and build.load().bytes_need_bounds:
         return "int8_bounded"
-    return "int8" if isinstance(format, Integer | Nvfp4) else "f32"
+    return "int8" if isinstance(format, Integer | E2m1) else "f32"
 
 
 def arrange(matrix: Matrix) -> Matrix:

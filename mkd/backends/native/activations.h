@@ -55,7 +55,7 @@ class Activations {
  private:
   static Held HowToHold(Format format, const Matrix& w) {
     const bool is_int8 = (format == Format::kInt8 || format == Format::kBoundedInt8) && w.columns % kInt8Group == 0;
-    if (is_int8 && w.format == Format::kNvfp4) return Held::kForE2m1;
+    if (is_int8 && IsE2m1(w.format)) return Held::kForE2m1;
     if (is_int8 && w.block_columns % kInt8Group == 0) {
       if (IsFourBit(w.format)) return Held::kForNibbles;
       if (w.format == Format::kInt8 && (format == Format::kBoundedInt8 || !kBytesNeedBounds)) return Held::kForBytes;

@@ -108,13 +108,14 @@ void FloatPanel(const Matrix& w, int64_t panel, int64_t count, const void* const
   }
 }
 
-// Columns [begin, end) of a panel of NVFP4 as floats, times their scales, which is exact.
-inline void WidenNvfp4(const Matrix& w, int64_t panel, int64_t begin, int64_t end, float* to) {
+// Columns [begin, end) of a panel of e2m1 as floats, times their scales, which is exact.
+template <Format F>
+void WidenE2m1(const Matrix& w, int64_t panel, int64_t begin, int64_t end, float* to) {
   for (int64_t k = begin; k < end; k += 8, to += 8 * kPanel) {
     const uint8_t* codes = w.codes + panel * w.panel_bytes() + k / 2 * kPanel;
     Prefetch(codes);
     MKD_UNROLL for (int half = 0; half < 2; ++half) {
-      const Floats scales = w.Scales<Format::kNvfp4>(panel * w.column_blocks + k / E2m1Dot::kColumns, half);
+      const Floats scales = w.Scales<F>(panel * w.column_blocks + k / E2m1Block(F), half);
       MKD_UNROLL for (int column = 0; column < 8; ++column) {
         const Words weights = E2m1Dot::Weights(codes + half * sizeof(Words), column % 2);
         const Ints doubled = Ints(weights >> column / 2 * 8 & 0xFF) - kE2m1Offset;
@@ -124,10 +125,9 @@ inline void WidenNvfp4(const Matrix& w, int64_t panel, int64_t begin, int64_t en
   }
 }
 
-// Its blocks are too short to be worth a tile each, so their scales go into the weights.
-template <>
-inline void FloatPanel<Format::kNvfp4>(const Matrix& w, int64_t panel, int64_t count, const void* const* x,
-                                       float* const* out) {
+// FloatPanel for e2m1, whose blocks are too short to be worth a tile each, so their scales go into the weights.
+template <Format F>
+void E2m1Panel(const Matrix& w, int64_t panel, int64_t count, const void* const* x, float* const* out) {
   constexpr int64_t kColumns = 64;
   alignas(Floats) float widened[kColumns * kPanel];
   const Lines wide = {reinterpret_cast<const uint8_t*>(widened), kPanel * sizeof(float), 0};
@@ -135,13 +135,13 @@ inline void FloatPanel<Format::kNvfp4>(const Matrix& w, int64_t panel, int64_t c
   for (int64_t r = 0; r < count; ++r) std::fill_n(out[r], kPanel, 0.0f);
   for (int64_t begin = 0; begin < w.columns; begin += kColumns) {
     const int64_t length = std::min(kColumns, w.columns - begin);
-    WidenNvfp4(w, panel, begin, begin + length, widened);
+    WidenE2m1<F>(w, panel, begin, begin + length, widened);
     ForTiles(count, [&](int64_t first, auto rows) {
       FloatTile<Format::kF32, decltype(rows)::value>(x + first, begin, length, wide, ones, out + first);
     });
   }
   for (int64_t r = 0; r < count; ++r) {
-    for (float* sums : {out[r], out[r] + kLanes}) Store(sums, w.WithGain(Load<Floats>(sums)));
+    for (float* sums : {out[r], out[r] + kLanes}) Store(sums, w.WithGain<F>(Load<Floats>(sums)));
   }
 }
 
@@ -179,18 +179,19 @@ struct Fetch {
 template <Format F, int R>
 __attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, Fetch fetch, const void* const* x,
                                            float* const* out) {
-  using Dot = std::conditional_t<IsFourBit(F), FourBitDot<F == Format::kNvfp4>, ByteDot>;
-  constexpr int kDots = kInt8Group / Dot::kColumns;  // in a group; if several, each has a block of its own
+  using Dot = std::conditional_t<IsFourBit(F), FourBitDot<IsE2m1(F)>, ByteDot>;
+  constexpr int kDots = kInt8Group / Dot::kColumns;  // in a group
+  constexpr bool kBlockForEachDot = F == Format::kNvfp4;
   constexpr int kEightColumns = 2 * Dot::kLineWords * sizeof(Words);  // bytes
   const uint8_t* codes = w.codes + panel * w.panel_bytes();
   const int64_t first_block = panel * w.column_blocks;
-  const int groups_per_block_log2 = kDots > 1 ? 0 : __builtin_ctzll(w.block_columns / kInt8Group);
+  const int groups_per_block_log2 = kBlockForEachDot ? 0 : __builtin_ctzll(w.block_columns / kInt8Group);
   const auto in = [x](int r, int64_t group) { return static_cast<const Group*>(x[r]) + group; };
   const int64_t zeros_ahead = fetch.panels_ahead * w.column_blocks * kPanel, scale_bytes = w.scale_bytes();
   const uint8_t* fetching = codes + fetch.panels_ahead * w.panel_bytes() + fetch.first_byte;
   Floats totals[R][2] = {};
   for (int64_t group = 0; group < w.columns / kInt8Group; ++group) {
-    const int64_t block = first_block + (kDots > 1 ? group * kDots : group >> groups_per_block_log2);
+    const int64_t block = first_block + (kBlockForEachDot ? group * kDots : group >> groups_per_block_log2);
     Prefetch(w.scales + (block * kPanel + zeros_ahead) * scale_bytes, 0);
     if (F == Format::kUint4) Prefetch(w.zeros + block * kPanel, zeros_ahead);
     MKD_UNROLL for (int dot = 0; dot < kDots; ++dot) {
@@ -207,7 +208,7 @@ __attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, Fetch
         Dot::AddEight(codes, eight, dots);
       }
       MKD_UNROLL for (int half = 0; half < 2; ++half) {
-        const Floats scales = w.Scales<F>(block + dot, half);
+        const Floats scales = w.Scales<F>(kBlockForEachDot ? block + dot : block, half);
         const Floats offsets = F == Format::kUint4 ? ToFloats(-w.Zeros(block, half)) : Floats{};
         MKD_UNROLL for (int r = 0; r < R; ++r) {
           Floats sums = ToFloats(dots[r][half].Total());
@@ -218,9 +219,7 @@ __attribute__((noinline)) void IntegerTile(const Matrix& w, int64_t panel, Fetch
     }
   }
   MKD_UNROLL for (int r = 0; r < R; ++r) {
-    MKD_UNROLL for (int half = 0; half < 2; ++half) {
-      Store(out[r] + half * kLanes, F == Format::kNvfp4 ? w.WithGain(totals[r][half]) : totals[r][half]);
-    }
+    MKD_UNROLL for (int half = 0; half < 2; ++half) Store(out[r] + half * kLanes, w.WithGain<F>(totals[r][half]));
   }
 }
 
@@ -233,7 +232,14 @@ void MultiplyPanel(const Matrix& w, int64_t panel, int64_t ahead, const Activati
   float* out[kRowsPerPass];
   for (int64_t i = 0; i < count; ++i) in[i] = x.row(input(i)), out[i] = output(i);
   if (x.held() == Activations::Held::kFloats) {
-    const auto multiply = [&](auto format) { FloatPanel<decltype(format)::value>(w, panel, count, in, out); };
+    const auto multiply = [&](auto format) {
+      constexpr Format F = decltype(format)::value;
+      if constexpr (IsE2m1(F)) {
+        E2m1Panel<F>(w, panel, count, in, out);
+      } else {
+        FloatPanel<F>(w, panel, count, in, out);
+      }
+    };
     return IsInteger(w.format) ? WithIntegerFormat(w.format, multiply) : WithFormat(w.format, multiply);
   }
   Fetch fetch = {ahead, 0, count <= kTileRows ? kCacheLine : CeilDiv(kCacheLine, CeilDiv(count, kTileRows))};

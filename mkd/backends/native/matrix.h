@@ -2,7 +2,7 @@
 //
 // A panel is kPanel rows of the matrix, transposed: [K][kPanel] values. The integer formats have words of four
 // bytes or eight nibbles in place of values, and scales and zero points [K / group][kPanel]. INT8 is held plus 128.
-// NVFP4 is laid out as they are. Its gains, and FP8's scales, keep their plain layout.
+// NVFP4 and MXFP4 are laid out as they are. NVFP4's gains, and FP8's scales, keep their plain layout.
 #pragma once
 
 #include "tile.h"
@@ -45,13 +45,19 @@ struct Matrix {
       return both[half];
     }
     const int64_t at = block * kPanel + half * kLanes;
+    if constexpr (F == Format::kMxfp4) {
+      const Floats powers = Floats(Words(LoadSignedBytes(scales + at)) << 24 >> 1);
+      return MulAdd(powers, Floats{}, powers);  // the code for NaN came out infinite
+    }
     if (__builtin_expect(scale_format == Format::kBf16, 1)) return LoadBf16(scales + 2 * at);
     return scale_format == Format::kF16 ? LoadF16(scales + 2 * at) : Load<Floats>(scales + 4 * at);
   }
   MKD_INLINE Ints Zeros(int64_t block, int half) const { return LoadSignedBytes(zeros + block * kPanel + half * kLanes); }
 
-  // NVFP4's sums are of doubled codes and of scales as LoadFp8 gives them.
+  // Sums of e2m1 are of doubled codes, and NVFP4's are of scales as LoadFp8 gives them.
+  template <Format F>
   MKD_INLINE Floats WithGain(Floats sums) const {
+    if constexpr (F != Format::kNvfp4) return IsE2m1(F) ? sums * 0.5f : sums;
     sums *= kFp8Gain / 2;
     return gain_divides ? sums / *gain : sums * *gain;
   }

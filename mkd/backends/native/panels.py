@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.formats import Matrix, WeightFormat
-from mkd.formats.weights import Int8, Integer, Nvfp4
+from mkd.formats.weights import E2m1, Int8, Integer
 
 _LAYOUT = "panels of "
 BY_ROW = ("scales", "zeros")  # the arrays that follow rows. A gain or a divisor is the whole matrix's.
@@ -34,7 +34,7 @@ def labelled_as_panels(matrix: Matrix, panel: int) -> Matrix:
 
 def is_in_words(format: WeightFormat) -> bool:
     """Whether its codes move four bytes at a time, and its scales and zero points lie in panels too."""
-    return isinstance(format, Integer | Nvfp4)
+    return isinstance(format, Integer | E2m1)
 
 
 def _from_panels(matrix: Matrix) -> Matrix:

@@ -9,12 +9,14 @@
 namespace mkd {
 
 // The Python module has these values too.
-enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4, kBoundedInt8, kF16, kNvfp4 };
+enum class Format : int32_t { kF32, kBf16, kFp8, kInt4, kInt8, kUint4, kBoundedInt8, kF16, kNvfp4, kMxfp4 };
 
+constexpr bool IsE2m1(Format format) { return format == Format::kNvfp4 || format == Format::kMxfp4; }
+constexpr int64_t E2m1Block(Format format) { return format == Format::kNvfp4 ? 16 : 32; }  // in columns
 constexpr bool IsFourBit(Format format) {
-  return format == Format::kInt4 || format == Format::kUint4 || format == Format::kNvfp4;
+  return format == Format::kInt4 || format == Format::kUint4 || IsE2m1(format);
 }
-// NVFP4 counts, since twice an e2m1 value is a whole number.
+// NVFP4 and MXFP4 count, since twice an e2m1 value is a whole number.
 constexpr bool IsInteger(Format format) { return IsFourBit(format) || format == Format::kInt8; }
 constexpr int64_t BytesPerValue(Format format) {
   return format == Format::kF32 ? 4 : format == Format::kBf16 ? 2 : 1;
@@ -107,6 +109,7 @@ MKD_INLINE void WithIntegerFormat(Format format, Body&& body) {
   if (format == Format::kInt8) return body(std::integral_constant<Format, Format::kInt8>{});
   if (format == Format::kInt4) return body(std::integral_constant<Format, Format::kInt4>{});
   if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>{});
+  if (format == Format::kMxfp4) return body(std::integral_constant<Format, Format::kMxfp4>{});
   body(std::integral_constant<Format, Format::kUint4>{});
 }
 

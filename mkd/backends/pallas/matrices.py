@@ -16,7 +16,19 @@ from mkd.base.arithmetic import ceil_div
 from mkd.formats import Matrix, WeightFormat
 from mkd.formats.codes import pack_nibbles, unpack_nibbles
 from mkd.formats.gradients import refusing_gradients
-from mkd.formats.weights import BF16, F32, FP8_BLOCK, INT4_GROUPS, Float, FourBit, Fp8, Integer, Nvfp4
+from mkd.formats.weights import (
+    BF16,
+    F32,
+    FP8_BLOCK,
+    INT4_GROUPS,
+    E2m1,
+    Float,
+    FourBit,
+    Fp8,
+    Integer,
+    Mxfp4,
+    Nvfp4,
+)
 from pallas_kernels import cards, matmul_few_rows
 from pallas_kernels.experts_decode import MOST_TOKENS, decode_experts
 from pallas_kernels.matmul_fp8_tiling import choose_fp8_tiling
@@ -39,7 +51,7 @@ def fastest_activations(format: WeightFormat, phase: str, platform: str) -> str:
 
 def _scales_each_row(format: WeightFormat) -> bool:
     """Such scales stream in beside the codes, in the weight-only kernels alone."""
-    return isinstance(format, Integer | Nvfp4) or (isinstance(format, Fp8) and format.rows == 1)
+    return isinstance(format, Integer | E2m1) or (isinstance(format, Fp8) and format.rows == 1)
 
 
 def arrange(matrix: Matrix) -> Matrix:
@@ -60,6 +72,8 @@ def arrange(matrix: Matrix) -> Matrix:
     elif isinstance(format, Nvfp4):
         scales = lax.bitcast_convert_type(matrix.arrays["scales"], jnp.float8_e4m3fn)
         matrix = matrix.replace(codes=_permuted(matrix.codes, interleave), scales=scales)
+    elif isinstance(format, Mxfp4):
+        matrix = matrix.replace(codes=_permuted(matrix.codes, interleave))
     else:
         raise Declined(f"it has no {format} kernels")
     return _with_scales_turned(matrix).replace(layout=_LAYOUT, undo_layout=_undo_arrange)
@@ -86,8 +100,9 @@ def _undo_arrange(matrix: Matrix) -> Matrix:
         scales = refusing_gradients(
             matrix.arrays["scales"], "FP8 scales have no gradient; see mkd.formats.quantize"
         )
-        bits = lax.bitcast_convert_type(scales, jnp.uint8)
-        return matrix.replace(codes=_permuted(matrix.codes, deinterleave), scales=bits)
+        matrix = matrix.replace(scales=lax.bitcast_convert_type(scales, jnp.uint8))
+    if isinstance(matrix.weight_format, E2m1):
+        return matrix.replace(codes=_permuted(matrix.codes, deinterleave))
     is_four_bit = isinstance(matrix.weight_format, FourBit)
     codes = _permuted(matrix.codes, deinterleave) ^ _SIGNS if is_four_bit else matrix.codes
     zeros = jax.tree.map(lambda zeros: (zeros + 8).astype(jnp.uint8).swapaxes(-1, -2), matrix.extras)
