@@ -18,6 +18,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from mkd import backends
+from mkd.activation import SILU, Activation
 from mkd.backends import xla
 from mkd.backends.backend import Fused, Traits
 from mkd.base import jax_settings, validate
@@ -193,7 +194,12 @@ _matmul = jax.checkpoint(xla.matmul)
 
 
 def _mix_experts(
-    x: Array, gate_and_up: Sequence[Matrix], down: Matrix, chosen: Array, gate_weights: Array
+    x: Array,
+    gate_and_up: Sequence[Matrix],
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+    activation: Activation,
 ) -> Array:
     """Every expert takes every token, so that shapes are fixed. Tokens that chose others are zeros."""
 
@@ -203,7 +209,7 @@ def _mix_experts(
         inputs = jnp.where((chosen == index).any(1, keepdims=True), x, 0)
         gate, up = jnp.split(jnp.concatenate([xla.matmul(inputs, one) for one in firsts], axis=1), 2, axis=1)
         gate_weight = jnp.where(chosen == index, gate_weights, 0).sum(1, keepdims=True)
-        return output + gate_weight * xla.matmul(jax.nn.silu(gate) * up, last), None
+        return output + gate_weight * xla.matmul(activation(gate, up), last), None
 
     return lax.scan(add_expert, jnp.zeros_like(x), (jnp.arange(down.shape[0]), gate_and_up, down))[0]
 
@@ -240,10 +246,12 @@ def _select(q: Array, head_weights: Array, keys: Pages, *others: Any) -> tuple[A
 _BACKEND = xla.BACKEND.replace(
     name="differentiable",
     matmul=_matmul,
-    experts=lambda x, gate, up, *others: _mix_experts(x, (gate, up), *others),
+    experts=lambda x, gate, up, *others, activation=SILU: _mix_experts(x, (gate, up), *others, activation),
     fused=Fused(
         matmul_in_parts=lambda x, matrix: _matmul(x, matrix)[None],
-        experts=lambda x, both, down, chosen, weights, count: _mix_experts(x, (both,), down, chosen, weights),
+        experts=lambda x, both, down, chosen, weights, count, activation=SILU: _mix_experts(
+            x, (both,), down, chosen, weights, activation
+        ),
     ),
     attend=_attend,
     attention_options=frozenset({"windows", "spans", "logsumexp"}),

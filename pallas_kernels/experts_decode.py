@@ -5,7 +5,7 @@ that did not choose it gets a gate weight of 0. One kernel lists the experts in 
 and the gate weights. The last sums over the experts and their width together, as one long matmul.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,13 +30,18 @@ from pallas_kernels.weight_tiles import Rows, Step, TileLoop, WeightOnlyTiling, 
 MOST_TOKENS = 64
 
 Weights = tuple[jax.Array, Scales]
+Activation = Callable[[jax.Array, jax.Array], jax.Array]
 
 _TILE_N = 64
 _FEWEST_STEPS = 2  # for which a split of K is worth the launch that adds it up
 _MOST_SPLITS = 16
 
 
-@entry_point("block_rows", "all_experts", "splits")
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.sigmoid(gate) * gate * up
+
+
+@entry_point("activation", "block_rows", "all_experts", "splits")
 def decode_experts(
     x: jax.Array,
     gate_up: Sequence[Weights],
@@ -44,6 +49,7 @@ def decode_experts(
     chosen: jax.Array,
     gate_weights: jax.Array,
     *,
+    activation: Activation = swiglu,
     block_rows: tuple[int, int] = (128, 128),
     all_experts: int | None = None,
     splits: int | None = None,
@@ -58,6 +64,7 @@ def decode_experts(
         down: Weights `[E, H, W]` and their scales.
         chosen: `[M, top_k]` int32. An id outside [0, E), such as -1, adds nothing.
         gate_weights: `[M, top_k]` float32.
+        activation: An elementwise function of gate and up, which is traced inside a kernel.
         block_rows: The height of an FP8 scale block, in `gate_up` and in `down`.
         all_experts: How many the tokens chose from, if this device has only some.
         splits: How many blocks share each sum. By default, enough to fill the GPU.
@@ -70,7 +77,7 @@ def decode_experts(
     rounded, in_use = _prepare(x, chosen, gate_weights, held)
     # Up to half of a step's rows are padding, which chooses no expert.
     busy = min(pl.cdiv(pl.cdiv(len(x), 2) * chosen.shape[1] * held, all_experts or held), held)
-    hidden = _gate_and_up(rounded, first, second.gain, in_use, busy, splits)
+    hidden = _gate_and_up(rounded, first, second.gain, activation, in_use, busy, splits)
     return add_splits(_down(hidden, second, in_use, busy, splits)[:, : len(x)])
 
 
@@ -186,20 +193,24 @@ def choose_expert_tiling(
     return WeightOnlyTiling(rows, _TILE_N, tile_k, stages, splits=1)
 
 
-def _activate(gate: jax.Array, up: jax.Array, mix: jax.Array) -> jax.Array:
+def _activate(activation: Activation, gate: jax.Array, up: jax.Array, mix: jax.Array) -> jax.Array:
     # A select, since an expert may overflow on a token that did not choose it.
-    return jnp.where(mix == 0, 0.0, gate / (1 + jnp.exp(-gate)) * up * mix).astype(jnp.bfloat16)
+    return jnp.where(mix == 0, 0.0, activation(gate, up) * mix).astype(jnp.bfloat16)
 
 
 def _gate_and_up(
     x: jax.Array,
     stacks: list[Stack],
     down_gain: jax.Array | None,
+    activation: Activation,
     in_use: _InUse,
     busy: int,
     splits: int | None,
 ) -> jax.Array:
-    """Return bfloat16 `[places, rows, W]`, with anything in the unused places. About `busy` are used."""
+    """Return bfloat16 `[places, rows, W]`, with anything in the unused places. About `busy` are used.
+
+    Down sums over all the experts at once, so its gain is applied here, with the gate weights.
+    """
     places, rows = in_use.mix.shape
     width = stacks[0].shape[1] * len(stacks) // 2
     tiling = choose_expert_tiling(rows, max(stacks, key=lambda stack: stack.bits).codes, 2)
@@ -223,16 +234,15 @@ def _gate_and_up(
             operands = Rows(stacks[0], n_tile), Rows(stacks[-1], first_of_up + n_tile)
             loop = TileLoop(x, operands, tiling, lambda step: Step(0, expert, split * steps + step))
             gate, up = loop.products(steps)
-            # Down sums over all the experts at once, so its gain is applied here.
-            gate = _with_gains(gate, expert, stacks[0].gain)
-            up = _with_gains(up, expert, stacks[-1].gain, down_gain)
+            gate = _with_gain(gate, expert, stacks[0].gain)
+            up = _with_gain(up, expert, stacks[-1].gain)
             if splits > 1:
                 store_transposed(result.at[split, 0, place, :, columns], gate)
                 store_transposed(result.at[split, 1, place, :, columns], up)
             else:
                 by_token = plgpu.load(in_use.mix.at[place], layout=tiles.WGMMA.reduce(0), optimized=False)
-                spread = tiles.spread(by_token, gate, 1)
-                store_transposed(result.at[place, :, columns], _activate(gate, up, spread))
+                spread = tiles.spread(_with_gain(by_token, expert, down_gain), gate, 1)
+                store_transposed(result.at[place, :, columns], _activate(activation, gate, up, spread))
 
     hidden = jax.ShapeDtypeStruct((places, rows, width), jnp.bfloat16)
     result = kernel(
@@ -244,14 +254,12 @@ def _gate_and_up(
     if splits == 1:
         return result
     gate, up = add_splits(result)
-    return _activate(gate, up, in_use.mix[..., None])
+    mix = _with_gain(in_use.mix[..., None], in_use.experts[:, None, None], down_gain)
+    return _activate(activation, gate, up, mix)
 
 
-def _with_gains(product: jax.Array, expert: jax.Array, *gains: Ref | None) -> jax.Array:
-    for gain in gains:
-        if gain is not None:
-            product *= gain[expert]
-    return product
+def _with_gain(values: jax.Array, expert: jax.Array, gain: Ref | jax.Array | None) -> jax.Array:
+    return values if gain is None else values * gain[expert]
 
 
 def _down(hidden: jax.Array, stack: Stack, in_use: _InUse, busy: int, splits: int | None) -> jax.Array:

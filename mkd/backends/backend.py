@@ -1,6 +1,7 @@
 """A backend is a value with one function for each operation. `mkd.backends.xla` has their signatures."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from mkd.activation import SILU, Activation
 from mkd.backends import composed
 from mkd.base import validate
 from mkd.errors import OptionError
@@ -20,6 +22,15 @@ class Declined(OptionError):
 
     Operations are traced before a model loads. What a backend declines goes to the one it was made from.
     """
+
+
+def with_activation(experts: Callable[..., Array], activation: Activation) -> Callable[..., Array]:
+    """An `experts` with no parameter of that name has SiLU built in, and declines any other."""
+    if "activation" in inspect.signature(experts).parameters:
+        return partial(experts, activation=activation)
+    if activation != SILU:
+        raise Declined("its experts function has no `activation` parameter")
+    return experts
 
 
 def keep_plain(matrix: Matrix) -> Matrix:

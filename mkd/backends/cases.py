@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.activation import SILU, Activation
 from mkd.backends.attention import attend
-from mkd.backends.backend import Backend, Declined
+from mkd.backends.backend import Backend, Declined, with_activation
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.joining import can_join, join
 from mkd.base.arithmetic import ceil_div
@@ -46,9 +47,11 @@ class MatrixCase:
     shape: tuple[int, ...]  # [N, K], [heads, N, K], or an expert stack's gate, [E, N, K]
     is_experts: bool
     tokens: int = 5
+    expert_activation: Activation = SILU
 
     def __str__(self) -> str:
-        return f"{self.format} x {self.activations} {'experts' if self.is_experts else 'matmul'}"
+        operation = f"{self.format} x {self.activations} {'experts' if self.is_experts else 'matmul'}"
+        return operation if self.expert_activation == SILU else f"{operation} ({self.expert_activation})"
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -83,8 +86,11 @@ class MatrixCase:
         gate, up, down = matrix(*self.shape), matrix(*self.shape), matrix(*stack, columns, rows)
         x, gate_weights = draw(self.tokens, columns), draw(self.tokens, 2)
         if backend.fused and can_join((gate, up), (rows, rows), backend):
-            return backend.fused.experts(x, join((gate, up), backend), down, chosen, gate_weights, stack[0])
-        return backend.experts(x, gate, up, down, chosen, gate_weights)
+            experts = with_activation(backend.fused.experts, self.expert_activation)
+            return experts(x, join((gate, up), backend), down, chosen, gate_weights, stack[0])
+        return with_activation(backend.experts, self.expert_activation)(
+            x, gate, up, down, chosen, gate_weights
+        )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mkd.activation import SILU, Activation
 from mkd.backends import composed
 from mkd.backends.attention import attend_gathered, without_first_pages
 from mkd.backends.backend import Backend
@@ -105,13 +106,26 @@ def _matmul_by_summing(x: Array, matrix: Matrix) -> Array:
     return by_summing(round_activations(x, matrix.activations), matrix.dequantize())
 
 
-def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array) -> Array:
-    """The sum over j of `gate_weights[m, j]` times expert `chosen[m, j]` of `x[m]`; -1 adds nothing."""
+def experts(
+    x: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+    activation: Activation = SILU,
+) -> Array:
+    """The sum over j of `gate_weights[m, j]` times expert `chosen[m, j]` of `x[m]`; -1 adds nothing.
+
+    An expert is `down(activation(gate(x), up(x)))`.
+    """
     count, width, hidden = gate.shape
     are_few = chosen.size <= min(_PAIRS_FOR_EACH_EXPERT * count, _PAIRS_WEIGHTS // (width * hidden))
     if are_few and processor_of(gate.codes).is_gpu and all(map(fuses, (gate, up, down))):
-        return composed.experts_by_pairs(_matmul_by_summing, x, gate, up, down, chosen, gate_weights)
-    return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, gate_weights)
+        return composed.experts_by_pairs(
+            _matmul_by_summing, x, gate, up, down, chosen, gate_weights, activation
+        )
+    return composed.experts_by_tiles(matmul, x, gate, up, down, chosen, gate_weights, activation)
 
 
 def attend(q: Array, keys: Pages, values: Pages | int, rows: Rows, scale: float) -> Any:

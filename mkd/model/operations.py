@@ -7,6 +7,7 @@ kernel to add up. That is dealt with here, so the rest of the model sees only na
 from jax import Array
 
 from mkd import backends
+from mkd.backends.backend import with_activation
 from mkd.backends.composed import experts_by_tiles
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base import naming
@@ -80,11 +81,12 @@ def experts(x: Array, layer: Layer, shape: Experts, chosen: Array, gate_weights:
     if not gate.backend == up.backend == backend:
         raise OptionError("a layer's expert_gate, expert_up and expert_down must have one backend")
     if backend.fused and isinstance(layer.holder("expert_gate"), Joined):
-        return backend.fused.experts(x, gate, down, chosen, gate_weights, shape.count)
+        joined_experts = with_activation(backend.fused.experts, shape.activation)
+        return joined_experts(x, gate, down, chosen, gate_weights, shape.count)
     stacks = layer["expert_gate"], layer["expert_up"], down
     if any(map(backends.needs_prepared_input, stacks)):
-        return experts_by_tiles(backends.matmul, x, *stacks, chosen, gate_weights)
-    return backend.experts(x, *stacks, chosen, gate_weights)
+        return experts_by_tiles(backends.matmul, x, *stacks, chosen, gate_weights, shape.activation)
+    return with_activation(backend.experts, shape.activation)(x, *stacks, chosen, gate_weights)
 
 
 def _matmul_in_parts(x: Array, matrix: Matrix) -> Array:

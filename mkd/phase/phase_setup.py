@@ -128,7 +128,10 @@ class Setup:
             activations = backend.traits.wide_format
         elif activations == "auto":
             activations = backend.fastest_activations(use.format, self.phase, self.platform)
-        return MatrixCase(use.format, activations, use.shape, use.is_experts)
+        case = MatrixCase(use.format, activations, use.shape, use.is_experts)
+        if use.is_experts and self.config.experts:
+            return dataclasses.replace(case, expert_activation=self.config.experts.activation)
+        return case
 
     def attention_case(self, page_size: int, layer: int = 0, is_wide: bool = False) -> AttentionCase:
         """Over the layer's pages, or over their wide copies."""

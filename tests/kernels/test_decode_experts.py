@@ -1,10 +1,13 @@
 from tests.kernels.harness import everywhere  # isort: skip
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from mkd.activation import SILU
 from pallas_kernels import Unsupported
 from pallas_kernels.experts_decode import decode_experts
 from tests.kernels.compiling import compile_for, on_every_card
@@ -16,6 +19,7 @@ from tests.kernels.matmul_cases import (
     random_weights,
     slow,
 )
+from tests.test_activations import BOUNDED, in_float64
 
 # The reference rounds x and the weights as the kernels do. That leaves one rounding, of the hidden values.
 TOLERANCE = 2.0**-8
@@ -43,7 +47,7 @@ def rounded(values):
     ],
 )
 def test_matches_float64_with_nan_in_an_unused_expert(
-    run, weight_format, hidden, width, chosen, splits, count=4
+    run, weight_format, hidden, width, chosen, splits, count=4, activation=SILU
 ):
     rng, chosen = np.random.default_rng(0), np.array(chosen, np.int32)
     stacks, exact = [], []
@@ -54,14 +58,15 @@ def test_matches_float64_with_nan_in_an_unused_expert(
         stacks.append((weights, scales))
         exact.append(rounded(values))
     exact = np.concatenate(exact[:-1], axis=1), exact[-1]
-    x = rng.normal(0, 1 / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
+    size = 1 if activation == SILU else 12  # of gate and up, which must pass the bounds
+    x = rng.normal(0, size / exact[0].std() / hidden**0.5, (len(chosen), hidden)).astype(np.float32)
     gate_weights = rng.uniform(0.1, 1, chosen.shape).astype(np.float32)
 
     expected, magnitude = np.zeros((2, *x.shape))
     for (token, choice), expert in np.ndenumerate(chosen):
         if 0 <= expert < count:
             gate, up = np.split(exact[0][expert] @ rounded(x[token]), 2)
-            terms = exact[1][expert] * (gate / (1 + np.exp(-gate)) * up * gate_weights[token, choice])
+            terms = exact[1][expert] * (in_float64(activation, gate, up) * gate_weights[token, choice])
             expected[token] += terms.sum(1)
             magnitude[token] += np.abs(terms).sum(1)
     block_rows = (options_for(weight_format).get("block_rows", 128),) * 2
@@ -73,11 +78,29 @@ def test_matches_float64_with_nan_in_an_unused_expert(
             stacks[-1],
             chosen,
             gate_weights,
+            activation=activation,
             block_rows=block_rows,
             splits=splits,
         )
     )
     assert actual.dtype == np.float32 and (np.abs(actual - expected) <= TOLERANCE * magnitude).all()
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("weight_format", "hidden", "splits", "activation"),
+    [
+        slow("mxfp4", 128, 1, BOUNDED["capped"]),
+        # Down's gain must not pass through a bound, whether the kernel applies the activation or XLA does.
+        pytest.param("nvfp4", 128, 1, BOUNDED["clamped"], marks=pytest.mark.slowest),
+        pytest.param("nvfp4", 512, 2, BOUNDED["capped"], marks=pytest.mark.slowest),
+    ],
+    ids=str,
+)
+def test_bounded_activations_match_float64(run, weight_format, hidden, splits, activation):
+    test_matches_float64_with_nan_in_an_unused_expert(
+        run, weight_format, hidden, 64, [[3, 0], [2, 3]], splits, activation=activation
+    )
 
 
 @pytest.mark.slow
@@ -121,11 +144,20 @@ def test_too_many_tokens_are_refused():
     ],
     ids=str,
 )
-def test_compiles_without_spills_or_a_copy_of_the_weights(card, case):
+def test_compiles_without_spills_or_a_copy_of_the_weights(card, case, activation=SILU):
     arguments = operands(*case)
-    compiled = compile_for(card, decode_experts, *arguments)
+    compiled = compile_for(card, functools.partial(decode_experts, activation=activation), *arguments)
     assert len(compiled.kernels) == 3 and not any(
         report.spill_bytes or report.wgmma_serialized for report in compiled.kernels
     )
     for weights, _ in *arguments[1], arguments[2]:
         assert_weights_are_not_copied(compiled, weights)
+
+
+@pytest.mark.slowest
+@pytest.mark.hopper
+@on_every_card
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_kimi_k3s_experts_compile_likewise(card, tokens):
+    case = "mxfp4", tokens, 112, 3072, 3584
+    test_compiles_without_spills_or_a_copy_of_the_weights(card, case, BOUNDED["capped"])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mkd.activation import SILU, Activation
 from mkd.backends import composed
 from mkd.backends.attention import attend_gathered
 from mkd.backends.backend import Backend, Declined, Traits
@@ -163,7 +164,15 @@ def matmul(x: Array, matrix: Matrix) -> Array:
     return product[..., :rows].reshape(*x.shape[:-1], rows)
 
 
-def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array) -> Array:
+def experts(
+    x: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+    activation: Activation = SILU,
+) -> Array:
     count, hidden, width = down.shape
     matrices_fit = gate.shape == up.shape == (count, width, hidden)
     rows_fit = x.shape == (len(chosen), hidden) and chosen.shape == gate_weights.shape
@@ -171,7 +180,8 @@ def experts(x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gat
     gate, up, down = _in_panels(gate), _in_panels(up), _in_panels(down)
     operands = (x, chosen, gate_weights, *_operands(gate, up, down))
     specs = {"gate_spec": _spec(gate), "up_spec": _spec(up), "down_spec": _spec(down)}
-    mixed = _call("experts", (len(x), down.shape[1]), *operands, **specs)
+    bounds = np.array([activation.clamp or 0, activation.gate_cap or 0, activation.up_cap or 0], np.float32)
+    mixed = _call("experts", (len(x), down.shape[1]), *operands, **specs, bounds=bounds)
     return mixed[:, :hidden]
 
 

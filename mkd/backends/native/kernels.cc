@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "delta_rule.h"
+#include "gating.h"
 #include "matmul.h"
 #include "parallel.h"
 
@@ -100,7 +101,8 @@ struct Routing {
 };
 
 ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 gate_weights, U32 lines, ffi::RemainingArgs buffers,
-                   Output out, Spec gate_spec, Spec up_spec, Spec down_spec) {
+                   Output out, Spec gate_spec, Spec up_spec, Spec down_spec, ffi::Span<const float> bounds) {
+  const Gating gating = {bounds[0], bounds[1], bounds[2]};
   const Matrix gate = MatrixOf(buffers, lines, 0, gate_spec), up = MatrixOf(buffers, lines, 1, up_spec);
   const Matrix down = MatrixOf(buffers, lines, 2, down_spec);
   const int64_t tokens = chosen.dimensions()[0], top_k = chosen.dimensions()[1], width = down.columns;
@@ -128,9 +130,8 @@ ffi::Error Experts(ffi::ThreadPool threads, F32 x, S32 chosen, F32 gate_weights,
     MultiplyPanel(up[run.expert], panel, ahead, up_inputs, run.count, token_of, [&](int64_t i) { return ups[i]; });
     for (int64_t i = 0; i < run.count; ++i) {
       for (int lane = 0; lane < kPanel; lane += kLanes) {
-        const Floats g = Load<Floats>(gates[i] + lane);
         Store(&hidden[(run.first + i) * gate.rows + panel * kPanel + lane],
-              g / (1.0f + Exp(-g)) * Load<Floats>(ups[i] + lane));
+              gating(Load<Floats>(gates[i] + lane), Load<Floats>(ups[i] + lane)));
       }
     }
   });
@@ -356,7 +357,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_matmul, MatMul,
                               Threaded().Arg<F32>().Arg<U32>().RemainingArgs().Ret<F32>().Attr<Spec>("spec"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_experts, Experts,
                               Threaded().Arg<F32>().Arg<S32>().Arg<F32>().Arg<U32>().RemainingArgs()
-                                  .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("up_spec").Attr<Spec>("down_spec"));
+                                  .Ret<F32>().Attr<Spec>("gate_spec").Attr<Spec>("up_spec").Attr<Spec>("down_spec")
+                                  .Attr<ffi::Span<const float>>("bounds"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mkd_attend, Attend,
                               Threaded().Arg<F32>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
                                   .Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()

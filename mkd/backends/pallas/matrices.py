@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import pallas_kernels as kernels
+from mkd.activation import SILU, Activation
 from mkd.backends import xla
 from mkd.backends.backend import Declined
 from mkd.backends.pallas.declining import launch
@@ -131,9 +132,17 @@ def matmul_in_parts(x: Array, matrix: Matrix, *, interpret: bool) -> Array:
 
 
 def experts(
-    x: Array, gate: Matrix, up: Matrix, down: Matrix, chosen: Array, gate_weights: Array, *, interpret: bool
+    x: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    chosen: Array,
+    gate_weights: Array,
+    activation: Activation = SILU,
+    *,
+    interpret: bool,
 ) -> Array:
-    return _experts(x, (gate, up), down, chosen, gate_weights, down.shape[0], interpret)
+    return _experts(x, (gate, up), down, chosen, gate_weights, down.shape[0], activation, interpret)
 
 
 def joined_experts(
@@ -143,10 +152,11 @@ def joined_experts(
     chosen: Array,
     gate_weights: Array,
     count: int,
+    activation: Activation = SILU,
     *,
     interpret: bool,
 ) -> Array:
-    return _experts(x, (gate_up,), down, chosen, gate_weights, count, interpret)
+    return _experts(x, (gate_up,), down, chosen, gate_weights, count, activation, interpret)
 
 
 def _experts(
@@ -156,16 +166,19 @@ def _experts(
     chosen: Array,
     gate_weights: Array,
     count: int,
+    activation: Activation,
     interpret: bool,
 ) -> Array:
     *first, second = matrices = [arrange(matrix) for matrix in (*gate_and_up, down)]
     block_rows = _block_rows(first[0]), _block_rows(second)
     if len(x) > MOST_TOKENS or any(map(_on_fp8_cores, matrices)) or _block_rows(first[-1]) != block_rows[0]:
         local_rows = ceil_div(chosen.size * down.shape[0], count)
-        return _sorted_experts(x, first, second, chosen, gate_weights, local_rows, interpret)
+        return _sorted_experts(x, first, second, chosen, gate_weights, local_rows, activation, interpret)
     *gate_up, down_stack = ((matrix.codes, scales_of(matrix)) for matrix in matrices)
     options = {"block_rows": block_rows, "all_experts": count, "interpret": interpret}
-    return launch(decode_experts, x, gate_up, down_stack, chosen, gate_weights, **options)
+    return launch(
+        decode_experts, x, gate_up, down_stack, chosen, gate_weights, activation=activation, **options
+    )
 
 
 def _sorted_experts(
@@ -175,6 +188,7 @@ def _sorted_experts(
     chosen: Array,
     gate_weights: Array,
     local_rows: int,
+    activation: Activation,
     interpret: bool,
 ) -> Array:
     """Tiles are chosen for `local_rows`, the pairs of token and expert that this device can expect."""
@@ -190,7 +204,7 @@ def _sorted_experts(
     rows = jnp.repeat(x, chosen.shape[1], axis=0)
     products = [multiply(rows, stack) for stack in gate_and_up]
     gate, up = products if len(products) == 2 else jnp.split(products[0], 2, axis=1)
-    outputs = multiply(jax.nn.silu(gate) * up, down)
+    outputs = multiply(activation(gate, up), down)
     return (outputs.reshape(*chosen.shape, -1) * gate_weights[..., None]).sum(1)
 
 
