@@ -13,6 +13,8 @@ from pallas_kernels.attention_latent import (
     selected_attention,
 )
 from pallas_kernels.attention_prefill import prefill_attention
+from pallas_kernels.delta_decode import delta_rule
+from pallas_kernels.delta_prefill import chunked_delta_rule
 from pallas_kernels.integer_pages import IntegerPages
 from pallas_kernels.launch import Unsupported
 from pallas_kernels.matmul_fp8 import fp8_matmul, grouped_fp8_matmul
@@ -24,6 +26,8 @@ __all__ = [
     "Unsupported",
     "arrange_codes",
     "arrange_scales",
+    "chunked_delta_rule",
+    "delta_rule",
     "fp8_matmul",
     "grouped_fp8_matmul",
     "grouped_matmul",

@@ -30,7 +30,6 @@ from pallas_kernels.tiles import WGMMA
 TILE_QUERIES = 64
 
 _MMA_COLUMNS = 64
-_LANE_BITS = 0b110  # those of a column's index that depend on the lane, in wgmma's layout
 
 # Each warpgroup starts with 168 registers a thread. The producer gives some up, and the consumers may claim
 # that many between them, in eights. A claim for more would wait forever.
@@ -129,7 +128,9 @@ def _has_reached(logits: jax.Array, first: jax.Array, group: int) -> jax.Array:
     # The barrier keeps a mask in its branch, which most pages skip.
     lead = query - lax.optimization_barrier(first)
     # This is `slot * group <= lead`, with constants on the left, so that no slot needs a register.
-    return (slot & ~_LANE_BITS) * group <= lax.optimization_barrier(lead - (slot & _LANE_BITS) * group)
+    return (slot & ~tiles.LANE_BITS) * group <= lax.optimization_barrier(
+        lead - (slot & tiles.LANE_BITS) * group
+    )
 
 
 class BlockKernel(NamedTuple):

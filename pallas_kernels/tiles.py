@@ -1,5 +1,6 @@
 """What kernels do with tiles in wgmma's layout: loads, masks, products and the online softmax."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ NO_LOGIT = -1e30
 _WEIGHT_EXPONENT = 14.0
 
 _LANES_IN_A_COLUMN = 32  # of a tile of 64 rows
+LANE_BITS = 0b110  # those of a column's index that depend on the lane
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -51,9 +53,9 @@ def indices(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
-def spread(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
+def spread(vector: jax.Array, like: jax.Array, axis: int, layout: Any = WGMMA) -> jax.Array:
     """Broadcast `vector` so that it runs along `axis` of the tile `like`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), WGMMA)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), layout)
 
 
 def lane_sums(tile: jax.Array) -> jax.Array:
@@ -170,22 +172,35 @@ def product(left: Ref, right: Ref, *, onto: jax.Array | None = None) -> jax.Arra
 
     Tensor cores truncate as they accumulate. A caller with registers to spare adds the product itself.
     """
+    return sum_of_products([(left, right)], onto=onto)
+
+
+def sum_of_products(pairs: Sequence[tuple[Ref, Ref]], *, onto: jax.Array | None = None) -> jax.Array:
+    """As `product`, for several pairs of one shape. Hopper waits only for the last."""
     card = cards.current()
+    shape = pairs[0][0].shape[0], pairs[0][1].shape[1]
     if not card.is_hopper:
-        return _mma(left, right, filled((left.shape[0], right.shape[1]), 0) if onto is None else onto)
+        total = filled(shape, 0) if onto is None else onto
+        for left, right in pairs:
+            total = _mma(left, right, total)
+        return total
     if card.is_interpreted and jax.__version_info__ < (0, 12):
         # That interpreter has no wgmma with a register operand or a starting value.
-        result = jnp.dot(left[...].astype(jnp.float32), right[...].astype(jnp.float32))
+        widened = [[operand[...].astype(jnp.float32) for operand in pair] for pair in pairs]
         plgpu.commit_smem()
-        return result if onto is None else onto + result
-    if onto is not None:
-        return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(onto))
+        return sum((jnp.dot(*pair) for pair in widened), filled(shape, 0) if onto is None else onto)
+
+    def accumulate(accumulator: Ref) -> None:
+        for left, right in pairs:
+            plgpu.wgmma(accumulator, left, right)
 
     def multiply(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, left, right)
+        accumulate(accumulator)
         return accumulator[...]
 
-    return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+    if onto is not None:
+        return pl.run_state(accumulate)(plgpu.ACC.init(onto))
+    return pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
 
 
 def start_product(accumulator: Ref, left: jax.Array, right: Ref) -> None:

@@ -15,7 +15,7 @@ SHARED_START = 1024  # CUDA keeps the first KiB
 UNWRITTEN = 0xFF
 
 _BUFFER_BITS = 40  # of an address, so that running off one buffer never reaches the next
-_NOBODY = -1
+_NOBODY, _SEVERAL = -1, -2
 _RUNNING = np.iinfo(np.int32).max  # the time of an asynchronous access that has not been awaited
 
 # Indices of shared memory's 4-byte words, by which races are tracked.
@@ -41,7 +41,7 @@ def _check_alignment(addresses: np.ndarray, size: int) -> None:
 
 
 class GlobalMemory:
-    """Blocks run in no order, so inputs are only read, and each byte of an output belongs to one block."""
+    """Blocks run in no order, so inputs are only read, and a byte that one block writes is its alone."""
 
     def __init__(
         self, inputs: Sequence[np.ndarray], output_bytes: Sequence[int], aliases: Mapping[int, int]
@@ -75,9 +75,8 @@ class GlobalMemory:
         offset = address - buffer_address(index)
         if (owners := self.owners[index]) is not None:
             owner_strides = [stride * owners.itemsize for stride in strides]
-            _claim(
-                block, np.ndarray(shape, owners.dtype, owners, offset * owners.itemsize, owner_strides), ...
-            )
+            in_box = np.ndarray(shape, owners.dtype, owners, offset * owners.itemsize, owner_strides)
+            _claim(block, in_box, ..., writing)
         return np.ndarray(shape, np.uint8, self.buffers[index], offset, strides)
 
     def _rows(
@@ -88,7 +87,7 @@ class GlobalMemory:
         buffer, indices = self.buffers[index], (addresses - buffer_address(index)) // size
         whole = len(buffer) // size * size
         if (owners := self.owners[index]) is not None:
-            _claim(block, owners[:whole].reshape(-1, size), indices)
+            _claim(block, owners[:whole].reshape(-1, size), indices, writing)
         return buffer[:whole].reshape(-1, size), indices
 
     def _buffer_holding(self, start: int, end: int, writing: bool) -> int:
@@ -107,11 +106,14 @@ class GlobalMemory:
         return index
 
 
-def _claim(block: int, owners: np.ndarray, indices: object) -> None:
+def _claim(block: int, owners: np.ndarray, indices: object, writing: bool) -> None:
+    """An owner is twice its block's number, plus 1 once it has written. Only readers can be `_SEVERAL`."""
     found = owners[indices]
-    if (others := found[(found != _NOBODY) & (found != block)]).size:
-        raise KernelFault(f"a race: block {others[0]} uses the same bytes of an output")
-    owners[indices] = block
+    is_foreign = (found != _NOBODY) & (found >> 1 != block)
+    if (others := found[is_foreign & (writing | (found & 1 == 1))]).size:
+        other = "another block" if others[0] == _SEVERAL else f"block {others[0] >> 1}"
+        raise KernelFault(f"a race: {other} uses the same bytes of an output")
+    owners[indices] = np.where(is_foreign, _SEVERAL, np.maximum(found, 2 * block + writing))
 
 
 class SharedMemory:

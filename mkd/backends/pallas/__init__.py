@@ -10,7 +10,7 @@ from jax import Array
 from mkd.backends import xla
 from mkd.backends.backend import Backend, Fused, Traits
 from mkd.backends.deferred import StackedVector, Sum
-from mkd.backends.pallas import attention, expanded, matrices
+from mkd.backends.pallas import attention, expanded, matrices, recurrent
 from mkd.config import Experts
 from mkd.errors import OptionError, warn_once
 from mkd.formats.pages import ATTENTION_OPTIONS
@@ -83,6 +83,7 @@ def _backend(name: str, interpret: bool) -> Backend:
         select=bound(attention.select),
         attend=bound(attention.attend),
         attend_expanded=bound(expanded.attend_expanded),
+        delta_rule=bound(recurrent.delta_rule),
         attention_options=ATTENTION_OPTIONS - {"spans"},
         fastest_activations=matrices.fastest_activations,
         page_layout=attention.page_layout,
