@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mkd.activation import Activation
 from mkd.convert.calibration.rounding import Rounded, gptq, learn_scales, nearest
 from mkd.convert.calibration.tokens import HELD_OUT_CHUNK, Tokens
 from mkd.formats import Matrix
@@ -68,8 +69,15 @@ class Expert:
     """
 
     def __init__(
-        self, weights: Sequence[Array], fit: Tokens, held_out: Tokens, prior: Array, effort: Effort
+        self,
+        weights: Sequence[Array],
+        activation: Activation,
+        fit: Tokens,
+        held_out: Tokens,
+        prior: Array,
+        effort: Effort,
     ) -> None:
+        self._activation = activation
         self._gate, self._up, self._down = weights
         self._gate_and_up = _stacked([self._gate, self._up])
         self._fit, self._held_out, self._prior, self._effort = fit, held_out, prior, effort
@@ -85,7 +93,7 @@ class Expert:
         candidates = {"nearest": list(map(_nearest, targets))}
         if self.has_enough_tokens and any(formats):
             candidates |= self._fitted(firsts, down)
-        stage, errors = _best(_mlp, targets, candidates, self._held_out)
+        stage, errors = _best(functools.partial(_mlp, self._activation), targets, candidates, self._held_out)
         *best, last = candidates[stage]
         return Outcome(_packed([*(_halves(best[0]) if is_stacked else best), last]), stage, errors)
 
@@ -116,7 +124,9 @@ class Expert:
         """The down matrix that gives the exact output from rounded hidden values, and their moment."""
         moment = drift = jnp.zeros((self._down.shape[1],) * 2)
         for chunk in self._fit.chunks():
-            moment, drift = _add_moment_and_drift(moment, drift, self._gate_and_up, gate_and_up, *chunk)
+            moment, drift = _add_moment_and_drift(
+                self._activation, moment, drift, self._gate_and_up, gate_and_up, *chunk
+            )
         self._hidden_moment = moment  # rounding barely changes it, so it serves other formats too
         aim = _refit(down.weights, _damped(moment, _REFIT_DAMPING / len(self._fit.weights)), drift)
         return Target(aim, down.format), self._moment_for_down()
@@ -125,7 +135,9 @@ class Expert:
         if self._hidden_moment is None:
             self._hidden_moment = jnp.zeros((self._down.shape[1],) * 2)
             for chunk in self._fit.chunks():
-                self._hidden_moment = _add_hidden_moment(self._hidden_moment, self._gate_and_up, *chunk)
+                self._hidden_moment = _add_hidden_moment(
+                    self._activation, self._hidden_moment, self._gate_and_up, *chunk
+                )
         return _damped(self._hidden_moment, _HIDDEN_DAMPING / len(self._fit.weights))
 
 
@@ -200,27 +212,34 @@ def _project(matrix: Array, inputs: Array) -> Array:
     return inputs @ matrix.T
 
 
-def _hidden(gate_and_up: Array, inputs: Array) -> Array:
-    gate, up = jnp.split(_project(gate_and_up, inputs), 2, axis=-1)
-    return jax.nn.silu(gate) * up
+def _hidden(activation: Activation, gate_and_up: Array, inputs: Array) -> Array:
+    return activation(*jnp.split(_project(gate_and_up, inputs), 2, axis=-1))
 
 
-@jax.jit
-def _mlp(gate_and_up: Array, down: Array, inputs: Array) -> Array:
-    return _project(down, _hidden(gate_and_up, inputs))
+@jax.jit(static_argnums=0)
+def _mlp(activation: Activation, gate_and_up: Array, down: Array, inputs: Array) -> Array:
+    return _project(down, _hidden(activation, gate_and_up, inputs))
 
 
-@jax.jit
-def _add_hidden_moment(moment: Array, gate_and_up: Array, inputs: Array, weights: Array) -> Array:
-    hidden = _hidden(gate_and_up, inputs) * weights
+@jax.jit(static_argnums=0)
+def _add_hidden_moment(
+    activation: Activation, moment: Array, gate_and_up: Array, inputs: Array, weights: Array
+) -> Array:
+    hidden = _hidden(activation, gate_and_up, inputs) * weights
     return moment + hidden.T @ hidden
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
 def _add_moment_and_drift(
-    moment: Array, drift: Array, exact: Array, rounded: Array, inputs: Array, weights: Array
+    activation: Activation,
+    moment: Array,
+    drift: Array,
+    exact: Array,
+    rounded: Array,
+    inputs: Array,
+    weights: Array,
 ) -> tuple[Array, Array]:
-    wanted, got = _hidden(exact, inputs) * weights, _hidden(rounded, inputs) * weights
+    wanted, got = (_hidden(activation, one, inputs) * weights for one in (exact, rounded))
     return moment + got.T @ got, drift + got.T @ (wanted - got)
 
 

@@ -18,7 +18,8 @@ class Routing:
     """A layer's tokens, by the expert that they go to. A dense MLP is one heavy expert that gets them all."""
 
     def __init__(self, observed: Observed, is_held_out: np.ndarray, experts: int | None) -> None:
-        self._inputs, self._is_held_out = observed["mlp_input"], is_held_out
+        self._inputs = observed["expert_input" if experts and "expert_input" in observed else "mlp_input"]
+        self._is_held_out = is_held_out
         # Later layers normalise the stream, so an error counts relative to its size.
         weights = (np.mean(observed["hidden"] ** 2, axis=-1, keepdims=True) + 1e-12) ** -0.5
         self._weights = weights * observed["shares"] if experts else weights

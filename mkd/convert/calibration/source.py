@@ -32,9 +32,12 @@ _WIDEST_FOR_ONE_BLAS_THREAD = 2048
 
 # Attention's matrices, by the note that holds their input.
 _PROJECTIONS = {
-    "attention_input": ("q", "k", "v", "q_down", "kv_down", "index_k"),
+    "attention_input": (
+        *("q", "k", "v", "q_down", "kv_down", "index_k", "output_gate"),
+        *("delta_q", "delta_k", "delta_v", "delta_gate"),
+    ),
     "query_latent": ("q_up", "index_q"),
-    "mixed_values": ("o",),
+    "mixed_values": ("o", "delta_o"),
 }
 _MLPS = [[f"{prefix}{name}" for name in ("gate", "up", "down")] for prefix in ("", "shared_", "expert_")]
 
@@ -94,7 +97,9 @@ class CalibratedSource:
         return [self._calibrated.get((tensor.path, format), matrix) for format, matrix in stored]
 
     def _has_integer_keys(self, layer: int) -> bool:
-        name = next(iter(self._source.config.cached(layer)))
+        name = next(iter(self._source.config.cached(layer)), None)
+        if name is None:
+            return False
         return any(isinstance(one.cached_format(layer, name), RotatedKv) for one in self._precisions)
 
     def _calibrate_layer(self, layer: int) -> None:
@@ -117,7 +122,7 @@ class CalibratedSource:
     def _fit_cache(self, layer: int, observed: Observed) -> None:
         cached = {name: observed[name] for name in self.config.cached(layer)}
         shape, rope = self.config.layer_configs[layer].attention, self.config.layer_configs[layer].rope
-        if self._adds_balance:
+        if self._adds_balance and cached:
             name = next(iter(cached))
             is_grouped = isinstance(shape, GroupedAttention)
             centre, balance = np.zeros_like(cached[name][0]), np.ones_like(cached[name][0])
@@ -130,7 +135,9 @@ class CalibratedSource:
             cached[name] = (cached[name] - centre) / balance
         if isinstance(shape, LatentAttention):
             cached["latents"], cached["rotary"] = np.split(cached["latents"], [shape.kv_rank], axis=-1)
-        self.kv_scales |= {f"{layer}.{name}": cache.fp8_scale(values) for name, values in cached.items()}
+        self.kv_scales |= {
+            f"{layer}.{name}": cache.fp8_scale(values) for name, values in cached.items() if values.size
+        }
 
     def _fit_attention(
         self, tensors: Mapping[str, Tensor], precision: Precision, observed: Observed
@@ -156,6 +163,7 @@ class CalibratedSource:
         if not recipes:
             return []
         is_routed = tensors[0].is_expert
+        activation = self.config.layer_configs[tensors[0].layer or 0].feed_forward.activation
         stacks = jax.tree.map(lambda array: array if is_routed else array[None], stored)
         routing = Routing(observed, self._is_held_out, stacks[0].shape[0] if is_routed else None)
 
@@ -164,7 +172,7 @@ class CalibratedSource:
             with jax.default_matmul_precision("highest"):  # each thread has its own
                 weights = _dequantized(jax.tree.map(lambda array: array[index], stacks))
                 effort = routing.effort(index, self._steps)
-                expert = Expert(weights, *routing.tokens(index), routing.prior, effort)
+                expert = Expert(weights, activation, *routing.tokens(index), routing.prior, effort)
                 found = map(expert.calibrate, recipes)
                 on_host = [one._replace(matrices=jax.device_get(one.matrices)) for one in found]
             return on_host, expert.has_enough_tokens
