@@ -66,6 +66,10 @@ class HuggingFaceSource:
                 self.read(tensor, [])
         return json.dumps(self._hashes, sort_keys=True).encode()
 
+    def names_taken(self) -> list[str]:
+        """Of the stored tensors that the model is made from."""
+        return list(self._files.taken())
+
     def sample(self) -> bytes:
         """The start of each tensor and of each layer's first expert, by which older results name a model."""
         entries = sorted(one for one in self._files.taken().items() if not _LATER_EXPERT.search(one[0]))

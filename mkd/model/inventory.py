@@ -336,7 +336,7 @@ def _feed_forward(config: ModelConfig, layer: int) -> Iterator[Tensor]:
     if shape.latent_width:
         yield Tensor("routed_in", layer, (shape.latent_width, hidden), "rest")
         yield Tensor("routed_norm", layer, (shape.latent_width,), "vector")
-        yield Tensor("routed_out", layer, (hidden, shape.latent_width), "rest", _COLUMNS)
+        yield Tensor("routed_out", layer, (hidden, shape.latent_width), "rest", _ROWS)
     if shape.shared_width:
         yield from mlp("shared_", shape.shared_width, "rest")
     if shape.gates_shared:

@@ -47,10 +47,11 @@ def mixture(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
 
 
 def _from_latent_space(routed: Array, layer: Layer, context: Context) -> Array:
-    """The norm needs the sum over all devices. Each then projects its own columns of that."""
+    """The norm needs the sum over all devices. Each then gives its own columns, and zeros elsewhere."""
     normed = context.rms_norm(context.total(routed, layer["expert_down"]), layer["routed_norm"])
     mesh = context.setup.mesh
-    return project(normed.reshape(len(normed), mesh.size, -1)[:, device_index(mesh)], layer, "routed_out")
+    is_own = jnp.arange(mesh.size)[:, None] == device_index(mesh)
+    return jnp.where(is_own, project(normed, layer, "routed_out")[:, None], 0).reshape(len(normed), -1)
 
 
 def _shared(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
