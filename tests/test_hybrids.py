@@ -208,7 +208,7 @@ def test_gradients_match_a_finite_difference(family):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("kimi_linear", {"mesh": 8}),
+        ("kimi_linear", {"mesh": 4}),
         ("qwen3_5_moe", {"prefill_mesh": [0, 1], "mesh": [4, 5, 6, 7]}),
         ("glm5_next", {"mesh": 2, "kv_sharding": "tokens"}),
         ("kimi_k3", {"mesh": 4}),
@@ -231,9 +231,9 @@ def test_output_is_the_same_to_the_bit_in_any_batch_and_chunk(family):
     sizes = {"page_size": 8, "max_context": 96, "max_batch": 8, "prefix_cache": False}
     prompts = [random_prompt(seed, length) for seed, length in enumerate((37, 5, 18, 23, 2))]
     settings = {"max_tokens": 12, "ignore_eos": True}
-    alone = mkd.Engine(model, prefill_chunk=16, **sizes)
+    alone = mkd.Engine.from_model(model, prefill_chunk=16, **sizes)
     wanted = [alone.generate(prompt, **settings) for prompt in prompts]
-    together = mkd.Engine(model, prefill_chunk=64, **sizes)
+    together = mkd.Engine.from_model(model, prefill_chunk=64, **sizes)
     requests = [together.submit(prompt, **settings) for prompt in prompts]
     assert all(map(same_output, map(together.wait, requests), wanted))
 
