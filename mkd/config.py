@@ -27,12 +27,13 @@ _NO_OVERRIDES = Overrides()
 
 @dataclass(frozen=True)
 class Precision:
-    """The storage formats of one phase. Routers, norms and the input embedding are never quantised.
+    """The storage formats of one phase. Norms, the embedding, routers and their like are never quantised.
 
     A format is the name of a built-in one, or a value from `mkd.formats`.
 
     Args:
-        weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int8, int4, uint4 or nvfp4.
+        weights: the routed experts, or the MLPs of a dense model: f32, bf16, fp8, int8, int4, uint4, nvfp4
+            or mxfp4.
         kv: the cache: f32, bf16, fp8, int8 or int4, or a `CachePolicy`.
         rest: the other matrices and the head. By default as `weights` if that is f32, bf16 or int8, else fp8.
         group: columns that share a 4-bit scale.

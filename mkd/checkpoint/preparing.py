@@ -29,6 +29,7 @@ from mkd.phase.sharding import Split, partition, per_device, undone_by_shard
 _GROUPS = (
     ("q", "k", "v", "q_down", "index_k", "kv_down"),
     ("q_up", "index_q"),
+    ("delta_q", "delta_k", "delta_v", "delta_gate"),
     *((f"{prefix}gate", f"{prefix}up") for prefix in ("", "shared_", "expert_")),
 )
 

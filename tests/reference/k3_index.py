@@ -103,6 +103,19 @@ def _experts(text):
     return shapes | _under("shared_experts", _mlp(hidden, width * text["num_shared_experts"]))
 
 
+def vision_bytes(vision):
+    width, merged = (
+        vision["vt_hidden_size"],
+        vision["vt_hidden_size"] * math.prod(vision["merge_kernel_size"]),
+    )
+    block = width * (4 * vision["qkv_hidden_size"] + 2 * vision["vt_intermediate_size"] + 2)
+    patches = width * (
+        vision["init_pos_emb_height"] * vision["init_pos_emb_width"] + 3 * vision["patch_size"] ** 2
+    )
+    projector = merged * merged + (merged + 1) * vision["text_hidden_size"]
+    return (block * vision["vt_num_hidden_layers"] + width + patches + projector) * _BYTES["BF16"]
+
+
 def _dtype(name):
     return "U8" if ".experts." in name else "F32" if name.endswith(_IN_FLOAT32) else "BF16"
 
@@ -132,7 +145,8 @@ def names_read(folder):
 def main(config_path, index_path):
     with (gzip.open if index_path.endswith(".gz") else open)(index_path, "rt") as file:
         index = json.load(file)
-    shapes = language_model(json.loads(Path(config_path).read_text())["text_config"])
+    config = json.loads(Path(config_path).read_text())
+    shapes = language_model(config["text_config"])
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(config_path, Path(name) / "config.json")
         write_hollow(Path(name), index["weight_map"], shapes)
@@ -142,7 +156,10 @@ def main(config_path, index_path):
         print(f"{'read' if is_read else 'skipped':8}{count:7}  {pattern}")
     skipped = index["weight_map"].keys() - read
     size = sum(math.prod(shapes[name]) * _BYTES[_dtype(name)] for name in read)
-    print(f"{len(read)} read and {len(skipped)} skipped; {size} of {index['metadata']['total_size']} bytes")
+    unexplained = index["metadata"]["total_size"] - size - vision_bytes(config["vision_config"])
+    print(f"{len(read)} read, with {size} bytes, and {len(skipped)} skipped; {unexplained} bytes unexplained")
+    if unexplained:
+        sys.exit("the shapes do not add up to the index's total_size")
     if others := [name for name in skipped if not name.startswith(VISION)]:
         sys.exit(f"{others[0]} is neither read nor part of the vision tower")
 
