@@ -16,7 +16,7 @@ from tests.test_tiers import HOST, check_every_tier
 slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
 MODEL = "kimi_linear"
-ASKED = {"max_tokens": 14, "ignore_eos": True, "temperature": 1.0, "seed": 3}
+ASKED = {"max_tokens": 30, "ignore_eos": True, "temperature": 1.0, "seed": 3}
 COMMON = random_prompt(0, 3 * PAGE + 2)
 PROMPTS = [COMMON + random_prompt(n, length) for n, length in enumerate([1, 6, 19, 38], start=1)] + [[7]]
 CAUGHT_AS = {
@@ -28,8 +28,13 @@ CAUGHT_AS = {
 }
 
 
+def engine(model=MODEL, **options):
+    """The longest request fills the decode pool. Pools of one size share their compilations."""
+    return tiny(model, pages=12, prefill_kv_memory="2MiB", **options)
+
+
 def cold(model=MODEL, prompts=PROMPTS, asked=ASKED, **options):
-    llm = tiny(model, prefix_cache=False, overlap=False, **options)
+    llm = engine(model, prefix_cache=False, overlap=False, **options)
     return [llm.generate(prompt, **asked) for prompt in prompts]
 
 
@@ -60,36 +65,39 @@ def knowing(replies, wrong_every=5):
 
 
 @pytest.mark.parametrize(
-    "model", [pytest.param(one, marks=slow if one == MODEL else slowest) for one in HYBRIDS]
+    "model",
+    [
+        pytest.param(MODEL, marks=slow),
+        *(
+            pytest.param(one, marks=[slowest, pytest.mark.optimised], id=f"{one}, optimised")
+            for one in HYBRIDS
+        ),
+    ],
 )
-@pytest.mark.optimised
 def test_output_is_the_same_cold_in_a_batch_from_a_snapshot_preempted_and_drafted(model, monkeypatch):
-    wanted, llm = cold(model), tiny(model)
+    wanted, llm = cold(model), engine(model)
     assert_same(llm.generate(PROMPTS, **ASKED), wanted)
     again, hits = with_hits(llm, PROMPTS)
     assert_same(again, wanted)
     assert hits == [(len(one) - 1) // PAGE * PAGE for one in PROMPTS]
-
-    cramped = tiny(model, pages=11)
-    assert_same(cramped.generate(PROMPTS, **ASKED), wanted)
-    assert cramped.stats().preemptions
+    assert llm.stats().preemptions
 
     make_drafts_free(monkeypatch)
-    drafting = tiny(model, draft=knowing(wanted))
+    drafting = engine(model, draft=knowing(wanted))
     assert_same(drafting.generate(PROMPTS, **ASKED), wanted)
     assert 0 < drafting.stats().accepted_tokens < drafting.stats().drafted_tokens
-    assert [one.stats().pages_in_use + one.stats().faults for one in (llm, cramped, drafting)] == [0, 0, 0]
+    assert [one.stats().pages_in_use + one.stats().faults for one in (llm, drafting)] == [0, 0]
 
 
 def test_prompts_that_arrive_together_compute_their_common_pages_once(alone):
-    llm = tiny(MODEL)
+    llm = engine()
     found, hits = with_hits(llm, PROMPTS[3::-1])
     assert_same(found, alone[3::-1])
     assert hits == [0] + [3 * PAGE] * 3
 
 
 def test_a_prefix_that_is_seen_again_gets_a_snapshot():
-    llm, prefix = tiny(MODEL), random_prompt(9, PAGE + 1)
+    llm, prefix = engine(), random_prompt(9, PAGE + 1)
     hits = [with_hits(llm, [prefix + random_prompt(n, 12)])[1] for n in range(3)]
     assert hits == [[0], [0], [PAGE]]
 
@@ -97,7 +105,7 @@ def test_a_prefix_that_is_seen_again_gets_a_snapshot():
 @pytest.mark.parametrize("kind", STATE_KINDS + SNAPSHOT_KINDS)
 @pytest.mark.parametrize("integrity", ["full", pytest.param("off", marks=slowest)])
 def test_a_fault_in_state_aborts_its_victim_alone_and_unchecked_it_corrupts(kind, integrity, alone):
-    llm = tiny(MODEL, integrity=integrity)
+    llm = engine(integrity=integrity)
     neighbour, victim = (llm.submit(PROMPTS[index], **ASKED) for index in (4, 1))
     while kind in STATE_KINDS and len(victim.token_ids) < 2:
         llm.step()
@@ -116,7 +124,7 @@ def test_a_fault_in_state_aborts_its_victim_alone_and_unchecked_it_corrupts(kind
 @slow
 @pytest.mark.parametrize("kind", KINDS + HANDOFF_KINDS + STATE_KINDS + SNAPSHOT_KINDS)
 def test_a_replay_mends_every_kind_of_fault(kind, alone):
-    llm = tiny(MODEL, on_fault="replay")
+    llm = engine(on_fault="replay")
     victim = llm.submit(PROMPTS[1], **ASKED)
     while kind in KINDS + STATE_KINDS and len(victim.token_ids) < 2:
         llm.step()
@@ -131,7 +139,7 @@ def test_a_model_without_state_refuses_its_faults():
 
 
 def test_a_scheduler_that_extends_a_shared_snapshot_in_place_emits_no_wrong_token(alone, monkeypatch):
-    llm = tiny(MODEL)
+    llm = engine()
     llm.generate(PROMPTS[0], max_tokens=1)
     hold = SlotHolding._hold
 
@@ -146,7 +154,7 @@ def test_a_scheduler_that_extends_a_shared_snapshot_in_place_emits_no_wrong_toke
 
 
 def test_the_page_map_shows_each_slot():
-    llm = tiny(MODEL)
+    llm = engine()
     request = llm.submit(COMMON, **ASKED)
     while len(request.token_ids) < 3:
         llm.step()
@@ -159,17 +167,17 @@ def test_steered_drafts_leave_the_state_of_the_tokens_that_stood(monkeypatch):
     asked = ASKED | {"frequency_penalty": 1.5, "logit_bias": {5: 4.0}}
     wanted = cold(asked=asked)
     make_drafts_free(monkeypatch)
-    llm = tiny(MODEL, draft=knowing(wanted))
+    llm = engine(draft=knowing(wanted))
     assert_same(llm.generate(PROMPTS, **asked), wanted)
     assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
 
 
-@slow
+@slowest
 def test_a_recurrent_model_drafts_for_itself_without_a_miss_after_any_rejection(alone, monkeypatch):
     make_drafts_free(monkeypatch)
     same = {"prefill": "int8,kv=bf16", "decode": "int8,kv=bf16"}
     model = mkd.Model.load(TINY / MODEL, progress=False, **same)
-    llm = tiny(MODEL, draft=model, draft_tokens=3, **same)
+    llm = engine(draft=model, draft_tokens=3, **same)
     asked = ASKED | {"max_tokens": 40}
     assert_same([llm.generate(COMMON, **asked)], cold(prompts=[COMMON], asked=asked, **same))
     assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 20
@@ -196,17 +204,17 @@ def test_every_tier_keeps_snapshots(options, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"mesh": [0, 1], "prefill_mesh": [2], "kv_sharding": "tokens"}, marks=slow),
+        pytest.param({"mesh": [0, 1], "prefill_mesh": [2], "kv_sharding": "tokens"}, marks=slowest),
         pytest.param(
             {"decode": "int4,kv=int4,kv_recent=8,state=bf16", "prefill": "fp8,state=fp8"}, marks=slow
         ),
-        pytest.param({"decode": "int4,state=int8", "prefill_budget": 5}, marks=slowest),
+        pytest.param({"decode": "int4,state=int8", "prefill_chunk": 5}, marks=slowest),
     ],
 )
 def test_meshes_and_narrow_state_change_no_bit_between_runs(options, monkeypatch):
     wanted = cold(prompts=PROMPTS[1:3], **options)
     make_drafts_free(monkeypatch)
-    llm = tiny(MODEL, draft=knowing(wanted), **options | {"prefill_chunk": 13})
+    llm = engine(draft=knowing(wanted), prefill_budget=13, **options)
     for _ in range(2):
         assert_same(llm.generate(PROMPTS[1:3], **ASKED), wanted)
     assert llm.stats().accepted_tokens and llm.stats().prefix_hit_tokens
@@ -216,13 +224,13 @@ def test_meshes_and_narrow_state_change_no_bit_between_runs(options, monkeypatch
 def test_prefill_in_another_process_changes_no_bit(alone, tmp_path):
     pytest.importorskip("jax", minversion="0.11.2")
     with serving(TINY / MODEL, "--role=prefill", "--port=0", folder=tmp_path, settings=SETTINGS) as server:
-        llm = tiny(MODEL, prefill_urls=[server.url])
+        llm = engine(prefill_urls=[server.url])
         for _ in range(2):
             assert_same(llm.generate(PROMPTS, **ASKED), alone)
         assert llm.stats().prefix_hit_tokens and not llm.stats().pages_in_use
 
 
-@slow
+@slowest
 def test_a_short_soak(monkeypatch):
     make_drafts_free(monkeypatch)
     tally = soak("replay", faults=150, reallocations=400, seed=0, model=MODEL, draft=fallible_drafter(MODEL))
@@ -262,7 +270,7 @@ def test_your_own_loop_forks_state_and_refuses_to_cut_it():
 @slowest
 def test_eagle3_drafts_ahead_of_the_host_and_changes_no_bit(alone, monkeypatch):
     make_drafts_free(monkeypatch)
-    llm = tiny(MODEL, draft=DRAFTERS / "eagle3_latent")
+    llm = engine(draft=DRAFTERS / "eagle3_latent")
     for _ in range(2):
         assert_same(llm.generate(PROMPTS, **ASKED), alone)
     assert llm.stats().drafted_tokens > llm.stats().accepted_tokens > 0 < llm.stats().prefix_hit_tokens
