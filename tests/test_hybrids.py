@@ -191,7 +191,7 @@ def test_forward_matches_the_oracle_and_would_not_without_any_one_vector_or_gate
 
 
 @slowest
-@pytest.mark.parametrize("family", ["glm5_next", "kimi_k3", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["glm5_next", "kimi_k3", "qwen3_5"])
 def test_gradients_match_a_finite_difference(family):
     tokens, path = expected(family)[0][:8], "layers.0.decay_log_rate"
     weights = mkd.Model.load(TINY / family, progress=False, **EXACT).decode_weights

@@ -119,7 +119,7 @@ class Context(struct.PyTreeNode):
         return self.setup.backend.row_sum(x)
 
     def softmax(self, x: Array) -> Array:
-        powers = self.setup.backend.exp(x - x.max(-1, keepdims=True))
+        powers = self.setup.backend.exp(x - lax.stop_gradient(x.max(-1, keepdims=True)))
         return powers / self.row_sum(powers)
 
     @naming.operation("rotate")
