@@ -5,9 +5,9 @@
 #   .ci/gpu.sh [--rehearse] FOLDER PART ...   these parts, of 9 minutes each. Either way it writes FOLDER/PART.json
 #   .ci/gpu.sh --gather PACKAGE ...           beforehand, with a network: fetch wheels that the runner lacks
 #
-# The parts are tests, older-tests, overview, decode-attention, decode-matmul, decode-fused, prefill, steps, large-steps,
-# or a case. --rehearse runs tiny cases in the interpreter instead. PYTHON names the Python to use, and PART_SECONDS
-# another limit for each part.
+# The parts are tests, older-tests, overview, decode-attention, decode-matmul, decode-fused, prefill, recurrent, steps,
+# large-steps, or a case. --rehearse runs tiny cases in the interpreter instead. PYTHON names the Python to use, and
+# PART_SECONDS another limit for each part.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import attention_operands as operands
@@ -24,7 +25,7 @@ from pallas_kernels.token_scales import Mixed, Queries, Scales
 
 # A block works through a page serially, so several share a multiprocessor to hide each other's latency.
 _BLOCKS_PER_MULTIPROCESSOR = 3
-_OTHER_SHARED_BYTES = 9 * 1024  # at most, for queries, weights and reductions
+_OTHER_SHARED_BYTES = 9 * 1024  # at most, for queries, weights and reductions, for each 128 columns
 
 
 @entry_point("scale", "splits", "with_log_totals")
@@ -45,7 +46,7 @@ def paged_attention(
     """Attend from one token per row to the first `lengths[row]` tokens of the row's pages.
 
     Args:
-        q: `[rows, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64 or 128.
+        q: `[rows, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64, 128 or 256.
         keys: `[pages, kv_heads, 64, head_dim]`, float8_e4m3fn or bfloat16, or `IntegerPages`. Each serves up
             to 16 heads.
         values: `[pages, kv_heads, head_dim, 64]`, of either type, or `IntegerPages`.
@@ -83,11 +84,13 @@ def paged_attention(
     card = cards.current()
     pools = codes_of(keys), codes_of(values)
     stage_bytes = sum(math.prod(pool.shape[2:]) * pool.dtype.itemsize for pool in pools)
-    room = card.shared_bytes_each(_BLOCKS_PER_MULTIPROCESSOR) - _OTHER_SHARED_BYTES
-    stages = min(max(room // stage_bytes, 2), 4)
-    # Centring keys for two strips of heads takes more registers than a third block leaves.
-    most_blocks = 2 if centre and columns > STRIP_ROWS else _BLOCKS_PER_MULTIPROCESSOR
-    blocks = min(card.blocks_that_fit(stages * stage_bytes + _OTHER_SHARED_BYTES), most_blocks)
+    other_bytes = _OTHER_SHARED_BYTES * pl.cdiv(head_dim, 128)
+    room = card.shared_bytes_each(_BLOCKS_PER_MULTIPROCESSOR) - other_bytes
+    fewest_stages = 2 if 2 * stage_bytes + other_bytes <= card.shared_bytes else 1
+    stages = min(max(room // stage_bytes, fewest_stages), 4)
+    # Wide heads, or centring keys for two strips of heads, take more registers than a third block leaves.
+    most_blocks = 2 if head_dim > 128 or (centre and columns > STRIP_ROWS) else _BLOCKS_PER_MULTIPROCESSOR
+    blocks = min(card.blocks_that_fit(stages * stage_bytes + other_bytes), most_blocks)
     wave = max(card.multiprocessors * blocks // kv_heads, 1)
     scratch_types = (
         tiles.swizzled((columns, head_dim), operands.compute_dtype(keys)),

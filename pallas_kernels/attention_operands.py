@@ -13,6 +13,9 @@ from pallas_kernels.launch import Unsupported, describe
 PAGE_TOKENS = 64
 LOG2_E = math.log2(math.e)  # logits are in base 2
 
+_HEAD_DIMS = 64, 128, 256
+WIDEST_FP8_PREFILL = 128  # wider pages, with their 16-bit copies, would not fit in 99 KiB
+
 # CUDA's limit, which only a launch would report.
 _MAX_GRID_SIDE = 65535
 
@@ -46,19 +49,22 @@ def check_prefill_pages(q: jax.Array, keys: jax.Array, values: jax.Array) -> Non
     if isinstance(keys, IntegerPages) or isinstance(values, IntegerPages):
         raise Unsupported("prefill attention takes no integer pages; widen them to bfloat16")
     value_dim = values.shape[2] if values.ndim == 4 else q.shape[-1]
-    # FP8 pages of this width, with their 16-bit copies, would not fit in 99 KiB.
-    if (q.shape[-1], keys.dtype) != (192, jnp.bfloat16):
+    if max(q.shape[-1], value_dim) > WIDEST_FP8_PREFILL and keys.dtype == jnp.float8_e4m3fn:
+        raise Unsupported(
+            f"prefill attention takes FP8 heads of up to {WIDEST_FP8_PREFILL}; widen them to bfloat16"
+        )
+    if q.shape[-1] != 192:
         _check_head_dim(q.shape[-1])
-    if value_dim not in (64, 128):
-        raise Unsupported(f"the values' dimension must be 64 or 128, got {value_dim}")
+    if value_dim not in _HEAD_DIMS:
+        raise Unsupported(f"the values' dimension must be 64, 128 or 256, got {value_dim}")
     _check_keys_and_values(q, keys, values, value_dim)
     if values.dtype != keys.dtype:
         raise Unsupported(f"values must be {keys.dtype}, as the keys are, got {values.dtype}")
 
 
 def _check_head_dim(head_dim: int) -> None:
-    if head_dim not in (64, 128):
-        raise Unsupported(f"the head dimension must be 64 or 128, got {head_dim}")
+    if head_dim not in _HEAD_DIMS:
+        raise Unsupported(f"the head dimension must be 64, 128 or 256, got {head_dim}")
 
 
 def _check_keys_and_values(q: jax.Array, keys: Pool, values: Pool, value_dim: int) -> None:

@@ -2,6 +2,9 @@
 
 Each of a block's two consumers has its own 64 queries. They share every page. On Hopper, while one is in its
 softmax the other has the tensor cores.
+
+The output of a head of 256 does not fit in a consumer's registers, nor two tiles of its queries in 99 KiB. So
+there both consumers score the same 64 queries, and each sums half of the values' columns.
 """
 
 import dataclasses
@@ -27,7 +30,8 @@ from pallas_kernels.attention_causal import (
 from pallas_kernels.attention_ring import CONSUMERS
 from pallas_kernels.launch import Ref, entry_point, store_uncoalesced
 
-_STAGES = 4
+_MOST_STAGES = 4
+_MOST_SUMMED = 128  # columns of the values, by one consumer
 
 
 @entry_point("scale", "splits", "with_log_totals")
@@ -49,9 +53,10 @@ def prefill_attention(
 
     Args:
         q: `[rows, tokens, heads, head_dim]`, float32 or bfloat16. `head_dim` is 64 or 128, or with
-            bfloat16 pages 192.
+            bfloat16 pages 192 or 256.
         keys: `[pages, kv_heads, 64, head_dim]`, float8_e4m3fn or bfloat16, with these tokens already in.
-        values: `[pages, kv_heads, value_dim, 64]`, of the same type. `value_dim` is 64 or 128.
+        values: `[pages, kv_heads, value_dim, 64]`, of the same type. `value_dim` is 64 or 128, or with
+            bfloat16 pages 256.
         table: `[rows, width]` int32 page ids. Entries past `starts + counts` tokens are not read.
         starts: `[rows]` int32, the position of each row's first token. It need not begin a page. A token
             at a negative position gives zeros, and one past the table's end sees the whole table.
@@ -71,16 +76,19 @@ def prefill_attention(
     operands.check_queries(q, "rows, tokens, heads, head_dim")
     operands.check_prefill_pages(q, keys, values)
     head_dim, value_dim = q.shape[-1], values.shape[2]
-    block_queries = CONSUMERS * TILE_QUERIES
-    is_hopper = cards.current().is_hopper
+    query_tiles = 1 if max(head_dim, value_dim) == 2 * _MOST_SUMMED else CONSUMERS
+    block_queries = query_tiles * TILE_QUERIES
+    card = cards.current()
+    room = card.shared_bytes - 2 * block_queries * head_dim
+    stages = min(room // (2 * operands.PAGE_TOKENS * (head_dim + value_dim)), _MOST_STAGES)
     scratch_types = (
-        tiles.swizzled((CONSUMERS, TILE_QUERIES, head_dim), operands.compute_dtype(keys)),
-        plgpu.Barrier(num_barriers=CONSUMERS) if is_hopper else None,
-        None if is_hopper else plgpu.SMEM((CONSUMERS, block_queries), jnp.float32),
+        tiles.swizzled((query_tiles, TILE_QUERIES, head_dim), operands.compute_dtype(keys)),
+        plgpu.Barrier(num_barriers=query_tiles) if card.is_hopper else None,
+        None if card.is_hopper or query_tiles == 1 else plgpu.SMEM((CONSUMERS, block_queries), jnp.float32),
     )
     consume = functools.partial(_consume)
     return attend_in_blocks(
-        BlockKernel("prefill_attention", consume, scratch_types, block_queries, value_dim, _STAGES),
+        BlockKernel("prefill_attention", consume, scratch_types, block_queries, value_dim, stages),
         q,
         (keys, values),
         table,
@@ -94,23 +102,35 @@ def prefill_attention(
     )
 
 
-def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref | None, factors: Ref) -> None:
-    first_query = block.first_query + warpgroup * TILE_QUERIES
-    mine = pl.ds(first_query, TILE_QUERIES)
-    query_tile = query_tiles.at[warpgroup]
+def _consume(
+    block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref | None, factors: Ref | None
+) -> None:
+    shares_queries, width = query_tiles.shape[0] == 1, block.outputs.shape[1]
+    if shares_queries:
+        tile, columns = jnp.int32(0), pl.ds(warpgroup * (width // CONSUMERS), width // CONSUMERS)
+    else:
+        tile, columns = warpgroup, pl.ds(0, width)
+    once_for_each_tile = pl.when(warpgroup == 0 if shares_queries else True)
+    first_query = block.first_query + tile * TILE_QUERIES
+    queries, query_tile = block.queries.at[pl.ds(first_query, TILE_QUERIES)], query_tiles.at[tile]
     if loaded is None:
-        layout = plgpu.Layout.SMEM_GMEM_COPY(query_tile.shape, query_tile.dtype, swizzle=128)
-        query_tile[...] = plgpu.load(block.queries.at[mine], layout=layout, optimized=False)
+
+        @once_for_each_tile
+        def _() -> None:  # the wait for the first page shows it to the other consumer
+            layout = plgpu.Layout.SMEM_GMEM_COPY(query_tile.shape, query_tile.dtype, swizzle=128)
+            query_tile[...] = plgpu.load(queries, layout=layout, optimized=False)
+
         # Read in place, they would share their offsets with the logsumexps, which would then be spilled.
-        factors[warpgroup] = block.factors[...]
-        block = dataclasses.replace(block, factors=factors.at[warpgroup])
+        if factors is not None:
+            factors[warpgroup] = block.factors[...]
+            block = dataclasses.replace(block, factors=factors.at[warpgroup])
     else:
         plgpu.set_max_registers(LAUNCH_REGISTERS + SPARE_REGISTERS // CONSUMERS // 8 * 8, action="increase")
-        plgpu.copy_gmem_to_smem(block.queries.at[mine], query_tile, loaded.at[warpgroup])
-        plgpu.barrier_wait(loaded.at[warpgroup])
+        once_for_each_tile(lambda: plgpu.copy_gmem_to_smem(queries, query_tile, loaded.at[tile]))
+        plgpu.barrier_wait(loaded.at[tile])
 
     def add_values(step: jax.Array, output: jax.Array, weights: jax.Array, rescale: jax.Array) -> jax.Array:
-        values = block.ring.transposed_values(step).transpose((1, 0))
+        values = block.ring.transposed_values(step).at[columns].transpose((1, 0))
         if loaded is None and query_tile.shape[1] > 128:
             # No registers are left for a second sum. Such pages are bfloat16, which rounds far more than mma.
             return tiles.product(weights, values, onto=output * tiles.spread(rescale, output, 0))
@@ -119,9 +139,9 @@ def _consume(block: Block, warpgroup: jax.Array, query_tiles: Ref, loaded: Ref |
         return output * tiles.spread(rescale, output, 0) + page_output
 
     output, normaliser, logsumexp = block.softmax_over_pages(
-        query_tiles, warpgroup, tiles.filled((TILE_QUERIES, block.outputs.shape[1]), 0), add_values
+        query_tiles, tile, tiles.filled((TILE_QUERIES, columns.size), 0), add_values
     )
     # Or the queries' addresses would be kept through the loop for this, and spilled.
     mine = pl.ds(lax.optimization_barrier(first_query), TILE_QUERIES)
-    store_uncoalesced(block.outputs.at[mine], block.normalise(output, normaliser, first_query))
-    store_uncoalesced(block.logsumexps.at[mine], logsumexp)
+    store_uncoalesced(block.outputs.at[mine, columns], block.normalise(output, normaliser, first_query))
+    once_for_each_tile(lambda: store_uncoalesced(block.logsumexps.at[mine], logsumexp))

@@ -124,19 +124,20 @@ def _widen(codes: Ref, tile: Ref) -> None:
 
 
 def _zero_column(tile: Ref, column: jax.Array) -> None:
-    """Of a 16-bit tile with no more rows than a warpgroup has threads."""
+    """Of a 16-bit tile."""
 
     @plgpu.inline_mgpu(arg_types=(inline.swizzled_type(tile), inline.SCALAR))
     def zero(_: Any, memory: ir.Value, column: inline.Scalar) -> None:
         shared, row = inline.SharedTile(memory), inline.thread()
-        address, offset = shared.address(row, 2 * column)
-        inline.ptx(
-            f"{{ .reg .pred is_row; .reg .b16 zero; setp.lt.s32 is_row, $1, {shared.rows}; mov.b16 zero, 0; "
-            f"@is_row st.shared.b16 [$0+{offset}], zero; }}",
-            address,
-            row,
-            touches_memory=True,
-        )
+        for down in range(0, shared.rows, THREADS):
+            address, offset = shared.address(row, 2 * column, down)
+            inline.ptx(
+                f"{{ .reg .pred is_row; .reg .b16 zero; setp.lt.s32 is_row, $1, {shared.rows - down}; "
+                f"mov.b16 zero, 0; @is_row st.shared.b16 [$0+{offset}], zero; }}",
+                address,
+                row,
+                touches_memory=True,
+            )
 
     zero(tile, column)
 

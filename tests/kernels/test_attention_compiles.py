@@ -99,6 +99,14 @@ def test_decode(card, dtype, q_shape, kv_heads):
 
 
 @on_every_card
+@pytest.mark.slowest
+@pytest.mark.parametrize("dtype", [FP8, BF16], ids=["fp8", "bf16"])
+def test_decode_with_heads_of_256(card, dtype):
+    args = pool(dtype, 2, 64, 256), pool(dtype, 2, 256, 64), ints(32, 2048), ints(32)
+    compile_cleanly(card, paged_attention, (32, 16, 256), *args)
+
+
+@on_every_card
 @pytest.mark.parametrize("dtype", [FP8, pytest.param(BF16, marks=pytest.mark.slowest)], ids=["fp8", "bf16"])
 def test_windows(card, dtype):
     """At the shape that leaves the fewest registers."""

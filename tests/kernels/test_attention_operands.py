@@ -45,7 +45,7 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
 @pytest.mark.parametrize(
     ("kernel", "changes", "cause"),
     [
-        (paged_attention, {"q": f32(3, 4, 96)}, "must be 64 or 128, got 96"),
+        (paged_attention, {"q": f32(3, 4, 96)}, "must be 64, 128 or 256, got 96"),
         (paged_attention, {"q": f32(3, 5, 64)}, "5 query heads do not divide among 2"),
         (paged_attention, {"q": f32(3, 34, 64)}, "at most 16 query heads"),
         (paged_attention, {"q": array(np.float16, 3, 4, 64)}, "q must be float32 or bfloat16"),
@@ -64,8 +64,8 @@ UNTRANSPOSED = {"q": f32(3, 4, 128), "keys": fp8(5, 2, 64, 128), "values": fp8(5
         (paged_attention, {"windows": ints(2)}, "windows must be"),
         (prefill_attention, {"windows": f32(3)}, "windows must be"),
         (prefill_attention, {"q": f32(3, 4, 64)}, "rows, tokens, heads, head_dim"),
-        (prefill_attention, {"q": f32(3, 16, 4, 192), "keys": fp8(5, 2, 64, 192)}, "64 or 128, got 192"),
-        (prefill_attention, {"values": fp8(5, 2, 32, 64)}, "values' dimension must be 64 or 128, got 32"),
+        (prefill_attention, {"q": f32(3, 16, 4, 192), "keys": fp8(5, 2, 64, 192)}, "FP8 heads of up to 128"),
+        (prefill_attention, {"values": fp8(5, 2, 32, 64)}, "values' dimension must be .* got 32"),
         (prefill_attention, {"starts": ints(3, 1)}, "starts must be"),
         (prefill_attention, {"splits": 30000}, "rows x splits"),
         (latent_attention, {"q": f32(3, 4, 160)}, "multiple of 64"),

@@ -16,7 +16,7 @@ from tests.kernels.harness import jax
 # isort: split
 from mkd.bench.kernels import cases, runner, workloads
 from mkd.bench.kernels.process import READY
-from mkd.bench.kernels.timing import Timer
+from mkd.bench.kernels.timing import Timer, in_turn
 from mkd.bench.launches.target import lowering_for
 from mkd.checkpoint.families import parse_config
 from mkd.checkpoint.loader import abstract_weights
@@ -24,7 +24,7 @@ from mkd.config import DEFAULT_DECODE, DEFAULT_PREFILL
 from mkd.errors import OptionError
 from mkd.memory.gpus import GPUS
 from mkd.phase.phase_setup import Setup
-from pallas_kernels import matmul
+from pallas_kernels import delta_rule, matmul
 from tests.kernels.compiling import compile_for
 from tests.kernels.matmul_cases import abstract_operands
 
@@ -148,7 +148,7 @@ def test_full_size_cases_are_shapes_that_the_kernels_take(name):
 
     def both():
         work = workloads.of(case, False)
-        return work.kernel(*work.operands), work.expected
+        return work.result(), work.expected
 
     result, expected = jax.eval_shape(both)
     assert result == expected
@@ -241,6 +241,31 @@ def test_timing_rotates_past_the_cache_and_skips_no_call():
 
     seconds = timer.rotated(lambda x: jax.pure_callback(sleep, x, x), (jax.numpy.int32(7),), 1 << 30)
     assert seconds >= 0.002 and set(calls) == {7} and len(calls) % 4 == 0
+
+
+def test_timing_in_place_gives_each_call_what_the_last_one_left():
+    seen = []
+
+    def count(x):
+        jax.debug.callback(lambda x: seen.append(int(x)), x)
+        return x * 2, x + 1
+
+    first = jax.numpy.int32(0)
+    assert Timer(rehearse=False).compile_in_place(count, (first,), 1 << 30)() > 0
+    jax.effects_barrier()
+    assert sorted(seen) == sorted(list(range(len(seen) // 4)) * 4) and max(seen) > 1 and first == 0
+
+
+@pytest.mark.hopper
+def test_timing_in_place_copies_no_state():
+    case = cases.find("kimi-linear-delta-32", False)
+    first, *others = jax.eval_shape(lambda: workloads.of(case, False).operands)
+
+    def twice(firsts):
+        return in_turn(delta_rule, [(one, *jax.tree.map(jax.numpy.ones_like, others)) for one in firsts])
+
+    compiled = compile_for("h100", twice, [first] * 2, donate_argnums=0)
+    assert compiled.aliased_bytes == 8 * first.size and compiled.temporary_bytes < first.size
 
 
 @pytest.mark.slow

@@ -29,6 +29,8 @@ from tests.kernels.harness import everywhere, no_races
         pytest.param(
             FP8, BF16, 16, 1, 128, (128, 330), 1, id="fp8-refills-its-buffers", marks=pytest.mark.slow
         ),
+        pytest.param(FP8, BF16, 8, 1, 256, (130,), 1, id="fp8-heads-of-256", marks=pytest.mark.slow),
+        pytest.param(BF16, BF16, 18, 2, 256, (0, 130), 1, id="bf16-heads-of-256", marks=pytest.mark.slowest),
     ],
 )
 def test_matches_float64(run, dtype, q_dtype, heads, kv_heads, head_dim, lengths, splits):

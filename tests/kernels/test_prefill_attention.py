@@ -19,7 +19,7 @@ from tests.kernels.attention_cases import (
 from tests.kernels.compiling import compile_for, on_every_card
 from tests.kernels.harness import everywhere
 
-slow = pytest.mark.slow
+slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
 
 @everywhere
@@ -32,6 +32,8 @@ slow = pytest.mark.slow
         pytest.param(BF16, (2, 64, 3, 64), 1, (0, 61), (40, 64), 1, id="bf16-a-token-straddles-two-blocks"),
         pytest.param(BF16, (1, 16, 8, 128), 1, (368,), (16,), 1, id="bf16-refills-its-buffers", marks=slow),
         pytest.param(FP8, (3, 16, 1, 64), 1, (62, 63, 64), (1, 2, 16), 1, id="fp8-page-edges", marks=slow),
+        pytest.param(BF16, (1, 16, 5, 256), 1, (200,), (15,), 1, id="bf16-heads-of-256", marks=slow),
+        pytest.param(BF16, (2, 16, 4, 256), 2, (70, 7), (9, 0), 2, id="bf16-256-split", marks=slowest),
     ],
 )
 def test_matches_float64(run, dtype, shape, kv_heads, starts, counts, splits):
@@ -81,9 +83,10 @@ def test_wide_keys_and_logsumexps_with_tokens_before_and_after_the_table(run):
     [
         pytest.param(BF16, (1, 2048, 8, 192), 8, 128, False, id="kimi-expanded"),
         pytest.param(BF16, (1, 2048, 32, 128), 4, 128, False, id="qwen3-bf16"),
+        pytest.param(BF16, (1, 2048, 16, 256), 2, 256, False, id="qwen3.5", marks=slowest),
         pytest.param(FP8, (1, 16, 9, 64), 3, 64, False, id="smollm2-fp8"),
         pytest.param(FP8, (2, 1024, 32, 128), 8, 128, True, id="fp8-windows"),
-        pytest.param(BF16, (2, 1024, 32, 128), 8, 128, True, id="bf16-windows", marks=pytest.mark.slowest),
+        pytest.param(BF16, (2, 1024, 32, 128), 8, 128, True, id="bf16-windows", marks=slowest),
     ],
 )
 def test_real_shapes_compile_with_no_spills(card, dtype, q_shape, kv_heads, value_dim, has_windows):

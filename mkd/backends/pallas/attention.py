@@ -19,6 +19,7 @@ from mkd.config import DECODE_CHUNK
 from mkd.errors import warn_once
 from mkd.formats import KvFormat, Pages, Rows
 from mkd.formats.kv import BF16_KV, FP8_KV, INT4_KV, INT8_KV
+from pallas_kernels.attention_operands import WIDEST_FP8_PREFILL
 from pallas_kernels.attention_splits import MOST_COLUMNS
 from pallas_kernels.cache_write import write_tokens
 from pallas_kernels.indexer import select_tokens
@@ -91,11 +92,13 @@ def _centred_chunks(
 
 def _suit_prefill_kernel(keys: Pages, values: Pages) -> bool:
     key_pool, value_pool = pool_of(keys), pool_of(values)
-    return not isinstance(key_pool, kernels.IntegerPages) and key_pool.dtype == value_pool.dtype
+    if isinstance(key_pool, kernels.IntegerPages) or key_pool.dtype != value_pool.dtype:
+        return False
+    return key_pool.dtype == jnp.bfloat16 or keys.width <= WIDEST_FP8_PREFILL
 
 
 def _other_chunks(q: Array, keys: Pages, values: Pages, rows: Rows, scale: float, interpret: bool) -> Array:
-    """Only the decode kernel reads integers, or two formats. Many queries are worth a wide copy instead."""
+    """Only the decode kernel reads integers, wide FP8 heads or two formats. Many queries are worth a copy."""
     _, chunk, heads, _ = q.shape
     if chunk > DECODE_CHUNK or heads > MOST_COLUMNS * keys.data.shape[1]:
         return attend_widened(q, keys, values, rows, scale, interpret=interpret)

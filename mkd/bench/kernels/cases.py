@@ -96,6 +96,18 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class Delta:
+    """The gated delta rule, with each row's state updated in its slot."""
+
+    rows: int
+    tokens: int
+    heads: int
+    is_by_channel: bool = True
+    is_chunked: bool = False
+    width: int = 128
+
+
+@dataclass(frozen=True)
 class Steps:
     """Whole prefill and decode steps of an engine with random weights."""
 
@@ -108,7 +120,7 @@ class Steps:
     kv: str = "fp8"  # in decode
 
 
-Kernel = Matmul | Attention | Experts | Indexer | FewRows | Norm | Routing
+Kernel = Matmul | Attention | Experts | Indexer | FewRows | Norm | Routing | Delta
 Case = Card | Kernel | Steps
 
 
@@ -126,6 +138,7 @@ PARTS: dict[str, dict[str, Case]] = {
         "qwen3-int8-32x4k": Attention("grouped", "int8", 32, 4096, 32, 4, 128),
         "qwen3-int4-32x4k": Attention("grouped", "int4", 32, 4096, 32, 4, 128),
         "qwen3-fp8-1x128k": Attention("grouped", "fp8", 1, 131072, 32, 4, 128),
+        "qwen3.5-fp8-32x4k": Attention("grouped", "fp8", 32, 4096, 16, 2, 256),
         "kimi-fp8-32x4k": Attention("latent", "fp8", 32, 4096, 8),
         "kimi-bf16-32x4k": Attention("latent", "bf16", 32, 4096, 8),
         "kimi-int8-32x4k": Attention("latent", "int8", 32, 4096, 8),
@@ -167,7 +180,23 @@ PARTS: dict[str, dict[str, Case]] = {
         "kimi-experts-int4-16384": Matmul("int4", 16384, (384, 512, 7168)),
         "granite-attention-2k": Attention("grouped", "bf16", 1, 2048, 16, 8, 64, is_prefill=True),
         "qwen3-attention-4k": Attention("grouped", "bf16", 1, 4096, 32, 4, 128, is_prefill=True),
+        "qwen3.5-attention-4k": Attention("grouped", "bf16", 1, 4096, 16, 2, 256, is_prefill=True),
         "kimi-attention-2k": Attention("latent", "bf16", 1, 2048, 8, is_prefill=True),
+    },
+    "recurrent": {
+        "kimi-linear-delta-1": Delta(1, 1, 32),
+        "kimi-linear-delta-32": Delta(32, 1, 32),
+        "kimi-linear-delta-32x4": Delta(32, 4, 32),
+        "qwen3.5-delta-32": Delta(32, 1, 32, is_by_channel=False),
+        "flash-delta-1": Delta(1, 1, 8),
+        # The engine changes from one kernel to the other between these two lengths.
+        "kimi-linear-delta-64": Delta(1, 64, 32),
+        "kimi-linear-delta-64-chunked": Delta(1, 64, 32, is_chunked=True),
+        "kimi-linear-delta-128": Delta(1, 128, 32),
+        "kimi-linear-delta-128-chunked": Delta(1, 128, 32, is_chunked=True),
+        "kimi-linear-delta-2k": Delta(1, 2048, 32, is_chunked=True),
+        "qwen3.5-delta-2k": Delta(1, 2048, 32, is_by_channel=False, is_chunked=True),
+        "flash-delta-2k": Delta(1, 2048, 8, is_chunked=True),
     },
     "steps": {
         "granite": Steps(shapes.GRANITE),
@@ -206,6 +235,10 @@ REHEARSAL: dict[str, dict[str, Case]] = {
         "tiny-grouped-prefill": Attention("grouped", "bf16", 1, 64, 2, 1, 64, is_prefill=True),
         "tiny-latent-prefill": Attention("latent", "bf16", 1, 64, 1, 1, 128, is_prefill=True),
     },
+    "recurrent": {
+        "tiny-delta": Delta(2, 2, 1, width=32),
+        "tiny-delta-chunked": Delta(1, 64, 1, is_by_channel=False, is_chunked=True, width=64),
+    },
     "steps": {"tiny-steps": Steps(shapes.TINY["grouped"], prompt=16, rows=(2,), steps=1)},
     "large-steps": {
         "tiny-steps-xla": Steps(shapes.TINY["sparse"], use_kernels=False, prompt=16, rows=(2,), steps=1)
@@ -237,6 +270,8 @@ def memory_allowance(case: Case) -> int:
     elif isinstance(case, Attention | Indexer):
         arrays = 2 * case.kv_heads if isinstance(case, Attention) and case.kind == "grouped" else 1
         drawn = widened = case.rows * case.context * case.width * arrays
+    elif isinstance(case, Delta):
+        drawn = case.rows * case.heads * case.width * (case.width + 4 * case.tokens)
     return (3 << 29) + 24 * drawn + 8 * widened
 
 

@@ -48,18 +48,20 @@ def card(case: cases.Card, timer: Timer) -> Iterator[Figures]:
 def kernel(case: cases.Kernel, timer: Timer, brief: bool) -> Iterator[Figures]:
     work = workloads.of(case, timer.rehearse)
     tolerance = _TOLERANCE if work.expected.dtype == jnp.float32 else 0
-    yield {"bytes": work.bytes_read + work.expected.nbytes, "flops": work.flops, "cores": work.cores}
+    bytes_written = work.expected.nbytes + (work.operands[0].nbytes if work.is_in_place else 0)
+    compile_rotated = timer.compile_in_place if work.is_in_place else timer.compile_rotated
+    yield {"bytes": work.bytes_read + bytes_written, "flops": work.flops, "cores": work.cores}
 
     def checked(options: dict[str, Any]) -> Timing:
         function = functools.partial(work.kernel, **options)
-        error = float(jnp.abs(function(*work.operands) - work.expected).max() / jnp.abs(work.expected).max())
+        error = float(jnp.abs(work.result(**options) - work.expected).max() / jnp.abs(work.expected).max())
         if not error <= tolerance:
             raise ArithmeticError(f"it differs from float32 arithmetic by {error:.2g} of the largest value")
-        seconds = timer.compile_rotated(function, work.operands, work.bytes_read)
+        seconds = compile_rotated(function, work.operands, work.bytes_read)
         return lambda: {"error": error, "seconds": seconds()}
 
     default = checked({})
-    plain = _forgiving(timer.compile_rotated, work.plain, work.plain_operands, work.bytes_read)
+    plain = _forgiving(compile_rotated, work.plain, work.plain_operands, work.bytes_read)
     others = {
         ", ".join(f"{name}={value}" for name, value in options.items()): _forgiving(checked, options)
         for options in work.sweep[: 0 if brief else 1 if timer.rehearse else None]

@@ -61,6 +61,31 @@ class Timer:
 
         return seconds
 
+    def compile_in_place(
+        self, function: Callable[..., Any], operands: tuple[Any, ...], bytes_read: int
+    ) -> Callable[[], float]:
+        """The same, for a function that returns a result and its first operand, which is donated to it."""
+        dispatches, calls = self.rotation(bytes_read)
+        first, others = operands[0], operands[1:]
+
+        def in_place(firsts: list[Any], batch: list[tuple[Any, ...]]) -> list[Any]:
+            return in_turn(function, [(one, *rest) for one, rest in zip(firsts, batch, strict=True)])
+
+        run = jax.jit(in_place, donate_argnums=0).lower([first] * calls, [others] * calls).compile()
+
+        def seconds() -> float:
+            held = [[jnp.copy(first) for _ in range(calls)] for _ in range(dispatches)]
+            copies = [[jax.tree.map(jnp.copy, others) for _ in range(calls)] for _ in range(dispatches)]
+
+            def launch() -> list[Any]:
+                for index, batch in enumerate(copies):
+                    held[index] = [updated for _, updated in run(held[index], batch)]
+                return held
+
+            return self.seconds(launch) / (dispatches * calls)
+
+        return seconds
+
 
 def in_turn(function: Callable[..., Any], batch: list[tuple[Any, ...]]) -> list[Any]:
     """Each call's first operand waits for the last result, as one layer waits for another."""

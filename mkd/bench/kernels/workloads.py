@@ -19,7 +19,7 @@ from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.pallas.attention import pool_of
 from mkd.backends.pallas.matrices import arrange, scales_of
 from mkd.base.arithmetic import ceil_div
-from mkd.bench.kernels.cases import Attention, Experts, FewRows, Indexer, Kernel, Matmul, Norm, Routing
+from mkd.bench.kernels.cases import Attention, Delta, Experts, FewRows, Indexer, Kernel, Matmul, Norm, Routing
 from mkd.formats import Matrix, Pages, Rows, Selected, kv_format, quantize
 from mkd.formats.activations import round_activations
 from pallas_kernels.attention_operands import PAGE_TOKENS
@@ -37,20 +37,26 @@ _GPUS = 8  # among which a cache is split
 class Workload:
     """A kernel and its operands, beside plain JAX on the same values."""
 
-    kernel: Callable[..., Array]
+    kernel: Callable[..., Any]
     operands: tuple[Any, ...]
     sweep: list[dict[str, Any]]  # keywords for `kernel`, besides its defaults
-    plain: Callable[..., Array]
+    plain: Callable[..., Any]
     plain_operands: tuple[Any, ...]
     expected: Array  # in float32 arithmetic, from the same stored values
     bytes_read: int
     flops: int
     cores: str = "bf16"
+    is_in_place: bool = False  # both functions also return their first operand, which they overwrite
+
+    def result(self, **options: Any) -> Array:
+        """The kernel's, to compare with `expected`."""
+        result = self.kernel(*self.operands, **options)
+        return result[0] if self.is_in_place else result
 
 
 def of(case: Kernel, interpret: bool) -> Workload:
     makers: dict[type, Any] = {Matmul: _matmul, Attention: _attention, Experts: _experts, Indexer: _indexer}
-    makers |= {FewRows: _few_rows, Norm: _norm, Routing: _routing}
+    makers |= {FewRows: _few_rows, Norm: _norm, Routing: _routing, Delta: _delta}
     return makers[type(case)](case, interpret)
 
 
@@ -224,6 +230,27 @@ def _routing(case: Routing, interpret: bool) -> Workload:
         functools.partial(weights, xla.route),
         (_normal(0, 1, case.rows, case.experts), jnp.zeros(case.rows, jnp.int32)),
         flops=case.rows * case.experts * case.top_k,
+    )
+
+
+def _delta(case: Delta, interpret: bool) -> Workload:
+    each, width = (case.rows, case.tokens, case.heads), case.width
+    states, slots = _normal(0, case.rows, case.heads, width, width), jnp.arange(case.rows, dtype=jnp.int32)
+    q, k, v = (_normal(seed, *each, width) * width**-0.5 for seed in (1, 2, 3))
+    log_decay = -jnp.exp(2 * _normal(4, *each, width if case.is_by_channel else 1) - 4)
+    tokens = q, k, v, log_decay, jax.nn.sigmoid(_normal(5, *each))
+    operands = states, slots, slots, jnp.full_like(slots, case.tokens), *tokens
+    kernel = kernels.chunked_delta_rule if case.is_chunked else kernels.delta_rule
+    return Workload(
+        kernel=functools.partial(kernel, interpret=interpret),
+        operands=operands,
+        sweep=[] if case.is_chunked else [{"columns": columns} for columns in (8, 16, 32)],
+        plain=xla.delta_rule,
+        plain_operands=operands,
+        expected=jax.jit(xla.delta_rule)(*operands)[0],
+        bytes_read=states.nbytes + sum(array.nbytes for array in tokens),
+        flops=6 * k.size * width,
+        is_in_place=True,
     )
 
 
