@@ -47,7 +47,7 @@ def no_races():
 @contextlib.contextmanager
 def _emulated(card):
     with emulating(card) as launches:
-        yield
+        yield launches
     assert launches, "no kernel was emulated"
 
 

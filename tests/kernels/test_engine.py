@@ -68,6 +68,7 @@ CASES += [
     AttentionCase(kv_format("fp8"), 2, 1, 128, None, 64, queries, False, is_centred=centred, has_window=True)
     for queries, centred in [(1, True), (16, False), (3, True)]
 ]
+CASES += [AttentionCase(kv_format("fp8"), 2, 1, 256, None, 64, 16, False)]  # too wide for FP8 prefill
 INT4, INT8 = kv_format("int4"), kv_format("int8")
 CASES += [
     AttentionCase(INT8, 2, 1, 64, None, 64, 1, False, second_format=INT4, has_window=True),
@@ -82,11 +83,43 @@ WINDOWED = TINY["grouped"] | {
     "sliding_window": 20,
 }
 MODELS = TINY | {"windowed": WINDOWED}
+HYBRIDS = {
+    "by-channel": TINY["latent"]
+    | {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 256,
+        "mla_use_nope": True,
+        "num_experts": 2,
+        "num_experts_per_token": 2,
+        "num_shared_experts": 1,
+        "linear_attn_config": {
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "num_heads": 1,
+            "head_dim": 64,
+            "short_conv_kernel_size": 4,
+        },
+    },
+    "by-head": TINY["grouped"]
+    | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 256,
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 256,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "linear_conv_kernel_dim": 4,
+    },
+}
 
 
 def engine(kind, backend, prefill_kv="bf16", decode_kv="fp8", **options):
     mtp = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
-    checkpoint = random_checkpoint(MODELS[kind] | mtp, 0)
+    checkpoint = random_checkpoint(HYBRIDS.get(kind) or MODELS[kind] | mtp, 0)
     source = checkpoint.open_source()
     source.kv_scales = KV_SCALES
     options |= {
@@ -136,6 +169,22 @@ def test_generation_agrees_with_plain_jax(kind, run):
     assert generated.token_ids == expected.logits.argmax(1).tolist()
     np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
     assert dict(llm.decode_weights.kv_scales) == KV_SCALES
+    for phase in ("prefill", "decode"):
+        assert all(f"({run.backend})" in how for how in llm.describe()[phase]["operations"].values())
+
+
+@runs(interpreted=[slowest], emulated=[slowest])
+@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.filterwarnings("error::mkd.MkdWarning")
+def test_recurrent_layers_run_on_the_kernels_and_agree_with_plain_jax(kind, run):
+    # Prefill stops for a snapshot after two pages, so it has a chunk for each kernel.
+    prompt = np.random.default_rng(0).integers(100, size=135).tolist()
+    with run.kernels() as launches:
+        llm = engine(kind, run.backend)
+        generated = llm.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
+        assert launches is None or (launches["chunked_delta_rule"] and launches["delta_rule"])
+    expected = engine(kind, "xla").score(prompt, generated.token_ids)
+    np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
     for phase in ("prefill", "decode"):
         assert all(f"({run.backend})" in how for how in llm.describe()[phase]["operations"].values())
 

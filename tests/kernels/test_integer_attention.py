@@ -88,6 +88,8 @@ def assert_logsumexps_match(actual, cache, q, slots, scale, error=LOGSUMEXP_ERRO
         pytest.param("int8 int8", 3, 1, 64, (1, 65), None, 2, id="int8", marks=slow),
         pytest.param("int4 int4", 12, 1, 64, (330,), None, 1, id="int4-refills-its-buffers", marks=slowest),
         pytest.param("int8 int4", 16, 1, 128, (64, 200), None, None, id="int8-and-int4", marks=slowest),
+        pytest.param("int4 int4", 8, 1, 256, (70,), None, 1, id="int4-heads-of-256", marks=slowest),
+        pytest.param("int8 int8", 8, 1, 256, (70,), None, 1, id="int8-heads-of-256", marks=slowest),
         pytest.param("fp8 int8", 2, 1, 128, (70,), (40,), 1, id="fp8-and-int8", marks=slowest),
         pytest.param("int4 bf16", 2, 1, 64, (70,), None, 1, id="int4-and-bf16", marks=slowest),
         pytest.param("fp8 bf16", 2, 1, 64, (70,), None, 1, id="fp8-and-bf16", marks=slowest),

@@ -7,7 +7,7 @@ from pallas_kernels import latent_attention, latent_prefill_attention, selected_
 from tests.kernels.attention_cases import BF16, FP8, assert_matches, indices, random_cache, random_queries
 from tests.kernels.harness import everywhere
 
-slow = pytest.mark.slow
+slow, slowest = pytest.mark.slow, pytest.mark.slowest
 
 
 @everywhere
@@ -20,6 +20,7 @@ slow = pytest.mark.slow
         pytest.param(BF16, 4, 128, 64, (63, 64, 65), 2, id="bf16-page-edges", marks=slow),
         pytest.param(BF16, 64, 576, 512, (1, 200), 1, id="bf16-full-width", marks=slow),
         pytest.param(FP8, 72, 320, 256, (70,), 1, id="fp8-two-blocks-of-heads", marks=slow),
+        pytest.param(FP8, 8, 512, 512, (70,), 1, id="fp8-no-rope", marks=slowest),
     ],
 )
 def test_decode_matches_float64(run, dtype, heads, width, value_width, lengths, splits):
@@ -36,6 +37,7 @@ def test_decode_matches_float64(run, dtype, heads, width, value_width, lengths, 
     [
         pytest.param(BF16, (2, 16, 5, 192), 128, (0, 55), (0, 16), 1, id="bf16-a-token-straddles-two-blocks"),
         pytest.param(BF16, (1, 16, 8, 576), 512, (120,), (15,), 2, id="bf16-full-width", marks=slow),
+        pytest.param(BF16, (1, 8, 8, 512), 512, (60,), (7,), 1, id="bf16-no-rope", marks=slowest),
     ],
 )
 def test_prefill_matches_float64(run, dtype, shape, value_width, starts, counts, splits):
@@ -54,6 +56,7 @@ def test_prefill_matches_float64(run, dtype, shape, value_width, starts, counts,
         pytest.param(FP8, 192, 64, 8, (8, 0, 3), id="fp8-rows-of-192-bytes"),
         pytest.param(FP8, 128, 64, 8, (5,), id="fp8-rows-of-128-bytes", marks=slow),
         pytest.param(BF16, 128, 64, 128, (128, 65), id="bf16-two-pages", marks=slow),
+        pytest.param(FP8, 512, 512, 67, (67, 64), id="fp8-no-rope-and-three-more-slots", marks=slowest),
     ],
 )
 def test_selected_matches_float64(run, dtype, width, value_width, selected, counts):
