@@ -67,9 +67,14 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
+def _as_text_only(module: str) -> str:
+    """Beside a vision tower, configs and tensors differ on whether and where names have "language_model"."""
+    return module.replace("language_model.", "")
+
+
 def _matches(pattern: str, module: str) -> bool:
     try:
-        return re.match(pattern, module) is not None
+        return any(re.match(pattern, spelling) for spelling in (module, _as_text_only(module)))
     except re.error as error:
         raise CheckpointError(f"config.json has the pattern {pattern!r}, which is invalid: {error}") from None
 
@@ -80,8 +85,8 @@ def _is_head(module: str) -> bool:
 
 def _not_converted(fields: Fields) -> Callable[[str], bool]:
     listed = fields.texts("modules_to_not_convert") + fields.texts("ignored_layers")
-    parts = [f".{part}." for part in listed]
-    return lambda module: _is_head(module) or any(part in f".{module}." for part in parts)
+    parts = [f".{_as_text_only(part).strip('.')}." for part in listed]
+    return lambda module: _is_head(module) or any(part in f".{_as_text_only(module)}." for part in parts)
 
 
 def _fp8(fields: Fields) -> Quantization:
@@ -163,9 +168,10 @@ def _modelopt(fields: Fields) -> Quantization:
 
     fields.only("kv_cache_quant_algo", "FP8")
     has_fp8_cache = bool(fields.get("kv_cache_quant_algo") or _has_fp8_cache(fields))
-    globs = fields.texts("exclude_modules") + fields.texts("ignore")
+    globs = [_as_text_only(glob) for glob in fields.texts("exclude_modules") + fields.texts("ignore")]
 
     def skips(module: str) -> bool:
+        module = _as_text_only(module)
         return any(fnmatch.fnmatchcase(module, glob) or module.endswith(f".{glob}") for glob in globs)
 
     if fields.get("quant_algo") != "MIXED_PRECISION":
@@ -173,12 +179,16 @@ def _modelopt(fields: Fields) -> Quantization:
         return Quantization(lambda module: packing, skips, has_fp8_cache)
     layers = Fields(fields.section("quantized_layers"))
     listed = {
-        module: packing_of(Fields(layers.section(module))) for module in fields.section("quantized_layers")
+        _as_text_only(module): packing_of(Fields(layers.section(module)))
+        for module in fields.section("quantized_layers")
     }
-    # Experts may be listed together, under the name of their container.
-    return Quantization(
-        lambda module: listed.get(module) or listed.get(module.rsplit(".", 2)[0]), skips, has_fp8_cache
-    )
+
+    def as_listed(module: str) -> Packing | None:
+        """Experts may be listed together, under the name of their container."""
+        module = _as_text_only(module)
+        return listed.get(module) or listed.get(module.rsplit(".", 2)[0])
+
+    return Quantization(as_listed, skips, has_fp8_cache)
 
 
 def _has_fp8_cache(fields: Fields) -> bool:
@@ -202,7 +212,10 @@ def _compressed_tensors(fields: Fields) -> Quantization:
         scheme.only("output_activations")
         if weights := scheme.section("weights"):
             packing = _compressed(Fields(weights), scheme.get("format", fields.get("format")))
-            by_target |= dict.fromkeys(scheme.texts("targets"), packing)
+            by_target |= {
+                one if one.startswith("re:") else _as_text_only(one): packing
+                for one in scheme.texts("targets")
+            }
     has_fp8_cache, ignored = _has_fp8_cache(fields), fields.texts("ignore")
     if not by_target:
         return Quantization(has_fp8_cache=has_fp8_cache)
@@ -212,11 +225,13 @@ def _compressed_tensors(fields: Fields) -> Quantization:
     def targeted(module: str) -> Packing | None:
         """A name comes before a pattern, and that before the class."""
         matching = (one for one in patterns if _matches(one[3:], module))
-        return by_target.get(module) or by_target.get(next(matching, "Linear"))
+        return by_target.get(_as_text_only(module)) or by_target.get(next(matching, "Linear"))
 
     def skips(module: str) -> bool:
         return not targeted(module) or any(
-            _matches(one[3:], module) if one.startswith("re:") else f".{module}".endswith(f".{one}")
+            _matches(one[3:], module)
+            if one.startswith("re:")
+            else f".{_as_text_only(module)}".endswith(f".{_as_text_only(one)}")
             for one in ignored
         )
 
