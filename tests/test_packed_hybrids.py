@@ -21,7 +21,7 @@ from mkd.checkpoint import open_checkpoint
 from mkd.checkpoint.files import Location
 from mkd.checkpoint.source import convert
 from mkd.model.inventory import inventory
-from tests.models import EXACT, TINY, edit_json, random_prompt, tiny
+from tests.models import EXACT, TINY, edit_json, random_prompt, same_output, tiny
 
 E4M3, E2M1, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, ml_dtypes.bfloat16
 
@@ -293,7 +293,12 @@ def test_a_plan_keeps_the_published_formats_with_or_without_the_files(release, t
     assert mkd.plan(packed / "config.json").precision == mkd.plan(packed).precision == decode
 
 
-@pytest.mark.slowest
+def test_kimi_k3_holds_its_experts_alone_in_mxfp4_with_or_without_the_files():
+    for model in (TINY / "kimi_k3", TINY / "kimi_k3/config.json"):
+        assert mkd.plan(model).precision == mkd.Precision("mxfp4", kv="fp8", rest="bf16")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 def test_no_weight_is_rounded_again(release, tmp_path):
     found, wanted = (dict(values(folder)) for folder in write(release, tmp_path))
@@ -301,17 +306,15 @@ def test_no_weight_is_rounded_again(release, tmp_path):
         np.testing.assert_array_equal(found[path], matrix, err_msg=path)
 
 
+@pytest.mark.slowest
 @pytest.mark.parametrize(
-    "release",
-    [
-        pytest.param(release, id=name, marks=pytest.mark.slow if name == "qwen-fp8" else pytest.mark.slowest)
-        for name, release in RELEASES.items()
-    ],
+    ("name", "mesh"), [*((name, 1) for name in RELEASES), ("qwen-fp8", 2), ("qwen-modelopt-mixed", 2)]
 )
-def test_logits_are_those_of_the_values(release, tmp_path):
-    packed, plain = write(release, tmp_path)
+def test_logits_are_those_of_the_values(name, mesh, tmp_path):
+    packed, plain = write(RELEASES[name], tmp_path)
     exact, tokens = exactly(packed), random_prompt(0, 24)
-    found = tiny(packed, prefill=exact, decode=exact).score(tokens[:18], tokens[18:], logits=True).logits
+    llm = tiny(packed, prefill=exact, decode=exact, mesh=mesh)
+    found = llm.score(tokens[:18], tokens[18:], logits=True).logits
     wanted = mkd.forward(mkd.Model.load(plain, **EXACT).decode_weights, [tokens])[0, 17:-1]
     np.testing.assert_allclose(found, wanted, atol=1e-4)
 
@@ -321,7 +324,5 @@ def test_logits_are_those_of_the_values(release, tmp_path):
 def test_the_defaults_run_and_come_back_from_mkd_quantize(name, tmp_path):
     folder = write(RELEASES[name], tmp_path)[0] if name in RELEASES else TINY / name
     stored = mkd.quantize(folder, tmp_path / "stored").path
-    first, second = (
-        tiny(one).generate(random_prompt(0, 20), max_tokens=4, logprobs=0) for one in (folder, stored)
-    )
-    assert (first.token_ids, first.logprobs) == (second.token_ids, second.logprobs)
+    first, second = (tiny(one).generate(random_prompt(0, 20), max_tokens=4) for one in (folder, stored))
+    assert same_output(first, second)

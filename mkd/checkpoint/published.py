@@ -20,6 +20,9 @@ from mkd.model.inventory import Tensor, inventory
 Contents = Mapping[str, str | None]
 Formats = Mapping[Tensor, BuiltIn]
 
+# Published unquantised, though no skip list says so. The last two are Kimi K3's.
+_UNLISTED_WIDE = ("embed_tokens", "routed_expert_down_proj", "routed_expert_up_proj")
+
 
 @dataclass(frozen=True)
 class Published:
@@ -43,7 +46,7 @@ class Published:
     def packing_of(self, name: str) -> Packing | None:
         module = module_of(name)
         if self.contents is None:
-            is_wide = module.endswith("embed_tokens") or self.quantization.skips(module)
+            is_wide = module.endswith(_UNLISTED_WIDE) or self.quantization.skips(module)
             return None if is_wide else self.quantization.packing(module)
         if not is_quantised(name, self.contents):
             return None
