@@ -54,6 +54,14 @@ _KIMI_TAGS = [f"<|{name}|>" for name in [*_KIMI_TAGS, "tool_calls_section_end"]]
 _THINK, _CALL = ["<think>", "</think>"], ["<tool_call>", "</tool_call>"]
 _GLM_TAGS = [*_THINK, *_CALL, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 
+_CODER_CALLS = _each_call(
+    "{{ '\\n' if m.content or not loop.first }}<tool_call>\n<function={{ c.function.name }}>\n"
+    + _each_argument(
+        "<parameter=KEY>\nVALUE\n</parameter>\n", "v | tojson if v is iterable and v is not string else v"
+    )
+    + "</function>\n</tool_call>"
+)
+
 # The architecture, the template, and its tags.
 FAMILIES = {
     "granite": ("granitemoe", _template("{# <|tool_call|> #}{{ m.content }}"), ["<|tool_call|>"]),
@@ -110,20 +118,15 @@ FAMILIES = {
     ),
     "qwen coder": (
         "qwen3_moe",
-        _template(
-            "{{ m.content + '\\n' if m.content }}"
-            + _each_call(
-                "{{ '\\n' if m.content or not loop.first }}<tool_call>\n<function={{ c.function.name }}>\n"
-                + _each_argument(
-                    "<parameter=KEY>\nVALUE\n</parameter>\n",
-                    "v | tojson if v is iterable and v is not string else v",
-                )
-                + "</function>\n</tool_call>"
-            )
-        ),
+        _template("{{ m.content + '\\n' if m.content }}" + _CODER_CALLS),
         _CALL,
     ),
 }
+# Its calls are Qwen3-Coder's, and its prompt opens the reasoning.
+QWEN_3_5 = _template(
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{{ m.content + '\\n' if m.content }}" + _CODER_CALLS,
+    "<think>\n{{ '\\n</think>\\n\\n' if enable_thinking is false }}",
+)
 
 _JSON = '{"city": "12", "days": 3, "hourly": true, "hours": [1, 2]}'
 ARGUMENTS = json.loads(_JSON)

@@ -99,6 +99,21 @@ def test_each_vendors_fields_for_reasoning_reach_the_template(fields, expected):
 
 
 @pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "max"),
+        ({"reasoning_effort": "none"}, "low"),
+        ({"thinking": {"type": "disabled"}}, "low"),
+        ({"enable_thinking": False, "reasoning_effort": "medium"}, "high"),
+    ],
+)
+def test_a_model_that_always_reasons_is_turned_down_as_far_as_it_goes(fields, expected):
+    """As GLM 5.3, which has levels and no switch."""
+    template = "{{ reasoning_effort if reasoning_effort in ('low', 'high') else 'max' }}"
+    assert prompt(template, variables=template_variables(fields, {})) == expected
+
+
+@pytest.mark.parametrize(
     ("thinking", "message"),
     [({"type": "auto"}, "type must be"), ({"budget": 9}, "budget"), ({"type": "disabled"}, "disagree")],
 )

@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mkd
-from tests.chat_models import ARGUMENTS, FAMILIES, NOW, REPLIES, TOOLS, WEATHER
-from tests.models import END
+from mkd.checkpoint.tokenizer import load_tokenizer
+from tests.chat_models import ARGUMENTS, FAMILIES, NOW, QWEN_3_5, REPLIES, TOOLS, WEATHER
+from tests.models import END, copy_with_tokenizer, edit_json
 from tests.replies import ASK, called, calls_of, generated, is_allowed, opened, parsed, rendered, reply_to
+from tests.tokenizer_kinds import added
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +30,35 @@ def test_a_reply_parses_wherever_it_is_split_and_renders_back_to_the_same_ids(fa
     assert all(parsed(tokenizer, read, tokens, {cut}) == reply for cut in range(len(tokens)))
     again = reader.read([*ASK, reply.message], {"add_generation_prompt": False}, tools=TOOLS)
     assert again.token_ids == [*read.token_ids, *tokens, END]
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_qwen_3_5_reasons_and_then_calls_as_qwen_coder_does(thinks, template=QWEN_3_5):
+    tokenizer, reader = opened("qwen", template=template)
+    read = reader.read(ASK, {"enable_thinking": thinks}, tools=TOOLS)
+    text = "Hm\n</think>\n\n" * thinks + REPLIES["qwen coder"]
+    reply = parsed(tokenizer, read, tokenizer.encode(text))
+    assert (reply.reasoning_content, reply.text) == ("Hm" * thinks, "Sí <b>")
+    assert calls_of(reply) == [("get_weather", ARGUMENTS), ("get", {})]
+    again = reader.read([*ASK, reply.message], {"add_generation_prompt": False}, tools=TOOLS)
+    wanted = [*read.token_ids, *tokenizer.encode(text)]
+    assert again.token_ids[: len(wanted)] == wanted
+    forced = reader.read(ASK, {"enable_thinking": thinks}, tools=TOOLS, tool_choice="required")
+    assert is_allowed(tokenizer, forced, text.replace("Sí <b>\n\n", "")) and not is_allowed(
+        tokenizer, forced, text
+    )
+
+
+def test_kimi_k3_refuses_to_chat_even_with_a_template_and_takes_its_tags_in_plain_text(tmp_path):
+    folder = copy_with_tokenizer("kimi_k3", tmp_path / "model")
+    tags = ["<|end|>", "<|open|>", "<|sep|>", "<|close|>"]
+    edit_json(
+        folder / "tokenizer.json", added_tokens=[added(END + n, tag, True) for n, tag in enumerate(tags)]
+    )
+    tokenizer, _ = load_tokenizer(folder, {"model_type": "kimi_k3"})
+    with pytest.raises(mkd.RequestError, match=r"Kimi K3's chat format is Python code.*plain text"):
+        tokenizer.encode_chat(ASK)
+    assert tokenizer.encode("<|open|>a<|sep|>") == [END + 1, ord("a"), END + 2]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -49,8 +49,9 @@ def chat(
     options.setdefault("draft", "auto")
     options.setdefault("prefill_replies", True)
     llm = Engine.load(name, **options)
-    if not llm.tokenizer or not llm.tokenizer.has_chat_template:
-        raise RequestError(f"{llm.name} has no chat template; use mkd generate --raw")
+    obstacle = llm.tokenizer.chat_obstacle if llm.tokenizer else "this model has no chat template"
+    if obstacle:
+        raise RequestError(f"{obstacle}; use mkd generate --raw")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # a bad byte then costs only its turn
     if sys.stdin.isatty():

@@ -26,10 +26,10 @@ class Tokenizer:
         """`named_tokens` are bos_token, eos_token and the like. A template may write one of `dialects`."""
         self.added, self.prefixes_a_space = codec.added, codec.prefixes_a_space
         self.opening, self.fingerprint = codec.opening, codec.fingerprint
-        self.has_chat_template = bool(templates)
         self.template_inputs = dict(templates), dict(named_tokens)  # for the model's identity
         self._codec, self._named_tokens = codec, named_tokens
         self._renderer = Renderer(templates, named_tokens, codec.added, dialects)
+        self.chat_obstacle = self._renderer.obstacle  # why it cannot chat, or None
         self._control_names = {token.id: name for name, token in codec.added.items() if token.is_control}
         self._marked = {token.id: self._marked_name(name) for name, token in codec.added.items()}
 

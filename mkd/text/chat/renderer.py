@@ -21,6 +21,8 @@ _RESERVED = {"tokenize": True, "sanitize_control_tokens": True, "return_dict": F
 _RESERVED |= dict.fromkeys(["padding", "truncation", "return_assistant_tokens_mask"], False)
 _NEVER_VARIABLES = ("messages", "conversation", "max_length", "return_tensors", "tokenizer_kwargs")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's, beside "none"
+_SWITCHES = {"enable_thinking", "thinking"}  # of reasoning
+_KIMI_K3_TAGS = {"<|open|>", "<|sep|>", "<|close|>"}
 
 # Where a prompt leaves the model: unable to reason, free to, in the middle of it, or just after it.
 Reasoning = Literal["never", "may", "open", "closed"]
@@ -59,6 +61,16 @@ class Renderer:
         self._added = added
         self._dialects = dialects
         self._form = functools.cache(self._compile)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why this model cannot chat, if it cannot."""
+        if self._added.keys() >= _KIMI_K3_TAGS:  # with someone's template too, replies would be misread
+            return (
+                "Kimi K3's chat format is Python code and not a template, and mkd neither writes it nor "
+                "parses its replies"
+            )
+        return None if self._sources else "this model has no chat template"
 
     @functools.cached_property
     def guarded(self) -> frozenset[str]:
@@ -121,10 +133,8 @@ class Renderer:
         return Rendered(parts, bool(disguise.names), form.dialect, reasoning, bool(continued))
 
     def _choose(self, asked: Any, tools: Any) -> str:
-        if not self._sources:
-            raise RequestError(
-                "this model has no chat template; give it plain text (on the command line, --raw)"
-            )
+        if self.obstacle:
+            raise RequestError(f"{self.obstacle}; give it plain text (on the command line, generate --raw)")
         name = asked or ("tool_use" if tools is not None and "tool_use" in self._sources else "default")
         if not isinstance(name, str) or name not in self._sources:
             raise RequestError(f"chat_template must name one of the model's own: {', '.join(self._sources)}")
@@ -213,7 +223,11 @@ def _checked_variables(variables: dict[str, Any], form: _Form) -> dict[str, Any]
         and "tools_ts_str" not in variables
     ):
         variables["tools_ts_str"] = typescript.declarations(variables["tools"])
-    if (effort := variables.pop("reasoning_effort", None)) is not None:
+    effort = variables.pop("reasoning_effort", None)
+    is_switched_off = any(variables.get(name) is False for name in _SWITCHES)
+    if effort is None and is_switched_off and not _SWITCHES & form.template.variables:
+        effort = "none"
+    if effort is not None:
         variables = _for_an_effort(effort, form.template, "thinking" in variables) | variables
     # Qwen and GLM have one name for this switch, and Kimi and DeepSeek the other.
     for given, read in (("enable_thinking", "thinking"), ("thinking", "enable_thinking")):
@@ -224,15 +238,16 @@ def _checked_variables(variables: dict[str, Any], form: _Form) -> dict[str, Any]
 
 def _for_an_effort(effort: Any, template: Template, has_a_switch: bool) -> dict[str, Any]:
     """A template that has no levels reasons or does not. One that lacks this level gets the next above it."""
-    named = [level for level in ("none", *_EFFORTS) if re.search(f"['\"]{level}['\"]", template.source)]
+    levels = ("none", *_EFFORTS)
+    named = [level for level in levels if re.search(f"['\"]{level}['\"]", template.source)]
     has_levels = "reasoning_effort" in template.variables
-    if effort not in ("none", *_EFFORTS):
+    if effort not in levels:
         if not has_levels:
             raise RequestError(f"reasoning_effort must be none, {', '.join(_EFFORTS)}, not {effort!r}")
         return {"reasoning_effort": effort}
     variables: dict[str, Any] = {} if has_a_switch else {"enable_thinking": effort != "none"}
-    if has_levels and (effort != "none" or effort in named):
-        above = _EFFORTS[_EFFORTS.index(effort) :] if effort in _EFFORTS else ()
+    if has_levels and (effort != "none" or effort in named or not _SWITCHES & template.variables):
+        above = levels[levels.index(effort) :]
         variables["reasoning_effort"] = next((level for level in above if level in named), effort)
     return variables
 
