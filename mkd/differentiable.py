@@ -246,7 +246,9 @@ def _select(q: Array, head_weights: Array, keys: Pages, *others: Any) -> tuple[A
 _BACKEND = xla.BACKEND.replace(
     name="differentiable",
     matmul=_matmul,
-    experts=lambda x, gate, up, *others, activation=SILU: _mix_experts(x, (gate, up), *others, activation),
+    experts=lambda x, gate, up, down, chosen, weights, activation=SILU: _mix_experts(
+        x, (gate, up), down, chosen, weights, activation
+    ),
     fused=Fused(
         matmul_in_parts=lambda x, matrix: _matmul(x, matrix)[None],
         experts=lambda x, both, down, chosen, weights, count, activation=SILU: _mix_experts(
