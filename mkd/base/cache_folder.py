@@ -110,14 +110,16 @@ def remove_damaged_entries(folder: Path) -> None:
     except (OSError, ValueError, TypeError):
         known = {}
     sound = {}
-    for entry in folder.glob("*-cache"):
+    for entry in list(os.scandir(folder)):  # there may be many thousands, and a `Path` for each is slow
+        if not entry.name.endswith("-cache"):
+            continue
         try:
             size = entry.stat().st_size
             if known.get(entry.name) != size:
-                decompress(entry.read_bytes())
+                decompress(Path(entry).read_bytes())
             sound[entry.name] = size
         except Exception:  # each compressor has its own error
-            entry.unlink(missing_ok=True)
+            Path(entry).unlink(missing_ok=True)
     if sound != known:
         write_whole(record, json.dumps(sound))
 

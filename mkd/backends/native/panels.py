@@ -23,8 +23,9 @@ def in_panels(matrix: Matrix, panel: int) -> Matrix:
     def padded(array: Array, length: int) -> Array:
         return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)])
 
-    matrix = _with_blocks_changed(matrix, lambda array: padded(array, ceil_div(rows, matrix.block[0])))
-    matrix = matrix.replace(codes=padded(matrix.codes, rows))
+    if rows != matrix.shape[-2]:
+        matrix = _with_blocks_changed(matrix, lambda array: padded(array, ceil_div(rows, matrix.block[0])))
+        matrix = matrix.replace(codes=padded(matrix.codes, rows))
     return labelled_as_panels(_transposed(matrix, panel, back=False), panel)
 
 
