@@ -22,10 +22,11 @@ def page_checksums(arrays: Sequence[Array], stamps: Array, pages: Array, mesh: M
     """
     device = jnp.uint32(device_index(mesh))
     sums = _hashed(carried_stamps(stamps, pages), mix(device))
+    salts = mix(mix(device) + jnp.arange(1 + len(arrays), dtype=jnp.uint32))
     for number, array in enumerate(arrays, start=1):
         is_split = len(array) < len(stamps)
         local = pages - lax.axis_index(REPEAT_AXIS) * len(array) if is_split else pages
-        hashed = _hashed(array.at[local].get(mode="clip"), mix(mix(device) + jnp.uint32(number)))
+        hashed = _hashed(array.at[local].get(mode="clip"), salts[number])
         sums += jnp.where((local >= 0) & (local < len(array)), hashed, 0)
     return total(sums, mesh)
 
@@ -36,6 +37,7 @@ def carried_stamps(stamps: Array, pages: Array) -> Array:
     return jnp.stack([found.digest, jnp.maximum(found.length, 1)], axis=1)
 
 
+@jax.jit  # so that arrays of one kind are traced once
 def _hashed(by_page: Array, salt: Array) -> Array:
     words = _as_words(by_page).reshape(len(by_page), -1)
     places = jnp.arange(words.shape[1], dtype=jnp.uint32) * jnp.uint32(_ODD) + salt

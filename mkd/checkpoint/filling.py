@@ -6,7 +6,6 @@ that every process of a mesh runs the programs that span it in the same order.
 
 import functools
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +17,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mkd.backends.native import build, loading
 from mkd.backends.native.arena import Arena, aligned_memory
 from mkd.backends.native.panels import labelled_as_panels
+from mkd.checkpoint.conversion import Conversion
 from mkd.checkpoint.preparing import Preparation
-from mkd.checkpoint.shards import with_own_shards
-from mkd.checkpoint.source import convert, is_kept_as_stored, requantize
-from mkd.errors import OptionError
-from mkd.formats import Matrix, WeightFormat, quantize
-from mkd.formats.simulated import SimulatedWeights
-from mkd.formats.weights import BuiltIn, Fp8
+from mkd.checkpoint.source import requantize
+from mkd.formats import Matrix, WeightFormat
+from mkd.formats.weights import Fp8
 from mkd.model.inventory import Tensor
 from mkd.phase.phase_setup import Setup
 from mkd.phase.sharding import ALL_AXES, per_device, place
@@ -36,19 +33,19 @@ class InHostMemory:
     Each batch is written once, to where it stays. XLA would write it to fresh memory twice, in small pages.
     """
 
-    def __init__(self, tensor: Tensor, setup: Setup, preparation: Preparation, arena: Arena) -> None:
-        self._tensor, self._setup, self._arena = tensor, setup, arena
-        self._format = tensor.format(setup.config, setup.precision)
-        self._is_in_panels = preparation.is_in_panels
-        self._sharding = NamedSharding(setup.mesh, preparation.spec)
+    def __init__(
+        self, conversion: Conversion, sharding: NamedSharding, is_in_panels: bool, arena: Arena
+    ) -> None:
+        self._conversion, self._sharding = conversion, sharding
+        self._is_in_panels, self._arena = is_in_panels, arena
         # Now, since a place in the arena is part of each compiled step, and must not depend on timing.
-        shapes = tensor.held_format(*setup.placement).abstract(tensor.held_shape(1))
+        shapes = conversion.held_format.abstract(conversion.whole)
         self._rooms = {name: arena.reserve(one.size * one.dtype.itemsize) for name, one in shapes.items()}
 
     def add(self, start: int, stored: Matrix) -> None:
         if self._encoded_natively(start, stored):
             return
-        matrix = _ready_to_cut(self._tensor, stored, self._setup)
+        matrix = self._conversion.ready_to_cut(stored)
         target = self._target(start, matrix)
         if self._is_in_panels:
             loading.lay_out(matrix, target)
@@ -61,10 +58,10 @@ class InHostMemory:
         return labelled_as_panels(matrix, build.load().panel) if self._is_in_panels else matrix
 
     def _encoded_natively(self, start: int, stored: Matrix) -> bool:
-        format, values = self._format, np.asarray(stored.codes)
+        format, values = self._conversion.format, np.asarray(stored.codes)
         if not self._is_in_panels or not loading.can_encode(stored.weight_format, format):
             return False
-        if padding := self._tensor.held_shape(1)[0] - self._tensor.shape[0]:
+        if padding := self._conversion.whole[0] - self._conversion.tensor.shape[0]:
             if not isinstance(format, Fp8):  # whose scales the padding shares; others' must be zero
                 return False
             values = np.pad(values, [(0, padding), (0, 0)])
@@ -80,7 +77,7 @@ class InHostMemory:
         return {name: whole[name][start : start + array.shape[0]] for name, array in batch.arrays.items()}
 
     def _room_for(self, name: str, batch: Any) -> np.ndarray:
-        shape = (self._tensor.shape[0], *batch.shape[1:]) if len(self._tensor.shape) == 3 else batch.shape
+        shape = (self._conversion.whole[0], *batch.shape[1:]) if self._conversion.is_stack else batch.shape
         size, room = math.prod(shape) * batch.dtype.itemsize, self._rooms[name]
         return (room[:size] if size <= len(room) else aligned_memory(size)).view(batch.dtype).reshape(shape)
 
@@ -91,19 +88,20 @@ class OnDevices:
     Where a shard would end inside a block, the batch is converted on one device and then cut.
     """
 
-    def __init__(self, tensor: Tensor, setup: Setup, preparation: Preparation) -> None:
-        self._tensor, self._setup, self._preparation = tensor, setup, preparation
-        self._format = tensor.format(setup.config, setup.precision)
-        self._sharding = NamedSharding(setup.mesh, preparation.spec)
+    def __init__(self, conversion: Conversion, mesh: Mesh, preparation: Preparation) -> None:
+        self._conversion, self._mesh, self._preparation = conversion, mesh, preparation
+        self._sharding = NamedSharding(mesh, preparation.spec)
         self._pieces: dict[jax.Device, list[Matrix]] = {}
 
     def add(self, start: int, stored: Matrix) -> None:
         if not start:
             self._pieces = {}
-        if self._converts_by_shard(stored):
-            matrices = [_requantized_by_shard(one, self._format) for one in self._placed(start, stored)]
+        if self._conversion.can_be_by_shard(stored):
+            matrices = [
+                _requantized_by_shard(one, self._conversion.format) for one in self._placed(start, stored)
+            ]
         else:
-            matrices = list(self._placed(start, _ready_to_cut(self._tensor, stored, self._setup)))
+            matrices = list(self._placed(start, self._conversion.ready_to_cut(stored)))
         # Waiting keeps the reader from running ahead and filling memory with its input.
         for matrix in jax.block_until_ready(matrices):
             for device, shard in _shards(matrix).items():
@@ -119,38 +117,14 @@ class OnDevices:
         return jax.block_until_ready(self._preparation.arranged(matrix))
 
     def _whole(self, *shards: jax.Array) -> jax.Array:
-        shape = tuple(side * ways for side, ways in zip(shards[0].shape, self._ways, strict=True))
+        shape = tuple(side * ways for side, ways in zip(shards[0].shape, self._conversion.ways, strict=True))
         return jax.make_array_from_single_device_arrays(shape, self._sharding, shards)
-
-    @functools.cached_property
-    def _ways(self) -> list[int]:
-        """Into how many parts each axis is split."""
-        whole = self._tensor.held_shape(self._setup.mesh.size)
-        return list(map(operator.floordiv, whole, self._tensor.shard(*self._setup.placement)))
-
-    def _converts_by_shard(self, stored: Matrix) -> bool:
-        tensor, format, placement = self._tensor, self._format, self._setup.placement
-        if not isinstance(format, BuiltIn) or is_kept_as_stored(tensor, stored, format):
-            return False
-        if tensor.held_shape(self._setup.mesh.size) != tensor.shape:
-            return False
-        if self._ways[-2:] == [1, 1]:
-            return True
-        rows, columns = tensor.shard(*placement)[-2:]
-        arrays = [*format.arrays.values(), *stored.weight_format.arrays.values()]
-        return all(
-            one.rows
-            and one.columns
-            and (self._ways[-2] == 1 or rows % one.rows == 0)
-            and (self._ways[-1] == 1 or columns % one.columns == 0)
-            for one in arrays
-        )
 
     def _placed(self, start: int, batch: Matrix) -> Iterator[Matrix]:
         """On this process's devices alone."""
-        mesh, shape = self._setup.mesh, self._tensor.shape
+        mesh, shape = self._mesh, self._conversion.whole
         if (
-            len(self._tensor.shape) == 3 and self._ways[0] > 1 and batch.shape[0] < shape[0]
+            self._conversion.is_stack and self._conversion.ways[0] > 1 and batch.shape[0] < shape[0]
         ):  # dealt out whole
             for device, index in self._sharding.addressable_devices_indices_map(shape).items():
                 if index and start in range(shape[0])[index[0]]:
@@ -164,12 +138,13 @@ Filling = InHostMemory | OnDevices
 
 
 def filling(tensor: Tensor, setup: Setup, preparation: Preparation, arena: Arena | None) -> Filling:
-    is_one_cpu = setup.mesh.size == 1 and setup.mesh.devices.flat[0].platform == "cpu"
+    conversion, mesh = Conversion(tensor, setup), setup.mesh
+    is_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
     if not is_one_cpu or tensor.role == "vector" or not (preparation.is_plain or preparation.is_in_panels):
-        return OnDevices(tensor, setup, preparation)
-    return InHostMemory(
-        tensor, setup, preparation, arena if arena and preparation.suits_an_arena else Arena([])
-    )
+        return OnDevices(conversion, mesh, preparation)
+    if not arena or not preparation.suits_an_arena:
+        arena = Arena([])
+    return InHostMemory(conversion, NamedSharding(mesh, preparation.spec), preparation.is_in_panels, arena)
 
 
 def _put(matrix: Matrix, mesh: Mesh, spec: PartitionSpec) -> Matrix:
@@ -201,42 +176,3 @@ def _requantizer(format: WeightFormat, sharding: NamedSharding) -> jax.stages.Wr
     mesh: Any = sharding.mesh
     on_each = per_device(lambda shard: requantize(shard, format, 0), mesh, (sharding.spec,), sharding.spec)
     return jax.jit(on_each, out_shardings=sharding)
-
-
-def _ready_to_cut(tensor: Tensor, stored: Matrix, setup: Setup) -> Matrix:
-    """A batch in its phase's format, padded, and with blocks that each lie in one shard."""
-    with jax.default_device(setup.mesh.local_devices[0]):
-        matrix = _converted(tensor, stored, setup)
-    if tensor.role == "vector":
-        return matrix
-    held = tensor.held_format(*setup.placement)
-    format = matrix.weight_format if tensor.keeps_stored_width(held) else held.stored_as
-    whole, shard = tensor.held_shape(setup.mesh.size), tensor.shard(*setup.placement)
-    if len(tensor.shape) == 3:
-        whole = (matrix.shape[0], *whole[1:])
-    return with_own_shards(tensor.path, matrix, format, whole, shard)
-
-
-def _converted(tensor: Tensor, stored: Matrix, setup: Setup) -> Matrix:
-    format = tensor.format(setup.config, setup.precision)
-    if isinstance(format, SimulatedWeights) and format.differs_by_place:
-        matrix = _simulated_in_place(tensor, stored, format)
-    else:
-        matrix = convert(tensor, stored, format)
-    # The vocabulary's padding is never read, so a format may divide by its zeros.
-    if not isinstance(format, BuiltIn) and not jnp.isfinite(matrix.dequantize()[: tensor.shape[0]]).all():
-        raise OptionError(f"in the format {format}, {tensor.path} has values that are not finite")
-    return matrix
-
-
-def _simulated_in_place(tensor: Tensor, stored: Matrix, format: SimulatedWeights) -> Matrix:
-    def simulated(one: Matrix, expert: int | None) -> Matrix:
-        return quantize(format.simulated.rounded(one.dequantize(), expert), format.wide)
-
-    if len(stored.shape) < 3:
-        return simulated(stored, None)
-    parts = [
-        simulated(jax.tree.map(operator.itemgetter(index), stored), index if tensor.is_expert else None)
-        for index in range(stored.shape[0])
-    ]
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *parts)

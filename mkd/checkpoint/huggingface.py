@@ -119,9 +119,12 @@ class HuggingFaceSource:
         read = self._matrix(name, (self.config.heads * (shape.nope_dim + shape.value_dim), shape.kv_rank))
 
         def cut() -> Matrix:
-            heads = np.asarray(read().dequantize()).reshape(self.config.heads, -1, shape.kv_rank)
+            stored = read()
+            whole = stored.codes if stored.format in ("f32", "bf16") else stored.dequantize()
+            heads = np.asarray(whole).reshape(self.config.heads, -1, shape.kv_rank)
             keys, values = np.split(heads, [shape.nope_dim], axis=1)
-            return _unquantised(keys.swapaxes(1, 2) if tensor.name == "k_up" else values)
+            half = keys.swapaxes(1, 2) if tensor.name == "k_up" else values
+            return _unquantised(np.ascontiguousarray(half).astype(np.float32))
 
         return cut
 

@@ -1,6 +1,8 @@
 """Tensors by name from safetensors files, one at a time."""
 
 import json
+import math
+import mmap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -36,13 +38,17 @@ class Entry(NamedTuple):
     def read(self) -> np.ndarray:
         # The library's own reader has no FP8 without PyTorch, and keeps whole files resident. This
         # mapping goes when the array does.
+        dtype, shape = np.dtype(_DTYPES[self.dtype]), self.shape or (1,)
+        before = self.offset % mmap.ALLOCATIONGRANULARITY
+        size = before + math.prod(shape) * dtype.itemsize
         try:
-            mapped = np.memmap(self.path, _DTYPES[self.dtype], "r", self.offset, self.shape or (1,))
+            with self.path.open("rb", buffering=0) as file:
+                mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=self.offset - before)
         except OSError as error:
             raise CheckpointError(f"cannot read {self.path}: {error.strerror or first_line(error)}") from None
         except ValueError:
             raise CheckpointError(f"{self.path} was cut short while it was being read") from None
-        return np.asarray(mapped)
+        return np.ndarray(shape, dtype, mapped, before)
 
 
 def index_tensors(paths: Iterable[Path]) -> dict[str, Entry]:

@@ -1,7 +1,10 @@
 """`mkd generate`: one prompt, streamed, or a file of them."""
 
+import contextlib
 import dataclasses
+import gc
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,7 +83,19 @@ def generate(
     text = validate.decode_text(sys.stdin.buffer.read(), "surrogateescape") if prompt == "-" else prompt
     if not text or not (raw or text.strip()):
         raise RequestError("the prompt is empty")
-    _answer(Engine.load(name, **options), text if raw else as_chat(text), sampling, as_json)
+    with _collecting_seldom():
+        _answer(Engine.load(name, **options), text if raw else as_chat(text), sampling, as_json)
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing makes many objects that live on in JAX's caches, and each collection walks them again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _answer(llm: Engine, prompt: Any, sampling: dict[str, Any], as_json: bool) -> None:

@@ -119,10 +119,10 @@ MKD_INLINE Floats RoundToBf16(Floats values) {
   return Floats((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 }
 
-// As EncodeFp8, for finite values, and as a signed byte.
+// As EncodeFp8, for values that do not overflow, and as a signed byte.
 MKD_INLINE Ints Fp8Codes(Floats values) {
-  const Floats size = Min(Abs(values), Splat(kFp8Max));
-  const Ints bits = Ints(size), normal = ((bits + (0x7FFFF - (120 << 23)) + (bits >> 20 & 1)) >> 20);
+  const Floats size = Abs(values);
+  const Ints bits = Ints(size), normal = (bits + (0x7FFFF - (120 << 23)) + (bits >> 20 & 1)) >> 20;
   const Ints code = size < 0x1p-6f ? Ints(size + 0x1p14f) & 15 : normal;
   return code | (Ints(values) >> 31 << 7);
 }
