@@ -30,19 +30,23 @@ def integrity(llm: Engine, loads: Sequence[Load], trials: int, log: Log) -> dict
 def detection(llm: Engine, trials: int, log: Log) -> dict[str, dict[str, dict[str, int]]]:
     """Counts of caught, harmless and silently wrong, by fault kind and level."""
     page_size = llm.sizes.page_size
-    kinds = (*faults.KINDS, *faults.HANDOFF_KINDS, *faults.UNDETECTED_KINDS)
+    of_state = (*faults.STATE_KINDS, *faults.SNAPSHOT_KINDS) if llm.model.config.recurrent_layers else ()
+    kinds = (*faults.KINDS, *faults.HANDOFF_KINDS, *of_state, *faults.UNDETECTED_KINDS)
     matrix: dict[str, dict[str, Any]] = {
         kind: {level: collections.Counter() for level in LEVELS} for kind in kinds
     }
     for level in LEVELS:
         log(f"injecting faults with integrity={level}")
         engine = variant(llm, pages=8, integrity=level, on_fault="abort", prefix_cache=False)
+        # Only an engine with a prefix cache takes snapshots.
+        caching = variant(engine, prefix_cache=True) if of_state else engine
         for trial in range(trials):
             prompt, other = random_prompts(llm, Load(2, page_size + 1 + trial % page_size), trial)
             clean = _run(engine, prompt, None)
             for kind in kinds:
-                _run(engine, other, None, max_tokens=2)  # or the pages might still hold the right data
-                out = _run(engine, prompt, kind)
+                victim = caching if kind in faults.SNAPSHOT_KINDS else engine
+                _run(victim, other, None, max_tokens=2)  # or the pages might still hold the right data
+                out = _run(victim, prompt, kind)
                 is_right = (out.token_ids, out.logprobs) == (
                     clean.token_ids[: len(out.token_ids)],
                     clean.logprobs[: len(out.logprobs)],
@@ -57,7 +61,7 @@ def _run(
     llm: Engine, prompt: list[int], kind: str | None, max_tokens: int = 2 + _TOKENS_AFTER_FAULT
 ) -> Completion:
     request = llm.submit(prompt, max_tokens=max_tokens, ignore_eos=True)
-    while kind not in faults.HANDOFF_KINDS and len(request.token_ids) < 2:
+    while kind not in faults.HANDOFF_KINDS + faults.SNAPSHOT_KINDS and len(request.token_ids) < 2:
         llm.step()
     if kind:
         faults.inject(llm, request, kind)

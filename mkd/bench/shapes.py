@@ -5,7 +5,8 @@ Only what changes a shape or a kernel is here, so these do not reproduce a model
 
 from typing import Any
 
-from mkd.config import Precision
+from mkd.checkpoint.recurrent import LINEAR
+from mkd.config import DEFAULT_DECODE, Precision
 
 Shape = dict[str, Any]
 
@@ -85,10 +86,58 @@ GLM_5_2: Shape = _LATENT_MOE | {
     "index_skip_topk_offset": 3,
 }
 
-MODELS = {"granite": GRANITE, "qwen3-30b": QWEN3_30B, "kimi-k2.6": KIMI_K2_6, "glm-5.2": GLM_5_2}
+KIMI_LINEAR: Shape = _LATENT_MOE | {  # Kimi Linear 48B-A3B
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 27,
+    "layer_types": ([LINEAR] * 3 + ["full_attention"]) * 6 + [LINEAR, LINEAR, "full_attention"],
+    "linear_attn_config": {"num_heads": 32, "head_dim": 128},
+    "first_k_dense_replace": 1,
+    "hidden_size": 2304,
+    "vocab_size": 163840,
+    "max_position_embeddings": 1048576,
+    "num_attention_heads": 32,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "routed_scaling_factor": 2.446,
+    "moe_intermediate_size": 1024,
+    "intermediate_size": 9216,
+}
 
-# GPUs and decode precision of those that need more than one, as in configs/.
+GLM_5_3_FLASH: Shape = _LATENT_MOE | {  # the language model, without its MTP layer
+    "model_type": "glm5_next_text",
+    "num_hidden_layers": 45,
+    "layer_types": ([LINEAR] * 3 + ["deepseek_sparse_attention"]) * 11 + [LINEAR],
+    "linear_attn_config": {"num_heads": 64, "head_dim": 128},
+    "first_k_dense_replace": 3,
+    "hidden_size": 4096,
+    "vocab_size": 154880,
+    "max_position_embeddings": 1048576,
+    "q_lora_rank": 1536,
+    "qk_rope_head_dim": 0,
+    "qk_nope_head_dim": 256,
+    "v_head_dim": 256,
+    "n_routed_experts": 288,
+    "routed_scaling_factor": 2.5,
+    "intermediate_size": 12288,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "index_kpool": 4,
+}
+
+MODELS = {
+    "granite": GRANITE,
+    "qwen3-30b": QWEN3_30B,
+    "kimi-k2.6": KIMI_K2_6,
+    "glm-5.2": GLM_5_2,
+    "kimi-linear": KIMI_LINEAR,
+    "glm-5.3-flash": GLM_5_3_FLASH,
+}
+
+# GPUs and decode precision of those that need more than one.
 SERVED_ON = dict.fromkeys(("kimi-k2.6", "glm-5.2"), (8, Precision("int4", kv="fp8", rest="bf16")))
+SERVED_ON["glm-5.3-flash"] = 8, DEFAULT_DECODE
 
 # One layer of each attention kind, at about the smallest sizes that the Pallas kernels take.
 _TINY: Shape = {
@@ -122,6 +171,12 @@ TINY = {
 
 
 def cut(shape: Shape, layers: int) -> Shape:
-    """A few layers that still have every kind: at most one is dense, and only the first has an indexer."""
+    """A few layers that still have every kind.
+
+    At most one is dense, and only the first has an indexer to share. Of a hybrid's, only the last attends.
+    """
     dense = min(shape.get("first_k_dense_replace", 0), 1, layers - 1)
-    return shape | {"num_hidden_layers": layers, "first_k_dense_replace": dense, "index_skip_topk_offset": 1}
+    few = shape | {"num_hidden_layers": layers, "first_k_dense_replace": dense, "index_skip_topk_offset": 1}
+    if types := shape.get("layer_types"):
+        few["layer_types"] = [LINEAR] * (layers - 1) + [next(one for one in types if one != LINEAR)]
+    return few

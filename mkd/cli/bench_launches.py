@@ -29,7 +29,9 @@ def launches(
     ] = None,
     gpus: Annotated[
         int | None,
-        typer.Option(min=1, max=64, help="The default is 8 for kimi-k2.6 and glm-5.2, and otherwise 1."),
+        typer.Option(
+            min=1, max=64, help=f"The default is 8 for {', '.join(shapes.SERVED_ON)}, and otherwise 1."
+        ),
     ] = None,
     device: Annotated[str, typer.Option(help=f"{', '.join(TARGETS)}.")] = "h200",
     decode: Decode = None,
@@ -45,7 +47,7 @@ def launches(
     whole: Annotated[
         bool, typer.Option("--whole", help="Also compile every layer, instead of extrapolating.")
     ] = False,
-    listing: Annotated[bool, typer.Option("--list", help="Also show each launch of two layers.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Also show each launch of a few layers.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Count what a decode step launches on a GPU. It needs the hopper extra, but no GPU or weights."""
@@ -86,7 +88,9 @@ def _as_text(result: dict[str, Any]) -> str:
         f"Arrays passed to a step: {result['arrays_passed']:,}",
     ]
     for height in result["rows"]:
-        columns = {"a layer": height["layer"], "an indexer": height["indexer"], step: height["step"]}
+        columns = {"an attention layer" if result["recurrent_layers"] else "a layer": height["layer"]}
+        columns |= {"a recurrent layer": height["recurrent_layer"], "an indexer": height["indexer"]}
+        columns[step] = height["step"]
         columns[f"then {result['drafts']} drafts"] = height["drafter"]
         columns = {title: counts for title, counts in columns.items() if counts}
         kinds = sorted({name for counts in columns.values() for name in counts} - set(thunks.TOTALS))

@@ -8,16 +8,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings
+from mkd.base.arithmetic import ceil_div
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.loader import abstract_weights
 from mkd.engine.options import Options
 from mkd.engine.sizing import DEFAULT_BATCH, DEFAULT_CHUNK
 from mkd.phase.phase_setup import Setup
 from mkd.scheduler.sizes import Sizes
+from mkd.steps import UPDATES_SPEC
 from mkd.worker import compiled, layout
 from mkd.worker.stacking import packed
 
 _PAGES = 16384  # the pool's size changes no kernel
+_WHOLE = PartitionSpec()
 
 
 class StepsWithoutData:
@@ -31,7 +34,7 @@ class StepsWithoutData:
         drafter: Setup | None = None,
         drafts: int = 0,
     ) -> None:
-        self._setup, self._drafter, self._whole = setup, drafter, NamedSharding(setup.mesh, PartitionSpec())
+        self._setup, self._drafter = setup, drafter
         chunk, groups = min(DEFAULT_CHUNK["accelerator"], max_context), setup.cache_groups
         with_drafter = groups + (drafter.cache_groups if drafter else ())
         self._sizes = Sizes(
@@ -49,6 +52,7 @@ class StepsWithoutData:
             draft_tokens=drafts,
             draft_batch=DEFAULT_BATCH if drafts else 0,
             drafts_on_device=drafter is not None,
+            snapshot_pages=ceil_div(pages, DEFAULT_BATCH),  # about as many slots as in decode
         )
         self._unpacked = weights = abstract_weights(setup)
         self._weights = packed(weights, Arena([])) if setup.phase == "decode" else weights
@@ -75,6 +79,20 @@ class StepsWithoutData:
         )
 
     @jax_settings.traceable
+    def lower_settling(self, rows: int, tokens: int) -> jax.stages.Lowered:
+        """The part that gives recurrent state the tokens that stood, after a decode step of several."""
+        _, output = self.lower(rows, tokens).out_info
+        updates = jax.tree.map(
+            lambda spec, part: jax.tree.map(lambda one: self._array(one.shape, one.dtype, spec), part),
+            UPDATES_SPEC,
+            output.updates,
+        )
+        settle = compiled.settling(self._setup, compiled.specs_of(self._cache), tokens)
+        return _lowered(
+            settle, self._setup, self._cache, {"updates": updates, "results": self._results(rows, tokens)}
+        )
+
+    @jax_settings.traceable
     def lower_drafter(self, rows: int, tokens: int) -> jax.stages.Lowered:
         """The part that follows a decode step of this shape."""
         assert self._drafter and self._drafting
@@ -86,7 +104,7 @@ class StepsWithoutData:
         others = {
             "weights": abstract_weights(setup),
             "borrowed": {name: self._unpacked.outer[name] for name in self._drafting.borrowed},
-            "results": self._array((rows, layout.results_layout(tokens).itemsize // 4), np.uint32),
+            "results": self._results(rows, tokens),
             "states": self._array(
                 (rows, tokens, len(self._drafting.taps) * self._setup.config.hidden), np.float32
             ),
@@ -102,8 +120,13 @@ class StepsWithoutData:
             "previous": self._array(self._sizes.carried_shape, np.int32),
         }
 
-    def _array(self, shape: tuple[int, ...], dtype: type) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._whole)
+    def _results(self, rows: int, tokens: int) -> jax.ShapeDtypeStruct:
+        return self._array((rows, layout.results_layout(tokens).itemsize // 4), np.uint32)
+
+    def _array(
+        self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec = _WHOLE
+    ) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self._setup.mesh, spec))
 
 
 def _lowered(function: jax.stages.Wrapped, setup: Setup, cache: Cache, others: Any) -> jax.stages.Lowered:

@@ -21,7 +21,7 @@ WIDE = "int8,kv=int8"
 
 _FEED_FORWARD = {
     f"{prefix}{name}" for prefix in ("", "shared_", "expert_") for name in ("gate", "up", "down")
-}
+} | {"routed_in", "routed_out"}
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -178,9 +178,8 @@ class SensitivityReport(Report):
     def to_toml(self, budget: int | str) -> str:
         """That recipe as a config file."""
         prefill, decode = self.recipe(budget)
-        if not all(
-            isinstance(one, str) for one in (self._mixer.narrow, prefill.weights, prefill.kv, prefill.rest)
-        ):
+        formats = self._mixer.narrow, prefill.weights, prefill.kv, prefill.rest, prefill.state
+        if not all(isinstance(one, str) for one in formats):
             raise OptionError("a config file holds only built-in formats; use the report's recipe in Python")
         return tomli_w.dumps({"model": self.model, "prefill": prefill.to_dict(), "decode": decode.to_dict()})
 

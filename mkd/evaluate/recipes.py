@@ -25,6 +25,7 @@ from mkd.evaluate.intervals import mean_with_interval
 from mkd.evaluate.reports import TaskReport
 from mkd.formats import Simulated, WeightFormat
 from mkd.formats.activations import activation_bits
+from mkd.formats.kv import F32_KV
 from mkd.memory import byte_counts
 from mkd.model.inventory import check_overrides
 from mkd.model.weights import Weights
@@ -111,6 +112,8 @@ def parse_recipes(model: ModelName, given: Recipes, options: Mapping[str, Any]) 
     for precision in (one for recipe in recipes.values() for one in (recipe.prefill, recipe.decode)):
         if precision and precision.overrides:  # before any other recipe has taken its time
             check_overrides(_architecture(model), precision)
+        if precision and precision.state != F32_KV.name and not _architecture(model).recurrent_layers:
+            raise OptionError(f"state={precision.state} would change nothing: {model} has no recurrent layer")
     return recipes
 
 
@@ -218,11 +221,19 @@ def _bits(weights: Weights, token_bytes: float) -> dict[str, float]:
             of_weights += 8 * tensor.format(config, precision).nominal_bytes(tensor.shape)
             of_activations += count * activation_bits(matrix.activations)
     cached = sum(math.prod(shape) for layer in config.layer_configs for shape in layer.cached.values())
-    return {
+    bits = {
         "weights": of_weights / values,
         "kv": 8 * token_bytes / cached,
         "activations": of_activations / values,
     }
+    if config.recurrent_layers:
+        of_state = sum(
+            8 * precision.state_format(index, "state").nominal_bytes(layer.state["state"])
+            for index, layer in enumerate(config.layer_configs)
+            if layer.state
+        )
+        bits["state"] = of_state / byte_counts.state_values(config)
+    return bits
 
 
 def _describe(llm: Engine, before: Stats) -> dict[str, Any]:
@@ -233,8 +244,10 @@ def _describe(llm: Engine, before: Stats) -> dict[str, Any]:
         "bits": _bits(llm.decode_weights, token_bytes),
         "weight_bytes": byte_counts.weight_bytes(config, [precision], nominal=True),
         "kv_tokens_per_gib": int(2**30 / token_bytes),
+        "state_bytes_per_request": byte_counts.slot_bytes(config, precision, nominal=True),
         "weight_bytes_are_nominal": any(f.is_nominal for f in byte_counts.matrix_formats(config, precision)),
         "kv_bytes_are_nominal": any(f.is_nominal for f in config.cached_formats(precision)),
+        "state_bytes_are_nominal": any(f.is_nominal for f in byte_counts.state_formats(config, precision)),
         "saturated_values": llm.stats().saturated_values - before.saturated_values,
         "prefilled_tokens": llm.stats().prompt_tokens - before.prompt_tokens,
         "engine": llm.describe(),

@@ -54,7 +54,11 @@ class TextReport(Report):
             f"over {self.tokens} tokens"
         )
         header = ["recipe", "KL (95%)", "KL p99", "same top", "perplexity", "saturated"]
-        header += ["weights", "KV tokens/GiB", "bits: weights/KV/activations"]
+        header += ["weights", "KV tokens/GiB"]
+        if "state" in self.rows[0]["bits"]:
+            header += ["state a request", "bits: weights/KV/activations/state"]
+        else:
+            header += ["bits: weights/KV/activations"]
         cells = [
             [
                 row["recipe"],
@@ -65,6 +69,7 @@ class TextReport(Report):
                 str(row["saturated_values"]),
                 validate.format_bytes(row["weight_bytes"]) + _if_nominal(row, "weight_bytes_are_nominal"),
                 f"{row['kv_tokens_per_gib']:,}" + _if_nominal(row, "kv_bytes_are_nominal"),
+                *_state_cells(row),
                 "/".join(f"{bits:.3g}" for bits in row["bits"].values()),
             ]
             for row in self.rows
@@ -117,6 +122,14 @@ class TaskReport(Report):
         ]
         header = ["task", "metric", "items", "recipe", "score (95%)", "paired difference (95%)"]
         return [(f"{self.model}; differences are from {next(iter(self.recipes))}", header, cells)]
+
+
+def _state_cells(row: dict[str, Any]) -> list[str]:
+    if "state" not in row["bits"]:
+        return []
+    return [
+        validate.format_bytes(row["state_bytes_per_request"]) + _if_nominal(row, "state_bytes_are_nominal")
+    ]
 
 
 def _if_nominal(row: dict[str, Any], flag: str) -> str:

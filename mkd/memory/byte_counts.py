@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from mkd.base.arithmetic import ceil_div, round_up
 from mkd.config import PAGE_SIZE, ModelConfig, Precision
-from mkd.formats.interface import Format, WeightFormat
+from mkd.formats.interface import Format, KvFormat, WeightFormat
 from mkd.model.inventory import check_divisible, check_overrides, inventory
 from mkd.phase.groups import CacheGroup, cache_groups, formats_held
 from mkd.phase.sharding import Split, follows_tokens
@@ -23,9 +23,14 @@ def matrix_formats(config: ModelConfig, precision: Precision) -> set[WeightForma
     return {tensor.format(config, precision) for tensor in inventory(config) if tensor.is_multiplied}
 
 
+def state_formats(config: ModelConfig, precision: Precision) -> set[KvFormat]:
+    return {precision.state_format(layer, "state") for layer in config.recurrent_layers}
+
+
 def simulated_formats(config: ModelConfig, precision: Precision) -> list[str]:
     """The names of those in use whose bytes are nominal."""
-    formats = (*matrix_formats(config, precision), *config.cached_formats(precision))
+    formats: list[Format] = [*matrix_formats(config, precision), *config.cached_formats(precision)]
+    formats += state_formats(config, precision)
     return sorted({format.name for format in formats if format.is_nominal})
 
 
@@ -87,12 +92,55 @@ def slot_bytes(config: ModelConfig, precision: Precision, devices: int = 1, *, n
     )
 
 
+def state_values(config: ModelConfig) -> int:
+    """Of one sequence in all recurrent layers, without the convolutions' inputs."""
+    return sum(math.prod(layer.state["state"]) for layer in config.layer_configs if layer.state)
+
+
 def tokens_read(group: CacheGroup, context: int) -> int:
     """From this group, by a query at the end of a default page."""
     seen = min(context, group.window or context)
     recent = min(seen, round_up(group.recent, PAGE_SIZE))
     first = min(seen - recent, PAGE_SIZE) if group.has_wide_first_page and seen == context else 0
     return {"first": first, "": seen - recent - first, "recent": recent}[group.copy]
+
+
+def weights_read(
+    config: ModelConfig, precision: Precision, devices: int, tokens: int, *, nominal: bool = False
+) -> float:
+    """By each device in a step of so many tokens, if every expert is equally likely."""
+    experts = config.experts
+    fraction_used = 1 - (1 - experts.top_k / experts.count) ** tokens if experts else 1
+    return math.fsum(  # plain `sum` rounds differently before Python 3.12
+        _bytes(
+            tensor.held_format(config, precision, devices), tensor.shard(config, precision, devices), nominal
+        )
+        * (fraction_used if tensor.is_expert else 1)
+        for tensor in inventory(config)
+        if tensor.role != "embedding"
+    )
+
+
+def cache_read(
+    config: ModelConfig,
+    precision: Precision,
+    devices: int,
+    context: int,
+    token_ways: int = 1,
+    *,
+    nominal: bool = False,
+) -> int:
+    """By each device, for one query. An indexer reads a key for each choice, and only the chosen latents."""
+    token_bytes = list(group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal))
+    index_keys, attended = 0, context
+    for index, layer in enumerate(config.layer_configs):
+        if indexer := layer.indexer:
+            format = precision.cached_format(index, "index_keys")
+            token_bytes[0] -= _bytes(format, layer.cached["index_keys"], nominal)
+            index_keys += _bytes(format, (1, indexer.head_dim), nominal) * (context // indexer.pool)
+            attended = min(context, indexer.top_k)
+    groups = zip(token_bytes, cache_groups(config, precision), strict=True)
+    return index_keys + sum(size * tokens_read(group, attended) for size, group in groups)
 
 
 def decode_step_bytes(
@@ -105,30 +153,8 @@ def decode_step_bytes(
     *,
     nominal: bool = False,
 ) -> float:
-    """What each device must read in a decode step, if every expert is equally likely."""
-    experts = config.experts
-    fraction_used = 1 - (1 - experts.top_k / experts.count) ** rows if experts else 1
-    weights = math.fsum(  # plain `sum` rounds differently before Python 3.12
-        _bytes(
-            tensor.held_format(config, precision, devices), tensor.shard(config, precision, devices), nominal
-        )
-        * (fraction_used if tensor.is_expert else 1)
-        for tensor in inventory(config)
-        if tensor.role != "embedding"
-    )
-    token_bytes = group_bytes_per_token(config, precision, devices, token_ways, nominal=nominal)
-
-    def attended_bytes(sizes: Sequence[int], tokens: int) -> int:
-        groups = cache_groups(config, precision)
-        return sum(size * tokens_read(group, tokens) for size, group in zip(sizes, groups, strict=True))
-
-    indexers = {n: layer.indexer for n, layer in enumerate(config.layer_configs) if layer.indexer}
-    if indexers:  # all index keys are read, but only the selected latents
-        index_keys = sum(
-            _bytes(precision.cached_format(layer, "index_keys"), (1, indexer.head_dim), nominal)
-            for layer, indexer in indexers.items()
-        )
-        selected = min(context, indexers[0].top_k)
-        token_bytes = (token_bytes[0] - index_keys, *token_bytes[1:])
-        return weights + rows * (index_keys * context + attended_bytes(token_bytes, selected))
-    return weights + rows * attended_bytes(token_bytes, context)
+    """What each device must move in a decode step. It reads all of a row's state, and writes all of it."""
+    placement = config, precision, devices
+    a_row = cache_read(*placement, context, token_ways, nominal=nominal)
+    a_row += 2 * slot_bytes(*placement, nominal=nominal)
+    return weights_read(*placement, rows, nominal=nominal) + rows * a_row

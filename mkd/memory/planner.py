@@ -95,12 +95,13 @@ class Plan(PrintedPlan):
         def by_rows(speeds: dict[int, float]) -> str:
             return ", ".join(f"{speed:,.0f} tok/s at {rows}" for rows, speed in speeds.items()) or "none"
 
+        too_large = "the weights and one request's state" if self.state_bytes_per_request else "the weights"
         prefill = f"{self.estimated_prefill:,.0f} tok/s" if self.estimated_prefill else "none"
         return {
             "weights": f"{format_bytes(self.weight_bytes)}; {format_bytes(self.weight_bytes_per_gpu)} a GPU",
             "KV per token": f"{self.kv_bytes_per_token:,} B; {self.kv_bytes_per_token_per_gpu:,} B a GPU",
             **self._state_figures(),
-            "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else "0: the weights do not fit",
+            "resident tokens": f"{self.kv_tokens:,}" if self.kv_tokens else f"0: {too_large} do not fit",
             "concurrent requests": f"{self.concurrent_requests:,} of {self.context:,} tokens",
             "decode (estimate)": by_rows(self.estimated_decode),
             "decode ceiling (estimate)": by_rows(self.estimated_decode_ceiling),
@@ -197,6 +198,19 @@ def window_assumptions(replica: Replica, context: int) -> list[str]:
     return assumptions
 
 
+def state_assumptions(replica: Replica) -> list[str]:
+    config, state = replica.config, replica.precision.state
+    if not config.recurrent_layers:
+        return [f"No layer is recurrent, so state={state} changes nothing."] if replica.rounds_state else []
+    assumptions = [
+        f"{len(config.recurrent_layers)} of {config.layers} layers are recurrent. A request holds one slot "
+        "of their state, split by heads, which each decode step reads and writes."
+    ]
+    if replica.rounds_state:
+        assumptions.append(f"State is rounded to {state} after every token, which is slower than f32.")
+    return assumptions
+
+
 def _sizes(replica: Replica, context: int) -> Sizes:
     """Of an engine with the default page and chunk, before it has any pages."""
     groups = tuple(group for one in replica.models for group in one.cache_groups)
@@ -284,7 +298,7 @@ def plan(
         kv_sharding="tokens" if ways > 1 else "heads",
         estimated_decode={rows: rows / replica.decode_step(rows, context).seconds() for rows in batches},
         estimated_prefill=context / prefiller.prefill_seconds(context) if prompts else 0.0,
-        state_bytes_per_request=alone.slot_bytes,
+        state_bytes_per_request=replica.whole_slot_bytes,
         state_bytes_per_request_per_gpu=replica.slot_bytes,
         state_in_tokens=state_in_tokens,
         limited_by="state" if context < state_in_tokens else "pages",
@@ -295,10 +309,11 @@ def plan(
             "Routers, norms, latent down-projections and "
             f"{'index keys' if ways > 1 else 'a latent cache'} are repeated on every GPU.",
             *window_assumptions(replica, context),
+            *state_assumptions(replica),
             *about_drafts,
             f"{'Vision' if drafter else 'MTP layers and vision'} towers are not loaded. "
             "FP8 KV has no scales per token.",
-            f"The ceiling is {gpu.bandwidth_tb_s:g} TB/s over the bytes that a step must read, with "
+            f"The ceiling is {gpu.bandwidth_tb_s:g} TB/s over the bytes that a step must move, with "
             "routing uniform and balanced. It leaves out all other work, so it does not rank recipes.",
             HOW_SPEED_IS_ESTIMATED,
             *(f"{name} is simulated, so its bytes are nominal." for name in simulated),

@@ -8,7 +8,7 @@ import numpy as np
 from mkd.formats.weights import E2m1, Integer
 from mkd.memory import byte_counts
 from mkd.memory.gpus import GPUS, Gpu
-from mkd.memory.speed import Replica
+from mkd.memory.speed import PRODUCTS_A_STATE_VALUE, Replica
 from mkd.model.inventory import inventory
 from mkd.phase.phase_setup import Setup
 
@@ -25,13 +25,14 @@ def step_cost(setup: Setup, gpu: Gpu | None) -> Callable[[float], float]:
         replica = Replica(
             setup.config, setup.precision, gpu or GPUS["h100"], setup.mesh.size, setup.token_ways
         )
-        costs = [replica.decode_step(tokens, 0).seconds() for tokens in _TOKENS]
+        costs = [replica.decode_step(1, 0, drafts=tokens - 1).seconds() for tokens in _TOKENS]
     return lambda tokens: float(np.interp(tokens, _TOKENS, costs))
 
 
 def _on_a_cpu(setup: Setup) -> list[float]:
     """Each further token adds its arithmetic, or the reading of more experts where that is slower."""
-    config, arithmetic = setup.config, 0.0
+    config = setup.config
+    arithmetic = byte_counts.state_values(config) * PRODUCTS_A_STATE_VALUE * _FLOAT_PRODUCT
     for tensor in inventory(config):
         if tensor.is_multiplied:
             is_integer = isinstance(tensor.format(config, setup.precision), Integer | E2m1)
@@ -39,7 +40,7 @@ def _on_a_cpu(setup: Setup) -> list[float]:
             arithmetic += (
                 math.prod(tensor.shape) * used * (_INTEGER_PRODUCT if is_integer else _FLOAT_PRODUCT)
             )
-    reading = [byte_counts.decode_step_bytes(config, setup.precision, 1, tokens, 0) for tokens in _TOKENS]
+    reading = [byte_counts.weights_read(config, setup.precision, 1, tokens) for tokens in _TOKENS]
     first = max(reading[0], arithmetic)
     return [
         first + max(read - reading[0] - arithmetic, 0, (tokens - 1) * arithmetic)

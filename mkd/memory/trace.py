@@ -1,8 +1,10 @@
 """Traces in Mooncake's format, which name each block of a prompt, and what a cache would find in them."""
 
 import bisect
+import functools
 import os
 from array import array
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,10 +75,12 @@ class TraceHits:
         last_use: dict[int, int] = {}
         uses, clock = array("q"), 0  # each block's last, in order
         found = []  # for each block that was seen before: its request, and the smallest cache that has it
+        self.prefixes: list[list[int]] = []  # for each request, the number of each of its whole blocks
         for index, request in enumerate(requests):
             prefixes = [-1]
             for block in request.blocks[: request.prompt_tokens // BLOCK_TOKENS]:
                 prefixes.append(numbers.setdefault((prefixes[-1], block), len(numbers)))
+            self.prefixes.append(prefixes[1:])
             places = [bisect.bisect_left(uses, last_use[one]) for one in prefixes[1:] if one in last_use]
             found += [(index, (len(uses) - place) * BLOCK_TOKENS) for place in places]
             for place in places:  # which descend
@@ -94,3 +98,39 @@ class TraceHits:
     def rate(self, cache_tokens: int) -> float:
         """Of all prompt tokens."""
         return float(self.by_request(cache_tokens).sum() / self.prompt_tokens.sum())
+
+
+class SnapshotHits(TraceHits):
+    """The same for a model with recurrent layers, where a hit must also end at a snapshot of their state.
+
+    Snapshots are taken where `mkd.scheduler.snapshots` takes them. That depends on what was hit, so each size
+    of cache needs a pass of its own.
+    """
+
+    def __init__(self, requests: Sequence[Traced], tokens_a_snapshot: int, interval: int) -> None:
+        """A cache keeps one for every `tokens_a_snapshot`, and a prompt leaves one every `interval`."""
+        super().__init__(requests)
+        self._tokens_a_snapshot, self._interval = tokens_a_snapshot, ceil_div(interval, BLOCK_TOKENS)
+        self._replayed = functools.cache(self._replay)
+        _, snapshots = self._replay(self.distinct_tokens * tokens_a_snapshot)
+        self.distinct_tokens = max(self.distinct_tokens, snapshots * tokens_a_snapshot)
+
+    def by_request(self, cache_tokens: int) -> np.ndarray:
+        return self._replayed(min(cache_tokens, self.distinct_tokens))[0]
+
+    def _replay(self, cache_tokens: int) -> tuple[np.ndarray, int]:
+        """Each request's hit, and how many snapshots are left at the end."""
+        kept: OrderedDict[int, None] = OrderedDict()
+        hits = []
+        with_pages = super().by_request(cache_tokens) // BLOCK_TOKENS
+        for prefixes, seen_before in zip(self.prefixes, with_pages.tolist(), strict=True):
+            start = next((end for end in range(seen_before, 0, -1) if prefixes[end - 1] in kept), 0)
+            hits.append(start * BLOCK_TOKENS)
+            for end in sorted(
+                {*range(start, len(prefixes), self._interval), seen_before, len(prefixes)} - {0}
+            ):
+                kept[prefixes[end - 1]] = None
+                kept.move_to_end(prefixes[end - 1])
+            while len(kept) > cache_tokens // self._tokens_a_snapshot:
+                kept.popitem(last=False)
+        return np.array(hits), len(kept)

@@ -14,10 +14,10 @@ from mkd.checkpoint import ModelName
 from mkd.config import Phase, Precision, parse_precision
 from mkd.errors import CapacityError, OptionError
 from mkd.memory import planner
-from mkd.memory.cache_plan import HOW_HITS_ARE_COUNTED, CacheSizes
+from mkd.memory.cache_plan import CacheSizes, how_hits_are_counted, trace_hits
 from mkd.memory.gpus import GpuChoice, display_name, gpu_of
 from mkd.memory.speed import Replica
-from mkd.memory.trace import BLOCK_TOKENS, Traced, TraceHits, read_trace
+from mkd.memory.trace import BLOCK_TOKENS, Traced, read_trace
 from mkd.phase.sharding import KV_SHARDINGS, token_ways
 from mkd.scheduler.sizes import LARGEST_BATCH
 
@@ -30,7 +30,6 @@ _ABOUT_EQUAL_REQUESTS = (
 _ABOUT_A_TRACE = (
     "Requests arrive at random, with the trace's lengths. Decode takes them all to be of the mean.",
     "Each goes to the prefill replica that has its prefix, so their caches act as one. A hit costs no time.",
-    HOW_HITS_ARE_COUNTED,
 )
 
 
@@ -124,14 +123,14 @@ def plan_deployment(
         raise OptionError(
             f"the trace has a request of {longest:,} tokens, and the model {config.max_positions:,} positions"
         )
-    outputs, hits = [one.output_tokens for one in requests], TraceHits(requests)
-    # A request is in a decode step once for each token that it makes.
-    prompt, output = round(np.average(hits.prompt_tokens, weights=outputs)), round(np.mean(outputs))
     ways = token_ways(config, gpus, validate.choice("kv_sharding", kv_sharding, KV_SHARDINGS))
     drafter, about_drafts = planner.read_drafter(model, revision, config, draft)
     prefiller = Replica(config, parse_precision("prefill", prefill or loaded_prefill), gpu, gpus)
     decoder = Replica(config, parse_precision("decode", decode or loaded_decode), gpu, gpus, ways)
     prefiller, decoder = (planner.with_drafter(one, drafter) for one in (prefiller, decoder))
+    outputs, hits = [one.output_tokens for one in requests], trace_hits(prefiller, requests)
+    # A request is in a decode step once for each token that it makes.
+    prompt, output = round(np.average(hits.prompt_tokens, weights=outputs)), round(np.mean(outputs))
 
     _requests_that_fit("prefill", prefiller, memory_fraction, int(hits.prompt_tokens.max()))
     ends = BLOCK_TOKENS if trace else prompt, hits.prompt_tokens.max()
@@ -171,8 +170,9 @@ def plan_deployment(
         assumptions=[
             *caveats,
             f"Prefill is {prefiller.precision.as_text()} and decode is {decoder.precision.as_text()}.",
-            *(_ABOUT_A_TRACE if trace else [_ABOUT_EQUAL_REQUESTS]),
+            *([*_ABOUT_A_TRACE, *how_hits_are_counted(prefiller)] if trace else [_ABOUT_EQUAL_REQUESTS]),
             *planner.window_assumptions(decoder, prompt + output),
+            *planner.state_assumptions(decoder),
             "A prefill replica takes one prompt at a time. The handoff's time is left out.",
             f"A decode replica meets its target with {_SPARE_DEVIATIONS} standard deviations more requests.",
             *about_drafts,

@@ -48,19 +48,30 @@ class Deployment:
         drafter = drafter_setup(self.drafter, setup) if self.drafter else None
         return StepsWithoutData(setup, self.context, drafter=drafter, drafts=self.drafts)
 
-    def cut(self, layers: int, indexers: int = 1) -> "Deployment":
-        """So many layers, all with experts if the model has any, of which the first few have an indexer."""
-        first, experts = self.config.layer_configs[0], self.config.experts
-        first = later = dataclasses.replace(first, feed_forward=experts or first.feed_forward)
+    def cut(self, layers: int, indexers: int = 1, recurrent: int = 1) -> "Deployment":
+        """So many layers that attend, of which the first few have an indexer, after any recurrent ones.
+
+        All have experts, if the model has any.
+        """
+        every = [
+            dataclasses.replace(one, feed_forward=self.config.experts or one.feed_forward)
+            for one in self.config.layer_configs
+        ]
+        first = later = next(one for one in every if one.cached)
         if isinstance(first.attention, LatentAttention) and first.indexer:
             later = dataclasses.replace(
                 first, attention=dataclasses.replace(first.attention, reuses_selection=True)
             )
-        layer_configs = (first,) * indexers + (later,) * (layers - indexers)
+        before = [one for one in every if one.state][:recurrent]
+        before += before[-1:] * (recurrent - len(before))
+        layer_configs = (*before, *[first] * indexers, *[later] * (layers - indexers))
         return dataclasses.replace(self, config=dataclasses.replace(self.config, layer_configs=layer_configs))
 
     def program(self, rows: int, tokens: int | None = None) -> Program:
         return self._compiled(lambda steps: steps.lower(rows, tokens or self.drafts + 1), "decode_step")
+
+    def settling_program(self, rows: int, tokens: int) -> Program:
+        return self._compiled(lambda steps: steps.lower_settling(rows, tokens), "settle")
 
     def drafter_program(self, rows: int) -> Program:
         return self._compiled(lambda steps: steps.lower_drafter(rows, self.drafts + 1), "draft")
@@ -86,6 +97,7 @@ def launches(
         "kv_sharding": deployment.kv_sharding,
         "drafts": deployment.drafts,
         "layers": deployment.config.layers,
+        "recurrent_layers": len(deployment.config.recurrent_layers),
         "is_step_extrapolated": not whole,
         "arrays_passed": deployment.steps().arrays_passed,
         "rows": [_at_height(deployment, height, whole, say) for height in rows],
@@ -102,26 +114,24 @@ def _at_height(deployment: Deployment, rows: int, whole: bool, say: Callable[[st
         return {name: (more[name] - fewer[name]) / (_MORE - _FEW) for name in {**more, **fewer}}
 
     config, shallow, deep = deployment.config, program(deployment.cut(_FEW)), program(deployment.cut(_MORE))
-    layer, indexer, more_indexers = each(deep.counts, shallow.counts), None, 0
+    layer, indexer, recurrent = each(deep.counts, shallow.counts), None, None
+    beyond_shallow = [(layer, config.layers - len(config.recurrent_layers) - _FEW)]
     if indexers := sum(one.indexer is not None for one in config.layer_configs):
         indexer = each(program(deployment.cut(_MORE, 1 + _MORE - _FEW)).counts, deep.counts)
-        more_indexers = indexers - 1
-    step: dict[str, int] = (
-        program(deployment).counts
-        if whole
-        else {
-            name: round(
-                shallow.counts[name]
-                + layer[name] * (config.layers - _FEW)
-                + (indexer or {}).get(name, 0) * more_indexers
-            )
-            for name in layer
-        }
-    )
+        beyond_shallow.append((indexer, indexers - 1))
+    if config.recurrent_layers:
+        recurrent = each(program(deployment.cut(_FEW, recurrent=1 + _MORE - _FEW)).counts, shallow.counts)
+        beyond_shallow.append((recurrent, len(config.recurrent_layers) - 1))
+    extrapolated = {
+        name: round(shallow.counts[name] + sum(part.get(name, 0) * count for part, count in beyond_shallow))
+        for name in layer
+    }
+    step = program(deployment).counts if whole else extrapolated
     return {
         "rows": rows,
         "layer": layer,
         "indexer": indexer,
+        "recurrent_layer": recurrent,
         "step": dict(step),
         "drafter": dict(deployment.drafter_program(rows).counts) if deployment.drafter else None,
         "slowest_gpu_bytes": slowest_gpu_bytes(deployment, rows),
@@ -131,7 +141,7 @@ def _at_height(deployment: Deployment, rows: int, whole: bool, say: Callable[[st
 
 
 def slowest_gpu_bytes(deployment: Deployment, rows: int) -> int:
-    """Weights and KV that a step waits for, with full contexts and every expert equally likely.
+    """Weights, KV and state that a step waits for, with full contexts and every expert equally likely.
 
     Where whole experts are dealt out, each layer waits for the GPU that has the most of them in use.
     """
