@@ -54,6 +54,6 @@ def test_other_instruction_sets_build_in_two_processes_at_once_and_pass(tmp_path
     ]
     assert [racer.communicate()[0].strip() for racer in racers] == [name, name]
     assert len(list(tmp_path.rglob("*.so"))) == 1
-    files = "tests/test_ops.py", "tests/test_native_attention.py"
+    files = "tests/test_ops.py", "tests/test_native_attention.py", "tests/test_native_loading.py"
     tests = [sys.executable, "-m", "pytest", "-q", *files, "-k", "native or fp8_codes"]
     subprocess.run(tests, env=environment, check=True)
