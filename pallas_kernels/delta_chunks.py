@@ -91,7 +91,7 @@ def _prepare_chunk(
     order: Order, tokens: Tokens, prepared: Ref, decays: Ref, exponents: Parts, left: Parts, right: Parts
 ) -> None:
     row, chunk, head = (lax.axis_index(name) for name in ("chunk_row", "chunk", "chunk_head"))
-    mine, live = pl.ds(chunk * CHUNK, CHUNK), tokens.count(row) - chunk * CHUNK
+    mine, live = pl.ds(chunk * CHUNK, CHUNK), tokens.live(row) - chunk * CHUNK
 
     def load_piece(array: Ref, piece: Index) -> jax.Array:
         tile = plgpu.load(array.at[row, mine, head, pl.ds(piece * SIDE, SIDE)], layout=WGMMA, optimized=False)

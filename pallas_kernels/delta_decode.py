@@ -95,7 +95,7 @@ def _layout(columns: int) -> Any:
 def _run_columns(columns: int, states: Ref, sources: Ref, targets: Ref, tokens: Tokens, outputs: Ref) -> None:
     row, head = lax.axis_index("state_row"), lax.axis_index("state_head")
     mine = pl.ds(lax.axis_index("state_columns") * columns, columns)
-    source, target, count = sources[row], targets[row], tokens.count(row)
+    source, target, count = sources[row], targets[row], tokens.live(row)
     length, shape, layout = outputs.shape[1], (states.shape[2], columns), _layout(columns)
 
     def load(array: Ref, layout: Any) -> jax.Array:
@@ -130,9 +130,9 @@ def _run_columns(columns: int, states: Ref, sources: Ref, targets: Ref, tokens: 
     state, _ = lax.fori_loop(0, count, add_token, (state, first))
 
     @delta_operands.when_in_pool(states, target)
-    def _() -> None:
+    def _store_state() -> None:
         store_uncoalesced(states.at[target, head, :, mine], state)
 
     @pl.loop(count, length)
-    def _(token: jax.Array) -> None:
+    def _clear_padding(token: jax.Array) -> None:
         store_uncoalesced(outputs.at[row, token, head, mine], tiles.filled((columns,), 0, layout.reduce(0)))

@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
     def decays_by_head(self) -> bool:
         return self.log_decay.shape[3] == 1
 
-    def count(self, row: jax.Array) -> jax.Array:
+    def live(self, row: jax.Array) -> jax.Array:
         return jnp.clip(self.counts[row], 0, self.q.shape[1])
 
 

@@ -148,10 +148,10 @@ def _run_columns(
     state, _ = lax.fori_loop(0, chunks, add_chunk, (state, tiles.load_transposed(of_chunk(v, jnp.int32(0)))))
 
     @delta_operands.when_in_pool(states, target)
-    def _() -> None:
+    def _store_state() -> None:
         for channels, held in zip(pieces, state, strict=True):
             tiles.store_transposed(states.at[target, head, channels, mine], held)
 
     @pl.loop(chunks, all_chunks)
-    def _(chunk: jax.Array) -> None:
+    def _clear_padding(chunk: jax.Array) -> None:
         tiles.store_transposed(of_chunk(outputs, chunk), tiles.filled(SHAPE, 0))

@@ -44,7 +44,6 @@ class Family:
     windowed: WindowedLayers = "none"
     recurrence: Recurrence = "none"
     gates_attention: bool = False
-    offsets_norms: bool = False  # most gains are stored less 1
     is_nested: bool = False  # in `text_config`, beside a vision tower
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own keys, by the usual ones
     # Of tool calls. Qwen's is also that of most fine-tunes, whatever their architecture.
@@ -81,7 +80,6 @@ _QWEN3_5 = Family(
     qk_norm="each head",
     recurrence="qwen",
     gates_attention=True,
-    offsets_norms=True,
 )
 _QWEN3_5_MOE = dataclasses.replace(_QWEN3_5, router="qwen3_5")
 _GLM5_NEXT = Family(

@@ -132,7 +132,7 @@ def _single_file(folder: Path) -> str:
 
 def _index(folder: Path) -> dict[str, str]:
     index = read_json(folder / WEIGHT_INDEX, required=False)
-    owners = index.get("weight_map") if index else {}
+    owners: Any = index.get("weight_map") if index else {}
     are_names = isinstance(owners, dict) and all(isinstance(name, str) for name in owners.values())
     if not are_names or not all(map(_is_file_name, set(owners.values()))):
         raise CheckpointError(f"{folder / WEIGHT_INDEX} has no valid weight_map of file names")

@@ -71,6 +71,7 @@ class Naming:
     bodies: tuple[str, ...] = ("model.", "")  # prefixes; a model saved without its head has none
     heads: tuple[str, ...] = ("",)
     layers: tuple[str, ...] = ("layers.{}.",)  # with the layer's number
+    offsets_norms: bool = False  # most gains are stored less 1
 
     def candidates(self, tensor: Tensor) -> list[str]:
         layers = [""] if tensor.layer is None else [layer.format(tensor.layer) for layer in self.layers]
@@ -170,6 +171,7 @@ QWEN3_5 = Naming(
         "shared_output_gate": ("mlp.shared_expert_gate.weight",),
     },
     _WITH_OR_WITHOUT_VISION,
+    offsets_norms=True,
 )
 
 

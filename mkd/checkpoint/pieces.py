@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mkd.checkpoint.families import FAMILIES
+from mkd.checkpoint.families import naming_of
 from mkd.checkpoint.packings import Reader
 from mkd.checkpoint.tensor_files import FLOATS, TensorFiles
 from mkd.config import DeltaAttention, ModelConfig
@@ -53,7 +53,8 @@ def rows_of(name: str, read: Reader, piece: Piece) -> Reader:
 def vector(files: TensorFiles, name: str, tensor: Tensor, piece: Piece, config: ModelConfig) -> Reader:
     """Flat, and in float32."""
     layer = config.layer_configs[tensor.layer or 0]
-    shape, stored_shape = layer.attention, (piece.whole,)
+    shape = layer.attention
+    stored_shape: tuple[int, ...] = (piece.whole,)
     if isinstance(shape, DeltaAttention) and tensor.name == "decay_log_rate":
         return _rates(files, name, shape)
     if isinstance(shape, DeltaAttention) and tensor.name.endswith("_conv"):
@@ -64,7 +65,7 @@ def vector(files: TensorFiles, name: str, tensor: Tensor, piece: Piece, config: 
         stored_shape = (1, piece.whole)
     entry = files.take(name, stored_shape, ("I64", "I32") if tensor.name == "head_offsets" else FLOATS)
     is_gain = tensor.name.endswith("norm") and tensor.name != "delta_norm"
-    is_offset = is_gain and FAMILIES[config.family].offsets_norms
+    is_offset = is_gain and naming_of(config).offsets_norms
 
     def read() -> Matrix:
         values = entry.read().ravel()[piece.first : piece.end].astype(np.float32)

@@ -144,9 +144,14 @@ class Model:
 
     @jax_settings.standalone
     def with_kv(
-        self, *, prefill: KvChoice | None = None, decode: KvChoice | None = None, kv_recent: int | None = None
+        self,
+        *,
+        prefill: KvChoice | None = None,
+        decode: KvChoice | None = None,
+        kv_recent: int | None = None,
+        state: KvChoice | None = None,
     ) -> "Model":
-        """The same weights, with another KV format in either phase, or another `kv_recent` in decode."""
+        """The same weights, with another KV format in either phase, or decode's `kv_recent` or `state`."""
 
         def changed(weights: Weights, **given: Any) -> Weights:
             if not (changes := {name: value for name, value in given.items() if value is not None}):
@@ -157,7 +162,7 @@ class Model:
         return dataclasses.replace(
             self,
             prefill_weights=changed(self.prefill_weights, kv=prefill),
-            decode_weights=changed(self.decode_weights, kv=decode, kv_recent=kv_recent),
+            decode_weights=changed(self.decode_weights, kv=decode, kv_recent=kv_recent, state=state),
         )
 
     @jax_settings.standalone

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from mkd.base.arithmetic import ceil_div
 from mkd.config import (
     AttentionResiduals,
+    GroupedAttention,
     HyperConnections,
     LatentAttention,
     LayerConfig,
@@ -200,6 +201,7 @@ class Replica:
         shape = self._attending[0].attention
         if isinstance(shape, LatentAttention):
             return 2 * shape.kv_rank + shape.rope_dim
+        assert isinstance(shape, GroupedAttention)
         return 2 * shape.head_dim
 
     def _matmul_seconds(self, phase: Phase, rows: int, tokens: int) -> float:

@@ -3,6 +3,7 @@
 In most models it is one running sum. GLM 5.3 Flash mixes several, and Kimi K3 also attends over earlier ones.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -37,7 +38,7 @@ class Stream(NamedTuple):
     def hidden(self, config: ModelConfig) -> Array:
         """[tokens, hidden]: the running sum, or the mean of several."""
         x = self.with_update(config)
-        return x if x.ndim == 2 else sum(jnp.unstack(x, axis=1)) / x.shape[1]
+        return x if x.ndim == 2 else functools.reduce(jnp.add, jnp.unstack(x, axis=1)) / x.shape[1]
 
 
 def start(x: Array, context: Context) -> Stream:

@@ -29,8 +29,10 @@ def lay_out(matrix: Matrix, target: Target) -> None:
 
 
 def can_encode(stored: WeightFormat, format: WeightFormat) -> bool:
-    has_whole_groups = isinstance(format, Int4 | Int8) and INT8_BLOCK % format.group == 0
-    return stored == BF16 and (format == Fp8() or (has_whole_groups and format.block[1] % 8 == 0))
+    has_whole_groups = (
+        isinstance(format, Int4 | Int8) and INT8_BLOCK % format.group == 0 and format.block[1] % 8 == 0
+    )
+    return stored == BF16 and (format == Fp8() or has_whole_groups)
 
 
 def encode(values: np.ndarray, format: WeightFormat, target: Target) -> bool:
