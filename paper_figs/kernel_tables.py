@@ -70,6 +70,14 @@ def whole_step_int4() -> Table:
     return whole_steps("whole_step_int4")
 
 
+def whole_steps_recurrent() -> Table:
+    more = {"Slots": "slots", "Launches": "launches", "Host-steered": "host_steered"}
+    header, *rows = whole_steps("whole_steps_recurrent")
+    yield *header, *more
+    for row, result in zip(rows, measured("whole_steps_recurrent")["rows"], strict=True):
+        yield *row, *(f"{result[name]:,}" for name in more.values())
+
+
 def kernel_resources() -> Table:
     kernels = measured("kernel_resources")["kernels"]
     yield "Registers / KiB / instructions / barriers", *map(str.upper, next(iter(kernels.values())))

@@ -1,8 +1,6 @@
 """What should stay small as things grow, on Granite: python overheads.py."""
 
 import json
-import subprocess
-import sys
 import tempfile
 import time
 
@@ -13,20 +11,6 @@ import mkd
 from mkd.bench import machine
 from mkd.bench.workload import Load, fill, timed_step, variant
 from mkd.checkpoint.files import DEFAULT_MODEL
-
-MKD = [sys.executable, "-m", "mkd"]
-
-
-def first_token(model: str) -> dict:
-    """Two tokens, since one would skip the handoff. The first run warms the caches, and is left out."""
-    seconds = []
-    for _ in range(6):
-        began = time.perf_counter()
-        command = [*MKD, "generate", "-m", model, "--max-tokens", "2", "Why is the sky blue?"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            assert process.stdout and process.stdout.read(1)
-            seconds.append(time.perf_counter() - began)
-    return {"median": np.median(seconds[1:]), "min": min(seconds[1:]), "max": max(seconds[1:])}
 
 
 def host_time(llm: mkd.Engine, requests: int) -> dict:
@@ -83,12 +67,9 @@ def prefill_growth(llm: mkd.Engine) -> dict:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*MKD, "quantize", DEFAULT_MODEL, folder], check=True, stdout=sys.stderr)
-        result: dict = {
-            "first_token_s": {"quantised": first_token(folder), "hub": first_token(DEFAULT_MODEL)}
-        }
+        mkd.quantize(DEFAULT_MODEL, folder)
         llm = mkd.Engine.load(folder)
-        result["host"] = [host_time(llm, requests) for requests in (1, 64)]
+        result: dict = {"host": [host_time(llm, requests) for requests in (1, 64)]}
         result["scheduling_s"] = scheduling_seconds(llm)
         large = mkd.Engine.load(folder, kv_memory="8GiB", max_context=131072, overlap=False)
         small = mkd.Engine.load(folder, kv_memory="64MiB", max_context=1024, overlap=False)

@@ -54,6 +54,9 @@ load() { python "$here/load.py" $small; }
 cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 store_soak() { (cd "$here/.." && python -m tests.store_soak); }
 soak() { (cd "$here/.." && python -m tests.churn); }
+soak_recurrent() { (cd "$here/.." && python -m tests.churn --model kimi_linear); }
+loading() { python "$here/loading.py"; }
+first_token() { python "$here/first_token.py" ${OTHER:+"$OTHER"}; }
 
 launches_granite() { mkd bench launches granite --whole --json; }
 launches_qwen3_a100() { mkd bench launches qwen3-30b --device a100 --whole --json; }
@@ -63,8 +66,10 @@ launches_glm() { mkd bench launches glm-5.2 --whole --json; }
 launches_kimi_split() { mkd bench launches kimi-k2.6 --kv-sharding tokens --whole --json; }
 launches_glm_split() { mkd bench launches glm-5.2 --kv-sharding tokens --whole --json; }
 launches_glm_mtp() { mkd bench launches glm-5.2 --mtp-drafts 3 --rows 32 --whole --json; }
-whole_steps() { (cd "$here/.." && python -m tests.kernels.whole_steps); }
-whole_step_int4() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps kimi-k2.6-split-int4); }
+compiled() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.whole_steps "$@"); }
+whole_steps() { compiled granite qwen3-30b kimi-k2.6{,-split} glm-5.2{,-published,-split}; }
+whole_step_int4() { compiled kimi-k2.6-split-int4; }
+whole_steps_recurrent() { compiled kimi-linear glm-5.3-flash; }
 kernel_resources() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.resources); }
 emulated_model() { (cd "$here/.." && JAX_PLATFORMS=cpu python -m tests.kernels.emulated_model); }
 startup() { python "$here/startup.py"; }

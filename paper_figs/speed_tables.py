@@ -1,5 +1,6 @@
 """The tables of speed and overheads, and of where each result was measured."""
 
+import statistics
 from collections import defaultdict
 
 from paper_figs import data
@@ -71,12 +72,7 @@ def nvfp4_speed() -> Table:
 
 def overheads() -> Table:
     result = measured("overheads")
-    starts = result["first_token_s"]
     sections = {
-        "First token from process start": {
-            "`mkd quantize` output": f"{spread(starts['quantised'], '.1f')} s",
-            "Hub files": f"{spread(starts['hub'], '.1f')} s",
-        },
         "Host work and dispatch in a decode step": {
             f"A batch of {one['requests']}": _host_time(one["host_s"], one["step_s"])
             for one in result["host"]
@@ -96,6 +92,31 @@ def overheads() -> Table:
     for what, cases in sections.items():
         for index, (case, figure) in enumerate(cases.items()):
             yield "" if index else what, case, figure
+
+
+def _of_runs(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def first_token() -> Table:
+    runs = measured("first_token")["runs"]
+    yield "Seconds, from", "The first start", "Later starts"
+    for words, name in (("Hub files", "hub"), ("`mkd quantize` output", "quantised")):
+        yield (
+            words,
+            f"{runs[name]['this']['cold_s']:.0f}",
+            spread(_of_runs(runs[name]["this"]["warm_s"]), ".1f"),
+        )
+
+
+def loading() -> Table:
+    result = measured("loading")
+    ways = {"mkd": "`Model.load`", "read": "A copy, by reading", "mapped": "A copy, by mapping"}
+    yield f"{result['bytes'] / 1e9:.1f} GB of files", "GB/s", "Peak resident GB"
+    for way, words in ways.items():
+        runs = result["runs"][way]
+        speeds = _of_runs([result["bytes"] / 1e9 / one["wall_s"] for one in runs])
+        yield words, spread(speeds, ".1f"), f"{max(one['peak_bytes'] for one in runs) / 1e9:.1f}"
 
 
 def _host_time(host: float, step: float) -> str:
@@ -169,6 +190,7 @@ def soak() -> Table:
         "Faults injected": "injected",
         "Faults reported": "caught",
     }
-    yield "`on_fault`", *counts
-    for policy, tally in measured("soak")["by_policy"].items():
-        yield f"`{policy}`", *(f"{tally[count]:,}" for count in counts.values())
+    yield "Model", "`on_fault`", *counts
+    for model, result in (("Granite", "soak"), ("Kimi Linear", "soak_recurrent")):
+        for policy, tally in measured(result)["by_policy"].items():
+            yield model, f"`{policy}`", *(f"{tally[count]:,}" for count in counts.values())

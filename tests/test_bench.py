@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 import mkd
-from mkd.bench import arrivals, load
+from mkd.bench import arrivals, integrity, load
 from mkd.cli import main, tables
 from tests.models import TINY, tiny
 
@@ -107,6 +107,13 @@ def test_the_detection_matrix_tells_the_levels_apart(bench):
         == {"silently wrong": 1}
     )
     assert "stale_page" in tables.integrity(result)
+
+
+@pytest.mark.slowest
+def test_a_recurrent_model_is_given_the_faults_of_state_too():
+    matrix = integrity.detection(tiny("kimi_linear"), 1, lambda _: None)
+    for kind in mkd.faults.STATE_KINDS + mkd.faults.SNAPSHOT_KINDS:
+        assert (matrix[kind]["full"], matrix[kind]["off"]) == ({"caught": 1}, {"silently wrong": 1})
 
 
 def test_poisson_arrivals_have_exponential_gaps_at_the_rate_asked_for():

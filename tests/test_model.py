@@ -123,6 +123,7 @@ def test_a_benchmarks_variant_takes_every_size(model):
     }
     other = variant(engine(model), pages=11, **sizes)
     chosen = {"decode_pages": 11, "prefill_pages": 11, "has_few_shapes": False, "token_ways": 1}
+    chosen |= {"slots_each": 1, "snapshot_pages": 1}
     no_drafts = {"draft_tokens": 0, "draft_batch": 0, "drafts_on_device": False}
     groups = dict.fromkeys(("prefill_groups", "decode_groups"), (CacheGroup(layers=(0, 1)),))
     assert vars(other.sizes) == sizes | chosen | no_drafts | groups

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import mkd
+from mkd.base.arithmetic import round_up
 from mkd.bench import arrivals, shapes
 from mkd.cli import main
-from mkd.memory.trace import TraceHits, read_trace
-from tests.models import TINY
+from mkd.memory.trace import BLOCK_TOKENS, SnapshotHits, TraceHits, read_trace
+from tests.models import TINY, tiny
 from tests.serving import SETTINGS
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,20 @@ def test_one_pass_gives_what_a_cache_of_each_size_would_hit(seed, tmp_path):
     rates = [hits.rate(512 * blocks) for blocks in (0, 1, 7, 30, 9999)]
     assert rates == pytest.approx([by_a_plain_lru(rows, blocks) for blocks in (0, 1, 7, 30, 9999)])
     assert rates[1] < rates[2] < rates[3] < rates[4] == hits.rate(hits.distinct_tokens)
+
+
+def test_with_recurrent_layers_the_planner_hits_as_an_engine_does(tmp_path):
+    trace = read_trace(saved(conversations(60), tmp_path))
+    llm = tiny("kimi_linear", prefill_kv_memory="64MiB")
+    sizes = llm.sizes
+    interval = round_up(sizes.snapshot_pages, sizes.pages_for(sizes.prefill_chunk)) * BLOCK_TOKENS
+    requests = []
+    for due in arrivals.from_trace(trace, 256, 0, scale=BLOCK_TOKENS // sizes.page_size):
+        requests.append(llm.submit(due.prompt, max_tokens=1))
+        llm.wait(requests[-1])
+    planned = SnapshotHits(trace, sizes.snapshot_pages * BLOCK_TOKENS, interval).by_request(10**9)
+    assert [one.cached_tokens // sizes.page_size for one in requests] == (planned // BLOCK_TOKENS).tolist()
+    assert 0 < planned.sum() <= TraceHits(trace).by_request(10**9).sum()
 
 
 def test_a_scaled_trace_keeps_its_shared_prefixes_and_no_others(tmp_path):
