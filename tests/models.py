@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 import mkd
-from mkd.config import DEFAULT_DECODE
+from mkd.config import DEFAULT_DECODE, parse_precision
 
 REFERENCE = Path(__file__).with_name("reference")
 TINY, DRAFTERS = REFERENCE / "tiny", REFERENCE / "drafters"
@@ -35,8 +35,9 @@ def tiny(model="granitemoe", *, pages=None, **options):
     path = TINY / model if isinstance(model, str) else model
     options = SMALL | options
     if pages:
-        decode = options.get("decode", DEFAULT_DECODE)
-        plan = mkd.plan(path, kv=decode.kv, state=decode.state, draft=options.get("draft"))
+        decode = parse_precision("decode", options.get("decode", DEFAULT_DECODE))
+        draft = None if isinstance(options.get("draft"), mkd.Model) else options.get("draft")
+        plan = mkd.plan(path, kv=decode.kv, state=decode.state, draft=draft)
         slots = min(options["max_batch"] or pages, pages)  # a pool never has more slots than pages
         options["kv_memory"] = pages * options["page_size"] * plan.kv_bytes_per_token
         options["kv_memory"] += slots * plan.state_bytes_per_request

@@ -28,9 +28,9 @@ CAUGHT_AS = {
 }
 
 
-def engine(model=MODEL, **options):
+def engine(model=MODEL, pages=12, **options):
     """The longest request fills the decode pool. Pools of one size share their compilations."""
-    return tiny(model, pages=12, prefill_kv_memory="2MiB", **options)
+    return tiny(model, pages=pages, prefill_kv_memory="2MiB", **options)
 
 
 def cold(model=MODEL, prompts=PROMPTS, asked=ASKED, **options):
@@ -212,9 +212,9 @@ def test_every_tier_keeps_snapshots(options, tmp_path):
     ],
 )
 def test_meshes_and_narrow_state_change_no_bit_between_runs(options, monkeypatch):
-    wanted = cold(prompts=PROMPTS[1:3], **options)
+    wanted = cold(prompts=PROMPTS[1:3], pages=None, **options)
     make_drafts_free(monkeypatch)
-    llm = engine(draft=knowing(wanted), prefill_budget=13, **options)
+    llm = engine(draft=knowing(wanted), prefill_budget=13, pages=None, **options)
     for _ in range(2):
         assert_same(llm.generate(PROMPTS[1:3], **ASKED), wanted)
     assert llm.stats().accepted_tokens and llm.stats().prefix_hit_tokens

@@ -75,6 +75,7 @@ class Backend:
     route: Callable[..., tuple[Array, Array]]
     select: Callable[..., tuple[Array, Array]]
     delta_rule: Callable[..., tuple[Array, Array]]
+    sinkhorn: Callable[..., Array]
     rms_norm: Callable[[Array, Array, float], Array]
     add_norm: Callable[..., tuple[Array, Array]]
     rotate: Callable[[Array, Array, Array, bool], Array]
@@ -150,6 +151,7 @@ def _dependent_parts(backend: Backend) -> list[tuple[str, set[str], Any]]:
     """Each with the parts that it rests on, and what it becomes when one of those is replaced."""
     # Cached keys are no weights, so a user's own matmul is not asked to take them.
     select = partial(composed.select_by_blocks, backend.root.matmul, backend.row_sum)
+    sinkhorn = partial(composed.sinkhorn_by_sweeps, backend.exp, backend.row_sum)
     return [
         ("experts", {"matmul"}, partial(composed.experts_by_tiles, backend.matmul)),
         ("arrange", {"matmul", "experts"}, keep_plain),
@@ -158,5 +160,6 @@ def _dependent_parts(backend: Backend) -> list[tuple[str, set[str], Any]]:
         ("attention_options", {"attend"}, frozenset()),
         ("add_norm", {"rms_norm"}, partial(composed.add_then_norm, backend.rms_norm)),
         ("route", {"exp", "row_sum"}, partial(composed.route_by_sorting, backend.exp, backend.row_sum)),
+        ("sinkhorn", {"exp", "row_sum"}, sinkhorn),
         ("select", {"page_layout", "row_sum"}, select),
     ]

@@ -15,7 +15,7 @@ from mkd.backends.backend import Backend, Declined, with_activation
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.joining import can_join, join
 from mkd.base.arithmetic import ceil_div
-from mkd.config import DECODE_CHUNK, Experts, Indexer, LatentAttention
+from mkd.config import DECODE_CHUNK, Experts, HyperConnections, Indexer, LatentAttention
 from mkd.errors import OptionError
 from mkd.formats import KvFormat, Matrix, Pages, Rows, Selected, WeightFormat, quantize
 from mkd.formats.kv import RotatedKv
@@ -368,7 +368,36 @@ class DeltaCase:
         return jnp.concatenate([outputs, states[:2].swapaxes(1, 2)], axis=1)
 
 
-Case = MatrixCase | AttentionCase | ExpansionCase | SelectionCase | RoutingCase | NormCase | DeltaCase
+@dataclass(frozen=True)
+class SinkhornCase:
+    """The matrices that mix residual streams."""
+
+    shape: HyperConnections
+
+    def __str__(self) -> str:
+        return f"mixing of {self.shape.streams} residual streams"
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return 5, self.shape.streams, self.shape.streams
+
+    def samples(self) -> tuple["SinkhornCase"]:
+        return (self,)
+
+    def run(self, backend: Backend, random: Random | None) -> Array:
+        return backend.sinkhorn((random or _zeros)(*self.result_shape), self.shape)
+
+
+Case = (
+    MatrixCase
+    | AttentionCase
+    | ExpansionCase
+    | SelectionCase
+    | RoutingCase
+    | NormCase
+    | DeltaCase
+    | SinkhornCase
+)
 
 
 def _pages_holding(values: Array, name: str, format: KvFormat, page_size: int, backend: Backend) -> Pages:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from mkd.activation import SILU, Activation
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.base.arithmetic import ceil_div
-from mkd.config import Experts
+from mkd.config import Experts, HyperConnections
 from mkd.formats import Matrix, Pages
 from mkd.formats.kv import BF16_KV, FP8_KV
 
@@ -153,3 +153,23 @@ def select_by_blocks(
     blocks = ceil_div(visible.max(), block)
     scores, slots = lax.fori_loop(0, blocks, add_block, (nothing, jnp.zeros(nothing.shape, jnp.int32)))
     return jnp.where(scores > -jnp.inf, slots, 0), scores[..., 0] == jnp.inf
+
+
+def softmax(exp: Callable[[Array], Array], row_sum: Callable[[Array], Array], x: Array) -> Array:
+    powers = exp(x - lax.stop_gradient(x.max(-1, keepdims=True)))
+    return powers / row_sum(powers)
+
+
+def sinkhorn_by_sweeps(
+    exp: Callable[[Array], Array], row_sum: Callable[[Array], Array], logits: Array, shape: HyperConnections
+) -> Array:
+    def by_rows(matrix: Array) -> Array:
+        return matrix / (row_sum(matrix) + shape.eps)
+
+    def by_columns(matrix: Array) -> Array:
+        return by_rows(matrix.mT).mT
+
+    matrix = by_columns(softmax(exp, row_sum, logits) + shape.eps)
+    for _ in range(shape.iterations - 1):
+        matrix = by_columns(by_rows(matrix))
+    return matrix

@@ -17,7 +17,7 @@ from mkd.backends.backend import Backend
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.xla_products import Parts, by_summing, fuses, processor_of, product
 from mkd.base.arithmetic import ceil_div
-from mkd.config import Experts
+from mkd.config import Experts, HyperConnections
 from mkd.formats import KvFormat, Matrix, Pages, Rows, WeightFormat
 from mkd.formats.activations import round_activations
 from mkd.formats.kv import BF16_KV, FP8_KV
@@ -267,6 +267,11 @@ def select(
     return composed.select_by_blocks(matmul, row_sum, q, head_weights, keys, table, visible, top_k)
 
 
+def sinkhorn(logits: Array, shape: HyperConnections) -> Array:
+    """From [tokens, n, n], positive matrices whose rows and columns each add up to nearly 1."""
+    return composed.sinkhorn_by_sweeps(exp, row_sum, logits, shape)
+
+
 def delta_rule(
     states: Array,
     sources: Array,
@@ -316,6 +321,7 @@ BACKEND = Backend(
     route=route,
     select=select,
     delta_rule=delta_rule,
+    sinkhorn=sinkhorn,
     rms_norm=rms_norm,
     add_norm=add_norm,
     rotate=rotate,

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from mkd.backends import self_check
-from mkd.backends.cases import Case, NormCase, RoutingCase, obstacle
+from mkd.backends.cases import Case, NormCase, RoutingCase, SinkhornCase, obstacle
 from mkd.backends.deferred import Packed
 from mkd.backends.native.arena import Arena
 from mkd.base import jax_settings, validate
@@ -28,7 +28,7 @@ from mkd.checkpoint.phases import for_setup, with_reloaded
 from mkd.checkpoint.preparing import arena_for
 from mkd.checkpoint.source import IdentifiedSource, Source
 from mkd.checkpoint.store import StoredSource
-from mkd.config import PAGE_SIZE, KvChoice, ModelConfig
+from mkd.config import PAGE_SIZE, HyperConnections, KvChoice, ModelConfig
 from mkd.convert.quantize import Quantized
 from mkd.convert.save import save
 from mkd.engine import sizing
@@ -299,4 +299,6 @@ def _cases(setup: Setup) -> list[Case]:
     matrices = [setup.matrix_case(use, setup.backend) for use in matrix_uses(setup)]
     routing = [RoutingCase(setup.config.experts)] if setup.config.experts else []
     attention = setup.attention_cases(PAGE_SIZE)  # the Pallas kernels take no other
-    return [*matrices, *routing, NormCase(setup.config.hidden), *attention]
+    residual = setup.config.layer_configs[0].residual
+    mixing = [SinkhornCase(residual)] if isinstance(residual, HyperConnections) else []
+    return [*matrices, *routing, *mixing, NormCase(setup.config.hidden), *attention]

@@ -214,7 +214,7 @@ def _attend(
         attend(q, keys, values, its_rows.replace(logsumexp=True, devices=devices), scale)
         for (keys, values), its_rows in zip(pages, rows, strict=True)
     ]
-    mixed, logsumexp = merge_in_order(parts, context.setup.backend.exp) if context.wide else parts[0]
+    mixed, logsumexp = merge_in_order(parts, context.exp) if context.wide else parts[0]
     if not context.shard:
         return mixed
     sent = jnp.concatenate([by_device(mixed, devices), by_device(logsumexp, devices)[..., None]], axis=-1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from mkd.backends import composed
 from mkd.base import naming
 from mkd.base.arithmetic import ceil_div
 from mkd.cache.check import check
@@ -118,9 +119,19 @@ class Context(struct.PyTreeNode):
     def row_sum(self, x: Array) -> Array:
         return self.setup.backend.row_sum(x)
 
+    def exp(self, x: Array) -> Array:
+        """For arrays of a few values a token, in which XLA's own rounds by the size of the batch."""
+        return self.setup.backend.exp(x)
+
+    def sigmoid(self, x: Array) -> Array:
+        small = self.exp(-jnp.abs(x))
+        return jnp.where(x >= 0, 1, small) / (1 + small)
+
+    def softplus(self, x: Array) -> Array:
+        return jnp.where(x >= 0, x, 0) + jnp.log1p(self.exp(-jnp.abs(x)))
+
     def softmax(self, x: Array) -> Array:
-        powers = self.setup.backend.exp(x - lax.stop_gradient(x.max(-1, keepdims=True)))
-        return powers / self.row_sum(powers)
+        return composed.softmax(self.exp, self.row_sum, x)
 
     @naming.operation("rotate")
     def rotate(self, x: Array, interleaved: bool | None = None) -> Array:

@@ -1,6 +1,5 @@
 """The feed-forward half of a layer: a dense MLP, or dropless top-k experts. Results are per device."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -57,5 +56,5 @@ def _from_latent_space(routed: Array, layer: Layer, context: Context) -> Array:
 def _shared(x: Array, layer: Layer, context: Context, shape: Experts) -> Array:
     output = mlp(x, layer, context, "shared_")
     if shape.gates_shared:
-        output *= jax.nn.sigmoid(context.row_sum(x * layer["shared_output_gate"]))
+        output *= context.sigmoid(context.row_sum(x * layer["shared_output_gate"]))
     return output

@@ -26,8 +26,9 @@ def delta(
     q = _unit(q, context) * shape.key_dim**-0.5
     k = _unit(k, context)
     q, k = (one.repeat(shape.heads // shape.key_heads, axis=1) for one in (q, k))
-    beta = jax.nn.sigmoid(projected["beta"])
-    mixed, cached = state.delta_rule(q, k, v, _log_decay(projected, layer, shape), beta, cached, context)
+    beta = context.sigmoid(projected["beta"])
+    log_decay = _log_decay(projected, layer, context, shape)
+    mixed, cached = state.delta_rule(q, k, v, log_decay, beta, cached, context)
 
     if shape.gate_rank:
         gate = project(projected["delta_gate_down"], layer, "delta_gate_up")
@@ -61,11 +62,11 @@ def _unit(x: Array, context: Context) -> Array:
     return context.rms_norm(x, jnp.full(width, width**-0.5, jnp.float32), _LENGTH_EPS / width)
 
 
-def _log_decay(projected: Projections, layer: Layer, shape: DeltaAttention) -> Array:
+def _log_decay(projected: Projections, layer: Layer, context: Context, shape: DeltaAttention) -> Array:
     """[tokens, heads, key_dim or 1], never positive."""
     steps = project(projected["decay_down"], layer, "decay_up") if shape.decay_rank else projected["decay"]
-    rates = jnp.exp(layer["decay_log_rate"])[:, None]
+    rates = context.exp(layer["decay_log_rate"])[:, None]
     steps = (steps + layer["decay_bias"]).reshape(len(steps), len(rates), -1)
     if shape.log_decay_floor is None:
-        return -rates * jax.nn.softplus(steps)
-    return shape.log_decay_floor * jax.nn.sigmoid(rates * steps)
+        return -rates * context.softplus(steps)
+    return shape.log_decay_floor * context.sigmoid(rates * steps)

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -77,27 +76,14 @@ def _read_streams(
     together = x.reshape(len(x), -1)
     logits = project(context.rms_norm(together, jnp.ones_like(together[0])), layer, f"{sublayer}_mix")
     scales = layer[f"{sublayer}_mix_scales"][jnp.array([0] * count + [1] * count + [2] * count**2)]
-    logits = logits * scales + layer[f"{sublayer}_mix_bias"]
+    terms = jnp.broadcast_arrays(logits * scales, layer[f"{sublayer}_mix_bias"])
+    logits = context.row_sum(jnp.stack(terms, axis=-1))[..., 0]  # XLA's own sum fuses, in some batches only
     reads, shares, mixing = jnp.split(logits, [count, 2 * count], axis=1)
-    mixing = _sinkhorn(mixing.reshape(-1, count, count), context, shape)  # [tokens, from, to]
+    sinkhorn = context.setup.sinkhorn_backend(shape).sinkhorn
+    mixing = sinkhorn(mixing.reshape(-1, count, count), shape)  # [tokens, from, to]
     mixed = _weighted_sum(mixing.mT, x, context)
-    stream = stream._replace(x=mixed, shares=2 * jax.nn.sigmoid(shares)[..., None])
-    return stream, _weighted_sum(jax.nn.sigmoid(reads) + shape.eps, x, context)
-
-
-def _sinkhorn(logits: Array, context: Context, shape: HyperConnections) -> Array:
-    """Matrices whose rows and columns each add up to nearly 1."""
-
-    def by_rows(matrix: Array) -> Array:
-        return matrix / (context.row_sum(matrix) + shape.eps)
-
-    def by_columns(matrix: Array) -> Array:
-        return by_rows(matrix.mT).mT
-
-    matrix = by_columns(context.softmax(logits) + shape.eps)
-    for _ in range(shape.iterations - 1):
-        matrix = by_columns(by_rows(matrix))
-    return matrix
+    stream = stream._replace(x=mixed, shares=2 * context.sigmoid(shares)[..., None])
+    return stream, _weighted_sum(context.sigmoid(reads) + shape.eps, x, context)
 
 
 def _read_blocks(

@@ -18,6 +18,7 @@ from mkd.backends.cases import (
     MatrixCase,
     NormCase,
     RoutingCase,
+    SinkhornCase,
     obstacle,
 )
 from mkd.base.interning import interned
@@ -26,6 +27,7 @@ from mkd.config import (
     DeltaAttention,
     Experts,
     GroupedAttention,
+    HyperConnections,
     LatentAttention,
     ModelConfig,
     Phase,
@@ -47,6 +49,7 @@ _ATTENTION_PARTS = frozenset(
 _DELTA_PARTS = frozenset({"delta_rule"})
 _NORM_PARTS = frozenset({"add_norm", "rms_norm"})
 _ROUTING_PARTS = frozenset({"route", "exp", "row_sum"})
+_SINKHORN_PARTS = frozenset({"sinkhorn", "exp", "row_sum"})
 _DELTA_CHUNK = 256  # several of the prefill kernel's own chunks
 
 
@@ -249,6 +252,9 @@ class Setup:
     def routing_backend(self, experts: Experts) -> Backend:
         case = RoutingCase(experts)
         return self._first_willing(_ROUTING_PARTS, lambda _: [case], "this model")
+
+    def sinkhorn_backend(self, shape: HyperConnections) -> Backend:
+        return self._first_willing(_SINKHORN_PARTS, lambda _: [SinkhornCase(shape)], "this model")
 
     def _first_willing(
         self, parts: frozenset[str], cases_on: Callable[[Backend], Sequence[Case]], subject: str

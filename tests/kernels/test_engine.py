@@ -114,6 +114,17 @@ HYBRIDS = {
         "linear_value_head_dim": 64,
         "linear_conv_kernel_dim": 4,
     },
+    "several-streams": TINY["sparse"]
+    | {
+        "model_type": "glm5_next_text",
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 256,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+        "linear_attn_config": {"num_heads": 1, "head_dim": 64},
+        "qk_rope_head_dim": 0,
+        "kv_lora_rank": 128,
+        "index_kpool": 4,
+    },
 }
 
 

@@ -253,6 +253,7 @@ BACKEND = Backend(
     route=functools.partial(composed.route_by_sorting, exp, row_sum),
     select=functools.partial(composed.select_by_blocks, matmul, row_sum),
     delta_rule=delta_rule,
+    sinkhorn=functools.partial(composed.sinkhorn_by_sweeps, exp, row_sum),
     rms_norm=rms_norm,
     add_norm=functools.partial(composed.add_then_norm, rms_norm),
     rotate=rotate,

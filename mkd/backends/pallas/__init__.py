@@ -11,11 +11,13 @@ from mkd.backends import xla
 from mkd.backends.backend import Backend, Fused, Traits
 from mkd.backends.deferred import StackedVector, Sum
 from mkd.backends.pallas import attention, expanded, matrices, recurrent
-from mkd.config import Experts
+from mkd.backends.pallas.declining import launch
+from mkd.config import Experts, HyperConnections
 from mkd.errors import OptionError, warn_once
 from mkd.formats.pages import ATTENTION_OPTIONS
 from mkd.formats.weights import BF16
 from pallas_kernels import Unsupported, cards, norm, routing
+from pallas_kernels.sinkhorn import sinkhorn as sinkhorn_kernel
 
 _TRAITS = Traits(
     wide_format=BF16.name,
@@ -67,6 +69,10 @@ def route(
         return xla.route(logits, bias, shape, first, count)
 
 
+def sinkhorn(logits: Array, shape: HyperConnections, *, interpret: bool) -> Array:
+    return launch(sinkhorn_kernel, logits, iterations=shape.iterations, eps=shape.eps, interpret=interpret)
+
+
 def _backend(name: str, interpret: bool) -> Backend:
     def bound(operation: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(operation, interpret=interpret)
@@ -84,6 +90,7 @@ def _backend(name: str, interpret: bool) -> Backend:
         attend=bound(attention.attend),
         attend_expanded=bound(expanded.attend_expanded),
         delta_rule=bound(recurrent.delta_rule),
+        sinkhorn=bound(sinkhorn),
         attention_options=ATTENTION_OPTIONS - {"spans"},
         fastest_activations=matrices.fastest_activations,
         page_layout=attention.page_layout,
