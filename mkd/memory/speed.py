@@ -48,14 +48,14 @@ PRODUCTS_A_STATE_VALUE = 4  # for each token: the decay, the key's read, the upd
 _BYTES_TO_ROUND_A_VALUE = 4 * 4
 
 # Rounded from `mkd bench launches`, without the collectives.
-_LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24, "recurrent": 30}
-_LAUNCHES_A_RESIDUAL = {type(None): 0, HyperConnections: 100, AttentionResiduals: 10}  # more, for each layer
+_LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24, "recurrent": 32}
+_LAUNCHES_A_RESIDUAL = {type(None): 0, HyperConnections: 25, AttentionResiduals: 10}  # more a layer; K3's is a guess
 _LAUNCHES_TO_ROUND_STATE = 5  # for each token of a row, in each layer
 _LAUNCHES_TO_SPLIT = 3
 _LAUNCHES_A_WIDE_COPY = 4
 _LAUNCHES_A_STEP = 100
 _LAUNCHES_AN_INDEXER = {False: 8, True: 19}  # at long contexts, by whether the cache is split
-_LAUNCHES_TO_POOL_KEYS = 10
+_LAUNCHES_TO_POOL_KEYS = 5
 
 
 class Work(NamedTuple):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mkd.base import naming
+from mkd.config import DECODE_CHUNK
 from mkd.formats import Pages
 from mkd.formats.interface import Arrays
 from mkd.formats.kv import F32_KV
@@ -35,8 +36,10 @@ def convolve(x: Array, taps: Array, cached: dict[str, Any], context: Context) ->
     earlier = held.decode(_read(held, slots)).swapaxes(1, 2)
     inputs = jnp.concatenate([earlier, context.by_row(x)], axis=1)
     chunk = inputs.shape[1] - earlier.shape[1]
-    terms = jnp.stack([inputs[:, first : first + chunk] * tap for first, tap in enumerate(taps)], axis=-1)
     kept = Unsettled(held, (inputs,)) if context.logs_updates else _with_last_inputs(held, slots, inputs)
+    if chunk > DECODE_CHUNK:  # or XLA puts off every layer's write, and holds their inputs until the end
+        kept, taps = lax.optimization_barrier((kept, taps))
+    terms = jnp.stack([inputs[:, first : first + chunk] * tap for first, tap in enumerate(taps)], axis=-1)
     return context.row_sum(terms).reshape(x.shape), cached | {"conv_inputs": kept}
 
 

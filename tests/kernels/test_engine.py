@@ -124,6 +124,7 @@ HYBRIDS = {
         "qk_rope_head_dim": 0,
         "kv_lora_rank": 128,
         "index_kpool": 4,
+        "index_topk": 256,  # every group, since rounding would decide which is left out
     },
 }
 
@@ -190,11 +191,13 @@ def test_generation_agrees_with_plain_jax(kind, run):
 def test_recurrent_layers_run_on_the_kernels_and_agree_with_plain_jax(kind, run):
     # Prefill stops for a snapshot after two pages, so it has a chunk for each kernel.
     prompt = np.random.default_rng(0).integers(100, size=135).tolist()
+    # Rounding in that one's first layer would tip a tenth of its latents onto the next FP8 code.
+    kv = "bf16" if kind == "several-streams" else "fp8"
     with run.kernels() as launches:
-        llm = engine(kind, run.backend)
+        llm = engine(kind, run.backend, decode_kv=kv)
         generated = llm.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
         assert launches is None or (launches["chunked_delta_rule"] and launches["delta_rule"])
-    expected = engine(kind, "xla").score(prompt, generated.token_ids)
+    expected = engine(kind, "xla", decode_kv=kv).score(prompt, generated.token_ids)
     np.testing.assert_allclose(generated.logprobs, expected.logprobs, atol=0.02)
     for phase in ("prefill", "decode"):
         assert all(f"({run.backend})" in how for how in llm.describe()[phase]["operations"].values())
