@@ -93,7 +93,7 @@ def write(pages: Pages, page_ids: Array, slots: Array, x: Array) -> tuple[Pages,
     arrays = {name: stored(pages.arrays[name], new) for name, new in pages.encode(x).items()}
     kept = jnp.where(page < len(pages.data), x, 0)
     # A sum takes launches of its own, so a decode step makes one for all its layers.
-    count = pages.saturated(kept) if len(x) <= _FEW_TOKENS else pages.count_saturated(kept)
+    count = pages.saturated(kept) if len(x) <= _FEW_TOKENS else pages.saturated(kept).sum()
     return pages.replace(arrays=arrays), count
 
 

@@ -1,5 +1,7 @@
 """A checksum of what a page holds, which its stamp does not cover."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -21,14 +23,17 @@ def page_checksums(arrays: Sequence[Array], stamps: Array, pages: Array, mesh: M
     is sure to change it. The stamp counts too, but for its generation, which a page gets anew when it moves.
     """
     device = jnp.uint32(device_index(mesh))
-    sums = _hashed(carried_stamps(stamps, pages), mix(device))
     salts = mix(mix(device) + jnp.arange(1 + len(arrays), dtype=jnp.uint32))
+    terms = [_hashed(carried_stamps(stamps, pages), mix(device))]
     for number, array in enumerate(arrays, start=1):
         is_split = len(array) < len(stamps)
         local = pages - lax.axis_index(REPEAT_AXIS) * len(array) if is_split else pages
         hashed = _hashed(array.at[local].get(mode="clip"), salts[number])
-        sums += jnp.where((local >= 0) & (local < len(array)), hashed, 0)
-    return total(sums, mesh)
+        terms.append(jnp.where(((local >= 0) & (local < len(array)))[:, None], hashed, 0))
+    # Arrays of one size are added value by value first, since each reduction is several kernels.
+    by_shape = itertools.groupby(sorted(terms, key=jnp.shape), jnp.shape)
+    sums = [functools.reduce(jnp.add, alike).sum(axis=1, dtype=jnp.uint32) for _, alike in by_shape]
+    return total(functools.reduce(jnp.add, sums), mesh)
 
 
 def carried_stamps(stamps: Array, pages: Array) -> Array:
@@ -41,7 +46,7 @@ def carried_stamps(stamps: Array, pages: Array) -> Array:
 def _hashed(by_page: Array, salt: Array) -> Array:
     words = _as_words(by_page).reshape(len(by_page), -1)
     places = jnp.arange(words.shape[1], dtype=jnp.uint32) * jnp.uint32(_ODD) + salt
-    return mix(words + places).sum(axis=1, dtype=jnp.uint32)
+    return mix(words + places)
 
 
 def _as_words(values: Array) -> Array:

@@ -1,12 +1,13 @@
 """Moving a prompt's KV from the prefill pool to the decode pool. One device takes the same path as many."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from mkd.base import jax_settings, validate
 from mkd.cache.check import INTEGRITY_LEVELS, check
@@ -106,13 +107,24 @@ def _cast(
     values = target.format.before_storing(filled(by_token.swapaxes(1, 2)))
     if is_alike:
         held = target.adopt(jax.tree.map(filled, source.gather(page_ids)))  # not rounded a second time
-        saturated, was_nonzero = jnp.int32(0), filled(jnp.ones(values.shape, bool))  # true zeros are rare
+        is_saturated = jnp.int32(0)
+        was_nonzero = filled(jnp.ones(values.shape, bool))  # true zeros are rare
     else:
-        held, saturated, was_nonzero = target.encode(values), target.count_saturated(values), values != 0
+        held, is_saturated, was_nonzero = target.encode(values), target.saturated(values), values != 0
     if not target.format.takes_stored_scales:  # the others have a float's range, or scale themselves
-        return target.orient(held), jnp.stack([saturated, 0, 0])
+        return target.orient(held), jnp.stack([is_saturated.sum(), 0, 0])
     underflowed = was_nonzero & (target.decode(held) == 0)
-    return target.orient(held), jnp.stack([saturated, underflowed.sum(), was_nonzero.sum()])
+    return target.orient(held), _counts(is_saturated, underflowed, was_nonzero)
+
+
+def _counts(*flags: Array) -> Array:
+    """In one reduction. A sum for each is several kernels in every layer, which are slow to compile."""
+
+    def add(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(map(lax.add, first, second))
+
+    ones = tuple(one.ravel().astype(jnp.int32) for one in jnp.broadcast_arrays(*flags))
+    return jnp.stack(lax.reduce(ones, (jnp.int32(0),) * len(ones), add, [0]))
 
 
 @jax.jit

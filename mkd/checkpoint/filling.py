@@ -61,12 +61,19 @@ class InHostMemory:
         format, values = self._conversion.format, np.asarray(stored.codes)
         if not self._is_in_panels or not loading.can_encode(stored.weight_format, format):
             return False
-        if padding := self._conversion.whole[0] - self._conversion.tensor.shape[0]:
-            if not isinstance(format, Fp8):  # whose scales the padding shares; others' must be zero
-                return False
-            values = np.pad(values, [(0, padding), (0, 0)])
-        target = self._target(start, Matrix.of(format, format.abstract(values.shape)))
-        return loading.encode(values, format, target)
+        if not (padding := self._conversion.whole[0] - self._conversion.tensor.shape[0]):
+            return loading.encode(values, format, self._target(start, _shaped(format, values.shape)))
+        if not isinstance(format, Fp8):  # whose scales the padding shares; others' must be zero
+            return False
+        # A vocabulary is large, so only its last block of rows is copied to be padded.
+        target, blocks = (
+            self._target(start, _shaped(format, self._conversion.whole)),
+            len(values) // format.rows,
+        )
+        rows, (codes, scales) = blocks * format.rows, (target["codes"], target["scales"])
+        last = np.pad(values[rows:], [(0, padding), (0, 0)])
+        is_done = loading.encode(values[:rows], format, {"codes": codes[:rows], "scales": scales[:blocks]})
+        return is_done and loading.encode(last, format, {"codes": codes[rows:], "scales": scales[blocks:]})
 
     def _target(self, start: int, batch: Matrix) -> dict[str, np.ndarray]:
         """Where a batch goes. The first tells the types, since a checkpoint may bring wider scales."""
@@ -123,9 +130,8 @@ class OnDevices:
     def _placed(self, start: int, batch: Matrix) -> Iterator[Matrix]:
         """On this process's devices alone."""
         mesh, shape = self._mesh, self._conversion.whole
-        if (
-            self._conversion.is_stack and self._conversion.ways[0] > 1 and batch.shape[0] < shape[0]
-        ):  # dealt out whole
+        is_dealt_out = self._conversion.is_stack and self._conversion.ways[0] > 1
+        if is_dealt_out and batch.shape[0] < shape[0]:
             for device, index in self._sharding.addressable_devices_indices_map(shape).items():
                 if index and start in range(shape[0])[index[0]]:
                     yield _put(batch, Mesh(np.array([[device]]), ALL_AXES), PartitionSpec())
@@ -145,6 +151,10 @@ def filling(tensor: Tensor, setup: Setup, preparation: Preparation, arena: Arena
     if not arena or not preparation.suits_an_arena:
         arena = Arena([])
     return InHostMemory(conversion, NamedSharding(mesh, preparation.spec), preparation.is_in_panels, arena)
+
+
+def _shaped(format: WeightFormat, shape: tuple[int, ...]) -> Matrix:
+    return Matrix.of(format, format.abstract(shape))
 
 
 def _put(matrix: Matrix, mesh: Mesh, spec: PartitionSpec) -> Matrix:

@@ -104,9 +104,8 @@ class _Load:
         self.deciding: Matrix | None = None  # what `fitted_to` is made from
         self._preparations = [Preparation(tensor, setup) for setup in setups]
         placements = [preparation.placement for preparation in self._preparations]
-        self._firsts = list(
-            map(placements.index, placements)
-        )  # for each setup, the first that holds it alike
+        # For each setup, the first that holds it alike.
+        self._firsts = list(map(placements.index, placements))
         self._fillings: dict[int, Filling] = {
             which: filling(tensor, setups[which], self._preparations[which], None if which else arena)
             for which in sorted(set(self._firsts))

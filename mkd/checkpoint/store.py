@@ -7,6 +7,7 @@ static fields from its caller, not from its files, so the manifest holds them an
 import copy
 import dataclasses
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import tensorstore
 
+from mkd.base import threads
 from mkd.cache.scales import KvScales
 from mkd.checkpoint.files import read_json, write_files
 from mkd.checkpoint.source import Source, convert, derived_scales
@@ -31,6 +34,7 @@ MANIFEST = "mkd-manifest.json"
 FORMAT_VERSION = 3  # each only adds to the last; docs/models.md says what
 _PHASES: tuple[Phase, Phase] = ("prefill", "decode")
 PART_BYTES = 64 << 20  # tensors are written and read in parts of about this size, which bounds memory
+_BYTES_AHEAD = 4 << 30  # about the most that is read before it is asked for, unless one part is larger
 _BOOKKEEPING_BYTES = 16 << 10  # more than Orbax adds for each array
 
 Arrays = dict[str, np.ndarray]
@@ -168,7 +172,9 @@ class StoredSource:
         self.config = dataclasses.replace(config, variants=variants)
         self.differing = [one for one in inventory(config) if isinstance(self._records[one.path], dict)]
         self.phase: Phase = "decode"  # whose tensors it gives
-        self._reader = ThreadPoolExecutor(1)
+        largest = max(math.prod(tensor.shape) for tensor in inventory(config))  # a part has whole tensors
+        self._ahead = max(min(threads.usable_cores(), _BYTES_AHEAD // (PART_BYTES + 2 * largest)), 1)
+        self._reader = ThreadPoolExecutor(self._ahead)
         self._parts: dict[int, Future[Part]] = {}
 
     def with_kv_scales(self) -> "StoredSource":
@@ -241,17 +247,16 @@ class StoredSource:
         return matrix
 
     def _part(self, part: int) -> Part:
-        """The next part is read and checksummed in the background, and earlier ones are dropped."""
-        self._parts = {
-            n: self._parts.get(n) or self._reader.submit(self._read_part, n) for n in (part, part + 1)
-        }
+        """The next few parts are read and checksummed in the background, and earlier ones are dropped."""
+        wanted = range(part, part + 1 + self._ahead)
+        self._parts = {n: self._parts.get(n) or self._reader.submit(self._read_part, n) for n in wanted}
         return self._parts[part].result()
 
     def _read_part(self, part: int) -> Part:
         path = _part_path(self._folder, part)
         try:
             return {key: (array, _describe(array)) for key, array in _restore(path).items()}
-        except Exception as error:  # Orbax and TensorStore raise many types, the base class among them
+        except Exception as error:  # TensorStore raises many types, the base class among them
             raise CheckpointError(f"{path} is missing or damaged ({first_line(error)[:200]})") from None
 
 
@@ -282,14 +287,22 @@ def _save(path: Path, arrays: Arrays) -> None:
     require_room(path.parents[1], sum(array.nbytes + _BOOKKEEPING_BYTES for array in arrays.values()))
     try:
         # Quantised codes do not compress.
-        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)).save(path, arrays)
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_compression=False)).save(
+            path, arrays
+        )
     except ValueError as error:  # how TensorStore reports a failed write
         raise as_os_error(error) from None
 
 
 def _restore(path: Path) -> Arrays:
-    import orbax.checkpoint as ocp
-    from etils import epath
-
-    # The handler alone, since each process reads for itself and a Checkpointer would wait for the others.
-    return ocp.PyTreeCheckpointHandler().restore(epath.Path(path))
+    """With TensorStore, on which Orbax is built, since Orbax's own reading takes twice as long."""
+    metadata = json.loads((path / "_METADATA").read_bytes())
+    keys = [entry["key_metadata"][0]["key"] for entry in metadata["tree_metadata"].values()]
+    files = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}}
+    driver, context = "zarr3" if metadata.get("use_zarr3") else "zarr", tensorstore.Context()
+    opening = [
+        tensorstore.open({"driver": driver, "kvstore": files | {"path": key}}, read=True, context=context)
+        for key in keys
+    ]
+    reading = [array.result().read() for array in opening]
+    return {key: values.result() for key, values in zip(keys, reading, strict=True)}

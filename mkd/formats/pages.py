@@ -72,9 +72,6 @@ class Pages(struct.PyTreeNode):
             return jnp.int32(0)
         return (jnp.abs(values) > self.format.largest * self.scale).astype(jnp.int32)
 
-    def count_saturated(self, values: Array) -> Array:
-        return self.saturated(values).sum()
-
     def orient(self, whole_pages: Arrays) -> Arrays:
         """Convert between [..., slots, columns] and these pages' order, in either direction."""
         if not self.transposed:

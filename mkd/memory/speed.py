@@ -49,7 +49,8 @@ _BYTES_TO_ROUND_A_VALUE = 4 * 4
 
 # Rounded from `mkd bench launches`, without the collectives.
 _LAUNCHES_A_LAYER = {"grouped": 18, "latent": 24, "recurrent": 32}
-_LAUNCHES_A_RESIDUAL = {type(None): 0, HyperConnections: 25, AttentionResiduals: 10}  # more a layer; K3's is a guess
+# More for each layer. The last is a guess.
+_LAUNCHES_A_RESIDUAL = {type(None): 0, HyperConnections: 25, AttentionResiduals: 10}
 _LAUNCHES_TO_ROUND_STATE = 5  # for each token of a row, in each layer
 _LAUNCHES_TO_SPLIT = 3
 _LAUNCHES_A_WIDE_COPY = 4

@@ -224,7 +224,12 @@ def _after_calibration(keys: Range, tensors: Tensors) -> Range:
 
 def _values(matrix: Matrix) -> np.ndarray:
     is_float = matrix.format in ("f32", "bf16") and matrix.layout == "plain"
-    return np.asarray(matrix.codes if is_float else matrix.dequantize(), np.float32)
+    return np.asarray(matrix.codes if is_float else _dequantized(matrix), np.float32)
+
+
+@jax.jit
+def _dequantized(matrix: Matrix) -> jax.Array:
+    return matrix.dequantize()
 
 
 def fitted(config: ModelConfig, kv_scales: KvScales, layer: int, ranges: Mapping[str, Range]) -> KvScales:
