@@ -1,9 +1,10 @@
 """Loading a stand-in for Kimi K2.6 from the page cache, beside plain copies of its files: python loading.py.
 
 The stand-in has Kimi's names, widths and packing, with fewer layers, experts and tokens, and random values.
-Each timing is in a new process, after its imports, and the three kinds take turns.
+Each timing is in a new process, after its imports, and all kinds take turns.
 """
 
+import itertools
 import json
 import mmap
 import os
@@ -139,15 +140,17 @@ WAYS = {
     "mkd": lambda folder: mkd.Model.load(folder, progress=False),
 }
 
+# A virtual machine's host takes back free memory, and getting it again can cost more than the copy. To leave
+# that out, as much is first used and freed. Only the second such pass is quick enough to stay.
+PASSES_OVER_MEMORY = {"as_found": 0, "just_used": 2}
+
 
 def weight_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
-def timed(way: str, folder: Path) -> dict:
-    # A virtual machine's host takes back free memory. Getting it again costs more than the copy, and would
-    # make every way look alike, so as much is first used and freed. The second pass is quick enough to count.
-    for _ in range(2):
+def timed(memory: str, way: str, folder: Path) -> dict:
+    for _ in range(PASSES_OVER_MEMORY[memory]):
         np.empty(weight_bytes(folder), np.uint8)[:: mmap.PAGESIZE] = 1
     began, cpu_began = time.perf_counter(), time.process_time()
     result = WAYS[way](folder)
@@ -156,18 +159,20 @@ def timed(way: str, folder: Path) -> dict:
     return seconds | {"peak_bytes": machine.describe()["peak_host_bytes"]}
 
 
+def in_new_process(memory: str, way: str, folder: str) -> dict:
+    return json.loads(subprocess.check_output([sys.executable, __file__, memory, way, folder]))
+
+
 def main() -> None:
+    kinds = list(itertools.product(PASSES_OVER_MEMORY, WAYS))
     with tempfile.TemporaryDirectory() as folder:
         write_stand_in(Path(folder))
         size = weight_bytes(Path(folder))
-        rounds = [
-            {
-                way: json.loads(subprocess.check_output([sys.executable, __file__, way, folder]))
-                for way in WAYS
-            }
-            for _ in range(1 + REPEATS)
-        ][1:]  # the first fills the caches
-    runs = {way: [one[way] for one in rounds] for way in WAYS}
+        rounds = [{kind: in_new_process(*kind, folder) for kind in kinds} for _ in range(1 + REPEATS)]
+    runs = {  # the first round fills the caches
+        memory: {way: [one[memory, way] for one in rounds[1:]] for way in WAYS}
+        for memory in PASSES_OVER_MEMORY
+    }
     print(json.dumps({"bytes": size, "runs": runs, "machine": machine.describe()}))
 
 
@@ -175,4 +180,4 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     else:
-        print(json.dumps(timed(sys.argv[1], Path(sys.argv[2]))))
+        print(json.dumps(timed(sys.argv[1], sys.argv[2], Path(sys.argv[3]))))

@@ -110,13 +110,20 @@ def first_token() -> Table:
 
 
 def loading() -> Table:
+    def speed(runs: list[dict]) -> str:
+        return spread(_of_runs([result["bytes"] / 1e9 / one["wall_s"] for one in runs]), ".1f")
+
     result = measured("loading")
     ways = {"mkd": "`Model.load`", "read": "A copy, by reading", "mapped": "A copy, by mapping"}
-    yield f"{result['bytes'] / 1e9:.1f} GB of files", "GB/s", "Peak resident GB"
+    yield f"{result['bytes'] / 1e9:.1f} GB of files", "GB/s", "With memory ready", "Peak resident GB"
     for way, words in ways.items():
-        runs = result["runs"][way]
-        speeds = _of_runs([result["bytes"] / 1e9 / one["wall_s"] for one in runs])
-        yield words, spread(speeds, ".1f"), f"{max(one['peak_bytes'] for one in runs) / 1e9:.1f}"
+        as_found, just_used = (result["runs"][memory][way] for memory in ("as_found", "just_used"))
+        yield (
+            words,
+            speed(as_found),
+            speed(just_used),
+            f"{max(one['peak_bytes'] for one in as_found) / 1e9:.1f}",
+        )
 
 
 def _host_time(host: float, step: float) -> str:
@@ -190,7 +197,7 @@ def soak() -> Table:
         "Faults injected": "injected",
         "Faults reported": "caught",
     }
-    yield "Model", "`on_fault`", *counts
+    yield "Family", "`on_fault`", *counts
     for model, result in (("Granite", "soak"), ("Kimi Linear", "soak_recurrent")):
         for policy, tally in measured(result)["by_policy"].items():
             yield model, f"`{policy}`", *(f"{tally[count]:,}" for count in counts.values())
