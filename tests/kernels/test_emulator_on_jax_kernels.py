@@ -51,7 +51,7 @@ def two_multiprocessors(monkeypatch):
         monkeypatch.setattr(module, "backend", backend)
 
 
-def follow_each_wgmma_with(step, monkeypatch):
+def follow_each_wgmma_with(step, module, monkeypatch):
     """Two of them refill a stage without a step that the PTX manual asks for. Timing may hide that."""
     wgmma = plgpu.wgmma
 
@@ -59,7 +59,7 @@ def follow_each_wgmma_with(step, monkeypatch):
         wgmma(*operands)
         step()
 
-    monkeypatch.setattr(plgpu, "wgmma", with_step)
+    monkeypatch.setattr(module.plgpu, "wgmma", with_step)  # which differs from ours in some releases
 
 
 @pytest.mark.parametrize("kernel", [attention_mgpu.attention, attention_mgpu.attention_with_pipeline_emitter])
@@ -83,7 +83,7 @@ def test_matmul(run, dtype, two_multiprocessors):
 
 
 def test_int8_by_bfloat16_matmul(run, two_multiprocessors, monkeypatch):
-    follow_each_wgmma_with(plgpu.commit_smem, monkeypatch)
+    follow_each_wgmma_with(plgpu.commit_smem, hopper_mixed_type_matmul_mgpu, monkeypatch)
     a, b = (
         np.random.default_rng(0).integers(-128, 128, (128, 384), np.int8),
         normal(1, (384, 128), jnp.bfloat16),
@@ -99,7 +99,7 @@ def test_int8_by_bfloat16_matmul(run, two_multiprocessors, monkeypatch):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_ragged_dot(run, transposed, monkeypatch):
-    follow_each_wgmma_with(lambda: plgpu.wgmma_wait(1), monkeypatch)
+    follow_each_wgmma_with(lambda: plgpu.wgmma_wait(1), ragged_dot_mgpu, monkeypatch)
     x, weights = normal(0, (128, 192), np.float16), normal(1, (2, 192, 128), np.float16)
     tiling = {"block_m": 64, "block_n": 64, "block_k": 64, "max_concurrent_steps": 2, "grid_block_n": 1}
     actual = run(

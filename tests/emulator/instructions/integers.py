@@ -124,6 +124,13 @@ def insert_field(warp, f, a, b, c, d, *, type):
     warp.write(f, base & ~mask | field << start & mask)
 
 
+@instruction(r"brev\.(?P<type>b32|b64)")
+def reverse_bits(warp, d, a, *, type):
+    value = warp.read(a, type)
+    bits = np.unpackbits(np.ascontiguousarray(value).view(np.uint8), bitorder="little").reshape(LANES, -1)
+    warp.write(d, np.packbits(bits[:, ::-1].ravel(), bitorder="little").view(value.dtype))
+
+
 @instruction(r"lop3\.b32")
 def three_input_logic(warp, d, a, b, c, table):
     inputs = warp.read(a, "b32"), warp.read(b, "b32"), warp.read(c, "b32")
