@@ -44,6 +44,12 @@ def test_speed_runs_beside_a_peer(bench, tmp_path):
     ] == "native" and "llama.cpp peer" in tables.throughput(result)
 
 
+def test_a_recipe_gives_both_phases_their_precisions(bench):
+    result = bench("speed", "--recipe", "int8/int4,kv=fp8", "--load", "1x9", "--repeats", 1)
+    engine = result["engines"]["mkd int8/int4,kv=fp8"]
+    assert [engine[phase]["precision"]["weights"] for phase in ("prefill", "decode")] == ["int8", "int4"]
+
+
 @pytest.mark.slow
 def test_real_prompts_compare_drafters_and_random_ones_have_none(bench, tmp_path):
     prompts = tmp_path / "prompts.jsonl"

@@ -93,7 +93,8 @@ def speed(
             choices[label] = {"model": model, "prefill": first, "decode": second}
     if recipe:
         recipes = parse_recipes(engine_settings(config, model=model)[0], recipe, {})
-        choices |= {label: vars(one) for label, one in recipes.items()}
+        for label, one in recipes.items():
+            choices[label] = {"model": one.model, "prefill": one.prefill, "decode": one.decode}
     engines = {
         " ".join(filter(None, ["mkd", label, name])): bench_engine(
             config, random, None if jobs and not draft else "none", backend=name, **choice
