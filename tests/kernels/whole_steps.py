@@ -19,7 +19,7 @@ import mkd
 from mkd.base.arithmetic import round_up
 from mkd.base.validate import read_toml
 from mkd.bench import machine, shapes
-from mkd.bench.launches.target import lowering_for, reusing_kernels
+from mkd.bench.launches.target import TARGETS, lowering_for, reusing_kernels
 from mkd.bench.launches.thunks import LAUNCHES, STEERED, Program, read_program
 from mkd.cache.kv_cache import Cache, abstract_cache
 from mkd.checkpoint.families import parse_config
@@ -168,8 +168,12 @@ def figures(name, phase, card):
 def main(names):
     asked = [one for one in DEPLOYMENTS if not names or any(":".join(one[:n]) in names for n in (1, 2, 3))]
     with contextlib.ExitStack() as stack:
-        by_card = {card: stack.enter_context(ThreadPoolExecutor(1)) for card in {one[2] for one in asked}}
-        started = [by_card[one[2]].submit(in_process_of, one[2], figures, *one) for one in asked]
+        # A thread for each process. Two compilations in one would both capture its output.
+        kinds = {TARGETS[card].capability for *_, card in asked}
+        threads = {kind: stack.enter_context(ThreadPoolExecutor(1)) for kind in kinds}
+        started = [
+            threads[TARGETS[one[2]].capability].submit(in_process_of, one[2], figures, *one) for one in asked
+        ]
     rows = [one.result() for one in started]
     print(json.dumps({"rows": rows, "machine": machine.describe()}))
 
