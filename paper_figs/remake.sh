@@ -54,7 +54,7 @@ load() { python "$here/load.py" $small; }
 cluster() { (cd "$here/.." && python -m tests.cluster $small); }
 store_soak() { (cd "$here/.." && python -m tests.store_soak); }
 soak() { (cd "$here/.." && python -m tests.churn); }
-soak_recurrent() { (cd "$here/.." && python -m tests.churn --model kimi_linear); }
+soak_recurrent() { (cd "$here/.." && python -m tests.churn --model kimi_linear --faults 2000 --reallocations 20000); }
 loading() { python "$here/loading.py"; }
 first_token() { python "$here/first_token.py" ${OTHER:+"$OTHER"}; }
 
