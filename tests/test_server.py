@@ -320,8 +320,15 @@ def test_a_dead_engine_fails_everything_and_hangs_nothing(model_copy):
         assert server.call("/health")[0] == server.call("/v1/completions", b'{"prompt": "a"}')[0] == 503
 
 
+@pytest.fixture
+def warm_server(folder, tmp_path):
+    """A shape that compiles late takes megabytes, and timing decides when a rare one is first needed."""
+    with serving(folder, "--warmup", folder=tmp_path) as started:
+        yield started
+
+
 @pytest.mark.slow
-def test_256_clients_with_disconnects_and_faults(server, llm):
+def test_256_clients_with_disconnects_and_faults(warm_server, llm):
     prompts = [random_prompt(0, 16) + random_prompt(seed, 1 + seed % 20) for seed in range(32)]
     expected = [out.text for out in llm.generate(prompts, max_tokens=12, ignore_eos=True)]
     dice = random.Random(0)
@@ -351,15 +358,17 @@ def test_256_clients_with_disconnects_and_faults(server, llm):
         return outcome
 
     async def one_round():
-        async with server.client(openai.AsyncOpenAI) as client:
+        async with warm_server.client(openai.AsyncOpenAI) as client:
             return Counter(await asyncio.gather(*(one_client(client) for _ in range(256))))
 
     memory = []
+    compilations = warm_server.metrics()["mkd_compilations_total"]
     for _ in range(6):
         assert asyncio.run(one_round()).keys() == {"ends", "leaves", "faults"}
-        wait_until(lambda: server.metrics()["mkd_pages_in_use"] == 0)
-        memory.append(server.metrics()["process_resident_memory_bytes"])
+        wait_until(lambda: warm_server.metrics()["mkd_pages_in_use"] == 0)
+        memory.append(warm_server.metrics()["process_resident_memory_bytes"])
     print("resident MiB after each round:", [round(size / 2**20, 1) for size in memory])
+    assert warm_server.metrics()["mkd_compilations_total"] == compilations
     assert memory[-1] - memory[2] < 8 << 20
 
 

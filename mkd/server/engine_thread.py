@@ -101,6 +101,7 @@ class EngineThread:
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self.metrics.stats = self._llm.stats()  # it may have warmed up since this was made
         self._thread.start()
 
     def stop(self) -> None:
