@@ -272,10 +272,10 @@ def _four_bit_matrix(
     """From codes that are two to a byte, and scales and zero points for each `block`."""
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])
     arrays = {"codes": codes, "scales": _spread(scales, shape, block, format)}
-    zeros = np.full(scales.shape, _MIDDLE, np.uint8) if zeros is None else zeros
     if isinstance(format, Uint4):
-        arrays["zeros"] = _spread(zeros, shape, block, format)
-    elif (zeros != _MIDDLE).any():
+        points = np.full(scales.shape, _MIDDLE, np.uint8) if zeros is None else zeros
+        arrays["zeros"] = _spread(points, shape, block, format)
+    elif zeros is not None and (zeros != _MIDDLE).any():
         raise CheckpointError(
             f"config.json calls {name} symmetric, but it has zero points other than {_MIDDLE}; "
             "its sym or checkpoint_format is wrong"
